@@ -1,0 +1,5 @@
+"""One seed, one result, on any device. The names in `__init__.pyi` are public, and load on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

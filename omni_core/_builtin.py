@@ -1,0 +1,23 @@
+"""The core's own scheduler, executor and commands, registered like any plugin's."""
+
+import omni_core
+from omni_core import Command, hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_schedulers() -> "list[type[omni_core.Scheduler]]":
+    return [omni_core.Scheduler]
+
+
+@hookimpl
+def omni_executors() -> "list[type[omni_core.Executor]]":
+    from omni_core.executor import InlineExecutor
+
+    return [InlineExecutor]
+
+
+@hookimpl
+def omni_commands() -> list[Command]:
+    return [Command("platforms", "What is installed, what is usable, and why not.", "omni_core.cli:platforms")]

@@ -1,0 +1,245 @@
+"""The loop: schedule, run, record. Every request leaves through `_finish`."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Future
+from copy import copy
+from os import PathLike, fspath
+from typing import Any, Self
+
+from omni_core.call import Entry, Listener, OnError, as_list, prepare_entry
+from omni_core.errors import DeviceLostError, EngineDeadError, InvalidRequestError, OmniError, SetupError, describe
+from omni_core.executor import BatchResult, Executor, Release
+from omni_core.probe import Probe
+from omni_core.registry import Registry
+from omni_core.result import FinishReason, Result
+from omni_core.runner import Batch, Outcome, RunnerSpec, Work
+from omni_core.scheduler import Job, Limits, Scheduler
+from omni_core.settings import load_settings
+
+
+class Engine:
+    """Drive it by hand with `add`, `step` and `abort`, from any thread. `Omni` drives one for you."""
+
+    def __init__(
+        self, model: str | PathLike[str], *, plugins: Iterable[object] = (), probes: Iterable[Probe] = (), **given: Any
+    ) -> None:
+        registry, model = Registry(plugins), fspath(model)
+        self.settings = settings = load_settings(registry.sections(), given)
+        scheduler = registry.find("scheduler", settings.scheduler)
+        executor = registry.find("executor", settings.distributed_executor_backend)
+        self.platform, index = registry.choose_platform(settings.platform)
+        family = registry.family_for(model)
+        try:
+            self._preparer = family.preparer(model, settings)
+        except OmniError:
+            raise
+        except Exception as error:
+            raise SetupError(f"cannot load {model}: {describe(error)}") from error
+        probes = (*probes, *(probe for _, probe in registry.collect("probes", settings=settings)))
+        self._executor: Executor = executor(RunnerSpec(family, model, settings, self.platform, index, probes=probes))
+        batch_size = settings.max_num_seqs or self._preparer.max_num_seqs
+        self.scheduler: Scheduler = scheduler(
+            Limits(batch_size, settings.max_waiting_queue_length, self._executor.replicas, self._executor.depth)
+        )
+        self._changed = threading.Condition()  # guards all below, and is never held while a batch runs
+        self._entries: dict[str, Entry] = {}
+        self._flights: dict[Future[BatchResult], list[Job]] = {}
+        self._outbox: list[Result] = []
+        self._listeners = 0
+        self._next_ticket = 0
+        self._death: OmniError | None = None
+        self._preparing = threading.Lock()  # tokenizers are not thread-safe
+
+    def add(self, requests: Any) -> list[str]:
+        """Admit a request, or several as one group, and return their ids. If it raises, nothing was queued."""
+        entries = self._prepare(requests, "raise")
+        self._admit(entries, "raise")
+        return [entry.request_id for entry in entries]
+
+    def step(self) -> list[Result]:
+        """Schedule, wait for at most one batch, and return the requests that ended since the last step."""
+        with self._changed:
+            self._advance()
+            results, self._outbox = self._outbox, []
+            return results
+
+    def abort(self, request_ids: str | Iterable[str]) -> None:
+        """End requests now. An id that has finished, or never was, is passed over."""
+        request_ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
+        with self._changed:
+            self._abort([self._entries[name] for name in request_ids if name in self._entries])
+
+    def has_unfinished(self) -> bool:
+        """Whether any result is still to come."""
+        with self._changed:
+            return bool(self._entries or self._outbox)
+
+    def close(self) -> None:
+        """Abort what is left, and stop the workers."""
+        with self._changed:
+            self._abort(list(self._entries.values()))
+            self._death = self._death or EngineDeadError("the engine is closed")
+            self._changed.notify_all()
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, requests: Any, on_error: OnError) -> list[Entry]:
+        if on_error not in ("raise", "return"):
+            raise InvalidRequestError(f"on_error is 'raise' or 'return', not {on_error!r}")
+        entries = []
+        for index, item in enumerate(as_list(requests)):
+            with self._preparing:
+                entries.append(prepare_entry(index, item, self._preparer, self.platform, on_error))
+        self.platform.park_thread()
+        return entries
+
+    def _admit(self, entries: list[Entry], on_error: OnError, listener: Listener | None = None) -> None:
+        with self._changed:
+            group, admitted = self._next_ticket, dict[str, Entry]()
+            for entry in entries:
+                try:
+                    if entry.prepared:
+                        self._make_jobs(entry, group, taken=entry.request_id in admitted)
+                        admitted[entry.request_id] = entry
+                except OmniError as error:
+                    entry.refuse(error, on_error)
+            try:
+                if admitted:
+                    self.scheduler.add([job for entry in admitted.values() for job in entry.jobs.values()])
+            except OmniError as error:
+                for entry in admitted.values():
+                    entry.refuse(error, on_error)
+                return
+            for entry in admitted.values():
+                entry.listener = listener
+            self._entries.update(admitted)
+            self._listeners += len(admitted) if listener else 0
+            self._changed.notify_all()
+
+    def _make_jobs(self, entry: Entry, group: int, taken: bool) -> None:
+        assert entry.prepared is not None
+        if self._death:
+            raise copy(self._death)
+        if taken or entry.request_id in self._entries:
+            raise InvalidRequestError(f"request_id {entry.request_id!r} is a duplicate of one that has not finished")
+        request, cost = entry.prepared.request, entry.prepared.cost
+        entry.tickets = range(self._next_ticket, self._next_ticket + getattr(request, "n", 1))
+        self._next_ticket = entry.tickets.stop
+        entry.jobs = {ticket: Job(ticket, entry.request_id, group, cost, request.priority) for ticket in entry.tickets}
+        self.scheduler.rank(entry.jobs[entry.tickets.start])  # it may refuse this one request
+
+    def _serve_listeners(self) -> None:
+        """Step while a request has a listener, and sleep otherwise, until the engine is closed or dead."""
+        while not self._death:
+            with self._changed:
+                self._changed.wait_for(lambda: self._listeners or self._death)
+                self._advance()
+
+    def _advance(self) -> None:
+        try:
+            while self._entries:
+                self._dispatch()
+                if future := next((future for future in self._flights if future.done()), None):
+                    return self._record(self._flights.pop(future), future)
+                if not self._flights:
+                    raise RuntimeError("the scheduler starts nothing, though requests are waiting")
+                self._changed.wait()
+        except Exception as error:  # a faulty scheduler or executor must not leave callers hanging
+            self._die(EngineDeadError(f"the engine failed: {describe(error)}"))
+
+    def _dispatch(self) -> None:
+        while True:
+            busy = Counter(jobs[0].replica for jobs in self._flights.values())
+            free = [replica for replica in range(self._executor.replicas) if busy[replica] < self._executor.depth]
+            if not (jobs := self.scheduler.schedule(free)):
+                return
+            future = self._executor.submit(jobs[0].replica or 0, Batch(tuple(map(self._work, jobs))))
+            self._flights[future] = jobs
+            future.add_done_callback(self._wake)
+
+    def _work(self, job: Job) -> Work:
+        return Work(job.ticket, job.position, None if job.position else self._entries[job.request_id].start(job.ticket))
+
+    def _wake(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _owner(self, job: Job) -> Entry | None:
+        """None once the job has ended: what comes back for it then is stale."""
+        entry = self._entries.get(job.request_id)
+        return entry if entry and job.ticket in entry.jobs else None
+
+    def _record(self, jobs: list[Job], future: Future[BatchResult]) -> None:
+        crash = future.exception()
+        result = BatchResult(error=DeviceLostError(f"the worker died: {describe(crash)}")) if crash else future.result()
+        if isinstance(result.error, DeviceLostError):
+            self._die(result.error)
+        elif result.error is None:
+            outcomes = {outcome.ticket: outcome for outcome in result.outcomes}
+            for job in jobs:
+                if entry := self._owner(job):
+                    self._record_outcome(entry, job, outcomes[job.ticket])
+        elif len(jobs) > 1:
+            self.scheduler.split([job for job in jobs if self._owner(job)], len(jobs))
+        elif entry := self._owner(jobs[0]):
+            self._finish(entry, "error", result.error)
+
+    def _record_outcome(self, entry: Entry, job: Job, outcome: Outcome) -> None:
+        if outcome.error:
+            return self._finish(entry, "error", outcome.error)
+        self.scheduler.advance(job, outcome.position)
+        if entry.listener and outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0)):
+            entry.progress[job.ticket] = outcome.progress
+            entry.listener(entry.total_progress())
+        if outcome.output:
+            entry.outputs[job.ticket] = outcome.output
+            self._free(entry.jobs.pop(job.ticket))
+            if not entry.jobs:
+                cut_short = any(output.finish_reason == "length" for output in entry.outputs.values())
+                self._finish(entry, "length" if cut_short else "stop")
+
+    def _free(self, job: Job) -> None:
+        try:
+            self.scheduler.remove(job)
+            if job.replica is not None:
+                self._executor.release(job.replica, Release((job.ticket,)))
+        except Exception:  # its request must end all the same
+            logging.getLogger("omni_core").exception("could not free ticket %d", job.ticket)
+
+    def _abort(self, entries: Iterable[Entry]) -> None:
+        with self._changed:
+            for entry in entries:
+                if self._entries.get(entry.request_id) is entry:
+                    self._finish(entry, "abort")
+
+    def _die(self, cause: OmniError) -> None:
+        self._death = EngineDeadError(f"no worker is left: {cause}") if isinstance(cause, DeviceLostError) else cause
+        for entry in list(self._entries.values()):
+            started = any(job.replica is not None for job in entry.jobs.values())
+            self._finish(entry, "error", cause if started else self._death)
+
+    def _finish(self, entry: Entry, reason: FinishReason, error: OmniError | None = None) -> None:
+        assert entry.prepared is not None
+        del self._entries[entry.request_id]
+        for job in entry.jobs.values():
+            self._free(job)
+        if error:
+            error = copy(error)
+            error.index = entry.index
+            self.scheduler.acquit()
+        outputs = [] if entry.jobs else [entry.outputs[ticket] for ticket in entry.tickets]
+        entry.result = Result(entry.request_id, reason, entry.prepared.request, outputs, error)
+        if entry.listener:
+            self._listeners -= 1
+            entry.listener(entry.result)
+        else:
+            self._outbox.append(entry.result)
+        self._changed.notify_all()

@@ -1,0 +1,67 @@
+"""Noise sources: where a request's random numbers come from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from omni_core.errors import GenerationError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class NoiseSource(ABC):
+    """One seeded stream. It draws in float32, so that the dtype of a model does not change its noise."""
+
+    name: str  # what a result reports as its `generator_device`
+
+    @abstractmethod
+    def normal(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """The next standard normal values, in float32, on any device."""
+
+    def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Any other draw: `op` is the torch function, to be called with a generator."""
+        raise GenerationError(
+            f"the noise stream {self.name!r} gives normal values only, and {op.__name__} was called; "
+            "use generator_device='host'"
+        )
+
+    def randn(self, shape: Sequence[int], dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+        return self.normal(tuple(shape)).to(device=device, dtype=dtype)
+
+
+class GeneratorNoise(NoiseSource):
+    """The stream of a `torch.Generator`."""
+
+    def __init__(self, name: str, seed: int, device: torch.device | str) -> None:
+        import torch
+
+        self.name = name
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, shape: tuple[int, ...]) -> torch.Tensor:
+        import torch
+
+        return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.float32)
+
+    def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        import torch
+        from torch.utils._pytree import tree_map_only
+
+        device = self._generator.device
+        if "device" in kwargs:
+            kwargs["device"] = device
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device).contiguous(), (args, kwargs))
+        return op(*args, **kwargs, generator=self._generator)
+
+
+class NoiseStream(ABC):
+    """A family of `generator_device` values that work on every platform."""
+
+    name: str  # the values that it takes, as shown in errors
+
+    @abstractmethod
+    def open(self, generator_device: str, seed: int) -> NoiseSource | None:
+        """The source, or None if the value is not one of this family's."""

@@ -1,0 +1,71 @@
+"""Settings. Each is a keyword, a `--flag`, an `OMNI_*` variable and a TOML key, in that order of precedence."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field, PrivateAttr, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from omni_core.errors import SetupError, describe, list_problems
+
+
+class SettingsSection(BaseSettings):
+    """A plugin's settings. All sections share one namespace, so start each field with the plugin's name."""
+
+    model_config = SettingsConfigDict(env_prefix="OMNI_", env_ignore_empty=True, frozen=True, extra="forbid")
+
+
+Section = TypeVar("Section", bound=SettingsSection)
+
+
+class Settings(SettingsSection):
+    config: Path | None = Field(None, description="A TOML file of settings.")
+    platform: str = Field("auto", description="NAME or NAME:INDEX. auto takes an accelerator before the CPU.")
+    dtype: Literal["float32", "bfloat16", "float16"] = Field("float32", description="float32, bfloat16 or float16.")
+    max_num_seqs: int | None = Field(None, ge=1, description="Outputs in one batch. Default: the runner's choice.")
+    max_waiting_queue_length: int | None = Field(None, ge=1, description="Refuse calls while this many are waiting.")
+    deterministic: bool = Field(False, description="The same bits alone or under load, at some cost in speed.")
+    allow_tf32: bool = Field(False, description="Let float32 run as TF32 (CUDA) or HF32 (NPU).")
+    tuned: bool = Field(True, description="Use the platform's tuned kernels.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+    allow_pickle: bool = Field(False, description="Load pickled weights, which can run code.")
+    scheduler: str = Field("fcfs", description="The scheduler, by name.")
+    distributed_executor_backend: str = Field("inline", description="The executor, by name.")
+
+    _sections: dict[type, Any] = PrivateAttr(default_factory=dict)
+
+    def section(self, kind: type[Section]) -> Section:
+        return self._sections[kind]
+
+
+def load_settings(sections: Sequence[type[SettingsSection]], given: Mapping[str, Any]) -> Settings:
+    try:
+        path = given.get("config") or EnvSettingsSource(Settings)().get("config")
+        stored = _read_toml(Path(path)) if path else {}
+        known = [name for kind in (Settings, *sections) for name in kind.model_fields]
+        for name in (*given, *stored):
+            if name not in known:
+                hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
+                raise SetupError(f"unknown setting {name!r}{hint}")
+
+        def build(kind: type[Section]) -> Section:
+            values = {**stored, **EnvSettingsSource(kind)(), **given}
+            return kind(**{name: value for name, value in values.items() if name in kind.model_fields})
+
+        settings = build(Settings)
+        settings._sections = {kind: build(kind) for kind in sections}
+        return settings
+    except (ValidationError, SettingsError) as error:
+        problem = list_problems(error) if isinstance(error, ValidationError) else error
+        raise SetupError(f"bad setting: {problem}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read the settings in {path}: {describe(error)}") from None

@@ -1,0 +1,13 @@
+"""The CPU platform's hooks."""
+
+import omni_core
+from omni_core import hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_platforms() -> "list[omni_core.Platform]":
+    from omni_cpu._platform import CpuPlatform
+
+    return [CpuPlatform()]

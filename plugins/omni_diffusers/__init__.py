@@ -1,0 +1,18 @@
+"""The hooks of the runner for stock diffusers pipelines."""
+
+import omni_core
+from omni_core import Command, hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_runners() -> "list[omni_core.RunnerFamily]":
+    from omni_diffusers._family import DiffusersFamily
+
+    return [DiffusersFamily()]
+
+
+@hookimpl
+def omni_commands() -> list[Command]:
+    return [Command("generate", "Make pictures with a diffusers pipeline.", "omni_diffusers._cli:generate")]

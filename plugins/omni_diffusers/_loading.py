@@ -1,0 +1,97 @@
+"""Loads a pipeline, with or without its weights. The model's own code and pickles stay out unless allowed."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from omni_core import Settings, SetupError, switched
+from omni_core.models import model_file
+
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+
+
+def load_pipeline(model: str, settings: Settings) -> Any:
+    folder, _ = _fetch(model, settings)
+    return _from_folder(folder, settings, dtype=getattr(torch, settings.dtype))
+
+
+def load_skeleton(model: str, settings: Settings) -> Any:
+    """The pipeline with its tokenizers and scheduler, and its models on the meta device."""
+    folder, components = _fetch(model, settings)
+    empty = {}
+    for name, (library, class_name) in components.items():
+        kind = getattr(_library(library), class_name, object)
+        place = folder / name if (folder / name).is_dir() else folder
+        with init_empty_weights():
+            if issubclass(kind, diffusers.ModelMixin):
+                empty[name] = kind.from_config(kind.load_config(place))
+            elif issubclass(kind, transformers.PreTrainedModel):
+                empty[name] = kind._from_config(kind.config_class.from_pretrained(place))
+    return _from_folder(folder, settings, **empty)
+
+
+def modules_of(pipeline: Any) -> dict[str, Any]:
+    return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+
+
+def denoisers_of(pipeline: Any) -> dict[str, Any]:
+    return {name: part for name, part in modules_of(pipeline).items() if name.startswith(("unet", "transformer"))}
+
+
+def private_copy(pipeline: Any) -> Any:
+    """Shares the weights and tokenizers. Schedulers and guiders hold the state of one run, so each gets its own."""
+    duplicate = copy.copy(pipeline)
+    for name, part in pipeline.components.items():
+        if isinstance(part, diffusers.SchedulerMixin) or "scheduler" in name or "guider" in name:
+            vars(duplicate)[name] = copy.deepcopy(part)
+    return duplicate
+
+
+def _library(name: str) -> Any:
+    return _LIBRARIES.get(name) or getattr(diffusers.pipelines, name, None)
+
+
+def _fetch(model: str, settings: Settings) -> tuple[Path, dict[str, list[str]]]:
+    """The local folder, and the library and class of each component."""
+    path = model_file(model, "model_index.json")
+    assert path is not None
+    try:
+        index = json.loads(path.read_text(encoding="utf-8"))
+        pipeline_class = index["_class_name"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise SetupError(f"{path} is not a pipeline's index: {error!r}") from None
+    components = {
+        name: entry
+        for name, entry in index.items()
+        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+    }
+    own_code = [name for name, (library, _) in components.items() if _library(library) is None]
+    own_code += [] if isinstance(pipeline_class, str) else ["the pipeline"]
+    if own_code and not settings.trust_remote_code:
+        raise SetupError(f"{model} brings its own code for {own_code[0]}; set trust_remote_code if you trust it")
+    if Path(model).is_dir():
+        return Path(model), components
+    return Path(diffusers.DiffusionPipeline.download(model, **_permissions(settings))), components
+
+
+def _permissions(settings: Settings) -> dict[str, Any]:
+    return {"use_safetensors": None if settings.allow_pickle else True, "trust_remote_code": settings.trust_remote_code}
+
+
+def _from_folder(folder: Path, settings: Settings, **arguments: Any) -> Any:
+    if not settings.allow_pickle:
+        for weights in (*folder.glob("*.bin"), *folder.glob("*/*.bin")):
+            if (weights.parent / "config.json").exists() and not any(weights.parent.glob("*.safetensors")):
+                raise SetupError(f"{weights} is a pickle, which can run code; set allow_pickle if you trust it")
+    # Their public switch would also hide the hub's download bars, for good.
+    with (
+        switched(diffusers.utils.logging, _tqdm_active=False),
+        switched(transformers.utils.logging, _tqdm_active=False),
+    ):
+        return diffusers.DiffusionPipeline.from_pretrained(folder, **_permissions(settings), **arguments)
