@@ -1,18 +1,19 @@
 """The fast kernels and the choice between them. It rests on shapes, never on timing, so that runs repeat."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache, lru_cache, partial
 
 import torch
 from torch.nn import functional as F
 
-from omni_cpu import _process, _winograd
+from omni_cpu import _native
 
 _onednn = torch.ops.mkldnn
+Pair = tuple[int, ...]
 
 
 class Kernel(ABC):
@@ -38,9 +39,9 @@ class PackedLinear(Kernel):
 
 @dataclass(frozen=True)
 class PackedConv(Kernel):
-    padding: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
+    padding: Pair
+    stride: Pair
+    dilation: Pair
 
     def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return _onednn._reorder_convolution_weight(dense, self.padding, self.stride, self.dilation, 1, x.shape)
@@ -51,60 +52,85 @@ class PackedConv(Kernel):
         return _onednn._convolution_pointwise.default(x, packed, bias, *geometry, "none", [], "")
 
 
-@dataclass(frozen=True)
-class WinogradConv(Kernel):
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return dense.permute(2, 3, 1, 0).contiguous()
+class _Panels(Kernel):
+    """The C kernels' layout: output channels in panels as wide as they compute at once, and innermost."""
 
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return _winograd.conv3x3(x, packed, bias)
+    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return dense.unflatten(0, (-1, _panel_width())).movedim(1, -1).contiguous()
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed.permute(3, 2, 0, 1).contiguous()
+        return packed.movedim(-1, 1).flatten(0, 1).contiguous()
 
 
-_SAME_SIZE = PackedConv((1, 1), (1, 1), (1, 1))
+@dataclass(frozen=True)
+class NativeLinear(_Panels):
+    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        inputs, outputs = packed.shape[1], packed.shape[0] * packed.shape[-1]
+        y = x.new_empty((*x.shape[:-1], outputs))
+        _native.call(
+            _native.library("linear.c").linear, x.contiguous(), packed, bias, y, x.numel() // inputs, inputs, outputs
+        )
+        return y
 
 
-def choose_linear(x: torch.Tensor, weight: torch.Tensor, **_: Any) -> Kernel | None:
-    fits = x.dim() > 1 and x.shape[-1] == weight.shape[1]
-    return PackedLinear() if fits and _works(PackedLinear, x.dtype) else None
+@dataclass(frozen=True)
+class PointwiseConv(NativeLinear):
+    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return super().run(x.permute(0, 2, 3, 1), packed, bias).permute(0, 3, 1, 2)
 
 
-def choose_conv(x: torch.Tensor, weight: torch.Tensor, groups: int, **geometry: Any) -> Kernel | None:
-    if groups != 1 or x.dim() != 4 or x.shape[1] != weight.shape[1]:
-        return None
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry.values()):
-        return None
-    direct = PackedConv(**geometry)
-    # The batch size has no say here, or the layout would change whenever a request came or went.
-    roomy = min(weight.shape[:2]) >= 128 and x.shape[2] * x.shape[3] >= 256
-    if roomy and direct == _SAME_SIZE and weight.shape[2:] == (3, 3) and _winograd_pays(x.dtype):
-        return WinogradConv()
-    return direct if _works(PackedConv, x.dtype) else None
+@dataclass(frozen=True)
+class WinogradConv(_Panels):
+    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        count, inputs, height, width = x.shape
+        outputs = packed.shape[0] * packed.shape[-1]
+        # With few pixels, transforming the weights for large tiles costs more than it saves.
+        library = _native.library("winograd.c", f"-DTILE={4 if count * height * width > 128 else 2}")
+        x = x.contiguous(memory_format=torch.channels_last)
+        y = torch.empty((count, outputs, height, width), dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
+        scratch = x.new_empty(_native.call(library.scratch_size, inputs))
+        _native.call(library.conv3x3, x, packed, bias, y, scratch, count, height, width, inputs, outputs)
+        return y
 
 
 @cache
-def _winograd_pays(dtype: torch.dtype) -> bool:
-    """It needs float32's digits, and MKL's matmul, which is slower than oneDNN's on other vendors' processors."""
-    intel = _process.cpu_info("vendor_id") == "GenuineIntel" and torch.backends.mkl.is_available()
-    return intel and dtype == torch.float32 and _works(WinogradConv, dtype)
+def _panel_width() -> int:
+    return _native.library("linear.c").panel_width()
+
+
+@lru_cache(maxsize=1024)
+def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
+    if dtype == torch.float32 and shape[0] % 64 == 0 and _works(NativeLinear(), dtype, ()):
+        return NativeLinear()
+    return PackedLinear() if _works(PackedLinear(), dtype, ()) else None
+
+
+@lru_cache(maxsize=1024)
+def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pair, dilation: Pair) -> Kernel | None:
+    if dtype == torch.float32 and shape[0] % 64 == 0 and stride == dilation == (1, 1):
+        if (shape[2:], padding) == ((1, 1), (0, 0)) and _works(PointwiseConv(), dtype, (1, 1)):
+            return PointwiseConv()
+        if (shape[2:], padding, shape[1] % 32) == ((3, 3), (1, 1), 0) and _works(WinogradConv(), dtype, (3, 3)):
+            return WinogradConv()
+    return PackedConv(padding, stride, dilation) if _works(PackedConv(*[(1, 1)] * 3), dtype, (3, 3)) else None
 
 
 @cache
-def _works(kind: type[Kernel], dtype: torch.dtype) -> bool:
-    """The oneDNN ops are private, and not every processor has every dtype: try each once, and check its answer."""
-    kernel = _SAME_SIZE if kind is PackedConv else kind()
-    stock: Callable[..., torch.Tensor] = F.linear if kind is PackedLinear else partial(F.conv2d, padding=1)
-    shapes = [(5, 24), (40, 24), (40,)] if kind is PackedLinear else [(2, 8, 7, 9), (24, 8, 3, 3), (24,)]
-    x, weight, bias = (torch.arange(torch.Size(shape).numel()).cos().view(shape).to(dtype) for shape in shapes)
+def _works(kernel: Kernel, dtype: torch.dtype, window: tuple[int, ...]) -> bool:
+    """There may be no compiler, oneDNN's ops are private, and not every processor has every dtype: try it once."""
+    stock: Callable[..., torch.Tensor] = partial(F.conv2d, padding=window[0] // 2) if window else F.linear
+    shapes = [(3, 32, 7, 9) if window else (7, 32), (64, 32, *window), (64,)]
+    x, weight, bias = (torch.arange(math.prod(shape)).square().cos().view(shape).to(dtype) for shape in shapes)
     try:
-        packed, expected = kernel.pack(weight, x), stock(x.double(), weight.double(), bias.double())
-        tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * expected.abs().max().item()
-        torch.testing.assert_close(kernel.run(x, packed, bias).double(), expected, rtol=0, atol=tolerance)
-        torch.testing.assert_close(kernel.unpack(packed), weight, rtol=0, atol=0)
-    except (RuntimeError, AttributeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
-        logging.getLogger("omni_cpu").warning("%s is off for %s, so torch's own runs: %s", kind.__name__, dtype, cause)
+        for rows in (x, x[:1]):
+            packed, expected = kernel.pack(weight, rows), stock(rows.double(), weight.double(), bias.double())
+            tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * expected.abs().max()
+            if not (kernel.run(rows, packed, bias) - expected).abs().max() <= tolerance:
+                raise RuntimeError("it gives a wrong result")
+            if not torch.equal(kernel.unpack(packed), weight):
+                raise RuntimeError("its weights do not come back")
+    except (RuntimeError, AttributeError, OSError) as error:
+        name, cause = type(kernel).__name__, str(error).partition("\n")[0]
+        logging.getLogger("omni_cpu").warning("%s is off for %s, so a slower kernel runs: %s", name, dtype, cause)
         return False
     return True

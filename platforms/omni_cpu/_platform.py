@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform, Settings
+from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform
 from omni_cpu import _process
 
 if TYPE_CHECKING:
@@ -32,10 +32,6 @@ class CpuPlatform(Platform):
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         return super().translate_error(error)
-
-    def activate(self, settings: Settings) -> None:
-        if settings.tuned:
-            _process.keep_freed_memory()
 
     def device(self, index: int) -> torch.device:
         import torch

@@ -1,19 +1,19 @@
-"""Process-level tuning of glibc's allocator and GNU OpenMP. Where either is absent, this does nothing."""
+"""What the tuned path asks of Linux, glibc and GNU OpenMP. Where they are absent, this does nothing."""
 
 import ctypes
+import mmap
 import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OMP_PAUSE_SOFT = 1
 _symbols = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def _call(name: str, *arguments: int) -> None:
     if function := getattr(_symbols, name, None):
-        function(*arguments)
+        function(*map(ctypes.c_long, arguments))
 
 
 def cpu_info(field: str) -> str | None:
@@ -23,15 +23,23 @@ def cpu_info(field: str) -> str | None:
     return None
 
 
-def keep_freed_memory() -> None:
-    """By default freed activations go back to the kernel, and every layer then pays for page faults again."""
-    _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
-    _call("mallopt", _M_TRIM_THRESHOLD, 256 << 20)
-    _call("mallopt", _M_TOP_PAD, 64 << 20)
-
-
 def return_freed_memory() -> None:
     _call("malloc_trim", 0)
+
+
+def checkpoint_mappings() -> list[range]:
+    """The addresses at which safetensors files are mapped."""
+    maps = Path("/proc/self/maps").read_bytes() if _symbols else b""
+    # The hub's cache links to blobs that are named by their hash.
+    spans = re.findall(rb"^(\w+)-(\w+) .*(?:\.safetensors|/blobs/[0-9a-f]+)$", maps, re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def drop_pages(address: int, size: int) -> None:
+    """Of a mapped file. They are read from it again if they are touched."""
+    start, end = address + -address % mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        _call("madvise", start, end - start, mmap.MADV_DONTNEED)
 
 
 def end_openmp_pool() -> None:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 from omni_core import (
     DeviceLostError,
@@ -19,6 +18,7 @@ from omni_core import (
     SetupError,
     switched,
 )
+from omni_npu import _import_guard
 
 # After an "Inner error" the task queue has stopped and drops work quietly, even when the cause was memory.
 # Not every 507xxx belongs here: 507008 and 507033 are failures to start.
@@ -39,7 +39,7 @@ class NpuPlatform(Platform):
     name = "npu"
 
     def discover(self) -> list[str]:
-        if not find_spec("torch_npu"):
+        if not _import_guard.is_installed():
             raise SetupError("torch-npu is not installed; install omni-core with its [npu] extra")
         # Importing torch_npu cannot be undone, so a child process does it.
         child = subprocess.run(
@@ -60,9 +60,11 @@ class NpuPlatform(Platform):
                 "run npu-smi info" if visible is None else f"ASCEND_RT_VISIBLE_DEVICES is {visible!r}, and must ascend"
             )
             raise SetupError(f"torch-npu finds no device; {hint}")
+        _import_guard.reveal()
         return devices
 
     def activate(self, settings: Settings) -> None:
+        _import_guard.reveal()
         import torch_npu  # noqa: F401
 
     def memory(self, index: int) -> Memory:

@@ -1,0 +1,43 @@
+"""Builds the C kernels for this very processor at first use, and keeps them in the user's cache."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from omni_cpu import _process
+
+_SOURCES = Path(__file__).parent / "csrc"
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+
+
+@cache
+def library(source: str, *defines: str) -> ctypes.CDLL:
+    """Raises `OSError` or `RuntimeError` where it cannot be built."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
+    processor = [platform.machine(), *map(_process.cpu_info, ("model name", "flags", "Features"))]
+    recipe = repr([source, command, processor, [path.read_bytes() for path in sorted(_SOURCES.iterdir())]])
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-core")
+    built = folder / f"{Path(source).stem}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    if not built.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that no other process loads half a file
+            fresh = Path(scratch, built.name)
+            compiler = subprocess.run([*command, _SOURCES / source, "-o", fresh], capture_output=True, text=True)
+            if compiler.returncode:
+                raise RuntimeError(f"{command[0]} failed: {' '.join(compiler.stderr.split())[:300]}")
+            fresh.replace(built)
+    return ctypes.CDLL(str(built))
+
+
+def call(function: "ctypes._NamedFuncPointer", *arguments: torch.Tensor | int | None) -> int:
+    """Tensors go as addresses and None as null. The number of threads is added as the last argument."""
+    words = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments]
+    return function(*map(ctypes.c_void_p, words), ctypes.c_long(torch.get_num_threads()))
