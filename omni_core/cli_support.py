@@ -24,7 +24,7 @@ _SHORT_FLAGS = {"num_inference_steps": ["--steps"], "n": ["-n"]}
 
 def with_flags(request: type[BaseModel] | None = None, omit: Iterable[str] = ()) -> Callable[[Any], Any]:
     """Turn a command's `request` and `settings` parameters into flags. It gets dicts of those that were given."""
-    models = {"request": [request] if request else [], "settings": [Settings, *Registry().sections()]}
+    models: dict[str, Any] = {"request": [request] if request else [], "settings": [Settings, *Registry().sections()]}
     fields = {
         name: (group, field)
         for group in models

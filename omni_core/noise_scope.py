@@ -80,7 +80,7 @@ class NoiseScope(TorchFunctionMode):
         device = kwargs.get("device") or (torch.get_default_device() if like is None else like.device)
         if op in _LIKES and like is not None:
             dtype = kwargs.get("dtype") or like.dtype
-            bounds = {name: kwargs[name] for name in ("low", "high") if name in kwargs}
+            bounds: dict[str, Any] = {name: kwargs[name] for name in ("low", "high") if name in kwargs}
             op, args, kwargs = _LIKES[op], args[1:], {**bounds, "size": like.shape, "dtype": dtype}
         if op is torch.randn:
             shape = torch.empty(*args, **{**kwargs, "device": "meta", "pin_memory": False}).shape

@@ -21,8 +21,9 @@ class _Door:
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         """Load a model, from a hub name or a folder. The keywords are the settings, `plugins` and `probes`."""
         self.engine = Engine(model, **settings)
-        threading.Thread(target=self.engine._serve_listeners, name="omni-engine", daemon=True).start()
-        self._close = weakref.finalize(self, self.engine.close)
+        loop = threading.Thread(target=self.engine._serve_listeners, name="omni-engine", daemon=True)
+        loop.start()
+        self._close = weakref.finalize(self, _shut_down, self.engine, loop)
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
         self.engine.abort(request_ids)
@@ -35,6 +36,12 @@ class _Door:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _shut_down(engine: Engine, loop: threading.Thread) -> None:
+    engine.close()
+    if loop is not threading.current_thread():
+        loop.join()
 
 
 def _prompts(requests: Any) -> list[Any]:

@@ -45,7 +45,7 @@ def load_settings(sections: Sequence[type[SettingsSection]], given: Mapping[str,
     try:
         path = given.get("config") or EnvSettingsSource(Settings)().get("config")
         stored = _read_toml(Path(path)) if path else {}
-        known = [name for kind in (Settings, *sections) for name in kind.model_fields]
+        known = [*Settings.model_fields, *(name for kind in sections for name in kind.model_fields)]
         for name in (*given, *stored):
             if name not in known:
                 hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))

@@ -35,7 +35,8 @@ class Worker:
 
     def handle(self, message: Batch | Release) -> BatchResult | StageOutput | None:
         if isinstance(message, Release):
-            return self._release(message)
+            self._release(message)
+            return None
         spec = self._spec
         self._live.update(work.ticket for work in message.work)
         try:

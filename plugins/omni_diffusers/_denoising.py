@@ -88,5 +88,5 @@ class Denoising:
                 trial.cancel()
                 if isinstance(trial.error, DeviceOutOfMemoryError):
                     return frozenset()  # a smaller request may yet tell
-            self._batched_paths[key] = frozenset(growing_paths(*calls) if calls else ())
+            self._batched_paths[key] = frozenset(growing_paths(calls[0], calls[1]) if calls else ())
         return self._batched_paths[key]

@@ -32,7 +32,7 @@ class Joinable:
             (path, (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else type(leaf))
             for path, leaf in leaves.items()
         )
-        self.signature: Hashable = (call.module, call.autocast, self.rows, outline)
+        self.signature: Any = (call.module, call.autocast, self.rows, outline)
 
     def matches(self, other: "Joinable") -> bool:
         """Equal shapes are not enough: portrait and landscape differ only in the values of their position ids."""

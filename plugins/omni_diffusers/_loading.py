@@ -26,12 +26,12 @@ def load_skeleton(model: str, settings: Settings) -> Any:
     folder, components = _fetch(model, settings)
     empty = {}
     for name, (library, class_name) in components.items():
-        kind = getattr(_library(library), class_name, object)
+        kind: Any = getattr(_library(library), class_name, object)
         place = folder / name if (folder / name).is_dir() else folder
         with init_empty_weights():
-            if issubclass(kind, diffusers.ModelMixin):
+            if diffusers.ModelMixin in kind.__mro__:
                 empty[name] = kind.from_config(kind.load_config(place))
-            elif issubclass(kind, transformers.PreTrainedModel):
+            elif transformers.PreTrainedModel in kind.__mro__:
                 empty[name] = kind._from_config(kind.config_class.from_pretrained(place))
     return _from_folder(folder, settings, **empty)
 

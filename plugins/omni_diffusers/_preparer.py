@@ -37,7 +37,9 @@ class ImagePreparer(Preparer):
         if "prompt" in self._parameters and "prompt" not in given:
             raise InvalidRequestError(f"{self._name} needs a prompt")
         defaults = {name: self._parameters[name].default for name in _FIELDS if name in self._parameters}
-        filled = {name: value for name, value in defaults.items() if isinstance(value, int | float)} | given
+        filled: dict[str, Any] = {
+            name: value for name, value in defaults.items() if isinstance(value, int | float)
+        } | given
         self._check_guidance(given, filled)
         self._check_steps(filled["num_inference_steps"])
         for name in ("prompt", "negative_prompt"):

@@ -1,0 +1,82 @@
+"""omni-core beside stock diffusers on google/ddpm-cifar10-32, both in float32."""
+
+import argparse
+import statistics
+
+import numpy as np
+from harness import Report, matmul_peak, race, speedup
+
+MODEL = "google/ddpm-cifar10-32"
+GFLOP_PER_STEP = 12.1  # of one picture, with direct convolutions
+
+
+def stock(steps):
+    import torch
+    from diffusers import DiffusionPipeline
+
+    pipeline = DiffusionPipeline.from_pretrained(MODEL)
+    pipeline.set_progress_bar_config(disable=True)
+
+    def run(count, batch_size):
+        generators = [torch.Generator().manual_seed(seed) for seed in range(count)]
+        batches = [generators[first : first + batch_size] for first in range(0, count, batch_size)]
+        outputs = [pipeline(batch_size, batch, num_inference_steps=steps) for batch in batches]
+        return np.stack([image for output in outputs for image in output.images])
+
+    return run
+
+
+def ours(steps):
+    from omni_core import ImageRequest, Omni
+
+    omni = Omni(MODEL, platform="cpu", dtype="float32")
+
+    def run(count):
+        results = omni.generate([ImageRequest(seed=seed, num_inference_steps=steps) for seed in range(count)])
+        return np.stack([result.images[0] for result in results])
+
+    return run
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    steps = (options.steps,)
+    sides, times = race(
+        {
+            "stock 1": (stock, steps, (1, 1)),
+            "ours 1": (ours, steps, (1,)),
+            "stock 8 in turn": (stock, steps, (8, 1)),
+            "ours 8": (ours, steps, (8,)),
+            "stock 8": (stock, steps, (8, 8)),
+        },
+        options.rounds,
+    )
+    report, peak = Report(), matmul_peak()
+    for baseline, label, target in [
+        ("stock 1", "ours 1", 1.5),
+        ("stock 8 in turn", "ours 8", 1.8),
+        ("stock 8", "ours 8", 1.15),
+    ]:
+        ratio, spread = speedup(times[baseline], times[label])
+        theirs, mine = (statistics.median(times[side]) / options.steps * 1e3 for side in (baseline, label))
+        report.add(
+            f"Speed, {label} / {baseline}",
+            ratio,
+            at_least=target,
+            notes=f"{spread}; {mine:.0f} / {theirs:.0f} ms a step",
+        )
+    for count in (1, 8):
+        mine, theirs = sides[f"ours {count}"], sides[f"stock {count}"]
+        notes = f"{mine.peak_mib:.0f} / {theirs.peak_mib:.0f} MiB"
+        report.add(f"Peak memory, batch of {count}", mine.peak_mib / theirs.peak_mib, at_most=1.2, notes=notes)
+        report.add(f"Grey levels off, batch of {count}", np.abs(mine.value.astype(int) - theirs.value).max(), at_most=1)
+        rate = GFLOP_PER_STEP * count * options.steps / statistics.median(times[f"ours {count}"])
+        report.add(f"Share of matmul peak, batch of {count}", rate / peak, notes=f"{rate:.0f} of {peak:.0f} GFLOP/s")
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

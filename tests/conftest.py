@@ -1,0 +1,54 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from omni_core import Omni
+from omni_diffusers import _tiny
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OMNI_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Folders of tiny pipelines, by name."""
+    builders = {"ddpm": _tiny.ddpm, "sd": _tiny.stable_diffusion, "flux": _tiny.flux}
+    return {name: _tiny.save_tiny(build, tmp_path_factory.mktemp(name)) for name, build in builders.items()}
+
+
+@pytest.fixture
+def altered(tiny, tmp_path):
+    """A copy of a tiny pipeline, with keys of one of its JSON files changed."""
+
+    def alter(name, file="model_index.json", **changes):
+        folder = tmp_path / name
+        if not folder.exists():
+            shutil.copytree(tiny[name], folder)
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+        return folder
+
+    return alter
+
+
+@pytest.fixture(params=["cpu"])
+def platform(request):
+    return request.param
+
+
+@pytest.fixture
+def load(platform):
+    """Opens an `Omni` on each platform that runners are tested on, and closes it afterwards."""
+    opened = []
+
+    def load(model, *probes, **settings):
+        opened.append(Omni(model, probes=probes, platform=platform, **settings))
+        return opened[-1]
+
+    yield load
+    for omni in opened:
+        omni.close()

@@ -1,0 +1,103 @@
+"""The engine's guarantees, under any order of events."""
+
+import pytest
+from hypothesis import HealthCheck, seed, settings, strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from omni_core import GenerationError, InvalidRequestError, QueueFullError
+from support.toy import ToyPlugin, ToyRequest, draws, values
+
+IDS = st.sampled_from("abcdefghijkl")
+REQUESTS = st.builds(
+    ToyRequest,
+    request_id=IDS,
+    seed=st.none() | st.integers(0, 99),
+    n=st.integers(1, 3),
+    steps=st.sampled_from([1, 2, 3, 4] * 4 + [0]),
+    fail_at=st.sampled_from([None, None, None, 0, 1, 2]),
+    fail_stage=st.integers(0, 2),
+)
+
+
+@seed(0)
+class EngineMachine(RuleBasedStateMachine):
+    engine = None
+
+    @initialize(
+        stages=st.integers(1, 3),
+        replicas=st.integers(1, 2),
+        batch=st.integers(1, 4),
+        largest_batch=st.integers(1, 4),
+        queue=st.integers(1, 3),
+    )
+    def start(self, stages, replicas, batch, largest_batch, queue):
+        self.plugin = ToyPlugin(stages, replicas, largest_batch)
+        self.engine = self.plugin.open(
+            distributed_executor_backend="staged", max_num_seqs=batch, max_waiting_queue_length=queue
+        )
+        self.batch, self.queue, self.capacity = batch, queue, batch * stages * replicas
+        self.live, self.aborted, self.call_of = {}, [], {}
+
+    @rule(requests=st.lists(REQUESTS, min_size=1, max_size=3))
+    def add(self, requests):
+        ids = [request.request_id for request in requests]
+        invalid = [index for index, request in enumerate(requests) if request.steps < 1]
+        duplicate = [index for index, name in enumerate(ids) if name in self.live or name in ids[:index]]
+        waiting_calls = {self.call_of[job.request_id] for job in self.engine.scheduler.waiting}
+        if invalid or duplicate:
+            with pytest.raises(InvalidRequestError) as refusal:
+                self.engine.add(requests)
+            assert refusal.value.index == (invalid or duplicate)[0]
+        elif len(waiting_calls) >= self.queue:
+            with pytest.raises(QueueFullError):
+                self.engine.add(requests)
+        else:
+            assert self.engine.add(requests) == ids
+            self.live.update(zip(ids, requests, strict=True))
+            self.call_of.update(dict.fromkeys(ids, object()))
+
+    @rule(ids=st.lists(IDS, max_size=3))
+    def abort(self, ids):
+        self.engine.abort(ids)
+        self.aborted += [name for name in ids if self.live.pop(name, None)]
+
+    @rule(times=st.integers(1, 4))
+    def step(self, times):
+        for result in (result for _ in range(times) for result in self.engine.step()):
+            if result.finish_reason == "abort":
+                self.aborted.remove(result.request_id)
+                continue
+            request = self.live.pop(result.request_id)
+            if request.fail_at is not None and request.fail_at < request.steps:
+                assert (result.finish_reason, type(result.error)) == ("error", GenerationError)
+                assert "poisoned" in str(result.error)
+            else:
+                assert result.finish_reason == "stop"
+                assert result.seed == request.seed or (request.seed is None and result.seed < 2**32)
+                assert values(result) == [draws(result.seed + i, request.steps) for i in range(request.n)]
+        assert not self.aborted
+
+    @invariant()
+    def tables_agree(self):
+        waiting, running = self.engine.scheduler.waiting, self.engine.scheduler.running
+        assert {job.request_id for job in waiting + running} == set(self.live)
+        assert len(running) <= self.capacity
+        assert self.engine.has_unfinished() == bool(self.live or self.aborted)
+        for runner in self.plugin.runners:
+            assert set(runner.caches) <= {job.ticket for job in running}
+            assert max(runner.batch_sizes, default=0) <= self.batch
+
+    def teardown(self):
+        if self.engine:
+            for _ in range(1000):
+                if self.engine.has_unfinished():
+                    self.step(1)
+            assert not self.live
+            self.tables_agree()
+            self.engine.close()
+
+
+TestEngine = EngineMachine.TestCase
+TestEngine.settings = settings(
+    max_examples=150, stateful_step_count=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)

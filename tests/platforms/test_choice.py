@@ -1,0 +1,66 @@
+import json
+import os
+
+import pytest
+import torch
+
+from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
+from omni_core.registry import Registry
+from omni_cpu._platform import CpuPlatform
+from omni_npu import _import_guard
+from support.helpers import omni, python
+
+
+class Card(CpuPlatform):
+    name, auto_priority, OMNI_INTERFACE = "card", 1000, 1
+
+    def __init__(self, devices):
+        self.devices = devices
+
+    def discover(self):
+        if not self.devices:
+            raise SetupError("it is not plugged in")
+        return self.devices
+
+    @hookimpl
+    def omni_platforms(self):
+        return [self]
+
+
+def test_auto_takes_a_usable_accelerator_first():
+    assert Registry([Card(["one"])]).choose_platform("auto")[0].name == "card"
+    assert Registry([Card([])]).choose_platform("auto")[0].name != "card"
+    assert Registry([Card(["one", "two"])]).choose_platform("card:1")[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [("card", "not plugged in"), ("tpu", "installed: card, cpu"), ("cpu:1", "0 to 0"), ("cpu:x", "0 to 0")],
+)
+def test_a_named_platform_never_falls_back(choice, cause):
+    with pytest.raises(SetupError, match=cause):
+        Registry([Card([])]).choose_platform(choice)
+
+
+def test_the_health_probe_checks_the_value(monkeypatch):
+    cpu = get_platform("cpu")
+    cpu.check_health(0)
+    assert 0 < cpu.memory(0).free <= cpu.memory(0).total
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.zeros_like(a))
+    with pytest.raises(DeviceLostError, match="computed 0"):
+        cpu.check_health(0)
+
+
+@pytest.mark.skipif(_import_guard.is_installed(), reason="the real torch-npu is installed")
+def test_torch_npu_without_cann_leaves_the_cpu_usable(tmp_path, tiny):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    (metadata := tmp_path / "torch_npu-2.13.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: torch-npu\nVersion: 2.13.0\n")
+    (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    with pytest.raises(AssertionError, match="Failed to load the backend extension"):
+        python("import torch", env=env)
+    rows = {row["name"]: row for row in json.loads(omni("platforms", "--json", env=env).stdout)["platforms"]}
+    assert rows["cpu"]["usable"]
+    assert "CANN is not installed" in rows["npu"]["reason"]
+    assert omni("generate", tiny["ddpm"], "--steps", 1, "-o", tmp_path / "a.png", env=env).returncode == 0

@@ -1,0 +1,148 @@
+import copy
+import io
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load, save
+from torch import nn
+
+from omni_core import get_platform
+from omni_cpu import _kernels, _native
+from support.helpers import python
+
+CPU = get_platform("cpu")
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="the C kernels need a compiler")
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def assert_tuned_matches(module, x, kernel, tolerance=2e-5):
+    expected, weight = copy.deepcopy(module).double()(x.double()), module.weight.clone()
+    CPU.tune(module)
+    torch.testing.assert_close(module(x).double(), expected, rtol=0, atol=tolerance)
+    assert (type(module.weight._kernel).__name__ if module.weight._kernel else None) == kernel
+    CPU.untune(module)
+    assert type(module.weight) is nn.Parameter
+    assert torch.equal(module.weight, weight)
+
+
+@needs_compiler
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 4, 4), (2, 7, 5), (1, 13, 19), (5, 16, 16), (1, 70, 33)])
+def test_winograd(shape, bias):
+    x = torch.randn(shape[0], 96, *shape[1:])
+    assert_tuned_matches(nn.Conv2d(96, 192, 3, padding=1, bias=bias), x, "WinogradConv")
+
+
+@needs_compiler
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 64), (130, 192), (300, 1216)])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 47, 48, 395])
+def test_native_linear(rows, inputs, outputs):
+    strided = torch.randn(inputs, rows).T
+    assert_tuned_matches(nn.Linear(inputs, outputs, bias=rows % 2 == 0), strided, "NativeLinear")
+
+
+@needs_compiler
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
+    build = _native.library
+    monkeypatch.setattr(_native, "library", lambda *arguments: build(*arguments, flag))
+    monkeypatch.setattr(_kernels, "_panel_width", _kernels._panel_width.__wrapped__)
+    assert_tuned_matches(nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 13, 19), "WinogradConv")
+    assert_tuned_matches(nn.Linear(130, 192), torch.randn(50, 130), "NativeLinear")
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "kernel"),
+    [
+        pytest.param(nn.Conv2d(5, 64, 1), (2, 5, 3, 4), "PointwiseConv", marks=needs_compiler),
+        (nn.Conv2d(5, 7, 3, stride=2), (2, 5, 9, 8), "PackedConv"),
+        (nn.Conv2d(32, 64, 3, padding=1, padding_mode="circular"), (1, 32, 6, 6), "PackedConv"),
+        (nn.Linear(9, 7), (2, 3, 9), "PackedLinear"),
+        (nn.Conv2d(4, 4, 3, groups=2), (1, 4, 5, 5), None),
+        (nn.Conv2d(4, 4, 3, padding="same"), (1, 4, 5, 5), None),
+        (nn.Conv2d(4, 4, 3), (4, 5, 5), None),
+        (nn.Linear(9, 64), (9,), None),
+        (nn.Linear(9, 64), (0, 9), None),
+    ],
+)
+def test_other_layers(module, shape, kernel):
+    assert_tuned_matches(module, torch.randn(shape), kernel)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 8), torch.ones(2, 9).double()])
+def test_a_wrong_input_gets_torchs_own_error(x):
+    CPU.tune(layer := nn.Linear(9, 64))
+    with pytest.raises(RuntimeError, match="mat1 and mat2"):
+        layer(x)
+
+
+def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
+    plain = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 3, 3), nn.Linear(4, 64), nn.Linear(64, 5))
+    model, x = copy.deepcopy(plain), torch.randn(1, 32, 6, 6)
+    CPU.tune(model)
+
+    def agree(other=model, x=x):
+        torch.testing.assert_close(other(x), plain(x))
+
+    agree()
+    assert [(name, p.shape) for name, p in model.named_parameters()] == [
+        (n, p.shape) for n, p in plain.named_parameters()
+    ]
+    assert all(layer.weight._kernel for layer in model)  # asking for a shape unpacked nothing
+    torch.testing.assert_close(load(save(model.state_dict())), plain.state_dict(), rtol=0, atol=0)
+    agree()
+    agree(copy.deepcopy(model))
+    torch.save(model, stored := io.BytesIO())
+    agree(torch.load(io.BytesIO(stored.getvalue()), weights_only=False))
+    for either in (model, plain):
+        either[0].weight.data += 0.01
+        either[2].weight[0].mul_(2)
+    agree()
+    plain[3].reset_parameters()
+    model.load_state_dict(plain.state_dict())
+    agree()
+    CPU.untune(model[0])
+    assert [type(layer.weight) is nn.Parameter for layer in model] == [True, False, False, False]
+    model.double(), plain.double()
+    assert model[2].weight.dtype == torch.float64
+    agree(x=x.double())
+
+
+def test_tied_weights_stay_tied():
+    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 64))
+    model[1].weight = model[0].weight
+    CPU.tune(model)
+    assert model[1].weight is model[0].weight
+
+
+def test_without_a_compiler_onednn_runs_and_says_so():
+    code = """
+import torch, omni_core
+torch.set_grad_enabled(False)
+layer, x = torch.nn.Conv2d(32, 64, 3, padding=1), torch.randn(1, 32, 5, 5)
+expected = layer(x)
+omni_core.get_platform("cpu").tune(layer)
+torch.testing.assert_close(layer(x), expected)
+print(type(layer.weight._kernel).__name__)
+"""
+    done = python(code, env={**os.environ, "CC": "no-such-compiler"})
+    assert done.stdout == "PackedConv\n"
+    assert "no-such-compiler" in done.stderr
+
+
+def test_a_kernel_that_answers_wrongly_is_not_used(caplog):
+    class Wrong(_kernels.PackedLinear):
+        def run(self, x, packed, bias):
+            return super().run(x, packed, None)
+
+    assert not _kernels._works(Wrong(), torch.float32, ())
+    assert "wrong result" in caplog.text

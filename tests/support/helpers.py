@@ -1,0 +1,33 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+OMNI = str(Path(sys.executable).with_name("omni"))
+
+
+def drain(engine):
+    """The results by id, each checked to come only once."""
+    results = []
+    while engine.has_unfinished():
+        results += engine.step()
+    by_id = {result.request_id: result for result in results}
+    assert len(by_id) == len(results)
+    return by_id
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def omni(*arguments, **options):
+    return subprocess.run([OMNI, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def python(code, *arguments, **options):
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done

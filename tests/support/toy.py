@@ -1,0 +1,138 @@
+"""A runner with no model, and an executor with several stages, for testing the engine."""
+
+import pickle
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+import omni_core as oc
+from omni_core.request import SeededRequest
+from omni_core.worker import Worker
+
+
+class ToyRequest(SeededRequest):
+    steps: int = 3
+    fail_at: int | None = None  # the position at which any batch that holds it raises
+    fail_stage: int = 0
+    fail_with: str = "poisoned"
+    gated: bool = False  # each step waits for `ToyPlugin.gate`
+
+
+def draws(seed, steps):
+    """What a request must give, whatever happens around it."""
+    source = oc.GeneratorNoise("host", seed, "cpu")
+    return [source.randn([1]).item() for _ in range(steps)]
+
+
+def values(result):
+    return [output.probe_data["draws"] for output in result.outputs]
+
+
+class ToyPreparer(oc.Preparer):
+    request_type = ToyRequest
+
+    def prepare(self, request):
+        if request.steps < 1:
+            raise oc.InvalidRequestError("steps must be positive")
+        return oc.Prepared(request, oc.Cost(request.steps))
+
+
+class ToyRunner(oc.Runner):
+    """Each stage keeps a cache of one item for each position, as attention layers would."""
+
+    def __init__(self, spec, plugin):
+        self.stage, self.stages = spec.stage
+        self.plugin = plugin
+        self.requests, self.caches, self.batch_sizes = {}, {}, []
+
+    def step(self, batch):
+        assert isinstance(batch, oc.StageOutput) == (self.stage > 0)
+        self.batch_sizes.append(len(batch.work))
+        if len(batch.work) > self.plugin.largest_batch:
+            raise MemoryError
+        for work in batch.work:
+            request = self.requests[work.ticket] = work.start.request if work.start else self.requests[work.ticket]
+            cache = self.caches.setdefault(work.ticket, [])
+            assert work.position <= len(cache) <= work.position + 1
+            cache[work.position :] = draws(request.seed, work.position + 1)[-1:]
+            if request.gated:
+                assert self.plugin.gate.wait(60)
+            if request.fail_at == work.position and request.fail_stage % self.stages == self.stage:
+                raise oc.DeviceLostError("gone") if request.fail_with == "lost" else RuntimeError(request.fail_with)
+        if self.stage + 1 < self.stages:
+            return oc.StageOutput(batch.work, activations=None)
+        return [self.outcome(work.ticket) for work in batch.work]
+
+    def outcome(self, ticket):
+        cache, steps = self.caches[ticket], self.requests[ticket].steps
+        output = oc.Output(probe_data={"draws": list(cache)}) if len(cache) == steps else None
+        return oc.Outcome(ticket, len(cache), (len(cache), steps), output)
+
+    def release(self, ticket):
+        self.requests.pop(ticket, None)
+        self.caches.pop(ticket, None)
+
+
+class ToyFamily(oc.RunnerFamily):
+    name, priority = "toy", 1
+
+    def __init__(self, plugin):
+        self.plugin = plugin
+
+    def serves(self, model):
+        return model == "toy"
+
+    def preparer(self, model, settings):
+        return ToyPreparer()
+
+    def runner(self, spec):
+        self.plugin.runners.append(ToyRunner(spec, self.plugin))
+        return self.plugin.runners[-1]
+
+
+def _over_the_wire(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+class StagedExecutor(oc.Executor):
+    name = "staged"
+
+    def __init__(self, spec):
+        stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
+        self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]
+
+    def submit(self, replica, batch):
+        message = batch
+        for worker in self.workers[replica]:
+            if isinstance(message, oc.Batch):
+                message = worker.handle(_over_the_wire(message))
+        future = Future()
+        future.set_result(_over_the_wire(message))
+        return future
+
+    def release(self, replica, message):
+        for worker in self.workers[replica]:
+            worker.handle(_over_the_wire(message))
+
+    def close(self):
+        pass
+
+
+class ToyPlugin:
+    OMNI_INTERFACE = 1
+
+    def __init__(self, stages=1, replicas=1, largest_batch=1000):
+        self.executor = type("Staged", (StagedExecutor,), {"depth": stages, "replicas": replicas})
+        self.largest_batch = largest_batch
+        self.runners, self.gate = [], threading.Event()
+
+    @oc.hookimpl
+    def omni_runners(self):
+        return [ToyFamily(self)]
+
+    @oc.hookimpl
+    def omni_executors(self):
+        return [self.executor]
+
+    def open(self, door=oc.Engine, *plugins, **settings):
+        return door("toy", plugins=[self, *plugins], platform="cpu", **settings)

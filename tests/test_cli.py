@@ -1,0 +1,58 @@
+import json
+import sys
+
+import pytest
+from PIL import Image
+
+from omni_core.cli import main
+from support.helpers import omni, python
+from support.pictures import ask, grey_levels, stock, stock_picture
+
+
+def test_help_and_import_load_nothing_heavy():
+    code = """
+import atexit, sys, omni_core, omni_core.cli
+heavy = lambda: {"torch", "diffusers", "transformers", "pydantic"} & set(sys.modules)
+atexit.register(lambda: print(heavy()))
+omni_core.cli.main()
+"""
+    output = python(code, "--help").stdout
+    assert "generate" in output
+    assert output.endswith("set()\n")
+    python("import sys; from omni_core import *; get_platform('npu'); assert 'torch' not in sys.modules")
+
+
+def test_generate(tiny, tmp_path):
+    flags = ["--prompt", "a cat", "--seed", 4, "--steps", 3, "-n", 2, "--no-tuned"]
+    done = omni("generate", tiny["sd"], *flags, "-o", tmp_path / "cat.png")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "cat-1.png: 16x16, seed 5" in done.stdout
+    with Image.open(tmp_path / "cat-1.png") as saved:
+        assert grey_levels(saved, stock_picture(stock(tiny["sd"]), ask("sd", 5))) <= 1
+        assert json.loads(saved.text["omni"])["request"]["seed"] == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("frobnicate", 2, "No such command"),
+        ("generate {sd}", 2, "--output"),
+        ("generate {sd} -o a.png --seed x", 2, "seed"),
+        ("generate {sd} -o a.png", 2, "needs a prompt"),
+        ("generate {sd} -o a.txt", 2, ".png"),
+        ("generate {sd} -o nowhere/a.png", 2, "cannot write"),
+        ("generate {sd} -o a.png --platform tpu", 2, "no platform named 'tpu'"),
+        ("generate ./missing -o a.png", 2, "not a folder"),
+        ("generate {sd} -o a.png --prompt a --width 16777216 --height 16777216", 1, "allocate"),
+        ("parity run {sd} --reference cpu --candidate cpu/int4", 2, "int4"),
+        ("parity run {sd} --reference cpu:3 --candidate cpu", 2, "no device"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_status(tiny, tmp_path, monkeypatch, capsys, arguments, status, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["omni", *(word.format(**tiny) for word in arguments.split())])
+    with pytest.raises(SystemExit) as stop:
+        main()
+    [line] = capsys.readouterr().err.splitlines()
+    assert (stop.value.code, cause in line) == (status, True), line
+    assert list(tmp_path.iterdir()) == []
