@@ -7,7 +7,7 @@ MODEL := google/ddpm-cifar10-32
 demo: .venv/installed
 	mkdir -p out
 	$(BIN)/omni generate $(MODEL) --seed 0 --steps 50 -o out/demo.png
-	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 20 -o out/parity.png
+	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 50 -o out/parity.png
 
 test: .venv/installed
 	$(BIN)/pytest

@@ -9,7 +9,7 @@ from omni_parity._compare import compare
 from omni_parity._metrics import psnr, relative_error, ssim
 from omni_parity._sides import _trace
 from support.helpers import omni
-from support.pictures import ask
+from support.pictures import CIFAR, ask
 
 
 def test_metrics_equal_scikit_images():
@@ -43,6 +43,13 @@ def report(model, candidate_model=None, candidate_seed=1, **settings):
 @pytest.mark.parametrize(("settings", "verdict"), [({}, "identical"), ({"tuned": False}, "rounding")])
 def test_harmless_differences(tiny, settings, verdict):
     assert report(tiny["sd"], **settings)["verdict"] == verdict
+
+
+def test_bfloat16_on_real_weights_is_rounding_over_many_steps():
+    request = {"seed": 0, "num_inference_steps": 12}
+    [reference] = _trace("", CIFAR, {"platform": "cpu"}, request, None)
+    traces = _trace("", CIFAR, {"platform": "cpu", "dtype": "bfloat16"}, request, reference)
+    assert compare(reference, *traces)["verdict"] == "rounding"
 
 
 def test_other_noise_is_named_and_replaying_it_closes_the_gap(tiny):

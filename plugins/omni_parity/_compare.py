@@ -16,21 +16,19 @@ def compare(reference: Trace, free: Trace, forced: Trace) -> dict[str, Any]:
     """`free` is the candidate left to itself; `forced` got the reference's noise, inputs and outputs at every step."""
     epsilon = max(_EPSILON[reference.dtype], _EPSILON[free.dtype])
     bound = max(1e-4, 8 * epsilon)
-    own_errors = [
-        max(pair)
-        for pair in zip(
-            _errors(reference.inputs, forced.inputs), _errors(reference.outputs, forced.outputs), strict=True
-        )
-    ]
+    # Errors carry over in either run: through the denoiser in the free one, and in the forced one through the
+    # scheduler, whose latents nothing corrects. A real fault shows in both, so the smaller error counts.
+    inputs = [_errors(reference.inputs, run.inputs) for run in (free, forced)]
+    outputs = [_errors(reference.outputs, run.outputs) for run in (free, forced)]
     steps = [
-        {"step": step, "error": error, "own_error": own}
-        for step, (error, own) in enumerate(
-            zip_longest(_errors(reference.outputs, free.outputs), own_errors, fillvalue=2.0), 1
+        {"step": step, "error": free_out, "own_error": max(min(free_in, forced_in), min(free_out, forced_out))}
+        for step, (free_in, forced_in, free_out, forced_out) in enumerate(
+            zip_longest(*inputs, *outputs, fillvalue=2), 1
         )
     ]
     noise = _noise_difference(reference, free, tolerance=max(1e-4, epsilon))
-    beyond = [f"step {step}" for step, error in enumerate(own_errors, 1) if error > bound]
-    if np.abs(reference.picture.astype(int) - forced.picture).mean() > 1 + 255 * bound:
+    beyond = [f"step {step['step']}" for step in steps if step["own_error"] > bound]
+    if min(np.abs(reference.picture.astype(int) - run.picture).mean() for run in (free, forced)) > 1 + 255 * bound:
         beyond.append("decoding")
     same_picture = np.array_equal(reference.picture, free.picture)
     warnings = list(dict.fromkeys(reference.warnings + free.warnings))
