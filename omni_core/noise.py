@@ -24,8 +24,8 @@ class NoiseSource(ABC):
     def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         """Any other draw: `op` is the torch function, to be called with a generator."""
         raise GenerationError(
-            f"the noise stream {self.name!r} gives normal values only, and {op.__name__} was called; "
-            "use generator_device='host'"
+            f"the noise stream {self.name!r} gives normal values only, and {op.__name__} draws another kind; "
+            "use generator_device='host' or 'device'"
         )
 
     def randn(self, shape: Sequence[int], dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:

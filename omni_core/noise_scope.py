@@ -87,10 +87,19 @@ class NoiseScope(TorchFunctionMode):
             return self.source.randn(shape, kwargs.get("dtype") or torch.get_default_dtype(), device)
         if op is torch.Tensor.normal_ and like is not None:
             spread = {"mean": 0.0, "std": 1.0, **dict(zip(("mean", "std"), args[1:], strict=False)), **kwargs}
-            return (self.source.randn(like.shape) * spread["std"] + spread["mean"]).to(device, like.dtype)
+            return self._normal(like.shape, like.dtype, device, spread)
+        if op is torch.normal:
+            spread = {"std": 1.0, **dict(zip(("mean", "std", "size"), args, strict=False)), **kwargs}
+            shape = torch.broadcast_shapes(*(getattr(spread[name], "shape", ()) for name in ("mean", "std")))
+            dtype = kwargs.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
+            return self._normal(spread.get("size", shape), dtype, device, spread)
         if op is torch.rand:
             drawn = self.source.other(op, *args, **{**kwargs, "dtype": torch.float32, "device": device})
             return drawn.to(device, kwargs.get("dtype") or torch.get_default_dtype())
         if op in _FACTORIES or like is None:
             kwargs["device"] = device
         return self.source.other(op, *args, **kwargs).to(device)
+
+    def _normal(self, shape: Any, dtype: torch.dtype, device: Any, spread: dict[str, Any]) -> torch.Tensor:
+        unit = self.source.randn(shape, torch.promote_types(dtype, torch.float32), device)
+        return (unit * spread["std"] + spread["mean"]).to(dtype)

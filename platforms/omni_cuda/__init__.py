@@ -11,3 +11,10 @@ def omni_platforms() -> "list[omni_core.Platform]":
     from omni_cuda._platform import CudaPlatform
 
     return [CudaPlatform()]
+
+
+@hookimpl
+def omni_noise_streams() -> "list[omni_core.NoiseStream]":
+    from omni_cuda._streams import CudaStreams
+
+    return [CudaStreams()]

@@ -9,13 +9,16 @@ from contextlib import contextmanager
 from omni_core import (
     DeviceLostError,
     DeviceOutOfMemoryError,
+    GeneratorNoise,
     Memory,
+    NoiseSource,
     OmniError,
     Platform,
     Settings,
     SetupError,
     switched,
 )
+from omni_cuda._streams import stream_name
 
 # These stay with the context until the process ends. The boilerplate after any error says "device-side assertions".
 _LOST = re.compile(
@@ -51,6 +54,12 @@ class CudaPlatform(Platform):
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         return super().dtypes(index) if self.module.is_bf16_supported() else ("float32", "float16")
+
+    def device_noise(self, seed: int, index: int) -> NoiseSource:
+        """Named for this model of GPU, so that the name in a result gives the same noise on any other device."""
+        card = self.module.get_device_properties(index)
+        name = stream_name(card.multi_processor_count, card.max_threads_per_multi_processor)
+        return GeneratorNoise(name, seed, self.device(index))
 
     @contextmanager
     def precision(self, settings: Settings) -> Iterator[None]:
