@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := google/ddpm-cifar10-32
+BENCHMARKS := images noise
 
 .PHONY: demo test lint benchmark
 
@@ -9,8 +10,8 @@ demo: .venv/installed
 	$(BIN)/omni generate $(MODEL) --seed 0 --steps 50 -o out/demo.png
 	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 50 -o out/parity.png
 
-test: .venv/installed
-	$(BIN)/pytest
+test: .venv/installed .venv/torch-npu
+	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,9 +20,14 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed
-	$(BIN)/python benchmarks/images.py
+	status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable examples/omni-platform-sim
 	touch $@
+
+# Never imported: the tests read its source, to check the names that the NPU platform calls.
+.venv/torch-npu: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ --only-binary :all: --platform manylinux_2_28_x86_64 \
+		--python-version 3.11 torch-npu==2.13.0

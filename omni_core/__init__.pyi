@@ -11,12 +11,13 @@ from .errors import (
 )
 from .executor import Executor as Executor
 from .hookspecs import Command as Command, hookimpl as hookimpl
+from .models import model_file as model_file
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream
 from .omni import AsyncOmni as AsyncOmni, Omni as Omni
 from .platform import Memory as Memory, Platform as Platform, switched as switched
 from .probe import Probe as Probe
 from .registry import get_platform as get_platform
-from .request import ImageRequest as ImageRequest, Request as Request
+from .request import ImageRequest as ImageRequest, Request as Request, SeededRequest as SeededRequest
 from .result import Output as Output, Progress as Progress, Result as Result
 from .runner import (
     Batch as Batch,

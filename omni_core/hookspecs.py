@@ -11,6 +11,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from omni_core import Executor, NoiseStream, Platform, Probe, RunnerFamily, Scheduler, Settings, SettingsSection
+    from omni_core.testing import TinyModel
 
 INTERFACE_VERSION = 1
 hookimpl = pluggy.HookimplMarker("omni_core")
@@ -44,3 +45,5 @@ def omni_probes(settings: Settings) -> list[Probe]: ...
 def omni_settings() -> list[type[SettingsSection]]: ...
 @_hookspec
 def omni_commands() -> list[Command]: ...
+@_hookspec
+def omni_tiny_models() -> list[TinyModel]: ...

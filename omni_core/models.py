@@ -1,11 +1,18 @@
 """Finds a model's files, in a folder or on the hub."""
 
+from functools import cache
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError
 
 from omni_core.errors import SetupError, describe
+
+
+@cache
+def hub_revision(model: str) -> str:
+    """Asked once, so that all of a model's files are of one commit even if it is updated while it loads."""
+    return huggingface_hub.resolve_revision(model)
 
 
 def model_file(model: str, name: str) -> Path | None:
@@ -14,11 +21,9 @@ def model_file(model: str, name: str) -> Path | None:
         return path if (path := Path(model, name)).is_file() else None
     if Path(model).exists() or model.startswith((".", "/")):
         raise SetupError(f"model {model!r} is not a folder")
-    if huggingface_hub.try_to_load_from_cache(model, name) is huggingface_hub._CACHED_NO_EXIST:
-        return None
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name))
-    except RemoteEntryNotFoundError:
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=hub_revision(model)))
+    except EntryNotFoundError:  # on the hub or, when offline, in the cache
         return None
     except Exception as error:
         raise SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}") from None

@@ -3,9 +3,16 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from omni_core import Omni
 from omni_diffusers import _tiny
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +42,7 @@ def altered(tiny, tmp_path):
     return alter
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", "sim"])
 def platform(request):
     return request.param
 

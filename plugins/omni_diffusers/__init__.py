@@ -1,6 +1,6 @@
 """The hooks of the runner for stock diffusers pipelines."""
 
-import omni_core
+import omni_core.testing
 from omni_core import Command, hookimpl
 
 OMNI_INTERFACE = 1
@@ -11,6 +11,13 @@ def omni_runners() -> "list[omni_core.RunnerFamily]":
     from omni_diffusers._family import DiffusersFamily
 
     return [DiffusersFamily()]
+
+
+@hookimpl
+def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
+    from omni_diffusers._tiny import conformance_models
+
+    return conformance_models()
 
 
 @hookimpl

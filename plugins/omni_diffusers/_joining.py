@@ -26,7 +26,9 @@ class Joinable:
         self.rows = counts.pop() if len(counts) == 1 and is_plain(call.arguments) else 0  # 0 never joins
         timestep = leaves.get(_TIMESTEP)
         if _TIMESTEP not in self.own and isinstance(timestep, torch.Tensor) and timestep.numel() == 1:
-            self.own[_TIMESTEP] = timestep.reshape(1).expand(self.rows)
+            # A lone number may stay on the host, but one for each row must be where the rows are.
+            device = next(iter(tensors_in(self.own)), timestep).device
+            self.own[_TIMESTEP] = timestep.to(device).reshape(1).expand(self.rows)
         self.shared: Leaves = {path: leaf for path, leaf in leaves.items() if path not in self.own}
         outline = tuple(
             (path, (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else type(leaf))

@@ -11,7 +11,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from omni_core import Settings, SetupError, switched
-from omni_core.models import model_file
+from omni_core.models import hub_revision, model_file
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
@@ -77,7 +77,8 @@ def _fetch(model: str, settings: Settings) -> tuple[Path, dict[str, list[str]]]:
         raise SetupError(f"{model} brings its own code for {own_code[0]}; set trust_remote_code if you trust it")
     if Path(model).is_dir():
         return Path(model), components
-    return Path(diffusers.DiffusionPipeline.download(model, **_permissions(settings))), components
+    folder = diffusers.DiffusionPipeline.download(model, revision=hub_revision(model), **_permissions(settings))
+    return Path(folder), components
 
 
 def _permissions(settings: Settings) -> dict[str, Any]:

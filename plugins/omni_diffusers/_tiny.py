@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,27 @@ import diffusers
 import torch
 import transformers
 
+from omni_core import switched
+from omni_core.testing import TinyModel
+
 
 def save_tiny(build: Callable[[], Any], folder: Path) -> Path:
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), switched(transformers.utils.logging, _tqdm_active=False):
         torch.default_generator.manual_seed(0)
         build().save_pretrained(folder)
     return folder
+
+
+def conformance_models() -> list[TinyModel]:
+    prompted = {"prompt": "a cat", "width": 16, "height": 16}
+    return [
+        TinyModel(
+            build.__name__,
+            partial(save_tiny, build),
+            [{**fields, "seed": seed, "num_inference_steps": steps} for seed, steps in [(1, 2), (2, 3)]],
+        )
+        for build, fields in [(ddpm, {}), (stable_diffusion, prompted), (flux, prompted)]
+    ]
 
 
 def ddpm() -> Any:

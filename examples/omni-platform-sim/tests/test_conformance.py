@@ -1,0 +1,6 @@
+from omni_core.testing import ConformanceTests
+
+
+class TestSim(ConformanceTests):
+    platform = "sim"
+    require_device = True

@@ -1,0 +1,32 @@
+"""The checks as tests in a vendor's own suite."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from omni_core.testing._kit import Conformance
+
+
+class ConformanceTests:
+    """Subclass it under a name that starts with `Test`, and set `platform`. Each check becomes a test."""
+
+    platform: str
+    settings: Mapping[str, Any] = {}
+    require_device = False  # whether a machine without the device fails the tests; otherwise they are skipped
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "check" in metafunc.fixturenames:
+            metafunc.parametrize("check", Conformance(self.platform, **self.settings).names)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def conformance(cls) -> Conformance:
+        kit = Conformance(cls.platform, **cls.settings)
+        if not cls.require_device and (reason := kit.why_unusable()):
+            pytest.skip(reason)
+        return kit
+
+    def test_conformance(self, conformance: Conformance, check: str) -> None:
+        if not (result := conformance.run(check)).passed:
+            pytest.fail(result.detail, pytrace=False)

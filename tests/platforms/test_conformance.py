@@ -1,0 +1,147 @@
+import json
+import threading
+
+import pytest
+import torch
+
+from omni_core import DeviceLostError, DeviceOutOfMemoryError, GeneratorNoise, Memory, get_platform, hookimpl
+from omni_core.testing import Conformance
+from omni_sim import backend
+from omni_sim.platform import SimPlatform
+from support.helpers import omni
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda", "npu"])  # sim's own suite runs the kit on it
+def test_the_command(name, tmp_path, monkeypatch):
+    if reason := get_platform(name).status()[1]:
+        refused = omni("conformance", "--platform", name)
+        assert (refused.returncode, reason in refused.stderr) == (2, True)
+        pytest.skip(f"no {name} device: {reason}")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    done = omni("conformance", "--platform", name, "--json", tmp_path / "report.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["passed"]
+    assert {"out of memory", "op: attention", "runner: flux"} < {check["name"] for check in report["checks"]}
+
+
+def test_a_failure_exits_with_1():
+    done = omni("conformance", "--platform", "sim", "--sim-memory", "64KiB")
+    assert done.returncode == 1
+    assert "FAIL" in done.stdout
+    assert "failed: memory;" in done.stdout
+
+
+class Sibling(SimPlatform):
+    name, OMNI_INTERFACE, module = "broken", 1, backend.driver
+
+    def device(self, index):
+        return torch.device("sim", index)
+
+    @hookimpl
+    def omni_platforms(self):
+        return [self]
+
+
+class Uniform(GeneratorNoise):
+    def normal(self, shape):
+        return (self.other(torch.rand, shape) - 0.5) * 12**0.5
+
+
+class Stuck(GeneratorNoise):
+    def normal(self, shape):
+        return torch.randn(shape, generator=self._generator.clone_state())
+
+
+SHARED = GeneratorNoise("broken", 0, "cpu")
+
+
+def reseed_shared(self, seed, index):
+    SHARED._generator.manual_seed(seed)
+    return SHARED
+
+
+def in_mebibytes(self, error):
+    full = DeviceOutOfMemoryError()
+    full.requested_bytes = 2**28
+    return full
+
+
+def die_when_full(self):
+    raise RuntimeError("the queue has stopped")
+
+
+@pytest.mark.parametrize(
+    ("methods", "check", "cause"),
+    [
+        ({"device": lambda self, index: torch.device("sim", 0)}, "devices", "use the index"),
+        ({"module": object()}, "devices", "`set_device`"),
+        ({"__init__": lambda self: setattr(self, "lock", threading.Lock())}, "pickling", "locks"),
+        ({"memory": lambda self, index: Memory(2**32, 2**31)}, "memory", "Memory(free, total)"),
+        ({"memory": lambda self, index: Memory(4096, 4096)}, "memory", "in bytes"),
+        ({"translate_error": lambda self, error: None}, "out of memory", "return DeviceOutOfMemoryError"),
+        ({"translate_error": in_mebibytes}, "out of memory", "sizes in bytes"),
+        ({"empty_cache": die_when_full}, "out of memory", "the queue has stopped"),
+        ({"translate_error": lambda self, error: DeviceLostError()}, "other errors", "only the vendor's own"),
+        ({"check_health": lambda self, index: torch.ones(1, device="sim")}, "health probe", "compare it on the host"),
+        ({"device_noise": lambda self, seed, index: SHARED}, "device noise", "one seed gave two results"),
+        ({"device_noise": reseed_shared}, "device noise", "share a generator"),
+        ({"device_noise": lambda self, seed, index: GeneratorNoise("", 0, "cpu")}, "device noise", "seeds 1 and 2"),
+        ({"device_noise": lambda self, seed, index: Stuck("", seed, "cpu")}, "device noise", "two draws correlate"),
+        ({"device_noise": lambda self, seed, index: Uniform("", seed, "cpu")}, "device noise", "not standard normal"),
+        ({"set_rng_state": lambda self, index, state: None}, "global generators", "`set_rng_state`"),
+        ({"tune": lambda self, module: module[0].weight.mul_(1.01)}, "tuned kernels", "`tune`"),
+    ],
+)
+def test_a_broken_platform_fails_with_the_cause(methods, check, cause):
+    result = Conformance("broken", plugins=[type("Broken", (Sibling,), methods)()]).run(check)
+    assert not result.passed
+    assert cause in result.detail
+    assert "Fix: " in result.detail
+
+
+def tf32(x):
+    return (x.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) if x.dtype == torch.float32 else x
+
+
+def ignore_strides(x):
+    return aten.silu(x.as_strided(x.shape, x.contiguous().stride()))
+
+
+def skip_last_tile(a, b):
+    whole = a.shape[-1] // 16 * 16
+    return aten.bmm(a[..., :whole], b[:, :whole])
+
+
+def truncate(target, source, non_blocking=False):
+    if (source.dtype, target.dtype) == (torch.float32, torch.bfloat16):
+        source = (source.contiguous().view(torch.int32) & ~0xFFFF).view(torch.float32)
+    return target.copy_(source)
+
+
+def narrow_integers(target, source, non_blocking=False):
+    return target.copy_(source.int() if source.dtype == torch.int64 else source)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "check", "cause"),
+    [
+        (aten.mm.default, lambda a, b: tf32(a) @ tf32(b), "op: linear, one row", "TF32"),
+        (aten.silu.default, ignore_strides, "op: silu", "transposed inputs"),
+        (aten.silu.default, lambda x: aten.silu_(x).clone(), "op: silu", "overwrites an input"),
+        (aten.bmm.default, skip_last_tile, "op: matmul", "odd-sized inputs"),
+        (aten.baddbmm.default, lambda c, a, b, beta, alpha: c * beta + a @ b * alpha, "op: baddbmm, beta 0", "nan"),
+        (aten.native_layer_norm.default, lambda *a: aten.native_layer_norm(*a[:4], 1e-5), "op: layer_norm", "off by"),
+        (aten.copy_.default, truncate, "dtypes", "round to the nearest"),
+        (aten.copy_.default, narrow_integers, "transfers", "int64"),
+        (aten.silu.default, aten.gelu, "runner: ddpm", "grey levels"),
+    ],
+)
+def test_a_broken_kernel_fails_with_the_cause(monkeypatch, op, kernel, check, cause):
+    monkeypatch.setitem(backend.kernels, op, kernel)
+    result = Conformance("sim").run(check)
+    assert not result.passed
+    assert cause in result.detail

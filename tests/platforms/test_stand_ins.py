@@ -1,0 +1,162 @@
+"""The CUDA and NPU platforms with no hardware: `sim` computes, behind stand-ins of `torch.cuda` and `torch.npu`.
+
+A stand-in takes only the names and arguments that the real module's source defines.
+"""
+
+import ast
+import inspect
+import os
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from omni_core import GeneratorNoise, Omni, SetupError
+from omni_core.testing import Conformance
+from omni_cuda import _platform as cuda
+from omni_npu import _platform as npu
+from omni_sim import backend
+from support.pictures import Spy, ask, assert_like_stock, stock
+
+TORCH_NPU = Path(sys.prefix, "torch-npu/torch_npu/npu")  # `make test` unpacks it there
+OUT_OF_MEMORY = {
+    "cuda": "CUDA out of memory. Tried to allocate {} bytes. GPU 0 has a total capacity of 4.00 GiB",
+    "npu": "NPU out of memory. Tried to allocate {} bytes (NPU 0; 4.00 GiB total capacity; 4.00 GiB free)",
+}
+
+
+def npu_definitions(module="__init__"):
+    """The top-level names of a module of torch_npu.npu, with those that it imports from its neighbours."""
+    found, path = {}, TORCH_NPU / f"{module}.py"
+    for node in ast.parse(path.read_text()).body if path.exists() else ():
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            found[node.targets[0].id] = node.value
+        elif isinstance(node, ast.ImportFrom) and node.level == 1 and module == "__init__":
+            theirs, names = npu_definitions(node.module), [alias.name for alias in node.names]
+            if names == ["*"]:
+                names = ast.literal_eval(theirs["__all__"]) if "__all__" in theirs else theirs
+            found |= {name: theirs[name] for name in names if name in theirs}
+    return found
+
+
+def npu_signature(name):
+    arguments, kind = npu_definitions()[name].args, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    defaults = [inspect.Parameter.empty] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+    pairs = zip(arguments.args, defaults, strict=True)
+    return inspect.Signature([inspect.Parameter(argument.arg, kind, default=default) for argument, default in pairs])
+
+
+class StandIn:
+    def __init__(self, signature_of):
+        self.signature_of, self.signatures, self.bfloat16 = signature_of, {}, True
+        self.behaviour = {
+            **vars(backend.driver),
+            "get_device_name": lambda index: f"Card {index}",
+            "is_bf16_supported": lambda: self.bfloat16,
+            "get_device_properties": lambda index: SimpleNamespace(
+                multi_processor_count=108, max_threads_per_multi_processor=2048
+            ),
+        }
+        self.matmul, self.conv = SimpleNamespace(allow_hf32=False), SimpleNamespace(allow_hf32=True)
+
+    def __getattr__(self, name):
+        if name not in self.signatures:
+            self.signatures[name] = self.signature_of(name)
+
+        def call(*args, **kwargs):
+            self.signatures[name].bind(*args, **kwargs)
+            return self.behaviour[name](*args, **kwargs)
+
+        return call
+
+
+@pytest.fixture(params=["cuda", "npu"])
+def vendor(request, monkeypatch, tmp_path):
+    """The platform's name, and its stand-in."""
+    name = request.param
+    if name == "cuda":
+        kind, stand_in = cuda.CudaPlatform, StandIn(lambda name: inspect.signature(getattr(torch.cuda, name)))
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    else:
+        if not TORCH_NPU.exists():
+            pytest.skip("torch-npu's source is not unpacked; `make test` does that")
+        kind, stand_in = npu.NpuPlatform, StandIn(npu_signature)
+        # Discovery runs in a child process, which gets a torch and a torch_npu of a few lines.
+        (tmp_path / "torch.py").touch()
+        (tmp_path / "torch_npu.py").write_text(
+            "import torch, types\nprint('[INFO] CANN says hello')\n"
+            "torch.npu = types.SimpleNamespace(device_count=lambda: 2, get_device_name='Card {}'.format)"
+        )
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setattr(npu._import_guard, "is_installed", lambda: True)
+        monkeypatch.setattr(npu._import_guard, "hide", lambda: None)
+        monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__spec__=None))
+
+    def check_room(index, size):
+        if size > 2**32:
+            raise torch.OutOfMemoryError(OUT_OF_MEMORY[name].format(size))
+
+    make_generator = GeneratorNoise.__init__
+    monkeypatch.setattr(GeneratorNoise, "__init__", lambda self, name, seed, _: make_generator(self, name, seed, "cpu"))
+    monkeypatch.setattr(backend.driver, "check_room", check_room)
+    monkeypatch.setattr(kind, "module", stand_in)
+    monkeypatch.setattr(kind, "device", lambda self, index: torch.device("sim", index))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return name, stand_in
+
+
+def test_conformance_calls_every_name_as_its_source_defines_it(vendor):
+    name, stand_in = vendor
+    kit = Conformance(f"{name}:1")
+    results = [kit.run(check) for check in kit.names if not re.match("op: (?!linear)|runner: (?!ddpm)", check)]
+    assert [result for result in results if not result.passed] == []
+    assert results[0].detail == "Card 0, Card 1"
+    source = inspect.getsource(cuda if name == "cuda" else npu) + inspect.getsource(cuda.Platform)
+    assert set(re.findall(r"self\.module\.(\w+)\(", source)) == set(stand_in.signatures)
+
+
+def test_the_names_that_are_not_called_through_the_stand_in():
+    properties = re.search(
+        r"class _CudaDeviceProperties:.*?\n\n",
+        Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text(),
+        re.S,
+    )[0]
+    assert [name for name in re.findall(r"card\.(\w+)", inspect.getsource(cuda)) if f" {name}:" not in properties] == []
+    if not TORCH_NPU.exists():
+        pytest.skip("torch-npu's source is not unpacked; `make test` does that")
+    names, switches = npu_definitions(), re.findall(r"module\.(\w+), (\w+)=", inspect.getsource(npu))
+    assert set(re.findall(r"torch\.npu\.(\w+)", npu._LIST_DEVICES)) < set(names)
+    assert len(switches) == 2
+    for owner, switch in switches:
+        methods = {node.name: ast.unparse(node) for node in npu_definitions("npu_config")[names[owner].func.attr].body}
+        assert all(f"name == '{switch}'" in methods[method] for method in ("__getattr__", "__setattr__"))
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_auto_takes_it_and_holds_its_switches_while_a_batch_runs(vendor, tiny, allow_tf32):
+    name, stand_in = vendor
+
+    def switches():
+        if name == "npu":
+            return stand_in.matmul.allow_hf32, stand_in.conv.allow_hf32
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    seen, request = set(), ask("ddpm", 1)
+    spy = Spy(lambda denoiser: denoiser.register_forward_pre_hook(lambda *_: seen.add(switches())))
+    with Omni(tiny["ddpm"], probes=[spy], allow_tf32=allow_tf32) as omni:
+        results = omni.generate([request, ask("ddpm", 1, generator_device="device")])
+    assert (omni.engine.platform.name, seen, switches()) == (name, {(allow_tf32, allow_tf32)}, (False, True))
+    assert results[1].generator_device == {"cuda": "cuda-a100", "npu": "npu"}[name]
+    assert_like_stock(stock(tiny["ddpm"]), [request], results[:1])
+
+
+def test_a_card_without_bfloat16(vendor, tiny):
+    name, stand_in = vendor
+    stand_in.bfloat16 = False
+    with pytest.raises(SetupError, match="has no bfloat16; use float32 or float16"):
+        Omni(tiny["ddpm"], platform=name, dtype="bfloat16")
