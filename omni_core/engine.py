@@ -219,6 +219,7 @@ class Engine:
             for entry in entries:
                 if self._entries.get(entry.request_id) is entry:
                     self._finish(entry, "abort")
+                entry.prepared = None  # so that it is not admitted, should that be still to come
 
     def _die(self, cause: OmniError) -> None:
         self._death = EngineDeadError(f"no worker is left: {cause}") if isinstance(cause, DeviceLostError) else cause

@@ -66,7 +66,7 @@ class Omni(_Door):
                     elif on_progress:
                         on_progress(event)
             finally:
-                shield.submit(self.engine._abort, entries)
+                shield.submit(self.engine._abort, entries).result()
         return collect(entries, on_error)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,10 +50,10 @@ OPS = {
     "conv3d": Op("b4hhh c4333 c", F.conv3d),
     "conv_transpose2d": Op("bchh c422", lambda x, w: F.conv_transpose2d(x, w, stride=2)),
     "attention": Op("b2md b2nd b2nd", F.scaled_dot_product_attention),
-    "attention, causal": Op("b2md b2md b2md", lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
+    "attention, causal": Op("b2md b2md b2md", partial(F.scaled_dot_product_attention, is_causal=True)),
     "attention, masked": Op("b2md b2nd b2nd mn", _masked_attention),
     "attention, biased": Op("b2md b2nd b2nd 2mn", F.scaled_dot_product_attention),
-    "attention, grouped": Op("b4md b2nd b2nd", lambda *qkv: F.scaled_dot_product_attention(*qkv, enable_gqa=True)),
+    "attention, grouped": Op("b4md b2nd b2nd", partial(F.scaled_dot_product_attention, enable_gqa=True)),
     "softmax": Op("bmk", lambda x: (x * 4).softmax(-1)),
     "log_softmax": Op("bmk", lambda x: (x * 64).log_softmax(-1)),
     "layer_norm": Op("bmk k k", lambda x, w, b: F.layer_norm(x / 8, w.shape, w, b, eps=1e-2)),
@@ -137,9 +138,8 @@ def tuned_kernels(subject: Subject) -> None:
             weight.copy_(sample(*weight.shape, seed=seed) / 8)
         weights, expected = deepcopy(model.state_dict()), deepcopy(model).double()(x.double())
         model.to(subject.device)
-        for change in (subject.platform.tune, subject.platform.untune):
+        for name, change in (("`tune`", subject.platform.tune), ("`untune`", subject.platform.untune)):
             change(model)
-            name = f"`{change.__name__}`"
             _share_of_tolerance(model(x.to(subject.device)).cpu(), expected, dtype, f"in {dtype}, after {name}", name)
             after = model.state_dict()
             kept = list(after) == list(weights) and all(torch.equal(after[key].cpu(), weights[key]) for key in after)

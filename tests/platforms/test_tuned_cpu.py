@@ -17,10 +17,13 @@ needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="the C kernel
 
 
 @pytest.fixture(autouse=True)
-def _no_grad():
+def _two_threads_and_no_grad():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+    torch.set_num_threads(threads)
 
 
 def assert_tuned_matches(module, x, kernel, tolerance=2e-5):
