@@ -17,8 +17,14 @@ from .omni import AsyncOmni as AsyncOmni, Omni as Omni
 from .platform import Memory as Memory, Platform as Platform, switched as switched
 from .probe import Probe as Probe
 from .registry import get_platform as get_platform
-from .request import ImageRequest as ImageRequest, Request as Request, SeededRequest as SeededRequest
-from .result import Output as Output, Progress as Progress, Result as Result
+from .request import (
+    ChatRequest as ChatRequest,
+    EmbedRequest as EmbedRequest,
+    ImageRequest as ImageRequest,
+    Request as Request,
+    SeededRequest as SeededRequest,
+)
+from .result import Logprob as Logprob, Output as Output, Progress as Progress, Result as Result
 from .runner import (
     Batch as Batch,
     Outcome as Outcome,

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from omni_core.errors import InvalidRequestError, OmniError, describe
-from omni_core.platform import Platform
 from omni_core.request import Request, SeededRequest
 from omni_core.result import Output, Progress, Result
-from omni_core.runner import Prepared, Preparer
+from omni_core.runner import Outcome, Prepared, Preparer
 from omni_core.scheduler import Job
 
 OnError = Literal["raise", "return"]
@@ -27,6 +26,7 @@ class Entry:
     prepared: Prepared | None = None
     result: Result | None = None
     listener: Listener | None = None
+    wants_progress: bool = False
     tickets: range = range(0)  # one for each output
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
     outputs: dict[int, Output] = field(default_factory=dict)
@@ -47,19 +47,23 @@ class Entry:
             request = request.model_copy(update={"n": 1, "seed": request.seed + self.tickets.index(ticket)})
         return replace(self.prepared, request=request)
 
-    def total_progress(self) -> Progress:
+    def total_progress(self, last: Outcome) -> Progress:
         assert self.prepared is not None
         done, total = map(sum, zip(*self.progress.values(), strict=True))
         unstarted = len(self.tickets) - len(self.progress)
-        return Progress(self.request_id, done, total + unstarted * self.prepared.cost.steps)
+        total += unstarted * self.prepared.cost.steps
+        return Progress(self.request_id, done, total, self.tickets.index(last.ticket), last.text, last.logprobs)
 
 
-def prepare_entry(index: int, item: Any, preparer: Preparer, platform: Platform, on_error: OnError) -> Entry:
-    """Validate a request, or a dict of its fields, and fill in what it leaves open."""
+def prepare_entry(index: int, item: Any, shared: Mapping[str, Any], preparer: Preparer, on_error: OnError) -> Entry:
+    """Validate a request, a dict of its fields or a text, and fill in what it leaves open, from `shared` first."""
     given = item.get("request_id") if isinstance(item, Mapping) else getattr(item, "request_id", None)
     entry = Entry(index, given if given and isinstance(given, str) else uuid.uuid4().hex)
     try:
-        request = preparer.request_type(**item) if isinstance(item, Mapping) else item
+        item, platform = preparer.from_text(item) if isinstance(item, str) else item, preparer.platform
+        if shared and isinstance(item, preparer.request_type):
+            item = {name: getattr(item, name) for name in item.model_fields_set}
+        request = preparer.request_type(**{**shared, **item}) if isinstance(item, Mapping) else item
         if not isinstance(request, preparer.request_type):
             raise InvalidRequestError(f"this model takes {preparer.request_type.__name__}, not {type(item).__name__}")
         filled: dict[str, Any] = {"request_id": entry.request_id}
@@ -76,6 +80,22 @@ def prepare_entry(index: int, item: Any, preparer: Preparer, platform: Platform,
 def as_list(requests: Any) -> list[Any]:
     single = isinstance(requests, Request | Mapping | str) or not isinstance(requests, Iterable)
     return [requests] if single else list(requests)
+
+
+def as_conversations(inputs: Any) -> list[Any]:
+    """A list of messages is one conversation, wherever it stands."""
+    items = as_list(inputs)
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        items = [items]
+    return [{"messages": item} if isinstance(item, list | tuple) else item for item in items]
+
+
+def as_texts(inputs: Any) -> list[Any]:
+    """A list of token ids is one text, wherever it stands."""
+    items = as_list(inputs)
+    if items and all(isinstance(item, int) for item in items):
+        items = [items]
+    return [{"input": item} if isinstance(item, list | tuple) else item for item in items]
 
 
 def collect(entries: list[Entry], on_error: OnError) -> list[Result]:

@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
@@ -48,7 +49,8 @@ def with_flags(request: type[BaseModel] | None = None, omit: Iterable[str] = ())
             names = [f"--{flag}/--no-{flag}"] if is_switch else [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
             default = "" if field.default is None else f" Default: {field.default}."
             option = typer.Option(None, *names, metavar="VALUE", help=f"{field.description or ''}{default}")
-            kind = bool | None if is_switch else str | None  # pydantic parses the text
+            repeats = any(get_origin(option) is list for option in get_args(field.annotation))
+            kind = bool | None if is_switch else list[str] | None if repeats else str | None  # pydantic parses the text
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -69,6 +71,7 @@ def progress_bar(label: str) -> Iterator[Callable[[Progress], None]]:
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
     label_column = progress.TextColumn("{task.description}", markup=False)
     console = Console(stderr=True)
-    with progress.Progress(label_column, *columns, console=console, disable=not console.is_terminal) as bar:
+    options: Any = {"console": console, "disable": not console.is_terminal, "redirect_stdout": sys.stdout.isatty()}
+    with progress.Progress(label_column, *columns, **options) as bar:
         task = bar.add_task(label, total=None)
         yield lambda event: bar.update(task, completed=event.done, total=event.total)

@@ -14,6 +14,7 @@ from omni_core.errors import DeviceLostError, EngineDeadError, InvalidRequestErr
 from omni_core.executor import BatchResult, Executor, Release
 from omni_core.probe import Probe
 from omni_core.registry import Registry
+from omni_core.request import Request
 from omni_core.result import FinishReason, Result
 from omni_core.runner import Batch, Outcome, RunnerSpec, Work
 from omni_core.scheduler import Job, Limits, Scheduler
@@ -40,10 +41,17 @@ class Engine:
             raise SetupError(f"cannot load {model}: {describe(error)}") from error
         probes = (*probes, *(probe for _, probe in registry.collect("probes", settings=settings)))
         self._executor: Executor = executor(RunnerSpec(family, model, settings, self.platform, index, probes=probes))
-        batch_size = settings.max_num_seqs or self._preparer.max_num_seqs
-        self.scheduler: Scheduler = scheduler(
-            Limits(batch_size, settings.max_waiting_queue_length, self._executor.replicas, self._executor.depth)
+        self._preparer.platform, self._preparer.cache_tokens = self.platform, self._executor.cache_tokens
+        self.request_type = self._preparer.request_type
+        limits = Limits(
+            settings.max_num_seqs or self._preparer.max_num_seqs,
+            settings.max_waiting_queue_length,
+            self._executor.replicas,
+            self._executor.depth,
+            settings.max_num_batched_tokens or self._preparer.max_num_batched_tokens,
+            self._executor.cache_tokens,
         )
+        self.scheduler: Scheduler = scheduler(limits)
         self._changed = threading.Condition()  # guards all below, and is never held while a batch runs
         self._entries: dict[str, Entry] = {}
         self._flights: dict[Future[BatchResult], list[Job]] = {}
@@ -53,9 +61,18 @@ class Engine:
         self._death: OmniError | None = None
         self._preparing = threading.Lock()  # tokenizers are not thread-safe
 
-    def add(self, requests: Any) -> list[str]:
+    def expect(self, kind: type[Request]) -> None:
+        """Raise unless the model takes this kind of request."""
+        if not issubclass(self.request_type, kind):
+            raise InvalidRequestError(f"this model takes {self.request_type.__name__}, not {kind.__name__}")
+
+    def validate(self, requests: Any, **fields: Any) -> None:
+        """Raise what `add` would raise for a bad request, and queue nothing."""
+        self._prepare(requests, "raise", fields)
+
+    def add(self, requests: Any, **fields: Any) -> list[str]:
         """Admit a request, or several as one group, and return their ids. If it raises, nothing was queued."""
-        entries = self._prepare(requests, "raise")
+        entries = self._prepare(requests, "raise", fields)
         self._admit(entries, "raise")
         return [entry.request_id for entry in entries]
 
@@ -91,17 +108,19 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, requests: Any, on_error: OnError) -> list[Entry]:
+    def _prepare(self, requests: Any, on_error: OnError, fields: dict[str, Any]) -> list[Entry]:
         if on_error not in ("raise", "return"):
             raise InvalidRequestError(f"on_error is 'raise' or 'return', not {on_error!r}")
         entries = []
         for index, item in enumerate(as_list(requests)):
             with self._preparing:
-                entries.append(prepare_entry(index, item, self._preparer, self.platform, on_error))
+                entries.append(prepare_entry(index, item, fields, self._preparer, on_error))
         self.platform.park_thread()
         return entries
 
-    def _admit(self, entries: list[Entry], on_error: OnError, listener: Listener | None = None) -> None:
+    def _admit(
+        self, entries: list[Entry], on_error: OnError, listener: Listener | None = None, progress: bool = False
+    ) -> None:
         with self._changed:
             group, admitted = self._next_ticket, dict[str, Entry]()
             for entry in entries:
@@ -119,7 +138,7 @@ class Engine:
                     entry.refuse(error, on_error)
                 return
             for entry in admitted.values():
-                entry.listener = listener
+                entry.listener, entry.wants_progress = listener, progress
             self._entries.update(admitted)
             self._listeners += len(admitted) if listener else 0
             self._changed.notify_all()
@@ -166,7 +185,8 @@ class Engine:
             future.add_done_callback(self._wake)
 
     def _work(self, job: Job) -> Work:
-        return Work(job.ticket, job.position, None if job.position else self._entries[job.request_id].start(job.ticket))
+        start = None if job.position else self._entries[job.request_id].start(job.ticket)
+        return Work(job.ticket, job.position, start, job.span)
 
     def _wake(self, _: object) -> None:
         with self._changed:
@@ -196,9 +216,10 @@ class Engine:
         if outcome.error:
             return self._finish(entry, "error", outcome.error)
         self.scheduler.advance(job, outcome.position)
-        if entry.listener and outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0)):
+        is_news = outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0))
+        if entry.listener and entry.wants_progress and outcome.progress and is_news:
             entry.progress[job.ticket] = outcome.progress
-            entry.listener(entry.total_progress())
+            entry.listener(entry.total_progress(outcome))
         if outcome.output:
             entry.outputs[job.ticket] = outcome.output
             self._free(entry.jobs.pop(job.ticket))

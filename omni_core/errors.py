@@ -59,6 +59,15 @@ class DeviceOutOfMemoryError(OmniError):
         return error
 
 
+def not_finite(what: str, dtype: str) -> GenerationError:
+    hint = {
+        "float16": "float16 overflows easily, so try dtype='bfloat16' or 'float32'",
+        "bfloat16": "try dtype='float32'",
+        "float32": "the dtype is float32 already, so check the weights and the request",
+    }
+    return GenerationError(f"{what} holds NaN or infinity; {hint[dtype]}")
+
+
 def describe(error: BaseException) -> str:
     """The error on one line, with its type unless it is ours."""
     text = " ".join(str(error).split())

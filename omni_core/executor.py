@@ -28,6 +28,7 @@ class Executor(ABC):
     name: str
     replicas = 1
     depth = 1  # batches that one replica can have in flight
+    cache_tokens: int | None = None  # the least of its runners'
 
     @abstractmethod
     def __init__(self, spec: RunnerSpec) -> None:
@@ -66,6 +67,7 @@ class InlineExecutor(Executor):
             from omni_core.worker import Worker
 
             worker = Worker(spec)
+            self.cache_tokens = worker.runner.cache_tokens
         except BaseException as error:
             return ready.set_exception(error)
         ready.set_result(None)

@@ -10,8 +10,9 @@ from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Self
 
-from omni_core.call import Entry, OnError, as_list, collect
+from omni_core.call import Entry, OnError, as_conversations, as_list, as_texts, collect
 from omni_core.engine import Engine
+from omni_core.request import ChatRequest, EmbedRequest
 from omni_core.result import Progress, Result
 
 OnProgress = Callable[[Progress], object] | None
@@ -44,56 +45,88 @@ def _shut_down(engine: Engine, loop: threading.Thread) -> None:
         loop.join()
 
 
-def _prompts(requests: Any) -> list[Any]:
-    return [{"prompt": item} if isinstance(item, str) else item for item in as_list(requests)]
-
-
 class Omni(_Door):
-    def generate(self, requests: Any, *, on_error: OnError = "raise", on_progress: OnProgress = None) -> list[Result]:
-        """One result per input, in order. An input is a request, a dict of its fields, or a prompt."""
-        return self._run(_prompts(requests), on_error, on_progress)
+    """Each call gives one result per input, in order. Its other keywords are fields that the inputs share."""
 
-    def _run(self, requests: list[Any], on_error: OnError, on_progress: OnProgress) -> list[Result]:
+    def generate(self, requests: Any, **keywords: Any) -> list[Result]:
+        """An input is a request, a dict of its fields, or a prompt."""
+        return self._run(as_list(requests), **keywords)
+
+    def chat(self, conversations: Any, **keywords: Any) -> list[Result]:
+        """An input is a list of messages, a `ChatRequest`, a dict of its fields, or a text."""
+        self.engine.expect(ChatRequest)
+        return self._run(as_conversations(conversations), **keywords)
+
+    def embed(self, texts: Any, **keywords: Any) -> list[Result]:
+        """An input is a text, a list of token ids, an `EmbedRequest`, or a dict of its fields."""
+        self.engine.expect(EmbedRequest)
+        return self._run(as_texts(texts), **keywords)
+
+    def _run(
+        self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
+    ) -> list[Result]:
         events: SimpleQueue[Progress | Result] = SimpleQueue()
-        entries = self.engine._prepare(requests, on_error)
+        entries = self.engine._prepare(requests, on_error, fields)
         with ThreadPoolExecutor(1) as shield:  # Ctrl-C reaches this thread only, so no table is left half changed
             try:
-                shield.submit(self.engine._admit, entries, on_error, events.put).result()
+                shield.submit(self.engine._admit, entries, on_error, events.put, bool(on_progress)).result()
                 remaining = sum(entry.listener is not None for entry in entries)
                 while remaining:
                     if isinstance(event := events.get(), Result):
                         remaining -= 1
                     elif on_progress:
                         on_progress(event)
-            finally:
+            except BaseException as error:
                 shield.submit(self.engine._abort, entries).result()
+                _keep_results(error, entries)
+                raise
         return collect(entries, on_error)
+
+
+def _keep_results(error: BaseException, entries: list[Entry]) -> None:
+    if all(entry.result for entry in entries):  # else the call was never admitted
+        vars(error)["results"] = collect(entries, "return")
 
 
 class AsyncOmni(_Door):
-    """Cancelling a call, or leaving a stream, aborts its requests."""
+    """The calls of `Omni`, to await. Cancelling a call, or leaving a stream, aborts its requests."""
 
-    async def generate(
-        self, requests: Any, *, on_error: OnError = "raise", on_progress: OnProgress = None
-    ) -> list[Result]:
-        return await self._run(_prompts(requests), on_error, on_progress)
+    async def generate(self, requests: Any, **keywords: Any) -> list[Result]:
+        return await self._run(as_list(requests), **keywords)
 
-    async def stream(self, request: Any) -> AsyncGenerator[Progress | Result]:
-        """The progress of one request, then its result. A failure raises."""
-        entries = await asyncio.to_thread(self.engine._prepare, _prompts([request]), "raise")
-        async with aclosing(self._events(entries, "raise")) as events:
+    async def chat(self, conversations: Any, **keywords: Any) -> list[Result]:
+        self.engine.expect(ChatRequest)
+        return await self._run(as_conversations(conversations), **keywords)
+
+    async def embed(self, texts: Any, **keywords: Any) -> list[Result]:
+        self.engine.expect(EmbedRequest)
+        return await self._run(as_texts(texts), **keywords)
+
+    async def stream(self, request: Any, **fields: Any) -> AsyncGenerator[Progress | Result]:
+        """The progress of one request, with the pieces of a reply, then its result. A failure raises."""
+        item = {"messages": request} if isinstance(request, list) else request
+        entries = await asyncio.to_thread(self.engine._prepare, [item], "raise", fields)
+        async with aclosing(self._events(entries, "raise", progress=True)) as events:
             async for event in events:
                 yield collect(entries, "raise")[0] if isinstance(event, Result) else event
 
-    async def _run(self, requests: list[Any], on_error: OnError, on_progress: OnProgress) -> list[Result]:
-        entries = await asyncio.to_thread(self.engine._prepare, requests, on_error)
-        async with aclosing(self._events(entries, on_error)) as events:
-            async for event in events:
-                if on_progress and isinstance(event, Progress):
-                    on_progress(event)
+    async def _run(
+        self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
+    ) -> list[Result]:
+        entries = await asyncio.to_thread(self.engine._prepare, requests, on_error, fields)
+        try:
+            async with aclosing(self._events(entries, on_error, bool(on_progress))) as events:
+                async for event in events:
+                    if on_progress and isinstance(event, Progress):
+                        on_progress(event)
+        except BaseException as error:
+            _keep_results(error, entries)
+            raise
         return collect(entries, on_error)
 
-    async def _events(self, entries: list[Entry], on_error: OnError) -> AsyncGenerator[Progress | Result]:
+    async def _events(
+        self, entries: list[Entry], on_error: OnError, progress: bool
+    ) -> AsyncGenerator[Progress | Result]:
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Progress | Result]()
 
         def listener(event: Progress | Result) -> None:
@@ -101,7 +134,7 @@ class AsyncOmni(_Door):
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
-            self.engine._admit(entries, on_error, listener)
+            self.engine._admit(entries, on_error, listener, progress)
             remaining = sum(entry.listener is not None for entry in entries)
             while remaining:
                 remaining -= isinstance(event := await events.get(), Result)

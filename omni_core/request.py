@@ -2,13 +2,23 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+)
 
 from omni_core.errors import InvalidRequestError, list_problems
 
 # The length bound also makes pydantic refuse text that is not valid Unicode.
 Text = Annotated[str, Field(min_length=0)]
 Prompt = Annotated[Text | None, AfterValidator(lambda text: text or None)]
+TextOrTokens = Text | list[StrictInt]
 
 
 class Request(BaseModel):
@@ -40,3 +50,35 @@ class ImageRequest(SeededRequest):
     num_inference_steps: int | None = Field(None, ge=1, description="Denoising steps.")
     guidance_scale: float | None = Field(None, ge=0, description="How closely to follow the prompt.")
     true_cfg_scale: float | None = Field(None, ge=0, description="Weight of the negative prompt in Flux-like models.")
+
+
+class ChatRequest(SeededRequest):
+    """A sampling field that is left unset takes its value from the model's `generation_config.json`."""
+
+    messages: list[dict[str, Any]] | None = Field(None, min_length=1)
+    prompt: TextOrTokens | None = None  # continued as it is, with no chat template
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: int | None = Field(None, ge=1, description="Default: until the context is full.")
+    temperature: float | None = Field(None, ge=0, description="0 takes the likeliest token.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Keep the likeliest tokens that reach this probability.")
+    top_k: int | None = Field(None, ge=-1, description="Keep this many tokens; 0 or -1 keeps all.")
+    min_p: float | None = Field(None, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
+    repetition_penalty: float | None = Field(None, gt=0, description="Above 1, discourages any token seen so far.")
+    presence_penalty: float = Field(0, ge=-2, le=2, description="Taken from the logit of each token in the reply.")
+    frequency_penalty: float = Field(0, ge=-2, le=2, description="The same, for each time that it occurs.")
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1)]] | None,
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = Field(None, max_length=64, description="End the reply before this text.")
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives
+
+
+class EmbedRequest(Request):
+    input: TextOrTokens
+    prompt_name: str | None = Field(None, description="Which of the model's prompts goes before the text.")
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Cut the text to this many tokens; -1 is the model's limit."
+    )

@@ -11,11 +11,26 @@ from omni_core.request import Request
 FinishReason = Literal["stop", "length", "abort", "error", "rejected"]
 
 
+@dataclass(frozen=True)
+class Logprob:
+    """Of the model's own distribution, before penalties and temperature."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
 @dataclass
 class Output:
     """One of a request's `n` outputs."""
 
     image: Image.Image | None = None
+    text: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    embedding: Any = None  # a NumPy array of float32
+    prompt_tokens: int = 0
     finish_reason: FinishReason = "stop"
     generator_device: str | None = None  # the stream that was used
     warnings: list[str] = field(default_factory=list)
@@ -24,11 +39,18 @@ class Output:
 
 @dataclass(frozen=True)
 class Progress:
-    """Steps of a request, summed over its outputs."""
+    """Steps of a request, summed over its outputs, and what the last step added to output `index`."""
 
     request_id: str
     done: int
     total: int
+    index: int = 0
+    text: str = ""
+    logprobs: tuple[Logprob, ...] = ()
+
+
+def _of_first_output(name: str) -> Any:
+    return property(lambda result: getattr(result.outputs[0], name) if result.outputs else None)
 
 
 @dataclass
@@ -39,13 +61,15 @@ class Result:
     outputs: list[Output] = field(default_factory=list)
     error: OmniError | None = None
 
+    text = _of_first_output("text")
+    token_ids = _of_first_output("token_ids")
+    logprobs = _of_first_output("logprobs")
+    embedding = _of_first_output("embedding")
+    generator_device = _of_first_output("generator_device")
+
     @property
     def seed(self) -> int | None:
         return getattr(self.request, "seed", None)
-
-    @property
-    def generator_device(self) -> str | None:
-        return self.outputs[0].generator_device if self.outputs else None
 
     @property
     def warnings(self) -> list[str]:

@@ -8,7 +8,7 @@ from omni_core.errors import OmniError
 from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
-from omni_core.result import Output
+from omni_core.result import Logprob, Output
 from omni_core.scheduler import Cost
 from omni_core.settings import Settings
 
@@ -25,6 +25,7 @@ class Work:
     ticket: int
     position: int
     start: Prepared | None = None  # at position 0. The request has n=1, and this output's seed.
+    span: int = 1  # tokens that this step may take
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Outcome:
     progress: tuple[int, int] | None = None  # done, total
     output: Output | None = None
     error: OmniError | None = None
+    text: str = ""  # what this step adds to a stream
+    logprobs: tuple[Logprob, ...] = ()
 
 
 class Preparer(ABC):
@@ -55,6 +58,13 @@ class Preparer(ABC):
 
     request_type: type[Request]
     max_num_seqs = 8  # unless the user sets it
+    max_num_batched_tokens: int | None = None  # the same
+    platform: Platform  # set by the engine, as is the next
+    cache_tokens: int | None = None  # what the runner's cache holds
+
+    def from_text(self, text: str) -> dict[str, Any]:
+        """The fields that a bare string stands for."""
+        return {"prompt": text}
 
     @abstractmethod
     def prepare(self, request: Any) -> Prepared:
@@ -62,6 +72,8 @@ class Preparer(ABC):
 
 
 class Runner(ABC):
+    cache_tokens: int | None = None  # the scheduler keeps the running jobs' `Cost.cache_tokens` within it
+
     @abstractmethod
     def step(self, batch: Batch) -> list[Outcome] | StageOutput:
         """Advance each ticket by one step: an outcome for each, or activations for the next stage.

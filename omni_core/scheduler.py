@@ -1,6 +1,7 @@
 """Decides what runs next, and on which replica. It sees plain data only; the engine does the locking."""
 
 import heapq
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from omni_core.errors import InvalidRequestError, QueueFullError
 @dataclass(frozen=True)
 class Cost:
     steps: int  # as expected; the runner says when a job is done
+    tokens: int = 1  # of its input; each later step takes one
+    chunked: bool = False  # whether the input may be spread over several steps
+    cache_tokens: int = 0  # set aside for as long as it runs
 
 
 @dataclass(eq=False)
@@ -25,9 +29,14 @@ class Job:
     cost: Cost
     priority: int = 0
     position: int = 0
+    span: int = 1  # tokens that its step in flight may take
     replica: int | None = None  # set at its first dispatch
     in_flight: bool = False
     batch_limit: int | None = None  # lowered when a batch that it was in fails
+
+    @property
+    def pending_tokens(self) -> int:
+        return max(self.cost.tokens - self.position, 1)
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Limits:
     max_waiting_queue_length: int | None = None
     replicas: int = 1
     depth: int = 1  # batches in flight on one replica
+    max_num_batched_tokens: int | None = None
+    cache_tokens: int | None = None  # of one replica
 
 
 class Scheduler:
@@ -91,14 +102,30 @@ class Scheduler:
             if not job.in_flight and len(batch) < (limit := min(size, job.batch_limit or size)):
                 batch.append(job)
                 size = limit
-        while self._waiting and len(batch) < size and len(running) < share:
-            if waiting := self._waiting.get(heapq.heappop(self._queue)[1]):
-                self.remove(waiting)
-                waiting.replica, running[waiting.ticket] = replica, waiting
-                batch.append(waiting)
+        budget = limits.max_num_batched_tokens or sys.maxsize
+        del batch[budget:]
+        room = budget - sum(job.pending_tokens for job in batch)
+        cache = (limits.cache_tokens or sys.maxsize) - sum(job.cost.cache_tokens for job in running.values())
+        while self._waiting and len(batch) < size and len(running) < share and room > 0:
+            job = self._first_waiting()
+            if (running and job.cost.cache_tokens > cache) or (
+                batch and job.cost.tokens > room and not job.cost.chunked
+            ):
+                break  # nothing overtakes it, so a large job cannot starve
+            self.remove(job)
+            job.replica, running[job.ticket] = replica, job
+            batch.append(job)
+            room, cache = room - job.cost.tokens, cache - job.cost.cache_tokens
+        spare = budget - len(batch)  # each gets a token first, so a long prompt stalls no reply
         for job in batch:
-            job.in_flight = True
+            job.span = min(job.pending_tokens, 1 + max(spare, 0)) if job.cost.chunked else job.pending_tokens
+            job.in_flight, spare = True, spare - job.span + 1
         return batch
+
+    def _first_waiting(self) -> Job:
+        while self._queue[0][1] not in self._waiting:
+            heapq.heappop(self._queue)
+        return self._waiting[self._queue[0][1]]
 
     def advance(self, job: Job, position: int) -> None:
         """Its step succeeded."""

@@ -26,6 +26,7 @@ class Settings(SettingsSection):
     platform: str = Field("auto", description="NAME or NAME:INDEX. auto takes an accelerator before the CPU.")
     dtype: Literal["float32", "bfloat16", "float16"] = Field("float32", description="float32, bfloat16 or float16.")
     max_num_seqs: int | None = Field(None, ge=1, description="Outputs in one batch. Default: the runner's choice.")
+    max_num_batched_tokens: int | None = Field(None, ge=1, description="Tokens in one batch of a text model.")
     max_waiting_queue_length: int | None = Field(None, ge=1, description="Refuse calls while this many are waiting.")
     deterministic: bool = Field(False, description="The same bits alone or under load, at some cost in speed.")
     allow_tf32: bool = Field(False, description="Let float32 run as TF32 (CUDA) or HF32 (NPU).")

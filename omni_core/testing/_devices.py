@@ -114,9 +114,9 @@ def other_errors(subject: Subject) -> None:
         (ones @ ones).cpu()
     except Exception as error:
         harmless.append(error)
-    for sample in harmless:
-        seen = f"{describe(sample)!r} became {type(translate(sample)).__name__}"
-        require(translate(sample) is None, seen, "match only the vendor's own texts in `translate_error`")
+    for each in harmless:
+        seen = f"{describe(each)!r} became {type(translate(each)).__name__}"
+        require(translate(each) is None, seen, "match only the vendor's own texts in `translate_error`")
     known = isinstance(translate(MemoryError()), DeviceOutOfMemoryError)
     require(known, "the host's MemoryError is not translated", "end `translate_error` with a call of super()")
 

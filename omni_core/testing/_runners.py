@@ -33,6 +33,11 @@ def check_runner(model: TinyModel, subject: Subject) -> None:
         if expected.image:
             gap = np.abs(np.asarray(output.image).astype(int) - np.asarray(expected.image)).max()
             require(gap <= 1, f"picture {number} is {gap} grey levels from the CPU's", _FIX)
+        seen = f"reply {number} has the tokens {output.token_ids}, and the CPU's has {expected.token_ids}"
+        require(output.token_ids == expected.token_ids, seen, _FIX)
+        if expected.embedding is not None:
+            gap = np.abs(output.embedding - expected.embedding).max()
+            require(gap <= 1e-4, f"vector {number} is {gap:.1e} from the CPU's", _FIX)
         require(output.warnings == expected.warnings, f"it warns: {output.warnings}", "the global generators")
 
 

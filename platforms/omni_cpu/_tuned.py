@@ -1,10 +1,10 @@
 """Tuned weights: a stand-in parameter that keeps its values in the layout that its kernel wants.
 
-Modules keep their classes and names. Any use other than `linear` or `conv2d` turns the weight dense again
+Modules keep their classes and names. Any use that its kernel does not serve turns the weight dense again
 until the next forward pass, so saving, casting and editing it work as usual. One copy is held at a time.
 """
 
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from omni_cpu import _process
-from omni_cpu._kernels import Kernel, choose_conv, choose_linear
+from omni_cpu._kernels import Kernel, NativeLinear, Transposed, choose_conv, choose_linear
 
+Holders = list[tuple[nn.Module, str]]
 _METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta")),
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point")),
@@ -39,7 +40,7 @@ class TunedWeight(torch.Tensor):
         return self._held
 
     def _run(self, kernel: Kernel, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if kernel != self._kernel:
+        if kernel is not self._kernel and kernel != self._kernel:
             dense = self.dense()
             outline = dense.new_empty(()).expand(dense.shape)
             self._held, self._kernel, self._outline = kernel.pack(dense, x), kernel, outline
@@ -52,10 +53,17 @@ class TunedWeight(torch.Tensor):
         kwargs = kwargs or {}
         if op in _METADATA:
             return op(args[0]._outline, *args[1:], **kwargs)
-        if op in (F.linear, F.conv2d) and len(args) > 1 and isinstance(weight := args[1], cls):
+        if (op is F.linear or op is F.conv2d) and len(args) > 1 and type(weight := args[1]) is cls:
             x, bias = args[0], args[2] if len(args) > 2 else None
             if not kwargs and (kernel := _choose(op, x, weight._outline, bias, args[3:])):
                 return weight._run(kernel, x, bias)
+        elif op is torch.addmm and len(args) == 3 and type(weight := args[2]) is cls and not kwargs:
+            if args[1].dim() == 2 and (kernel := _choose(F.linear, args[1], weight._outline.T, args[0], ())):
+                return weight._run(Transposed(kernel), args[1], args[0])
+        elif op is F.embedding and type(weight := args[1]) is cls and type(kernel := weight._kernel) is NativeLinear:
+            ids = args[0]
+            if kwargs.get("max_norm") is None and bool(((ids >= 0) & (ids < kernel.outputs)).all()):
+                return kernel.rows(weight._held, ids)
         return cls.__torch_dispatch__(op, types, args, kwargs)
 
     @classmethod
@@ -90,22 +98,45 @@ def _choose(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
 
 
 def tune(root: nn.Module) -> None:
-    uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
     checkpoints = _process.checkpoint_mappings()
-    for module in root.modules():
-        for name, weight in module._parameters.items():
-            if type(weight) is not nn.Parameter or not weight.is_cpu:
-                continue
-            if weight.is_contiguous() and any(weight.data_ptr() in mapping for mapping in checkpoints):
-                # Else the mapped file would stay resident beside the packed weights.
-                mapped, weight.data = weight.data, weight.data.clone()
-                _process.drop_pages(mapped.data_ptr(), mapped.nbytes)
-            if name == "weight" and isinstance(module, nn.Linear | nn.Conv2d) and uses[id(weight)] == 1:
-                module._parameters[name] = TunedWeight(weight.data)  # type: ignore[assignment]
+    for weight, holders in _holders(root):
+        if type(weight) is not nn.Parameter or not weight.is_cpu:
+            continue
+        if weight.is_contiguous() and any(weight.data_ptr() in mapping for mapping in checkpoints):
+            # Else the mapped file would stay resident beside the packed weights.
+            mapped, weight.data = weight.data, weight.data.clone()
+            _process.drop_pages(mapped.data_ptr(), mapped.nbytes)
+        if _is_tunable(weight, holders):
+            _replace(holders, TunedWeight(weight.data))
 
 
 def untune(root: nn.Module) -> None:
+    for weight, holders in _holders(root):
+        if isinstance(weight, TunedWeight):
+            _replace(holders, nn.Parameter(weight.dense(), requires_grad=False))
+
+
+def _holders(root: nn.Module) -> Iterator[tuple[torch.Tensor, Holders]]:
+    """Each weight once, with the modules that share it."""
+    found: dict[int, Holders] = {}
     for module in root.modules():
         for name, weight in module._parameters.items():
-            if isinstance(weight, TunedWeight):
-                module._parameters[name] = nn.Parameter(weight.dense(), requires_grad=False)
+            if weight is not None:
+                found.setdefault(id(weight), []).append((module, name))
+    for holders in found.values():
+        yield getattr(*holders[0]), holders
+
+
+def _replace(holders: Holders, weight: Any) -> None:
+    for module, name in holders:
+        module._parameters[name] = weight
+
+
+def _is_tunable(weight: torch.Tensor, holders: Holders) -> bool:
+    if any(name != "weight" for _, name in holders):
+        return False
+    layers = [module for module, _ in holders if not isinstance(module, nn.Embedding)]
+    if len(holders) > 1:  # only the C kernel's layout serves an embedding too
+        is_head = len(layers) == 1 and isinstance(layers[0], nn.Linear)
+        return is_head and isinstance(choose_linear(weight.shape, weight.dtype), NativeLinear)
+    return any(isinstance(layer, nn.Linear | nn.Conv2d) or type(layer).__name__ == "Conv1D" for layer in layers)

@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from omni_core import GenerationError, Output, RunnerSpec
-from omni_diffusers._run import Run, not_finite
+from omni_core.errors import not_finite
+from omni_diffusers._run import Run
 
 
 def make_output(run: Run, spec: RunnerSpec) -> Output:

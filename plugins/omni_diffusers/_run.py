@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from omni_core import GenerationError, OmniError, Prepared, RunnerSpec
+from omni_core import OmniError, Prepared, RunnerSpec
+from omni_core.errors import not_finite
 from omni_core.noise_scope import NoiseScope
 from omni_core.probe import Probes
 from omni_diffusers._arguments import tensors_in
@@ -92,12 +93,3 @@ class Run:
                 self.returned = pipeline(**arguments, generator=self.noise.generator, output_type="pt")
         except Exception as error:
             self.error = self._spec.platform.core_error(error)
-
-
-def not_finite(what: str, dtype: str) -> GenerationError:
-    hint = {
-        "float16": "float16 overflows easily, so try dtype='bfloat16' or 'float32'",
-        "bfloat16": "try dtype='float32'",
-        "float32": "the dtype is float32 already, so check the weights and the guidance",
-    }
-    return GenerationError(f"{what} holds NaN or infinity; {hint[dtype]}")

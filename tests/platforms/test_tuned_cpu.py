@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from omni_core import get_platform
 from omni_cpu import _kernels, _native
@@ -58,7 +59,9 @@ def test_native_linear(rows, inputs, outputs):
 def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
     build = _native.library
     monkeypatch.setattr(_native, "library", lambda *arguments: build(*arguments, flag))
-    monkeypatch.setattr(_kernels, "_panel_width", _kernels._panel_width.__wrapped__)
+    for name in ("_panel_width", "_lane_count", "_linear"):
+        monkeypatch.setattr(_kernels, name, getattr(_kernels, name).__wrapped__)
+    assert_tuned_matches(nn.Linear(130, 192).bfloat16().float(), torch.randn(7, 130), "NativeLinear")
     assert_tuned_matches(nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 13, 19), "WinogradConv")
     assert_tuned_matches(nn.Linear(130, 192), torch.randn(50, 130), "NativeLinear")
 
@@ -120,11 +123,36 @@ def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     agree(x=x.double())
 
 
-def test_tied_weights_stay_tied():
-    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 64))
+@needs_compiler
+@pytest.mark.parametrize("origin", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vocabulary", [128, 4099])
+def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, origin):
+    model = nn.Sequential(nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)).to(origin).float()
     model[1].weight = model[0].weight
+    plain, ids = copy.deepcopy(model), torch.arange(vocabulary)[None]
     CPU.tune(model)
+    torch.testing.assert_close(model(ids[:, :9]), plain(ids[:, :9]))
+    assert torch.equal(model[0](ids), plain[0](ids))
+    assert model[0].weight._held.element_size() == origin.itemsize
+    with pytest.raises(IndexError):
+        model[0](torch.tensor([vocabulary]))
+    CPU.untune(model)
     assert model[1].weight is model[0].weight
+    assert torch.equal(model[0].weight, plain[0].weight)
+
+
+@needs_compiler
+def test_halved_weights_give_the_same_bits():
+    halved, x = nn.Linear(130, 128).bfloat16().float(), torch.randn(13, 130)
+    full = copy.deepcopy(halved)
+    full.weight[-1, -1] += 1e-6
+    CPU.tune(nn.ModuleList([halved, full]))
+    assert torch.equal(halved(x)[:, :-1], full(x)[:, :-1])
+    assert halved.weight._held.nbytes * 2 == full.weight._held.nbytes
+
+
+def test_gpt2s_transposed_layers():
+    assert_tuned_matches(Conv1D(64, 24), torch.randn(2, 3, 24), "Transposed")
 
 
 def test_without_a_compiler_onednn_runs_and_says_so():

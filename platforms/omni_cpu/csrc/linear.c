@@ -27,8 +27,8 @@ void linear(const float *x, const vec *weight, const float *bias, float *y, long
                     long next = panel + 1 < last ? (panel + 1) * inputs + in : first * inputs + in + depth;
                     float *target = y + row * outputs + panel * PANEL;
                     const float *start = in ? target : bias ? bias + panel * PANEL : 0;
-                    multiply(count, depth, source, stride, weight + (panel * inputs + in) * VECTORS, start, in ? outputs : 0,
-                             target, outputs, weight + next * VECTORS, DEPTH * PANEL * sizeof(float));
+                    multiply(count, depth, source, stride, weight + (panel * inputs + in) * STORED, start, in ? outputs : 0,
+                             target, outputs, weight + next * STORED, DEPTH * STORED * sizeof(vec));
                 }
             }
         }

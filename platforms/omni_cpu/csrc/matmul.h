@@ -21,6 +21,21 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+typedef unsigned words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#ifdef HALVED  // a word holds the upper halves of two weights, one for each of two neighbouring vectors
+#define STORED (VECTORS / 2)
+INLINE vec weights(const vec *b, const int v) {
+    words pair = (words)b[v / 2];
+    if (v % 2) return (vec)(pair & 0xffff0000);
+    return (vec)(pair << 16);
+}
+#else
+#define STORED VECTORS
+INLINE vec weights(const vec *b, const int v) { return b[v]; }
+#endif
+
+long lane_count(void) { return LANES; }
 long panel_width(void) { return PANEL; }
 
 // c = start + a @ b, for `rows` rows and one panel. `start` may be null; with a stride of 0 it is a bias.
@@ -33,7 +48,7 @@ INLINE void block(const int rows, long depth, const float *a, long a_stride, con
     for (long k = 0; k < depth; k++) {
         __builtin_prefetch(ahead + 64 * k, 0, 2);
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] += a[r * a_stride + k] * b[k * VECTORS + v];
+            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] += a[r * a_stride + k] * weights(b + k * STORED, v);
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {

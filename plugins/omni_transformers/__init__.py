@@ -1,0 +1,35 @@
+"""The hooks of the chat and embedding runners."""
+
+import omni_core.testing
+from omni_core import Command, hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_runners() -> "list[omni_core.RunnerFamily]":
+    from omni_transformers._families import ChatFamily, EmbeddingFamily
+
+    return [ChatFamily(), EmbeddingFamily()]
+
+
+@hookimpl
+def omni_settings() -> "list[type[omni_core.SettingsSection]]":
+    from omni_transformers._settings import TextSettings
+
+    return [TextSettings]
+
+
+@hookimpl
+def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
+    from omni_transformers._tiny import conformance_models
+
+    return conformance_models()
+
+
+@hookimpl
+def omni_commands() -> list[Command]:
+    return [
+        Command("chat", "Talk to a language model, or run a file of prompts.", "omni_transformers._cli:chat"),
+        Command("embed", "Turn each line of a file into a vector.", "omni_transformers._cli:embed"),
+    ]

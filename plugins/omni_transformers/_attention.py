@@ -1,0 +1,189 @@
+"""Runs a stock model on sequences that are packed end to end in one row, so that nothing is padded.
+
+Only attention mixes tokens, so only attention is replaced, through transformers' own interface. The model still
+says who may see whom: its mask function is evaluated on each sequence's true positions.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional as F
+
+from omni_core import Platform
+from omni_core.errors import describe
+from omni_transformers._kv_cache import KvCache
+
+_NAME = "omni_packed"
+_GATHERED_TOKENS = 16384  # bounds the copy that a group of sequences reads from the cache
+_current: ContextVar["Packing"] = ContextVar("packing")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens of one sequence that a pass computes."""
+
+    ticket: int
+    start: int
+    end: int
+    tokens: Sequence[int]  # all of the sequence so far
+
+
+@dataclass
+class _Group:
+    """Sequences that share one call of attention."""
+
+    spans: list[Span]
+    offset: int  # in the packed row
+    slots: torch.Tensor | slice | None = None  # None if they have no past
+
+    @property
+    def width(self) -> int:
+        return self.spans[0].end - self.spans[0].start
+
+    def takes(self, span: Span) -> bool:
+        """Spans come shortest first. Single tokens join if their pasts are of about one length."""
+        first = self.spans[0]
+        if span.end - span.start != self.width:
+            return False
+        alike = span.end <= first.end * 1.25 + 32 and span.end * (len(self.spans) + 1) <= _GATHERED_TOKENS
+        return span.start == first.start == 0 or (self.width == 1 and alike)
+
+
+class Packing:
+    """One pass: where each span lies in the row, and in the cache."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, cache: KvCache | None = None) -> None:
+        self._device, self._cache, self._layer = device, cache, 0
+        self._groups: list[_Group] = []
+        self.rows: dict[int, slice] = {}  # by ticket
+        self._spans = sorted(spans, key=lambda span: (span.end - span.start, span.end))
+        offset = 0
+        for span in self._spans:
+            if self._groups and self._groups[-1].takes(span):
+                self._groups[-1].spans.append(span)
+            else:
+                self._groups.append(_Group([span], offset))
+            self.rows[span.ticket] = slice(offset, offset := offset + span.end - span.start)
+        if cache:
+            slots = {span.ticket: cache.slots(span.ticket, span.end) for span in spans}
+            self._written = self._tensor(np.concatenate([slots[span.ticket][span.start :] for span in self._spans]))
+            for group in self._groups:
+                if group.spans[-1].start:
+                    group.slots = self._index([slots[span.ticket] for span in group.spans])
+
+    def _tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.long).to(self._device)
+
+    def _index(self, slots: list[np.ndarray]) -> torch.Tensor | slice:
+        if len(slots) == 1 and (np.diff(slots[0]) == 1).all():
+            return slice(slots[0][0], slots[0][-1] + 1)
+        # A shorter past repeats its own last slot: a stranger's could hold NaN, which no mask hides.
+        reach = np.arange(len(slots[-1]))
+        return self._tensor(np.concatenate([own.take(reach, mode="clip") for own in slots]))
+
+    def run(self, model: Any, first_position: int = 0, **arguments: Any) -> Any:
+        ids = self._tensor([[token for span in self._spans for token in span.tokens[span.start : span.end]]])
+        positions = np.concatenate([np.arange(span.start, span.end) for span in self._spans]) + first_position
+        token = _current.set(self)
+        try:  # the mask of ones keeps transformers from guessing where the sequences are
+            return model(
+                ids, attention_mask=torch.ones_like(ids), position_ids=self._tensor(positions[None]), **arguments
+            )
+        finally:
+            _current.reset(token)
+
+    def masks(self, sees: Callable[..., torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor | None]:
+        masks: list[torch.Tensor | None] = []
+        zero = self._tensor([[[[0]]]])
+        for group in self._groups:
+            spans = group.spans if group.slots is not None else group.spans[:1]
+            ends = self._tensor([span.end for span in spans]).view(-1, 1, 1, 1)
+            queries = ends + torch.arange(-group.width, 0, device=self._device).view(1, 1, -1, 1)
+            keys = torch.arange(spans[-1].end, device=self._device).view(1, 1, 1, -1)
+            visible = sees(zero, zero, queries, keys) & (keys < ends)
+            hidden = ~visible.expand(len(spans), 1, group.width, -1)
+            masks.append(
+                torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf) if hidden.any() else None
+            )
+        return masks
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, masks: Any, **options: Any) -> Any:
+        """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if self._cache:
+            stores = self._cache.write(self._layer, self._written, key[0], value[0])
+            self._layer += 1
+        parts = []
+        for group, mask in zip(self._groups, masks, strict=True):
+            count, width, slots = len(group.spans), group.width, group.slots
+            rows = slice(group.offset, group.offset + count * width)
+            if slots is None:
+                past = [key[0, rows], value[0, rows]]
+            else:
+                past = [store[slots] if isinstance(slots, slice) else store.index_select(0, slots) for store in stores]
+            q, k, v = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in (query[0, rows], *past))
+            parts.append(
+                _attention(q, k, v, mask, **options).transpose(1, 2).reshape(1, count * width, -1, v.shape[-1])
+            )
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _attention(q: Any, k: Any, v: Any, mask: Any, scale: float | None, softcap: float | None, sinks: Any) -> Any:
+    count, heads, width, size = q.shape
+    if softcap is None and sinks is None:
+        if width > 1:
+            return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=heads != k.shape[1])
+        stacked = q.reshape(count, k.shape[1], -1, size)  # heads that share their keys then read them once
+        return F.scaled_dot_product_attention(stacked, k, v, mask, scale=scale).reshape(count, heads, 1, -1)
+    k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v))
+    scores = q @ k.transpose(2, 3) * (scale or size**-0.5)
+    scores = scores if softcap is None else (scores / softcap).tanh() * softcap
+    scores = scores if mask is None else scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(count, -1, width, 1)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
+
+
+def _packed_masks(*, mask_function: Callable[..., torch.Tensor], dtype: torch.dtype, **_: Any) -> Any:
+    return _current.get().masks(mask_function, dtype)
+
+
+def _packed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
+    if not isinstance(attention_mask, list) or options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a mask or a bias of its own")
+    known = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    return _current.get().attend(query, key, value, attention_mask, **known), None
+
+
+transformers.AttentionInterface.register(_NAME, _packed_attention)
+transformers.AttentionMaskInterface.register(_NAME, _packed_masks)
+
+
+def try_to_pack(model: Any, platform: Platform, trial: Callable[[], None]) -> bool:
+    """Switch the model's attention. If the trial raises, switch it back and say why."""
+    stock = model.config._attn_implementation
+    try:
+        if not model._supports_attention_backend:
+            raise NotImplementedError("its attention cannot be replaced")
+        model.set_attn_implementation(_NAME)
+        trial()
+        return True
+    except Exception as error:
+        if platform.translate_error(error):  # the device's trouble, not the model's
+            raise
+        model.set_attn_implementation(stock)
+        name = type(model).__name__
+        logging.getLogger("omni_transformers").warning("%s takes the plain, slower path: %s", name, describe(error))
+        return False
+
+
+def require_agreement(packed: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> None:
+    gap = (packed.float() - stock.float()).norm() / stock.float().norm()
+    if not gap <= max(1e-4, 16 * torch.finfo(dtype).eps):
+        raise NotImplementedError(f"packed sequences come out {gap:.1e} from single ones")
