@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +22,7 @@ from omni_core.noise import GeneratorNoise, NoiseSource, NoiseStream
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
 
     from omni_core.settings import Settings
 
@@ -111,6 +112,18 @@ class Platform(ABC):
 
     def untune(self, module: torch.nn.Module) -> None:  # noqa: B027
         """Undo `tune` for a module and its children."""
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float
+    ) -> Tensor | None:
+        """A tuned kernel for sequences laid end to end, as [tokens, heads, size], each seeing all of itself."""
+        return None
+
+    def cached_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
+    ) -> Tensor | None:
+        """The same for one query of each sequence, which sees the next `lengths[i]` of `slots` in the cache."""
+        return None
 
     def park_thread(self) -> None:  # noqa: B027
         """This thread will not compute for a while: free what it holds that would slow the others."""

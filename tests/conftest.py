@@ -7,6 +7,7 @@ import torch
 
 from omni_core import Omni
 from omni_diffusers import _tiny
+from omni_transformers._tiny import save_encoder, save_language_model
 
 
 def pytest_configure():
@@ -59,3 +60,13 @@ def load(platform):
     yield load
     for omni in opened:
         omni.close()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_language_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return save_encoder("bert", tmp_path_factory.mktemp("bert"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,9 @@ from omni_cpu import _process
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
+
+    from omni_core import Settings
 
 
 class CpuPlatform(Platform):
@@ -32,6 +36,10 @@ class CpuPlatform(Platform):
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         return super().translate_error(error)
+
+    def activate(self, settings: Settings) -> None:
+        if settings.tuned:
+            _process.keep_freed_memory()
 
     def device(self, index: int) -> torch.device:
         import torch
@@ -68,6 +76,20 @@ class CpuPlatform(Platform):
         from omni_cpu._tuned import untune
 
         untune(module)
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float
+    ) -> Tensor | None:
+        from omni_cpu._attention import packed_attention
+
+        return packed_attention(query, key, value, lengths, scale)
+
+    def cached_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
+    ) -> Tensor | None:
+        from omni_cpu._attention import cached_attention
+
+        return cached_attention(query, keys, values, slots, lengths, scale)
 
     def park_thread(self) -> None:
         _process.end_openmp_pool()

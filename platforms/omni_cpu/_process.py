@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _OMP_PAUSE_SOFT = 1
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _symbols = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -21,6 +22,12 @@ def cpu_info(field: str) -> str | None:
         if match := re.search(rf"^{field}\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return match[1]
     return None
+
+
+def keep_freed_memory() -> None:
+    """Else glibc hands each layer's activations back to the system, and the next layer faults them in again."""
+    for option, mebibytes in ((_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 64), (_M_MMAP_THRESHOLD, 32)):
+        _call("mallopt", option, mebibytes << 20)
 
 
 def return_freed_memory() -> None:

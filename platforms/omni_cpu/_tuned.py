@@ -32,6 +32,7 @@ class TunedWeight(torch.Tensor):
         self._held = dense
         self._kernel: Kernel | None = None  # whose layout `_held` is in
         self._outline = dense  # has the dense shape and dtype
+        self._inputs = dense.shape[1:]
 
     def dense(self) -> torch.Tensor:
         if self._kernel:
@@ -50,6 +51,10 @@ class TunedWeight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is F.linear and not kwargs and type(weight := args[1]) is cls and len(args) == 3 and args[2] is None:
+            x, kernel = args[0], weight._kernel  # a language model comes here hundreds of times a token
+            if type(kernel) is NativeLinear and _is_ordinary(x, torch.float32) and x.shape[-1:] == weight._inputs:
+                return kernel.run(x, weight._held, None)
         kwargs = kwargs or {}
         if op in _METADATA:
             return op(args[0]._outline, *args[1:], **kwargs)
@@ -79,12 +84,16 @@ class TunedWeight(torch.Tensor):
         return nn.Parameter(self.dense(), requires_grad=False).__reduce_ex__(protocol)
 
 
+def _is_ordinary(x: Any, dtype: torch.dtype) -> bool:
+    if type(x) is not torch.Tensor or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.is_cpu and x.dtype is dtype and x.layout is torch.strided and x.numel() > 0
+
+
 def _choose(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Any) -> Kernel | None:
     """None for any call that is out of the ordinary: the C kernels check nothing, and torch has the better errors."""
-    if type(x) is not torch.Tensor or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return None
     shape, dtype = weight.shape, weight.dtype
-    if not (x.is_cpu and weight.is_cpu and x.numel() and x.dtype == dtype and x.layout == torch.strided):
+    if not (weight.is_cpu and _is_ordinary(x, dtype)):
         return None
     if bias is not None and not (
         bias.is_cpu and bias.dtype == dtype and (bias.shape, bias.stride()) == (shape[:1], (1,))

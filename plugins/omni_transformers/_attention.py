@@ -8,14 +8,15 @@ import logging
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from torch.nn import functional as F
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from omni_core import Platform
+from omni_core import Platform, RunnerSpec
 from omni_core.errors import describe
 from omni_transformers._kv_cache import KvCache
 
@@ -55,11 +56,17 @@ class _Group:
         return span.start == first.start == 0 or (self.width == 1 and alike)
 
 
+class _Masks(NamedTuple):
+    rule: Callable[..., torch.Tensor]
+    by_group: list[torch.Tensor | None]
+
+
 class Packing:
     """One pass: where each span lies in the row, and in the cache."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device, cache: KvCache | None = None) -> None:
-        self._device, self._cache, self._layer = device, cache, 0
+    def __init__(self, spans: Sequence[Span], spec: RunnerSpec, cache: KvCache | None = None) -> None:
+        self._device, self._cache, self._layer = spec.platform.device(spec.device_index), cache, 0
+        self._platform = spec.platform if spec.settings.tuned else None
         self._groups: list[_Group] = []
         self.rows: dict[int, slice] = {}  # by ticket
         self._spans = sorted(spans, key=lambda span: (span.end - span.start, span.end))
@@ -73,6 +80,9 @@ class Packing:
         if cache:
             slots = {span.ticket: cache.slots(span.ticket, span.end) for span in spans}
             self._written = self._tensor(np.concatenate([slots[span.ticket][span.start :] for span in self._spans]))
+            pasts = [slots[span.ticket] for span in self._spans if span.end - span.start == 1]
+            self._past_lengths = [len(past) for past in pasts]
+            self._past_slots = self._tensor(np.concatenate(pasts) if pasts else [])
             for group in self._groups:
                 if group.spans[-1].start:
                     group.slots = self._index([slots[span.ticket] for span in group.spans])
@@ -98,7 +108,9 @@ class Packing:
         finally:
             _current.reset(token)
 
-    def masks(self, sees: Callable[..., torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor | None]:
+    def masks(self, sees: Callable[..., torch.Tensor], dtype: torch.dtype) -> _Masks:
+        if sees is bidirectional_mask_function and not self._cache:
+            return _Masks(sees, [None] * len(self._groups))
         masks: list[torch.Tensor | None] = []
         zero = self._tensor([[[[0]]]])
         for group in self._groups:
@@ -111,30 +123,44 @@ class Packing:
             masks.append(
                 torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf) if hidden.any() else None
             )
-        return masks
+        return _Masks(sees, masks)
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, masks: Any, **options: Any) -> Any:
+    def attend(self, query: Any, key: Any, value: Any, masks: _Masks, **options: Any) -> torch.Tensor:
         """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        if self._cache:
-            stores = self._cache.write(self._layer, self._written, key[0], value[0])
-            self._layer += 1
-        parts = []
-        for group, mask in zip(self._groups, masks, strict=True):
+        query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+        stores = self._cache.write(self._layer, self._written, key, value) if self._cache else (key, value)
+        self._layer += 1
+        tuned = self._tuned(query, stores, masks, **options)
+        parts, done = ([], 0) if tuned is None else ([tuned], len(tuned))
+        for group, mask in zip(self._groups, masks.by_group, strict=True):
+            if group.offset < done:
+                continue
             count, width, slots = len(group.spans), group.width, group.slots
             rows = slice(group.offset, group.offset + count * width)
             if slots is None:
-                past = [key[0, rows], value[0, rows]]
+                past = [key[rows], value[rows]]
             else:
                 past = [store[slots] if isinstance(slots, slice) else store.index_select(0, slots) for store in stores]
-            q, k, v = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in (query[0, rows], *past))
-            parts.append(
-                _attention(q, k, v, mask, **options).transpose(1, 2).reshape(1, count * width, -1, v.shape[-1])
+            q, k, v = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in (query[rows], *past))
+            parts.append(_attention(q, k, v, mask, **options).transpose(1, 2).reshape(count * width, -1, v.shape[-1]))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts))[None]
+
+    def _tuned(self, query: Any, stores: Any, masks: _Masks, scale: Any, softcap: Any, sinks: Any) -> Any:
+        """The first rows of the result, as far as the platform has a kernel for them."""
+        if not self._platform or softcap is not None or sinks is not None:
+            return None
+        scale = scale or query.shape[-1] ** -0.5
+        keys, values = stores
+        if not self._cache and all(mask is None for mask in masks.by_group):
+            return self._platform.packed_attention(query, keys, values, [span.end for span in self._spans], scale)
+        if self._cache and masks.rule is causal_mask_function and (lengths := self._past_lengths):
+            return self._platform.cached_attention(
+                query[: len(lengths)], keys, values, self._past_slots, lengths, scale
             )
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return None
 
 
-def _attention(q: Any, k: Any, v: Any, mask: Any, scale: float | None, softcap: float | None, sinks: Any) -> Any:
+def _attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, softcap: Any, sinks: Any) -> Any:
     count, heads, width, size = q.shape
     if softcap is None and sinks is None:
         if width > 1:
@@ -155,7 +181,7 @@ def _packed_masks(*, mask_function: Callable[..., torch.Tensor], dtype: torch.dt
 
 
 def _packed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
-    if not isinstance(attention_mask, list) or options.get("position_bias") is not None:
+    if not isinstance(attention_mask, _Masks) or options.get("position_bias") is not None:
         raise NotImplementedError("its attention has a mask or a bias of its own")
     known = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
     return _current.get().attend(query, key, value, attention_mask, **known), None

@@ -33,7 +33,8 @@ class ChatRunner(Runner):
     def step(self, batch: Batch) -> list[Outcome]:
         spans = [self._span(work) for work in batch.work]
         passes = [[span] for span in spans] if self._spec.settings.deterministic else [spans]
-        logits = torch.cat([self._decoder.forward(group) for group in passes]).float()
+        with torch.inference_mode():
+            logits = torch.cat([self._decoder.forward(group) for group in passes]).float()
         if self._spec.probes:
             logits = torch.stack([self._show_output(span, row) for span, row in zip(spans, logits, strict=True)])
         peaks, likeliest = (column.tolist() for column in logits.max(-1))  # a NaN anywhere is its row's peak

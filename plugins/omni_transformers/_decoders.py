@@ -28,7 +28,6 @@ class PlainDecoder:
         self._last_only = (
             {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         )
-        self._rope_switch = _rope_switch(model.config.get_text_config(), "longrope")
 
     def open(self, ticket: int, limit: int) -> None:
         pass
@@ -38,10 +37,13 @@ class PlainDecoder:
 
     def _logits(self, span: Span) -> torch.Tensor:
         start, cache = self._caches.pop(span.ticket, (0, None))
-        if start != span.start or start <= self._rope_switch < span.end:  # such a cache cannot be rewound or rotated
+        if start != span.start:  # a retry, and not every cache can be rewound
             start, cache = 0, None
-        ids = torch.tensor([span.tokens[start : span.end]]).to(self._device)
-        output = self._model(ids, use_cache=True, **({} if cache is None else {"cache": cache}), **self._last_only)
+        ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
+        state = {"next_sequence_length": span.end - start, "cache": cache, "is_first_iteration": not start}
+        output = self._model(
+            **self._model.prepare_inputs_for_generation(ids, **state, use_cache=True, **self._last_only)
+        )
         if (cache := getattr(output, "cache", None)) is not None:
             self._caches[span.ticket] = (span.end, cache)
         return output.logits[0, -1]
@@ -59,13 +61,14 @@ class PlainDecoder:
 class PackedDecoder:
     chunks = True
 
-    def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
-        self._model, self._device, self.capacity = model, device, capacity
+    def __init__(self, model: Any, spec: RunnerSpec, capacity: int) -> None:
+        self._model, self._spec, self.capacity = model, spec, capacity
+        self._device = spec.platform.device(spec.device_index)
         self.cache = KvCache(capacity)
         self.open, self.release = self.cache.open, self.cache.release
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        packing = Packing(spans, self._device, self.cache)
+        packing = Packing(spans, self._spec, self.cache)
         last = torch.tensor([packing.rows[span.ticket].stop - 1 for span in spans]).to(self._device)
         return packing.run(self._model, use_cache=False, logits_to_keep=last).logits[0]
 
@@ -85,9 +88,9 @@ def choose_decoder(model: Any, spec: RunnerSpec) -> PackedDecoder | PlainDecoder
         nonlocal token_bytes
         if getattr(model, "_is_stateful", False) or set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
             raise NotImplementedError("it has layers other than attention that mix tokens")
-        if (switch := _rope_switch(config, "dynamic", "longrope")) and switch < (context or switch + 1):
+        if (switch := _rope_switch(config)) and switch < (context or switch + 1):
             raise NotImplementedError(f"its positions depend on the longest sequence; max_model_len={switch} avoids it")
-        packed = PackedDecoder(model, device, 12)
+        packed = PackedDecoder(model, spec, 12)
         for ticket in (0, 1):
             packed.open(ticket, 6)
         packed.forward([Span(0, 0, 5, first), Span(1, 0, 2, second)])
@@ -97,18 +100,18 @@ def choose_decoder(model: Any, spec: RunnerSpec) -> PackedDecoder | PlainDecoder
     if not try_to_pack(model, spec.platform, trial):
         plain.capacity = _capacity(spec, context, token_bytes) if token_bytes else None
         return plain
-    packed = PackedDecoder(model, device, _capacity(spec, context, token_bytes))
+    packed = PackedDecoder(model, spec, _capacity(spec, context, token_bytes))
     packed.open(0, 1)
     packed.forward([Span(0, 0, 1, first)])  # allocates the cache now, so that no request pays or fails for it
     packed.release(0)
     return packed
 
 
-def _rope_switch(config: Any, *kinds: str) -> int:
-    """The length past which these kinds of rotary embedding change their frequencies, or 0."""
+def _rope_switch(config: Any) -> int:
+    """The length past which the rotary embedding changes its frequencies, or 0."""
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in kinds:
+        if parameters.get("rope_type") in ("dynamic", "longrope"):
             return parameters.get("original_max_position_embeddings") or config.max_position_embeddings
     return 0
 

@@ -67,7 +67,7 @@ class EmbedRunner(Runner):
         return passes
 
     def _packed(self, spans: list[Span]) -> list[torch.Tensor]:
-        packing = Packing(spans, self._device)
+        packing = Packing(spans, self._spec)
         hidden = packing.run(self._model, self._first_position, use_cache=False).last_hidden_state[0]
         return [hidden[packing.rows[span.ticket]] for span in spans]
 

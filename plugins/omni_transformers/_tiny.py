@@ -67,6 +67,7 @@ def _save(kind: Any, model_type: str, folder: Path, changes: dict[str, Any]) -> 
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     special = dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL, strict=True))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **special)
+    template = _TEMPLATE if kind is transformers.AutoModelForCausalLM else None
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
     tokenizer.save_pretrained(folder)
     return folder

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from omni_core import get_platform
-from omni_cpu import _kernels, _native
+from omni_cpu import _attention, _kernels, _native
 from support.helpers import python
 
 CPU = get_platform("cpu")
@@ -59,6 +59,9 @@ def test_native_linear(rows, inputs, outputs):
 def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
     build = _native.library
     monkeypatch.setattr(_native, "library", lambda *arguments: build(*arguments, flag))
+    monkeypatch.setattr(_attention, "_kernel", _attention._kernel.__wrapped__)
+    test_packed_attention(32, 1)
+    test_cached_attention(16)
     for name in ("_panel_width", "_lane_count", "_linear"):
         monkeypatch.setattr(_kernels, name, getattr(_kernels, name).__wrapped__)
     assert_tuned_matches(nn.Linear(130, 192).bfloat16().float(), torch.randn(7, 130), "NativeLinear")
@@ -177,3 +180,29 @@ def test_a_kernel_that_answers_wrongly_is_not_used(caplog):
 
     assert not _kernels._works(Wrong(), torch.float32, ())
     assert "wrong result" in caplog.text
+
+
+@needs_compiler
+@pytest.mark.parametrize("size", [4, 32, 256])
+@pytest.mark.parametrize("sharpness", [1, 20])
+def test_packed_attention(size, sharpness):
+    lengths, scale = [1, 33, 8, 49, 150], sharpness * size**-0.5
+    q, k, v = torch.randn(sum(lengths), 3, 2, size).unbind(1)
+    q[3, 1, 0] = torch.nan
+    apart = zip(*(x.double().transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)
+    expected = torch.cat([(q @ k.mT * scale).softmax(-1) @ v for q, k, v in apart], 1).transpose(0, 1)
+    result = CPU.packed_attention(q, k, v, lengths, scale).double()
+    torch.testing.assert_close(result, expected, rtol=0, atol=5e-6 * sharpness, equal_nan=True)
+    assert CPU.packed_attention(q.half(), k.half(), v.half(), lengths, scale) is None
+
+
+@needs_compiler
+@pytest.mark.parametrize("size", [16, 80])
+def test_cached_attention(size):
+    lengths, slots = [1, 16, 17, 70], torch.randperm(200)[:104]
+    q, stores = torch.randn(4, 6, size) * 3, torch.full((2, 200, 2, size), torch.nan)
+    stores[:, slots] = torch.randn(2, 104, 2, size)
+    result = CPU.cached_attention(q, *stores, slots, lengths, 0.2)
+    for query, own, row in zip(q.double(), slots.split(lengths), result.double(), strict=True):
+        k, v = stores[:, own].double().repeat_interleave(3, 2).transpose(1, 2)
+        torch.testing.assert_close(row, ((query[:, None] @ k.mT * 0.2).softmax(-1) @ v)[:, 0], rtol=0, atol=1e-5)

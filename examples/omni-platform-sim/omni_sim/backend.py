@@ -119,8 +119,13 @@ def _dropout(x: torch.Tensor, rate: float, train: bool) -> tuple[torch.Tensor, t
     return x * kept / (1 - rate if train else 1), kept
 
 
+def _histogram(x: torch.Tensor, *options: Any, **named: Any) -> torch.Tensor:
+    return aten.histc.default(x.double(), *options, **named).to(x.dtype)  # accelerators count integers too
+
+
 def _register() -> torch.library.Library:
     _setup_privateuseone_for_python_backend(rename="sim", backend_module=driver)
+    kernels[aten.histc.default] = _histogram
     library = torch.library.Library("aten", "IMPL")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]

@@ -20,7 +20,10 @@ void linear(const float *x, const vec *weight, const float *bias, float *y, long
                 long depth = MIN(DEPTH, inputs - in), stride = inputs;
                 const float *source = x + row * inputs + in;
                 if (last - first > 1) {
-                    for (long r = 0; r < count; r++) memcpy(compact + r * DEPTH, source + r * inputs, depth * sizeof(float));
+                    for (long r = 0; r < count; r++) {
+                        for (int i = 0; i < DEPTH; i += 16) __builtin_prefetch(source + (r + ROWS) * inputs + i);
+                        memcpy(compact + r * DEPTH, source + r * inputs, depth * sizeof(float));
+                    }
                     source = compact, stride = DEPTH;
                 }
                 for (long panel = first; panel < last; panel++) {

@@ -3,13 +3,13 @@
 
 #if defined(__AVX512F__)
 #define LANES 16
-#define VECTORS 4
 #elif defined(__AVX__)
 #define LANES 8
-#define VECTORS 2
 #else
 #define LANES 4
-#define VECTORS 4
+#endif
+#ifndef VECTORS
+#define VECTORS (LANES == 8 ? 2 : 4)
 #endif
 #define PANEL (LANES * VECTORS)  // output channels that are computed together
 #define ROWS 6                   // ROWS * VECTORS sums fit in the registers
@@ -40,15 +40,15 @@ long panel_width(void) { return PANEL; }
 
 // c = start + a @ b, for `rows` rows and one panel. `start` may be null; with a stride of 0 it is a bias.
 // At each step of the sum, one cache line from `ahead` on is fetched for later.
-INLINE void block(const int rows, long depth, const float *a, long a_stride, const vec *b, const float *start,
-                  long start_stride, float *c, long c_stride, const char *ahead) {
+INLINE void block(const int rows, long depth, const float *a, long a_stride, long a_step, const vec *b,
+                  const float *start, long start_stride, float *c, long c_stride, const char *ahead) {
     vec sum[ROWS][VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = (vec){0};
     for (long k = 0; k < depth; k++) {
         __builtin_prefetch(ahead + 64 * k, 0, 2);
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] += a[r * a_stride + k] * weights(b + k * STORED, v);
+            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] += a[r * a_stride + k * a_step] * weights(b + k * STORED, v);
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -64,8 +64,8 @@ static void multiply(long rows, long depth, const float *a, long a_stride, const
         const char *fetch = fetched < ahead_bytes ? (const char *)ahead + fetched : (const char *)b;
 #define CASE(count)                                                                                          \
     case count:                                                                                              \
-        block(count, depth, a + r * a_stride, a_stride, b, start ? start + r * start_stride : 0, start_stride, \
-              c + r * c_stride, c_stride, fetch);                                                            \
+        block(count, depth, a + r * a_stride, a_stride, 1, b, start ? start + r * start_stride : 0,          \
+              start_stride, c + r * c_stride, c_stride, fetch);                                              \
         break;
         switch (MIN(ROWS, rows - r)) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
     }

@@ -1,0 +1,66 @@
+"""Stock transformers as the oracle, and a probe that lets tests into a text model."""
+
+import torch
+import transformers
+
+from omni_core import Probe
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class Stock:
+    def __init__(self, model):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    def prompt(self, text):
+        if self.tokenizer.chat_template:
+            return self.tokenizer.apply_chat_template(user(text), add_generation_prompt=True)["input_ids"]
+        return self.tokenizer.encode(text)
+
+    def tokens(self, text, max_tokens, seed=None, **options):
+        ids = torch.tensor([self.prompt(text)])
+        if seed is not None:
+            torch.manual_seed(seed)
+            options = {"top_k": 0, **options}
+        made = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=seed is not None, **options
+        )
+        return made[0, ids.shape[1] :].tolist()
+
+
+class Tally(Probe):
+    """Notes the shape of the tokens of each pass. `edit` gets the model before any request does."""
+
+    def __init__(self, edit=None):
+        self.shapes, self.edit = [], edit
+
+    def attach(self, modules):
+        self.model = modules["model"]
+        self.model.register_forward_pre_hook(self._note, with_kwargs=True)
+        if self.edit:
+            self.edit(self.model)
+
+    def _note(self, module, args, kwargs):
+        self.shapes.append(tuple((args[0] if args else kwargs["input_ids"]).shape))
+
+    @property
+    def tokens(self):
+        return sum(rows * width for rows, width in self.shapes)
+
+
+class Script(Probe):
+    """Makes the model say these tokens, and then end."""
+
+    def __init__(self, tokens=()):
+        self.tokens, self.said = list(tokens), {}
+
+    def on_step_output(self, ticket, logits):
+        index = self.said[ticket] = self.said.get(ticket, -1) + 1
+        token = self.tokens[index] if index < len(self.tokens) else 2
+        return (torch.arange(len(logits)) == token).to(logits) * 100

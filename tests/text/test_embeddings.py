@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from omni_core import Engine, GenerationError, InvalidRequestError, Omni, SetupError
+from omni_transformers._tiny import save_encoder
+from support.helpers import drain
+from support.texts import MINILM, Tally
+
+TEXTS = ["A cat.", "A dog.", " Größe 😀 漢字 ", "x", "the river under the old bridge " * 7]
+
+
+def assert_like_stock(omni, model, texts=TEXTS, stock_options=(), **fields):
+    expected = SentenceTransformer(str(model), device="cpu").encode(texts, **dict(stock_options))
+    results = omni.embed(texts, **fields)
+    assert {(result.finish_reason, result.embedding.dtype.name) for result in results} == {("stop", "float32")}
+    np.testing.assert_allclose(np.stack([result.embedding for result in results]), expected, rtol=0, atol=1e-4)
+    return results
+
+
+@pytest.mark.parametrize("model", [MINILM, "intfloat/e5-small-v2"])
+def test_real_weights(model, load):
+    omni = load(model, tally := Tally())
+    results = assert_like_stock(omni, model, [*TEXTS, ""])
+    assert tally.shapes == [(1, sum(result.outputs[0].prompt_tokens for result in results))]
+    assert_like_stock(omni, model, ["many words " * 400], truncate_prompt_tokens=-1)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "max", "lasttoken", ("weightedmean", "mean_sqrt_len_tokens", "mean")])
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_folder_that_sentence_transformers_saved(pooling, include_prompt, bert, load, tmp_path):
+    pool = modules.Pooling(64, pooling, include_prompt)
+    head = [modules.Dense(pool.pooling_output_dimension, 24, use_residual=True), modules.LayerNorm(24)]
+    parts = [modules.Transformer(str(bert)), pool, *head, modules.Dropout(), modules.Normalize()]
+    prompts = {"query": "Q: ", "document": "Doc: "}
+    SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="query", device="cpu").save(str(tmp_path))
+    omni = load(tmp_path)
+    assert_like_stock(omni, tmp_path)
+    assert_like_stock(omni, tmp_path, stock_options={"prompt_name": "document"}, prompt_name="document")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "packed"),
+    [
+        ("roberta", {}, True),
+        ("modernbert", {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2}, True),
+        ("qwen3", {}, True),
+        ("mpnet", {}, False),
+        ("t5", {"d_ff": 64, "initializer_range": None}, False),
+    ],
+)
+def test_other_encoders(kind, changes, packed, load, tmp_path):
+    model = save_encoder(kind, tmp_path, **changes)
+    assert_like_stock(load(model, tally := Tally()), model)
+    assert (len(tally.shapes) == 1) == packed
+
+
+def test_callers_share_a_batch_within_the_token_budget(bert, platform):
+    with Engine(bert, platform=platform, probes=[tally := Tally()], max_num_batched_tokens=20) as engine:
+        for length in (8, 9, 8, 30, 5):
+            engine.add("a" * length)
+        assert len(drain(engine)) == 5
+    assert [width for _, width in tally.shapes] == [17, 8, 30, 5]
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [
+        ("a" * 257, "257 tokens, and the model reads 256.*truncate_prompt_tokens"),
+        ([57668, 53901], "check_embedding_ctx_length=False"),
+        ([], "no tokens"),
+        ({"input": "a", "prompt_name": "query"}, "no prompt named 'query'"),
+        ({"input": "a", "truncate_prompt_tokens": 0}, "from 1 to 256"),
+        (None, "takes EmbedRequest"),
+    ],
+)
+def test_refusals_queue_nothing(item, cause, bert, load):
+    omni = load(bert, tally := Tally())
+    with pytest.raises(InvalidRequestError, match=cause) as refusal:
+        omni.embed(["fine", item])
+    assert (refusal.value.index, tally.shapes, omni.engine.has_unfinished()) == (1, [], False)
+
+
+def test_a_vector_that_is_not_finite_is_an_error(bert, load):
+    def overflow(model):
+        model.get_input_embeddings().weight[5] = torch.inf
+
+    omni = load(bert, Tally(overflow), dtype="float16")
+    bad, good = omni.embed([[5] * 9, [6] * 9], on_error="return")
+    assert isinstance(bad.error, GenerationError)
+    assert "try dtype='bfloat16'" in str(bad.error)
+    assert np.isfinite(good.embedding).all()
+
+
+def test_a_module_that_is_not_understood_is_refused(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    parts = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([*parts, {"path": "2", "type": "own.Normalize"}]))
+    with pytest.raises(SetupError, match=r"own\.Normalize"):
+        Omni(folder, platform="cpu")

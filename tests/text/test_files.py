@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from omni_core import Engine, GenerationError, InvalidRequestError, Omni
+from omni_core.cli_files import input_file
+from support.helpers import omni
+from support.texts import user
+from support.toy import ToyPlugin
+
+TEXT = "café\n\n  \n漢字\u2028 one\nlast"
+
+
+def read(path, data):
+    path.write_bytes(data)
+    with input_file(path, "input") as inputs:
+        return [(line.number, line.item) for line in inputs]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(encoding, newline, tmp_path):
+    expected = [(1, "café"), (4, "漢字\u2028 one"), (5, "last")]
+    assert read(tmp_path / "in.txt", TEXT.replace("\n", newline).encode(encoding)) == expected
+    lines = f'{{"input": "é"}}{newline}{newline}"b"{newline}[1]{newline}'.encode(encoding)
+    assert read(tmp_path / "in", lines) == [(1, {"input": "é"}), (3, "b"), (4, {"input": [1]})]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("in.txt", "a\n\ncafé".encode("cp1252"), "line 3: it is not UTF-8"),
+        ("in.txt", "a\nb".encode("utf-16")[:-1], "line 2"),
+        ("in.jsonl", b'"a"\n{"input": ', "line 2: it is not one JSON value"),
+        ("in.txt", b"\xef\xbb\xbf\r\n", "has no inputs"),
+    ],
+)
+def test_a_bad_line_is_named(name, data, cause, tmp_path):
+    with pytest.raises(InvalidRequestError, match=cause):
+        read(tmp_path / name, data)
+
+
+@pytest.mark.parametrize("queue_limit", [None, 1])
+def test_results_come_in_order_from_a_bounded_window(queue_limit, tmp_path):
+    items = [{"steps": 50}, {"fail_at": 0}, *[{"steps": 1}] * 200]
+    (path := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, items)))
+    seen = []
+
+    def run(inputs, engine):
+        for line, result in inputs.run(engine, {}):
+            assert len(engine.scheduler.waiting) <= 32
+            seen.append((line.number, result.finish_reason))
+
+    with input_file(path, "") as inputs, ToyPlugin().open(max_waiting_queue_length=queue_limit) as engine:  # noqa: SIM117
+        with pytest.raises(GenerationError, match="1 of 202 inputs failed; the first is line 2"):
+            run(inputs, engine)
+    assert seen == [(number, "error" if number == 2 else "stop") for number in range(1, 203)]
+
+
+def test_every_line_is_validated_before_any_runs(bert, tmp_path):
+    (path := tmp_path / "in.txt").write_text("fine\n\n" + "a" * 300)
+    (kept := tmp_path / "out.jsonl").write_text("kept")
+    done = omni("embed", bert, path, "-o", kept)
+    assert (done.returncode, kept.read_text()) == (2, "kept")
+    assert "line 3: the input has 300 tokens" in done.stderr
+
+
+def test_embed_from_a_pipe(bert):
+    done = omni("embed", bert, "-", input='{"input": "a", "request_id": 7}\n\n"b"\n')
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (first["request_id"], second["line"]) == (7, 3)
+    with Omni(bert) as engine:
+        np.testing.assert_allclose(second["embedding"], engine.embed("b")[0].embedding, atol=1e-5)
+
+
+def test_chat_from_a_file_and_in_conversation(llama, tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(f'"Hi"\n{json.dumps(user("Hi"))}\n{{"prompt": "a", "n": 2}}')
+    flags = ["--temperature", 0, "--max-tokens", 9, "--stop", "zz", "--stop", "yy"]
+    assert omni("chat", llama, "--file", path, "-o", tmp_path / "out", *flags).returncode == 0
+    records = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
+    with Omni(llama) as model:
+        first = model.chat("Hi", temperature=0, max_tokens=9)[0].text
+        history = [*user("Hi"), {"role": "assistant", "content": first}, *user("More")]
+        second = model.chat(history, temperature=0, max_tokens=9)[0].text
+    assert [records[0]["text"], records[1]["text"], len(records[2]["outputs"])] == [first, first, 2]
+    assert omni("chat", llama, *flags, input="Hi\nMore\n").stdout == f"{first}\n{second}\n".replace("\r", "\n")
+
+
+def test_generate_from_a_file(tiny, tmp_path):
+    (path := tmp_path / "in.txt").write_text("a cat\n\na dog\n")
+    assert omni("generate", tiny["sd"], "--file", path, "--steps", 2, "-o", tmp_path / "p.png").returncode == 0
+    prompts = [json.loads(Image.open(tmp_path / f"p-{n}.png").info["omni"])["request"]["prompt"] for n in (1, 3)]
+    assert prompts == ["a cat", "a dog"]
