@@ -53,7 +53,8 @@ def _run(
 @cache
 def _works() -> bool:
     inputs = torch.arange(3 * 70 * 2 * 16, dtype=torch.float64).square().cos().view(3, 70, 2, 16)
-    expected = F.scaled_dot_product_attention(*inputs.transpose(1, 2).unbind(), scale=1.0).transpose(0, 1)
+    q, k, v = inputs.transpose(1, 2)
+    expected = F.scaled_dot_product_attention(q, k, v, scale=1.0).transpose(0, 1)
     q, k, v = inputs.float()
     try:
         results = (_run("packed", q, k, v, None, [70], 1.0), _run("cached", q[:1], k, v, torch.arange(70), [70], 1.0))

@@ -41,7 +41,7 @@ class EmbedRunner(Runner):
             shown = self._probes.filter("on_step_input", ticket, {"input_ids": passages[ticket].tokens})
             self._inputs[ticket] = shown["input_ids"]
         spans = [Span(ticket, 0, len(self._inputs[ticket]), self._inputs[ticket]) for ticket in passages]
-        outcomes = []
+        outcomes: list[Outcome] = []
         for group in self._passes(spans):
             encoded = zip(group, self._packed(group) if self._packs else self._padded(group), strict=True)
             vectors = self._head(

@@ -19,7 +19,7 @@ def test_split_and_retry_gives_one_outcome_for_each_input(load, llama):
         try:
             return omni.chat(batch, **FIELDS)
         except InvalidRequestError as error:
-            assert not omni.engine.has_unfinished()  # noqa: PT017
+            assert not omni.engine.has_unfinished()
             assert len(batch[error.index][0]["content"]) > 256  # noqa: PT017
             return [error] if len(batch) == 1 else run(batch[: len(batch) // 2]) + run(batch[len(batch) // 2 :])
 

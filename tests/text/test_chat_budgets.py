@@ -65,7 +65,7 @@ def test_one_prompts_fault_is_its_own(fault, load, llama):
     prompts = [{"prompt": [0] * 9}, *({"prompt": [5] * length} for length in (3, 8, 12))]
     omni = load(llama, Tally(lambda model: model.get_input_embeddings().register_forward_hook(poison)))
     expected = [result.token_ids for result in load(llama).chat(prompts[1:], **FIELDS)]
-    with pytest.raises(GenerationError, match="poisoned|NaN") as failure:
+    with pytest.raises(GenerationError, match=r"poisoned|NaN") as failure:
         omni.chat(prompts, **FIELDS)
     assert failure.value.index == 0
     assert [result.token_ids for result in failure.value.results[1:]] == expected

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omni_core import Engine, GenerationError, InvalidRequestError, Omni
+from omni_core import GenerationError, InvalidRequestError, Omni
 from omni_core.cli_files import input_file
 from support.helpers import omni
 from support.texts import user
