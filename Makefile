@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images noise chat embeddings
+BENCHMARKS := images pipelines noise chat embeddings
 
 .PHONY: demo test lint benchmark
 

@@ -36,6 +36,12 @@ def ours(dtype):
     return lambda inputs: np.stack([result.embedding for result in omni.embed(inputs)])
 
 
+def repeated(calls):
+    """A short call is timed as the mean of many, to meet as much of the machine's noise as a long one."""
+    embed = ours("float32")
+    return lambda inputs: [len(embed(inputs)) for _ in range(calls)]
+
+
 def command_peak_mib(count):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "texts.txt")
@@ -49,17 +55,22 @@ def command_peak_mib(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds, report, inputs = parser.parse_args().rounds, Report(), texts(512)
-    for dtype in ("float32", "bfloat16"):
+    rounds, report = parser.parse_args().rounds, Report()
+    for dtype, inputs in [("float32", texts(512)), ("float32", texts(128)), ("bfloat16", texts(512))]:
         contenders, times = race({build.__name__: (build, (dtype,), (inputs,)) for build in (stock, ours)}, rounds)
         ratio, spread = speedup(times["stock"], times["ours"])
         rates = " / ".join(f"{len(inputs) / statistics.median(times[name]):.0f}" for name in ("ours", "stock"))
         gap = np.abs(contenders["ours"].value - contenders["stock"].value).max()
         notes = f"{spread}; {rates} texts/s; vectors within {gap:.0e}"
-        report.add(f"{dtype}, against encode", ratio, at_least=2.5 if dtype == "float32" else None, notes=notes)
+        report.add(
+            f"{dtype}, {len(inputs)} texts, against encode",
+            ratio,
+            at_least=2.5 if dtype == "float32" else None,
+            notes=notes,
+        )
     short = texts(1000, 8)  # short, so that the engine's own time shows
-    _, times = race({count: (ours, ("float32",), (short * count,)) for count in (1, 10)}, rounds)
-    ratio, spread = speedup(times[10], times[1])
+    _, times = race({count: (repeated, (10 // count,), (short * count,)) for count in (1, 10)}, rounds)
+    ratio, spread = speedup(times[10], [seconds / 10 for seconds in times[1]])
     report.add("Time of 10,000 texts / 1,000", ratio, at_most=11, notes=spread)
     small, large = command_peak_mib(4_000), command_peak_mib(40_000)
     report.add("Memory of omni embed, 40,000 lines / 4,000", large / small, at_most=1.05, notes=f"{large:.0f} MiB")

@@ -23,6 +23,7 @@ from .request import (
     ImageRequest as ImageRequest,
     Request as Request,
     SeededRequest as SeededRequest,
+    VideoRequest as VideoRequest,
 )
 from .result import Logprob as Logprob, Output as Output, Progress as Progress, Result as Result
 from .runner import (

@@ -23,9 +23,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a fol
 _SHORT_FLAGS = {"num_inference_steps": ["--steps"], "n": ["-n"]}
 
 
-def with_flags(request: type[BaseModel] | None = None, omit: Iterable[str] = ()) -> Callable[[Any], Any]:
+def with_flags(*requests: type[BaseModel], omit: Iterable[str] = ()) -> Callable[[Any], Any]:
     """Turn a command's `request` and `settings` parameters into flags. It gets dicts of those that were given."""
-    models: dict[str, Any] = {"request": [request] if request else [], "settings": [Settings, *Registry().sections()]}
+    models: dict[str, Any] = {"request": requests, "settings": [Settings, *Registry().sections()]}
     fields = {
         name: (group, field)
         for group in models

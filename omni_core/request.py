@@ -1,5 +1,6 @@
 """What callers ask for. Each field is declared once, here; the command line's flags are made from them."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import (
@@ -40,16 +41,61 @@ class SeededRequest(Request):
     generator_device: str = Field("host", description="Where the noise comes from: host, device, or a named stream.")
 
 
-class ImageRequest(SeededRequest):
-    """A field that is left unset takes the pipeline's own default."""
+class Lora(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str
+    scale: float = 1.0
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _from_json(value: Any) -> Any:
+    """As a flag or a form gives an object."""
+    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value := _from_json(value), str) else value
+
+
+class _VisualRequest(SeededRequest):
+    """An unset field takes the pipeline's own default. A picture is a PIL image, a file's bytes or a path."""
 
     prompt: Prompt = Field(None, description="What to make.")
     negative_prompt: Prompt = Field(None, description="What to steer away from.")
+    image: Annotated[list[Any] | None, BeforeValidator(_listed)] = Field(
+        None, description="A picture to start from, or several."
+    )
     width: int | None = Field(None, ge=1, lt=2**31, description="In pixels.")
     height: int | None = Field(None, ge=1, lt=2**31, description="In pixels.")
+    size: str | None = Field(
+        None, pattern=r"^(auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8})$", description="WIDTHxHEIGHT, or auto for the image's."
+    )
     num_inference_steps: int | None = Field(None, ge=1, description="Denoising steps.")
     guidance_scale: float | None = Field(None, ge=0, description="How closely to follow the prompt.")
     true_cfg_scale: float | None = Field(None, ge=0, description="Weight of the negative prompt in Flux-like models.")
+    sampler: str | None = Field(None, description="Such as euler, dpmpp_2m, or a scheduler class of diffusers.")
+    flow_shift: float | None = Field(None, gt=0, description="Of a flow-matching scheduler.")
+    lora: Annotated[Lora | None, BeforeValidator(_named)] = Field(
+        None, description='A name from lora_modules, or {"name": ..., "scale": ...}.'
+    )
+    extra_params: Annotated[dict[str, Any] | None, BeforeValidator(_from_json)] = Field(
+        None, description="Further arguments of the pipeline, as a JSON object."
+    )
+
+
+class ImageRequest(_VisualRequest):
+    mask: Any = Field(None, description="Repaint where it is white, or transparent if it has transparency.")
+    strength: float | None = Field(None, gt=0, le=1, description="How far to depart from the image.")
+
+
+class VideoRequest(_VisualRequest):
+    num_frames: int | None = Field(None, ge=1, lt=2**31, description="Of a video.")
+    seconds: float | None = Field(None, gt=0, lt=2**20, description="Sets num_frames to the nearest that is valid.")
+    fps: float | None = Field(None, ge=0.1, le=240, description="Frames a second. Default: the pipeline's, or 24.")
 
 
 class ChatRequest(SeededRequest):
@@ -67,10 +113,9 @@ class ChatRequest(SeededRequest):
     presence_penalty: float = Field(0, ge=-2, le=2, description="Taken from the logit of each token in the reply.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="The same, for each time that it occurs.")
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1)]] | None,
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = Field(None, max_length=64, description="End the reply before this text.")
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_listed)] = Field(
+        None, max_length=64, description="End the reply before this text."
+    )
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
     logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives

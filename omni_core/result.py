@@ -1,11 +1,13 @@
 """What callers get back."""
 
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any, Literal
 
 from PIL import Image, PngImagePlugin
 
 from omni_core.errors import OmniError
+from omni_core.media import write_mp4
 from omni_core.request import Request
 
 FinishReason = Literal["stop", "length", "abort", "error", "rejected"]
@@ -26,6 +28,8 @@ class Output:
     """One of a request's `n` outputs."""
 
     image: Image.Image | None = None
+    frames: list[Image.Image] = field(default_factory=list)
+    fps: float | None = None
     text: str | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
@@ -35,6 +39,13 @@ class Output:
     generator_device: str | None = None  # the stream that was used
     warnings: list[str] = field(default_factory=list)
     probe_data: dict[str, Any] = field(default_factory=dict)  # by the probe's name
+    measures: list[str] = field(default_factory=list)  # that were taken to fit it in memory
+
+    def save_video(self, path: str | PathLike[str]) -> None:
+        """As H.264 in MP4."""
+        if not self.frames or not self.fps:
+            raise ValueError("this output is not a video")
+        write_mp4(self.frames, self.fps, path)
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class Result:
     outputs: list[Output] = field(default_factory=list)
     error: OmniError | None = None
 
+    frames = _of_first_output("frames")
     text = _of_first_output("text")
     token_ids = _of_first_output("token_ids")
     logprobs = _of_first_output("logprobs")

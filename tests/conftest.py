@@ -8,6 +8,7 @@ import torch
 from omni_core import Omni
 from omni_diffusers import _tiny
 from omni_transformers._tiny import save_encoder, save_language_model
+from support.pipelines import BUILDERS
 
 
 def pytest_configure():
@@ -25,8 +26,12 @@ def _no_outside_settings(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Folders of tiny pipelines, by name."""
-    builders = {"ddpm": _tiny.ddpm, "sd": _tiny.stable_diffusion, "flux": _tiny.flux}
-    return {name: _tiny.save_tiny(build, tmp_path_factory.mktemp(name)) for name, build in builders.items()}
+
+    class Folders(dict):
+        def __missing__(self, name):
+            return self.setdefault(name, _tiny.save_tiny(BUILDERS[name], tmp_path_factory.mktemp(name)))
+
+    return Folders()
 
 
 @pytest.fixture

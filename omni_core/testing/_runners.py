@@ -30,8 +30,10 @@ def check_runner(model: TinyModel, subject: Subject) -> None:
         ours = _outputs(folder, model, {**subject.keywords, "dtype": "float32"})
         theirs = _outputs(folder, model, {"plugins": subject.keywords["plugins"], "platform": "cpu", "tuned": False})
     for number, (output, expected) in enumerate(zip(ours, theirs, strict=True)):
-        if expected.image:
-            gap = np.abs(np.asarray(output.image).astype(int) - np.asarray(expected.image)).max()
+        if expected.image or expected.frames:
+            gap = np.abs(
+                np.asarray(output.image or output.frames, int) - np.asarray(expected.image or expected.frames)
+            ).max()
             require(gap <= 1, f"picture {number} is {gap} grey levels from the CPU's", _FIX)
         seen = f"reply {number} has the tokens {output.token_ids}, and the CPU's has {expected.token_ids}"
         require(output.token_ids == expected.token_ids, seen, _FIX)

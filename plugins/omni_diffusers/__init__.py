@@ -14,6 +14,13 @@ def omni_runners() -> "list[omni_core.RunnerFamily]":
 
 
 @hookimpl
+def omni_settings() -> "list[type[omni_core.SettingsSection]]":
+    from omni_diffusers._settings import PipelineSettings
+
+    return [PipelineSettings]
+
+
+@hookimpl
 def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
     from omni_diffusers._tiny import conformance_models
 
@@ -22,4 +29,4 @@ def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
 
 @hookimpl
 def omni_commands() -> list[Command]:
-    return [Command("generate", "Make pictures with a diffusers pipeline.", "omni_diffusers._cli:generate")]
+    return [Command("generate", "Make pictures or video with a diffusers pipeline.", "omni_diffusers._cli:generate")]

@@ -1,6 +1,6 @@
 """Answers the denoiser calls of paused runs: joined where that is safe, otherwise one at a time."""
 
-import inspect
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -11,15 +11,17 @@ from omni_core.noise_scope import global_state
 from omni_core.probe import Probes
 from omni_diffusers._arguments import Path, growing_paths, is_plain
 from omni_diffusers._joining import Joinable, JoinCheck, forward_joined
+from omni_diffusers._model import Model
 from omni_diffusers._run import Run
+from omni_diffusers._tasks import parameters_of
 
 T = TypeVar("T")
-_BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "batch_size")
+_BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 
 
 class Denoising:
-    def __init__(self, pipeline: Any, spec: RunnerSpec) -> None:
-        self._pipeline, self._spec = pipeline, spec
+    def __init__(self, model: Model, spec: RunnerSpec) -> None:
+        self._model, self._spec = model, spec
         self._join_check = JoinCheck(spec.platform)
         self._batched_paths: dict[Hashable, frozenset[Path]] = {}
 
@@ -28,12 +30,14 @@ class Denoising:
         may_join = len(runs) > 1 and not (exclusive or self._spec.settings.deterministic)
         for group in self._groups(runs) if may_join else ():
             calls = list(group.values())
+            self._model.adapters.use(next(iter(group)).lora)
             if len(calls) > 1 and (replies := self._without_noise(self._join, calls)):
                 for run, reply in zip(group, replies, strict=True):
                     run.reply = reply
         for run in runs:
             if run.reply is None:
                 try:
+                    self._model.adapters.use(run.lora)
                     run.reply = self._alone(run, exclusive)
                     self._spec.platform.synchronize(self._spec.device_index)
                 except Exception as error:
@@ -67,8 +71,11 @@ class Denoising:
         for run in runs:
             assert run.call is not None
             call = Joinable(run.call, self._find_batched_paths(run))
-            if group := next((group for group in groups if call.matches(next(iter(group.values())))), None):
-                group[run] = call
+            for group in groups:
+                leader = next(iter(group))
+                if leader.lora == run.lora and call.matches(group[leader]):
+                    group[run] = call
+                    break
             else:
                 groups.append({run: call})
         return groups
@@ -76,14 +83,16 @@ class Denoising:
     def _find_batched_paths(self, run: Run) -> frozenset[Path]:
         """Start the same request for two outputs and for three, and see what grows. `shape[0]` alone can mislead."""
         assert run.call is not None
-        key = frozenset(name for name, value in run.call.arguments.items() if value is not None)
+        pipeline = self._model.tasks[run.prepared.payload.task]
+        key = (pipeline, frozenset(name for name, value in run.call.arguments.items() if value is not None))
         if key not in self._batched_paths:
-            accepted = inspect.signature(self._pipeline.__call__).parameters
+            accepted = parameters_of(pipeline)
             parameter = next((name for name in _BATCH_SIZE_PARAMETERS if name in accepted), None)
             calls = []
             for size in (2, 3) if parameter else ():
                 trial = Run(run.ticket, run.prepared, self._spec, Probes(()))
-                trial.start(self._pipeline, **{str(parameter): size})
+                with warnings.catch_warnings(action="ignore"):  # about a call that the user never made
+                    trial.start(pipeline, **{str(parameter): size})
                 calls.append(trial.call.arguments if trial.call else None)
                 trial.cancel()
                 if isinstance(trial.error, DeviceOutOfMemoryError):

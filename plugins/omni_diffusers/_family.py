@@ -9,9 +9,9 @@ class DiffusersFamily(RunnerFamily):
         return model_file(model, "model_index.json") is not None
 
     def preparer(self, model: str, settings: Settings) -> Preparer:
-        from omni_diffusers._preparer import ImagePreparer
+        from omni_diffusers._preparer import PipelinePreparer
 
-        return ImagePreparer(model, settings)
+        return PipelinePreparer(model, settings)
 
     def runner(self, spec: RunnerSpec) -> Runner:
         from omni_diffusers._runner import PipelineRunner

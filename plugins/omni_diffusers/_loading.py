@@ -27,6 +27,9 @@ def load_skeleton(model: str, settings: Settings) -> Any:
     empty = {}
     for name, (library, class_name) in components.items():
         kind: Any = getattr(_library(library), class_name, object)
+        reads_video = issubclass(kind, transformers.ProcessorMixin) and "video_processor" in kind.get_attributes()
+        if reads_video and not transformers.utils.is_torchvision_available():
+            raise SetupError(f"the {name} of {model}, {class_name}, needs torchvision: pip install torchvision")
         place = folder / name if (folder / name).is_dir() else folder
         with init_empty_weights():
             if diffusers.ModelMixin in kind.__mro__:
@@ -86,6 +89,8 @@ def _permissions(settings: Settings) -> dict[str, Any]:
 
 
 def _from_folder(folder: Path, settings: Settings, **arguments: Any) -> Any:
+    index = json.loads((folder / "model_index.json").read_bytes())
+    arguments |= {name: None for name, entry in index.items() if entry == [None, None]}  # such as SD3 without T5
     if not settings.allow_pickle:
         for weights in (*folder.glob("*.bin"), *folder.glob("*/*.bin")):
             if (weights.parent / "config.json").exists() and not any(weights.parent.glob("*.safetensors")):

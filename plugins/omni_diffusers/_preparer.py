@@ -1,160 +1,123 @@
 """Turns a request into a pipeline's arguments, and refuses what the pipeline would reject, change or ignore."""
 
-import inspect
-import math
+from dataclasses import dataclass
 from typing import Any
 
-from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
-from omni_diffusers._loading import denoisers_of, load_skeleton, private_copy
+from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError, VideoRequest
+from omni_diffusers._extra_params import check_extra_params
+from omni_diffusers._input_pictures import read_pictures
+from omni_diffusers._loading import denoisers_of, load_skeleton
+from omni_diffusers._lora import adapter_names
+from omni_diffusers._outline import Outline
+from omni_diffusers._samplers import check_steps, make_scheduler
+from omni_diffusers._settings import PipelineSettings
+from omni_diffusers._sizes import settle_frames, settle_size
+from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, parameters_of, tasks_of
 
-_FIELDS = ("prompt", "negative_prompt", "width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale")
+_FIELDS = ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale", "strength")
+_NOT_IN_METADATA = {"request_id", "priority", "n", "image", "mask"}
+_INPUTS = {GENERATE: "no image", EDIT: "an image", INPAINT: "an image with a mask"}
+# These read a list of pictures as one instruction's references. To the others it is a batch, and no signature says so.
+_SEVERAL_PICTURES = ("QwenImageEditPlusPipeline", "Flux2Pipeline", "Flux2KleinPipeline")
 
 
-class _Checked(BaseException):
-    """Stops a dry run once the pipeline has checked its inputs."""
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    arguments: dict[str, Any]
+    asked: dict[str, Any]  # without the defaults: one that is spelled out may be one that the model would ignore
 
 
-class ImagePreparer(Preparer):
-    request_type = ImageRequest
-
+class PipelinePreparer(Preparer):
     def __init__(self, model: str, settings: Settings) -> None:
-        self._pipeline = load_skeleton(model, settings)
-        self._name = type(self._pipeline).__name__
-        self._parameters = inspect.signature(self._pipeline.__call__).parameters
-        denoisers = list(denoisers_of(self._pipeline).values())
-        if not denoisers or not {"generator", "num_inference_steps", "output_type"} <= set(self._parameters):
-            raise SetupError(f"{self._name} is not a pipeline that denoises pictures with a unet or transformer")
-        if "num_frames" in self._parameters:
-            raise SetupError(f"{self._name} makes video, and this runner makes pictures")
-        self._config = denoisers[0].config
+        pipeline, self._settings = load_skeleton(model, settings), settings.section(PipelineSettings)
+        takes = parameters_of(pipeline)
+        if not denoisers_of(pipeline) or not {"generator", "num_inference_steps", "output_type"} <= set(takes):
+            raise SetupError(f"{type(pipeline).__name__} does not denoise pictures with a unet or transformer")
+        self.request_type = VideoRequest if "num_frames" in takes else ImageRequest
+        self._outlines = {task: Outline(view) for task, view in tasks_of(pipeline).items()}
 
-    def prepare(self, request: ImageRequest) -> Prepared:
-        given = {name: value for name in _FIELDS if (value := getattr(request, name)) is not None}
-        size = {} if "width" in self._parameters else self._fixed_size(given)
-        if unknown := [name for name in given if name not in self._parameters]:
-            takes = ", ".join(name for name in _FIELDS if name in self._parameters)
-            raise InvalidRequestError(f"{self._name} takes no {unknown[0]}; it takes {takes}")
-        if "prompt" in self._parameters and "prompt" not in given:
-            raise InvalidRequestError(f"{self._name} needs a prompt")
-        defaults = {name: self._parameters[name].default for name in _FIELDS if name in self._parameters}
-        filled: dict[str, Any] = {
-            name: value for name, value in defaults.items() if isinstance(value, int | float)
-        } | given
-        self._check_guidance(given, filled)
-        self._check_steps(filled["num_inference_steps"])
+    def prepare(self, request: Any) -> Prepared:
+        outline, task = self._choose_task(request)
+        asked = request.model_dump(mode="json", exclude_none=True, exclude=_NOT_IN_METADATA)
+        given = {name: value for name in _FIELDS if (value := getattr(request, name, None)) is not None}
+        if unknown := [name for name in given if name not in outline.parameters]:
+            takes = ", ".join(name for name in _FIELDS if name in outline.parameters)
+            raise InvalidRequestError(f"{outline.name} takes no {unknown[0]}; it takes {takes}")
+        if "prompt" in outline.parameters and "prompt" not in given:
+            raise InvalidRequestError(f"{outline.name} needs a prompt")
+        if request.lora and request.lora.name not in (known := adapter_names(self._settings)):
+            raise InvalidRequestError(
+                f"no LoRA named {request.lora.name!r}; lora_modules has: {', '.join(known) or 'none'}"
+            )
+        filled = {name: value for name in _FIELDS if (value := outline.default(name)) is not None} | given
+        given |= check_extra_params(outline, request.extra_params or {}, self.request_type.model_fields)
+        _check_guidance(outline, given, filled)
+        filled["num_inference_steps"] = _check_schedule(outline, request, given, filled)
         for name in ("prompt", "negative_prompt"):
-            self._check_length(name, given.get(name))
-        size = size or self._check_size(given)
-        return Prepared(request.model_copy(update=filled | size), Cost(filled["num_inference_steps"]), given)
-
-    def _fixed_size(self, given: dict[str, Any]) -> dict[str, int]:
-        """For a pipeline that has no say in the size. Asking for that very size is fine."""
-        sample = self._config.get("sample_size")
-        if sample is None or hasattr(self._pipeline, "vae") or hasattr(self._pipeline, "vqvae"):
-            return {}
-        height, width = (sample, sample) if isinstance(sample, int) else sample
-        if (given.pop("width", width), given.pop("height", height)) != (width, height):
-            raise InvalidRequestError(f"{self._name} makes {width}x{height} pictures only")
-        return {"width": width, "height": height}
-
-    def _check_guidance(self, given: dict[str, Any], filled: dict[str, Any]) -> None:
-        switch = "true_cfg_scale" if "true_cfg_scale" in self._parameters else "guidance_scale"
-        if "negative_prompt" in given and self._config.get("time_cond_proj_dim"):
-            raise InvalidRequestError("this model has its guidance distilled in, and would ignore negative_prompt")
-        if "negative_prompt" in given and filled.get(switch, 2) <= 1:
-            raise InvalidRequestError(f"negative_prompt would be ignored; set {switch} above 1")
-        if given.get("true_cfg_scale", 0) > 1 and "negative_prompt" not in given:
-            raise InvalidRequestError("true_cfg_scale would be ignored; give a negative_prompt too")
-        embeds_guidance = self._config.get("guidance_embeds")
-        if switch == "true_cfg_scale" and not embeds_guidance and given.get("guidance_scale", 0) > 1:
-            raise InvalidRequestError("this model would ignore guidance_scale; use true_cfg_scale and negative_prompt")
-
-    def _check_steps(self, steps: int) -> None:
-        limit = self._pipeline.scheduler.config.get("num_train_timesteps", 1000)
-        if steps <= limit and self._can_schedule(steps):
-            return
-        nearest = sorted(range(1, limit + 1), key=lambda count: abs(count - steps))
-        would_do = next(filter(self._can_schedule, nearest), None)
-        raise InvalidRequestError(f"the scheduler cannot take num_inference_steps={steps}; {would_do} would do")
-
-    def _can_schedule(self, steps: int) -> bool:
-        scheduler = private_copy(self._pipeline).scheduler
-        if not hasattr(scheduler, "alphas_cumprod"):  # flow matching, which needs the size and takes any count
-            return True
-        try:
-            scheduler.set_timesteps(steps)
-        except (ValueError, IndexError):
-            return False
-        return bool(scheduler.timesteps.max() < len(scheduler.alphas_cumprod))
-
-    def _check_length(self, name: str, text: str | None) -> None:
-        """A prompt is too long if no text encoder would read all of it."""
-        tokenizers = [part for key, part in sorted(self._pipeline.components.items()) if "tokenizer" in key and part]
-        if text is None or not tokenizers:
-            return
-        limits = [tokenizer.model_max_length for tokenizer in tokenizers]
-        if "max_sequence_length" in self._parameters:  # it governs the last encoder
-            limits[-1] = self._parameters["max_sequence_length"].default or limits[-1]
-        lengths = [len(tokenizer(text, verbose=False).input_ids) for tokenizer in tokenizers]
-        if all(length > limit for length, limit in zip(lengths, limits, strict=True)):
-            raise InvalidRequestError(f"{name} has {lengths[-1]} tokens, and the model reads {limits[-1]}; shorten it")
-
-    def _check_size(self, given: dict[str, Any]) -> dict[str, int]:
-        """The size that will come out, with the pipeline's defaults filled in."""
-        unsized = {name: value for name, value in given.items() if name not in ("width", "height")}
-        size = self._dry_run(unsized)
-        size |= {name: given[name] for name in ("width", "height") if name in given}
-        if unsized == given:
-            return size
-        given |= size  # some pipelines drop one side unless they get both
-        multiple = self._size_multiple()
-
-        def works(width: int, height: int) -> bool:
-            try:
-                self._dry_run({**unsized, "width": width, "height": height})
-            except InvalidRequestError:
-                return False
-            return not (width % multiple or height % multiple)
-
-        if len(size) == 2 and not works(**size):
-            step = next((step for step in range(multiple, 257, multiple) if works(step, step)), multiple)
-            options = [
-                f"{name} " + " or ".join(str(valid) for valid in (side - side % step, side + -side % step) if valid)
-                for name, side in size.items()
-                if side % step
-            ]
-            if options:
-                raise InvalidRequestError(f"{self._name} needs sizes in multiples of {step}; use {', '.join(options)}")
-        return size | self._dry_run(given)
-
-    def _size_multiple(self) -> int:
-        """Pipelines round other sizes down without a word."""
-        scale = getattr(self._pipeline, "vae_scale_factor", 1)
-        processor = getattr(self._pipeline, "image_processor", None)
-        patch = self._config.get("patch_size")
-        return math.lcm(
-            scale * (patch if isinstance(patch, int) else 1),
-            getattr(processor, "config", {}).get("vae_scale_factor", 1),
+            _check_length(outline, name, given)
+        if task != GENERATE:
+            request = self._add_pictures(outline, request, given)
+        filled |= settle_size(outline, request, given)
+        if isinstance(request, VideoRequest):
+            filled |= settle_frames(outline, request, given)
+        return Prepared(
+            request.model_copy(update=filled), Cost(filled["num_inference_steps"]), Plan(task, given, asked)
         )
 
-    def _dry_run(self, arguments: dict[str, Any]) -> dict[str, int]:
-        """Call the pipeline as far as its own `check_inputs`, and return the size that it had settled on by then."""
-        if not hasattr(self._pipeline, "check_inputs"):
-            return {}
-        pipeline, size = private_copy(self._pipeline), {}
+    def _choose_task(self, request: Any) -> tuple[Outline, str]:
+        has_mask = getattr(request, "mask", None) is not None
+        if has_mask and not request.image:
+            raise InvalidRequestError("a mask needs an image")
+        task = INPAINT if has_mask else EDIT if request.image else GENERATE
+        if task not in self._outlines:
+            takes = " or ".join(_INPUTS[task] for task in self._outlines)
+            raise InvalidRequestError(f"this model takes {takes}, and the request has {_INPUTS[task]}")
+        return self._outlines[task], task
 
-        def check_and_stop(*args: Any, **kwargs: Any) -> None:
-            check = self._pipeline.check_inputs
-            check(*args, **kwargs)
-            seen = inspect.signature(check).bind(*args, **kwargs).arguments
-            size.update({name: seen[name] for name in ("width", "height") if seen.get(name)})
-            raise _Checked
+    def _add_pictures(self, outline: Outline, request: Any, arguments: dict[str, Any]) -> Any:
+        names = [name for name in ("image", "last_image") if name in outline.parameters]
+        takes_list = outline.name in _SEVERAL_PICTURES
+        if not takes_list and len(request.image) > len(names):
+            raise InvalidRequestError(f"{outline.name} takes {len(names)} image at most, not {len(request.image)}")
+        pictures, mask = read_pictures(request.image, getattr(request, "mask", None), self._settings.max_input_pixels)
+        arguments |= {"image": pictures} if takes_list else dict(zip(names, pictures, strict=False))
+        arguments |= {"mask_image": mask} if mask else {}
+        return request.model_copy(update={"image": pictures} | ({"mask": mask} if mask else {}))
 
-        pipeline.check_inputs = check_and_stop
-        try:
-            pipeline(**arguments)
-        except _Checked:
-            pass
-        except (ValueError, TypeError) as error:
-            raise InvalidRequestError(f"{self._name} refuses the request: {error}") from None
-        return size
+
+def _check_guidance(outline: Outline, given: dict[str, Any], filled: dict[str, Any]) -> None:
+    switch = "true_cfg_scale" if "true_cfg_scale" in outline.parameters else "guidance_scale"
+    if "negative_prompt" in given and outline.config.get("time_cond_proj_dim"):
+        raise InvalidRequestError("this model has its guidance distilled in, and would ignore negative_prompt")
+    if "negative_prompt" in given and filled.get(switch, 2) <= 1:
+        raise InvalidRequestError(f"negative_prompt would be ignored; set {switch} above 1")
+    if given.get("true_cfg_scale", 0) > 1 and "negative_prompt" not in given:
+        raise InvalidRequestError("true_cfg_scale would be ignored; give a negative_prompt too")
+    if switch == "true_cfg_scale" and not outline.config.get("guidance_embeds") and given.get("guidance_scale", 0) > 1:
+        raise InvalidRequestError("this model would ignore guidance_scale; use true_cfg_scale and negative_prompt")
+
+
+def _check_schedule(outline: Outline, request: Any, given: dict[str, Any], filled: dict[str, Any]) -> int:
+    """The number of steps."""
+    steps = filled["num_inference_steps"]
+    spelled_out = given.get("timesteps") or given.get("sigmas")
+    if spelled_out and request.num_inference_steps not in (None, steps := len(spelled_out)):
+        raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params lists {steps} steps")
+    scheduler = make_scheduler(outline.pipeline, request.sampler, request.flow_shift)
+    check_steps(scheduler, steps)
+    if hasattr(scheduler, "alphas_cumprod") and steps * filled.get("strength", 1) < 1:
+        raise InvalidRequestError(f"strength {filled['strength']} leaves none of {steps} steps; raise either")
+    return steps
+
+
+def _check_length(outline: Outline, name: str, given: dict[str, Any]) -> None:
+    """A prompt is too long if no text encoder would read all of it."""
+    tokenizers = [part for key, part in sorted(outline.pipeline.components.items()) if "tokenizer" in key and part]
+    if name not in given or not tokenizers:
+        return
+    limits = [tokenizer.model_max_length for tokenizer in tokenizers]
+    limits[-1] = given.get("max_sequence_length") or outline.default("max_sequence_length") or limits[-1]
+    lengths = [len(tokenizer(given[name], verbose=False).input_ids) for tokenizer in tokenizers]
+    if all(length > limit for length, limit in zip(lengths, limits, strict=True)):
+        raise InvalidRequestError(f"{name} has {lengths[-1]} tokens, and the model reads {limits[-1]}; shorten it")

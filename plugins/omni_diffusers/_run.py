@@ -13,6 +13,7 @@ from omni_core.probe import Probes
 from omni_diffusers._arguments import tensors_in
 from omni_diffusers._loading import private_copy
 from omni_diffusers._pausing import Call, PausableThread
+from omni_diffusers._samplers import make_scheduler
 
 
 class StepCounter:
@@ -51,6 +52,7 @@ class Run:
         source = platform.noise(request.seed, request.generator_device, spec.device_index)
         on_draw = partial(probes.filter, "on_draw", ticket)
         self.noise = NoiseScope(source, request.seed, platform, spec.device_index, on_draw)
+        self.lora = request.lora
         self.steps = StepCounter(prepared.cost.steps)
         self.reply: Any = None  # the denoiser's answer to `call`, kept if the batch is retried
         self.returned: Any = None
@@ -63,7 +65,9 @@ class Run:
 
     def start(self, pipeline: Any, **overrides: Any) -> None:
         pipeline = private_copy(pipeline)
-        pipeline.progress_bar = self.steps
+        pipeline.progress_bar, request = self.steps, self.prepared.request
+        if request.sampler or request.flow_shift:
+            vars(pipeline)["scheduler"] = make_scheduler(pipeline, request.sampler, request.flow_shift)
         with self.noise.own_global_state():
             self._thread.start(partial(self._main, pipeline, overrides))
         self._show_input()
@@ -89,7 +93,7 @@ class Run:
             self._spec.platform.set_device(self._spec.device_index)
             with torch.no_grad(), self._probes.context(), self.noise:
                 # Tensors, not PIL: some pipelines cannot convert bfloat16, and all would turn NaN into black.
-                arguments = {**self.prepared.payload, **overrides}
+                arguments = {**self.prepared.payload.arguments, **overrides}
                 self.returned = pipeline(**arguments, generator=self.noise.generator, output_type="pt")
         except Exception as error:
             self.error = self._spec.platform.core_error(error)

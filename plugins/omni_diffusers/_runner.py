@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from omni_core import Batch, Outcome, Prepared, Runner, RunnerSpec, SetupError
+from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Prepared, Runner, RunnerSpec, SetupError
 from omni_core.probe import Probes
 from omni_diffusers._denoising import Denoising
-from omni_diffusers._loading import denoisers_of, load_pipeline, modules_of
-from omni_diffusers._pausing import make_pausable
-from omni_diffusers._pictures import make_output
+from omni_diffusers._fitting import Measures
+from omni_diffusers._model import Model
+from omni_diffusers._outputs import make_output
 from omni_diffusers._run import Run
 from omni_diffusers._shared_state import SharedState
 
@@ -15,31 +15,24 @@ from omni_diffusers._shared_state import SharedState
 class PipelineRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
         if spec.stage[1] > 1:
-            raise SetupError("a diffusers pipeline cannot be split into stages")
+            raise SetupError("a diffusers pipeline cannot be split into stages; use data_parallel_size")
         self._spec, self._probes = spec, Probes(spec.probes)
-        device = spec.platform.device(spec.device_index)
-        self._pipeline = load_pipeline(spec.model, spec.settings).to(device)
-        for module in modules_of(self._pipeline).values():
-            module.requires_grad_(False)
-            if spec.settings.tuned:
-                spec.platform.tune(module)
-        for denoiser in denoisers_of(self._pipeline).values():
-            make_pausable(denoiser, device.type)
-        self._probes.attach(modules_of(self._pipeline))
-        self._shared = SharedState(self._pipeline)
-        self._denoising = Denoising(self._pipeline, spec)
+        self._model = Model(spec, self._make_room)
+        self._probes.attach(self._model.components)
+        self._shared = SharedState(self._model.pipeline)
+        self._denoising = Denoising(self._model, spec)
         self._exclusive = self._shared.has_step_cache
-        self._requests: dict[int, Prepared] = {}
+        self._requests: dict[int, Prepared] = {}  # in order of arrival
+        self._measures: dict[int, Measures] = {}
         self._runs: dict[int, Run] = {}  # those that have started
         self._ended: dict[int, Outcome] = {}  # kept until released, as the batch may be retried
 
     def step(self, batch: Batch) -> list[Outcome]:
         tickets = [work.ticket for work in batch.work]
         self._requests.update((work.ticket, work.start) for work in batch.work if work.start)
-        for ticket in tickets:
-            if ticket not in self._runs and ticket not in self._ended and not (self._exclusive and self._runs):
-                run = self._runs[ticket] = Run(ticket, self._requests[ticket], self._spec, self._probes)
-                self._give_turn(run, lambda run: run.start(self._pipeline))
+        for ticket in [ticket for ticket in self._requests if ticket not in self._runs and ticket not in self._ended]:
+            if ticket not in tickets or not self._start(ticket):
+                break  # nothing overtakes a request that waits to be alone
         runs = [self._runs[ticket] for ticket in tickets if ticket in self._runs]
         self._denoising.answer([run for run in runs if run.reply is None], self._exclusive)
         for run in runs:
@@ -48,28 +41,70 @@ class PipelineRunner(Runner):
         return [self._outcome(work.ticket, work.position + 1) for work in batch.work]
 
     def release(self, ticket: int) -> None:
-        self._requests.pop(ticket, None)
-        self._ended.pop(ticket, None)
+        for table in (self._requests, self._measures, self._ended):
+            table.pop(ticket, None)
         if run := self._runs.get(ticket):
             self._drop(run)
+        if not self._requests:
+            self._model.rest()
+
+    def _start(self, ticket: int) -> bool:
+        prepared = self._requests[ticket]
+        measures = self._measures.get(ticket) or self._model.fitting.recall(prepared)
+        room = min([1 if self._exclusive else measures.room, *(self._measures[other].room for other in self._runs)])
+        if len(self._runs) >= room:
+            return False
+        self._measures[ticket] = measures
+        run = self._runs[ticket] = Run(ticket, prepared, self._spec, self._probes)
+
+        def start(run: Run) -> None:
+            self._model.take(measures)
+            run.start(self._model.tasks[prepared.payload.task])
+
+        self._give_turn(run, start)
+        return ticket in self._runs or ticket in self._ended
 
     def _give_turn(self, run: Run, advance: Callable[[Run], None]) -> None:
         """Let a pipeline run to its next pause. What goes wrong there is that request's own failure."""
         output = None
         try:
             if not run.error:
+                self._model.adapters.use(run.lora)
                 advance(run)
             if not run.error and not run.call:
-                output = make_output(run, self._spec)
+                output = make_output(run, self._spec, self._measures[run.ticket])
+                self._model.fitting.remember(run.prepared, self._measures[run.ticket])
         except Exception as error:
             run.error = self._spec.platform.core_error(error)
         if not self._exclusive and self._shared.edited():
             self._become_exclusive(run)
+        if isinstance(run.error, DeviceOutOfMemoryError) and self._start_over(run, run.error):
+            return
         if output or run.error:
             probe_data = self._drop(run)
             if output:
                 output.probe_data = probe_data
             self._ended[run.ticket] = Outcome(run.ticket, 0, (run.steps.done, run.steps.total), output, run.error)
+
+    def _start_over(self, run: Run, error: DeviceOutOfMemoryError) -> bool:
+        """With the next measure, from its seed. If none is left, its error says what would help."""
+        fitting, tried = self._model.fitting, self._measures[run.ticket]
+        if not (measures := fitting.next_try(tried, len(self._runs), error)):
+            run.error = fitting.explain(error, run.prepared, tried, self._model.placement.weight_bytes)
+            return False
+        self._drop(run)
+        self._model.free_memory()
+        self._measures[run.ticket] = measures
+        return True
+
+    def _make_room(self, error: DeviceOutOfMemoryError) -> bool:
+        """Take the next measure in the middle of a run, if it is alone already."""
+        ticket, *others = self._runs
+        if others or not (measures := self._model.fitting.next_try(self._measures[ticket], 1, error)):
+            return False
+        self._measures[ticket] = measures
+        self._model.take(measures)
+        return True
 
     def _become_exclusive(self, owner: Run) -> None:
         """The others start over from their seeds, one at a time."""
@@ -81,7 +116,7 @@ class PipelineRunner(Runner):
     def _drop(self, run: Run) -> dict[str, object]:
         del self._runs[run.ticket]
         run.cancel()
-        self._shared.restore_dtypes()
+        self._shared.restore_vae()
         if self._exclusive:
             self._shared.restore_denoisers()
         return self._probes.finish(run.ticket)

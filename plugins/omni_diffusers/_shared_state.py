@@ -16,9 +16,11 @@ class SharedState:
         """Whether a pipeline has swapped the denoiser's attention processors, as perturbed guidance does."""
         return any(layer.processor is not processor for layer, processor in self._processors.items())
 
-    def restore_dtypes(self) -> None:
-        """A failure while decoding leaves an upcast VAE in float32."""
+    def restore_vae(self) -> None:
+        """A failure while decoding leaves an upcast VAE in float32, and a video VAE holding its last frames."""
         for module, dtype in self._dtypes.items():
+            if hasattr(module, "clear_cache"):
+                module.clear_cache()
             if module.dtype != dtype:
                 module.to(dtype)
 

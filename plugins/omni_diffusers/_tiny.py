@@ -13,6 +13,17 @@ import transformers
 from omni_core import switched
 from omni_core.testing import TinyModel
 
+_T5_PIECES = ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)
+_T5_SIZES = {"vocab_size": len(_T5_PIECES), "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+_VIDEO_VAE_SIZES = {
+    "base_dim": 4,
+    "z_dim": 4,
+    "dim_mult": [1, 1, 1, 1],
+    "num_res_blocks": 1,
+    "latents_mean": [0.1] * 4,
+    "latents_std": [1.5] * 4,
+}
+
 
 def save_tiny(build: Callable[[], Any], folder: Path) -> Path:
     with torch.random.fork_rng(devices=[]), switched(transformers.utils.logging, _tqdm_active=False):
@@ -29,7 +40,12 @@ def conformance_models() -> list[TinyModel]:
             partial(save_tiny, build),
             [{**fields, "seed": seed, "num_inference_steps": steps} for seed, steps in [(1, 2), (2, 3)]],
         )
-        for build, fields in [(ddpm, {}), (stable_diffusion, prompted), (flux, prompted)]
+        for build, fields in [
+            (ddpm, {}),
+            (stable_diffusion, prompted),
+            (flux, prompted),
+            (wan, prompted | {"num_frames": 5}),
+        ]
     ]
 
 
@@ -75,17 +91,36 @@ def flux() -> Any:
         guidance_embeds=True,
         axes_dims_rope=(4, 6, 6),
     )
-    vocabulary = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
-    t5 = transformers.T5Config(vocab_size=len(vocabulary), d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=2)
     return diffusers.FluxPipeline(
         diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         _vae(shift_factor=0.1),
         _clip(),
         _clip_tokenizer(),
-        transformers.T5EncoderModel(t5),
-        transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0, model_max_length=512),
+        transformers.T5EncoderModel(transformers.T5Config(**_T5_SIZES)),
+        _t5_tokenizer(),
         transformer,
     )
+
+
+def wan(kind: Any = None, in_channels: int = 4, **sizes: Any) -> Any:
+    """With two transformers, as Wan2.2 has."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 32, "num_layers": 2, **sizes}
+    shared = {"in_channels": in_channels, "out_channels": 4, "text_dim": 32, "freq_dim": 32, "rope_max_seq_len": 64}
+    return (kind or diffusers.WanPipeline)(
+        tokenizer=_t5_tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**_T5_SIZES)),
+        vae=diffusers.AutoencoderKLWan(**_VIDEO_VAE_SIZES),
+        scheduler=diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
+        ),
+        transformer=diffusers.WanTransformer3DModel(**shared, **sizes),
+        transformer_2=diffusers.WanTransformer3DModel(**shared, **sizes),
+        boundary_ratio=0.875,
+    )
+
+
+def _t5_tokenizer() -> Any:
+    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in _T5_PIECES], extra_ids=0, model_max_length=512)
 
 
 def _vae(**options: Any) -> Any:

@@ -22,6 +22,10 @@ class Poison(Spy):
             return {**inputs, "sample": torch.full_like(inputs["sample"], self.value)}
         return inputs
 
+    def finish(self, ticket):
+        if ticket == self.ticket:  # it is poisoned again if it starts over
+            self.steps = 0
+
 
 def live_tensors():
     gc.collect()

@@ -3,15 +3,19 @@
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline
+from PIL import Image
 
-from omni_core import ImageRequest, Probe
+from omni_core import ImageRequest, Probe, VideoRequest
 
 CIFAR = "google/ddpm-cifar10-32"
 BASE = {"ddpm": {}, "sd": {"prompt": "a cat"}, "flux": {"prompt": "a cat", "width": 16, "height": 16}}
+BASE["wan"] = {**BASE["flux"], "num_frames": 5}
 
 
 def ask(name, seed, steps=3, **fields):
-    return ImageRequest(**{**BASE[name], "seed": seed, "num_inference_steps": steps, **fields})
+    return (VideoRequest if name == "wan" else ImageRequest)(
+        **{**BASE[name], "seed": seed, "num_inference_steps": steps, **fields}
+    )
 
 
 def stock(model, **options):
@@ -21,22 +25,34 @@ def stock(model, **options):
 
 
 def stock_picture(pipeline, request, offset=0):
-    arguments = request.model_dump(exclude_defaults=True, exclude={"seed", "n", "request_id", "generator_device"})
+    """Or the frames of a video."""
+    ours_only = {"seed", "n", "request_id", "generator_device", "image", "mask", "lora", "sampler", "flow_shift", "fps"}
+    arguments = request.model_dump(exclude_defaults=True, exclude=ours_only)
+    arguments |= arguments.pop("extra_params", {})
+    if request.image:
+        arguments["image"] = request.image if len(request.image) > 1 else request.image[0]
+    if getattr(request, "mask", None):
+        arguments["mask_image"] = request.mask
     # The global generator, so that draws which forget to name one come from the same stream.
-    return pipeline(**arguments, generator=torch.manual_seed(request.seed + offset)).images[0]
+    return pipeline(**arguments, output_type="pil", generator=torch.manual_seed(request.seed + offset))[0][0]
 
 
 def grey_levels(first, second):
-    assert first.size == second.size
-    return np.abs(np.asarray(first).astype(int) - np.asarray(second)).max()
+    first, second = np.asarray(first, int), np.asarray(second, int)
+    assert first.shape == second.shape
+    return np.abs(first - second).max()
 
 
 def assert_like_stock(pipeline, requests, results):
     for request, result in zip(requests, results, strict=True):
         assert result.finish_reason == "stop", result.error
-        assert len(result.images) == request.n
-        for offset, image in enumerate(result.images):
-            assert grey_levels(image, stock_picture(pipeline, request, offset)) <= 1
+        assert len(result.outputs) == request.n
+        for offset, output in enumerate(result.outputs):
+            assert grey_levels(output.image or output.frames, stock_picture(pipeline, request, offset)) <= 1
+
+
+def noise_picture(seed, size=(16, 16)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
 
 
 class Spy(Probe):
