@@ -25,7 +25,8 @@ class Model:
         for component in self.components.values():
             component.requires_grad_(False)
         self.placement = Placement(self.components, spec)
-        device, self._vae = self.placement.main, self.components.get("vae")
+        device = self.placement.main
+        self._vae: Any = self.components.get("vae")
         self.fitting = Fitting(spec.settings, device != HOST, hasattr(self._vae, "use_tiling"))
         self.tasks = tasks_of(pipeline)
         for view in set(self.tasks.values()):  # it would ask its weights, which may be elsewhere

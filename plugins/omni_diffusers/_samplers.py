@@ -45,7 +45,7 @@ def _find(pipeline: Any, sampler: str) -> Any:
         kinds = [kind for kind in own.compatibles if _takes(kind, "use_flow_sigmas")]
         kinds.append(diffusers.FlowMatchEulerDiscreteScheduler)
     else:
-        kinds = [kind for kind in own.compatibles if _suits(kind, type(pipeline))]
+        kinds = [kind for kind in own.compatibles if _suits(kind, pipeline.__class__)]
     by_name = {kind.__name__: kind for kind in (type(own), *kinds)}
     short = {alias: by_name[name] for alias, names in _SHORT_NAMES.items() for name in names if name in by_name}
     if sampler not in (choices := short | dict(sorted(by_name.items()))):

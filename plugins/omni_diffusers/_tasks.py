@@ -22,6 +22,7 @@ def tasks_of(pipeline: Any) -> dict[str, Any]:
         return auto._get_task_class(table, own.__name__, throw_error_if_not_exist=False)
 
     edit, inpaint = sibling(auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING), sibling(auto.AUTO_INPAINT_PIPELINES_MAPPING)
+    classes: dict[str, Any]
     if "mask_image" in takes:
         classes = {INPAINT: own}
     elif "image" in takes:

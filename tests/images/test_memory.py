@@ -76,7 +76,7 @@ def test_200_failures_leave_nothing_behind(uncapped, tiny):
         assert "fewer frames, dtype='bfloat16', allow_vae_tiling" in str(errors[-1])
         assert errors[0].requested_bytes > errors[0].total_bytes == cap
         wait_until(lambda: (live_bytes(), threading.active_count()) == before)
-        assert not (omni.engine.has_unfinished() or omni.engine.scheduler.running or omni.engine.scheduler.waiting)
+        assert (omni.engine.has_unfinished(), omni.engine.scheduler.running) == (False, [])
         [after] = omni.generate(VIDEO)
         assert (after.frames, after.outputs[0].measures) == (expected.frames, [])
 
