@@ -8,7 +8,8 @@ BENCHMARKS := images pipelines noise chat embeddings
 demo: .venv/installed
 	mkdir -p out
 	$(BIN)/omni generate $(MODEL) --seed 0 --steps 50 -o out/demo.png
-	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 50 -o out/parity.png
+	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 50 -o out/parity.png \
+		--html out/parity.html
 
 test: .venv/installed .venv/torch-npu
 	$(BIN)/pytest --numprocesses 2

@@ -39,6 +39,7 @@ class Platform(ABC):
 
     name: str  # also the type of its `torch.device`
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
+    torch_extension: str | None = None  # the module to import before torch knows the device
     streams: tuple[NoiseStream, ...] = ()  # set by the registry
 
     @abstractmethod

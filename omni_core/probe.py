@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -60,3 +60,16 @@ class Probes:
 
     def finish(self, ticket: int) -> dict[str, Any]:
         return {probe.name: data for probe in self._probes if (data := probe.finish(ticket)) is not None}
+
+
+def as_one_op(name: str, function: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a probe's torch function mode see a kernel as one op. `reference` does the same in plain torch."""
+    from torch.overrides import handle_torch_function, has_torch_function
+
+    def op(*args: Any, **kwargs: Any) -> Any:
+        if has_torch_function(args[:1]):
+            return handle_torch_function(op, args[:1], *args, **kwargs)
+        return function(*args, **kwargs)
+
+    op.__name__, vars(op)["reference"] = name, reference
+    return op

@@ -34,7 +34,9 @@ class Settings(SettingsSection):
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     allow_pickle: bool = Field(False, description="Load pickled weights, which can run code.")
     scheduler: str = Field("fcfs", description="The scheduler, by name.")
-    distributed_executor_backend: str = Field("inline", description="The executor, by name.")
+    distributed_executor_backend: str = Field("inline", description="The executor: inline, process or ray.")
+    data_parallel_size: int = Field(1, ge=1, description="Replicas of the model, each on its own device.")
+    pipeline_parallel_size: int = Field(1, ge=1, description="Stages that a language model's layers are split into.")
 
     _sections: dict[type, Any] = PrivateAttr(default_factory=dict)
 

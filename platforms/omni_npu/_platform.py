@@ -37,6 +37,7 @@ _LISTING_TIMEOUT_S = 120
 
 class NpuPlatform(Platform):
     name = "npu"
+    torch_extension = "torch_npu"
 
     def discover(self) -> list[str]:
         if not _import_guard.is_installed():

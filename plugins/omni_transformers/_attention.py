@@ -19,6 +19,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from omni_core import Platform, RunnerSpec
 from omni_core.errors import describe
 from omni_transformers._kv_cache import KvCache
+from omni_transformers._tuned_attention import tuned_attention
 
 _NAME = "omni_packed"
 _GATHERED_TOKENS = 16384  # bounds the copy that a group of sequences reads from the cache
@@ -66,7 +67,7 @@ class Packing:
 
     def __init__(self, spans: Sequence[Span], spec: RunnerSpec, cache: KvCache | None = None) -> None:
         self._device, self._cache, self._layer = spec.platform.device(spec.device_index), cache, 0
-        self._platform = spec.platform if spec.settings.tuned else None
+        self._kernels = tuned_attention(spec.platform) if spec.settings.tuned else None
         self._groups: list[_Group] = []
         self.rows: dict[int, slice] = {}  # by ticket
         self._spans = sorted(spans, key=lambda span: (span.end - span.start, span.end))
@@ -109,6 +110,7 @@ class Packing:
             _current.reset(token)
 
     def masks(self, sees: Callable[..., torch.Tensor], dtype: torch.dtype) -> _Masks:
+        self._layer = 0  # a pass begins with its masks, and a probe may repeat one
         if sees is bidirectional_mask_function and not self._cache:
             return _Masks(sees, [None] * len(self._groups))
         masks: list[torch.Tensor | None] = []
@@ -147,16 +149,14 @@ class Packing:
 
     def _tuned(self, query: Any, stores: Any, masks: _Masks, scale: Any, softcap: Any, sinks: Any) -> Any:
         """The first rows of the result, as far as the platform has a kernel for them."""
-        if not self._platform or softcap is not None or sinks is not None:
+        if not self._kernels or softcap is not None or sinks is not None:
             return None
         scale = scale or query.shape[-1] ** -0.5
         keys, values = stores
         if not self._cache and all(mask is None for mask in masks.by_group):
-            return self._platform.packed_attention(query, keys, values, [span.end for span in self._spans], scale)
+            return self._kernels.packed(query, keys, values, [span.end for span in self._spans], scale)
         if self._cache and masks.rule is causal_mask_function and (lengths := self._past_lengths):
-            return self._platform.cached_attention(
-                query[: len(lengths)], keys, values, self._past_slots, lengths, scale
-            )
+            return self._kernels.cached(query[: len(lengths)], keys, values, self._past_slots, lengths, scale)
         return None
 
 

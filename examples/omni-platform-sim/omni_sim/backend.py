@@ -4,6 +4,7 @@ A sim tensor is a plain `torch.Tensor` whose storage is labelled with the device
 kernel checks its arguments as an accelerator would, and then runs the CPU's kernel on that memory.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from omni_sim import driver
+from omni_sim.faults import FAULTS
 
 aten = torch.ops.aten
 kernels: dict[Any, Callable[..., Any]] = {}  # by op: runs on the host tensors, in place of the CPU's kernel
@@ -21,6 +23,7 @@ _SET_STORAGE = aten.set_.source_Storage_storage_offset
 _INDEXING = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
 # torch would break these up for a device that it does not know.
 _WHOLE = ["aten::convolution", "aten::copy_", "aten::native_group_norm", "aten::native_layer_norm"]
+_WHOLE += ["aten::linear", "aten::scaled_dot_product_attention"]
 
 
 @cache
@@ -123,6 +126,19 @@ def _histogram(x: torch.Tensor, *options: Any, **named: Any) -> torch.Tensor:
     return aten.histc.default(x.double(), *options, **named).to(x.dtype)  # accelerators count integers too
 
 
+def plant(names: str | None) -> None:
+    """Switch on these faults, and no others."""
+    wanted = names.split(",") if names else []
+    if unknown := [name for name in wanted if name not in FAULTS]:
+        raise ValueError(f"sim_faults has no {unknown[0]!r}; it has: {', '.join(FAULTS)}")
+    for name, faulty in FAULTS.items():
+        for op, kernel in faulty.items():
+            if name in wanted:
+                kernels[op] = kernel
+            elif kernels.get(op) is kernel:
+                del kernels[op]
+
+
 def _register() -> torch.library.Library:
     _setup_privateuseone_for_python_backend(rename="sim", backend_module=driver)
     kernels[aten.histc.default] = _histogram
@@ -148,3 +164,4 @@ def _register() -> torch.library.Library:
 
 
 _library = _register()  # the kernels stay registered while this lives
+plant(os.environ.get("OMNI_SIM_FAULTS"))  # for a script that uses the device with torch alone

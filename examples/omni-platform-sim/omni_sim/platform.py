@@ -18,11 +18,13 @@ from omni_core import (
 class SimSettings(SettingsSection):
     sim_memory: ByteSize = Field(ByteSize(4 * 2**30), gt=0, description="Of each simulated device, such as 64MiB.")
     sim_kill_switch: Path | None = Field(None, description="A simulated device is lost when this file appears.")
+    sim_faults: str | None = Field(None, description="Faults to plant in the simulated device: A,B.")
 
 
 class SimPlatform(Platform):
     name = "sim"
     auto_priority = None  # leave this out for real hardware, which `auto` should take
+    torch_extension = "omni_sim.backend"
 
     def discover(self) -> list[str]:
         return ["Simulated accelerator 0", "Simulated accelerator 1"]
@@ -32,6 +34,7 @@ class SimPlatform(Platform):
 
         own = settings.section(SimSettings)
         backend.driver.configure(own.sim_memory, own.sim_kill_switch)
+        backend.plant(own.sim_faults)
 
     def memory(self, index: int) -> Memory:
         return Memory(*self.module.mem_get_info(index))
