@@ -67,8 +67,8 @@ def as_one_op(name: str, function: Callable[..., Any], reference: Callable[..., 
     from torch.overrides import handle_torch_function, has_torch_function
 
     def op(*args: Any, **kwargs: Any) -> Any:
-        if has_torch_function(args[:1]):
-            return handle_torch_function(op, args[:1], *args, **kwargs)
+        if has_torch_function(first := (*args, *kwargs.values())[:1]):
+            return handle_torch_function(op, first, *args, **kwargs)
         return function(*args, **kwargs)
 
     op.__name__, vars(op)["reference"] = name, reference

@@ -66,8 +66,8 @@ def _inputs(guide: Trace, ours: Pass, forced: Trace, theirs: Pass, eps: float, c
     found = []
     for name, value in ours.inputs.items():
         is_float = "float" in value.dtype
-        if not is_float and ours.ordinal and eps > 1e-6:  # a near-tie may have chosen another token
-            continue
+        if eps > 1e-6 and count and (ours.step > 2 or not is_float or not ours.ordinal):
+            continue  # in half precision it soon outgrows any bound, and a near-tie may choose another token
         limit = max(1e-4, 8 * eps) * (count + 1) ** 0.5 if is_float else 1e-9
         if name in theirs.inputs and (error := distance(guide, value, forced, theirs.inputs[name])) > min(limit, 1):
             found.append(Deviation(ours.module, ours.step, error, limit, (ours.module, ours.ordinal), name))

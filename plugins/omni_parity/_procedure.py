@@ -31,6 +31,7 @@ class CaseCheck:
         self._plan = Plan(2 * sum(tensor.nbytes for tensor in guide._tensors.values()) + 2**24, guide)
         self._fields: dict[str, Any] = {}
         self.findings: list[Finding] = []
+        self._cut_short: list[str] = []  # runs that had to finish for an acquittal
 
     def report(self) -> dict[str, Any]:
         guide, deployed = self._guide, self._run("as deployed", guide=None)
@@ -63,6 +64,7 @@ class CaseCheck:
         causes += [c for c in others if c["kind"] != "setup"]
         report["steps"] = steps = self._steps(base, mended)
         drifts = [step["step"] for step in steps if step["mended_error"] > step["band"]]
+        doubt = doubt or next(iter(self._cut_short), None)
         if not causes and not doubt and (deployed.failure or drifts):
             doubt = deployed.failure or self._explain_drift(base, drifts[0])
         if self._kind == "chat":
@@ -98,7 +100,9 @@ class CaseCheck:
             plan = Plan(
                 self._plan.budget, self._guide, self._plan.tokens, True, frozenset(), self._jitter, auditor, sampled
             )
-            comparison = compare_passes(self._guide, self._runner("op by op", plan, self._fields), plan, self._eps)
+            forced = self._runner("op by op", plan, self._fields)
+            self._cut_short = [f"the forced run failed: {forced.failure}"] if forced.failure else []
+            comparison = compare_passes(self._guide, forced, plan, self._eps)
             unseen = {one.key for one in comparison.deviations[:1] if not one.argument} - sampled
             is_late = any(one.step > 1 for one in auditor.findings.values() if one.op not in suspects)
             if not unseen and not is_late:
@@ -117,6 +121,8 @@ class CaseCheck:
     def _steps(self, base: Trace, mended: Trace) -> list[dict[str, Any]]:
         """The free run's error, before and after the swaps, and how far harmless rounding takes the same run."""
         jittered = self._run("with harmless rounding", jitter=self._jitter)
+        if jittered.failure and not mended.failure:
+            self._cut_short.append(f"the run that measures harmless rounding failed: {jittered.failure}")
         spread = np.maximum.accumulate([rounding_step(self._eps), *step_errors(mended, jittered)])[1:]
         columns = zip(step_errors(self._guide, base), step_errors(self._guide, mended), strict=True)
         return [

@@ -46,13 +46,13 @@ class Watcher(Probe):
     def __init__(self, counts_passes: bool = False) -> None:
         """A script has no steps but its passes."""
         self.modules: Mapping[str, torch.nn.Module] = {}
-        self._counts_passes, self._plan, self._trace = counts_passes, Plan(0), new_trace(0)
+        self._counts_passes = counts_passes
+        self._begin(Plan(0))
 
     def attach(self, modules: Mapping[str, torch.nn.Module]) -> None:
         self.modules = modules
 
-    @contextmanager
-    def watching(self, plan: Plan) -> Iterator[Trace]:
+    def _begin(self, plan: Plan) -> None:
         self._plan, self._trace, self._step = plan, new_trace(plan.budget), 0
         self._stack: list[str] = []
         self._ordinals: Counter[str] = Counter()
@@ -62,7 +62,12 @@ class Watcher(Probe):
             self._noise[step, *value.shape].append(value)
         self._rows: list[tuple[str, np.ndarray]] = []
         self._in_twin, self._shaking, self._is_sampled = False, bool(plan.jitter and not plan.auditor), False
+
+    @contextmanager
+    def watching(self, plan: Plan) -> Iterator[Trace]:
+        self._begin(plan)
         with ExitStack() as hooks:
+            hooks.callback(self._begin, Plan(0))
             for root, top in self.modules.items() if plan.sketches or plan.jitter else ():
                 for name, module in top.named_modules(prefix=root):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))

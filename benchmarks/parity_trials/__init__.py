@@ -1,0 +1,123 @@
+"""The study's trials: each plants a fault or a harmless change, and says what a right report names."""
+
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import omni_core as oc
+from omni_diffusers import _tiny
+
+aten = torch.ops.aten
+REAL = {
+    "ddpm": "google/ddpm-cifar10-32",
+    "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+}
+TINY = {"flux": _tiny.flux, "wan": _tiny.wan}
+_PICTURE = {"prompt": "a cat on a roof", "width": 32, "height": 32, "extra_params": {"max_sequence_length": 24}}
+REQUESTS = {
+    "ddpm": {"seed": 0, "num_inference_steps": 5},
+    "smol": {"seed": 0, "messages": [{"role": "user", "content": "Name a river."}], "temperature": 0, "max_tokens": 5},
+    "minilm": {"input": "The river runs under the old bridge, and the market opens before the winter sun is up."},
+    "flux": {"seed": 0, "num_inference_steps": 5, **_PICTURE},
+    "wan": {"seed": 0, "num_inference_steps": 3, "num_frames": 5, **_PICTURE},
+}
+
+
+@contextmanager
+def unchanged(model):
+    yield model, {}
+
+
+@dataclass
+class Trial:
+    name: str
+    model: str
+    plant: Callable = unchanged  # a context manager, from the model's path to another path and settings
+    candidate: str = "sim/float32"
+    reference: str = "cpu/float32"
+    request: dict = field(default_factory=dict)
+    kind: str | None = None  # None for a harmless change
+    op: str | None = None
+    where: str | None = None  # a part of the cause's module or evidence
+    step: int | None = None
+
+    def is_named_by(self, cause):
+        place = self.where is None or self.where in f"{cause['module']} {cause['evidence']}"
+        return cause["kind"] == self.kind and place and self.op in (None, cause["op"]) and self.step in (None, cause["step"])
+
+
+def settings(**chosen):
+    return contextmanager(lambda model: (yield model, chosen))
+
+
+def sim_fault(names):
+    return settings(sim_faults=names)
+
+
+def sim_kernel(op, kernel):
+    @contextmanager
+    def plant(model):
+        from omni_sim import backend
+
+        with mock.patch.dict(backend.kernels, {op: kernel}):
+            yield model, {}
+
+    return plant
+
+
+def patched(owner, name, replace):
+    """`replace` gets torch's own function, and then the call's arguments."""
+
+    @contextmanager
+    def plant(model):
+        own = getattr(owner, name)
+        with mock.patch.object(owner, name, lambda *args, **kwargs: replace(own, *args, **kwargs)):
+            yield model, {}
+
+    return plant
+
+
+def edited(file, edit):
+    """A copy of the model, in which `edit` has changed one file's JSON or tensors."""
+
+    @contextmanager
+    def plant(model):
+        source = (oc.model_file(model, "config.json") or oc.model_file(model, "model_index.json")).parent
+        with TemporaryDirectory() as folder:
+            shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
+            is_json = file.endswith(".json")
+            edit(content := json.loads((source / file).read_bytes()) if is_json else load_file(source / file))
+            (path := Path(folder, file)).unlink()
+            path.write_text(json.dumps(content)) if is_json else save_file(content, path, {"format": "pt"})
+            yield folder, {}
+
+    return plant
+
+
+def on_modules(edit):
+    """`edit` gets the loaded modules, by name."""
+
+    class Edit(oc.Probe):
+        def attach(self, modules):
+            edit(modules)
+
+    return settings(probes=[Edit()])
+
+
+def other_noise(change):
+    """`change` gets the number of the draw, the values, and the source."""
+
+    def normal(own, source, shape):
+        source.count = getattr(source, "count", 0) + 1
+        return change(source.count, own(source, shape), source)
+
+    return patched(oc.GeneratorNoise, "normal", normal)
