@@ -44,7 +44,8 @@ def module_outputs(side, request):
 
 def fails_cosine(ours, theirs):
     return len(ours) != len(theirs) or any(
-        a.shape != b.shape or not ((a - b).abs().max() < 1e-3 and (a.equal(b) or torch.cosine_similarity(a, b, 0) > 0.99))
+        a.shape != b.shape
+        or not ((a - b).abs().max() < 1e-3 and (a.equal(b) or torch.cosine_similarity(a, b, 0) > 0.99))
         for a, b in zip(ours, theirs, strict=True)
     )
 
@@ -54,7 +55,10 @@ _references = {}
 
 def run(trial, usual_tests=False):
     """Parity's report and, if asked for, whether the per-module test raises an alarm."""
-    request, key = REQUESTS[trial.model] | trial.request, repr((trial.model, trial.reference, trial.request, usual_tests))
+    request, key = (
+        REQUESTS[trial.model] | trial.request,
+        repr((trial.model, trial.reference, trial.request, usual_tests)),
+    )
     if key not in _references:
         _references.clear()
         with open_side(folder(trial.model), trial.reference) as side:
@@ -83,10 +87,13 @@ def main():
             mark = "ok" if (named if trial.kind else not alarm) else "WRONG"
             said = [first[key] for key in ("kind", "op", "module", "step", "evidence")] if first else case["notes"]
             seconds = time.monotonic() - started
-            print(f"{mark:<5} {trial.name}, {trial.model}, {trial.candidate}: {report['verdict']} {said} ({seconds:.0f} s)", flush=True)
+            title = f"{trial.name}, {trial.model}, {trial.candidate}"
+            print(f"{mark:<5} {title}: {report['verdict']} {said} ({seconds:.0f} s)", flush=True)
         if not rows:
             continue
-        alarms, named, by_cosine, by_ssim = ([value for value in column if value is not None] for column in zip(*rows, strict=True))
+        alarms, named, by_cosine, by_ssim = (
+            [value for value in column if value is not None] for column in zip(*rows, strict=True)
+        )
         usual = f"SSIM: {sum(by_ssim)} of {len(by_ssim)} pictures; cosine and max error: {sum(by_cosine)}"
         if group == "harmless":
             table.add(f"False alarms in {len(rows)} harmless runs", sum(alarms), at_most=0, notes=usual)

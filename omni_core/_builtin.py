@@ -1,4 +1,4 @@
-"""The core's own scheduler, executor and commands, registered like any plugin's."""
+"""The core's own scheduler, executors and commands, registered like any plugin's."""
 
 import omni_core
 from omni_core import Command, hookimpl
@@ -14,8 +14,9 @@ def omni_schedulers() -> "list[type[omni_core.Scheduler]]":
 @hookimpl
 def omni_executors() -> "list[type[omni_core.Executor]]":
     from omni_core.executor import InlineExecutor
+    from omni_core.process import ProcessExecutor
 
-    return [InlineExecutor]
+    return [InlineExecutor, ProcessExecutor]
 
 
 @hookimpl

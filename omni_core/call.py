@@ -14,6 +14,7 @@ from omni_core.runner import Outcome, Prepared, Preparer
 from omni_core.scheduler import Job
 
 OnError = Literal["raise", "return"]
+Policy = Callable[[Any], None]
 Listener = Callable[[Progress | Result], None]
 
 
@@ -27,6 +28,7 @@ class Entry:
     result: Result | None = None
     listener: Listener | None = None
     wants_progress: bool = False
+    has_streamed: bool = False  # then it cannot start over
     tickets: range = range(0)  # one for each output
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
     outputs: dict[int, Output] = field(default_factory=dict)
@@ -55,7 +57,9 @@ class Entry:
         return Progress(self.request_id, done, total, self.tickets.index(last.ticket), last.text, last.logprobs)
 
 
-def prepare_entry(index: int, item: Any, shared: Mapping[str, Any], preparer: Preparer, on_error: OnError) -> Entry:
+def prepare_entry(
+    index: int, item: Any, shared: Mapping[str, Any], preparer: Preparer, on_error: OnError, policy: Policy
+) -> Entry:
     """Validate a request, a dict of its fields or a text, and fill in what it leaves open, from `shared` first."""
     given = item.get("request_id") if isinstance(item, Mapping) else getattr(item, "request_id", None)
     entry = Entry(index, given if given and isinstance(given, str) else uuid.uuid4().hex)
@@ -71,7 +75,9 @@ def prepare_entry(index: int, item: Any, shared: Mapping[str, Any], preparer: Pr
             filled["seed"] = secrets.randbelow(2**32) if request.seed is None else request.seed
             if request.generator_device not in ("device", platform.name):  # those need the worker's device
                 platform.noise(0, request.generator_device)
-        entry.prepared = preparer.prepare(request.model_copy(update=filled))
+        prepared = preparer.prepare(request.model_copy(update=filled))
+        policy(prepared.request)
+        entry.prepared = prepared
     except Exception as error:
         entry.refuse(error if isinstance(error, OmniError) else InvalidRequestError(describe(error)), on_error)
     return entry

@@ -25,16 +25,18 @@ _SHORT_FLAGS = {"num_inference_steps": ["--steps"], "n": ["-n"]}
 
 def with_flags(*requests: type[BaseModel], omit: Iterable[str] = ()) -> Callable[[Any], Any]:
     """Turn a command's `request` and `settings` parameters into flags. It gets dicts of those that were given."""
-    models: dict[str, Any] = {"request": requests, "settings": [Settings, *Registry().sections()]}
-    fields = {
-        name: (group, field)
-        for group in models
-        for model in models[group]
-        for name, field in model.model_fields.items()
-        if name not in ("request_id", "priority", *omit)
-    }
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        sections = [section for section in Registry().sections() if section.command in (None, command.__name__)]
+        models: dict[str, Any] = {"request": requests, "settings": [Settings, *sections]}
+        fields = {
+            name: (group, field)
+            for group in models
+            for model in models[group]
+            for name, field in model.model_fields.items()
+            if name not in ("request_id", "priority", *omit)
+        }
+
         @wraps(command)
         def run(**arguments: Any) -> None:
             groups: dict[str, dict[str, Any]] = {group: {} for group in models if models[group]}

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from copy import copy
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from omni_core.call import Entry, Listener, OnError, as_list, prepare_entry
+from omni_core.call import Entry, Listener, OnError, Policy, as_list, prepare_entry
 from omni_core.errors import DeviceLostError, EngineDeadError, InvalidRequestError, OmniError, SetupError, describe
 from omni_core.executor import BatchResult, Executor, Release
 from omni_core.probe import Probe
@@ -19,6 +19,13 @@ from omni_core.result import FinishReason, Result
 from omni_core.runner import Batch, Outcome, RunnerSpec, Work
 from omni_core.scheduler import Job, Limits, Scheduler
 from omni_core.settings import load_settings
+
+
+class Status(NamedTuple):
+    waiting: int  # jobs
+    running: int
+    replicas_ready: int
+    replicas_lost: int  # so far
 
 
 class Engine:
@@ -31,7 +38,7 @@ class Engine:
         self.settings = settings = load_settings(registry.sections(), given)
         scheduler = registry.find("scheduler", settings.scheduler)
         executor = registry.find("executor", settings.distributed_executor_backend)
-        self.platform, index = registry.choose_platform(settings.platform)
+        self.platform, index = registry.choose_platform(settings.platform, executor.is_local)
         family = registry.family_for(model)
         try:
             self._preparer = family.preparer(model, settings)
@@ -60,15 +67,29 @@ class Engine:
         self._next_ticket = 0
         self._death: OmniError | None = None
         self._preparing = threading.Lock()  # tokenizers are not thread-safe
+        self._losses = 0
+        self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
+        self._executor.observer = self._on_replica  # type: ignore[method-assign]
 
     def expect(self, kind: type[Request]) -> None:
         """Raise unless the model takes this kind of request."""
         if not issubclass(self.request_type, kind):
             raise InvalidRequestError(f"this model takes {self.request_type.__name__}, not {kind.__name__}")
 
-    def validate(self, requests: Any, **fields: Any) -> None:
-        """Raise what `add` would raise for a bad request, and queue nothing."""
-        self._prepare(requests, "raise", fields)
+    def validate(self, requests: Any, **fields: Any) -> list[Any]:
+        """The requests with defaults and seeds filled in, or the error that `add` would raise. Nothing is queued."""
+        return [entry.prepared.request for entry in self._prepare(requests, "raise", fields) if entry.prepared]
+
+    def check_room(self) -> None:
+        """Raise if a call would be refused now, whatever it holds."""
+        if self._death:
+            raise copy(self._death)
+        self.scheduler.check_room()
+
+    def status(self) -> Status:
+        with self._changed:
+            ready = 0 if self._death else self._executor.replicas - len(self.scheduler.down)
+            return Status(len(self.scheduler.waiting), len(self.scheduler.running), ready, self._losses)
 
     def add(self, requests: Any, **fields: Any) -> list[str]:
         """Admit a request, or several as one group, and return their ids. If it raises, nothing was queued."""
@@ -114,7 +135,7 @@ class Engine:
         entries = []
         for index, item in enumerate(as_list(requests)):
             with self._preparing:
-                entries.append(prepare_entry(index, item, fields, self._preparer, on_error))
+                entries.append(prepare_entry(index, item, fields, self._preparer, on_error, self.policy))
         self.platform.park_thread()
         return entries
 
@@ -168,7 +189,7 @@ class Engine:
                 self._dispatch()
                 if future := next((future for future in self._flights if future.done()), None):
                     return self._record(self._flights.pop(future), future)
-                if not self._flights:
+                if not self._flights and not self.scheduler.down:
                     raise RuntimeError("the scheduler starts nothing, though requests are waiting")
                 self._changed.wait()
         except Exception as error:  # a faulty scheduler or executor must not leave callers hanging
@@ -186,7 +207,7 @@ class Engine:
 
     def _work(self, job: Job) -> Work:
         start = None if job.position else self._entries[job.request_id].start(job.ticket)
-        return Work(job.ticket, job.position, start, job.span)
+        return Work(job.ticket, job.position, start, job.span, job.carry)
 
     def _wake(self, _: object) -> None:
         with self._changed:
@@ -216,9 +237,11 @@ class Engine:
         if outcome.error:
             return self._finish(entry, "error", outcome.error)
         self.scheduler.advance(job, outcome.position)
+        job.carry = outcome.carry
         is_news = outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0))
         if entry.listener and entry.wants_progress and outcome.progress and is_news:
             entry.progress[job.ticket] = outcome.progress
+            entry.has_streamed |= bool(outcome.text or outcome.logprobs)
             entry.listener(entry.total_progress(outcome))
         if outcome.output:
             entry.outputs[job.ticket] = outcome.output
@@ -241,6 +264,32 @@ class Engine:
                 if self._entries.get(entry.request_id) is entry:
                     self._finish(entry, "abort")
                 entry.prepared = None  # so that it is not admitted, should that be still to come
+
+    def _on_replica(self, replica: int, error: OmniError | None) -> None:
+        with self._changed:
+            if error is None:
+                self.scheduler.down.discard(replica)
+            elif isinstance(error, DeviceLostError):
+                self._start_over(replica, error)
+            else:
+                self._die(error)
+            self._changed.notify_all()
+
+    def _start_over(self, replica: int, error: DeviceLostError) -> None:
+        self._losses += 1
+        self.scheduler.down.add(replica)
+        self._flights = {future: jobs for future, jobs in self._flights.items() if jobs[0].replica != replica}
+        jobs = [job for job in self.scheduler.running if job.replica == replica]
+        for job in jobs:
+            job.losses += 1
+            if (entry := self._owner(job)) and (entry.has_streamed or job.losses > 1):
+                why = (
+                    "part of the reply was sent already"
+                    if entry.has_streamed
+                    else "it was lost twice under this request"
+                )
+                self._finish(entry, "error", DeviceLostError(f"{error}; {why}"))
+        self.scheduler.restart([job for job in jobs if self._owner(job)])
 
     def _die(self, cause: OmniError) -> None:
         self._death = EngineDeadError(f"no worker is left: {cause}") if isinstance(cause, DeviceLostError) else cause

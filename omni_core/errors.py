@@ -1,6 +1,7 @@
 """Every error a caller can see. They hold text and numbers only, so they pickle and pin no tensors."""
 
 import re
+import reprlib
 from typing import Any, Self
 
 
@@ -77,6 +78,6 @@ def describe(error: BaseException) -> str:
 def list_problems(error: Any) -> str:
     """A pydantic `ValidationError` on one line."""
     return "; ".join(
-        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']} (got {problem['input']!r:.60})"
-        for problem in error.errors()
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']} (got {reprlib.repr(problem['input'])})"
+        for problem in error.errors()[:5]
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from omni_core.errors import OmniError
+from omni_core.errors import OmniError, SetupError
 from omni_core.runner import Batch, Outcome, RunnerSpec
 
 
@@ -29,14 +29,22 @@ class Executor(ABC):
     replicas = 1
     depth = 1  # batches that one replica can have in flight
     cache_tokens: int | None = None  # the least of its runners'
+    is_local = True  # whether the workers' devices are this machine's
 
     @abstractmethod
     def __init__(self, spec: RunnerSpec) -> None:
         """Start the workers, and return when they are ready."""
 
+    def observer(self, replica: int, error: OmniError | None) -> None:  # noqa: B027
+        """The engine replaces this. Call it, holding no lock, if you start lost workers again.
+
+        `DeviceLostError`: the replica's state and its batches in flight are gone. None: it is back.
+        `EngineDeadError`: no replica will come back.
+        """
+
     @abstractmethod
     def submit(self, replica: int, batch: Batch) -> Future[BatchResult]:
-        """Return at once. An exception on the future means that the worker is lost."""
+        """Return at once. An exception on the future means that the worker is lost for good."""
 
     @abstractmethod
     def release(self, replica: int, message: Release) -> None:
@@ -52,6 +60,9 @@ class InlineExecutor(Executor):
     name = "inline"
 
     def __init__(self, spec: RunnerSpec) -> None:
+        for name in ("data_parallel_size", "pipeline_parallel_size", "step_timeout"):
+            if getattr(spec.settings, name) != type(spec.settings).model_fields[name].default:
+                raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
         self._inbox: SimpleQueue[tuple[Batch | Release, Future[Any]] | None] = SimpleQueue()
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._work, args=(spec, ready), name="omni-worker", daemon=True)

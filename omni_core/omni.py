@@ -91,6 +91,11 @@ def _keep_results(error: BaseException, entries: list[Entry]) -> None:
 class AsyncOmni(_Door):
     """The calls of `Omni`, to await. Cancelling a call, or leaving a stream, aborts its requests."""
 
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        super().__init__(model, **settings)
+        # Its own, so that slow requests for one model do not hold up those for another.
+        self._preparing = ThreadPoolExecutor(2, "omni-prepare")
+
     async def generate(self, requests: Any, **keywords: Any) -> list[Result]:
         return await self._run(as_list(requests), **keywords)
 
@@ -105,7 +110,7 @@ class AsyncOmni(_Door):
     async def stream(self, request: Any, **fields: Any) -> AsyncGenerator[Progress | Result]:
         """The progress of one request, with the pieces of a reply, then its result. A failure raises."""
         item = {"messages": request} if isinstance(request, list) else request
-        entries = await asyncio.to_thread(self.engine._prepare, [item], "raise", fields)
+        entries = await self._prepare([item], "raise", fields)
         async with aclosing(self._events(entries, "raise", progress=True)) as events:
             async for event in events:
                 yield collect(entries, "raise")[0] if isinstance(event, Result) else event
@@ -113,7 +118,7 @@ class AsyncOmni(_Door):
     async def _run(
         self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
     ) -> list[Result]:
-        entries = await asyncio.to_thread(self.engine._prepare, requests, on_error, fields)
+        entries = await self._prepare(requests, on_error, fields)
         try:
             async with aclosing(self._events(entries, on_error, bool(on_progress))) as events:
                 async for event in events:
@@ -123,6 +128,9 @@ class AsyncOmni(_Door):
             _keep_results(error, entries)
             raise
         return collect(entries, on_error)
+
+    async def _prepare(self, requests: list[Any], on_error: OnError, fields: dict[str, Any]) -> list[Entry]:
+        return await asyncio.wrap_future(self._preparing.submit(self.engine._prepare, requests, on_error, fields))
 
     async def _events(
         self, entries: list[Entry], on_error: OnError, progress: bool

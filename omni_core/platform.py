@@ -56,6 +56,11 @@ class Platform(ABC):
             return DeviceOutOfMemoryError.from_text(str(error))
         return None
 
+    @property
+    def resource(self) -> str:
+        """What a cluster calls one of these devices."""
+        return self.name.upper()
+
     def activate(self, settings: Settings) -> None:  # noqa: B027
         """Called in each worker once the platform is chosen: register the device with torch here."""
 

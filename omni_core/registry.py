@@ -87,7 +87,7 @@ class Registry:
     def sections(self) -> list[type[SettingsSection]]:
         return [section for _, section in self.collect("settings")]
 
-    def choose_platform(self, choice: str) -> tuple[Platform, int]:
+    def choose_platform(self, choice: str, is_local: bool = True) -> tuple[Platform, int]:
         """The platform and device index for `auto`, `NAME` or `NAME:INDEX`."""
         if choice == "auto":
             ranked = sorted(self.platforms.values(), key=lambda platform: -(platform.auto_priority or 0))
@@ -97,6 +97,8 @@ class Registry:
             raise self._missing("no platform is usable; `omni platforms` says why")
         name, colon, index = choice.partition(":")
         platform = self.find("platform", name)
+        if not is_local:
+            return platform, 0
         devices, reason = platform.status()
         if reason:
             raise SetupError(f"platform {name!r} is not usable: {reason}")

@@ -28,7 +28,7 @@ class Request(BaseModel):
     request_id: str | None = Field(None, min_length=1)
     priority: int = 0  # lower starts earlier, under a scheduler that has priorities
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -45,7 +45,7 @@ class Lora(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str
-    scale: float = 1.0
+    scale: float = Field(1.0, ge=-100, le=100)
 
 
 def _listed(value: Any) -> Any:
@@ -75,10 +75,10 @@ class _VisualRequest(SeededRequest):
         None, pattern=r"^(auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8})$", description="WIDTHxHEIGHT, or auto for the image's."
     )
     num_inference_steps: int | None = Field(None, ge=1, description="Denoising steps.")
-    guidance_scale: float | None = Field(None, ge=0, description="How closely to follow the prompt.")
-    true_cfg_scale: float | None = Field(None, ge=0, description="Weight of the negative prompt in Flux-like models.")
+    guidance_scale: float | None = Field(None, ge=0, le=100, description="How closely to follow the prompt.")
+    true_cfg_scale: float | None = Field(None, ge=0, le=100, description="The negative prompt's weight, as in Flux.")
     sampler: str | None = Field(None, description="Such as euler, dpmpp_2m, or a scheduler class of diffusers.")
-    flow_shift: float | None = Field(None, gt=0, description="Of a flow-matching scheduler.")
+    flow_shift: float | None = Field(None, ge=0.01, le=100, description="Of a flow-matching scheduler.")
     lora: Annotated[Lora | None, BeforeValidator(_named)] = Field(
         None, description='A name from lora_modules, or {"name": ..., "scale": ...}.'
     )

@@ -26,6 +26,7 @@ class Work:
     position: int
     start: Prepared | None = None  # at position 0. The request has n=1, and this output's seed.
     span: int = 1  # tokens that this step may take
+    carry: Any = None  # from its last outcome
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Outcome:
     error: OmniError | None = None
     text: str = ""  # what this step adds to a stream
     logprobs: tuple[Logprob, ...] = ()
+    carry: Any = None  # what every stage needs for the next step, such as the sampled token
 
 
 class Preparer(ABC):
@@ -98,6 +100,7 @@ class RunnerSpec:
     device_index: int = 0
     stage: tuple[int, int] = (0, 1)  # index, count
     probes: tuple[Probe, ...] = ()
+    cache_tokens: int | None = None  # what a worker that is started again must hold, as requests were admitted for it
 
 
 class RunnerFamily(ABC):

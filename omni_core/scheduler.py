@@ -33,6 +33,8 @@ class Job:
     replica: int | None = None  # set at its first dispatch
     in_flight: bool = False
     batch_limit: int | None = None  # lowered when a batch that it was in fails
+    losses: int = 0  # workers that were lost while it ran. After one it runs alone, so that a second is its own doing.
+    carry: Any = None
 
     @property
     def pending_tokens(self) -> int:
@@ -60,6 +62,7 @@ class Scheduler:
         self._queue: list[tuple[Any, int]] = []  # a heap of (rank, ticket); removed jobs are skipped
         self._waiting_groups: Counter[int] = Counter()
         self._running: list[dict[int, Job]] = [{} for _ in range(limits.replicas)]  # longest unserved first
+        self.down: set[int] = set()  # replicas that are being started again
 
     @property
     def waiting(self) -> list[Job]:
@@ -77,9 +80,22 @@ class Scheduler:
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Admit one group, whole or not at all."""
+        self.check_room()
+        self._enqueue(jobs)
+
+    def check_room(self) -> None:
         limit = self.limits.max_waiting_queue_length
         if limit is not None and len(self._waiting_groups) >= limit:
             raise QueueFullError(f"the queue is full (max_waiting_queue_length={limit}); try again later")
+
+    def restart(self, jobs: Sequence[Job]) -> None:
+        """Their worker is lost. They wait again in their old places, whatever the queue's limit."""
+        for job in jobs:
+            self.remove(job)
+            job.replica, job.position, job.in_flight, job.batch_limit, job.carry = None, 0, False, None, None
+        self._enqueue(jobs)
+
+    def _enqueue(self, jobs: Sequence[Job]) -> None:
         for rank, job in [(self.rank(job), job) for job in jobs]:
             heapq.heappush(self._queue, (rank, job.ticket))
             self._waiting[job.ticket] = job
@@ -87,7 +103,9 @@ class Scheduler:
 
     def schedule(self, free_replicas: Sequence[int]) -> list[Job]:
         """The next batch, all of one replica; empty if there is none."""
-        for replica in sorted(free_replicas, key=lambda replica: len(self._running[replica])):
+        for replica in sorted(
+            set(free_replicas) - self.down, key=lambda replica: (len(self._running[replica]), replica)
+        ):
             if batch := self._fill(replica):
                 return batch
         return []
@@ -95,7 +113,7 @@ class Scheduler:
     def _fill(self, replica: int) -> list[Job]:
         limits, running = self.limits, self._running[replica]
         jobs = len(self._waiting) + sum(map(len, self._running))
-        share = min(ceil(jobs / limits.replicas), limits.max_num_seqs * limits.depth)
+        share = min(ceil(jobs / (limits.replicas - len(self.down))), limits.max_num_seqs * limits.depth)
         size = ceil(max(share, len(running)) / limits.depth)  # leave work for every stage of a pipeline
         batch: list[Job] = []
         for job in running.values():
@@ -108,6 +126,8 @@ class Scheduler:
         cache = (limits.cache_tokens or sys.maxsize) - sum(job.cost.cache_tokens for job in running.values())
         while self._waiting and len(batch) < size and len(running) < share and room > 0:
             job = self._first_waiting()
+            if running and (job.losses or next(iter(running.values())).losses):
+                break
             if (running and job.cost.cache_tokens > cache) or (
                 batch and job.cost.tokens > room and not job.cost.chunked
             ):

@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
@@ -16,6 +16,7 @@ class SettingsSection(BaseSettings):
     """A plugin's settings. All sections share one namespace, so start each field with the plugin's name."""
 
     model_config = SettingsConfigDict(env_prefix="OMNI_", env_ignore_empty=True, frozen=True, extra="forbid")
+    command: ClassVar[str | None] = None  # the only one that has them as flags
 
 
 Section = TypeVar("Section", bound=SettingsSection)
@@ -35,6 +36,7 @@ class Settings(SettingsSection):
     allow_pickle: bool = Field(False, description="Load pickled weights, which can run code.")
     scheduler: str = Field("fcfs", description="The scheduler, by name.")
     distributed_executor_backend: str = Field("inline", description="The executor: inline, process or ray.")
+    step_timeout: float | None = Field(None, gt=0, description="Seconds after which a worker's step counts as stuck.")
     data_parallel_size: int = Field(1, ge=1, description="Replicas of the model, each on its own device.")
     pipeline_parallel_size: int = Field(1, ge=1, description="Stages that a language model's layers are split into.")
 

@@ -52,7 +52,12 @@ class Trial:
 
     def is_named_by(self, cause):
         place = self.where is None or self.where in f"{cause['module']} {cause['evidence']}"
-        return cause["kind"] == self.kind and place and self.op in (None, cause["op"]) and self.step in (None, cause["step"])
+        return (
+            cause["kind"] == self.kind
+            and place
+            and self.op in (None, cause["op"])
+            and self.step in (None, cause["step"])
+        )
 
 
 def settings(**chosen):

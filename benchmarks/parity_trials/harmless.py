@@ -45,7 +45,9 @@ def plain_layer_norm(x, shape, weight, bias, eps):
 
 
 def large_negative_mask(q, k, v, mask=None, *rest, **options):
-    return _attention(q, k, v, mask.clamp_min(-3e4) if mask is not None and mask.is_floating_point() else mask, *rest, **options)
+    return _attention(
+        q, k, v, mask.clamp_min(-3e4) if mask is not None and mask.is_floating_point() else mask, *rest, **options
+    )
 
 
 def in_float64(x, weight, bias=None):
@@ -71,7 +73,10 @@ def three_threads(model):
     torch.set_num_threads(before)
 
 
-ORDER, BATCH = sim_kernel(aten.linear.default, backwards_in_chunks), sim_kernel(aten.convolution.default, in_a_larger_batch)
+ORDER, BATCH = (
+    sim_kernel(aten.linear.default, backwards_in_chunks),
+    sim_kernel(aten.convolution.default, in_a_larger_batch),
+)
 ATTENTION, NORM = sim_kernel(_attention, plain_attention), sim_kernel(aten.native_layer_norm.default, plain_layer_norm)
 UNFOLD, EXACT = sim_kernel(aten.convolution.default, by_unfolding), sim_kernel(aten.linear.default, in_float64)
 MASK = sim_kernel(_attention, large_negative_mask)

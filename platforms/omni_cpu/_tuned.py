@@ -36,15 +36,17 @@ class TunedWeight(torch.Tensor):
 
     def dense(self) -> torch.Tensor:
         if self._kernel:
-            self._held = self._outline = self._kernel.unpack(self._held)
+            with torch.inference_mode(False):  # a weight outlives the pass
+                self._held = self._outline = self._kernel.unpack(self._held)
             self._kernel = None
         return self._held
 
     def _run(self, kernel: Kernel, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if kernel is not self._kernel and kernel != self._kernel:
             dense = self.dense()
-            outline = dense.new_empty(()).expand(dense.shape)
-            self._held, self._kernel, self._outline = kernel.pack(dense, x), kernel, outline
+            with torch.inference_mode(False):
+                outline = dense.new_empty(()).expand(dense.shape)
+                self._held, self._kernel, self._outline = kernel.pack(dense, x), kernel, outline
             del dense
             _process.return_freed_memory()  # or the holes that packing leaves add up to half the model
         return kernel.run(x, self._held, bias)

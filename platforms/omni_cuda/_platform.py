@@ -32,6 +32,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAI
 
 class CudaPlatform(Platform):
     name = "cuda"
+    resource = "GPU"
 
     def discover(self) -> list[str]:
         import torch

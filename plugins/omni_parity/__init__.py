@@ -7,9 +7,7 @@ from omni_core import Command, hookimpl
 
 OMNI_INTERFACE = 1
 
-__getattr__, _, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"_script": ["assert_parity", "check", "record"]}
-)
+__getattr__, _, __all__ = lazy_loader.attach(__name__, submod_attrs={"_script": ["assert_parity", "check", "record"]})
 
 
 @hookimpl

@@ -41,7 +41,7 @@ class Auditor:
     def __init__(self, suspects: frozenset[str] = frozenset()) -> None:
         self.suspects = set(suspects)  # checked in every pass
         self.findings: dict[str, Finding] = {}
-        self.hazards: dict[str, Finding] = {}  # the dtype's own doing: the first overflow, and the first lossy cast
+        self.hazards: dict[str, Finding] = {}  # no kernel's fault: the first overflow, lossy cast and hidden draw
         self.checked = 0
         self.skipped: set[str] = set()
 
@@ -59,6 +59,10 @@ class Auditor:
                     host = host.on_host(lambda tensor: tensor.to(outputs[0].dtype))
                 self._judge(call, host, outputs, module, step)
         return result
+
+    def note_draw(self, call: Call, module: str | None, step: int) -> None:
+        evidence = "it draws from the device's global generator, which no seed of a request governs"
+        self.hazards.setdefault("draw", Finding("noise", call.name, module, step, evidence, 1, 1))
 
     def _judge(self, call: Call, host: Call | None, outputs: list[torch.Tensor], module: str | None, step: int) -> None:
         try:

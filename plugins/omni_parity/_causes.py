@@ -55,7 +55,9 @@ def other_causes(
     first = next(iter(comparison.deviations), None)
     certain = [entry for entry in material if first or entry["name"].startswith(("weight.", "input."))]
     causes = [_setup_cause(certain, first)] if certain else []
-    if first and strays:
+    if first and "draw" in auditor.hazards:
+        causes.append(op_cause(auditor.hazards["draw"]))
+    elif first and strays:
         causes.append(cause("noise", f"{strays[0]}; {_describe(first)}", first.module, step=first.step))
     if first and "overflow" in auditor.hazards:
         causes.append(op_cause(auditor.hazards["overflow"]))

@@ -35,7 +35,11 @@ class Jitter:
 
     def after(self, call: Call, result: Any) -> Any:
         is_exact_cast = call.name in ("to", "type_as") and getattr(result, "dtype", None) not in _HALVES
-        if not _ROUNDS.fullmatch(call.name) or is_exact_cast or (any(result is x for x in call.args) and not call.writes):
+        if (
+            not _ROUNDS.fullmatch(call.name)
+            or is_exact_cast
+            or (any(result is x for x in call.args) and not call.writes)
+        ):
             return result
         shaken = self.shake(result)
         return result.copy_(shaken) if call.writes and shaken is not result else shaken

@@ -111,7 +111,10 @@ class Watcher(Probe):
     def _on_op(self, call: Call) -> Any:
         plan, auditor = self._plan, self._plan.auditor
         if not call.computes:
-            return call.run()
+            result = call.run()
+            if auditor and "dropout" in call.name and call.args and result is not call.args[0]:
+                auditor.note_draw(call, self._stack[-1] if self._stack else None, self._step)
+            return result
         is_suspect = call.name in (auditor.suspects if auditor else plan.host_ops)
         if auditor and not self._in_twin and (is_suspect or self._is_sampled or not self._stack):
             return auditor.check(call, self._stack[-1] if self._stack else None, self._step)

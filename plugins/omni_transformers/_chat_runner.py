@@ -5,7 +5,7 @@ import math
 import torch
 import transformers
 
-from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError
+from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError, StageOutput
 from omni_core.errors import not_finite
 from omni_core.probe import Probes
 from omni_core.runner import Work
@@ -13,48 +13,81 @@ from omni_transformers._attention import Span
 from omni_transformers._decoders import choose_decoder
 from omni_transformers._loading import deploy, load_model, load_tokenizer
 from omni_transformers._reply import Reply
+from omni_transformers._settings import TextSettings
+from omni_transformers._stages import Stage
 
 _DETERMINISTIC_CHUNK = 256  # the scheduler's chunks depend on the load
 
 
 class ChatRunner(Runner):
+    """Every stage follows each sequence's tokens. The last one samples them, and they come round as `carry`."""
+
     def __init__(self, spec: RunnerSpec) -> None:
-        if spec.stage[1] > 1:
-            raise SetupError("a language model cannot be split into stages")
-        self._spec, self._probes = spec, Probes(spec.probes)
-        self._tokenizer = load_tokenizer(spec.model, spec.settings)
-        model = deploy(load_model(transformers.AutoModelForCausalLM, spec), spec)
+        self._spec, self._probes, self._is_last = spec, Probes(spec.probes), spec.stage[0] + 1 == spec.stage[1]
+        if spec.stage[1] == 1 and spec.settings.section(TextSettings).pipeline_layers:
+            raise SetupError("pipeline_layers needs pipeline_parallel_size")
+        self._tokenizer = load_tokenizer(spec.model, spec.settings) if self._is_last else None
+        self._stage = Stage(spec) if spec.stage[1] > 1 else None
+        model = deploy(self._stage.model if self._stage else load_model(transformers.AutoModelForCausalLM, spec), spec)
         with torch.no_grad(), spec.platform.precision(spec.settings):
+            if self._stage:
+                self._stage.check(spec.platform.device(spec.device_index))
             self._decoder = choose_decoder(model, spec)
+        if self._stage and not self._decoder.chunks:
+            raise SetupError(f"{type(model).__name__} cannot be split: it does not take the packed path")
         self.cache_tokens = self._decoder.capacity
         self._probes.attach({"model": model})
+        self._tokens: dict[int, list[int]] = {}
         self._replies: dict[int, Reply] = {}
 
-    def step(self, batch: Batch) -> list[Outcome]:
+    def step(self, batch: Batch) -> list[Outcome] | StageOutput:
         spans = [self._span(work) for work in batch.work]
         passes = [[span] for span in spans] if self._spec.settings.deterministic else [spans]
+        incoming = batch.activations if isinstance(batch, StageOutput) else [None] * len(passes)
         with torch.inference_mode():
-            logits = torch.cat([self._decoder.forward(group) for group in passes]).float()
+            results = [self._forward(group, hidden) for group, hidden in zip(passes, incoming, strict=True)]
+        if not self._is_last:
+            return StageOutput(batch.work, results)
+        logits = torch.cat(results).float()
         if self._spec.probes:
             logits = torch.stack([self._show_output(span, row) for span, row in zip(spans, logits, strict=True)])
         peaks, likeliest = (column.tolist() for column in logits.max(-1))  # a NaN anywhere is its row's peak
         return [self._outcome(*row) for row in zip(spans, logits, peaks, likeliest, strict=True)]
 
     def release(self, ticket: int) -> None:
+        self._tokens.pop(ticket, None)
         self._replies.pop(ticket, None)
         self._decoder.release(ticket)
         self._probes.finish(ticket)
 
     def _span(self, work: Work) -> Span:
-        if work.start and work.ticket not in self._replies:
-            self._decoder.open(work.ticket, work.start.cost.cache_tokens)
-            self._replies[work.ticket] = Reply(work.ticket, work.start, self._tokenizer, self._spec, self._probes)
-        reply = self._replies[work.ticket]
+        ticket = work.ticket
+        if work.start and ticket not in self._tokens:
+            self._decoder.open(ticket, work.start.cost.cache_tokens)
+            if self._is_last:
+                self._replies[ticket] = Reply(ticket, work.start, self._tokenizer, self._spec, self._probes)
+            self._tokens[ticket] = list(self._replies[ticket].tokens if self._is_last else work.start.payload.tokens)
+        tokens = self._tokens[ticket]
+        if work.carry is not None:
+            tokens[work.position :] = [work.carry]
         span = _DETERMINISTIC_CHUNK if self._spec.settings.deterministic else work.span
-        end = min(work.position + span, len(reply.tokens)) if self._decoder.chunks else len(reply.tokens)
-        if earlier := reply.choice_at(work.position):
-            end = earlier.position
-        return Span(work.ticket, work.position, end, reply.tokens)
+        return Span(
+            ticket,
+            work.position,
+            min(work.position + span, len(tokens)) if self._decoder.chunks else len(tokens),
+            tokens,
+        )
+
+    def _forward(self, spans: list[Span], hidden: torch.Tensor | None) -> torch.Tensor:
+        """Logits, or for the next stage, hidden states on the host."""
+        if not self._stage:
+            return self._decoder.forward(spans)
+        self._stage.incoming = hidden
+        try:
+            logits = self._decoder.forward(spans)
+            return logits if self._is_last else self._stage.outgoing.cpu()
+        finally:
+            self._stage.incoming = self._stage.outgoing = None
 
     def _show_output(self, span: Span, logits: torch.Tensor) -> torch.Tensor:
         chooses = span.end == len(span.tokens) and not self._replies[span.ticket].choice_at(span.start)

@@ -117,8 +117,10 @@ def _rope_switch(config: Any) -> int:
 
 
 def _capacity(spec: RunnerSpec, context: int | None, token_bytes: int) -> int:
+    if spec.cache_tokens:
+        return spec.cache_tokens
     own = spec.settings.section(TextSettings)
-    capacity = (own.kv_cache_memory_bytes or spec.platform.memory(spec.device_index).free // 2) // token_bytes
+    capacity = (own.kv_cache_memory_bytes or _spare_bytes(spec)) // token_bytes
     if capacity < (own.max_model_len or 2):
         raise SetupError(
             f"the KV cache holds {capacity} tokens of {token_bytes} bytes, which is less than one sequence; "
@@ -127,3 +129,8 @@ def _capacity(spec: RunnerSpec, context: int | None, token_bytes: int) -> int:
     return (
         min(capacity, context * (spec.settings.max_num_seqs or MAX_NUM_SEQS) * spec.stage[1]) if context else capacity
     )
+
+
+def _spare_bytes(spec: RunnerSpec) -> int:
+    sharing = spec.settings.data_parallel_size * spec.stage[1] if spec.platform.resource == "CPU" else 1
+    return spec.platform.memory(spec.device_index).free // (2 * sharing)

@@ -19,7 +19,7 @@ from omni_transformers._sentence_folder import SentenceFolder
 class EmbedRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
         if spec.stage[1] > 1:
-            raise SetupError("an embedding model cannot be split into stages")
+            raise SetupError("an embedding model cannot be split into stages; use data_parallel_size")
         self._spec, self._probes = spec, Probes(spec.probes)
         self._device = spec.platform.device(spec.device_index)
         folder = SentenceFolder(spec.model)

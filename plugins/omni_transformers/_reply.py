@@ -48,7 +48,8 @@ class Reply:
             )
         else:
             self.tokens += self._show_input([token])
-        return Outcome(self._ticket, position, (made, request.max_tokens), output, text=piece, logprobs=logprobs)
+        progress = (made, request.max_tokens)
+        return Outcome(self._ticket, position, progress, output, text=piece, logprobs=logprobs, carry=self.tokens[-1])
 
     def _show_input(self, tokens: list[int]) -> list[int]:
         return list(self._probes.filter("on_step_input", self._ticket, {"input_ids": tokens})["input_ids"])

@@ -8,3 +8,6 @@ class TextSettings(SettingsSection):
     kv_cache_memory_bytes: ByteSize | None = Field(
         None, gt=0, description="For a language model's cache, such as 2GiB. Default: up to half of the free memory."
     )
+    pipeline_layers: str | None = Field(
+        None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
+    )

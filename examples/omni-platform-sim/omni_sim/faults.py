@@ -51,8 +51,14 @@ def _input_overwritten(x: Tensor) -> Tensor:
 
 
 def _masked(change: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor]:
-    def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, **options: Any) -> Tensor:
-        return _attention(q, k, v, None if mask is None else change(mask), *rest, **options)
+    """`change` gets the mask as flags: true where a query may see a key."""
+
+    def attention(
+        q: Tensor, k: Tensor, v: Tensor, mask: Any = None, p: float = 0, causal: bool = False, **rest: Any
+    ) -> Tensor:
+        mask = torch.ones(q.shape[-2], k.shape[-2]).tril() > 0 if causal else mask
+        flags = mask if mask is None or mask.dtype == torch.bool else mask == 0
+        return _attention(q, k, v, None if flags is None else change(flags), p, **rest)
 
     return attention
 
@@ -62,7 +68,7 @@ FAULTS: dict[str, Kernels] = {
     "bf16_positions": {aten.cos.default: lambda x: x.bfloat16().to(x.dtype).cos()},
     "overflow": {_linear: lambda *a: (_linear(*a) * 2**14).half().to(a[0].dtype) / 2**14},
     "saturation": {aten.convolution.default: lambda *a: aten.convolution.default(*a).clamp(-4, 4)},
-    "mask_inverted": {_attention: _masked(lambda mask: ~mask if mask.dtype == torch.bool else mask == -torch.inf)},
+    "mask_inverted": {_attention: _masked(lambda mask: ~mask)},
     "mask_ignored": {_attention: _masked(lambda mask: None)},
     "scale_omitted": {_attention: lambda *a, **options: _attention(*a, **{**options, "scale": 1.0})},
     "layer_norm_eps": {_layer_norm: lambda *a: _layer_norm(*a[:-1], 1e-2)},

@@ -1,0 +1,77 @@
+"""The loop of a worker in another process. Messages go from the engine through each stage and back, in order."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from omni_core.errors import DeviceLostError, OmniError, SetupError, describe
+from omni_core.registry import Registry
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Asks each stage whether its device works. The first one comes back when all have loaded."""
+
+    cache_tokens: int | None = None  # the least so far
+    error: OmniError | None = None
+
+
+def send(connection: Connection, message: object) -> None:
+    connection.send_bytes(pickle.dumps(message))  # `Connection.send` would put tensors in shared memory
+
+
+def serve(pickled_spec: bytes, threads: int | None, inbox: Connection, outbox: Connection) -> None:
+    """Until the engine or a neighbour is gone."""
+    Registry()  # its hooks come before torch
+    import torch
+
+    from omni_core.executor import Release
+    from omni_core.runner import Batch
+    from omni_core.worker import Worker
+
+    if threads:
+        torch.set_num_threads(threads)
+    worker: Any = None
+    try:
+        worker, failure = Worker(spec := pickle.loads(pickled_spec)), None
+    except Exception as error:
+        failure = error if isinstance(error, OmniError) else SetupError(f"the worker cannot start: {describe(error)}")
+    with inbox, outbox, suppress(EOFError, OSError):
+        while True:
+            message = pickle.loads(inbox.recv_bytes())
+            if isinstance(message, Ping):
+                message = Ping(error=error) if (error := failure or message.error) else _pinged(worker, spec, message)
+            elif isinstance(message, Batch):
+                message = worker.handle(message)
+            elif isinstance(message, Release):
+                worker.handle(message)
+                if spec.stage[0] + 1 == spec.stage[1]:
+                    continue
+            send(outbox, message)  # also an earlier stage's failure, which only passes through
+
+
+def _pinged(worker: Any, spec: Any, ping: Ping) -> Ping:
+    try:
+        spec.platform.check_health(spec.device_index)
+    except DeviceLostError as lost:
+        return Ping(error=DeviceLostError(str(lost)))
+    return Ping(min(filter(None, (ping.cache_tokens, worker.runner.cache_tokens)), default=None))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # it never writes again, so this returns when it is gone
+    os._exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals the whole group, and the parent drains
+    sys.path[:], spec, threads, inbox, outbox = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    serve(spec, threads, Connection(inbox), Connection(outbox))
+    os._exit(0)

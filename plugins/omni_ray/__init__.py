@@ -1,0 +1,20 @@
+"""The hooks of the Ray executor."""
+
+import omni_core
+from omni_core import hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_executors() -> "list[type[omni_core.Executor]]":
+    from omni_ray._executor import RayExecutor
+
+    return [RayExecutor]
+
+
+@hookimpl
+def omni_settings() -> "list[type[omni_core.SettingsSection]]":
+    from omni_ray._settings import RaySettings
+
+    return [RaySettings]

@@ -1,0 +1,99 @@
+"""This process's connection to Ray. Engines share it, and the last one to close ends it."""
+
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from omni_core import SetupError
+from omni_core.errors import describe
+
+_changing = threading.Lock()
+_cleanup = ExitStack()
+_users = 0
+_address: str | None = None
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Without these Ray listens on the machine's network address, and asks cloud metadata services where it is."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": cache,
+        "HF_HOME": os.environ.get("HF_HOME") or f"{cache}/huggingface",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise SetupError("the ray executor needs Ray; install omni-core with its [ray] extra") from None
+    return ray
+
+
+def _start_private(resources: dict[str, int]) -> None:
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants and constants.ENABLE_RAY_CLUSTER:
+        raise SetupError(
+            "Ray was imported already, so a private one would listen on the network; set ray_address, "
+            "or RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing Ray"
+        )
+    home = Path(_cleanup.enter_context(tempfile.TemporaryDirectory(prefix="omni-ray-")))
+    with _environment(private_environment(home)):
+        ray = _import_ray()
+        _cleanup.callback(ray.shutdown)
+        custom = {name: count for name, count in resources.items() if name not in ("CPU", "GPU")}
+        options = {"num_gpus": resources.get("GPU", 0), "resources": custom, "object_store_memory": 100 * 2**20}
+        ray.init(address="local", include_dashboard=False, logging_level="error", **options)
+
+
+def _join(address: str) -> None:
+    if address.startswith("ray://"):
+        raise SetupError(
+            "ray_address must be the cluster's own, HOST:PORT or auto: the engine runs on one of its nodes"
+        )
+    ray = _import_ray()
+    if not ray.is_initialized():  # else it is the user's connection, and stays theirs
+        _cleanup.callback(ray.shutdown)
+        ray.init(address=address, logging_level="error")
+
+
+@contextmanager
+def connected(address: str | None, local_resources: dict[str, int]) -> Iterator[Any]:
+    global _users, _address
+    with _changing:
+        if _users and address != _address:
+            raise SetupError(f"this process uses {_address or 'a private Ray'} already, and Ray allows one at a time")
+        if not _users:
+            try:
+                _join(address) if address else _start_private(local_resources)
+            except Exception as error:
+                _cleanup.close()
+                raise SetupError(f"cannot use Ray: {describe(error)}") from None
+        _users, _address = _users + 1, address
+    try:
+        yield _import_ray()
+    finally:
+        with _changing:
+            _users -= 1
+            if not _users:
+                _cleanup.close()

@@ -1,0 +1,18 @@
+"""The hooks of `omni serve`."""
+
+import omni_core
+from omni_core import Command, hookimpl
+
+OMNI_INTERFACE = 1
+
+
+@hookimpl
+def omni_commands() -> list[Command]:
+    return [Command("serve", "Serve models over an OpenAI-compatible API.", "omni_server._cli:serve")]
+
+
+@hookimpl
+def omni_settings() -> "list[type[omni_core.SettingsSection]]":
+    from omni_server._settings import ServerSettings
+
+    return [ServerSettings]

@@ -1,0 +1,65 @@
+"""What every request goes through: its id, the key, the body's limit, a last answer to any error, and the metrics."""
+
+import hmac
+import logging
+import time
+import uuid
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_core import OmniError
+from omni_server._errors import DisconnectedError, TooLargeError, UnauthorizedError, error_response
+from omni_server._service import Service
+
+_OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request_id, started, status, received = uuid.uuid4().hex, time.monotonic(), 0, 0
+        scope["state"] = {"id": request_id, "started": started}
+
+        async def counted_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            self._check_size(received := received + len(message.get("body", b"")))
+            return message
+
+        async def marked_send(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, MutableHeaders(scope=message)["x-request-id"] = message["status"], request_id
+            await send(message)
+
+        try:
+            headers = Headers(scope=scope)
+            self._check_key(scope["path"], headers.get("authorization", ""))
+            self._check_size(int(headers.get("content-length", 0)))
+            await self._app(scope, counted_receive, marked_send)
+        except Exception as error:
+            failure = DisconnectedError("the client left") if isinstance(error, ClientDisconnect) else error
+            if not isinstance(failure, OmniError):
+                logging.getLogger("omni_server").exception("request %s failed", request_id)
+            if not status:
+                await error_response(failure)(scope, receive, marked_send)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            self._service.metrics.requests.labels(route, status).inc()
+            self._service.metrics.seconds.labels(route).observe(time.monotonic() - started)
+
+    def _check_key(self, path: str, header: str) -> None:
+        if (key := self._service.settings.api_key) and path not in _OPEN_PATHS:
+            scheme, _, given = header.encode("latin-1").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.get_secret_value().encode()):
+                raise UnauthorizedError("this server needs its key, as the header Authorization: Bearer KEY")
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._service.settings.max_body_size):
+            raise TooLargeError(f"the body is over this server's limit of {int(limit)} bytes (--max-body-size)")

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from pydantic import ByteSize, Field, SecretStr
+
+from omni_core import SettingsSection
+
+# Of the core's settings, where a server needs other defaults than a script.
+SERVING_DEFAULTS = {"distributed_executor_backend": "process", "max_waiting_queue_length": 256, "step_timeout": 900}
+
+
+class ServerSettings(SettingsSection):
+    command = "serve"
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, lt=2**16, description="0 takes a free one.")
+    api_key: SecretStr | None = Field(None, min_length=1, description="Requests to /v1 must bear it.")
+    served_model_name: str | None = Field(None, description="A name for each model, in order: A,B.")
+    data_dir: Path | None = Field(None, description="For video jobs. Default: omni-core in the user's data folder.")
+    video_expiry: float = Field(86400, gt=0, description="Seconds for which a finished video job is kept.")
+    request_time_limit: float = Field(600, gt=0, description="Seconds for a request, other than a video job.")
+    shutdown_timeout: float = Field(30, ge=0, description="Seconds for which SIGTERM waits for work under way.")
+    max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Bytes of a request.")
+    max_generated_image_size: int = Field(2048 * 2048, ge=1, description="Pixels of a picture or a frame.")
+    max_num_frames: int = Field(257, ge=1, description="Of a video.")
+    max_inference_steps: int = Field(200, ge=1, description="Denoising steps. A pipeline's default is held to it too.")
+    max_n: int = Field(16, ge=1, description="Outputs of one input.")
+    max_items: int = Field(2048, ge=1, description="Texts or prompts in one request.")
