@@ -12,7 +12,7 @@ demo: .venv/installed
 		--html out/parity.html
 
 test: .venv/installed .venv/torch-npu
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

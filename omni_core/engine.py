@@ -69,7 +69,7 @@ class Engine:
         self._preparing = threading.Lock()  # tokenizers are not thread-safe
         self._losses = 0
         self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
-        self._executor.observer = self._on_replica  # type: ignore[method-assign]
+        self._executor.observer = self._on_replica
 
     def expect(self, kind: type[Request]) -> None:
         """Raise unless the model takes this kind of request."""

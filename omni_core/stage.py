@@ -46,7 +46,7 @@ def serve(pickled_spec: bytes, threads: int | None, inbox: Connection, outbox: C
         while True:
             message = pickle.loads(inbox.recv_bytes())
             if isinstance(message, Ping):
-                message = Ping(error=error) if (error := failure or message.error) else _pinged(worker, spec, message)
+                message = Ping(error=cause) if (cause := failure or message.error) else _pinged(worker, spec, message)
             elif isinstance(message, Batch):
                 message = worker.handle(message)
             elif isinstance(message, Release):

@@ -120,7 +120,7 @@ class Auditor:
         truth = host.on_host(higher).results()[index]
         nudged = host.on_host(lambda tensor: _nudge(higher(tensor), eps / 4)).results()[index]
         yardstick = np.nan_to_num(
-            np.max([errors(right, truth), errors(nudged, truth), [eps / 4, eps / 2]], 0), posinf=0
+            np.max([errors(right, truth), errors(nudged, truth), np.array([eps / 4, eps / 2])], 0), posinf=0
         )
         error, limit = errors(got, truth), np.maximum(yardstick, eps / 4) * _MARGIN[width]
         if truncates(got, right, truth):

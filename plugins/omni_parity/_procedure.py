@@ -35,7 +35,8 @@ class CaseCheck:
 
     def report(self) -> dict[str, Any]:
         guide, deployed = self._guide, self._run("as deployed", guide=None)
-        report = {"verdict": "identical", "causes": [], "seed": guide.request.get("seed"), "request": guide.request}
+        report: dict[str, Any] = {"verdict": "identical", "causes": []}
+        report |= {"seed": guide.request.get("seed"), "request": guide.request}
         report |= {"gap": self._gap(deployed), "output": compare_outputs(self._kind, guide, deployed)}
         report |= {"steps": [], "map": {}, "notes": [], "not_checked": [], "setup": self._setup}
         if not report["gap"]:

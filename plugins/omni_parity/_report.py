@@ -57,7 +57,7 @@ def outcome(case: dict[str, Any]) -> str:
 def label(case: dict[str, Any]) -> str:
     request = case["request"]
     text = request.get("prompt") or request.get("input") or request.get("messages", [{}])[-1].get("content")
-    return ", ".join(filter(None, [case["seed"] is not None and f"seed {case['seed']}", text and f"{text!r:.40}"]))
+    return ", ".join(filter(None, [None if case["seed"] is None else f"seed {case['seed']}", text and f"{text!r:.40}"]))
 
 
 def _few(lines: list[str]) -> list[str]:

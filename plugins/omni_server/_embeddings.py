@@ -42,7 +42,7 @@ async def embeddings(request: Request) -> Response:
         )
         if index % _WRITTEN_AT_ONCE == _WRITTEN_AT_ONCE - 1:
             await asyncio.sleep(0)
-    return Response(b'%b,"data":[%b]}' % (head.body[:-1], b",".join(items)), media_type="application/json")
+    return Response(b'%b,"data":[%b]}' % (bytes(head.body[:-1]), b",".join(items)), media_type="application/json")
 
 
 def _encoded(result: Result, encoding: str) -> Any:

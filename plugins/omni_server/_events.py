@@ -38,7 +38,8 @@ async def stream(
     service, steps = service_of(request), asyncio.Queue[Progress | None]()
     generating = omni.generate(items, on_progress=steps.put_nowait)
     work = asyncio.ensure_future(service.wait_for(request, generating, watch_client=False))
-    work.add_done_callback(lambda done: (done.cancelled() or done.exception(), steps.put_nowait(None)))
+    work.add_done_callback(lambda done: done.cancelled() or done.exception())  # seen, even if the client is gone
+    work.add_done_callback(lambda _: steps.put_nowait(None))
     try:
         first = await service.wait_for(request, steps.get())
     except BaseException:

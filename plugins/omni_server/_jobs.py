@@ -37,7 +37,7 @@ class Jobs:
         for name, task in self._tasks.items():
             if self._live[name]["status"] == "queued":
                 task.cancel()
-        ending = asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        ending: asyncio.Future[Any] = asyncio.gather(*self._tasks.values(), return_exceptions=True)
         late = asyncio.ensure_future(self._service.out_of_time.wait())
         await asyncio.wait([ending, late], return_when=asyncio.FIRST_COMPLETED)
         for name in [name for name in self._tasks if self._live[name]["status"] == "in_progress"]:

@@ -35,7 +35,7 @@ def _bf16_accumulator(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _strides_ignored(x: Tensor, *rest: Any) -> Tensor:
-    in_memory_order = x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride(axis)))
+    in_memory_order = x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride()[axis]))
     return _linear(in_memory_order.reshape(x.shape), *rest)
 
 

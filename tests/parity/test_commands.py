@@ -2,12 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from omni_parity._compare import compare
+from omni_parity._sides import _trace
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from omni_parity._compare import compare
 from omni_parity._metrics import psnr, relative_error, ssim
-from omni_parity._sides import _trace
 from support.helpers import omni
 from support.pictures import CIFAR, ask
 

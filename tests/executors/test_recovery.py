@@ -1,0 +1,80 @@
+import shutil
+
+import psutil
+import pytest
+
+from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError
+from support.helpers import drain, wait_until
+from support.saboteur import HANGS, KILLS, Diary, Saboteur
+
+FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
+PROCESS = {"distributed_executor_backend": "process"}
+
+
+@pytest.mark.parametrize(("token", "cause"), [(KILLS, "exit status 9"), (HANGS, "step_timeout, 3 s")])
+def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, cause, llama):
+    prompts = [{"prompt": "a"}, {"prompt": [token] * 3}, {"prompt": "b"}, {"prompt": "c"}]
+    with Omni(llama, probes=[Saboteur()], max_num_seqs=3, step_timeout=3, **PROCESS) as omni:
+        expected = [result.token_ids for result in omni.chat(prompts[:1] + prompts[2:], **FIELDS)]
+        results = omni.chat(prompts, on_error="return", **FIELDS)
+        error = results.pop(1).error
+        assert (type(error), cause in str(error), "twice" in str(error)) == (DeviceLostError, True, True)
+        assert [result.token_ids for result in results] == expected
+        assert omni.engine.status().replicas_lost == 2
+
+
+def test_a_lost_device_is_noticed_when_idle_and_a_model_that_is_gone_ends_the_engine(llama, tmp_path):
+    model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
+    with Omni(model, probes=[diary], platform="sim", sim_kill_switch=tmp_path / "switch", **PROCESS) as omni:
+        [expected] = omni.chat("a", **FIELDS)
+        (tmp_path / "switch").touch()
+        wait_until(lambda: omni.engine.status().replicas_ready == 0)
+        assert omni.chat("a", **FIELDS)[0].token_ids == expected.token_ids
+        (model / "model.safetensors").unlink()
+        psutil.Process(max(diary.read("weights"))).kill()
+        with pytest.raises(EngineDeadError, match=r"no worker can be started.*safetensors"):
+            omni.chat("a", **FIELDS)
+    assert not any(map(psutil.pid_exists, diary.read("weights")))
+
+
+@pytest.mark.xdist_group("executors")
+def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_serves(llama, tmp_path):
+    diary = Diary(tmp_path)
+    with Omni(llama, probes=[diary], platform="sim", distributed_executor_backend="ray", data_parallel_size=2) as omni:
+        assert sorted(device for [[_, device]] in diary.read("weights").values()) == ["sim:0", "sim:1"]
+        [expected] = omni.chat("a", **FIELDS)
+        psutil.Process(min(diary.read("weights"))).kill()
+        wait_until(lambda: omni.engine.status().replicas_ready == 1)
+        assert [result.token_ids for result in omni.chat(["a"] * 3, **FIELDS)] == [expected.token_ids] * 3
+        assert omni.engine.status().replicas_ready == 1
+        wait_until(lambda: omni.engine.status().replicas_ready == 2)
+        omni.engine.add(["a"] * 4, **FIELDS)
+        omni.engine.step()
+        assert sorted(job.replica for job in omni.engine.scheduler.running) == [0, 0, 1, 1]
+        assert [result.token_ids for result in drain(omni.engine).values()] == [expected.token_ids] * 4
+        sockets = [c for child in psutil.Process().children(recursive=True) for c in child.net_connections("inet")]
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
+
+
+@pytest.mark.xdist_group("executors")
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"data_parallel_size": 2}, "needs distributed_executor_backend"),
+        ({**PROCESS, "platform": "sim", "data_parallel_size": 3}, "3 workers need a device each, and sim has 2"),
+        ({**PROCESS, "pipeline_parallel_size": 2}, "an embedding model cannot be split"),
+        ({**PROCESS, "probes": [lambda: 0]}, "cannot be sent to a worker"),
+        (
+            {
+                "distributed_executor_backend": "ray",
+                "platform": "sim",
+                "pipeline_parallel_size": 3,
+                "ray_placement_timeout": 1,
+            },
+            r"no room within 1 s for 3 workers, each of which needs 1 SIM \(2 of 2 free\)",
+        ),
+    ],
+)
+def test_what_cannot_start_says_why(settings, cause, bert):
+    with pytest.raises(SetupError, match=cause):
+        Omni(bert, **settings)

@@ -1,0 +1,187 @@
+"""Overload, out of memory, dead workers, restarts and a full disk."""
+
+import socket
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from support.helpers import omni, wait_until
+from support.serving import Server, frames_of
+
+pytestmark = [pytest.mark.xdist_group("trouble"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+SHORT_TEXT = {"extra_params": {"max_sequence_length": 8}}
+
+
+def clip(server, steps=2, frames=5, size="16x16"):
+    extra = {"num_frames": frames, "num_inference_steps": steps, "seed": 1, **SHORT_TEXT}
+    return server.client.videos.create(prompt="a cat", size=size, extra_body=extra).id
+
+
+def until(server, job, status):
+    wait_until(lambda: server.client.videos.retrieve(job).status == status)
+    return server.client.videos.retrieve(job)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.fixture(scope="module")
+def server(tiny, llama, bert, tmp_path_factory):
+    flags = ["--platform", "sim", "--sim-memory", "8MB", "--max-num-seqs", 1, "--max-waiting-queue-length", 2]
+    flags += ["--data-dir", tmp_path_factory.mktemp("data"), "--max-inference-steps", 1000, "--video-expiry", 600]
+    with Server({"llama": llama, "bert": bert, "wan": tiny["wan"]}, *flags) as server:
+        yield server
+
+
+def complete(server, **fields):
+    fields = {
+        "model": "llama",
+        "prompt": "a",
+        "seed": 1,
+        "max_tokens": 250,
+        "extra_body": {"ignore_eos": True},
+        **fields,
+    }
+    return server.client.completions.create(**fields)
+
+
+def test_overload_is_a_prompt_503_and_passes(server):
+    worker = server.workers()[1]
+    worker.suspend()
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            held = [pool.submit(server.client.embeddings.create, model="bert", input="a")]
+            server.wait_for("running", "bert", 1)
+            held += [pool.submit(server.client.embeddings.create, model="bert", input=["a"] * 5) for _ in range(2)]
+            server.wait_for("waiting", "bert", 10)
+            refused = server.http.post("/v1/embeddings", json={"input": "a"})
+            assert (refused.status_code, refused.headers["retry-after"], refused.json()["error"]["code"]) == (
+                503,
+                "1",
+                "queue_full",
+            )
+            assert (server.http.get("/health").status_code, server.metric("waiting", "bert")) == (200, 10)
+        finally:
+            worker.resume()
+        assert [len(reply.result().data) for reply in held] == [1, 5, 5]
+    assert server.http.post("/v1/embeddings", json={"input": "a"}).status_code == 200
+
+
+def test_a_flood_gets_one_answer_each(server):
+    with ThreadPoolExecutor(16) as pool:
+        replies = list(
+            pool.map(lambda _: server.http.post("/v1/completions", json={"prompt": "a", "seed": 1}), range(64))
+        )
+    assert {reply.status_code for reply in replies} == {200, 503}
+    assert len({reply.json()["choices"][0]["text"] for reply in replies if reply.is_success}) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_running_and_queued_work(server, stream):
+    body = f'{{"prompt": "a", "n": 16, "max_tokens": 250, "ignore_eos": true, "stream": {str(stream).lower()}}}'
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
+        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        server.wait_for("waiting", "llama", 15)
+    seen = set()
+    wait_until(lambda: seen.add(server.metric("waiting", "llama")) or 0 in seen)
+    assert (seen - {15, 14, 0}, server.metric("running", "llama")) == (set(), 0)
+
+
+def test_jobs_queue_and_a_delete_frees_the_device(server):
+    first, second, third = clip(server, 1000), clip(server), clip(server)
+    until(server, first, "in_progress")
+    assert server.client.videos.retrieve(second).status == "queued"
+    with pytest.raises(openai.InternalServerError, match="queue is full"):
+        clip(server)
+    with pytest.raises(openai.NotFoundError, match="the job is queued"):
+        server.client.videos.download_content(second)
+    assert complete(server, max_tokens=2).usage.completion_tokens == 2  # another model
+    assert server.http.get("/health").status_code == 200
+    assert server.client.videos.retrieve(first).progress < 50
+    server.client.videos.delete(first)
+    until(server, third, "completed")
+
+
+def test_out_of_memory_fails_that_request_alone(server):
+    failed = until(server, clip(server, frames=257, size="512x512"), "failed")
+    assert (failed.error.code, "does not fit" in failed.error.message) == ("out_of_memory", True)
+    assert server.http.get(f"/v1/videos/{failed.id}/content").status_code == 422
+    reply = server.http.post(
+        "/v1/videos/sync", json={"prompt": "a", "size": "512x512", "num_frames": 257, **SHORT_TEXT}
+    )
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (507, "false")
+    assert reply.json()["error"]["requested_bytes"] > 8e6
+    until(server, clip(server), "completed")
+    assert server.metric("replicas_lost_total", "wan") == 0
+
+
+def test_a_full_disk_fails_the_job_and_not_the_server(server):
+    process, worker = psutil.Process(server.process.pid), server.workers()[2]
+    worker.suspend()
+    job, before = clip(server), process.rlimit(psutil.RLIMIT_FSIZE)
+    try:
+        process.rlimit(psutil.RLIMIT_FSIZE, (100, before[1]))
+        worker.resume()
+        assert until(server, job, "failed").error.code == "storage_failed"
+        with pytest.raises(openai.InternalServerError, match="job store failed"):
+            clip(server)
+        assert server.http.get("/health").status_code == 200
+    finally:
+        process.rlimit(psutil.RLIMIT_FSIZE, before)
+    until(server, clip(server), "completed")
+    assert server.client.videos.retrieve(job).status == "failed"
+
+
+def test_a_killed_worker_is_replaced(llama):
+    with Server({"llama": llama}, "--platform", "sim") as server, ThreadPoolExecutor(1) as pool:
+        expected = complete(server).choices[0].text
+        plain, stream = pool.submit(complete, server), complete(server, stream=True)
+        next(stream)
+        server.wait_for("running", "llama", 2)
+        server.workers()[0].kill()
+        with pytest.raises(openai.APIError, match="SIGKILL; part of the reply was sent already"):
+            list(stream)
+        assert server.http.get("/health").status_code == 503
+        assert plain.result().choices[0].text == expected
+        assert server.http.get("/health").status_code == 200
+
+        draining, [worker] = pool.submit(complete, server), server.workers()
+        server.wait_for("running", "llama", 1)
+        worker.terminate()  # as a service manager would
+        server.process.terminate()
+        assert draining.result().choices[0].text == expected
+        assert (server.process.wait(30), is_gone(worker)) == (0, True)
+
+
+def test_an_accepted_job_survives_kill_9_and_then_expires(tiny, tmp_path):
+    models, flags = {"wan": tiny["wan"]}, ["--data-dir", tmp_path, "--max-num-seqs", 1]
+    with Server(models, *flags) as server:
+        done = until(server, clip(server, 60), "completed").id
+        running, queued = clip(server, 60), clip(server)
+        until(server, running, "in_progress")
+        [worker] = server.workers()
+        server.process.kill()
+        wait_until(lambda: is_gone(worker))
+    with Server(models, *flags, "--video-expiry", 3, "--request-time-limit", 0.2) as server:
+        until(server, running, "completed")
+        first, again = (frames_of(server.client.videos.download_content(job).read()) for job in (done, running))
+        assert (len(again), all((a == b).all() for a, b in zip(first, again, strict=True))) == (5, True)
+        until(server, queued, "completed")
+        wait_until(lambda: [job.id for job in server.client.videos.list()] == [done])
+        assert [path.stem for path in (tmp_path / "videos").iterdir()] == [done]
+
+        slow = server.http.post("/v1/videos/sync", json={"prompt": "a", "size": "64x64", "num_inference_steps": 200})
+        assert (slow.status_code, server.metric("running", "wan")) == (504, 0)
+        refused = omni("serve", tiny["wan"], "--port", httpx.URL(server.url).port)
+        assert (refused.returncode, "cannot listen" in refused.stderr) == (2, True)
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
