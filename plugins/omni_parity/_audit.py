@@ -69,7 +69,7 @@ class Auditor:
             expected = (host.on_host() if call.writes else host).results() if host else []
         except (RuntimeError, TypeError, NotImplementedError):  # a vendor's own op
             expected = []
-        if not host or [(t.shape, t.dtype) for t in expected] != [(t.shape, t.dtype) for t in outputs]:
+        if not host or [(t.shape, t.dtype) for t in expected if t.is_cpu] != [(t.shape, t.dtype) for t in outputs]:
             self.skipped.add(call.name)
             return
         self.checked += 1

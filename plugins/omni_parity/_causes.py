@@ -54,7 +54,7 @@ def other_causes(
     material = [entry for entry in setup if entry["material"]]
     first = next(iter(comparison.deviations), None)
     certain = [entry for entry in material if first or entry["name"].startswith(("weight.", "input."))]
-    causes = [_setup_cause(certain, first)] if certain else []
+    causes = [setup_cause(certain, first)] if certain else []
     if first and "draw" in auditor.hazards:
         causes.append(op_cause(auditor.hazards["draw"]))
     elif first and strays:
@@ -68,7 +68,7 @@ def other_causes(
     if max(one.error / one.limit for one in comparison.deviations) < _BEYOND_DOUBT:
         return [], f"{_describe(first)}, which is too close to call"
     if libraries := [entry for entry in setup if entry["name"] in _LIBRARIES]:
-        return [_setup_cause(libraries, first)], None
+        return [setup_cause(libraries, first)], None
     if first.argument:
         return [cause("setup", _describe(first) + "; the code before it differs", first.module, step=first.step)], None
     suspects = "its torch ops are right here, so it is its own code, a kernel outside torch, or the reference"
@@ -81,7 +81,7 @@ def _describe(deviation: Deviation) -> str:
     return f"{what} of {deviation.module} is off by {deviation.error:.1e}, where {allowed}"
 
 
-def _setup_cause(entries: list[dict[str, Any]], first: Deviation | None) -> Cause:
+def setup_cause(entries: list[dict[str, Any]], first: Deviation | None) -> Cause:
     named = [f"{entry['name']} is {entry['candidate']!s:.80}, not {entry['reference']!s:.80}" for entry in entries[:3]]
     evidence = "; ".join(named) + (f", and {len(entries) - 3} more" if len(entries) > 3 else "")
     if first:

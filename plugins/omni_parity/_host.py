@@ -85,6 +85,8 @@ class Interceptor(TorchFunctionMode):
         self._patches.__exit__(*exception)
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.Tensor.to:  # it also takes a device by its name or number
+            args = [torch.device(value) if type(value) in (str, int) else value for value in args]
         return self._handle(Call(op, tuple(args), kwargs or {}))
 
 

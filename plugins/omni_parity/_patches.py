@@ -5,8 +5,8 @@ Else only the ops inside the replacement would be seen, and each of those may be
 
 import inspect
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from omni_core import switched
 from omni_core.probe import as_one_op
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
@@ -63,3 +64,14 @@ def patches_as_ops() -> Iterator[None]:
             _users -= 1
             while _replaced and not _users:
                 setattr(*_replaced.pop())
+
+
+@contextmanager
+def captured_patches_as_ops(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """The same for a module that keeps the function as an attribute, as activations do."""
+    with patches_as_ops():
+        ops = {id(patch): vars(owner)[name] for owner, name, patch in _replaced}
+    with ExitStack() as stack:
+        for module in (module for root in roots if ops for module in root.modules()):
+            stack.enter_context(switched(module, **{n: ops[id(v)] for n, v in vars(module).items() if id(v) in ops}))
+        yield

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from omni_parity._audit import Auditor, Finding
-from omni_parity._causes import Cause, noise_cause, not_checked, op_cause, other_causes
+from omni_parity._causes import Cause, noise_cause, not_checked, op_cause, other_causes, setup_cause
 from omni_parity._deviations import Comparison, compare_passes
 from omni_parity._jitter import Jitter, epsilon, rounding_step
 from omni_parity._outputs import compare_outputs, first_other_token, output_gap, positions, step_errors, tokens_of
@@ -65,6 +65,8 @@ class CaseCheck:
         causes += [c for c in others if c["kind"] != "setup"]
         report["steps"] = steps = self._steps(base, mended)
         drifts = [step["step"] for step in steps if step["mended_error"] > step["band"]]
+        if drifts and not causes and (material := [entry for entry in self._setup if entry["material"]]):
+            causes, doubt = [setup_cause(material, None) | {"step": drifts[0]}], None  # it acts between the modules
         doubt = doubt or next(iter(self._cut_short), None)
         if not causes and not doubt and (deployed.failure or drifts):
             doubt = deployed.failure or self._explain_drift(base, drifts[0])
@@ -124,7 +126,9 @@ class CaseCheck:
         jittered = self._run("with harmless rounding", jitter=self._jitter)
         if jittered.failure and not mended.failure:
             self._cut_short.append(f"the run that measures harmless rounding failed: {jittered.failure}")
-        spread = np.maximum.accumulate([rounding_step(self._eps), *step_errors(mended, jittered)])[1:]
+        # This run has hooks. If those cure a fault, it lands beside the reference, and far from the candidate.
+        moved = map(min, step_errors(mended, jittered), step_errors(self._guide, jittered))
+        spread = np.maximum.accumulate([rounding_step(self._eps), *moved])[1:]
         columns = zip(step_errors(self._guide, base), step_errors(self._guide, mended), strict=True)
         return [
             {"step": index + 1, "error": error, "mended_error": rest, "band": _band(spread, index)}

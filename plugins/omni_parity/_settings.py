@@ -21,9 +21,12 @@ class HostOps(Probe):
 
     def attach(self, modules: Mapping[str, Any]) -> None:
         from omni_parity._host import is_op
+        from omni_parity._patches import captured_patches_as_ops
 
         if unknown := sorted(name for name in self._names if not is_op(name)):
             raise SetupError(f"host_ops names {unknown[0]!r}, which is not an op of torch that computes values")
+        self._for_good = captured_patches_as_ops(modules.values())
+        self._for_good.__enter__()
 
     @contextmanager
     def context(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from omni_core import Probe
 from omni_parity._audit import Auditor
 from omni_parity._host import Call, Interceptor, plain_torch, run_on_host, tensors_in
 from omni_parity._jitter import Jitter
+from omni_parity._patches import captured_patches_as_ops
 from omni_parity._sketch import sketch, sketch_distance
 from omni_parity._trace import NOISE, SKETCHES, Pass, Trace, Value, new_trace, thinning_rank
 
@@ -68,9 +69,11 @@ class Watcher(Probe):
         self._begin(plan)
         with ExitStack() as hooks:
             hooks.callback(self._begin, Plan(0))
+            hooks.enter_context(captured_patches_as_ops(self.modules.values()))
             for root, top in self.modules.items() if plan.sketches or plan.jitter else ():
                 for name, module in top.named_modules(prefix=root):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+                    enter = partial(self._enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
             yield self._trace
 
@@ -198,8 +201,9 @@ class Watcher(Probe):
             self._in_twin = self._shaking = False
         band = self._plan.bands[name]
         for key in tables[0].keys() & tables[1].keys():
-            if np.isfinite(calm := tables[0][key][1]).all():
-                band[key[0]] = max(band.get(key[0], 0), float(sketch_distance(calm, tables[1][key][1])))
+            calm, shaken = (table[key][1] for table in tables)
+            spread = float(sketch_distance(calm, shaken)) if np.isfinite(calm).all() else 0  # an overflow has no band
+            band[key[0]] = max(band.get(key[0], 0), spread)
 
 
 def numbered(names: list[str]) -> list[tuple[str, int]]:

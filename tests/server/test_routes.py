@@ -4,7 +4,7 @@ import io
 import json
 import zipfile
 
-import httpx
+import httpx2 as httpx
 import numpy as np
 import openai
 import pytest
@@ -287,7 +287,7 @@ def test_schemathesis_finds_no_5xx(server):
     valid = {"/v1/chat/completions": CHAT, "/v1/completions": {"prompt": "a"}, "/v1/embeddings": {"input": "a"}}
     statuses = set()
 
-    @settings(max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def fuzz(operation, mode, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))

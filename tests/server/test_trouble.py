@@ -5,7 +5,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-import httpx
+import httpx2 as httpx
 import openai
 import psutil
 import pytest
@@ -97,8 +97,8 @@ def test_a_disconnect_cancels_running_and_queued_work(server, stream):
 
 
 def test_jobs_queue_and_a_delete_frees_the_device(server):
-    first, second, third = clip(server, 1000), clip(server), clip(server)
-    until(server, first, "in_progress")
+    first = until(server, clip(server, 1000), "in_progress").id
+    second, third = clip(server), clip(server)
     assert server.client.videos.retrieve(second).status == "queued"
     with pytest.raises(openai.InternalServerError, match="queue is full"):
         clip(server)
@@ -112,14 +112,14 @@ def test_jobs_queue_and_a_delete_frees_the_device(server):
 
 
 def test_out_of_memory_fails_that_request_alone(server):
-    failed = until(server, clip(server, frames=257, size="512x512"), "failed")
+    failed = until(server, clip(server, frames=257, size="1024x1024"), "failed")
     assert (failed.error.code, "does not fit" in failed.error.message) == ("out_of_memory", True)
     assert server.http.get(f"/v1/videos/{failed.id}/content").status_code == 422
     reply = server.http.post(
-        "/v1/videos/sync", json={"prompt": "a", "size": "512x512", "num_frames": 257, **SHORT_TEXT}
+        "/v1/videos/sync", json={"prompt": "a", "size": "1024x1024", "num_frames": 257, **SHORT_TEXT}
     )
     assert (reply.status_code, reply.headers["x-should-retry"]) == (507, "false")
-    assert reply.json()["error"]["requested_bytes"] > 8e6
+    assert reply.json()["error"]["total_bytes"] == 8e6
     until(server, clip(server), "completed")
     assert server.metric("replicas_lost_total", "wan") == 0
 

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 
 import av
-import httpx
+import httpx2 as httpx
 import openai
 import psutil
 from PIL import Image

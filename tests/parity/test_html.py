@@ -1,0 +1,59 @@
+"""The report, in a real browser."""
+
+import shutil
+
+import pytest
+
+from omni_parity._html import as_html
+from omni_parity._side import Side
+
+ATTACK = "a<img src=x onerror=\"document.title='run'\"></pre><b id=x>"
+
+
+@pytest.fixture(scope="module")
+def page():
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not browser:
+        pytest.skip("no Chromium is installed")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=browser, args=quiet) as chromium:
+        yield chromium.new_page(viewport={"width": 1000, "height": 800})
+
+
+def show(page, model, cases, path):
+    with Side(str(model), platform="cpu") as side:
+        recording = side.record(cases, 2e8)
+    with Side(str(model), platform="sim", sim_faults="tf32") as side:
+        path.write_text(as_html(side.check(recording) | {"model": ATTACK}), encoding="utf-8")
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(path.as_uri())
+    assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
+    assert (page.locator("#x").count(), page.title()) == (0, f"differs: {ATTACK}")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_picture_report(page, tiny, tmp_path):
+    show(
+        page,
+        tiny["sd"],
+        [({"prompt": ATTACK, "seed": seed, "num_inference_steps": 2}, {}) for seed in (0, 1)],
+        tmp_path / "r.html",
+    )
+    assert "precision linear in text_encoder" in page.locator(".cause").inner_text()
+    assert page.locator("details[open] img").evaluate_all("all => all.map(one => one.naturalWidth)") == [16] * 3
+    assert page.locator("details[open] circle").count() == 4
+    assert page.locator("details[open] td.far").count() > 0
+    assert page.locator("details[open] td", has_text=ATTACK).count() == 1
+    second = page.locator("details").nth(1)
+    assert not second.locator("svg").is_visible()
+    second.locator("summary").click()
+    assert second.locator("svg").is_visible()
+
+
+def test_a_chat_report(page, llama, tmp_path):
+    show(page, llama, [(ATTACK, {"seed": 0, "max_tokens": 3})], tmp_path / "r.html")
+    assert page.locator("pre").count() == 2
+    assert page.get_by_text("Under the recorded tokens").is_visible()

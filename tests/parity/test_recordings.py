@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from omni_core import SetupError
+from omni_parity._recording import load, save
+from omni_parity._side import Side
+from support.texts import MINILM
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1.parity"
+
+
+def test_a_recording_of_format_1_opens_and_still_finds_a_fault():
+    for faults, verdict in ((None, "rounding"), ("layer_norm_eps", "differs")):
+        with Side(MINILM, platform="sim", sim_faults=faults) as side:
+            assert side.check(load(FORMAT_1))["verdict"] == verdict
+
+
+def with_header(path, header):
+    save_file(load_file(FORMAT_1), path, header)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes()[:-100]), "is truncated"),
+        (lambda path: path.write_bytes(b""), "is truncated"),
+        (
+            lambda path: path.write_bytes(FORMAT_1.read_bytes()[:9000] + b"flip" + FORMAT_1.read_bytes()[9004:]),
+            "checksum",
+        ),
+        (lambda path: with_header(path, {"omni_parity_format": "2"}), "has format 2, and this omni-core reads up to 1"),
+        (lambda path: save_file({"weight": torch.ones(1)}, path), "not a parity recording"),
+        (lambda path: None, "no such file"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(damage, cause, tmp_path):
+    damage(path := tmp_path / "recording")
+    with pytest.raises(SetupError, match=cause):
+        load(path)
+
+
+def test_a_recording_for_another_model(bert, llama):
+    for model in (bert, llama):
+        with Side(str(model), platform="cpu") as side, pytest.raises(SetupError, match="for another model.*MiniLM"):  # noqa: RUF043
+            side.check(load(FORMAT_1))
+
+
+def test_the_file_keeps_to_its_budget(tiny, tmp_path):
+    with Side(str(tiny["ddpm"]), platform="cpu") as side:
+        for budget in (10**6, 120_000):
+            save(side.record([({"seed": 0, "num_inference_steps": 12}, {})], budget), tmp_path / "r", budget)
+            assert 60_000 < (tmp_path / "r").stat().st_size <= budget
+            assert side.check(load(tmp_path / "r"))["verdict"] == "identical"
+        with pytest.raises(SetupError, match="do not fit in 1000 bytes"):
+            save(side.record([({"num_inference_steps": 1}, {})], 1000), tmp_path / "r", 1000)
+    assert load(tmp_path / "r").cases
