@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat embeddings
+BENCHMARKS := images pipelines noise chat embeddings serving soak scaling parity_cost parity_study
 
 .PHONY: demo test lint benchmark
 

@@ -58,9 +58,10 @@ def serve(pickled_spec: bytes, threads: int | None, inbox: Connection, outbox: C
 
 def _pinged(worker: Any, spec: Any, ping: Ping) -> Ping:
     try:
+        spec.platform.synchronize(spec.device_index)
         spec.platform.check_health(spec.device_index)
-    except DeviceLostError as lost:
-        return Ping(error=DeviceLostError(str(lost)))
+    except Exception as error:
+        return Ping(error=DeviceLostError(describe(error)))
     return Ping(min(filter(None, (ping.cache_tokens, worker.runner.cache_tokens)), default=None))
 
 

@@ -11,10 +11,14 @@ from typing import Any
 from omni_core.stage import serve
 
 Address = tuple[str, int]
+INBOX, OUTBOX = b"inbox", b"outbox"
 
 
-def connect(address: Address, key: bytes) -> Connection:
-    return _without_delay(Client(address, authkey=key))
+def connect(address: Address, key: bytes, role: bytes) -> Connection:
+    """To become the stage's inbox or its outbox."""
+    connection = _without_delay(Client(address, authkey=key))
+    connection.send_bytes(role)
+    return connection
 
 
 def _without_delay(connection: Connection) -> Connection:
@@ -33,11 +37,13 @@ class Stage:
         return address, ray.get_runtime_context().get_node_id()
 
     def run(self, spec: bytes, threads: int, successor: Address | None) -> None:
-        """The last stage has no successor, and answers the engine, which connects to it second."""
+        """The last stage has no successor, and answers the engine."""
+        ends: dict[bytes, Connection] = {}
         with self._listener:
-            inbox = self._accept()
-            outbox = connect(successor, self._key) if successor else self._accept()
-        serve(spec, threads, inbox, outbox)
+            while len(ends) < (1 if successor else 2):
+                connection = self._accept()
+                ends[connection.recv_bytes()] = connection
+        serve(spec, threads, ends[INBOX], connect(successor, self._key, INBOX) if successor else ends[OUTBOX])
 
     def _accept(self) -> Connection:
         while True:

@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,11 @@ _address: str | None = None
 def private_environment(home: Path) -> dict[str, str]:
     """Without these Ray listens on the machine's network address, and asks cloud metadata services where it is."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    caches = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     return {
         "HOME": str(home),
-        "XDG_CACHE_HOME": cache,
-        "HF_HOME": os.environ.get("HF_HOME") or f"{cache}/huggingface",
+        "XDG_CACHE_HOME": caches,
+        "HF_HOME": os.environ.get("HF_HOME") or f"{caches}/huggingface",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
@@ -40,6 +41,12 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+@cache
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the process: Ray writes its access token there once, and a later start needs the same."""
+    return tempfile.TemporaryDirectory(prefix="omni-ray-")
 
 
 def _import_ray() -> Any:
@@ -57,8 +64,7 @@ def _start_private(resources: dict[str, int]) -> None:
             "Ray was imported already, so a private one would listen on the network; set ray_address, "
             "or RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing Ray"
         )
-    home = Path(_cleanup.enter_context(tempfile.TemporaryDirectory(prefix="omni-ray-")))
-    with _environment(private_environment(home)):
+    with _environment(private_environment(Path(_private_home().name))):
         ray = _import_ray()
         _cleanup.callback(ray.shutdown)
         custom = {name: count for name, count in resources.items() if name not in ("CPU", "GPU")}

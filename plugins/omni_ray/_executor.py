@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +12,7 @@ import psutil
 from omni_core import RunnerSpec, SetupError
 from omni_core.errors import describe
 from omni_core.remote import Chain, RemoteExecutor
-from omni_ray._actor import Stage, connect
+from omni_ray._actor import INBOX, OUTBOX, Stage, connect
 from omni_ray._cluster import connected
 from omni_ray._settings import RaySettings
 
@@ -77,15 +78,16 @@ class RayExecutor(RemoteExecutor):
             except ray.exceptions.RayError as error:
                 return describe(error)[:300]
 
-        first = connect(addresses[0], key)
-        return Chain(first, connect(addresses[-1], key), cleanup.pop_all().close, obituary)
+        first = connect(addresses[0], key, INBOX)
+        return Chain(first, connect(addresses[-1], key, OUTBOX), cleanup.pop_all().close, obituary)
 
     def _wait_for(self, group: Any) -> None:
         seconds = self._settings.ray_placement_timeout
-        for _ in range(max(round(seconds * 2), 1)):
-            if group.wait(0.5) or self.closed.is_set():
+        deadline, placed = time.monotonic() + seconds, group.ready()
+        while not (ready := self._ray.wait([placed], timeout=0.2)[0]):
+            if time.monotonic() > deadline or self.closed.is_set():
                 break
-        if not group.wait(0.01):
+        if not ready:
             have, free = self._ray.cluster_resources(), self._ray.available_resources()
             sizes = [
                 f"{count:g} {name} ({free.get(name, 0):g} of {have.get(name, 0):g} free)"

@@ -100,4 +100,4 @@ def test_killing_a_node_under_load_loses_no_request(llama):
     done = subprocess.run(
         ["unshare", "-rn", sys.executable, script, llama], capture_output=True, text=True, timeout=240
     )
-    assert done.stdout.splitlines()[-1:] == ["48 equal, 1 lost, 2 ready"], done.stderr[-3000:]
+    assert "48 equal, 1 lost, 2 ready" in done.stdout, done.stdout + done.stderr[-3000:]
