@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat embeddings serving soak scaling parity_cost parity_study
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: .venv/installed
 	mkdir -p out
@@ -12,7 +13,10 @@ demo: .venv/installed
 		--html out/parity.html
 
 test: .venv/installed .venv/torch-npu
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-all: .venv/installed .venv/torch-npu
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

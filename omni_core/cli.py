@@ -1,5 +1,7 @@
 """The `omni` command. Only the subcommand that is asked for is imported."""
 
+import atexit
+import gc
 import json
 import os
 import pkgutil
@@ -27,6 +29,8 @@ def platforms(as_json: Annotated[bool, typer.Option("--json", help="Print JSON."
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, a fifth of the time to import torch and its kin is the collector's
+    atexit.register(gc.freeze)  # and it would go through all of them again at the exit
     for variable in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(variable, "error")
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

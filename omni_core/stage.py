@@ -1,5 +1,6 @@
 """The loop of a worker in another process. Messages go from the engine through each stage and back, in order."""
 
+import gc
 import os
 import pickle
 import signal
@@ -28,6 +29,7 @@ def send(connection: Connection, message: object) -> None:
 
 def serve(pickled_spec: bytes, threads: int | None, inbox: Connection, outbox: Connection) -> None:
     """Until the engine or a neighbour is gone."""
+    gc.disable()  # what is loaded now stays, so collecting it would only slow the start, and later every collection
     Registry()  # its hooks come before torch
     import torch
 
@@ -42,6 +44,8 @@ def serve(pickled_spec: bytes, threads: int | None, inbox: Connection, outbox: C
         worker, failure = Worker(spec := pickle.loads(pickled_spec)), None
     except Exception as error:
         failure = error if isinstance(error, OmniError) else SetupError(f"the worker cannot start: {describe(error)}")
+    gc.freeze()
+    gc.enable()
     with inbox, outbox, suppress(EOFError, OSError):
         while True:
             message = pickle.loads(inbox.recv_bytes())

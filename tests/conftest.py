@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -15,6 +16,10 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects, which each of the many collections would go through
 
 
 @pytest.fixture(autouse=True)

@@ -34,13 +34,12 @@ class Jobs:
     async def stop(self) -> None:
         """Let those under way finish, if there is time. The others stay queued for the next start."""
         self._sweeper.cancel()
-        for name, task in self._tasks.items():
-            if self._live[name]["status"] == "queued":
-                task.cancel()
+        for name in self._with_status("queued"):
+            self._tasks[name].cancel()
         ending: asyncio.Future[Any] = asyncio.gather(*self._tasks.values(), return_exceptions=True)
         late = asyncio.ensure_future(self._service.out_of_time.wait())
         await asyncio.wait([ending, late], return_when=asyncio.FIRST_COMPLETED)
-        for name in [name for name in self._tasks if self._live[name]["status"] == "in_progress"]:
+        for name in self._with_status("in_progress"):
             with suppress(StorageError):
                 self.store.count_start(name, -1)  # it was not the job's fault
         late.cancel()
@@ -79,6 +78,9 @@ class Jobs:
             await asyncio.wait([task])
         await to_thread(self.store.delete, job_id)
         self._live.pop(job_id, None)
+
+    def _with_status(self, status: str) -> list[str]:
+        return [name for name, job in self._live.items() if job["status"] == status and name in self._tasks]
 
     def _check_room(self, model: str) -> None:
         limit = self._service.models[model].engine.settings.max_waiting_queue_length

@@ -7,7 +7,8 @@ from support.helpers import drain, wait_until
 from support.saboteur import RAISES, Diary, Saboteur
 
 pytestmark = pytest.mark.xdist_group("executors")
-EXECUTORS = [("inline", 1), ("process", 1), ("process", 2), ("ray", 1), ("ray", 2), ("ray", 3)]
+EXECUTORS = [("inline", 1), ("process", 1), ("ray", 2)]
+EXECUTORS += [pytest.param(setup, marks=pytest.mark.slow) for setup in [("process", 2), ("ray", 1), ("ray", 3)]]
 FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 
 

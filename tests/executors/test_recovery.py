@@ -11,7 +11,7 @@ FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 PROCESS = {"distributed_executor_backend": "process"}
 
 
-@pytest.mark.parametrize(("token", "cause"), [(KILLS, "exit status 9"), (HANGS, "step_timeout, 3 s")])
+@pytest.mark.parametrize(("token", "cause"), [(KILLS, "exit status 9"), pytest.param(HANGS, "step_timeout, 3 s", marks=pytest.mark.slow)])
 def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, cause, llama):
     prompts = [{"prompt": "a"}, {"prompt": [token] * 3}, {"prompt": "b"}, {"prompt": "c"}]
     with Omni(llama, probes=[Saboteur()], max_num_seqs=3, step_timeout=3, **PROCESS) as omni:
@@ -23,6 +23,7 @@ def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, 
         assert omni.engine.status().replicas_lost == 2
 
 
+@pytest.mark.slow
 def test_a_lost_device_is_noticed_when_idle_and_a_model_that_is_gone_ends_the_engine(llama, tmp_path):
     model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
     with Omni(model, probes=[diary], platform="sim", sim_kill_switch=tmp_path / "switch", **PROCESS) as omni:
@@ -38,6 +39,7 @@ def test_a_lost_device_is_noticed_when_idle_and_a_model_that_is_gone_ends_the_en
 
 
 @pytest.mark.xdist_group("executors")
+@pytest.mark.slow
 def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_serves(llama, tmp_path):
     diary = Diary(tmp_path)
     with Omni(llama, probes=[diary], platform="sim", distributed_executor_backend="ray", data_parallel_size=2) as omni:

@@ -18,6 +18,7 @@ PROMPTS = [f"Say something about the number {number}." for number in range(8)]
 
 
 @pytest.mark.xdist_group("executors")
+@pytest.mark.slow
 def test_smollm2_on_two_stages(tmp_path):
     def replies(omni):
         greedy, seeded = ({"temperature": 0}, {"seed": 5, "top_p": 0.9})
@@ -85,6 +86,7 @@ def test_a_model_that_cannot_be_split_says_so(kind, stages, settings, cause, tmp
         )
 
 
+@pytest.mark.slow
 def test_replicas_give_the_pictures_of_one_process(tiny):
     requests = [ask("sd", seed) for seed in range(4)]
     with Omni(tiny["sd"]) as one, Omni(tiny["sd"], distributed_executor_backend="process", data_parallel_size=2) as two:
@@ -92,6 +94,7 @@ def test_replicas_give_the_pictures_of_one_process(tiny):
         assert max(grey_levels(first.images[0], second.images[0]) for first, second in pairs) <= 1
 
 
+@pytest.mark.slow
 def test_killing_a_node_under_load_loses_no_request(llama):
     """In a network namespace, as Ray's test cluster looks up a name."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:

@@ -64,6 +64,7 @@ def test_weights_that_do_not_fit_are_offloaded_from_the_start(tiny):
     assert result.images == expected.images
 
 
+@pytest.mark.slow
 def test_200_failures_leave_nothing_behind(uncapped, tiny):
     expected, _, cap = uncapped["none"]
     hopeless, too_long = (VIDEO.model_copy(update={"num_frames": count}) for count in (40001, 41))

@@ -50,7 +50,7 @@ def test_a_sketch_sees_a_permutation_and_not_a_layout_or_a_kind_of_mask():
     ("model", "asked"),
     [
         (CIFAR, {"seed": 0, "num_inference_steps": 3}),
-        (SMOL, {"messages": user("Hi"), "seed": 0, "max_tokens": 3}),
+        pytest.param(SMOL, {"messages": user("Hi"), "seed": 0, "max_tokens": 3}, marks=pytest.mark.slow),
         (MINILM, {"input": "The river runs under the old bridge."}),
     ],
     ids=["ddpm", "smollm2", "minilm"],

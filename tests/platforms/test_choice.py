@@ -52,6 +52,7 @@ def test_the_health_probe_checks_the_value(monkeypatch):
 
 
 @pytest.mark.skipif(_import_guard.is_installed(), reason="the real torch-npu is installed")
+@pytest.mark.slow
 def test_torch_npu_without_cann_leaves_the_cpu_usable(tmp_path, tiny):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     (metadata := tmp_path / "torch_npu-2.13.0.dist-info").mkdir()

@@ -28,6 +28,7 @@ def test_the_command(name, tmp_path, monkeypatch):
     assert {"out of memory", "op: attention", "runner: flux"} < {check["name"] for check in report["checks"]}
 
 
+@pytest.mark.slow
 def test_a_failure_exits_with_1():
     done = omni("conformance", "--platform", "sim", "--sim-memory", "64KiB")
     assert done.returncode == 1
@@ -129,7 +130,7 @@ def narrow_integers(target, source, non_blocking=False):
 @pytest.mark.parametrize(
     ("op", "kernel", "check", "cause"),
     [
-        (aten.mm.default, lambda a, b: tf32(a) @ tf32(b), "op: linear, one row", "TF32"),
+        (aten.linear.default, lambda x, w, *bias: aten.linear(tf32(x), tf32(w), *bias), "op: linear, one row", "TF32"),
         (aten.silu.default, ignore_strides, "op: silu", "transposed inputs"),
         (aten.silu.default, lambda x: aten.silu_(x).clone(), "op: silu", "overwrites an input"),
         (aten.bmm.default, skip_last_tile, "op: matmul", "odd-sized inputs"),

@@ -32,6 +32,7 @@ def test_the_tutorial_is_the_examples_code():
     assert [block for block in blocks if not any(block in source for source in sources)] == []
 
 
+@pytest.mark.slow
 def test_listing_and_auto_leave_the_device_slot_free(tiny):
     code = """
 import sys, torch, omni_core
@@ -59,6 +60,7 @@ def test_a_scheduler_that_ignores_the_generator_agrees(altered):
     assert max(map(grey_levels, *pictures(folder, [ask("flux", 1), ask("flux", 2)]))) <= 1
 
 
+@pytest.mark.slow
 def test_parity_names_the_noise(tiny, tmp_path):
     flags = ["--reference", "cpu", "--candidate", "sim", "--generator-device", "device", "--steps", 2]
     assert omni("parity", "run", tiny["ddpm"], *flags, "--json", "report.json", cwd=tmp_path).returncode == 1

@@ -282,6 +282,7 @@ def test_a_body_of_unstated_length_is_limited_too(server):
     )
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_5xx(server):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     valid = {"/v1/chat/completions": CHAT, "/v1/completions": {"prompt": "a"}, "/v1/embeddings": {"input": "a"}}
@@ -306,6 +307,7 @@ def test_schemathesis_finds_no_5xx(server):
     assert {200, 400, 404} <= statuses
 
 
+@pytest.mark.slow
 def test_a_lora_by_name_in_a_form(tiny, tmp_path):
     adapters = f"ink={save_lora(stock(tiny['sd']), tmp_path / 'a.safetensors', 0)}"
     lora, picture = {"name": "ink", "scale": 0.5}, noise_picture(0)

@@ -162,6 +162,7 @@ def test_a_killed_worker_is_replaced(llama):
         assert (server.process.wait(30), is_gone(worker)) == (0, True)
 
 
+@pytest.mark.slow
 def test_an_accepted_job_survives_kill_9_and_then_expires(tiny, tmp_path):
     models, flags = {"wan": tiny["wan"]}, ["--data-dir", tmp_path, "--max-num-seqs", 1]
     with Server(models, *flags) as server:

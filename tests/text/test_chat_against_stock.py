@@ -55,6 +55,7 @@ def test_real_weights(model):
         assert omni.chat("Tell a story.", seed=5, max_tokens=8)[0].token_ids == stock.tokens("Tell a story.", 8, 5)
 
 
+@pytest.mark.slow
 def test_real_weights_give_one_text_on_both_platforms():
     texts = set()
     for platform in ("cpu", "sim"):
