@@ -60,6 +60,10 @@ def gib_of(process):
     return sum(one.memory_info().rss for one in (parent, *parent.children())) / 2**30
 
 
+def completion_tokens(reply):
+    return json.loads(reply)["usage"]["completion_tokens"]
+
+
 def measure_chat(report, rounds):
     bodies = [
         {"model": chat.MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": length, "temperature": 0}
@@ -76,13 +80,19 @@ def measure_chat(report, rounds):
         "cpu",
     )
 
-    def timed(port):
-        return lambda: seconds_for(
-            port, 16, "/v1/chat/completions", bodies, lambda r: json.loads(r)["usage"]["completion_tokens"]
-        )
+    def timed(port, other):
+        def run():
+            psutil.Process(other.pid).suspend()  # transformers serve keeps a core busy while it is idle
+            try:
+                return seconds_for(port, 16, "/v1/chat/completions", bodies, completion_tokens)
+            finally:
+                psutil.Process(other.pid).resume()
+
+        return run
 
     with omni_serve(chat.MODEL) as (ours, process), running(*stock, "--host", "127.0.0.1") as (theirs, rival):
-        compare(report, "Chat, 16 clients, against transformers serve", 4, rounds, timed(theirs), timed(ours))
+        label = "Chat, 16 clients, against transformers serve"
+        compare(report, label, 4, rounds, timed(theirs, process), timed(ours, rival))
         report.add("Its memory, GiB", gib_of(process), at_most=3, notes=f"transformers serve: {gib_of(rival):.1f}")
 
 
@@ -105,7 +115,7 @@ def offline():
 
 def measure_pictures(report, rounds):
     bodies = [{"seed": seed, "num_inference_steps": STEPS} for seed in range(16)]
-    with omni_serve(PICTURES, "--max-waiting-queue-length", 8) as (port, _), Contender(offline) as alone:
+    with omni_serve(PICTURES) as (port, _), Contender(offline) as alone:
         served = lambda: seconds_for(port, 8, "/v1/images/generations", bodies)  # noqa: E731
         compare(
             report,
@@ -115,6 +125,10 @@ def measure_pictures(report, rounds):
             lambda: alone.time(bodies) / len(bodies),
             served,
         )
+
+
+def measure_flood(report, rounds):
+    with omni_serve(PICTURES, "--max-waiting-queue-length", 8) as (port, _):
         for name, times in asyncio.run(flood(port)).items():
             worst = statistics.quantiles(times, n=100)[98] * 1000
             report.add(
@@ -145,9 +159,14 @@ async def flood(port):
 
 
 def main():
-    parts = {"chat": measure_chat, "embeddings": measure_embeddings, "pictures": measure_pictures}
+    parts = {
+        "chat": measure_chat,
+        "embeddings": measure_embeddings,
+        "pictures": measure_pictures,
+        "flood": measure_flood,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     parser.add_argument("--port", type=int, help="Be the plain route.")
     options, report = parser.parse_args(), Report()

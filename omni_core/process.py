@@ -27,8 +27,8 @@ class ProcessExecutor(RemoteExecutor):
         for stage, spec in enumerate(specs):
             ends = (pipes[stage][0], pipes[stage + 1][1])
             numbers = [end.fileno() for end in ends]
-            # In its own session, so that Ctrl-C reaches the parent only.
-            child = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, pass_fds=numbers, start_new_session=True)
+            # In its own group, so that Ctrl-C reaches the parent only.
+            child = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, pass_fds=numbers, process_group=0)
             children.append(child)
             with ends[0], ends[1], suppress(BrokenPipeError):
                 assert child.stdin is not None

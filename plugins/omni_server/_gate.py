@@ -9,11 +9,20 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omni_core import OmniError
+from omni_core import ChatRequest, EmbedRequest, ImageRequest, OmniError, VideoRequest
 from omni_server._errors import DisconnectedError, TooLargeError, UnauthorizedError, error_response
 from omni_server._service import Service
 
 _OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
+# Under a flood, a refusal must cost as little as it can, so it comes before the routing and the body.
+_QUEUES: dict[str, tuple[type, ...]] = {
+    "/v1/chat/completions": (ChatRequest, ImageRequest),
+    "/v1/completions": (ChatRequest,),
+    "/v1/embeddings": (EmbedRequest,),
+    "/v1/images/generations": (ImageRequest,),
+    "/v1/images/edits": (ImageRequest,),
+    "/v1/videos/sync": (VideoRequest,),
+}
 
 
 class Gate:
@@ -42,6 +51,8 @@ class Gate:
             headers = Headers(scope=scope)
             self._check_key(scope["path"], headers.get("authorization", ""))
             self._check_size(int(headers.get("content-length", 0)))
+            if scope["method"] == "POST" and scope["path"] in _QUEUES:
+                self._service.check_any_room(*_QUEUES[scope["path"]])
             await self._app(scope, counted_receive, marked_send)
         except Exception as error:
             failure = DisconnectedError("the client left") if isinstance(error, ClientDisconnect) else error
@@ -50,7 +61,7 @@ class Gate:
             if not status:
                 await error_response(failure)(scope, receive, marked_send)
         finally:
-            route = getattr(scope.get("route"), "path", "other")
+            route = scope["path"] if scope["path"] in _QUEUES else getattr(scope.get("route"), "path", "other")
             self._service.metrics.requests.labels(route, status).inc()
             self._service.metrics.seconds.labels(route).observe(time.monotonic() - started)
 

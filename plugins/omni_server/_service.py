@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fastapi import Request
 
-from omni_core import AsyncOmni, InvalidRequestError
+from omni_core import AsyncOmni, InvalidRequestError, OmniError
 from omni_server._errors import DisconnectedError, NotFoundError, ShuttingDownError, TimeLimitError
 from omni_server._metrics import Metrics
 from omni_server._settings import ServerSettings
@@ -44,6 +45,15 @@ class Service:
             )
         self.models[name].engine.check_room()
         return name, self.models[name]
+
+    def check_any_room(self, *kinds: type) -> None:
+        """Raise if no model of these kinds has room."""
+        names = self.serving(*kinds)
+        for name in names[:-1]:
+            with suppress(OmniError):
+                return self.models[name].engine.check_room()
+        if names:
+            self.models[names[-1]].engine.check_room()
 
     def check_limits(self, request: Any) -> None:
         """Before a request is prepared, for what it says, and afterwards, for what its defaults add."""

@@ -11,7 +11,9 @@ FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 PROCESS = {"distributed_executor_backend": "process"}
 
 
-@pytest.mark.parametrize(("token", "cause"), [(KILLS, "exit status 9"), pytest.param(HANGS, "step_timeout, 3 s", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("token", "cause"), [(KILLS, "exit status 9"), pytest.param(HANGS, "step_timeout, 3 s", marks=pytest.mark.slow)]
+)
 def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, cause, llama):
     prompts = [{"prompt": "a"}, {"prompt": [token] * 3}, {"prompt": "b"}, {"prompt": "c"}]
     with Omni(llama, probes=[Saboteur()], max_num_seqs=3, step_timeout=3, **PROCESS) as omni:
