@@ -20,7 +20,7 @@ def _on_ray(model, **settings):
 
 def replicas(count):
     omni = _on_ray(PICTURES, data_parallel_size=count, max_num_seqs=4)
-    return lambda: len(omni.generate([{"seed": seed} for seed in range(8)], num_inference_steps=6))
+    return lambda: len(omni.generate([{"seed": seed} for seed in range(24)], num_inference_steps=6))
 
 
 def stages(count):
@@ -72,9 +72,11 @@ def steps_a_second(batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, report = parser.parse_args().rounds, Report()
-    for build, target in ((replicas, 1.7), (stages, 1.4)):
-        contenders, times = race({count: (build, (count,), ()) for count in (1, 2)}, rounds)
+    targets = {"replicas": (replicas, 1.7), "stages": (stages, 1.4)}
+    parser.add_argument("--parts", nargs="+", default=list(targets), choices=targets)
+    options, report = parser.parse_args(), Report()
+    for build, target in map(targets.get, options.parts):
+        contenders, times = race({count: (build, (count,), ()) for count in (1, 2)}, options.rounds)
         assert contenders[1].value == contenders[2].value
         ratio, spread = speedup(times[1], times[2])
         report.add(

@@ -95,6 +95,7 @@ class AsyncOmni(_Door):
         super().__init__(model, **settings)
         # Its own, so that slow requests for one model do not hold up those for another.
         self._preparing = ThreadPoolExecutor(2, "omni-prepare")
+        self._being_prepared: set[object] = set()
 
     async def generate(self, requests: Any, **keywords: Any) -> list[Result]:
         return await self._run(as_list(requests), **keywords)
@@ -130,7 +131,13 @@ class AsyncOmni(_Door):
         return collect(entries, on_error)
 
     async def _prepare(self, requests: list[Any], on_error: OnError, fields: dict[str, Any]) -> list[Entry]:
-        return await asyncio.wrap_future(self._preparing.submit(self.engine._prepare, requests, on_error, fields))
+        if on_error == "raise":  # else a burst would be prepared whole, only to be refused
+            self.engine.scheduler.check_room(len(self._being_prepared))
+        self._being_prepared.add(work := self._preparing.submit(self.engine._prepare, requests, on_error, fields))
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            self._being_prepared.discard(work)
 
     async def _events(
         self, entries: list[Entry], on_error: OnError, progress: bool

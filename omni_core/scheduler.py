@@ -83,9 +83,11 @@ class Scheduler:
         self.check_room()
         self._enqueue(jobs)
 
-    def check_room(self) -> None:
-        limit = self.limits.max_waiting_queue_length
-        if limit is not None and len(self._waiting_groups) >= limit:
+    def check_room(self, on_their_way: int = 0) -> None:
+        """Groups that are on their way count too, as far as they could not start at once."""
+        limits, limit = self.limits, self.limits.max_waiting_queue_length
+        places = limits.max_num_seqs * limits.depth * limits.replicas - sum(map(len, self._running))
+        if limit is not None and len(self._waiting_groups) + max(on_their_way - places, 0) >= limit:
             raise QueueFullError(f"the queue is full (max_waiting_queue_length={limit}); try again later")
 
     def restart(self, jobs: Sequence[Job]) -> None:
