@@ -79,6 +79,8 @@ class Soak:
         if outcome not in (expected, "queue_full", "device_lost"):
             self.wrong.append((job, content))
         self.outcomes[outcome] += 1
+        if outcome == "queue_full":
+            await asyncio.sleep(1)  # as Retry-After asks
 
     def is_like_solo(self, kind, variant, value):
         solo = self.solo.setdefault(("chat" if kind == "stream" else kind, variant), value)
@@ -102,17 +104,25 @@ class Soak:
                 failed.append(job)
             elif not self.is_like_solo("video", variant, (await client.call(f"{VIDEOS}/{name}/content"))[1]):
                 self.wrong.append(job)
-        while json.loads((await client.call("/health"))[1])["status"] != "ok":
-            await asyncio.sleep(0.2)
         client.close()
+        await self.until_healthy()
         return failed
+
+    async def until_healthy(self):
+        client = Client(self.port)
+        async with asyncio.timeout(120):
+            while json.loads((await client.call("/health"))[1])["status"] != "ok":
+                await asyncio.sleep(0.2)
+        client.close()
 
     async def kill_workers(self, count, total):
         chance = random.Random(1)
         for kill in range(count):
             while self.outcomes.total() < total * (kill + 1) / (count + 2):
                 await asyncio.sleep(0.05)
+            await self.until_healthy()  # three kills of one that is starting would end its engine
             chance.choice(self.process.children()).kill()
+            await asyncio.sleep(1)
 
     async def levels(self):
         await asyncio.sleep(1)
