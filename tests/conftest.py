@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -26,6 +27,17 @@ def pytest_collection_finish():
 def _no_outside_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("OMNI_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _a_sound_simulated_device():
+    """Its faults, its memory cap and its loss belong to the process, and would reach whichever test came next."""
+    yield
+    if backend := sys.modules.get("omni_sim.backend"):
+        backend.plant(None)
+        backend.driver.configure(4 * 2**30, None)
+        for index in range(backend.driver.device_count()):
+            backend.driver.lose_device(index, lost=False)
 
 
 @pytest.fixture(scope="session")

@@ -13,13 +13,7 @@ from support.pictures import stock
 from support.texts import Stock
 
 
-@pytest.fixture
-def plant():
-    yield backend.plant
-    backend.plant(None)
-
-
-def test_a_plain_torch_script(tmp_path, plant):
+def test_a_plain_torch_script(tmp_path):
     torch.manual_seed(0)
     model, path = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.ReLU(inplace=True)), tmp_path / "r"
 
@@ -39,7 +33,7 @@ def test_a_plain_torch_script(tmp_path, plant):
         script(model), script(model)
     assert report["verdict"] != "identical"
 
-    plant("layer_norm_eps")
+    backend.plant("layer_norm_eps")
     ported = copy.deepcopy(model).requires_grad_(False).to("sim")
     with (
         pytest.raises(AssertionError, match=r"kernel: layer_norm in model\.1"),
@@ -51,7 +45,7 @@ def test_a_plain_torch_script(tmp_path, plant):
     assert not model[0]._forward_hooks
 
 
-def test_a_diffusers_script(tiny, tmp_path, plant):
+def test_a_diffusers_script(tiny, tmp_path):
     def script(pipeline):
         pipeline("a cat", num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="pt")
 
@@ -59,7 +53,7 @@ def test_a_diffusers_script(tiny, tmp_path, plant):
         script(pipeline)
     with omni_parity.assert_parity(tmp_path / "r", pipeline.to("sim")):
         script(pipeline)
-    plant("scale_omitted")
+    backend.plant("scale_omitted")
     with omni_parity.check(tmp_path / "r", pipeline) as report:
         script(pipeline)
     assert [cause["op"] for cause in report["causes"]] == ["scaled_dot_product_attention"]

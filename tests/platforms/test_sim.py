@@ -8,7 +8,6 @@ import pytest
 
 import omni_core
 from omni_core import DeviceLostError, EngineDeadError, ImageRequest, Omni
-from omni_sim import backend
 from omni_sim.platform import SimPlatform
 from support.helpers import drain, omni, python
 from support.pictures import CIFAR, ask, grey_levels
@@ -69,8 +68,7 @@ def test_parity_names_the_noise(tiny, tmp_path):
     assert "'host' and 'sim'" in cause["evidence"]
 
 
-def test_a_lost_device_ends_every_request(tiny, tmp_path, request):
-    request.addfinalizer(lambda: backend.driver.lose_device(0, lost=False))
+def test_a_lost_device_ends_every_request(tiny, tmp_path):
     with Omni(tiny["ddpm"], platform="sim", sim_kill_switch=tmp_path / "switch", max_num_seqs=1) as omni:
         running, waiting = omni.engine.add([ask("ddpm", 1), ask("ddpm", 2)])
         omni.engine.step()
