@@ -1,10 +1,12 @@
 """One pipeline without its weights: what it takes, and what it says to a call."""
 
 import inspect
+from functools import lru_cache
 from typing import Any
 
 from omni_core import InvalidRequestError
 from omni_diffusers._loading import denoisers_of, private_copy
+from omni_diffusers._samplers import check_steps, make_scheduler
 from omni_diffusers._tasks import parameters_of
 
 
@@ -17,6 +19,9 @@ class Outline:
         self.pipeline, self.name = pipeline, type(pipeline).__name__
         self.parameters = parameters_of(pipeline)
         self.config = next(iter(denoisers_of(pipeline).values())).config
+        self.tokenizers = [part for key, part in sorted(pipeline.components.items()) if "tokenizer" in key and part]
+        # Copying schedulers would be most of what a request costs a server's process, and holds up its event loop.
+        self.checked_scheduler = lru_cache(64)(self._checked_scheduler)
 
     def default(self, name: str) -> Any:
         value = self.parameters[name].default if name in self.parameters else None
@@ -25,6 +30,11 @@ class Outline:
     def attribute(self, *names: str) -> int | None:
         """Families of pipelines name the same number differently."""
         return next((value for name in names if (value := vars(self.pipeline).get(name))), None)
+
+    def _checked_scheduler(self, sampler: str | None, flow_shift: float | None, steps: int) -> Any:
+        """One that can take so many steps. It is shared, so only look at it."""
+        check_steps(scheduler := make_scheduler(self.pipeline, sampler, flow_shift), steps)
+        return scheduler
 
     def dry_run(self, arguments: dict[str, Any]) -> dict[str, int]:
         """Call the pipeline as far as its own `check_inputs`, and return the size that it had settled on by then."""

@@ -9,7 +9,6 @@ from omni_diffusers._input_pictures import read_pictures
 from omni_diffusers._loading import denoisers_of, load_skeleton
 from omni_diffusers._lora import adapter_names
 from omni_diffusers._outline import Outline
-from omni_diffusers._samplers import check_steps, make_scheduler
 from omni_diffusers._settings import PipelineSettings
 from omni_diffusers._sizes import settle_frames, settle_size
 from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, parameters_of, tasks_of
@@ -104,8 +103,7 @@ def _check_schedule(outline: Outline, request: Any, given: dict[str, Any], fille
     spelled_out = given.get("timesteps") or given.get("sigmas")
     if spelled_out and request.num_inference_steps not in (None, steps := len(spelled_out)):
         raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params lists {steps} steps")
-    scheduler = make_scheduler(outline.pipeline, request.sampler, request.flow_shift)
-    check_steps(scheduler, steps)
+    scheduler = outline.checked_scheduler(request.sampler, request.flow_shift, steps)
     if hasattr(scheduler, "alphas_cumprod") and steps * filled.get("strength", 1) < 1:
         raise InvalidRequestError(f"strength {filled['strength']} leaves none of {steps} steps; raise either")
     return steps
@@ -113,8 +111,7 @@ def _check_schedule(outline: Outline, request: Any, given: dict[str, Any], fille
 
 def _check_length(outline: Outline, name: str, given: dict[str, Any]) -> None:
     """A prompt is too long if no text encoder would read all of it."""
-    tokenizers = [part for key, part in sorted(outline.pipeline.components.items()) if "tokenizer" in key and part]
-    if name not in given or not tokenizers:
+    if name not in given or not (tokenizers := outline.tokenizers):
         return
     limits = [tokenizer.model_max_length for tokenizer in tokenizers]
     limits[-1] = given.get("max_sequence_length") or outline.default("max_sequence_length") or limits[-1]

@@ -51,6 +51,7 @@ def serve(
             usual = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "omni-core")
             jobs = Jobs(service, stack.enter_context(closing(Store(own.data_dir or usual))))
         gc.freeze()  # a full collection of the libraries' objects would stall every request
+        gc.set_threshold(700)  # Python's own. So would the rare, large collections that suit the start-up.
         sys.setswitchinterval(0.001)  # the event loop waits this long, at each socket call, for a thread that prepares
         _Server(service, jobs).run([listener])
 
@@ -74,6 +75,7 @@ class _Server(uvicorn.Server):
         self._service, self._jobs = service, jobs
         grace = int(service.settings.shutdown_timeout) + _LAST_ANSWERS_SECONDS
         options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "timeout_keep_alive": 30}
+        options["proxy_headers"] = False  # no route reads the client's address
         super().__init__(uvicorn.Config(make_app(service, jobs), timeout_graceful_shutdown=grace, **options))
 
     async def startup(self, sockets: Any = None) -> None:

@@ -47,6 +47,12 @@ class Gate:
                 status, MutableHeaders(scope=message)["x-request-id"] = message["status"], request_id
             await send(message)
 
+        async def fail(error: Exception) -> None:
+            if not isinstance(error, OmniError):
+                logging.getLogger("omni_server").exception("request %s failed", request_id)
+            if not status:
+                await error_response(error)(scope, receive, marked_send)
+
         try:
             headers = Headers(scope=scope)
             self._check_key(scope["path"], headers.get("authorization", ""))
@@ -54,12 +60,10 @@ class Gate:
             if scope["method"] == "POST" and scope["path"] in _QUEUES:
                 self._service.check_any_room(*_QUEUES[scope["path"]])
             await self._app(scope, counted_receive, marked_send)
+        except ClientDisconnect:
+            await fail(DisconnectedError("the client left"))
         except Exception as error:
-            failure = DisconnectedError("the client left") if isinstance(error, ClientDisconnect) else error
-            if not isinstance(failure, OmniError):
-                logging.getLogger("omni_server").exception("request %s failed", request_id)
-            if not status:
-                await error_response(failure)(scope, receive, marked_send)
+            await fail(error)
         finally:
             route = scope["path"] if scope["path"] in _QUEUES else getattr(scope.get("route"), "path", "other")
             self._service.metrics.requests.labels(route, status).inc()
