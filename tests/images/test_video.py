@@ -1,9 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import av
 import numpy as np
+import psutil
 from PIL import Image
 
 from omni_core import Output
-from support.helpers import omni
+from omni_core.media import write_mp4
+from support.helpers import omni, wait_until
 from support.pictures import Spy, ask, noise_picture
 
 
@@ -53,3 +57,13 @@ def test_video_and_edits_from_the_command_line(tiny, tmp_path):
     assert Image.open(tmp_path / "out.jpg").size == (32, 16)
     refused = omni("generate", tiny["wan"], "--num-frames", 5, "-o", tmp_path / "out.png")
     assert (refused.returncode, refused.stderr) == (2, "omni: --num-frames does not go with a .png file\n")
+
+
+def test_writing_a_video_leaves_no_threads(tmp_path):
+    def write_and_wait_for_its_threads():
+        before = {thread.id for thread in psutil.Process().threads()}
+        write_mp4([Image.new("RGB", (64, 64))] * 3, 8, tmp_path / "a.mp4")
+        wait_until(lambda: {thread.id for thread in psutil.Process().threads()} <= before)
+
+    with ThreadPoolExecutor(1) as fresh:  # as a server's pool has many
+        fresh.submit(write_and_wait_for_its_threads).result()
