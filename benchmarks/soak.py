@@ -120,7 +120,7 @@ class Soak:
         for kill in range(count):
             while self.outcomes.total() < total * (kill + 1) / (count + 2):
                 await asyncio.sleep(0.05)
-            await self.until_healthy()  # three kills of one that is starting would end its engine
+            await self.until_healthy()  # so that it is a serving worker that dies
             chance.choice(self.process.children()).kill()
             await asyncio.sleep(1)
 

@@ -66,6 +66,7 @@ class Engine:
         self._listeners = 0
         self._next_ticket = 0
         self._death: OmniError | None = None
+        self._outage: OmniError | None = None  # as a death, but it ends when a worker starts
         self._preparing = threading.Lock()  # tokenizers are not thread-safe
         self._losses = 0
         self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
@@ -82,8 +83,7 @@ class Engine:
 
     def check_room(self) -> None:
         """Raise if a call would be refused now, whatever it holds."""
-        if self._death:
-            raise copy(self._death)
+        self._check_alive()
         self.scheduler.check_room()
 
     def status(self) -> Status:
@@ -164,10 +164,13 @@ class Engine:
             self._listeners += len(admitted) if listener else 0
             self._changed.notify_all()
 
+    def _check_alive(self) -> None:
+        if cause := self._death or self._outage:
+            raise copy(cause)
+
     def _make_jobs(self, entry: Entry, group: int, taken: bool) -> None:
         assert entry.prepared is not None
-        if self._death:
-            raise copy(self._death)
+        self._check_alive()
         if taken or entry.request_id in self._entries:
             raise InvalidRequestError(f"request_id {entry.request_id!r} is a duplicate of one that has not finished")
         request, cost = entry.prepared.request, entry.prepared.cost
@@ -269,10 +272,13 @@ class Engine:
         with self._changed:
             if error is None:
                 self.scheduler.down.discard(replica)
+                self._outage = None
             elif isinstance(error, DeviceLostError):
                 self._start_over(replica, error)
-            else:
-                self._die(error)
+            elif len(self.scheduler.down) == self._executor.replicas:  # else one has just come back
+                self._outage = error
+                for entry in list(self._entries.values()):
+                    self._finish(entry, "error", error)
             self._changed.notify_all()
 
     def _start_over(self, replica: int, error: DeviceLostError) -> None:

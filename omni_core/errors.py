@@ -31,7 +31,7 @@ class DeviceLostError(OmniError):
 
 
 class EngineDeadError(OmniError):
-    """No worker is left, or the engine was closed."""
+    """No worker is left and none can be started now, or the engine was closed."""
 
 
 _SIZE = r"(\d+\.?\d*)\s*(bytes|[KMGTPE]i?B)"

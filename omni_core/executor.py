@@ -39,7 +39,7 @@ class Executor(ABC):
         """The engine replaces this. Call it, holding no lock, if you start lost workers again.
 
         `DeviceLostError`: the replica's state and its batches in flight are gone. None: it is back.
-        `EngineDeadError`: no replica will come back.
+        `EngineDeadError`: no replica can be started, so requests fail until one is back.
         """
 
     @abstractmethod

@@ -21,7 +21,7 @@ from omni_core.stage import Ping, send
 
 _TICK_SECONDS, _PING_SECONDS = 0.2, 1.0
 _PING_TIMEOUT = 60.0  # with no `step_timeout`
-_ATTEMPTS = 3  # to start each replica again, before an engine that has none left gives up
+_ATTEMPTS = 3  # to start each replica again, before an engine that has none left fails its requests
 _log = logging.getLogger("omni_core")
 
 
@@ -159,7 +159,7 @@ class RemoteExecutor(Executor):
                     raise DeviceLostError(f"the idle worker did not answer within {_PING_TIMEOUT:g} s")
 
     def _restart(self, replica: int) -> Chain | None:
-        """For as long as another replica serves, it keeps trying: a node may come back."""
+        """It keeps trying until the executor closes: a node or a device may come back."""
         while not self.closed.wait(min(2 ** self._failed_starts[replica] - 1, 30)):
             try:
                 chain, _ = self._start(replica)
@@ -168,7 +168,6 @@ class RemoteExecutor(Executor):
                 _log.warning("replica %d did not start: %s", replica, describe(error))
                 if min(self._failed_starts) >= _ATTEMPTS:
                     self.observer(replica, EngineDeadError(f"no worker can be started: {describe(error)}"))
-                    return None
                 continue
             self._failed_starts[replica], self._lines[replica] = 0, _Line()
             self.observer(replica, None)

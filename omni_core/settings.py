@@ -17,6 +17,7 @@ class SettingsSection(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="OMNI_", env_ignore_empty=True, frozen=True, extra="forbid")
     command: ClassVar[str | None] = None  # the only one that has them as flags
+    executor: ClassVar[str | None] = None  # the only one that reads them
 
 
 Section = TypeVar("Section", bound=SettingsSection)
@@ -62,6 +63,11 @@ def load_settings(sections: Sequence[type[SettingsSection]], given: Mapping[str,
 
         settings = build(Settings)
         settings._sections = {kind: build(kind) for kind in sections}
+        for section in settings._sections.values():
+            if section.executor not in (None, settings.distributed_executor_backend) and (
+                unread := section.model_dump(exclude_defaults=True)
+            ):
+                raise SetupError(f"{min(unread)} needs distributed_executor_backend {section.executor!r}")
         return settings
     except (ValidationError, SettingsError) as error:
         problem = list_problems(error) if isinstance(error, ValidationError) else error

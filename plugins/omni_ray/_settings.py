@@ -4,6 +4,8 @@ from omni_core import SettingsSection
 
 
 class RaySettings(SettingsSection):
+    executor = "ray"
+
     ray_address: str | None = Field(None, description="A Ray cluster to join. Default: a private one on loopback.")
     ray_placement_timeout: float = Field(30, gt=0, description="Seconds to wait for a cluster's resources.")
     ray_cpus_per_worker: int | None = Field(

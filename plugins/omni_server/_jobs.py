@@ -76,7 +76,12 @@ class Jobs:
         if task := self._tasks.get(job_id):
             task.cancel()
             await asyncio.wait([task])
-        await to_thread(self.store.delete, job_id)
+        try:
+            await to_thread(self.store.delete, job_id)
+        except StorageError as error:
+            if (job := self._live.get(job_id)) and not job["expires_at"]:  # nothing runs it any more
+                job.update(self._ended(_failure(error)))
+            raise
         self._live.pop(job_id, None)
 
     def _with_status(self, status: str) -> list[str]:
@@ -102,16 +107,17 @@ class Jobs:
             ending = {"status": "completed", "progress": 100, "generator_device": result.generator_device}
             ending["warnings"] = result.warnings
         except Exception as error:
-            ending = {"status": "failed", "error": {"code": answer_to(error).code, "message": message_of(error)}}
-        now = time.time()
-        ended = (
-            job | ending | {"completed_at": int(now), "expires_at": int(now + self._service.settings.video_expiry) + 1}
-        )
+            ending = _failure(error)
+        ended = job | self._ended(ending)
         try:
             await _to_the_end(self.store.finish, ended)
             del self._live[job["id"]]
         except StorageError:
             job.update(ended)
+
+    def _ended(self, ending: Job) -> Job:
+        now = time.time()
+        return ending | {"completed_at": int(now), "expires_at": int(now + self._service.settings.video_expiry) + 1}
 
     async def _generate(self, job: Job) -> Result:
         omni = self._service.models[job["model"]]
@@ -152,6 +158,10 @@ async def _to_the_end(write: Any, *arguments: Any) -> None:
         await asyncio.shield(writing)
     finally:
         await asyncio.wait([writing])
+
+
+def _failure(error: Exception) -> Job:
+    return {"status": "failed", "error": {"code": answer_to(error).code, "message": message_of(error)}}
 
 
 def _new_job(job_id: str, model: str, request: Any) -> Job:

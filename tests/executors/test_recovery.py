@@ -26,17 +26,20 @@ def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, 
 
 
 @pytest.mark.slow
-def test_a_lost_device_is_noticed_when_idle_and_a_model_that_is_gone_ends_the_engine(llama, tmp_path):
+def test_a_lost_device_is_noticed_when_idle_and_requests_fail_while_no_worker_can_start(llama, tmp_path):
     model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
     with Omni(model, probes=[diary], platform="sim", sim_kill_switch=tmp_path / "switch", **PROCESS) as omni:
         [expected] = omni.chat("a", **FIELDS)
         (tmp_path / "switch").touch()
         wait_until(lambda: omni.engine.status().replicas_ready == 0)
         assert omni.chat("a", **FIELDS)[0].token_ids == expected.token_ids
-        (model / "model.safetensors").unlink()
+        (model / "model.safetensors").rename(tmp_path / "away")
         psutil.Process(max(diary.read("weights"))).kill()
         with pytest.raises(EngineDeadError, match=r"no worker can be started.*safetensors"):
             omni.chat("a", **FIELDS)
+        (tmp_path / "away").rename(model / "model.safetensors")
+        wait_until(lambda: omni.engine.status().replicas_ready == 1)
+        assert omni.chat("a", **FIELDS)[0].token_ids == expected.token_ids
     assert not any(map(psutil.pid_exists, diary.read("weights")))
 
 
@@ -65,6 +68,7 @@ def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_
     ("settings", "cause"),
     [
         ({"data_parallel_size": 2}, "needs distributed_executor_backend"),
+        ({**PROCESS, "ray_address": "auto"}, "ray_address needs distributed_executor_backend 'ray'"),
         ({**PROCESS, "platform": "sim", "data_parallel_size": 3}, "3 workers need a device each, and sim has 2"),
         ({**PROCESS, "pipeline_parallel_size": 2}, "an embedding model cannot be split"),
         ({**PROCESS, "probes": [lambda: 0]}, "cannot be sent to a worker"),

@@ -127,9 +127,12 @@ def test_out_of_memory_fails_that_request_alone(server):
 def test_a_full_disk_fails_the_job_and_not_the_server(server):
     process, worker = psutil.Process(server.process.pid), server.workers()[2]
     worker.suspend()
-    job, before = clip(server), process.rlimit(psutil.RLIMIT_FSIZE)
+    job, unwanted, before = clip(server), clip(server), process.rlimit(psutil.RLIMIT_FSIZE)
     try:
         process.rlimit(psutil.RLIMIT_FSIZE, (100, before[1]))
+        with pytest.raises(openai.InternalServerError, match="job store failed"):
+            server.client.videos.delete(unwanted)
+        assert server.client.videos.retrieve(unwanted).status == "failed"  # for whoever polls it
         worker.resume()
         assert until(server, job, "failed").error.code == "storage_failed"
         with pytest.raises(openai.InternalServerError, match="job store failed"):

@@ -114,6 +114,13 @@ class StagedExecutor(oc.Executor):
         for worker in self.workers[replica]:
             worker.handle(_over_the_wire(message))
 
+    def lose(self, replica):
+        """Its workers forget everything, as new ones would."""
+        for worker in self.workers[replica]:
+            worker.runner.requests.clear()
+            worker.runner.caches.clear()
+        self.observer(replica, oc.DeviceLostError("killed"))
+
     def close(self):
         pass
 
