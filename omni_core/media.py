@@ -10,7 +10,7 @@ from PIL import Image
 def write_mp4(frames: Sequence[Image.Image], fps: float, path: str | PathLike[str]) -> None:
     """H.264 in 4:2:0 with its index first, which is what browsers play."""
     import av
-    from av.video.reformatter import VideoReformatter
+    from av.video.reformatter import Colorspace, VideoReformatter
 
     converter = VideoReformatter()  # a frame's own keeps a pool of threads for as long as the calling thread lives
     with av.open(f"file:{fspath(path)}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
@@ -18,7 +18,9 @@ def write_mp4(frames: Sequence[Image.Image], fps: float, path: str | PathLike[st
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, "yuv420p"
         stream.codec_context.colorspace = stream.codec_context.color_primaries = 1  # BT.709; else players guess
         for picture in frames:
-            frame = converter.reformat(av.VideoFrame.from_image(picture), format="yuv420p", dst_colorspace="ITU709")
+            frame = converter.reformat(
+                av.VideoFrame.from_image(picture), format="yuv420p", dst_colorspace=Colorspace.ITU709
+            )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 

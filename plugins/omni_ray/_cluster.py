@@ -1,9 +1,13 @@
 """This process's connection to Ray. Engines share it, and the last one to close ends it."""
 
 import os
+import re
+import signal
+import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -57,6 +61,15 @@ def _import_ray() -> Any:
     return ray
 
 
+def _init(ray: Any, **options: Any) -> None:
+    """Ray would put its own handler of SIGTERM in place of the program's."""
+    handler = signal.getsignal(signal.SIGTERM)
+    _cleanup.callback(ray.shutdown)
+    ray.init(logging_level="error", **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
 def _start_private(resources: dict[str, int]) -> None:
     constants = sys.modules.get("ray._private.ray_constants")
     if constants and constants.ENABLE_RAY_CLUSTER:
@@ -65,33 +78,43 @@ def _start_private(resources: dict[str, int]) -> None:
             "or RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing Ray"
         )
     with _environment(private_environment(Path(_private_home().name))):
-        ray = _import_ray()
-        _cleanup.callback(ray.shutdown)
         custom = {name: count for name, count in resources.items() if name not in ("CPU", "GPU")}
         options = {"num_gpus": resources.get("GPU", 0), "resources": custom, "object_store_memory": 100 * 2**20}
-        ray.init(address="local", include_dashboard=False, logging_level="error", **options)
+        _init(_import_ray(), address="local", include_dashboard=False, **options)
 
 
-def _join(address: str) -> None:
-    if address.startswith("ray://"):
-        raise SetupError(
-            "ray_address must be the cluster's own, HOST:PORT or auto: the engine runs on one of its nodes"
-        )
-    ray = _import_ray()
-    if not ray.is_initialized():  # else it is the user's connection, and stays theirs
-        _cleanup.callback(ray.shutdown)
-        ray.init(address=address, logging_level="error")
+def _wait_for_head(address: str, seconds: float) -> None:
+    """Ray would try for many minutes. It also takes `local` for an address, and starts one that is not private."""
+    if not (parts := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)):
+        raise SetupError(f"ray_address must be auto or the head's HOST:PORT, not {address!r}: run on one of the nodes")
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return socket.create_connection((parts[1], int(parts[2])), max(deadline - time.monotonic(), 0.1)).close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(f"nothing answered at {address} within {seconds:g} s: {describe(error)}") from None
+            time.sleep(0.2)
+
+
+def _join(address: str, seconds: float) -> None:
+    if "ray" in sys.modules and _import_ray().is_initialized():  # the user's connection, which stays theirs
+        return
+    if address == "auto":  # what Ray finds may be a cluster that is long gone
+        address = _import_ray()._private.services.get_ray_address_from_environment(address, None)
+    _wait_for_head(address, seconds)
+    _init(_import_ray(), address=address)
 
 
 @contextmanager
-def connected(address: str | None, local_resources: dict[str, int]) -> Iterator[Any]:
+def connected(address: str | None, seconds: float, local_resources: dict[str, int]) -> Iterator[Any]:
     global _users, _address
     with _changing:
         if _users and address != _address:
             raise SetupError(f"this process uses {_address or 'a private Ray'} already, and Ray allows one at a time")
         if not _users:
             try:
-                _join(address) if address else _start_private(local_resources)
+                _join(address, seconds) if address else _start_private(local_resources)
             except Exception as error:
                 _cleanup.close()
                 raise SetupError(f"cannot use Ray: {describe(error)}") from None

@@ -38,7 +38,8 @@ class RayExecutor(RemoteExecutor):
         self._bundle = {platform.resource: 1, "CPU": self._cpus if address else 0.01}
         self._taken: set[tuple[str, int]] = set()  # node and device index
         self._choosing, self._connection = threading.Lock(), ExitStack()
-        self._ray = self._connection.enter_context(connected(address, {platform.resource: len(devices)}))
+        connection = connected(address, self._settings.ray_placement_timeout, {platform.resource: len(devices)})
+        self._ray = self._connection.enter_context(connection)
         try:
             super().__init__(spec)
         except BaseException:

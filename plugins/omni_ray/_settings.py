@@ -7,7 +7,7 @@ class RaySettings(SettingsSection):
     executor = "ray"
 
     ray_address: str | None = Field(None, description="A Ray cluster to join. Default: a private one on loopback.")
-    ray_placement_timeout: float = Field(30, gt=0, description="Seconds to wait for a cluster's resources.")
+    ray_placement_timeout: float = Field(30, gt=0, description="Seconds to wait for a cluster, and for its resources.")
     ray_cpus_per_worker: int | None = Field(
         None, ge=1, description="Default: 1 on a cluster, else a share of the cores."
     )

@@ -1,4 +1,5 @@
 import shutil
+import socket
 
 import psutil
 import pytest
@@ -86,3 +87,19 @@ def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_
 def test_what_cannot_start_says_why(settings, cause, bert):
     with pytest.raises(SetupError, match=cause):
         Omni(bert, **settings)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("127.0.0.1:{}", "nothing answered at 127.0.0.1:.* within 0.5 s"),
+        ("ray://127.0.0.1:{}", "HOST:PORT"),
+        ("local", "HOST:PORT"),
+    ],
+)
+def test_an_address_without_a_cluster_is_a_quick_error(address, cause, bert):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        settings = {"ray_address": address.format(silent.getsockname()[1]), "ray_placement_timeout": 0.5}
+        with pytest.raises(SetupError, match=cause):
+            Omni(bert, distributed_executor_backend="ray", **settings)

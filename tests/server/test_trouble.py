@@ -166,6 +166,20 @@ def test_a_killed_worker_is_replaced(llama):
 
 
 @pytest.mark.slow
+def test_a_killed_stage_on_ray_shows_in_the_health_and_is_replaced(llama):
+    with Server({"llama": llama}, "--distributed-executor-backend", "ray", "--pipeline-parallel-size", 2) as server:
+        expected = complete(server).choices[0].text
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        next(child for child in family if "ray::Stage" in " ".join(child.cmdline())).kill()
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert complete(server).choices[0].text == expected
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        wait_until(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.slow
 def test_an_accepted_job_survives_kill_9_and_then_expires(tiny, tmp_path):
     models, flags = {"wan": tiny["wan"]}, ["--data-dir", tmp_path, "--max-num-seqs", 1]
     with Server(models, *flags) as server:
