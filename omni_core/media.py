@@ -26,7 +26,7 @@ def write_mp4(frames: Sequence[Image.Image], fps: float, path: str | PathLike[st
 
 
 def without_alpha(picture: Image.Image) -> Image.Image:
-    """On white, for a format such as JPEG."""
+    """On white, for a model, or a format such as JPEG."""
     if not picture.has_transparency_data:
         return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from omni_core import InvalidRequestError
+from omni_core.media import without_alpha
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some others run programs to decode
 
@@ -24,11 +25,11 @@ def read_pictures(sources: Sequence[Any], mask: Any, max_pixels: int) -> tuple[l
     if (pixels := max(pixels, *(picture.width * picture.height for picture in opened.values()))) > max_pixels:
         raise InvalidRequestError(f"the input has {pixels} pixels, and max_input_pixels is {max_pixels}")
     decoded = {name: _decode(name, picture) for name, picture in opened.items()}
-    pictures = [Image.alpha_composite(Image.new("RGBA", decoded[name].size, "white"), decoded[name]) for name in named]
+    pictures = [without_alpha(decoded[name]) for name in named]
     stencil = None if mask is None else _stencil(decoded["mask"])
     if stencil and stencil.size != pictures[0].size:
         raise InvalidRequestError("the mask is {}x{}, and the image {}x{}".format(*stencil.size, *pictures[0].size))
-    return [picture.convert("RGB") for picture in pictures], stencil
+    return pictures, stencil
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Turns a request into a pipeline's arguments, and refuses what the pipeline would reject, change or ignore."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError, VideoRequest
+from omni_core.long_texts import enough_of
 from omni_diffusers._extra_params import check_extra_params
 from omni_diffusers._input_pictures import read_pictures
 from omni_diffusers._loading import denoisers_of, load_skeleton
@@ -115,6 +117,9 @@ def _check_length(outline: Outline, name: str, given: dict[str, Any]) -> None:
         return
     limits = [tokenizer.model_max_length for tokenizer in tokenizers]
     limits[-1] = given.get("max_sequence_length") or outline.default("max_sequence_length") or limits[-1]
-    lengths = [len(tokenizer(given[name], verbose=False).input_ids) for tokenizer in tokenizers]
-    if all(length > limit for length, limit in zip(lengths, limits, strict=True)):
-        raise InvalidRequestError(f"{name} has {lengths[-1]} tokens, and the model reads {limits[-1]}; shorten it")
+    for tokenizer, limit in zip(tokenizers, limits, strict=True):
+        encode = partial(tokenizer.encode, verbose=False)
+        if (length := len(encode(start := enough_of(given[name], limit, encode)))) <= limit:
+            return
+    count = length if start == given[name] else f"over {length}"
+    raise InvalidRequestError(f"{name} has {count} tokens, and the model reads {limit}; shorten it")

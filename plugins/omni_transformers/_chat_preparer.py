@@ -2,11 +2,13 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import transformers
 
 from omni_core import ChatRequest, Cost, InvalidRequestError, Prepared, Preparer, Settings, SetupError
+from omni_core.long_texts import enough_of
 from omni_transformers._decoders import MAX_NUM_SEQS
 from omni_transformers._loading import check_token_ids, context_length, load_config, load_tokenizer, read_json
 
@@ -78,15 +80,23 @@ class ChatPreparer(Preparer):
             raise InvalidRequestError("give either messages or a prompt")
         if request.messages:
             text = self._render(request.messages, request.chat_template_kwargs or {})
-            tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            tokens = self._encode(text, add_special_tokens=False)
         elif request.chat_template_kwargs:
             raise InvalidRequestError("chat_template_kwargs would be ignored, as a prompt takes no template")
         else:
             prompt = request.prompt
-            tokens = prompt if isinstance(prompt, list) else self._tokenizer.encode(prompt, verbose=False)
+            tokens = prompt if isinstance(prompt, list) else self._encode(prompt or "")
         if not tokens:
             raise InvalidRequestError("the prompt has no tokens")
         return tokens
+
+    def _encode(self, text: str, **options: Any) -> list[int]:
+        encode = partial(self._tokenizer.encode, verbose=False, **options)
+        if enough_of(text, self._context, encode) != text:
+            raise InvalidRequestError(
+                f"the prompt has far more tokens than the model reads, {self._context}; shorten it"
+            )
+        return encode(text)
 
     def _render(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
         if not self._tokenizer.chat_template:

@@ -1,12 +1,15 @@
 """Turns a text into tokens, as sentence-transformers would, but cuts nothing unasked."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings
+from omni_core.long_texts import enough_of
 from omni_transformers._loading import check_token_ids, length_limit, load_config, load_tokenizer
 from omni_transformers._sentence_folder import SentenceFolder
 
+_ADVICE = "shorten it, or set truncate_prompt_tokens=-1"
 _FOREIGN_IDS = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
 
 
@@ -54,8 +57,7 @@ class EmbedPreparer(Preparer):
             raise InvalidRequestError("the input has no tokens")
         if len(tokens) > self._limit:
             raise InvalidRequestError(
-                f"the input has {len(tokens)} tokens, and the model reads {self._limit}; "
-                "shorten it, or set truncate_prompt_tokens=-1"
+                f"the input has {len(tokens)} tokens, and the model reads {self._limit}; {_ADVICE}"
             )
         return Prepared(request, Cost(1, len(tokens)), Passage(tokens, unpooled))
 
@@ -67,4 +69,9 @@ class EmbedPreparer(Preparer):
 
     def _encode(self, text: str, cut: int | None) -> list[int]:
         text = text.lower() if self._folder.encoder.config.get("do_lower_case") else text
-        return self._tokenizer.encode(text, truncation=cut is not None, max_length=cut, verbose=False)
+        encode = partial(self._tokenizer.encode, verbose=False)
+        start = enough_of(text, self._limit, encode)
+        if start != text and cut is None:
+            raise InvalidRequestError(f"the input has far more tokens than the model reads, {self._limit}; {_ADVICE}")
+        kept = start if self._tokenizer.truncation_side == "right" else text
+        return encode(kept, truncation=cut is not None, max_length=cut)
