@@ -21,7 +21,7 @@ class Outline:
         self.config = next(iter(denoisers_of(pipeline).values())).config
         self.tokenizers = [part for key, part in sorted(pipeline.components.items()) if "tokenizer" in key and part]
         # Copying schedulers would be most of what a request costs a server's process, and holds up its event loop.
-        self.checked_scheduler = lru_cache(64)(self._checked_scheduler)
+        self.check_sampling = lru_cache(256)(self._check_sampling)
 
     def default(self, name: str) -> Any:
         value = self.parameters[name].default if name in self.parameters else None
@@ -31,10 +31,10 @@ class Outline:
         """Families of pipelines name the same number differently."""
         return next((value for name in names if (value := vars(self.pipeline).get(name))), None)
 
-    def _checked_scheduler(self, sampler: str | None, flow_shift: float | None, steps: int) -> Any:
-        """One that can take so many steps. It is shared, so only look at it."""
+    def _check_sampling(self, sampler: str | None, flow_shift: float | None, steps: int) -> bool:
+        """Whether a `strength` rounds the steps down, as it does other than in flow matching."""
         check_steps(scheduler := make_scheduler(self.pipeline, sampler, flow_shift), steps)
-        return scheduler
+        return hasattr(scheduler, "alphas_cumprod")
 
     def dry_run(self, arguments: dict[str, Any]) -> dict[str, int]:
         """Call the pipeline as far as its own `check_inputs`, and return the size that it had settled on by then."""

@@ -105,8 +105,8 @@ def _check_schedule(outline: Outline, request: Any, given: dict[str, Any], fille
     spelled_out = given.get("timesteps") or given.get("sigmas")
     if spelled_out and request.num_inference_steps not in (None, steps := len(spelled_out)):
         raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params lists {steps} steps")
-    scheduler = outline.checked_scheduler(request.sampler, request.flow_shift, steps)
-    if hasattr(scheduler, "alphas_cumprod") and steps * filled.get("strength", 1) < 1:
+    rounds_down = outline.check_sampling(request.sampler, request.flow_shift, steps)
+    if rounds_down and steps * filled.get("strength", 1) < 1:
         raise InvalidRequestError(f"strength {filled['strength']} leaves none of {steps} steps; raise either")
     return steps
 

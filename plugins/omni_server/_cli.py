@@ -51,7 +51,7 @@ def serve(
             usual = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "omni-core")
             jobs = Jobs(service, stack.enter_context(closing(Store(own.data_dir or usual))))
         gc.freeze()  # a full collection of the libraries' objects would stall every request
-        gc.set_threshold(700)  # Python's own. So would the rare, large collections that suit the start-up.
+        gc.set_threshold(700)  # Python's default: the start-up's higher one makes each collection a long pause
         sys.setswitchinterval(0.001)  # the event loop waits this long, at each socket call, for a thread that prepares
         _Server(service, jobs).run([listener])
 
