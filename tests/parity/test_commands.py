@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from PIL import Image
 
 from support.helpers import omni
@@ -29,6 +30,7 @@ def test_run_finds_a_fault_proves_it_and_reproduces_it(tiny, tmp_path):
         assert script.returncode == status
 
 
+@pytest.mark.slow
 def test_record_here_and_check_there(llama, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi\nWhy?\n")
     flags = ["--file", "prompts.txt", "--max-tokens", 3, "-o", "chat.parity"]

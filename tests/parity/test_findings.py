@@ -71,6 +71,7 @@ def study(monkeypatch):
 
 
 @pytest.mark.parametrize("group", ["faults", "held_out", "harmless"])
+@pytest.mark.slow
 def test_a_quick_part_of_the_study(group, monkeypatch):
     runner, trials = study(monkeypatch), importlib.import_module(f"parity_trials.{group}").TRIALS
     quick = [trial for trial in trials if trial.model in ("flux", "minilm")]
@@ -80,6 +81,7 @@ def test_a_quick_part_of_the_study(group, monkeypatch):
         assert not trial.kind or trial.is_named_by(report["causes"][0]), (trial.name, report["causes"])
 
 
+@pytest.mark.slow
 def test_several_causes_at_once_are_all_found_in_an_edit(tiny, altered):
     request = PICTURE | {"image": noise_picture(0), "mask": Image.new("L", (16, 16), 200), "generator_device": "device"}
     other = altered("sd", "vae/config.json", act_fn="relu")
