@@ -70,6 +70,7 @@ class Engine:
         self._preparing = threading.Lock()  # tokenizers are not thread-safe
         self._losses = 0
         self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
+        self._preparer.check_limits = lambda request: self.policy(request)  # type: ignore[method-assign]
         self._executor.observer = self._on_replica
 
     def expect(self, kind: type[Request]) -> None:

@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    FailFast,
     Field,
     StrictBool,
     StrictInt,
@@ -19,7 +20,8 @@ from omni_core.errors import InvalidRequestError, list_problems
 # The length bound also makes pydantic refuse text that is not valid Unicode.
 Text = Annotated[str, Field(min_length=0)]
 Prompt = Annotated[Text | None, AfterValidator(lambda text: text or None)]
-TextOrTokens = Text | list[StrictInt]
+# Without FailFast, pydantic builds an error for each bad item of a list, which takes seconds for a long one.
+TextOrTokens = Text | Annotated[list[StrictInt], FailFast()]
 
 
 class Request(BaseModel):
@@ -65,9 +67,12 @@ class _VisualRequest(SeededRequest):
     """An unset field takes the pipeline's own default. A picture is a PIL image, a file's bytes or a path."""
 
     prompt: Prompt = Field(None, description="What to make.")
-    negative_prompt: Prompt = Field(None, description="What to steer away from.")
+    negative_prompt: Text | None = Field(None, description="What to steer away from. It may be empty.")
     image: Annotated[list[Any] | None, BeforeValidator(_listed)] = Field(
         None, description="A picture to start from, or several."
+    )
+    control_image: Annotated[list[Any] | None, BeforeValidator(_listed)] = Field(
+        None, description="The picture that guides a ControlNet or an adapter, or one for each of several."
     )
     width: int | None = Field(None, ge=1, lt=2**31, description="In pixels.")
     height: int | None = Field(None, ge=1, lt=2**31, description="In pixels.")
@@ -101,7 +106,7 @@ class VideoRequest(_VisualRequest):
 class ChatRequest(SeededRequest):
     """A sampling field that is left unset takes its value from the model's `generation_config.json`."""
 
-    messages: list[dict[str, Any]] | None = Field(None, min_length=1)
+    messages: Annotated[list[dict[str, Any]], FailFast()] | None = Field(None, min_length=1)
     prompt: TextOrTokens | None = None  # continued as it is, with no chat template
     chat_template_kwargs: dict[str, Any] | None = None
     max_tokens: int | None = Field(None, ge=1, description="Default: until the context is full.")
@@ -116,7 +121,7 @@ class ChatRequest(SeededRequest):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_listed)] = Field(
         None, max_length=64, description="End the reply before this text."
     )
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], FailFast()] | None = None
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
     logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives
 
@@ -126,4 +131,7 @@ class EmbedRequest(Request):
     prompt_name: str | None = Field(None, description="Which of the model's prompts goes before the text.")
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Cut the text to this many tokens; -1 is the model's limit."
+    )
+    require_special_tokens: bool = Field(
+        False, description="Refuse token ids that do not begin and end as this model's tokenizer would make them."
     )

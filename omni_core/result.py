@@ -21,6 +21,7 @@ class Logprob:
     token: str
     logprob: float
     top: tuple["Logprob", ...] = ()
+    bytes: tuple[int, ...] | None = None  # the token in UTF-8, which may be part of a character
 
 
 @dataclass

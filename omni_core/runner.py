@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from omni_core.errors import OmniError
@@ -63,10 +64,26 @@ class Preparer(ABC):
     max_num_batched_tokens: int | None = None  # the same
     platform: Platform  # set by the engine, as is the next
     cache_tokens: int | None = None  # what the runner's cache holds
+    thread_safe = False  # if True, several threads may be in `prepare` at once, so a large input delays no other
 
     def from_text(self, text: str) -> dict[str, Any]:
         """The fields that a bare string stands for."""
         return {"prompt": text}
+
+    def memory_needed(self, request: Any) -> int:
+        """The host bytes that `prepare` will add to the request and keep, such as for decoded pictures.
+
+        The engine asks before it calls `prepare`, to keep the queue within `max_waiting_queue_bytes`. So it must be
+        cheap, and an estimate will do.
+        """
+        return 0
+
+    def check_limits(self, request: Any) -> None:  # noqa: B027
+        """Raise if the request is over a limit of whoever runs the engine, such as a server's largest picture.
+
+        The engine replaces this method, and calls it on every prepared request. A preparer may call it earlier, with
+        the sizes filled in, to have a request refused before costly work.
+        """
 
     @abstractmethod
     def prepare(self, request: Any) -> Prepared:
@@ -117,3 +134,10 @@ class RunnerFamily(ABC):
 
     @abstractmethod
     def runner(self, spec: RunnerSpec) -> Runner: ...
+
+    def extra_files(self, settings: Settings) -> list[Path]:
+        """The local files or folders, other than the model's own, that a worker loads, such as LoRA adapters.
+
+        A lost worker is not started again if they have changed.
+        """
+        return []

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field, PrivateAttr, ValidationError
+from pydantic import ByteSize, Field, PrivateAttr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from omni_core.errors import SetupError, describe, list_problems
@@ -30,6 +30,9 @@ class Settings(SettingsSection):
     max_num_seqs: int | None = Field(None, ge=1, description="Outputs in one batch. Default: the runner's choice.")
     max_num_batched_tokens: int | None = Field(None, ge=1, description="Tokens in one batch of a text model.")
     max_waiting_queue_length: int | None = Field(None, ge=1, description="Refuse calls while this many are waiting.")
+    max_waiting_queue_bytes: ByteSize | None = Field(
+        None, gt=0, description="Refuse large calls while unfinished ones hold this much host memory, such as 1GiB."
+    )
     deterministic: bool = Field(False, description="The same bits alone or under load, at some cost in speed.")
     allow_tf32: bool = Field(False, description="Let float32 run as TF32 (CUDA) or HF32 (NPU).")
     tuned: bool = Field(True, description="Use the platform's tuned kernels.")
