@@ -8,7 +8,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    FailFast,
     Field,
     StrictBool,
     StrictInt,
@@ -20,8 +19,9 @@ from omni_core.errors import InvalidRequestError, list_problems
 # The length bound also makes pydantic refuse text that is not valid Unicode.
 Text = Annotated[str, Field(min_length=0)]
 Prompt = Annotated[Text | None, AfterValidator(lambda text: text or None)]
-# Without FailFast, pydantic builds an error for each bad item of a list, which takes seconds for a long one.
-TextOrTokens = Text | Annotated[list[StrictInt], FailFast()]
+# Otherwise pydantic builds an error for each bad item of a list, which takes seconds for a long one.
+_FAIL_FAST = Field(fail_fast=True)
+TextOrTokens = Text | Annotated[list[StrictInt], _FAIL_FAST]
 
 
 class Request(BaseModel):
@@ -106,7 +106,7 @@ class VideoRequest(_VisualRequest):
 class ChatRequest(SeededRequest):
     """A sampling field that is left unset takes its value from the model's `generation_config.json`."""
 
-    messages: Annotated[list[dict[str, Any]], FailFast()] | None = Field(None, min_length=1)
+    messages: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = Field(None, min_length=1)
     prompt: TextOrTokens | None = None  # continued as it is, with no chat template
     chat_template_kwargs: dict[str, Any] | None = None
     max_tokens: int | None = Field(None, ge=1, description="Default: until the context is full.")
@@ -117,11 +117,11 @@ class ChatRequest(SeededRequest):
     repetition_penalty: float | None = Field(None, gt=0, description="Above 1, discourages any token seen so far.")
     presence_penalty: float = Field(0, ge=-2, le=2, description="Taken from the logit of each token in the reply.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="The same, for each time that it occurs.")
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FAIL_FAST] | None = None
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_listed)] = Field(
         None, max_length=64, description="End the reply before this text."
     )
-    stop_token_ids: Annotated[list[int], FailFast()] | None = None
+    stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
     logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives
 
