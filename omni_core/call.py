@@ -1,16 +1,15 @@
-"""One call's requests, from validation to their results."""
+"""One call's requests as the engine keeps them, the forms that its inputs may take, and its results."""
 
-import secrets
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from omni_core.errors import InvalidRequestError, OmniError, describe
+from omni_core.errors import OmniError
+from omni_core.queue_memory import Reservation
 from omni_core.request import Request, SeededRequest
 from omni_core.result import Output, Progress, Result
-from omni_core.runner import Outcome, Prepared, Preparer
+from omni_core.runner import Outcome, Prepared
 from omni_core.scheduler import Job
 
 OnError = Literal["raise", "return"]
@@ -28,6 +27,7 @@ class Entry:
     result: Result | None = None
     listener: Listener | None = None
     wants_progress: bool = False
+    reservation: Reservation | None = None  # of its call
     has_streamed: bool = False  # then it cannot start over
     tickets: range = range(0)  # one for each output
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
@@ -55,32 +55,6 @@ class Entry:
         unstarted = len(self.tickets) - len(self.progress)
         total += unstarted * self.prepared.cost.steps
         return Progress(self.request_id, done, total, self.tickets.index(last.ticket), last.text, last.logprobs)
-
-
-def prepare_entry(
-    index: int, item: Any, shared: Mapping[str, Any], preparer: Preparer, on_error: OnError, policy: Policy
-) -> Entry:
-    """Validate a request, a dict of its fields or a text, and fill in what it leaves open, from `shared` first."""
-    given = item.get("request_id") if isinstance(item, Mapping) else getattr(item, "request_id", None)
-    entry = Entry(index, given if given and isinstance(given, str) else uuid.uuid4().hex)
-    try:
-        item, platform = preparer.from_text(item) if isinstance(item, str) else item, preparer.platform
-        if shared and isinstance(item, preparer.request_type):
-            item = {name: getattr(item, name) for name in item.model_fields_set}
-        request = preparer.request_type(**{**shared, **item}) if isinstance(item, Mapping) else item
-        if not isinstance(request, preparer.request_type):
-            raise InvalidRequestError(f"this model takes {preparer.request_type.__name__}, not {type(item).__name__}")
-        filled: dict[str, Any] = {"request_id": entry.request_id}
-        if isinstance(request, SeededRequest):
-            filled["seed"] = secrets.randbelow(2**32) if request.seed is None else request.seed
-            if request.generator_device not in ("device", platform.name):  # those need the worker's device
-                platform.noise(0, request.generator_device)
-        prepared = preparer.prepare(request.model_copy(update=filled))
-        policy(prepared.request)
-        entry.prepared = prepared
-    except Exception as error:
-        entry.refuse(error if isinstance(error, OmniError) else InvalidRequestError(describe(error)), on_error)
-    return entry
 
 
 def as_list(requests: Any) -> list[Any]:

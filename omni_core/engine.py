@@ -1,22 +1,27 @@
 """The loop: schedule, run, record. Every request leaves through `_finish`."""
 
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import ExitStack, closing, nullcontext
 from copy import copy
 from os import PathLike, fspath
 from typing import Any, NamedTuple, Self
 
-from omni_core.call import Entry, Listener, OnError, Policy, as_list, prepare_entry
+from omni_core.call import Entry, Listener, OnError, Policy, as_list
+from omni_core.checkpoint_files import find_damage
 from omni_core.errors import DeviceLostError, EngineDeadError, InvalidRequestError, OmniError, SetupError, describe
 from omni_core.executor import BatchResult, Executor, Release
+from omni_core.preparation import Preparation
 from omni_core.probe import Probe
+from omni_core.queue_memory import QueueMemory
 from omni_core.registry import Registry
 from omni_core.request import Request
 from omni_core.result import FinishReason, Result
-from omni_core.runner import Batch, Outcome, RunnerSpec, Work
+from omni_core.runner import Batch, Outcome, Preparer, RunnerSpec, Work
 from omni_core.scheduler import Job, Limits, Scheduler
 from omni_core.settings import load_settings
 
@@ -26,6 +31,23 @@ class Status(NamedTuple):
     running: int
     replicas_ready: int
     replicas_lost: int  # so far
+
+
+def _load(spec: RunnerSpec, executor: type[Executor]) -> tuple[Preparer, Executor]:
+    """Build the preparer and start the workers. If that fails because the model's files are not whole, say so."""
+    try:
+        try:
+            preparer = spec.family.preparer(spec.model, spec.settings)
+        except OmniError:
+            raise
+        except Exception as error:
+            raise SetupError(f"cannot load {spec.model}: {describe(error)}") from error
+        return preparer, executor(spec)
+    except SetupError as error:
+        damage = find_damage(spec.model)
+        if damage is None:
+            raise
+        raise SetupError(f"cannot load {spec.model}: {damage}") from error
 
 
 class Engine:
@@ -39,26 +61,24 @@ class Engine:
         scheduler = registry.find("scheduler", settings.scheduler)
         executor = registry.find("executor", settings.distributed_executor_backend)
         self.platform, index = registry.choose_platform(settings.platform, executor.is_local)
-        family = registry.family_for(model)
-        try:
-            self._preparer = family.preparer(model, settings)
-        except OmniError:
-            raise
-        except Exception as error:
-            raise SetupError(f"cannot load {model}: {describe(error)}") from error
-        probes = (*probes, *(probe for _, probe in registry.collect("probes", settings=settings)))
-        self._executor: Executor = executor(RunnerSpec(family, model, settings, self.platform, index, probes=probes))
-        self._preparer.platform, self._preparer.cache_tokens = self.platform, self._executor.cache_tokens
-        self.request_type = self._preparer.request_type
-        limits = Limits(
-            settings.max_num_seqs or self._preparer.max_num_seqs,
-            settings.max_waiting_queue_length,
-            self._executor.replicas,
-            self._executor.depth,
-            settings.max_num_batched_tokens or self._preparer.max_num_batched_tokens,
-            self._executor.cache_tokens,
-        )
-        self.scheduler: Scheduler = scheduler(limits)
+        probes = (*probes, *(probe for _, probe in registry.collect("probes", required=True, settings=settings)))
+        spec = RunnerSpec(registry.family_for(model), model, settings, self.platform, index, probes=probes)
+        self._preparer, self._executor = _load(spec, executor)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._executor.close)
+            self._preparer.platform, self._preparer.cache_tokens = self.platform, self._executor.cache_tokens
+            self.request_type = self._preparer.request_type
+            limits = Limits(
+                settings.max_num_seqs or self._preparer.max_num_seqs,
+                settings.max_waiting_queue_length,
+                self._executor.replicas,
+                self._executor.depth,
+                settings.max_num_batched_tokens or self._preparer.max_num_batched_tokens,
+                self._executor.cache_tokens,
+            )
+            self.scheduler: Scheduler = scheduler(limits)
+            on_failure.pop_all()
+        registry.warn_of_problems()
         self._changed = threading.Condition()  # guards all below, and is never held while a batch runs
         self._entries: dict[str, Entry] = {}
         self._flights: dict[Future[BatchResult], list[Job]] = {}
@@ -67,7 +87,9 @@ class Engine:
         self._next_ticket = 0
         self._death: OmniError | None = None
         self._outage: OmniError | None = None  # as a death, but it ends when a worker starts
-        self._preparing = threading.Lock()  # tokenizers are not thread-safe
+        self._preparer_lock = nullcontext() if self._preparer.thread_safe else threading.Lock()
+        self._queue_memory = QueueMemory(settings.max_waiting_queue_bytes)
+        self._process_id = os.getpid()
         self._losses = 0
         self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
         self._preparer.check_limits = lambda request: self.policy(request)  # type: ignore[method-assign]
@@ -80,7 +102,9 @@ class Engine:
 
     def validate(self, requests: Any, **fields: Any) -> list[Any]:
         """The requests with defaults and seeds filled in, or the error that `add` would raise. Nothing is queued."""
-        return [entry.prepared.request for entry in self._prepare(requests, "raise", fields) if entry.prepared]
+        with closing(self._new_call(requests, "raise", fields)) as call:
+            call.advance()
+            return [entry.prepared.request for entry in call.entries if entry.prepared]
 
     def check_room(self) -> None:
         """Raise if a call would be refused now, whatever it holds."""
@@ -88,18 +112,25 @@ class Engine:
         self.scheduler.check_room()
 
     def status(self) -> Status:
+        self._check_process()
         with self._changed:
             ready = 0 if self._death else self._executor.replicas - len(self.scheduler.down)
             return Status(len(self.scheduler.waiting), len(self.scheduler.running), ready, self._losses)
 
     def add(self, requests: Any, **fields: Any) -> list[str]:
         """Admit a request, or several as one group, and return their ids. If it raises, nothing was queued."""
-        entries = self._prepare(requests, "raise", fields)
-        self._admit(entries, "raise")
-        return [entry.request_id for entry in entries]
+        call = self._new_call(requests, "raise", fields)
+        try:
+            call.advance()
+            self._admit(call)
+        except BaseException:
+            call.close()
+            raise
+        return [entry.request_id for entry in call.entries]
 
     def step(self) -> list[Result]:
         """Schedule, wait for at most one batch, and return the requests that ended since the last step."""
+        self._check_process()
         with self._changed:
             self._advance()
             results, self._outbox = self._outbox, []
@@ -107,17 +138,21 @@ class Engine:
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
         """End requests now. An id that has finished, or never was, is passed over."""
+        self._check_process()
         request_ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
         with self._changed:
             self._abort([self._entries[name] for name in request_ids if name in self._entries])
 
     def has_unfinished(self) -> bool:
         """Whether any result is still to come."""
+        self._check_process()
         with self._changed:
             return bool(self._entries or self._outbox)
 
     def close(self) -> None:
         """Abort what is left, and stop the workers."""
+        if os.getpid() != self._process_id:
+            return  # a forked child must leave its parent's workers alone
         with self._changed:
             self._abort(list(self._entries.values()))
             self._death = self._death or EngineDeadError("the engine is closed")
@@ -130,42 +165,44 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, requests: Any, on_error: OnError, fields: dict[str, Any]) -> list[Entry]:
-        if on_error not in ("raise", "return"):
-            raise InvalidRequestError(f"on_error is 'raise' or 'return', not {on_error!r}")
-        entries = []
-        for index, item in enumerate(as_list(requests)):
-            with self._preparing:
-                entries.append(prepare_entry(index, item, fields, self._preparer, on_error, self.policy))
-        self.platform.park_thread()
-        return entries
+    def _new_call(self, requests: Any, on_error: OnError, fields: dict[str, Any]) -> Preparation:
+        self._check_process()
+        return Preparation(as_list(requests), fields, on_error, self._preparer, self._preparer_lock, self._queue_memory)
 
-    def _admit(
-        self, entries: list[Entry], on_error: OnError, listener: Listener | None = None, progress: bool = False
-    ) -> None:
+    def _admit(self, call: Preparation, listener: Listener | None = None, progress: bool = False) -> None:
+        """Queue the call's prepared requests. Its memory is released when the last of them ends."""
         with self._changed:
             group, admitted = self._next_ticket, dict[str, Entry]()
-            for entry in entries:
+            for entry in call.entries:
                 try:
                     if entry.prepared:
                         self._make_jobs(entry, group, taken=entry.request_id in admitted)
                         admitted[entry.request_id] = entry
                 except OmniError as error:
-                    entry.refuse(error, on_error)
+                    entry.refuse(error, call.on_error)
             try:
                 if admitted:
                     self.scheduler.add([job for entry in admitted.values() for job in entry.jobs.values()])
             except OmniError as error:
                 for entry in admitted.values():
-                    entry.refuse(error, on_error)
+                    entry.refuse(error, call.on_error)
                 return
+            call.reservation.hold_for(len(admitted))
             for entry in admitted.values():
-                entry.listener, entry.wants_progress = listener, progress
+                entry.listener, entry.wants_progress, entry.reservation = listener, progress, call.reservation
             self._entries.update(admitted)
             self._listeners += len(admitted) if listener else 0
             self._changed.notify_all()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process_id:
+            raise EngineDeadError(
+                "this engine was opened before a fork, and its threads stayed in the parent process; "
+                "open one in this process, or start processes with 'spawn'"
+            )
+
     def _check_alive(self) -> None:
+        self._check_process()
         if cause := self._death or self._outage:
             raise copy(cause)
 
@@ -201,6 +238,7 @@ class Engine:
 
     def _dispatch(self) -> None:
         while True:
+            self._preempt()
             busy = Counter(jobs[0].replica for jobs in self._flights.values())
             free = [replica for replica in range(self._executor.replicas) if busy[replica] < self._executor.depth]
             if not (jobs := self.scheduler.schedule(free)):
@@ -208,6 +246,13 @@ class Engine:
             future = self._executor.submit(jobs[0].replica or 0, Batch(tuple(map(self._work, jobs))))
             self._flights[future] = jobs
             future.add_done_callback(self._wake)
+
+    def _preempt(self) -> None:
+        """Free the cache that a new call needs. The jobs that held it start again later, from their seeds."""
+        for job in self.scheduler.jobs_to_preempt():
+            assert job.replica is not None
+            self._executor.release(job.replica, Release((job.ticket,)))
+            self.scheduler.restart([job])
 
     def _work(self, job: Job) -> Work:
         start = None if job.position else self._entries[job.request_id].start(job.ticket)
@@ -245,7 +290,9 @@ class Engine:
         is_news = outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0))
         if entry.listener and entry.wants_progress and outcome.progress and is_news:
             entry.progress[job.ticket] = outcome.progress
-            entry.has_streamed |= bool(outcome.text or outcome.logprobs)
+            if outcome.text or outcome.logprobs:
+                entry.has_streamed = True
+                job.can_restart = False
             entry.listener(entry.total_progress(outcome))
         if outcome.output:
             entry.outputs[job.ticket] = outcome.output
@@ -315,6 +362,8 @@ class Engine:
             self.scheduler.acquit()
         outputs = [] if entry.jobs else [entry.outputs[ticket] for ticket in entry.tickets]
         entry.result = Result(entry.request_id, reason, entry.prepared.request, outputs, error)
+        if entry.reservation:
+            entry.reservation.end_request()
         if entry.listener:
             self._listeners -= 1
             entry.listener(entry.result)

@@ -5,17 +5,19 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Self
 
 from omni_core.call import Entry, OnError, as_conversations, as_list, as_texts, collect
 from omni_core.engine import Engine
+from omni_core.preparation import Preparation
 from omni_core.request import ChatRequest, EmbedRequest
 from omni_core.result import Progress, Result
 
 OnProgress = Callable[[Progress], object] | None
+_SLICE_SECONDS = 0.02  # for which a call is prepared before the next one has its turn
 
 
 class _Door:
@@ -66,10 +68,13 @@ class Omni(_Door):
         self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
     ) -> list[Result]:
         events: SimpleQueue[Progress | Result] = SimpleQueue()
-        entries = self.engine._prepare(requests, on_error, fields)
-        with ThreadPoolExecutor(1) as shield:  # Ctrl-C reaches this thread only, so no table is left half changed
+        call = self.engine._new_call(requests, on_error, fields)
+        entries = call.entries
+        # Ctrl-C reaches this thread only, so the shield leaves no table half changed.
+        with closing(call), ThreadPoolExecutor(1) as shield:
+            call.advance()
             try:
-                shield.submit(self.engine._admit, entries, on_error, events.put, bool(on_progress)).result()
+                shield.submit(self.engine._admit, call, events.put, bool(on_progress)).result()
                 remaining = sum(entry.listener is not None for entry in entries)
                 while remaining:
                     if isinstance(event := events.get(), Result):
@@ -95,6 +100,7 @@ class AsyncOmni(_Door):
         super().__init__(model, **settings)
         # Its own, so that slow requests for one model do not hold up those for another.
         self._preparing = ThreadPoolExecutor(2, "omni-prepare")
+        self._preparing_large = ThreadPoolExecutor(1, "omni-prepare-large")  # where they delay no small call
         self._being_prepared: set[object] = set()
 
     async def generate(self, requests: Any, **keywords: Any) -> list[Result]:
@@ -111,37 +117,41 @@ class AsyncOmni(_Door):
     async def stream(self, request: Any, **fields: Any) -> AsyncGenerator[Progress | Result]:
         """The progress of one request, with the pieces of a reply, then its result. A failure raises."""
         item = {"messages": request} if isinstance(request, list) else request
-        entries = await self._prepare([item], "raise", fields)
-        async with aclosing(self._events(entries, "raise", progress=True)) as events:
-            async for event in events:
-                yield collect(entries, "raise")[0] if isinstance(event, Result) else event
+        with closing(self.engine._new_call([item], "raise", fields)) as call:
+            await self._prepare(call)
+            async with aclosing(self._events(call, progress=True)) as events:
+                async for event in events:
+                    yield collect(call.entries, "raise")[0] if isinstance(event, Result) else event
 
     async def _run(
         self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
     ) -> list[Result]:
-        entries = await self._prepare(requests, on_error, fields)
-        try:
-            async with aclosing(self._events(entries, on_error, bool(on_progress))) as events:
-                async for event in events:
-                    if on_progress and isinstance(event, Progress):
-                        on_progress(event)
-        except BaseException as error:
-            _keep_results(error, entries)
-            raise
-        return collect(entries, on_error)
+        with closing(self.engine._new_call(requests, on_error, fields)) as call:
+            await self._prepare(call)
+            try:
+                async with aclosing(self._events(call, bool(on_progress))) as events:
+                    async for event in events:
+                        if on_progress and isinstance(event, Progress):
+                            on_progress(event)
+            except BaseException as error:
+                _keep_results(error, call.entries)
+                raise
+        return collect(call.entries, on_error)
 
-    async def _prepare(self, requests: list[Any], on_error: OnError, fields: dict[str, Any]) -> list[Entry]:
-        if on_error == "raise":  # else a burst would be prepared whole, only to be refused
+    async def _prepare(self, call: Preparation) -> None:
+        """Prepare a call off the event loop, in slices, so that a long list takes turns with the other calls."""
+        if call.on_error == "raise":  # else a burst would be prepared whole, only to be refused
             self.engine.scheduler.check_room(len(self._being_prepared))
-        self._being_prepared.add(work := self._preparing.submit(self.engine._prepare, requests, on_error, fields))
+        self._being_prepared.add(call)
         try:
-            return await asyncio.wrap_future(work)
+            while not call.is_done:
+                threads = self._preparing_large if call.reservation.is_large else self._preparing
+                await asyncio.wrap_future(threads.submit(call.advance, _SLICE_SECONDS))
         finally:
-            self._being_prepared.discard(work)
+            self._being_prepared.discard(call)
 
-    async def _events(
-        self, entries: list[Entry], on_error: OnError, progress: bool
-    ) -> AsyncGenerator[Progress | Result]:
+    async def _events(self, call: Preparation, progress: bool) -> AsyncGenerator[Progress | Result]:
+        entries = call.entries
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Progress | Result]()
 
         def listener(event: Progress | Result) -> None:
@@ -149,7 +159,7 @@ class AsyncOmni(_Door):
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
-            self.engine._admit(entries, on_error, listener, progress)
+            self.engine._admit(call, listener, progress)
             remaining = sum(entry.listener is not None for entry in entries)
             while remaining:
                 remaining -= isinstance(event := await events.get(), Result)

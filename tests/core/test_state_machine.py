@@ -113,7 +113,8 @@ class EngineMachine(RuleBasedStateMachine):
     def tables_agree(self):
         waiting, running = self.engine.scheduler.waiting, self.engine.scheduler.running
         assert {job.request_id for job in waiting + running} == set(self.live)
-        assert len(running) <= self.capacity
+        assert len({job.group for job in running}) <= self.capacity
+        assert len(running) < 2 * self.capacity  # a new call may start beside a long list
         assert self.engine.has_unfinished() == bool(self.live or self.aborted or self.doomed)
         assert not self.down & {job.replica for job in running}
         for runner in self.plugin.runners:

@@ -1,0 +1,181 @@
+"""Looks at the files in a model's folder: whether they are whole, and whether they have changed."""
+
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from omni_core.errors import SetupError
+
+_SAFETENSORS = re.compile(r".*\.safetensors")
+_PICKLES = re.compile(r".*\.(bin|pt|pth|ckpt)")
+_WEIGHTS = re.compile(rf"{_SAFETENSORS.pattern}|{_PICKLES.pattern}|.*\.(gguf|onnx|h5|msgpack)")
+# What decides a model's results. Other files in its folder, such as logs, may come and go.
+_MODEL_FILES = re.compile(
+    rf"{_WEIGHTS.pattern}|.*\.(jinja|model)|.*(config|index|token|vocab|modules|template).*\.json"
+    r"|(vocab|merges)\.txt|(modeling|configuration|tokenization|pipeline).*\.py"
+)
+_SHARD_INDEX = re.compile(r".*\.safetensors\.index\.json")
+_UNFINISHED = re.compile(r".*\.(incomplete|part|crdownload|aria2)")
+_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_HEADER = 100 * 2**20  # the safetensors format's own limit
+_HASHED_AT_ONCE = 4 * 2**20
+
+
+def _component_folders(folder: Path) -> list[Path]:
+    """The subfolders that a pipeline's or a sentence-transformers model's index names."""
+    indexes = [folder / "model_index.json", folder / "modules.json"]
+    text = b"".join(index.read_bytes() for index in indexes if index.is_file())
+    return [place for place in sorted(folder.glob("*/")) if json.dumps(place.name).encode() in text]
+
+
+def _files_in(path: Path, names: re.Pattern[str]) -> list[Path]:
+    """The files of a folder, and of its components, that have such a name. A path that is a file stands for itself."""
+    if path.is_file():
+        return [path]
+    found = []
+    for folder in (path, *_component_folders(path)):
+        for file in sorted(folder.glob("[!.]*")):
+            if names.fullmatch(file.name) and file.is_file():
+                found.append(file)
+    return found
+
+
+def find_damage(model: str) -> str | None:
+    """What is wrong with the files of a model that did not load, and what to do; None if they look whole."""
+    folder = Path(model)
+    if not folder.is_dir():
+        return None
+    with suppress(OSError):
+        return _find_lfs_pointer(folder) or _find_partial_file(folder) or _find_missing_weights(folder)
+    return None
+
+
+def _find_lfs_pointer(folder: Path) -> str | None:
+    for path in _files_in(folder, _MODEL_FILES):
+        # A clone often has only its safetensors fetched, and is none the worse for it.
+        is_spare = _PICKLES.fullmatch(path.name) and any(path.parent.glob("*.safetensors"))
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER and not is_spare:
+                return f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in {folder}"
+    return None
+
+
+def _find_partial_file(folder: Path) -> str | None:
+    for path in _files_in(folder, _SAFETENSORS):
+        if _is_cut_short(path):
+            return f"{path} is cut short or damaged, as after a partial download; download or copy it again"
+    for index in _files_in(folder, _SHARD_INDEX):
+        for shard in _shards_of(index):
+            if not shard.is_file():
+                return f"{shard} is missing, as after a partial download; download or copy the model again"
+    return None
+
+
+def _is_cut_short(path: Path) -> bool:
+    """A safetensors file is the length of its header, the header, and the data that the header lists."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(header_size, _LONGEST_HEADER)))
+            ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return True
+    return path.stat().st_size < 8 + header_size + max(ends, default=0)
+
+
+def _shards_of(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+    return [index.parent / name for name in sorted(names)]
+
+
+def _find_missing_weights(folder: Path) -> str | None:
+    """A config with no weights beside it. Of a pipeline's components, only the models have a `config.json`."""
+    places = [folder]
+    if (folder / "model_index.json").is_file():
+        places = _component_folders(folder)
+    for place in places:
+        if (place / "config.json").is_file() and not _files_in(place, _WEIGHTS):
+            unfinished = _files_in(place, _UNFINISHED)
+            if unfinished:
+                return f"{unfinished[0]} is a partial download; let it finish, or download the model again"
+            return f"{place} has a config and no weights, such as a .safetensors file; download or copy them there"
+    return None
+
+
+class _Stamp(NamedTuple):
+    size: int
+    changed_ns: int  # the inode's time, which no program can set back
+
+
+def _stamp(path: Path) -> _Stamp:
+    status = path.stat()
+    return _Stamp(status.st_size, status.st_ctime_ns)
+
+
+class FileSnapshot:
+    """What some files were when the first workers loaded them, so that a later worker loads no others.
+
+    Sizes and times are noted at once. The contents are hashed afterwards on a thread, which takes about a minute for
+    60 GB. With the hashes, files that were only touched, or copied back, still count as the same.
+    """
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._paths = [path for path in paths if path.exists()]
+        self._stamps = {file: _stamp(file) for file in self._list(_MODEL_FILES)}
+        self._digests: dict[Path, bytes | None] = {}
+
+    def _list(self, names: re.Pattern[str]) -> list[Path]:
+        return [file for path in self._paths for file in _files_in(path, names)]
+
+    def hash_contents(self, stop: threading.Event) -> None:
+        for file, stamp in list(self._stamps.items()):
+            with suppress(OSError):  # the folder may be away; its size and time then have to do
+                digest = _digest(file, stop)
+                if _stamp(file) == stamp:
+                    self._digests[file] = digest
+
+    def check(self, stop: threading.Event) -> None:
+        """Raise `SetupError` if a file is missing or has changed, or if there are new weights."""
+        for file, stamp in list(self._stamps.items()):
+            try:
+                now = _stamp(file)
+                is_same = now == stamp or (now.size == stamp.size and self._has_same_contents(file, stop))
+            except OSError as error:
+                raise SetupError(f"cannot read {file}, which the engine started with: {error.strerror}") from None
+            if not is_same:
+                raise _changed(f"{file} has changed")
+            self._stamps[file] = now
+        for file in self._list(_SAFETENSORS):
+            if file not in self._stamps:
+                raise _changed(f"{file} has been added")
+
+    def _has_same_contents(self, file: Path, stop: threading.Event) -> bool:
+        known = self._digests.get(file)
+        return known is not None and known == _digest(file, stop)
+
+
+def _changed(what: str) -> SetupError:
+    return SetupError(
+        f"{what} since the engine started, so a new worker could give other results for the same seed; "
+        "put the model's files back as they were, or start the engine again to use the new ones"
+    )
+
+
+def _digest(path: Path, stop: threading.Event) -> bytes | None:
+    """The hash of a file's contents, or None if `stop` was set meanwhile."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while not stop.is_set():
+            block = file.read(_HASHED_AT_ONCE)
+            if not block:
+                return digest.digest()
+            digest.update(block)
+    return None
