@@ -60,7 +60,7 @@ class InlineExecutor(Executor):
     name = "inline"
 
     def __init__(self, spec: RunnerSpec) -> None:
-        for name in ("data_parallel_size", "pipeline_parallel_size", "step_timeout"):
+        for name in ("data_parallel_size", "pipeline_parallel_size", "step_timeout", "worker_start_timeout"):
             if getattr(spec.settings, name) != type(spec.settings).model_fields[name].default:
                 raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
         self._inbox: SimpleQueue[tuple[Batch | Release, Future[Any]] | None] = SimpleQueue()

@@ -1,29 +1,64 @@
 """Finds a model's files, in a folder or on the hub."""
 
-from functools import cache
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from omni_core.errors import SetupError, describe
 
+# The commit of each hub model that this process has asked for. An engine hands its own on to its workers.
+resolved_revisions: dict[str, huggingface_hub.ResolvedRevision] = {}
 
-@cache
-def hub_revision(model: str) -> str:
+
+class UncachedFileError(SetupError):
+    """The hub is switched off, and its cache does not say whether the model has a certain file."""
+
+
+def hub_revision(model: str) -> huggingface_hub.ResolvedRevision:
     """Asked once, so that all of a model's files are of one commit even if it is updated while it loads."""
-    return huggingface_hub.resolve_revision(model)
+    if model not in resolved_revisions:
+        resolved_revisions.setdefault(model, huggingface_hub.resolve_revision(model))
+    return resolved_revisions[model]
 
 
 def model_file(model: str, name: str) -> Path | None:
-    """The local path of one file of a model, fetched if need be; None if the model has no such file."""
+    """The local path of one file of a model, fetched if need be, or None if the model has no such file.
+
+    If the hub cannot be reached and its cache does not tell, this raises: a missed file could change the results.
+    """
     if Path(model).is_dir():
-        return path if (path := Path(model, name)).is_file() else None
+        path = Path(model, name)
+        if path.is_symlink() and not path.exists():
+            raise SetupError(f"{path} is a link to a file that is not there; download or copy the model again")
+        return path if path.is_file() else None
     if Path(model).exists() or model.startswith((".", "/")):
         raise SetupError(f"model {model!r} is not a folder")
     try:
         return Path(huggingface_hub.hf_hub_download(model, name, revision=hub_revision(model)))
-    except EntryNotFoundError:  # on the hub or, when offline, in the cache
+    except RemoteEntryNotFoundError:
         return None
+    except LocalEntryNotFoundError as error:
+        if _is_cached_as_absent(model, name):
+            return None
+        if huggingface_hub.is_offline_mode():
+            raise UncachedFileError(
+                f"the hub is offline, and its cache does not say whether {model} has {name}; load the model once "
+                "online or, if the cache holds all of it, give the path of its snapshot folder"
+            ) from None
+        cause = describe(error.__cause__ or error)
+        raise SetupError(f"the hub could not be reached for {name} of {model}: {cause}") from None
     except Exception as error:
         raise SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}") from None
+
+
+def _is_cached_as_absent(model: str, name: str) -> bool:
+    """The cache notes each file that the hub did not have, and after a whole download it has the list of files."""
+    commit = hub_revision(model).resolved
+    if huggingface_hub.try_to_load_from_cache(model, name, revision=commit) is huggingface_hub._CACHED_NO_EXIST:
+        return True
+    try:
+        files = huggingface_hub.get_cached_repo_tree(model, revision=commit)
+    except CachedRepoTreeNotFoundError:
+        return False
+    return all(file.path != name for file in files)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omni_core.errors import (
@@ -178,14 +180,43 @@ class Platform(ABC):
         return translated
 
 
+@dataclass
+class _Override:
+    """An attribute that `switched` has set."""
+
+    original: Any
+    values: dict[object, Any] = field(default_factory=dict)  # by the block that asked for each, oldest first
+
+
+_overrides: dict[tuple[int, str], _Override] = {}  # by the owner's id and the attribute's name
+_overrides_lock = threading.RLock()
+
+
 @contextmanager
 def switched(owner: object, **values: Any) -> Iterator[None]:
-    """Set attributes for a while."""
-    before = {name: getattr(owner, name) for name in values}
-    try:
+    """Set attributes for a while. Where blocks overlap on several threads, the last to end restores the old value."""
+    with ExitStack() as stack:
         for name, value in values.items():
-            setattr(owner, name, value)
+            stack.enter_context(_switched_attribute(owner, name, value))
+        yield
+
+
+@contextmanager
+def _switched_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
+    key = (id(owner), name)
+    block = object()
+    with _overrides_lock:
+        override = _overrides.get(key) or _Override(getattr(owner, name))
+        setattr(owner, name, value)
+        override.values[block] = value
+        _overrides[key] = override
+    try:
         yield
     finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
+        with _overrides_lock:
+            del override.values[block]
+            if override.values:
+                setattr(owner, name, list(override.values.values())[-1])
+            else:
+                del _overrides[key]
+                setattr(owner, name, override.original)

@@ -8,9 +8,8 @@ import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 
-import psutil
-
 from omni_core.errors import SetupError
+from omni_core.host import usable_cores
 from omni_core.remote import Chain, RemoteExecutor
 
 # Not `multiprocessing`, which would run the user's script again in each worker.
@@ -62,6 +61,6 @@ class ProcessExecutor(RemoteExecutor):
         return first + worker
 
     def _threads_for_each(self) -> int | None:
-        if (workers := self.replicas * self.depth) == 1 or "OMP_NUM_THREADS" in os.environ:
+        if "OMP_NUM_THREADS" in os.environ:
             return None
-        return max((psutil.cpu_count(logical=False) or 1) // workers, 1)
+        return max(usable_cores() // (self.replicas * self.depth), 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -16,6 +17,8 @@ from omni_core.errors import SetupError, describe
 if TYPE_CHECKING:
     from omni_core import Platform, RunnerFamily, SettingsSection
 
+_log = logging.getLogger("omni_core")
+
 
 class Registry:
     def __init__(self, extra_plugins: Iterable[object] = ()) -> None:
@@ -25,7 +28,11 @@ class Registry:
         for point in entry_points(group="omni_core"):
             self._register(point.value, point.load)
         for plugin in extra_plugins:
-            self._register(getattr(plugin, "__name__", type(plugin).__name__), partial(lambda same: same, plugin))
+            name = getattr(plugin, "__name__", type(plugin).__name__)
+            if not self._manager.is_registered(plugin):
+                self._register(name, partial(lambda same: same, plugin))
+            if not self._manager.is_registered(plugin):  # it was asked for, so going on without it would mislead
+                raise SetupError(self.problems[name])
         self.collect("before_torch")
 
     def _register(self, name: str, load: Callable[[], object]) -> None:
@@ -42,8 +49,11 @@ class Registry:
             self._manager.unregister(name=name)
             self.problems[name] = f"plugin {name} failed to load: {describe(error)}"
 
-    def collect(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
-        """Each item that a hook supplies, with its plugin's name."""
+    def collect(self, hook: str, *, required: bool = False, **arguments: Any) -> list[tuple[str, Any]]:
+        """Each item that a hook supplies, with its plugin's name.
+
+        A plugin that fails is noted in `problems`. With `required`, its failure raises.
+        """
         found = []
         for implementation in getattr(self._manager.hook, f"omni_{hook}").get_hookimpls():
             plugin = implementation.plugin_name
@@ -52,6 +62,8 @@ class Registry:
                 found += [(plugin, item) for item in items or ()]
             except Exception as error:
                 self.problems[plugin] = f"plugin {plugin} failed in omni_{hook}: {describe(error)}"
+                if required:
+                    raise SetupError(self.problems[plugin]) from error
         return found
 
     def named(self, kind: str) -> dict[str, Any]:
@@ -73,6 +85,11 @@ class Registry:
         if name not in items:
             raise self._missing(f"no {kind} named {name!r} (installed: {', '.join(items)})")
         return items[name]
+
+    def warn_of_problems(self) -> None:
+        """An engine runs without a plugin that is broken, but not without saying so."""
+        for problem in self.problems.values():
+            _log.warning("%s", problem)
 
     def _missing(self, message: str) -> SetupError:
         return SetupError("; ".join([message, *self.problems.values()]))
@@ -107,10 +124,22 @@ class Registry:
         return platform, int(index or 0)
 
     def family_for(self, model: str) -> RunnerFamily:
+        from omni_core.models import UncachedFileError  # it imports the hub's library, which `omni --help` need not
+
         families = self.named("runner")
+        undecided: dict[str, UncachedFileError] = {}  # offline, with a cache that another library filled
         for family in sorted(families.values(), key=lambda family: -family.priority):
-            if family.serves(model):
+            try:
+                serves = family.serves(model)
+            except UncachedFileError as error:
+                undecided[family.name] = error
+                continue
+            if serves:
+                for name, reason in undecided.items():
+                    _log.warning("the %s runner is passed over for the %s runner: %s", name, family.name, reason)
                 return family
+        if undecided:
+            raise next(iter(undecided.values()))
         raise self._missing(f"no runner serves {model!r} (installed: {', '.join(families)})")
 
 

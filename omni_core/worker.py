@@ -3,12 +3,13 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
 from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, OmniError, SetupError, describe
 from omni_core.executor import BatchResult, Release
+from omni_core.precision import precision_of
 from omni_core.probe import Probes
 from omni_core.runner import Batch, RunnerSpec, StageOutput
 
@@ -66,12 +67,7 @@ class Worker:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        spec = self._spec
-        with torch.no_grad(), spec.platform.precision(spec.settings), ExitStack() as stack:
-            if spec.settings.deterministic and not torch.are_deterministic_algorithms_enabled():
-                torch.use_deterministic_algorithms(True)
-                stack.callback(torch.use_deterministic_algorithms, False)
-            stack.enter_context(Probes(spec.probes).context())
+        with torch.no_grad(), precision_of(self._spec), Probes(self._spec.probes).context():
             yield
 
     def _recover(self, errors: list[OmniError]) -> DeviceLostError | None:

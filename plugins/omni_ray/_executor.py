@@ -7,10 +7,9 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
-
 from omni_core import RunnerSpec, SetupError
 from omni_core.errors import describe
+from omni_core.host import usable_cores
 from omni_core.remote import Chain, RemoteExecutor
 from omni_ray._actor import INBOX, OUTBOX, Stage, connect
 from omni_ray._cluster import connected
@@ -32,7 +31,7 @@ class RayExecutor(RemoteExecutor):
         if ":" in spec.settings.platform:
             raise SetupError("Ray chooses the devices, so give the platform without an index")
         workers = spec.settings.data_parallel_size * spec.settings.pipeline_parallel_size
-        share = int(os.environ.get("OMP_NUM_THREADS") or max((psutil.cpu_count(logical=False) or 1) // workers, 1))
+        share = int(os.environ.get("OMP_NUM_THREADS") or max(usable_cores() // workers, 1))
         self._cpus = self._settings.ray_cpus_per_worker or (1 if address else share)
         # A private Ray does not ration the cores, as the process executor does not.
         self._bundle = {platform.resource: 1, "CPU": self._cpus if address else 0.01}
