@@ -1,88 +1,79 @@
 """Reads a body, JSON or a form, into a dict of fields. Those that the server does not know, the core refuses."""
 
 import base64
-import binascii
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from starlette.datastructures import UploadFile
 
 from omni_core import InvalidRequestError
+from omni_server._field_limits import check_field, check_names
+from omni_server._forms import MULTIPART, URLENCODED, parse_form
+from omni_server._json import BODY_LIMITS, decode_json, json_or_text, parse_object
 from omni_server._service import service_of
 
+T = TypeVar("T")
+_JSON = "application/json"
 # They say who asks, or how the provider should bill or log it.
 _WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id")
-_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
-_PART_NAME = re.compile(r"(\w+)\[(\w*)\]")
-_MOST_PARTS = 256
-_DEEPEST = 32
+_BASE64_SLICE = 2**20  # characters, a multiple of 4
+_WHITESPACE = b" \t\n\r\v\f"
 
 
-async def read_fields(request: Request, forms: bool = False) -> dict[str, Any]:
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind == "application/json":
-        fields = parse_object("the body", await request.body())
-    elif forms and kind in _FORMS:
-        fields = await _read_form(request)
-    else:
-        raise InvalidRequestError(f"the content type must be application/json{' or a form' * forms}, not {kind!r:.60}")
-    nested = parse_object("extra_body", fields.pop("extra_body", None) or {})
-    if clash := [name for name in nested if fields.get(name) not in (None, nested[name])]:
-        raise InvalidRequestError(f"{clash[0]}: it is given twice, once inside extra_body")
-    merged = {**nested, **{name: value for name, value in fields.items() if value is not None}}
-    return {name: value for name, value in merged.items() if value is not None and name not in _WITHOUT_EFFECT}
+async def read_body(
+    request: Request,
+    interpret: Callable[[Request, dict[str, Any]], T],
+    *,
+    forms: bool = False,
+    inputs: str | None = None,
+) -> T:
+    """What `interpret` makes of the body's fields. Unless the body is tiny, that work is done off the event loop.
+
+    Only the result outlives this call, so a request that waits holds neither its body nor any base64 text.
+    `inputs` names the field that `interpret` will pass to `split_inputs`, which has limits of its own.
+    """
+    content_type = request.headers.get("content-type", "")
+    kind = content_type.partition(";")[0].strip().lower()
+    if kind != _JSON and not (forms and kind in (MULTIPART, URLENCODED)):
+        allowed = f"{_JSON} or a form" if forms else _JSON
+        raise InvalidRequestError(f"the content type must be {allowed}, not {kind!r:.60}")
+    body = await request.state.upload.read(request.receive)
+
+    def parse() -> T:
+        if kind == _JSON:
+            fields = _parse_json_body(body)
+        else:
+            fields = parse_form(kind, content_type, body)
+            body.clear()
+        fields = _flatten(fields)
+        for name in fields.keys() - {inputs}:
+            check_field(name, fields[name])
+        return interpret(request, fields)
+
+    return await service_of(request).parse(request, len(body), parse)
 
 
-def parse_object(name: str, value: Any) -> dict[str, Any]:
-    try:
-        value = json.loads(value) if isinstance(value, str | bytes) else value
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError(f"{name} must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(_DEEPEST):  # pickling it for a worker recurses
-        level = [item for outer in level for item in _contents(outer) if isinstance(item, dict | list)]
-    if level:
-        raise InvalidRequestError(f"{name} is nested more than {_DEEPEST} deep")
-    return value
+def _parse_json_body(body: bytearray) -> dict[str, Any]:
+    text = decode_json("the body", body)
+    body.clear()
+    return parse_object("the body", text, BODY_LIMITS)
 
 
-def _contents(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
-async def _read_form(request: Request) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    size = service_of(request).settings.max_body_size
-    async with request.form(max_files=_MOST_PARTS, max_fields=_MOST_PARTS, max_part_size=size) as form:
-        for part, content in form.multi_items():
-            value = await content.read() if isinstance(content, UploadFile) else content
-            name, key = match.groups() if (match := _PART_NAME.fullmatch(part)) else (part, None)
-            if value == "":
-                continue
-            if key and isinstance(fields.setdefault(name, {}), dict):  # as the OpenAI client writes an object
-                fields[name][key] = _scalar(value) if name in ("extra_params", "extra_body") else value
-            elif key == "" or name in fields:
-                fields[name] = [*as_list(fields.get(name)), value]
-            else:
-                fields[name] = value
-    return fields
-
-
-def _scalar(text: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with those of `extra_body` among them, and without those that are null or have no effect."""
+    check_names(fields)
+    nested = parse_object("extra_body", fields.pop("extra_body", None) or {}, BODY_LIMITS)
+    check_names(nested)
+    for name, value in nested.items():
+        if fields.get(name) is None:
+            fields[name] = value
+        elif fields[name] != value:
+            raise InvalidRequestError(f"{name}: it is given twice, once inside extra_body")
+    return {name: value for name, value in fields.items() if value is not None and name not in _WITHOUT_EFFECT}
 
 
 def take(fields: dict[str, Any], name: str, kind: Any, default: Any = None) -> Any:
@@ -90,46 +81,78 @@ def take(fields: dict[str, Any], name: str, kind: Any, default: Any = None) -> A
     if name not in fields:
         return default
     try:
-        return TypeAdapter(kind).validate_python(fields.pop(name))
+        return _adapter(kind).validate_python(fields.pop(name))
     except ValidationError as error:
         raise InvalidRequestError(f"{name}: {error.errors()[0]['msg']}") from None
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def rename(fields: dict[str, Any], old: str, new: str) -> None:
-    if old in fields and fields.setdefault(new, value := fields.pop(old)) != value:
+    if old not in fields:
+        return
+    value = fields.pop(old)
+    if new in fields and fields[new] != value:
         raise InvalidRequestError(f"{old}: it contradicts {new}")
+    fields[new] = value
 
 
 def drop_neutral(fields: dict[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> None:
     """Fields that are not supported may still spell out what happens anyway."""
     for name in fields.keys() & neutral.keys():
         value = fields.pop(name)
-        if (_scalar(value) if isinstance(value, str) else value) not in neutral[name]:
+        if isinstance(value, str):
+            value = json_or_text(name, value)
+        if value not in neutral[name]:
             raise InvalidRequestError(f"{name}: it is not supported, other than as {json.dumps(neutral[name][0])}")
 
 
 def adapt_noise(fields: dict[str, Any]) -> None:
     """Other servers take signed seeds and torch's names for devices."""
-    if (seed := take(fields, "seed", int)) is not None:
+    seed = take(fields, "seed", int)
+    if seed is not None:
         fields["seed"] = seed + 2**63 if -(2**63) <= seed < 0 else seed
-    if isinstance(device := fields.get("generator_device"), str):
+    device = fields.get("generator_device")
+    if isinstance(device, str):
         fields["generator_device"] = re.sub(r":\d+$", "", device)
 
 
 def picture_bytes(name: str, value: Any) -> bytes:
     """An upload or a data URL. Never a path or an address, which the server would have to open."""
-    value = parse_object(name, value) if isinstance(value, str) and value.startswith("{") else value
+    if isinstance(value, str) and value.startswith("{"):
+        value = parse_object(name, value)
     for key in ("image_url", "url"):
-        value = value.get(key, value) if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            value = value.get(key, value)
     if isinstance(value, bytes):
         return value
-    head, comma, data = value.partition(",") if isinstance(value, str) else ("", "", "")
-    if not (comma and head.startswith("data:") and head.endswith(";base64")):
-        raise InvalidRequestError(f"{name}: give an upload or a base64 data URL; this server opens no file or address")
+
+    if isinstance(value, str) and value.startswith("data:"):
+        comma = value.find(",")
+        if comma > 0 and value.endswith(";base64", 0, comma):
+            return _decode_base64(name, value, comma + 1)
+    raise InvalidRequestError(f"{name}: give an upload or a base64 data URL; this server opens no file or address")
+
+
+def _decode_base64(name: str, text: str, start: int) -> bytes:
+    """Decode the text from `start` on. It goes a slice at a time, as the decoder holds the GIL."""
+    pieces = []
+    rest = b""
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
-    except (binascii.Error, ValueError):
+        for offset in range(start, len(text), _BASE64_SLICE):
+            data = rest + text[offset : offset + _BASE64_SLICE].encode("ascii").translate(None, _WHITESPACE)
+            whole = max(len(data) - len(data) % 4 - 4, 0)  # the last group waits, as it may be the one with padding
+            if b"=" in data[:whole]:
+                raise ValueError("padding before the end")
+            pieces.append(base64.b64decode(data[:whole], validate=True))
+            rest = data[whole:]
+        pieces.append(base64.b64decode(rest, validate=True))
+    except ValueError:
         raise InvalidRequestError(f"{name}: its data URL is not base64") from None
+    return b"".join(pieces)
 
 
 def documented(kind: type[BaseModel], omit: tuple[str, ...] = (), form: bool = False, **own: Any) -> dict[str, Any]:
@@ -140,9 +163,8 @@ def documented(kind: type[BaseModel], omit: tuple[str, ...] = (), form: bool = F
     )
     for name, definition in schema.get("$defs", {}).items():
         text = text.replace(f'{{"$ref": "#/$defs/{name}"}}', json.dumps(definition))
-    typed = {
-        name: value if isinstance(value, dict) else TypeAdapter(value).json_schema() for name, value in own.items()
-    }
-    body = {"schema": {"type": "object", "properties": {"model": {"type": "string"}, **json.loads(text), **typed}}}
-    body["schema"]["additionalProperties"] = False  # type: ignore[assignment]
-    return {"requestBody": {"required": True, "content": {_FORMS[0] if form else "application/json": body}}}
+    properties = {"model": {"type": "string"}, **json.loads(text)}
+    for name, value in own.items():
+        properties[name] = value if isinstance(value, dict) else TypeAdapter(value).json_schema()
+    body = {"schema": {"type": "object", "properties": properties, "additionalProperties": False}}
+    return {"requestBody": {"required": True, "content": {MULTIPART if form else _JSON: body}}}

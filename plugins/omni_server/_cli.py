@@ -6,10 +6,14 @@ import os
 import signal
 import socket
 import sys
-from contextlib import ExitStack, closing
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Annotated, Any
 
+import psutil
 import typer
 import uvicorn
 
@@ -24,6 +28,7 @@ from omni_server._settings import SERVING_DEFAULTS, ServerSettings
 from omni_server._store import Store
 
 _LAST_ANSWERS_SECONDS = 5  # after the drain, to tell the remaining clients
+_EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0}
 
 
 @with_flags()
@@ -39,7 +44,11 @@ def serve(
     names = own.served_model_name.split(",") if own.served_model_name else models
     if len(set(names)) != len(models) or len(names) != len(models):
         raise SetupError(f"the {len(models)} models need a name each, all different; see --served-model-name")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, and when uvicorn passes it on at its end
+    if given.distributed_executor_backend == "ray":  # a private cluster has files to remove
+        _on_signals(_exit_with_cleanup)
+    else:
+        _on_signals(_exit_at_once)
+
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(own))
         opened = {
@@ -53,15 +62,17 @@ def serve(
         gc.freeze()  # a full collection of the libraries' objects would stall every request
         gc.set_threshold(700)  # Python's default: the start-up's higher one makes each collection a long pause
         sys.setswitchinterval(0.001)  # the event loop waits this long, at each socket call, for a thread that prepares
-        _Server(service, jobs).run([listener])
+        server = _Server(service, jobs)
+        server.run([listener])  # it handles the signals for as long as it runs
+        _on_signals(_exit_at_once)
+    raise typer.Exit(server.exit_status)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
     """Before the models load, so that a port in use is found at once."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -70,26 +81,80 @@ def _bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
+def _exit_at_once(number: int, frame: FrameType | None) -> None:
+    """End the workers and this process, for a signal that comes while there is no work to save.
+
+    An exception would be raised at some point inside a library's import or cleanup, which may print it, take it for
+    a failure to load, or swallow it.
+    """
+    for worker in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            worker.kill()
+    os._exit(_EXIT_STATUS[number])
+
+
+def _exit_with_cleanup(number: int, frame: FrameType | None) -> None:
+    _on_signals(_exit_at_once)
+    sys.exit(_EXIT_STATUS[number])
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in _EXIT_STATUS:
+        signal.signal(number, handler)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, jobs: Jobs | None) -> None:
-        self._service, self._jobs = service, jobs
-        grace = int(service.settings.shutdown_timeout) + _LAST_ANSWERS_SECONDS
-        options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "timeout_keep_alive": 30}
-        options["proxy_headers"] = False  # no route reads the client's address
-        super().__init__(uvicorn.Config(make_app(service, jobs), timeout_graceful_shutdown=grace, **options))
+        self._service = service
+        self._jobs = jobs
+        self._is_hurried = False
+        self.exit_status = 0
+        config = uvicorn.Config(
+            make_app(service, jobs),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_keep_alive=30,
+            proxy_headers=False,  # no route reads the client's address
+        )
+        super().__init__(config)
 
     async def startup(self, sockets: Any = None) -> None:
         if self._jobs:
             await self._jobs.start()
         await super().startup(sockets)
         host, port = sockets[0].getsockname()[:2]
-        print(
-            f"serving {', '.join(self._service.models)} at http://{f'[{host}]' if ':' in host else host}:{port}",
-            flush=True,
-        )
+        if ":" in host:
+            host = f"[{host}]"
+        print(f"serving {', '.join(self._service.models)} at http://{host}:{port}", flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal begins the drain. A further Ctrl-C cuts it short, and one more ends the process."""
+        if not self.should_exit:
+            self.should_exit = True
+            self.exit_status = _EXIT_STATUS[sig]
+        elif sig == signal.SIGINT:
+            if self._is_hurried:
+                _exit_at_once(sig, frame)
+            self._is_hurried = True
 
     async def shutdown(self, sockets: Any = None) -> None:
-        asyncio.get_running_loop().call_later(self._service.settings.shutdown_timeout, self._service.out_of_time.set)
-        await super().shutdown(sockets)
+        self._service.is_stopping = True
+        clock = asyncio.create_task(self._limit_the_drain())
+        drains = [super().shutdown(sockets)]
         if self._jobs:
-            await self._jobs.stop()
+            drains.append(self._jobs.stop())
+        await asyncio.gather(*drains)
+        clock.cancel()
+
+    async def _limit_the_drain(self) -> None:
+        """When time is up, cancel the work that is left, tell its clients, and drop those that do not listen."""
+        deadline = time.monotonic() + self._service.settings.shutdown_timeout
+        while time.monotonic() < deadline and not self._is_hurried:
+            await asyncio.sleep(0.05)
+        self._service.out_of_time.set()
+        await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        for task in self.server_state.tasks:
+            task.cancel()

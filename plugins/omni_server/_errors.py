@@ -41,6 +41,12 @@ class TimeLimitError(OmniError): ...
 class StorageError(OmniError): ...
 
 
+class DamagedJobError(OmniError): ...
+
+
+class SlowBodyError(OmniError): ...
+
+
 class ShuttingDownError(OmniError): ...
 
 
@@ -56,11 +62,13 @@ _ANSWERS: dict[type, Answer] = {
     UnauthorizedError: Answer(401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
     NotFoundError: Answer(404, "not_found"),
     MethodNotAllowedError: Answer(405, "method_not_allowed"),
+    SlowBodyError: Answer(408, "body_timeout", {"Connection": "close"}),
     TooLargeError: Answer(413, "request_too_large"),
     JobFailedError: Answer(422, "job_failed"),
     DisconnectedError: Answer(499, "client_disconnected"),  # only the metrics see it
     GenerationError: Answer(500, "generation_failed", _FINAL),
     DeviceLostError: Answer(500, "device_lost", _FINAL),
+    DamagedJobError: Answer(500, "job_damaged", _FINAL),
     QueueFullError: Answer(503, "queue_full", {"Retry-After": "1"}),
     EngineDeadError: Answer(503, "engine_dead", {"Retry-After": "10"}),
     ShuttingDownError: Answer(503, "shutting_down", {"Retry-After": "1"}),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
@@ -9,11 +10,12 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from omni_core import AsyncOmni, Progress, Result
-from omni_server._errors import envelope
+from omni_core import Progress, Result
+from omni_server._errors import answer_to, envelope
 from omni_server._service import service_of
 
 Chunks = Iterable[dict[str, Any]]
+_TURN_SECONDS = 0.005  # for which a stream with a backlog keeps the event loop
 
 
 class _Events(StreamingResponse):
@@ -30,13 +32,15 @@ class _Events(StreamingResponse):
 
 async def stream(
     request: Request,
-    omni: AsyncOmni,
-    items: list[Any],
+    model: str,
+    items: list[dict[str, Any]],
     on_step: Callable[[Progress], Chunks],
     on_end: Callable[[list[Result]], Chunks],
 ) -> StreamingResponse:
-    service, steps = service_of(request), asyncio.Queue[Progress | None]()
-    generating = omni.generate(items, on_progress=steps.put_nowait)
+    """Run the requests, and send the chunks that `on_step` and `on_end` make of their progress and their results."""
+    service = service_of(request)
+    steps = asyncio.Queue[Progress | None]()
+    generating = service.generate_text(model, items, on_progress=steps.put_nowait)
     work = asyncio.ensure_future(service.wait_for(request, generating, watch_client=False))
     work.add_done_callback(lambda done: done.cancelled() or done.exception())  # seen, even if the client is gone
     work.add_done_callback(lambda _: steps.put_nowait(None))
@@ -48,20 +52,27 @@ async def stream(
     if first is None:
         work.result()
 
-    async def chunks() -> AsyncIterator[str]:
+    async def chunks() -> AsyncIterator[dict[str, Any]]:
         step = first
         try:
             while step:
-                if text := _framed(on_step(step)):
-                    yield text
+                for chunk in on_step(step):
+                    yield chunk
                 step = await steps.get()
-            yield _framed(on_end(work.result()))
+            for chunk in on_end(work.result()):
+                yield chunk
         except Exception as error:
-            yield _framed([envelope(error)])
-        yield "data: [DONE]\n\n"
+            request.state.late_status = answer_to(error).status
+            yield envelope(error)
 
-    return _Events(chunks(), work)
+    return _Events(_framed(chunks()), work)
 
 
-def _framed(chunks: Chunks) -> str:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+async def _framed(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+    turn_ends = time.monotonic() + _TURN_SECONDS
+    async for chunk in chunks:
+        if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
+            await asyncio.sleep(0)
+            turn_ends = time.monotonic() + _TURN_SECONDS
+        yield f"data: {json.dumps(chunk)}\n\n"
+    yield "data: [DONE]\n\n"

@@ -1,8 +1,10 @@
-"""What every request goes through: its id, the key, the body's limit, a last answer to any error, and the metrics."""
+"""What every request goes through: its id, the key, the body's limits, a last answer to any error, and the metrics."""
 
+import asyncio
 import hmac
 import logging
 import time
+import traceback
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -10,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core import ChatRequest, EmbedRequest, ImageRequest, OmniError, VideoRequest
-from omni_server._errors import DisconnectedError, TooLargeError, UnauthorizedError, error_response
+from omni_server._errors import DisconnectedError, UnauthorizedError, answer_to, error_response
 from omni_server._service import Service
+from omni_server._uploads import Upload
 
 _OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
 # Under a flood, a refusal must cost as little as it can, so it comes before the routing and the body.
@@ -23,58 +26,102 @@ _QUEUES: dict[str, tuple[type, ...]] = {
     "/v1/images/edits": (ImageRequest,),
     "/v1/videos/sync": (VideoRequest,),
 }
+_CLIENT_LEFT = answer_to(DisconnectedError()).status
+
+
+class _Exchange:
+    """Watches the messages of one request, to learn how it ended."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
+        self._receive = receive
+        self._send = send
+        self._upload = upload
+        self._is_complete = False
+        self._client_left = False
+        self.sent_status = 0
+        self.state = scope["state"] = {"id": uuid.uuid4().hex, "started": time.monotonic(), "upload": upload}
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect" and not self._is_complete:
+            self._client_left = True
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._upload.release()  # or a client could hold the room by reading slowly
+            self.sent_status = message["status"]
+            MutableHeaders(scope=message)["x-request-id"] = self.state["id"]
+        elif not message.get("more_body"):
+            self._is_complete = True
+        await self._send(message)
+
+    @property
+    def status(self) -> int:
+        """The status for the metrics. A stream has sent its 200 before its client leaves or its work fails."""
+        if "late_status" in self.state:
+            return self.state["late_status"]
+        if self._client_left:
+            return _CLIENT_LEFT
+        return self.sent_status
 
 
 class Gate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+        self._app = app
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request_id, started, status, received = uuid.uuid4().hex, time.monotonic(), 0, 0
-        scope["state"] = {"id": request_id, "started": started}
-
-        async def counted_receive() -> Message:
-            nonlocal received
-            message = await receive()
-            self._check_size(received := received + len(message.get("body", b"")))
-            return message
-
-        async def marked_send(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status, MutableHeaders(scope=message)["x-request-id"] = message["status"], request_id
-            await send(message)
-
-        async def fail(error: Exception) -> None:
-            if not isinstance(error, OmniError):
-                logging.getLogger("omni_server").exception("request %s failed", request_id)
-            if not status:
-                await error_response(error)(scope, receive, marked_send)
-
+        headers = Headers(scope=scope)
+        upload = Upload(self._service, int(headers.get("content-length", 0)))
+        exchange = _Exchange(scope, receive, send, upload)
         try:
-            headers = Headers(scope=scope)
             self._check_key(scope["path"], headers.get("authorization", ""))
-            self._check_size(int(headers.get("content-length", 0)))
+            upload.check_stated_size()
             if scope["method"] == "POST" and scope["path"] in _QUEUES:
                 self._service.check_any_room(*_QUEUES[scope["path"]])
-            await self._app(scope, counted_receive, marked_send)
+            await self._app(scope, exchange.receive, exchange.send)
         except ClientDisconnect:
-            await fail(DisconnectedError("the client left"))
+            await _answer_error(DisconnectedError("the client left"), scope, exchange)
         except Exception as error:
-            await fail(error)
+            await _answer_error(error, scope, exchange)
+        except asyncio.CancelledError:
+            if not self._service.out_of_time.is_set():  # else uvicorn is ending what is left, and would log each
+                raise
         finally:
-            route = scope["path"] if scope["path"] in _QUEUES else getattr(scope.get("route"), "path", "other")
-            self._service.metrics.requests.labels(route, status).inc()
-            self._service.metrics.seconds.labels(route).observe(time.monotonic() - started)
+            upload.release()
+            self._count(scope, exchange)
 
     def _check_key(self, path: str, header: str) -> None:
-        if (key := self._service.settings.api_key) and path not in _OPEN_PATHS:
+        key = self._service.settings.api_key
+        if key and path not in _OPEN_PATHS:
             scheme, _, given = header.encode("latin-1").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.get_secret_value().encode()):
                 raise UnauthorizedError("this server needs its key, as the header Authorization: Bearer KEY")
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._service.settings.max_body_size):
-            raise TooLargeError(f"the body is over this server's limit of {int(limit)} bytes (--max-body-size)")
+    def _count(self, scope: Scope, exchange: _Exchange) -> None:
+        route = scope["path"]
+        if route not in _QUEUES:
+            route = getattr(scope.get("route"), "path", "other")
+        self._service.metrics.requests.labels(route, exchange.status).inc()
+        self._service.metrics.seconds.labels(route).observe(time.monotonic() - exchange.state["started"])
+
+
+async def _answer_error(error: Exception, scope: Scope, exchange: _Exchange) -> None:
+    if not isinstance(error, OmniError):
+        logging.getLogger("omni_server").exception("request %s failed", exchange.state["id"])
+    _forget_frames(error)
+    if exchange.sent_status:
+        exchange.state["late_status"] = answer_to(error).status
+    else:
+        await error_response(error)(scope, exchange.receive, exchange.send)
+
+
+def _forget_frames(error: BaseException) -> None:
+    """An error's frames hold the parsed body, in cycles that only a full garbage collection would free."""
+    cause: BaseException | None = error
+    while cause:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__

@@ -2,33 +2,44 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from fastapi import Request
 
-from omni_core import AsyncOmni, InvalidRequestError, OmniError
+from omni_core import AsyncOmni, InvalidRequestError, OmniError, Progress, Result
 from omni_server._errors import DisconnectedError, NotFoundError, ShuttingDownError, TimeLimitError
 from omni_server._metrics import Metrics
 from omni_server._settings import ServerSettings
 
 T = TypeVar("T")
 _LONGEST_SIDE = 16384
+_LONGEST_SEQUENCE = 4096
+_TINY_BODY = 16 * 2**10  # bytes; parsing it takes less than handing it to a thread
+_LARGE_BODY = 2**20
 
 
 class Service:
     def __init__(self, models: Mapping[str, AsyncOmni], settings: ServerSettings) -> None:
-        self.models, self.settings, self.started = models, settings, int(time.time())
+        self.models = models
+        self.settings = settings
+        self.started = int(time.time())
         self.metrics = Metrics(models)
-        self.out_of_time = asyncio.Event()  # the server is shutting down, and has waited long enough
+        self.body_bytes = 0  # of the large requests that have no answer yet
+        self.is_stopping = False
+        self.out_of_time = asyncio.Event()  # the server is stopping, and has waited long enough
+        # Large bodies take turns on a thread of their own. That bounds their memory, and smaller ones pass them.
+        self._parser = ThreadPoolExecutor(2, "omni-parse")
+        self._large_parser = ThreadPoolExecutor(1, "omni-parse-large")
         for omni in models.values():
             omni.engine.policy = self.check_limits
 
     def serving(self, *kinds: type) -> list[str]:
         return [name for name, omni in self.models.items() if issubclass(omni.engine.request_type, kinds)]
 
-    def choose(self, name: Any, *kinds: type) -> tuple[str, AsyncOmni]:
+    def choose(self, name: Any, *kinds: type) -> str:
         """The model that a request names, or the only one that could serve it. A full queue is refused here already."""
         fitting = self.serving(*kinds[:1]) or self.serving(*kinds)
         if name is None or name == "":
@@ -44,7 +55,7 @@ class Service:
                 f"model: {name} does not serve this route; these do: {', '.join(fitting) or 'none'}"
             )
         self.models[name].engine.check_room()
-        return name, self.models[name]
+        return name
 
     def check_any_room(self, *kinds: type) -> None:
         """Raise if no model of these kinds has room."""
@@ -56,38 +67,55 @@ class Service:
             self.models[names[-1]].engine.check_room()
 
     def check_limits(self, request: Any) -> None:
-        """Before a request is prepared, for what it says, and afterwards, for what its defaults add."""
-        width, height = (getattr(request, name, None) or 1 for name in ("width", "height"))
-        if (size := getattr(request, "size", None)) and size != "auto":
-            width, height = map(max, (width, height), map(int, size.split("x")))
+        """Refuse a request that asks for too much. It is called before and after the defaults are filled in."""
+        width = getattr(request, "width", None) or 1
+        height = getattr(request, "height", None) or 1
+        size = getattr(request, "size", None)
+        if size and size != "auto":
+            stated_width, stated_height = map(int, size.split("x"))
+            width, height = max(width, stated_width), max(height, stated_height)
+        steps = getattr(request, "num_inference_steps", None)
         extra = getattr(request, "extra_params", None) or {}
-        limits = self.settings
-        for name, value, flag, limit in (
-            ("n", getattr(request, "n", 1), "--max-n", limits.max_n),
-            ("size", width * height, "--max-generated-image-size, in pixels", limits.max_generated_image_size),
-            ("size", max(width, height), "for one side", _LONGEST_SIDE),
-            ("num_frames", getattr(request, "num_frames", None), "--max-num-frames", limits.max_num_frames),
-            (
-                "num_inference_steps",
-                getattr(request, "num_inference_steps", None),
-                "--max-inference-steps",
-                limits.max_inference_steps,
-            ),
-            ("extra_params", extra.get("max_sequence_length"), "for max_sequence_length", 4096),
-        ):
-            if isinstance(value, int | float) and value > limit:
-                raise InvalidRequestError(f"{name}: {value} is over this server's limit of {limit} ({flag})")
 
-    def check_items(self, name: str, items: list[Any]) -> None:
-        if not 0 < len(items) <= self.settings.max_items:
-            raise InvalidRequestError(
-                f"{name}: it has {len(items)} items; give 1 to {self.settings.max_items} (--max-items)"
-            )
+        limits = self.settings
+        _check_limit("n", getattr(request, "n", 1), limits.max_n, "--max-n")
+        _check_limit("size", width * height, limits.max_generated_image_size, "--max-generated-image-size, in pixels")
+        _check_limit("size", max(width, height), _LONGEST_SIDE, "for one side")
+        _check_limit("num_frames", getattr(request, "num_frames", None), limits.max_num_frames, "--max-num-frames")
+        _check_limit("num_inference_steps", steps, limits.max_inference_steps, "--max-inference-steps")
+        _check_limit("extra_params", extra.get("max_sequence_length"), _LONGEST_SEQUENCE, "for max_sequence_length")
+
+    async def parse(self, request: Request, size: int, work: Callable[[], T]) -> T:
+        """Run the work of parsing a body of this size, where it holds up no smaller request."""
+        if size <= _TINY_BODY:
+            return work()
+        threads = self._large_parser if size > _LARGE_BODY else self._parser
+
+        async def on_a_thread() -> T:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+        # A client that leaves is not watched for: its body must stay counted for as long as the thread holds it.
+        return await self.wait_for(request, on_a_thread(), watch_client=False)
+
+    async def generate_text(
+        self, model: str, items: list[dict[str, Any]], on_progress: Callable[[Progress], None] | None = None
+    ) -> list[Result]:
+        """Run a text model's requests, and count their tokens whether they finish, fail or are cancelled."""
+        try:
+            results = await self.models[model].generate(items, on_progress=on_progress)
+        except BaseException as error:
+            self.metrics.count_tokens(model, getattr(error, "results", None) or [])
+            raise
+        self.metrics.count_tokens(model, results)
+        return results
 
     async def wait_for(self, request: Request, work: Coroutine[Any, Any, T], watch_client: bool = True) -> T:
         """The work's result. If the client leaves, or time runs out, the work is cancelled."""
-        task, late = asyncio.ensure_future(work), asyncio.ensure_future(self.out_of_time.wait())
-        watchers = [late, asyncio.ensure_future(_until_gone(request))] if watch_client else [late]
+        task = asyncio.ensure_future(work)
+        late = asyncio.ensure_future(self.out_of_time.wait())
+        watchers: list[asyncio.Future[Any]] = [late]
+        if watch_client:
+            watchers.append(asyncio.ensure_future(_until_gone(request)))
         limit = self.settings.request_time_limit
         try:
             left = request.state.started + limit - time.monotonic()
@@ -99,7 +127,17 @@ class Service:
             return task.result()
         if late in done:
             raise ShuttingDownError("the server is shutting down")
-        raise DisconnectedError("the client left") if done else TimeLimitError(f"the request took over {limit:g} s")
+        if done:
+            raise DisconnectedError("the client left")
+        raise TimeLimitError(f"the request took over {limit:g} s")
+
+
+def _check_limit(name: str, value: Any, limit: int, flag: str) -> None:
+    if isinstance(value, str | bytes):  # it would be converted later, and must not slip past as a text
+        with suppress(ValueError):
+            value = float(value)
+    if isinstance(value, int | float) and value > limit:
+        raise InvalidRequestError(f"{name}: {value} is over this server's limit of {limit} ({flag})")
 
 
 async def _until_gone(request: Request) -> None:

@@ -5,7 +5,12 @@ from pydantic import ByteSize, Field, SecretStr
 from omni_core import SettingsSection
 
 # Of the core's settings, where a server needs other defaults than a script.
-SERVING_DEFAULTS = {"distributed_executor_backend": "process", "max_waiting_queue_length": 256, "step_timeout": 900}
+SERVING_DEFAULTS = {
+    "distributed_executor_backend": "process",
+    "max_waiting_queue_length": 256,
+    "max_waiting_queue_bytes": 256 * 2**20,
+    "step_timeout": 900,
+}
 
 
 class ServerSettings(SettingsSection):
@@ -20,8 +25,15 @@ class ServerSettings(SettingsSection):
     request_time_limit: float = Field(600, gt=0, description="Seconds for a request, other than a video job.")
     shutdown_timeout: float = Field(30, ge=0, description="Seconds for which SIGTERM waits for work under way.")
     max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Bytes of a request.")
+    max_total_body_size: ByteSize = Field(
+        ByteSize(128 * 2**20), gt=0, description="Bytes of all large requests that have no answer yet."
+    )
+    body_timeout: float = Field(30, gt=0, description="Seconds for which a request's body may stall.")
     max_generated_image_size: int = Field(2048 * 2048, ge=1, description="Pixels of a picture or a frame.")
     max_num_frames: int = Field(257, ge=1, description="Of a video.")
     max_inference_steps: int = Field(200, ge=1, description="Denoising steps. A pipeline's default is held to it too.")
     max_n: int = Field(16, ge=1, description="Outputs of one input.")
     max_items: int = Field(2048, ge=1, description="Texts or prompts in one request.")
+    max_total_logprobs: int = Field(
+        1_000_000, ge=1, description="Log probabilities, alternatives included, that a list of prompts may ask for."
+    )

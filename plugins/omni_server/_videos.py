@@ -10,15 +10,16 @@ from urllib.parse import quote
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 
-from omni_core import AsyncOmni, InvalidRequestError, Output, VideoRequest
-from omni_server._bodies import documented, read_fields
+from omni_core import InvalidRequestError, Output, VideoRequest
+from omni_server._bodies import documented, read_body
 from omni_server._errors import JobFailedError, NotFoundError, StorageError
-from omni_server._jobs import ID_PATTERN, Jobs
+from omni_server._job_rows import ID_PATTERN
+from omni_server._jobs import Jobs
 from omni_server._service import service_of
 from omni_server._visual import UPLOAD, adapt_visual
 
 router = APIRouter(prefix="/v1/videos")
-_BODY = documented(VideoRequest, ("image", "n"), form=True, input_reference=UPLOAD)
+_BODY = documented(VideoRequest, ("image", "n"), form=True, input_reference=UPLOAD, control_image=UPLOAD)
 _POLL = {"openai-poll-after-ms": "250"}
 
 
@@ -28,28 +29,31 @@ def _jobs(request: Request) -> Jobs:
     return request.app.state.jobs
 
 
-async def _read(request: Request) -> tuple[str, AsyncOmni, dict[str, Any]]:
-    fields, service = await read_fields(request, forms=True), service_of(request)
-    name, omni = service.choose(fields.pop("model", None), VideoRequest)
+def _read_order(request: Request, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The model's name, and the fields of the core's request."""
+    service = service_of(request)
+    name = service.choose(fields.pop("model", None), VideoRequest)
     adapt_visual(fields)
-    service.check_limits(wanted := VideoRequest(**fields))
+    wanted = VideoRequest(**fields)
+    service.check_limits(wanted)
     if wanted.n != 1:
         raise InvalidRequestError("n: a job makes one video; send one job for each seed")
-    return name, omni, fields
+    return name, fields
 
 
 @router.post("", openapi_extra=_BODY)
 async def create(request: Request) -> Response:
     """Accepts a job, which then survives a restart."""
-    name, _, fields = await _read(request)
+    name, fields = await read_body(request, _read_order, forms=True)
     return JSONResponse(await _jobs(request).submit(name, fields))
 
 
 @router.post("/sync", openapi_extra=_BODY, response_class=Response)
 async def create_and_wait(request: Request) -> Response:
     """Answers with the MP4 itself."""
-    name, omni, fields = await _read(request)
-    [result] = await service_of(request).wait_for(request, omni.generate([fields]))
+    service = service_of(request)
+    name, fields = await read_body(request, _read_order, forms=True)
+    [result] = await service.wait_for(request, service.models[name].generate([fields]))
     headers = {
         "X-Model": quote(name),
         "X-Inference-Time-S": f"{time.monotonic() - request.state.started:.3f}",

@@ -1,0 +1,125 @@
+"""Parses a form that has been read whole. Starlette's parsers would do that on the event loop."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from python_multipart import FormParser
+from python_multipart.multipart import parse_options_header
+
+from omni_core import InvalidRequestError
+from omni_server._json import json_or_text
+
+MULTIPART = "multipart/form-data"
+URLENCODED = "application/x-www-form-urlencoded"
+_MOST_PARTS = 256
+_LONGEST_NAME = 256
+_LONGEST_OBJECT_VALUE = 100_000  # characters of a part such as extra_params[eta] that is parsed as JSON
+_SLICE = 2**16  # bytes
+_PART_NAME = re.compile(r"(\w+)\[(\w*)\]")
+_OBJECTS_OF_JSON = ("extra_params", "extra_body", "diffusers_kwargs")
+
+Part = tuple[str, str | bytes]  # a name, and a text or an upload
+
+
+def parse_form(kind: str, content_type: str, body: bytearray) -> dict[str, Any]:
+    """The fields of a form. `name[]` and a repeated name make a list, and `name[key]` makes an object."""
+    parts = _multipart_parts(content_type, body) if kind == MULTIPART else _urlencoded_parts(body)
+    fields: dict[str, Any] = {}
+    for part, value in parts:
+        name, key = part, None
+        match = _PART_NAME.fullmatch(part)
+        if match:
+            name, key = match.groups()
+        if value == "" and "negative_prompt" not in (name, key):  # browsers send each box that was left empty
+            continue
+        if key and isinstance(fields.setdefault(name, {}), dict):
+            fields[name][key] = _object_value(name, key, value)
+        elif key == "" or name in fields:
+            fields[name] = [*as_list(fields.get(name)), value]
+        else:
+            fields[name] = value
+    return fields
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, list):
+        return value
+    return [value]
+
+
+def _object_value(name: str, key: str, value: str | bytes) -> Any:
+    if name not in _OBJECTS_OF_JSON or len(value) > _LONGEST_OBJECT_VALUE:
+        return value
+    return json_or_text(f"{name}: {key}", value)
+
+
+def _multipart_parts(content_type: str, body: bytearray) -> list[Part]:
+    parts: list[Part] = []
+
+    def add(name: bytes, value: str | bytes) -> None:
+        _check_part(len(parts), name)
+        parts.append((_text(name), value))
+
+    def on_field(field: Any) -> None:
+        add(field.field_name, _text(field.value or b""))
+
+    def on_file(file: Any) -> None:
+        add(file.field_name, file.file_object.getvalue())
+        file.close()
+
+    _, options = parse_options_header(content_type)
+    in_memory = {"MAX_MEMORY_FILE_SIZE": sys.maxsize, "MAX_FIELD_SIZE": sys.maxsize}
+    try:
+        parser = FormParser(MULTIPART, on_field, on_file, boundary=options.get(b"boundary"), config=in_memory)
+        for start in range(0, len(body), _SLICE):
+            parser.write(bytes(body[start : start + _SLICE]))
+        parser.finalize()
+    except InvalidRequestError:
+        raise
+    except ValueError as error:
+        raise InvalidRequestError(f"the form is malformed: {error}") from None
+    return parts
+
+
+def _urlencoded_parts(body: bytearray) -> list[Part]:
+    parts: list[Part] = []
+    for pair in body.split(b"&", _MOST_PARTS):
+        name, _, value = pair.partition(b"=")
+        _check_part(len(parts), name)
+        parts.append((_unquoted(name), _unquoted(value)))
+    return parts
+
+
+def _check_part(index: int, name: bytes | bytearray) -> None:
+    if index >= _MOST_PARTS:
+        raise InvalidRequestError(f"the form is over this server's limit of {_MOST_PARTS} parts")
+    if len(name) > _LONGEST_NAME:
+        raise InvalidRequestError(f"a name in the form is over this server's limit of {_LONGEST_NAME} characters")
+
+
+def _unquoted(data: bytearray) -> str:
+    return _text(b"".join(unquote_to_bytes(piece.replace(b"+", b" ")) for piece in _whole_escapes(data)))
+
+
+def _whole_escapes(data: bytearray) -> Iterator[bytes]:
+    """Slices of percent-encoded data, none of which ends inside an escape."""
+    start = 0
+    while start < len(data):
+        end = start + _SLICE
+        cut_escape = data.find(b"%", end - 2, end)
+        if cut_escape >= 0:
+            end = cut_escape
+        yield bytes(data[start:end])
+        start = end
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeError:
+        return data.decode("latin-1")

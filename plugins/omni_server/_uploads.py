@@ -1,0 +1,78 @@
+"""Receives the bodies of requests, within limits on their size, their speed and the memory that all of them take."""
+
+import asyncio
+import time
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from omni_core import QueueFullError
+from omni_server._errors import ShuttingDownError, SlowBodyError, TooLargeError
+from omni_server._service import Service
+
+_SMALL_BODY = 256 * 2**10  # bytes; such a body is never refused for the sake of others
+_SLOWEST_RATE = 8 * 2**10  # bytes a second
+_TICK_SECONDS = 1
+
+
+class Upload:
+    """The body of one request. A large one counts against `max_total_body_size` until `release` is called."""
+
+    def __init__(self, service: Service, stated_size: int) -> None:
+        self._service = service
+        self._settings = service.settings
+        self._stated_size = stated_size
+        self._held = 0
+        self.size = 0  # so far
+
+    def check_stated_size(self) -> None:
+        """Refuse before anything is read. Nothing is set aside yet, or a client could hold room by sending nothing."""
+        self._check_size(self._stated_size)
+
+    async def read(self, receive: Receive) -> bytearray:
+        body = bytearray()
+        started = time.monotonic()
+        deadline = started + self._settings.body_timeout
+        while True:
+            message = await self._next_message(receive, min(deadline, started + self._settings.request_time_limit))
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk = message.get("body", b"")
+            self._hold(self.size + len(chunk))
+            body += chunk
+            if not message.get("more_body"):
+                return body
+            # Each byte buys a little time, so a trickle runs out of it as a stall does.
+            deadline = min(deadline + len(chunk) / _SLOWEST_RATE, time.monotonic() + self._settings.body_timeout)
+
+    def release(self) -> None:
+        self._service.body_bytes -= self._held
+        self._held = 0
+
+    async def _next_message(self, receive: Receive, deadline: float) -> Message:
+        while not self._service.out_of_time.is_set():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise SlowBodyError(f"the body came too slowly, and was given up after {self.size} bytes")
+            try:
+                async with asyncio.timeout(min(left, _TICK_SECONDS)):
+                    return await receive()
+            except TimeoutError:
+                if self._service.is_stopping:  # a stalled client must not hold up the stop
+                    break
+        raise ShuttingDownError("the server is shutting down")
+
+    def _hold(self, size: int) -> None:
+        self._check_size(size)
+        self.size = size
+        if size > _SMALL_BODY:
+            self._service.body_bytes += size - self._held
+            self._held = size
+
+    def _check_size(self, size: int) -> None:
+        limit = int(self._settings.max_body_size)
+        if size > limit:
+            raise TooLargeError(f"the body is over this server's limit of {limit} bytes (--max-body-size)")
+        others = self._service.body_bytes - self._held
+        if size > _SMALL_BODY and others and others + size > self._settings.max_total_body_size:
+            raise QueueFullError("the server holds too many large requests (--max-total-body-size); try again later")
