@@ -25,16 +25,23 @@ def library(source: str, *defines: str) -> ctypes.CDLL:
     processor = [platform.machine(), *map(_process.cpu_info, ("model name", "flags", "Features"))]
     recipe = repr([source, command, processor, [path.read_bytes() for path in sorted(_SOURCES.iterdir())]])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-core")
-    built = folder / f"{Path(source).stem}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    if not built.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that no other process loads half a file
-            fresh = Path(scratch, built.name)
-            compiler = subprocess.run([*command, _SOURCES / source, "-o", fresh], capture_output=True, text=True)
-            if compiler.returncode:
-                raise RuntimeError(f"{command[0]} failed: {' '.join(compiler.stderr.split())[:300]}")
-            fresh.replace(built)
+    prefix = f"{Path(source).stem}-{_short_hash(recipe.encode())}"
+    # A library's name ends in the hash of its contents. Loading one that is cut short would kill the process.
+    for built in folder.glob(f"{prefix}-*.so"):
+        if built.stem.endswith(_short_hash(built.read_bytes())):
+            return ctypes.CDLL(str(built))
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that no other process loads half a file
+        fresh = Path(scratch, "library.so")
+        compiler = subprocess.run([*command, _SOURCES / source, "-o", fresh], capture_output=True, text=True)
+        if compiler.returncode:
+            raise RuntimeError(f"{command[0]} failed: {' '.join(compiler.stderr.split())[:300]}")
+        built = fresh.replace(folder / f"{prefix}-{_short_hash(fresh.read_bytes())}.so")
     return ctypes.CDLL(str(built))
+
+
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def call(function: "ctypes._NamedFuncPointer", *arguments: torch.Tensor | int | None) -> int:

@@ -20,6 +20,33 @@ if TYPE_CHECKING:
     from omni_core import Settings
 
 
+_CGROUP = Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: the files of the limit, of the use and of its parts, and the parts that are page cache.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ("inactive_file", "active_file")),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+
+
+def _container_memory() -> Memory | None:
+    """None if no container sets a limit. Page cache, such as of weights that were just read, counts as free."""
+    for limit_file, usage_file, parts_file, cache_parts in _MEMORY_FILES:
+        with suppress(OSError, ValueError):
+            limit = int((_CGROUP / limit_file).read_text())
+            used = int((_CGROUP / usage_file).read_text())
+            for line in (_CGROUP / parts_file).read_text().splitlines():
+                name, size = line.split()
+                if name in cache_parts:
+                    used -= int(size)
+            return Memory(max(limit - used, 0), limit)
+    return None
+
+
 class CpuPlatform(Platform):
     name = "cpu"
     auto_priority = 0
@@ -29,10 +56,10 @@ class CpuPlatform(Platform):
 
     def memory(self, index: int) -> Memory:
         host = psutil.virtual_memory()
-        with suppress(OSError, ValueError):  # a container's limit, if there is one
-            limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-            return Memory(min(host.available, max(limit - used, 0)), min(host.total, limit))
-        return Memory(host.available, host.total)
+        container = _container_memory()
+        if container is None:
+            return Memory(host.available, host.total)
+        return Memory(min(host.available, container.free), min(host.total, container.total))
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         return super().translate_error(error)

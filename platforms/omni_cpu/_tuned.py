@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
-from omni_cpu import _process
+from omni_cpu import _group_norm, _process
 from omni_cpu._kernels import Kernel, NativeLinear, Transposed, choose_conv, choose_linear
 
 Holders = list[tuple[nn.Module, str]]
@@ -64,6 +64,10 @@ class TunedWeight(torch.Tensor):
             x, bias = args[0], args[2] if len(args) > 2 else None
             if not kwargs and (kernel := _choose(op, x, weight._outline, bias, args[3:])):
                 return weight._run(kernel, x, bias)
+        elif op is F.group_norm and type(kwargs.get("weight")) is cls:
+            weight = kwargs["weight"]
+            if _is_ordinary(args[0], weight._outline.dtype):
+                return _group_norm.group_norm(*args, **{**kwargs, "weight": weight.dense()})
         elif op is torch.addmm and len(args) == 3 and type(weight := args[2]) is cls and not kwargs:
             if args[1].dim() == 2 and (kernel := _choose(F.linear, args[1], weight._outline.T, args[0], ())):
                 return weight._run(Transposed(kernel), args[1], args[0])
@@ -109,6 +113,7 @@ def _choose(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
 
 
 def tune(root: nn.Module) -> None:
+    _group_norm.guard_norms_without_weights(root)
     checkpoints = _process.checkpoint_mappings()
     for weight, holders in _holders(root):
         if type(weight) is not nn.Parameter or not weight.is_cpu:
@@ -122,6 +127,7 @@ def tune(root: nn.Module) -> None:
 
 
 def untune(root: nn.Module) -> None:
+    _group_norm.remove_guards(root)
     for weight, holders in _holders(root):
         if isinstance(weight, TunedWeight):
             _replace(holders, nn.Parameter(weight.dense(), requires_grad=False))
@@ -150,4 +156,5 @@ def _is_tunable(weight: torch.Tensor, holders: Holders) -> bool:
     if len(holders) > 1:  # only the C kernel's layout serves an embedding too
         is_head = len(layers) == 1 and isinstance(layers[0], nn.Linear)
         return is_head and isinstance(choose_linear(weight.shape, weight.dtype), NativeLinear)
-    return any(isinstance(layer, nn.Linear | nn.Conv2d) or type(layer).__name__ == "Conv1D" for layer in layers)
+    kinds = (nn.Linear, nn.Conv2d, nn.GroupNorm)
+    return any(isinstance(layer, kinds) or type(layer).__name__ == "Conv1D" for layer in layers)

@@ -38,8 +38,16 @@ _LISTING_TIMEOUT_S = 120
 class NpuPlatform(Platform):
     name = "npu"
     torch_extension = "torch_npu"
+    _devices: list[str] | None = None  # once they are found. It is pickled with the platform, so workers have it too.
 
     def discover(self) -> list[str]:
+        if self._devices is None:
+            self._devices = self._list_devices()
+        _import_guard.reveal()
+        return list(self._devices)
+
+    def _list_devices(self) -> list[str]:
+        """This takes many seconds."""
         if not _import_guard.is_installed():
             raise SetupError("torch-npu is not installed; install omni-core with its [npu] extra")
         # Importing torch_npu cannot be undone, so a child process does it.
@@ -61,7 +69,6 @@ class NpuPlatform(Platform):
                 "run npu-smi info" if visible is None else f"ASCEND_RT_VISIBLE_DEVICES is {visible!r}, and must ascend"
             )
             raise SetupError(f"torch-npu finds no device; {hint}")
-        _import_guard.reveal()
         return devices
 
     def activate(self, settings: Settings) -> None:

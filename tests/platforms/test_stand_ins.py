@@ -6,6 +6,7 @@ A stand-in takes only the names and arguments that the real module's source defi
 import ast
 import inspect
 import os
+import pickle
 import re
 import sys
 from pathlib import Path
@@ -160,3 +161,13 @@ def test_a_card_without_bfloat16(vendor, tiny):
     stand_in.bfloat16 = False
     with pytest.raises(SetupError, match="has no bfloat16; use float32 or float16"):
         Omni(tiny["ddpm"], platform=name, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("vendor", ["npu"], indirect=True)
+def test_npus_are_listed_once_for_an_engine_and_its_workers(vendor, tmp_path):
+    platform = npu.NpuPlatform()
+    assert platform.discover() == ["Card 0", "Card 1"]
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('asked again')")
+    assert pickle.loads(pickle.dumps(platform)).discover() == ["Card 0", "Card 1"]
+    with pytest.raises(SetupError, match="asked again"):
+        npu.NpuPlatform().discover()

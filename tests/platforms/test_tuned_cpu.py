@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from omni_core import get_platform
-from omni_cpu import _attention, _kernels, _native
+from omni_cpu import _attention, _kernels, _native, _platform
 from support.helpers import python
 
 CPU = get_platform("cpu")
@@ -206,3 +206,56 @@ def test_cached_attention(size):
     for query, own, row in zip(q.double(), slots.split(lengths), result.double(), strict=True):
         k, v = stores[:, own].double().repeat_interleave(3, 2).transpose(1, 2)
         torch.testing.assert_close(row, ((query[:, None] @ k.mT * 0.2).softmax(-1) @ v)[:, 0], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["affine", "no weight", "adaptive", "bfloat16"])
+@pytest.mark.parametrize("mean", [0, 1500])
+@pytest.mark.parametrize("shape", [(2, 12, 7, 5), (1, 64, 160, 160), (2, 12, 3, 7, 5)])
+def test_group_norm_is_no_less_exact_than_untuned(kind, mean, shape):
+    class AdaptiveGroupNorm(nn.Module):
+        def forward(self, x):
+            return nn.functional.group_norm(x, 4)
+
+    norm = AdaptiveGroupNorm() if kind == "adaptive" else nn.GroupNorm(4, shape[1], affine=kind != "no weight")
+    for weight in norm.parameters():
+        weight.normal_()
+    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    x = (torch.randn(shape) * 8 + mean).to(dtype)
+    exact = copy.deepcopy(norm.to(dtype)).double()(x.double())
+    untuned_error = (norm(x) - exact).abs().max()
+    CPU.tune(norm)
+    channels_last = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    assert (norm(channels_last) - exact).abs().max() <= 2 * untuned_error
+    CPU.untune(norm)
+    assert not norm._forward_pre_hooks
+
+
+@needs_compiler
+def test_a_cached_library_that_is_cut_short_is_built_again(tmp_path):
+    code = "from omni_cpu import _native; print(_native.library('linear.c').panel_width())"
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    width = python(code, env=environment).stdout
+    [library] = tmp_path.glob("omni-core/*.so")
+    whole = library.read_bytes()
+    library.write_bytes(whole[: len(whole) // 2])
+    assert python(code, env=environment).stdout == width
+    assert library.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000", "memory.current": "900", "memory.stat": "anon 300\nactive_file 100\ninactive_file 500"},
+        {
+            "memory/memory.limit_in_bytes": "1000",
+            "memory/memory.usage_in_bytes": "900",
+            "memory/memory.stat": "inactive_file 1\ntotal_active_file 100\ntotal_inactive_file 500",
+        },
+    ],
+)
+def test_a_containers_page_cache_counts_as_free(files, tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_platform, "_CGROUP", tmp_path)
+    assert CPU.memory(0) == (700, 1000)
