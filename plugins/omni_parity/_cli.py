@@ -94,13 +94,13 @@ def _cases(fields: dict[str, Any], seeds: str | None, file: Path | None) -> list
     """Each input with each seed. A bare text is whatever the model takes a text for."""
     if (seeds and "seed" in fields) or (file and "prompt" in fields):
         raise InvalidRequestError("--seeds does not go with --seed, nor --file with --prompt")
-    items = [fields.pop("prompt", None) or {}]
+    items: list[tuple[Any, dict[str, Any]]] = [(fields.pop("prompt", None) or {}, {})]
     if file:
         with input_file(file, "messages") as inputs:
-            items = [line.item for line in inputs]
-    return [
-        (item, fields | seed) for item in items for seed in ([{"seed": s} for s in seeds.split(",")] if seeds else [{}])
-    ]
+            known = {name for kind in _REQUESTS for name in kind.model_fields}
+            items = [line.as_input(known) for line in inputs]
+    seed_fields = [{"seed": seed} for seed in seeds.split(",")] if seeds else [{}]
+    return [(item, fields | seed | own) for item, own in items for seed in seed_fields]
 
 
 def _bytes(size: str) -> int:

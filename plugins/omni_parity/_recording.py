@@ -16,6 +16,12 @@ from omni_parity._trace import Model, Trace, digest_of
 FORMAT = 1
 _FORMAT_KEY, _INDEX = "omni_parity_format", "index"
 _HEADER_BYTES_PER_TENSOR = 128
+# A small file must not fill the memory. Its index may expand to the larger of these sizes.
+_INDEX_BYTES = 32 * 2**20
+_INDEX_BYTES_PER_FILE_BYTE = 20
+# An index that large may have an object or list, and a comma, for every so many bytes. Each takes memory once parsed.
+_BYTES_PER_CONTAINER = 128
+_BYTES_PER_COMMA = 8
 
 
 class Setup(Model):
@@ -43,11 +49,19 @@ def save(recording: Recording, path: Path, budget: int) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")  # a full disk must not cost the last recording
     try:
         save_file(tensors, draft, {_FORMAT_KEY: str(FORMAT)})
+        _check_readable(tensors[_INDEX], draft)
         draft.replace(path)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _check_readable(index: torch.Tensor, path: Path) -> None:
+    try:
+        _expand_index(index, path)
+    except ValueError as error:
+        raise SetupError(f"the recording could not be read again, as {error}; raise the size budget") from None
 
 
 def load(path: Path) -> Recording:
@@ -61,7 +75,7 @@ def load(path: Path) -> Recording:
             if int(number) > FORMAT:
                 raise SetupError(f"{path} has format {number}, and this omni-core reads up to {FORMAT}; upgrade it")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        recording = Recording.model_validate_json(zlib.decompress(tensors.pop(_INDEX).numpy().tobytes()))
+        recording = Recording.model_validate_json(_expand_index(tensors.pop(_INDEX), path))
         if any(digest_of(tensor) != digest for digest, tensor in tensors.items()):
             raise ValueError("a tensor does not match its checksum")
     except (SafetensorError, OSError, KeyError, ValueError, zlib.error) as error:
@@ -70,3 +84,16 @@ def load(path: Path) -> Recording:
     for case in recording.cases:
         case._tensors = tensors
     return recording
+
+
+def _expand_index(compressed: torch.Tensor, path: Path) -> bytes:
+    limit = max(_INDEX_BYTES, _INDEX_BYTES_PER_FILE_BYTE * path.stat().st_size)
+    inflater = zlib.decompressobj()
+    index = inflater.decompress(compressed.numpy().tobytes(), limit + 1)
+    containers = index.count(b"{") + index.count(b"[")
+    size = max(len(index), containers * _BYTES_PER_CONTAINER, index.count(b",") * _BYTES_PER_COMMA)
+    if size > limit:
+        raise ValueError(f"its index expands past {limit // 2**20} MiB, which is the limit for a file of its size")
+    if not inflater.eof:
+        raise ValueError("its index is cut short")
+    return index

@@ -10,6 +10,8 @@ from omni_core import Probe, SettingsSection, SetupError
 
 
 class ParitySettings(SettingsSection):
+    affects_numbers = ("host_ops",)
+
     host_ops: str | None = Field(None, description="Ops to compute on the host, as a parity report names them: A,B.")
 
 

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
 
 from omni_core import SetupError, model_file
+from omni_core.models import UncachedFileError
 from omni_parity._host import plain_torch
 from omni_parity._recording import Setup
 from omni_parity._sketch import sketch, sketch_distance
@@ -35,8 +37,13 @@ def describe_setup(modules: Mapping[str, Any], configs: Mapping[str, Any], facts
 
 def config_files(model: str) -> dict[str, Any]:
     """Those of a model's settings that belong to no module."""
-    paths = {name.removesuffix(".json").split("/")[0]: model_file(model, name) for name in _FILES}
-    return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path}
+    configs = {}
+    for name in _FILES:
+        with suppress(UncachedFileError):  # the model has loaded without it
+            path = model_file(model, name)
+            if path:
+                configs[name.removesuffix(".json").split("/")[0]] = json.loads(path.read_bytes())
+    return configs
 
 
 def _versions() -> Iterator[tuple[str, str]]:

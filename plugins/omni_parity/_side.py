@@ -22,7 +22,7 @@ from omni_parity._watch import Plan, Watcher
 
 VERDICTS = ("differs", "inconclusive", "rounding", "identical")  # worst first
 _KINDS: dict[type, Any] = {ChatRequest: "chat", EmbedRequest: "embedding", VideoRequest: "video"}
-_SWITCHES = ("allow_tf32", "deterministic", "tuned", "dtype")
+_PICTURE_FIELDS = ("image", "control_image", "mask")
 _FRAMES = 8  # of a video, evenly spaced
 _REPLY_TOKENS = 32
 
@@ -35,7 +35,7 @@ class Side:
         self.kind, self.dtype = _KINDS.get(engine.request_type, "image"), engine.settings.dtype
         self.target = f"{engine.platform.name}{''.join(engine.settings.platform.partition(':')[1:])}/{self.dtype}"
         index = int(engine.settings.platform.partition(":")[2] or 0)
-        facts = {f"setting.{name}": getattr(engine.settings, name) for name in _SWITCHES}
+        facts = {f"setting.{name}": value for name, value in engine.settings._affecting_numbers().items()}
         facts["device"] = engine.platform.discover()[index]
         self._setup = describe_setup(self._watcher.modules, config_files(model), facts)
 
@@ -89,7 +89,7 @@ class Side:
         pictures: dict[str, Any] = {}
         for name, values in guide.pictures.items():
             loaded = [Image.fromarray(np.asarray(guide.array(value))) for value in values]
-            pictures[name] = loaded if name == "image" else loaded[0]
+            pictures[name] = loaded[0] if name == "mask" else loaded
         trace, result = self._run(f"{self.target}, {label}", plan, {**guide.request, **pictures, **changes}, {})
         if result.error and not isinstance(result.error, GenerationError):
             raise result.error
@@ -118,11 +118,11 @@ def _note_request(trace: Trace, result: Result, given: dict[str, Any], is_text: 
     request: Any = result.request
     kept = None if not hasattr(request, "image") else {*given, "seed", *["prompt"] * is_text}
     trace.request = request.model_dump(
-        mode="json", include=kept, exclude={"request_id", "image", "mask"}, exclude_none=True
+        mode="json", include=kept, exclude={"request_id", *_PICTURE_FIELDS}, exclude_none=True
     )
-    for name in ("image", "mask"):
+    for name in _PICTURE_FIELDS:
         if pictures := getattr(request, name, None):
-            arrays = [np.array(picture) for picture in (pictures if name == "image" else [pictures])]
+            arrays = [np.array(picture) for picture in ([pictures] if name == "mask" else pictures)]
             trace.pictures[name] = [trace.keep(torch.from_numpy(array), ESSENTIAL) for array in arrays]
 
 

@@ -1,3 +1,4 @@
+import zlib
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,22 @@ def test_the_file_keeps_to_its_budget(tiny, tmp_path):
         with pytest.raises(SetupError, match="do not fit in 1000 bytes"):
             save(side.record([({"num_inference_steps": 1}, {})], 1000), tmp_path / "r", 1000)
     assert load(tmp_path / "r").cases
+
+
+@pytest.mark.parametrize("filling", [b" " * 2**26, b"{}," * 2**19, b'"",' * 2**23], ids=["spaces", "objects", "texts"])
+def test_an_index_that_expands_is_refused_at_a_stated_limit(filling, tmp_path):
+    index = torch.frombuffer(bytearray(zlib.compress(b'{"cases": [' + filling + b"{}]}")), dtype=torch.uint8)
+    save_file({"index": index}, tmp_path / "recording", {"omni_parity_format": "1"})
+    with pytest.raises(SetupError, match="expands past 32 MiB"):
+        load(tmp_path / "recording")
+
+
+def test_the_settings_that_affect_numbers_are_recorded(tiny):
+    case = ({"prompt": "a cat", "seed": 0, "num_inference_steps": 1}, {})
+    with Side(str(tiny["sd"]), platform="cpu", vae_use_tiling=True, host_ops="silu") as side:
+        recording = side.record([case], 10**7)
+    assert recording.setup.facts["setting.host_ops"] == "silu"
+    assert "setting.lora_modules" in recording.setup.facts
+    with Side(str(tiny["sd"]), platform="cpu") as side:
+        [report] = side.check(recording)["cases"]
+    assert [row["name"] for row in report["setup"] if row["material"]] == ["setting.vae_use_tiling"]
