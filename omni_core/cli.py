@@ -29,6 +29,13 @@ def platforms(as_json: Annotated[bool, typer.Option("--json", help="Print JSON."
 
 
 def main() -> None:
+    try:
+        _run_command()
+    except KeyboardInterrupt:  # while the command's libraries are imported; later, Typer does the same
+        sys.exit(130)
+
+
+def _run_command() -> None:
     gc.set_threshold(50_000)  # at the usual 700, a fifth of the time to import torch and its kin is the collector's
     atexit.register(gc.freeze)  # and it would go through all of them again at the exit
     for variable in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):

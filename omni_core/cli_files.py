@@ -2,30 +2,29 @@
 
 import codecs
 import io
-import json
+import re
+import select
 import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from omni_core.cli_support import progress_bar
 from omni_core.engine import Engine
 from omni_core.errors import GenerationError, InvalidRequestError, QueueFullError, SetupError, describe
+from omni_core.input_formats import FormatError, Line, read_inputs
 from omni_core.result import Progress, Result
 
-
-class Line(NamedTuple):
-    number: int
-    item: Any  # a text, or a dict of fields
-    label: Any  # the line's `request_id`, which is only handed back, so it need not be unique
+_PIPE_PATIENCE_SECONDS = 2
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a null, or a byte that could not be decoded
 
 
 class InputFile:
-    """Text lines or JSON Lines. In JSON, a list stands for the field `list_field`."""
+    """The inputs in a file of any format that `read_inputs` knows. In JSON, a list stands for `list_field`."""
 
     def __init__(self, path: Path, data: io.BufferedIOBase, list_field: str) -> None:
         self._path, self._data, self._list_field = path, data, list_field
@@ -34,46 +33,27 @@ class InputFile:
             raise InvalidRequestError(f"{path} has no inputs")
 
     def __iter__(self) -> Iterator[Line]:
-        self._data.seek(0)
-        encoding = _encoding(self._data.read(4096))
-        self._data.seek(0)
-        lines = io.TextIOWrapper(self._data, encoding, "surrogateescape")  # type: ignore[type-var]
-        is_json = {".jsonl": True, ".ndjson": True, ".json": True, ".txt": False}.get(self._path.suffix.lower())
-        number = 0
         try:
-            for number, line in enumerate(lines, 1):
-                if (text := line.rstrip("\n").lstrip("\ufeff")).strip():  # joined files have a mark in the middle
-                    is_json = text.lstrip().startswith(('{"', "[{")) if is_json is None else is_json
-                    yield self._parse(number, text, is_json)
-        except UnicodeDecodeError:
-            raise self._bad(number + 1, f"from here on, it is not valid {encoding}") from None
-        finally:
-            if not self._data.closed:
-                lines.detach()
-
-    def _parse(self, number: int, text: str, is_json: bool) -> Line:
-        try:
-            if b"\0" in text.encode():
-                raise UnicodeError
-            item = json.loads(text) if is_json else text
-        except UnicodeError:
-            raise self._bad(number, "it is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            raise self._bad(number, f"it is not one JSON value: {getattr(error, 'msg', error)}") from None
-        item = {self._list_field: item} if isinstance(item, list) else item
-        return Line(number, item, item.pop("request_id", None) if isinstance(item, dict) else None)
-
-    def _bad(self, number: int, problem: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{self._path}, line {number}: {problem}")
+            with closing(_text_lines(self._data)) as lines:
+                yield from read_inputs(lines, self._path.suffix.lower(), self._list_field)
+        except FormatError as error:
+            raise InvalidRequestError(f"{self._path}, line {error.number}: {error}") from None
 
     def validate(self, engine: Engine, fields: dict[str, Any]) -> None:
+        unused_columns: set[str] = set()
         with progress_bar("Checking") as show:
             for done, line in enumerate(self, 1):
                 try:
-                    engine.validate([line.item], **fields)
+                    engine.validate(**_call_for(line, engine, fields))
                 except InvalidRequestError as error:
-                    raise self._bad(line.number, describe(error)) from None
+                    raise InvalidRequestError(f"{self._path}, {line.unit} {line.number}: {describe(error)}") from None
+                unused_columns |= line.columns.keys() - engine.request_type.model_fields.keys()
                 show(Progress("", done, self.count))
+        if unused_columns:
+            names = ", ".join(map(repr, sorted(unused_columns)))
+            print(
+                f"omni: warning: these columns are no fields of a request, and are not read: {names}", file=sys.stderr
+            )
 
     def run(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Each line's result, in order. After the last, it raises if any failed."""
@@ -81,7 +61,7 @@ class InputFile:
         with progress_bar("Running") as show:
             for done, (line, result) in enumerate(self._results(engine, fields), 1):
                 if result.error:
-                    failures, first = failures + 1, first or f"line {line.number}: {describe(result.error)}"
+                    failures, first = failures + 1, first or f"{line.unit} {line.number}: {describe(result.error)}"
                 yield line, result
                 show(Progress("", done, self.count))
         if failures:
@@ -96,7 +76,7 @@ class InputFile:
         while line or started:
             try:
                 while line and len(started) < window:
-                    started.append((line, engine.add([line.item], **fields)[0]))
+                    started.append((line, engine.add(**_call_for(line, engine, fields))[0]))
                     line = next(lines, None)
             except QueueFullError:
                 pass  # there is room again after a step
@@ -104,6 +84,35 @@ class InputFile:
             while started and started[0][1] in ended:
                 first, request_id = started.popleft()
                 yield first, ended.pop(request_id)
+
+
+def _call_for(line: Line, engine: Engine, flags: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `Engine.add` for one line, whose own fields override the command's flags."""
+    known = engine.request_type.model_fields
+    item, own = line.as_input(known)
+    for name in item if isinstance(item, dict) else own:
+        if name not in known:
+            raise InvalidRequestError(f"{name}: a request has no such field; it has: {', '.join(known)}")
+    return {**flags, **own, "requests": [item]}
+
+
+def _text_lines(data: io.BufferedIOBase) -> Generator[tuple[int, str]]:
+    """Each line from the start, with its number."""
+    data.seek(0)
+    encoding = _encoding(data.read(4096))
+    data.seek(0)
+    lines = io.TextIOWrapper(data, encoding, "surrogateescape")  # type: ignore[type-var]
+    number = 0
+    try:
+        for number, line in enumerate(lines, 1):
+            if _NOT_TEXT.search(line):
+                raise FormatError(number, "it is not UTF-8 or UTF-16 text; save the file as UTF-8")
+            yield number, line.lstrip("\ufeff")  # joined files have a mark in the middle
+    except UnicodeDecodeError:
+        raise FormatError(number + 1, f"from here on, it is not valid {encoding}") from None
+    finally:
+        if not data.closed:
+            lines.detach()
 
 
 def _encoding(head: bytes) -> str:
@@ -128,3 +137,19 @@ def input_file(path: Path, list_field: str) -> Iterator[InputFile]:
             pipe, data = data, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, data)
         yield InputFile(path, data, list_field)
+
+
+def piped_text() -> str:
+    """All that is piped or redirected into the command. It is empty at a terminal."""
+    try:
+        if sys.stdin is None or sys.stdin.isatty():
+            return ""
+        is_ready = select.select([sys.stdin], [], [], _PIPE_PATIENCE_SECONDS)[0]
+    except (OSError, ValueError):  # it is closed
+        return ""
+    if not is_ready:
+        print("omni: waiting for the text on standard input; add </dev/null if there is none", file=sys.stderr)
+    try:
+        return "".join(line for _, line in _text_lines(io.BytesIO(sys.stdin.buffer.read()))).rstrip()
+    except FormatError as error:
+        raise InvalidRequestError(f"standard input, line {error.number}: {error}") from None

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from omni_core import ChatRequest, EmbedRequest, Engine, InvalidRequestError, Omni, Result, SetupError
-from omni_core.cli_files import input_file
+from omni_core.cli_files import input_file, piped_text
 from omni_core.cli_support import Model, check_writable, with_flags
 from omni_core.errors import describe
 
@@ -24,8 +24,8 @@ def chat(
     model: Model,
     request: dict[str, Any],
     settings: dict[str, Any],
-    prompt: Annotated[str | None, typer.Option(help="Answer this, and end. Default: a conversation.")] = None,
-    file: Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Answer this, and any piped text after it.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Prompts, as text lines, CSV or JSON.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     output: Destination = None,
 ) -> None:
@@ -36,14 +36,17 @@ def chat(
         return _run_file(model, file, output, ChatRequest, "messages", request, settings, _replies)
     if output or wanted.n > 1:
         raise InvalidRequestError("-o and -n need --file")
+    if prompt is not None:
+        prompt = "\n\n".join(filter(None, [prompt, piped_text()]))
     with Omni(model, **settings) as omni:
+        omni.engine.expect(ChatRequest)
         _converse(omni, prompt, [{"role": "system", "content": system}] if system else [], request)
 
 
 @with_flags(EmbedRequest, omit=["input"])
 def embed(
     model: Model,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Text lines or JSON Lines; - is standard input.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Text lines, CSV or JSON; - is standard input.")],
     request: dict[str, Any],
     settings: dict[str, Any],
     output: Destination = None,
@@ -57,6 +60,8 @@ def _converse(omni: Omni, prompt: str | None, history: list[dict[str, str]], fie
         conversation = [*history, {"role": "user", "content": text}] if history else text
         [result] = omni.chat([conversation], on_progress=lambda step: print(step.text, end="", flush=True), **fields)
         print()
+        for warning in result.warnings:
+            print(f"omni: warning: {warning}", file=sys.stderr)
         if messages := getattr(result.request, "messages", None):  # a base model continues each line by itself
             history[:] = [*messages, {"role": "assistant", "content": result.text}]
 
@@ -76,12 +81,15 @@ def _converse(omni: Omni, prompt: str | None, history: list[dict[str, str]], fie
 
 
 def _replies(result: Result) -> dict[str, Any]:
-    outputs = [
+    outputs: list[dict[str, Any]] = [
         {"text": output.text, "finish_reason": output.finish_reason, "token_ids": output.token_ids}
         | ({"logprobs": [asdict(logprob) for logprob in output.logprobs]} if output.logprobs else {})
         for output in result.outputs
     ]
-    return {"seed": result.seed, **(outputs[0] if len(outputs) == 1 else {"outputs": outputs})}
+    record = outputs[0] if len(outputs) == 1 else {"outputs": outputs}
+    if result.warnings:
+        record["warnings"] = result.warnings
+    return {"seed": result.seed, **record}
 
 
 def _vector(result: Result) -> dict[str, Any]:
@@ -107,7 +115,6 @@ def _run_file(
         inputs.validate(engine, fields)
         with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as sink:
             for line, result in inputs.run(engine, fields):
-                label = {} if line.label is None else {"request_id": line.label}
                 body = {"error": describe(result.error)} if result.error else record(result)
-                entry = {"line": line.number, **label, "finish_reason": result.finish_reason, **body}
+                entry = {"line": line.number, **line.labels, "finish_reason": result.finish_reason, **body}
                 print(json.dumps(entry, ensure_ascii=not output), file=sink, flush=True)

@@ -93,3 +93,23 @@ def test_generate_from_a_file(tiny, tmp_path):
     assert omni("generate", tiny["sd"], "--file", path, "--steps", 2, "-o", tmp_path / "p.png").returncode == 0
     prompts = [json.loads(Image.open(tmp_path / f"p-{n}.png").info["omni"])["request"]["prompt"] for n in (1, 3)]
     assert prompts == ["a cat", "a dog"]
+
+
+def test_chat_from_a_table_and_with_piped_text(llama, tmp_path):
+    (path := tmp_path / "in.csv").write_text('id,prompt,max_tokens,topic\n7,Hi,3,a\n8,"Summarise\n\nnotes\nmore",,b\n')
+    flags = ["--temperature", 0, "--max-tokens", 9]
+    done = omni("chat", llama, "--file", path, *flags)
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert "'topic'" in done.stderr
+    assert [first["id"], second["id"]] == ["7", "8"]
+    with Omni(llama) as model:
+        short, long = model.chat(["Hi", "Summarise\n\nnotes\nmore"], temperature=0, max_tokens=9)
+    assert [first["token_ids"], second["token_ids"]] == [short.token_ids[:3], long.token_ids]
+    piped = omni("chat", llama, "--prompt", "Summarise", *flags, input="notes\nmore\n")
+    assert piped.stdout == f"{long.text}\n".replace("\r", "\n")
+
+
+def test_chat_with_an_embedding_model_says_what_to_use(bert):
+    done = omni("chat", bert, input="")
+    assert done.returncode == 2
+    assert "it is an embedding model, so use `omni embed`" in done.stderr
