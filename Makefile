@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat embeddings serving soak scaling parity_cost parity_study
+BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study
 
 .PHONY: demo test test-all lint benchmark
 

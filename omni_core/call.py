@@ -32,7 +32,9 @@ class Entry:
     tickets: range = range(0)  # one for each output
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
     outputs: dict[int, Output] = field(default_factory=dict)
-    progress: dict[int, tuple[int, int]] = field(default_factory=dict)
+    progress: dict[int, tuple[int, int]] = field(default_factory=dict)  # as last sent to the listener
+    steps_done: dict[int, int] = field(default_factory=dict)
+    tokens_read: int = 0
 
     def refuse(self, error: OmniError, on_error: OnError) -> None:
         error = copy(error)
@@ -48,6 +50,13 @@ class Entry:
         if isinstance(request, SeededRequest) and request.seed is not None:
             request = request.model_copy(update={"n": 1, "seed": request.seed + self.tickets.index(ticket)})
         return replace(self.prepared, request=request)
+
+    def note_work(self, job: Job, outcome: Outcome) -> None:
+        """Work that is done again after a restart counts once."""
+        read = job.cost.tokens if outcome.output else min(job.cost.tokens, outcome.position)
+        self.tokens_read = max(self.tokens_read, read)
+        if outcome.progress:
+            self.steps_done[job.ticket] = max(self.steps_done.get(job.ticket, 0), outcome.progress[0])
 
     def total_progress(self, last: Outcome) -> Progress:
         assert self.prepared is not None

@@ -19,11 +19,18 @@ from omni_core.preparation import Preparation
 from omni_core.probe import Probe
 from omni_core.queue_memory import QueueMemory
 from omni_core.registry import Registry
-from omni_core.request import Request
+from omni_core.request import ChatRequest, EmbedRequest, ImageRequest, Request, VideoRequest
 from omni_core.result import FinishReason, Result
 from omni_core.runner import Batch, Outcome, Preparer, RunnerSpec, Work
 from omni_core.scheduler import Job, Limits, Scheduler
 from omni_core.settings import load_settings
+
+_HOW_TO_USE = {
+    ChatRequest: "it is a language model, so use `omni chat` or `Omni.chat`",
+    EmbedRequest: "it is an embedding model, so use `omni embed` or `Omni.embed`",
+    ImageRequest: "it makes pictures, so use `omni generate` or `Omni.generate`",
+    VideoRequest: "it makes video, so use `omni generate` or `Omni.generate`",
+}
 
 
 class Status(NamedTuple):
@@ -98,7 +105,10 @@ class Engine:
     def expect(self, kind: type[Request]) -> None:
         """Raise unless the model takes this kind of request."""
         if not issubclass(self.request_type, kind):
-            raise InvalidRequestError(f"this model takes {self.request_type.__name__}, not {kind.__name__}")
+            message = f"this model takes {self.request_type.__name__}, not {kind.__name__}"
+            if self.request_type in _HOW_TO_USE:
+                message += f": {_HOW_TO_USE[self.request_type]}"
+            raise InvalidRequestError(message)
 
     def validate(self, requests: Any, **fields: Any) -> list[Any]:
         """The requests with defaults and seeds filled in, or the error that `add` would raise. Nothing is queued."""
@@ -287,6 +297,7 @@ class Engine:
             return self._finish(entry, "error", outcome.error)
         self.scheduler.advance(job, outcome.position)
         job.carry = outcome.carry
+        entry.note_work(job, outcome)
         is_news = outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0))
         if entry.listener and entry.wants_progress and outcome.progress and is_news:
             entry.progress[job.ticket] = outcome.progress
@@ -362,6 +373,8 @@ class Engine:
             self.scheduler.acquit()
         outputs = [] if entry.jobs else [entry.outputs[ticket] for ticket in entry.tickets]
         entry.result = Result(entry.request_id, reason, entry.prepared.request, outputs, error)
+        entry.result.steps_done = sum(entry.steps_done.values())
+        entry.result.tokens_read = entry.tokens_read
         if entry.reservation:
             entry.reservation.end_request()
         if entry.listener:

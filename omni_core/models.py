@@ -1,9 +1,16 @@
 """Finds a model's files, in a folder or on the hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+)
+from huggingface_hub.utils import disable_progress_bars
 
 from omni_core.errors import SetupError, describe
 
@@ -41,15 +48,28 @@ def model_file(model: str, name: str) -> Path | None:
     except LocalEntryNotFoundError as error:
         if _is_cached_as_absent(model, name):
             return None
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            _cache_file_list(model)  # a mirror's plain 404, of which the cache takes no note
+            return None
         if huggingface_hub.is_offline_mode():
             raise UncachedFileError(
                 f"the hub is offline, and its cache does not say whether {model} has {name}; load the model once "
                 "online or, if the cache holds all of it, give the path of its snapshot folder"
             ) from None
-        cause = describe(error.__cause__ or error)
-        raise SetupError(f"the hub could not be reached for {name} of {model}: {cause}") from None
+        raise SetupError(
+            f"the hub could not be reached for {name} of {model}; try again, or set HF_HUB_OFFLINE=1 to use only "
+            f"the cache. The cause: {describe(error.__cause__ or error)}"
+        ) from None
     except Exception as error:
         raise SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}") from None
+
+
+def _cache_file_list(model: str) -> None:
+    """So that the model also loads offline. A snapshot stores the list of all files, whichever it downloads."""
+    with suppress(Exception), disable_progress_bars():
+        huggingface_hub.snapshot_download(
+            model, revision=hub_revision(model), allow_patterns=["config.json", "*index.json"]
+        )
 
 
 def _is_cached_as_absent(model: str, name: str) -> bool:

@@ -72,6 +72,9 @@ class Result:
     request: Request | None = None  # with the defaults and the seed filled in
     outputs: list[Output] = field(default_factory=list)
     error: OmniError | None = None
+    # The work that was done, even if the request was aborted or failed.
+    steps_done: int = 0  # summed over its outputs; a step of a reply is a token
+    tokens_read: int = 0  # of a text model's input
 
     frames = _of_first_output("frames")
     text = _of_first_output("text")

@@ -46,3 +46,22 @@ def test_a_bad_setting_is_named(given, cause):
 def test_a_bad_field_is_named(fields):
     with pytest.raises(InvalidRequestError, match=f"^{next(iter(fields))}: "):
         ImageRequest(**fields)
+
+
+class ServingSection(SettingsSection):
+    command = "serve"
+    port: int = 8000
+
+
+def test_the_variable_that_kubernetes_sets_for_a_service_is_no_setting(monkeypatch):
+    monkeypatch.setenv("OMNI_PORT", "tcp://127.0.0.1:80")
+    assert load_settings([ServingSection], {}).section(ServingSection).port == 8000
+
+
+def test_a_bad_variable_for_one_command_stops_only_that_command(monkeypatch):
+    monkeypatch.setenv("OMNI_PORT", "eighty")
+    settings = pickle.loads(pickle.dumps(load_settings([ServingSection], {})))
+    with pytest.raises(SetupError, match="port"):
+        settings.section(ServingSection)
+    with pytest.raises(SetupError, match="port"):
+        load_settings([ServingSection], {"port": -1.5})

@@ -18,6 +18,7 @@ REQUESTS = st.builds(
     steps=st.sampled_from([1, 2, 3, 4] * 4 + [0]),
     fail_at=st.sampled_from([None, None, None, 0, 1, 2]),
     fail_stage=st.integers(0, 2),
+    cache_tokens=st.integers(0, 3),
 )
 
 
@@ -31,9 +32,10 @@ class EngineMachine(RuleBasedStateMachine):
         batch=st.integers(1, 4),
         largest_batch=st.integers(1, 4),
         queue=st.integers(1, 3),
+        cache=st.sampled_from([None, 3, 6]),
     )
-    def start(self, stages, replicas, batch, largest_batch, queue):
-        self.plugin = ToyPlugin(stages, replicas, largest_batch)
+    def start(self, stages, replicas, batch, largest_batch, queue, cache):
+        self.plugin = ToyPlugin(stages, replicas, largest_batch, cache)
         self.engine = self.plugin.open(
             distributed_executor_backend="staged", max_num_seqs=batch, max_waiting_queue_length=queue
         )
@@ -117,6 +119,9 @@ class EngineMachine(RuleBasedStateMachine):
         assert len(running) < 2 * self.capacity  # a new call may start beside a long list
         assert self.engine.has_unfinished() == bool(self.live or self.aborted or self.doomed)
         assert not self.down & {job.replica for job in running}
+        for replica in range(self.replicas):
+            reserved = sum(job.cost.cache_tokens for job in running if job.replica == replica)
+            assert reserved <= (self.plugin.cache_tokens or reserved)
         for runner in self.plugin.runners:
             assert set(runner.caches) <= {job.ticket for job in running}
             assert max(runner.batch_sizes, default=0) <= self.batch

@@ -3,8 +3,9 @@ import socket
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
-from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError
+from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError, remote
 from support.helpers import drain, wait_until
 from support.saboteur import HANGS, KILLS, Diary, Saboteur
 
@@ -103,3 +104,19 @@ def test_an_address_without_a_cluster_is_a_quick_error(address, cause, bert):
         settings = {"ray_address": address.format(silent.getsockname()[1]), "ray_placement_timeout": 0.5}
         with pytest.raises(SetupError, match=cause):
             Omni(bert, distributed_executor_backend="ray", **settings)
+
+
+def test_a_message_that_cannot_be_pickled_fails_alone_and_replaced_weights_are_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_ATTEMPTS", 1)
+    model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
+    message = {"role": "user", "content": "a"}
+    with Omni(model, probes=[diary], **PROCESS) as omni:
+        bad, good = omni.chat([[{**message, "hook": lambda: 0}], [message]], on_error="return", **FIELDS)
+        assert "cannot be sent to a worker" in str(bad.error)
+        assert good.token_ids == omni.chat([[message]], **FIELDS)[0].token_ids
+        weights = load_file(model / "model.safetensors")
+        save_file({name: -weight for name, weight in weights.items()}, tmp_path / "new")
+        (tmp_path / "new").replace(model / "model.safetensors")
+        psutil.Process(max(diary.read("weights"))).kill()
+        with pytest.raises(EngineDeadError, match=r"model\.safetensors has changed since the engine started"):
+            omni.chat("a", **FIELDS)

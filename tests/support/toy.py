@@ -4,10 +4,21 @@ import pickle
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 import omni_core as oc
 from omni_core.request import SeededRequest
 from omni_core.worker import Worker
+
+
+class Unloadable:
+    """It pickles and cannot be unpickled, like an object of a class that only the sender has."""
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+SOUVENIRS = {"unpicklable": lambda: None, "unloadable": Unloadable()}
 
 
 class ToyRequest(SeededRequest):
@@ -16,6 +27,11 @@ class ToyRequest(SeededRequest):
     fail_stage: int = 0
     fail_with: str = "poisoned"
     gated: bool = False  # each step waits for `ToyPlugin.gate`
+    cache_tokens: int = 0
+    megabytes: int = 0  # that the preparer says it needs
+    streams: bool = False
+    baggage: Any = None
+    souvenir: str | None = None  # the name of a value that comes back with the output
 
 
 def draws(seed, steps):
@@ -31,10 +47,13 @@ def values(result):
 class ToyPreparer(oc.Preparer):
     request_type = ToyRequest
 
+    def memory_needed(self, request):
+        return request.megabytes * 2**20
+
     def prepare(self, request):
         if request.steps < 1:
             raise oc.InvalidRequestError("steps must be positive")
-        return oc.Prepared(request, oc.Cost(request.steps))
+        return oc.Prepared(request, oc.Cost(request.steps, cache_tokens=request.cache_tokens))
 
 
 class ToyRunner(oc.Runner):
@@ -42,7 +61,7 @@ class ToyRunner(oc.Runner):
 
     def __init__(self, spec, plugin):
         self.stage, self.stages = spec.stage
-        self.plugin = plugin
+        self.plugin, self.cache_tokens = plugin, plugin.cache_tokens
         self.requests, self.caches, self.batch_sizes = {}, {}, []
 
     def step(self, batch):
@@ -64,9 +83,13 @@ class ToyRunner(oc.Runner):
         return [self.outcome(work.ticket) for work in batch.work]
 
     def outcome(self, ticket):
-        cache, steps = self.caches[ticket], self.requests[ticket].steps
-        output = oc.Output(probe_data={"draws": list(cache)}) if len(cache) == steps else None
-        return oc.Outcome(ticket, len(cache), (len(cache), steps), output)
+        cache, request = self.caches[ticket], self.requests[ticket]
+        output = None
+        if len(cache) == request.steps:
+            souvenir = request.souvenir and SOUVENIRS[request.souvenir]
+            output = oc.Output(probe_data={"draws": list(cache), "souvenir": souvenir})
+        text = "." if request.streams else ""
+        return oc.Outcome(ticket, len(cache), (len(cache), request.steps), output, text=text)
 
     def release(self, ticket):
         self.requests.pop(ticket, None)
@@ -100,6 +123,7 @@ class StagedExecutor(oc.Executor):
     def __init__(self, spec):
         stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
         self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]
+        self.cache_tokens = self.workers[0][0].runner.cache_tokens
 
     def submit(self, replica, batch):
         message = batch
@@ -128,9 +152,9 @@ class StagedExecutor(oc.Executor):
 class ToyPlugin:
     OMNI_INTERFACE = 1
 
-    def __init__(self, stages=1, replicas=1, largest_batch=1000):
+    def __init__(self, stages=1, replicas=1, largest_batch=1000, cache_tokens=None):
         self.executor = type("Staged", (StagedExecutor,), {"depth": stages, "replicas": replicas})
-        self.largest_batch = largest_batch
+        self.largest_batch, self.cache_tokens = largest_batch, cache_tokens
         self.runners, self.gate = [], threading.Event()
 
     @oc.hookimpl
