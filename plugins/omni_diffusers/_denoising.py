@@ -22,7 +22,7 @@ _BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "bat
 class Denoising:
     def __init__(self, model: Model, spec: RunnerSpec) -> None:
         self._model, self._spec = model, spec
-        self._join_check = JoinCheck(spec.platform)
+        self._join_check = JoinCheck(spec.platform, spec.settings.allow_tf32)
         self._batched_paths: dict[Hashable, frozenset[Path]] = {}
 
     def answer(self, runs: Sequence[Run], exclusive: bool) -> None:
@@ -41,7 +41,7 @@ class Denoising:
                     run.reply = self._alone(run, exclusive)
                     self._spec.platform.synchronize(self._spec.device_index)
                 except Exception as error:
-                    run.error = self._spec.platform.core_error(error)
+                    run.fail(error)
 
     def _alone(self, run: Run, exclusive: bool) -> Any:
         assert run.call is not None

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 from omni_core import Preparer, Runner, RunnerFamily, RunnerSpec, Settings
 from omni_core.models import model_file
+from omni_diffusers._settings import PipelineSettings
 
 
 class DiffusersFamily(RunnerFamily):
@@ -17,3 +20,7 @@ class DiffusersFamily(RunnerFamily):
         from omni_diffusers._runner import PipelineRunner
 
         return PipelineRunner(spec)
+
+    def extra_files(self, settings: Settings) -> list[Path]:
+        sources = settings.section(PipelineSettings).lora_modules or {}
+        return [Path(source) for source in sources.values() if Path(source).exists()]  # the others are hub names

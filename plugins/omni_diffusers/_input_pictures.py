@@ -1,87 +1,187 @@
-"""Pictures as people have them, into the upright 8-bit RGB that pipelines expect."""
+"""A request's pictures: opened and checked from their headers first, and decoded once nothing else can refuse it."""
 
-import io
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from omni_core import InvalidRequestError
-from omni_core.media import without_alpha
+from omni_diffusers._decoding import Size, open_header, orientation_may_follow_pixels, reading, upright_size
+from omni_diffusers._lazy_picture import SMALL_PIXELS, LazyPicture, decoding_turn
+from omni_diffusers._settings import DEFAULT_MAX_INPUT_PIXELS
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some others run programs to decode
+_MAX_PICTURES = 1024  # in one field; a video's control pictures are one for each frame
+_BYTES_PER_PIXEL = 4  # as Pillow stores RGB
+_LANCZOS = Image.Resampling.LANCZOS  # what diffusers scales with
 
 
-def read_pictures(sources: Sequence[Any], mask: Any, max_pixels: int) -> tuple[list[Image.Image], Image.Image | None]:
-    """Every header is checked before anything is decoded."""
-    named = {f"image {index + 1}" if len(sources) > 1 else "image": source for index, source in enumerate(sources)}
-    opened = {name: _open(name, source) for name, source in (named | ({} if mask is None else {"mask": mask})).items()}
-    pixels = sum(opened[name].width * opened[name].height for name in named)
-    if (pixels := max(pixels, *(picture.width * picture.height for picture in opened.values()))) > max_pixels:
+@dataclass(frozen=True)
+class Pictures:
+    """The picture fields of a request."""
+
+    image: list[Image.Image]
+    control_image: list[Image.Image]
+    mask: Image.Image | None = None
+
+    def all(self) -> list[Image.Image]:
+        pictures = [*self.image, *self.control_image]
+        if self.mask is not None:
+            pictures.append(self.mask)
+        return pictures
+
+    def map(self, change: Callable[[Any], Image.Image]) -> "Pictures":
+        mask = None if self.mask is None else change(self.mask)
+        return Pictures(list(map(change, self.image)), list(map(change, self.control_image)), mask)
+
+    def as_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value}
+
+
+def open_pictures(request: Any, max_pixels: int) -> Pictures:
+    """The request's pictures, checked as far as their headers allow, and not decoded yet."""
+    images = _named("image", request.image)
+    controls = _named("control_image", request.control_image)
+    sources = images | controls
+    if getattr(request, "mask", None) is not None:
+        sources["mask"] = request.mask
+    sources = {name: _read(name, source) for name, source in sources.items()}
+    headers = {name: _check_header(name, source) for name, source in sources.items()}
+
+    areas = {name: header.width * header.height for name, header in headers.items()}
+    mask_pixels = areas.pop("mask", 0)
+    pixels = max(sum(areas.values()), mask_pixels)
+    if pixels > max_pixels:
         raise InvalidRequestError(f"the input has {pixels} pixels, and max_input_pixels is {max_pixels}")
-    decoded = {name: _decode(name, picture) for name, picture in opened.items()}
-    pictures = [without_alpha(decoded[name]) for name in named]
-    stencil = None if mask is None else _stencil(decoded["mask"])
-    if stencil and stencil.size != pictures[0].size:
-        raise InvalidRequestError("the mask is {}x{}, and the image {}x{}".format(*stencil.size, *pictures[0].size))
-    return pictures, stencil
+
+    opened = {name: _lazy(name, sources[name], headers[name]) for name in sources}
+    pictures = Pictures([opened[name] for name in images], [opened[name] for name in controls], opened.get("mask"))
+    if pictures.mask is not None:
+        mask_size, image_size = pictures.mask.size, pictures.all()[0].size
+        if mask_size != image_size:
+            raise InvalidRequestError("the mask is {}x{}, and the image {}x{}".format(*mask_size, *image_size))
+    return pictures
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            yield
-    except UnidentifiedImageError:
-        raise InvalidRequestError(f"the {name} is not a picture in any of: {', '.join(_FORMATS)}") from None
-    except Image.DecompressionBombError as error:
-        raise InvalidRequestError(f"the {name} has too many pixels: {error}") from None
-    except (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError) as error:
-        raise InvalidRequestError(f"the {name} is truncated or damaged: {error}") from None
+def check_scaling(pictures: Pictures, size: Size, max_pixels: int) -> None:
+    """Refuse a size that would take gigabytes to scale a picture to."""
+    limit = max(max_pixels, DEFAULT_MAX_INPUT_PIXELS)
+    width, height = size
+    for picture in pictures.all():
+        # Scaling changes one side at a time, so the picture in between counts too.
+        pixels = max(width * height, width * picture.height, picture.width * height)
+        if pixels > limit:
+            raise InvalidRequestError(
+                f"scaling a {picture.width}x{picture.height} picture to {width}x{height} takes {pixels} pixels, "
+                f"and the limit is {limit}; ask for a smaller size, or raise max_input_pixels"
+            )
 
 
-def _open(name: str, source: Any) -> Image.Image:
+def decode_pictures(pictures: Pictures, size: Size | None) -> Pictures:
+    """Decode each picture, so that a damaged one is refused now. Of a large file, keep only a copy scaled to `size`."""
+
+    def decoded(picture: LazyPicture) -> Image.Image:
+        if not isinstance(picture.source, bytes) or picture.width * picture.height <= SMALL_PIXELS:
+            return picture.decode()
+        if size:
+            picture.resize(size, _LANCZOS)
+        else:
+            picture.decode((1, 1), Image.Resampling.NEAREST)
+        return picture
+
+    return pictures.map(decoded)
+
+
+def scale_pictures(pictures: Pictures, size: Size) -> Pictures:
+    return pictures.map(lambda picture: picture.resize(size, _LANCZOS))
+
+
+def for_the_result(pictures: Pictures) -> Pictures:
+    """The pictures without the scaled copies that only the pipeline needs."""
+
+    def bare(picture: Image.Image) -> Image.Image:
+        return picture.without_scaled_copies() if isinstance(picture, LazyPicture) else picture
+
+    return pictures.map(bare)
+
+
+def estimate_memory(request: Any) -> int:
+    """The bytes that a prepared request will hold for its pictures, beyond those of its own fields."""
+    scaled_pixels = SMALL_PIXELS
+    if request.width and request.height:
+        scaled_pixels = request.width * request.height
+    elif request.size and request.size != "auto":
+        width, height = request.size.split("x")
+        scaled_pixels = int(width) * int(height)
+    scaled_pixels = min(scaled_pixels, DEFAULT_MAX_INPUT_PIXELS)  # a larger size is refused
+
+    total = 0
+    sources = [*(request.image or ()), *(request.control_image or ()), getattr(request, "mask", None)]
+    for source in sources[:_MAX_PICTURES]:
+        with suppress(InvalidRequestError), reading("picture"):  # preparing will say what is wrong with it
+            total += _estimate_one(source, scaled_pixels)
+    return total
+
+
+def _estimate_one(source: object, scaled_pixels: int) -> int:
+    if isinstance(source, Image.Image):
+        return source.width * source.height * _BYTES_PER_PIXEL
+    if isinstance(source, bytes):
+        header, file_bytes = open_header(source), 0
+    elif isinstance(source, str | os.PathLike) and Path(source).is_file():  # a pipe can be read only once
+        header, file_bytes = open_header(os.fspath(source)), Path(source).stat().st_size
+    else:
+        return 0
+    with header:
+        pixels = header.width * header.height
+    if pixels <= SMALL_PIXELS:
+        return pixels * _BYTES_PER_PIXEL
+    return file_bytes + scaled_pixels * _BYTES_PER_PIXEL
+
+
+def _named(field: str, sources: list[Any] | None) -> dict[str, Any]:
+    """The sources by the names that messages call them."""
+    if not sources:
+        return {}
+    if len(sources) > _MAX_PICTURES:
+        raise InvalidRequestError(f"{field} has {len(sources)} pictures, and the limit is {_MAX_PICTURES}")
+    if len(sources) == 1:
+        return {field: sources[0]}
+    return {f"{field} {number}": source for number, source in enumerate(sources, 1)}
+
+
+def _read(name: str, source: object) -> bytes | Image.Image:
     if isinstance(source, str | os.PathLike):
         try:
-            source = Path(source).read_bytes()
+            return Path(source).read_bytes()
         except (OSError, ValueError) as error:
             raise InvalidRequestError(f"cannot read the {name}: {error!s:.200}") from None
-    if isinstance(source, Image.Image) and source.width and source.height:
+    if isinstance(source, bytes) or (isinstance(source, Image.Image) and source.width and source.height):
         return source
-    if not isinstance(source, bytes):
-        raise InvalidRequestError(f"the {name} must be a PIL picture with pixels, a file's bytes or a path")
-    with _reading(name):
-        Image.open(io.BytesIO(source), formats=_FORMATS).verify()
-        return Image.open(io.BytesIO(source), formats=_FORMATS)
+    raise InvalidRequestError(f"the {name} must be a PIL picture with pixels, a file's bytes or a path")
 
 
-def _decode(name: str, picture: Image.Image) -> Image.Image:
-    with _reading(name):
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith(("I", "F")):
-            return _from_deep_grey(picture)
-        if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-            srgb = ImageCms.createProfile("sRGB")
-            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-        return (picture.convert("LA") if picture.mode == "La" else picture).convert("RGBA")
+def _check_header(name: str, source: bytes | Image.Image) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    with reading(name):
+        open_header(source).verify()
+        return open_header(source)  # verifying uses a picture up
 
 
-def _from_deep_grey(picture: Image.Image) -> Image.Image:
-    """Pillow would clip these at 255 instead of scaling them."""
-    values = np.asarray(picture)
-    white = 65535 if picture.mode != "F" else 1 if np.nanmax(values) <= 1 else 255
-    grey = Image.fromarray((np.nan_to_num(values / white).clip(0, 1) * 255).round().astype(np.uint8)).convert("RGBA")
-    if "transparency" in picture.info:
-        grey.putalpha(Image.fromarray(values != picture.info["transparency"]))
-    return grey
-
-
-def _stencil(mask: Image.Image) -> Image.Image:
-    """White where to repaint. A mask with any transparency marks that by its transparent part, as OpenAI's do."""
-    alpha = mask.getchannel("A")
-    return mask.convert("L") if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
+def _lazy(name: str, source: bytes | Image.Image, header: Image.Image) -> LazyPicture:
+    with reading(name):
+        if isinstance(source, Image.Image):
+            source.load()
+            size = upright_size(source)
+        elif orientation_may_follow_pixels(header, source):
+            with decoding_turn(header.size):
+                header.load()
+                size = upright_size(header)
+                header.close()
+        else:
+            size = upright_size(header)
+    return LazyPicture(name, source, "L" if name == "mask" else "RGB", size)

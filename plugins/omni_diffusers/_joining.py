@@ -13,6 +13,7 @@ from omni_diffusers._pausing import Call
 
 _TIMESTEP = ("timestep",)  # many pipelines pass one number, and diffusers' models also take one for each row
 _REMEMBERED_SIGNATURES = 256
+_TF32_EPSILON = 2**-10
 
 
 class Joinable:
@@ -58,8 +59,8 @@ def forward_joined(calls: Sequence[Joinable]) -> list[Any]:
 class JoinCheck:
     """Finds out by experiment whether a model treats its rows apart, and remembers the answer for each signature."""
 
-    def __init__(self, platform: Platform) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, allow_tf32: bool) -> None:
+        self._platform, self._allow_tf32 = platform, allow_tf32
         self._varied: dict[Hashable, set[Path] | None] = {}  # arguments that differed in a check; None: it failed
 
     def allows(self, calls: Sequence[Joinable]) -> bool:
@@ -94,12 +95,14 @@ class JoinCheck:
                 raise
             return False
         return all(
-            torch.equal(joined, twin) and _close(joined, solo, a.call.autocast)
+            torch.equal(joined, twin) and self._close(joined, solo, a.call.autocast)
             for joined, twin, solo in zip(mixed, beside_itself, alone, strict=True)
         )
 
-
-def _close(joined: torch.Tensor, solo: torch.Tensor, autocast: torch.dtype | None) -> bool:
-    """Loosely, since another batch size rounds differently."""
-    tolerance = max(1e-4, 8 * torch.finfo(autocast or solo.dtype).eps)
-    return joined.shape == solo.shape and bool((joined - solo).float().norm() <= tolerance * solo.float().norm())
+    def _close(self, joined: torch.Tensor, solo: torch.Tensor, autocast: torch.dtype | None) -> bool:
+        """Loosely, since another batch size rounds differently."""
+        epsilon = torch.finfo(autocast or solo.dtype).eps
+        if self._allow_tf32:  # the tensors say float32, but their products are rounded to 10 bits
+            epsilon = max(epsilon, _TF32_EPSILON)
+        tolerance = max(1e-4, 8 * epsilon)
+        return joined.shape == solo.shape and bool((joined - solo).float().norm() <= tolerance * solo.float().norm())

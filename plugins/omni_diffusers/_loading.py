@@ -14,6 +14,7 @@ from omni_core import Settings, SetupError, switched
 from omni_core.models import hub_revision, model_file
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+_GROUPS = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}  # and the class of their members
 
 
 def load_pipeline(model: str, settings: Settings) -> Any:
@@ -32,11 +33,24 @@ def load_skeleton(model: str, settings: Settings) -> Any:
             raise SetupError(f"the {name} of {model}, {class_name}, needs torchvision: pip install torchvision")
         place = folder / name if (folder / name).is_dir() else folder
         with init_empty_weights():
-            if diffusers.ModelMixin in kind.__mro__:
+            if class_name in _GROUPS:
+                empty[name] = _empty_group(kind, place)
+            elif diffusers.ModelMixin in kind.__mro__:
                 empty[name] = kind.from_config(kind.load_config(place))
             elif transformers.PreTrainedModel in kind.__mro__:
                 empty[name] = kind._from_config(kind.config_class.from_pretrained(place))
     return _from_folder(folder, settings, **empty)
+
+
+def _empty_group(kind: Any, first_place: Path) -> Any:
+    """Several ControlNets or adapters, which diffusers saves in the folders NAME, NAME_1, NAME_2 and so on."""
+    member = getattr(diffusers, _GROUPS[kind.__name__])
+    members: list[Any] = []
+    place = first_place
+    while place.is_dir():
+        members.append(member.from_config(member.load_config(place)))
+        place = first_place.with_name(f"{first_place.name}_{len(members)}")
+    return kind(members)
 
 
 def modules_of(pipeline: Any) -> dict[str, Any]:
@@ -50,10 +64,29 @@ def denoisers_of(pipeline: Any) -> dict[str, Any]:
 def private_copy(pipeline: Any) -> Any:
     """Shares the weights and tokenizers. Schedulers and guiders hold the state of one run, so each gets its own."""
     duplicate = copy.copy(pipeline)
+    for name, value in vars(pipeline).items():
+        if isinstance(value, diffusers.DiffusionPipeline):
+            vars(duplicate)[name] = copy.copy(value)
     for name, part in pipeline.components.items():
-        if isinstance(part, diffusers.SchedulerMixin) or "scheduler" in name or "guider" in name:
-            vars(duplicate)[name] = copy.deepcopy(part)
+        holds_state = isinstance(part, diffusers.SchedulerMixin) or "scheduler" in name or "guider" in name
+        if holds_state and part is not None:
+            replace_component(duplicate, name, copy.deepcopy(part))
     return duplicate
+
+
+def with_inner_pipelines(pipeline: Any) -> list[Any]:
+    """The pipeline, and those that it hands its work to, as Kandinsky's do to a prior and a decoder."""
+    return [pipeline, *(value for value in vars(pipeline).values() if isinstance(value, diffusers.DiffusionPipeline))]
+
+
+def replace_component(pipeline: Any, name: str, replacement: Any) -> None:
+    """Replace a component of a private copy, also in its inner pipelines, which may have another name for it."""
+    replaced = vars(pipeline)[name]
+    vars(pipeline)[name] = replacement
+    for inner in with_inner_pipelines(pipeline)[1:]:
+        for inner_name, value in vars(inner).items():
+            if value is replaced:
+                vars(inner)[inner_name] = replacement
 
 
 def _library(name: str) -> Any:

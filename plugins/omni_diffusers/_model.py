@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
 from omni_diffusers._fitting import Fitting, Measures
-from omni_diffusers._loading import denoisers_of, load_pipeline, modules_of
+from omni_diffusers._loading import denoisers_of, load_pipeline, modules_of, with_inner_pipelines
 from omni_diffusers._lora import Adapters
 from omni_diffusers._pausing import make_pausable
 from omni_diffusers._placement import HOST, Offload, Placement, moved
@@ -29,7 +29,8 @@ class Model:
         self._vae: Any = self.components.get("vae")
         self.fitting = Fitting(spec.settings, device != HOST, hasattr(self._vae, "use_tiling"))
         self.tasks = tasks_of(pipeline)
-        for view in set(self.tasks.values()):  # it would ask its weights, which may be elsewhere
+        views = {view for task in self.tasks.values() for view in with_inner_pipelines(task)}
+        for view in views:  # it would ask its weights, which may be elsewhere
             kind = type(view)
             fixed = {"_execution_device": device, "device": device, "__module__": kind.__module__}
             view.__class__ = type(kind.__name__, (kind,), fixed)

@@ -28,10 +28,16 @@ class Call:
 
     def forward(self, arguments: dict[str, Any] | None = None) -> Any:
         arguments = self.arguments if arguments is None else arguments
+        # A UNet empties its list of an adapter's residuals, and a call may be made more than once.
+        arguments = {name: _copy_if_list(value) for name, value in arguments.items()}
         if self.autocast is None:
             return self.module(**arguments)
         with torch.autocast(self.device_type, self.autocast):
             return self.module(**arguments)
+
+
+def _copy_if_list(value: object) -> object:
+    return list(value) if type(value) is list and value else value
 
 
 def make_pausable(module: torch.nn.Module, device_type: str) -> None:
@@ -50,10 +56,11 @@ def make_pausable(module: torch.nn.Module, device_type: str) -> None:
 
 
 class PausableThread:
-    """After `start` or `resume`, either `call` is set, or the work has ended."""
+    """After `start` or `resume`, the thread is paused or its work has ended. It usually pauses at a `call`."""
 
     def __init__(self, on_pause: Callable[[], None]) -> None:
         self.call: Call | None = None
+        self.paused = False
         self._on_pause = on_pause
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._turn_over: SimpleQueue[None] = SimpleQueue()
@@ -64,25 +71,26 @@ class PausableThread:
         self._wait()
 
     def resume(self, reply: Any) -> None:
-        self.call = None
+        self.call, self.paused = None, False
         self._replies.put(reply)
         self._wait()
 
     def cancel(self) -> None:
-        while self.call:
+        while self.paused:
             self.resume(_Cancelled)
 
-    def pause(self, call: Call) -> Any:
+    def pause(self, call: Call | None) -> Any:
         self._on_pause()
-        self.call = call
+        self.call, self.paused = call, True
         self._turn_over.put(None)
-        if (reply := self._replies.get()) is _Cancelled:
+        reply = self._replies.get()
+        if reply is _Cancelled:
             raise _Cancelled
         return reply
 
     def _wait(self) -> None:
         self._turn_over.get()
-        if self.call is None:
+        if not self.paused:
             self._thread.join()
 
     def _main(self, work: Callable[[], None]) -> None:

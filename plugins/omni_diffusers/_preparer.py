@@ -1,25 +1,35 @@
 """Turns a request into a pipeline's arguments, and refuses what the pipeline would reject, change or ignore."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError, VideoRequest
+from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, VideoRequest
 from omni_core.long_texts import enough_of
-from omni_diffusers._extra_params import check_extra_params
-from omni_diffusers._input_pictures import read_pictures
-from omni_diffusers._loading import denoisers_of, load_skeleton
+from omni_diffusers._decoding import Size
+from omni_diffusers._extra_params import check_costs, check_extra_params
+from omni_diffusers._frames import settle_frames
+from omni_diffusers._input_pictures import (
+    Pictures,
+    check_scaling,
+    decode_pictures,
+    estimate_memory,
+    for_the_result,
+    open_pictures,
+    scale_pictures,
+)
+from omni_diffusers._loading import load_skeleton
 from omni_diffusers._lora import adapter_names
 from omni_diffusers._outline import Outline
+from omni_diffusers._samplers import check_custom_schedule, make_scheduler
+from omni_diffusers._servable import check_inputs_can_be_given, check_makes_pictures
 from omni_diffusers._settings import PipelineSettings
-from omni_diffusers._sizes import settle_frames, settle_size
-from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, parameters_of, tasks_of
+from omni_diffusers._sizes import settle_size
+from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, tasks_of
 
 _FIELDS = ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale", "strength")
-_NOT_IN_METADATA = {"request_id", "priority", "n", "image", "mask"}
+_NOT_IN_METADATA = {"request_id", "priority", "n", "image", "mask", "control_image"}
 _INPUTS = {GENERATE: "no image", EDIT: "an image", INPAINT: "an image with a mask"}
-# These read a list of pictures as one instruction's references. To the others it is a batch, and no signature says so.
-_SEVERAL_PICTURES = ("QwenImageEditPlusPipeline", "Flux2Pipeline", "Flux2KleinPipeline")
 
 
 @dataclass(frozen=True)
@@ -27,99 +37,193 @@ class Plan:
     task: str
     arguments: dict[str, Any]
     asked: dict[str, Any]  # without the defaults: one that is spelled out may be one that the model would ignore
+    output_type: str
+    overlay_size: Size | None  # of the input picture, if the pipeline pastes what it makes into that
 
 
 class PipelinePreparer(Preparer):
+    thread_safe = True
+
     def __init__(self, model: str, settings: Settings) -> None:
         pipeline, self._settings = load_skeleton(model, settings), settings.section(PipelineSettings)
-        takes = parameters_of(pipeline)
-        if not denoisers_of(pipeline) or not {"generator", "num_inference_steps", "output_type"} <= set(takes):
-            raise SetupError(f"{type(pipeline).__name__} does not denoise pictures with a unet or transformer")
-        self.request_type = VideoRequest if "num_frames" in takes else ImageRequest
+        check_makes_pictures(pipeline)
         self._outlines = {task: Outline(view) for task, view in tasks_of(pipeline).items()}
+        own = next(outline for outline in self._outlines.values() if outline.pipeline is pipeline)
+        check_inputs_can_be_given(own)
+        self.request_type = VideoRequest if own.frames_parameter else ImageRequest
+
+    def memory_needed(self, request: Any) -> int:
+        return estimate_memory(request)
 
     def prepare(self, request: Any) -> Prepared:
-        outline, task = self._choose_task(request)
+        if not self._uses_stock_name(request):
+            return self._prepare(request)
+        prepared = self._prepare(_swap_picture_fields(request))
+        return replace(prepared, request=_swap_picture_fields(prepared.request))
+
+    def _prepare(self, request: Any) -> Prepared:
+        task = self._choose_task(request)
+        outline = self._outlines[task]
+        outline.pictures.check_counts(len(request.image or ()), len(request.control_image or ()))
+        self._check_lora(request)
+        if request.negative_prompt == "" and "negative_prompt" not in outline.parameters:
+            request = request.model_copy(update={"negative_prompt": None})  # forms send their empty boxes too
+
+        given = _given_fields(outline, request)
+        extra_params = check_extra_params(outline, request.extra_params or {}, self.request_type.model_fields)
         asked = request.model_dump(mode="json", exclude_none=True, exclude=_NOT_IN_METADATA)
-        given = {name: value for name in _FIELDS if (value := getattr(request, name, None)) is not None}
-        if unknown := [name for name in given if name not in outline.parameters]:
-            takes = ", ".join(name for name in _FIELDS if name in outline.parameters)
-            raise InvalidRequestError(f"{outline.name} takes no {unknown[0]}; it takes {takes}")
-        if "prompt" in outline.parameters and "prompt" not in given:
-            raise InvalidRequestError(f"{outline.name} needs a prompt")
-        if request.lora and request.lora.name not in (known := adapter_names(self._settings)):
+        arguments = given | extra_params
+        _check_required(outline, arguments)
+        filled = {name: outline.default(name) for name in _FIELDS if outline.default(name) is not None} | given
+        _settle_guidance(outline, arguments, filled)
+        filled["num_inference_steps"] = _check_schedule(outline, request, arguments, filled)
+        if request.extra_params is not None:
+            filled["extra_params"] = extra_params
+        if isinstance(request, VideoRequest):
+            filled |= settle_frames(outline, request, arguments)
+        request = request.model_copy(update=filled)
+        self.check_limits(request)
+        check_costs(request, self.check_limits)
+        for name in ("prompt", "negative_prompt"):
+            _check_length(outline, name, arguments)
+
+        request = self._settle_size_and_pictures(outline, request, arguments)
+        overlay_size = request.image[0].size if "padding_mask_crop" in arguments else None
+        plan = Plan(task, arguments, asked, outline.output_type, overlay_size)
+        return Prepared(request, Cost(request.num_inference_steps), plan)
+
+    def _uses_stock_name(self, request: Any) -> bool:
+        """Whether it gives a control picture as `image`, or the reverse, as this pipeline's own signature does."""
+        if bool(request.image) == bool(request.control_image):
+            return False
+        has_mask = getattr(request, "mask", None) is not None
+        outline = self._outlines.get(INPAINT if has_mask else GENERATE)
+        if outline is None:
+            return False
+        if request.image:
+            return outline.pictures.control == "image"
+        return outline.pictures.images == ["control_image"]
+
+    def _choose_task(self, request: Any) -> str:
+        if getattr(request, "mask", None) is not None:
+            if not request.image:
+                raise InvalidRequestError("a mask needs an image")
+            task = INPAINT
+        elif request.image:
+            task = EDIT
+        else:
+            task = GENERATE
+        if task not in self._outlines:
+            takes = " or ".join(_INPUTS[task] for task in self._outlines)
+            message = f"this model takes {takes}, and the request has {_INPUTS[task]}"
+            if not request.control_image and any(outline.pictures.control for outline in self._outlines.values()):
+                message += "; it needs a control_image"
+            raise InvalidRequestError(message)
+        return task
+
+    def _check_lora(self, request: Any) -> None:
+        known = adapter_names(self._settings)
+        if request.lora and request.lora.name not in known:
             raise InvalidRequestError(
                 f"no LoRA named {request.lora.name!r}; lora_modules has: {', '.join(known) or 'none'}"
             )
-        filled = {name: value for name in _FIELDS if (value := outline.default(name)) is not None} | given
-        given |= check_extra_params(outline, request.extra_params or {}, self.request_type.model_fields)
-        _check_guidance(outline, given, filled)
-        filled["num_inference_steps"] = _check_schedule(outline, request, given, filled)
-        for name in ("prompt", "negative_prompt"):
-            _check_length(outline, name, given)
-        if task != GENERATE:
-            request = self._add_pictures(outline, request, given)
-        filled |= settle_size(outline, request, given)
-        if isinstance(request, VideoRequest):
-            filled |= settle_frames(outline, request, given)
-        return Prepared(
-            request.model_copy(update=filled), Cost(filled["num_inference_steps"]), Plan(task, given, asked)
-        )
 
-    def _choose_task(self, request: Any) -> tuple[Outline, str]:
-        has_mask = getattr(request, "mask", None) is not None
-        if has_mask and not request.image:
-            raise InvalidRequestError("a mask needs an image")
-        task = INPAINT if has_mask else EDIT if request.image else GENERATE
-        if task not in self._outlines:
-            takes = " or ".join(_INPUTS[task] for task in self._outlines)
-            raise InvalidRequestError(f"this model takes {takes}, and the request has {_INPUTS[task]}")
-        return self._outlines[task], task
+    def _settle_size_and_pictures(self, outline: Outline, request: Any, arguments: dict[str, Any]) -> Any:
+        """The request with its size and its decoded pictures. Nothing is decoded until the size is accepted."""
+        pictures = open_pictures(request, self._settings.max_input_pixels)
+        first_size = pictures.all()[0].size if pictures.all() else None
+        arguments |= outline.pictures.arguments(pictures)
+        request = request.model_copy(update=settle_size(outline, request, first_size, arguments))
+        self.check_limits(request)
+        if first_size is None:
+            return request
+        if "padding_mask_crop" in arguments:  # the output has the size of the input
+            self.check_limits(request.model_copy(update={"width": first_size[0], "height": first_size[1]}))
 
-    def _add_pictures(self, outline: Outline, request: Any, arguments: dict[str, Any]) -> Any:
-        names = [name for name in ("image", "last_image") if name in outline.parameters]
-        takes_list = outline.name in _SEVERAL_PICTURES
-        if not takes_list and len(request.image) > len(names):
-            raise InvalidRequestError(f"{outline.name} takes {len(names)} image at most, not {len(request.image)}")
-        pictures, mask = read_pictures(request.image, getattr(request, "mask", None), self._settings.max_input_pixels)
-        arguments |= {"image": pictures} if takes_list else dict(zip(names, pictures, strict=False))
-        arguments |= {"mask_image": mask} if mask else {}
-        return request.model_copy(update={"image": pictures} | ({"mask": mask} if mask else {}))
+        size = (request.width, request.height) if request.width and request.height else None
+        if size:
+            check_scaling(pictures, size, self._settings.max_input_pixels)
+        pictures = decode_pictures(pictures, size)
+        arguments |= _picture_arguments(outline, pictures, size)
+        return request.model_copy(update=for_the_result(pictures).as_fields())
 
 
-def _check_guidance(outline: Outline, given: dict[str, Any], filled: dict[str, Any]) -> None:
+def _swap_picture_fields(request: Any) -> Any:
+    return request.model_copy(update={"image": request.control_image, "control_image": request.image})
+
+
+def _picture_arguments(outline: Outline, pictures: Pictures, size: Size | None) -> dict[str, Any]:
+    if size and "width" not in outline.parameters:  # it takes its size from its input
+        pictures = scale_pictures(pictures, size)
+    return outline.pictures.arguments(outline.pictures.with_grey_controls(pictures))
+
+
+def _given_fields(outline: Outline, request: Any) -> dict[str, Any]:
+    """The fields that go to the pipeline as they are."""
+    given = {name: getattr(request, name) for name in _FIELDS if getattr(request, name, None) is not None}
+    for name in given:
+        if name not in outline.parameters:
+            takes = ", ".join(name for name in _FIELDS if name in outline.parameters)
+            raise InvalidRequestError(f"{outline.name} takes no {name}; it takes {takes}")
+    return given
+
+
+def _check_required(outline: Outline, arguments: dict[str, Any]) -> None:
+    if "prompt" in outline.parameters and "prompt" not in arguments:
+        raise InvalidRequestError(f"{outline.name} needs a prompt")
+    for name in outline.required:
+        if name not in arguments and name not in outline.pictures.names():
+            raise InvalidRequestError(f"{outline.name} needs {name} in extra_params")
+
+
+def _settle_guidance(outline: Outline, given: dict[str, Any], filled: dict[str, Any]) -> None:
+    """Refuse guidance that would be ignored, and put the `true_cfg_scale` that takes effect in `filled`."""
     switch = "true_cfg_scale" if "true_cfg_scale" in outline.parameters else "guidance_scale"
-    if "negative_prompt" in given and outline.config.get("time_cond_proj_dim"):
-        raise InvalidRequestError("this model has its guidance distilled in, and would ignore negative_prompt")
-    if "negative_prompt" in given and filled.get(switch, 2) <= 1:
-        raise InvalidRequestError(f"negative_prompt would be ignored; set {switch} above 1")
-    if given.get("true_cfg_scale", 0) > 1 and "negative_prompt" not in given:
-        raise InvalidRequestError("true_cfg_scale would be ignored; give a negative_prompt too")
-    if switch == "true_cfg_scale" and not outline.config.get("guidance_embeds") and given.get("guidance_scale", 0) > 1:
+    if given.get("negative_prompt"):  # nothing is lost if an empty one is ignored
+        if outline.config.get("time_cond_proj_dim"):
+            raise InvalidRequestError("this model has its guidance distilled in, and would ignore negative_prompt")
+        if filled.get(switch, 2) <= 1:
+            raise InvalidRequestError(f"negative_prompt would be ignored; set {switch} above 1")
+    if switch != "true_cfg_scale":
+        return
+    if "negative_prompt" not in given:
+        if given.get("true_cfg_scale", 0) > 1:
+            raise InvalidRequestError("true_cfg_scale would be ignored; give a negative_prompt too, which may be empty")
+        if "true_cfg_scale" not in given:
+            filled["true_cfg_scale"] = 1.0
+    if not outline.config.get("guidance_embeds") and given.get("guidance_scale", 0) > 1:
         raise InvalidRequestError("this model would ignore guidance_scale; use true_cfg_scale and negative_prompt")
 
 
 def _check_schedule(outline: Outline, request: Any, given: dict[str, Any], filled: dict[str, Any]) -> int:
     """The number of steps."""
-    steps = filled["num_inference_steps"]
-    spelled_out = given.get("timesteps") or given.get("sigmas")
-    if spelled_out and request.num_inference_steps not in (None, steps := len(spelled_out)):
+    steps = filled.get("num_inference_steps")
+    spelled_out = {name: given[name] for name in ("timesteps", "sigmas") if name in given}
+    if any(spelled_out.values()):
+        steps = len(given.get("timesteps") or given["sigmas"])
+    if steps is None:
+        raise InvalidRequestError(f"{outline.name} has no default for num_inference_steps; give one")
+    if request.num_inference_steps not in (None, steps):
         raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params lists {steps} steps")
     rounds_down = outline.check_sampling(request.sampler, request.flow_shift, steps)
     if rounds_down and steps * filled.get("strength", 1) < 1:
         raise InvalidRequestError(f"strength {filled['strength']} leaves none of {steps} steps; raise either")
+    for name, values in spelled_out.items():
+        check_custom_schedule(make_scheduler(outline.pipeline, request.sampler, request.flow_shift), name, values)
     return steps
 
 
 def _check_length(outline: Outline, name: str, given: dict[str, Any]) -> None:
     """A prompt is too long if no text encoder would read all of it."""
-    if name not in given or not (tokenizers := outline.tokenizers):
+    if not given.get(name) or not outline.tokenizers:
         return
-    limits = [tokenizer.model_max_length for tokenizer in tokenizers]
+    limits = [tokenizer.model_max_length for tokenizer in outline.tokenizers]
     limits[-1] = given.get("max_sequence_length") or outline.default("max_sequence_length") or limits[-1]
-    for tokenizer, limit in zip(tokenizers, limits, strict=True):
+    for tokenizer, limit in zip(outline.tokenizers, limits, strict=True):
         encode = partial(tokenizer.encode, verbose=False)
-        if (length := len(encode(start := enough_of(given[name], limit, encode)))) <= limit:
+        start = enough_of(given[name], limit, encode)
+        length = len(encode(start))
+        if length <= limit:
             return
     count = length if start == given[name] else f"over {length}"
     raise InvalidRequestError(f"{name} has {count} tokens, and the model reads {limit}; shorten it")

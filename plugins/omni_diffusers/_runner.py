@@ -1,6 +1,7 @@
 """The runner. A step answers one denoiser call for each request, and lets its pipeline go on to the next."""
 
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Prepared, Runner, RunnerSpec, SetupError
 from omni_core.probe import Probes
@@ -10,6 +11,8 @@ from omni_diffusers._model import Model
 from omni_diffusers._outputs import make_output
 from omni_diffusers._run import Run
 from omni_diffusers._shared_state import SharedState
+
+_DECODING_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 
 
 class PipelineRunner(Runner):
@@ -21,6 +24,7 @@ class PipelineRunner(Runner):
         self._probes.attach(self._model.components)
         self._shared = SharedState(self._model.pipeline)
         self._denoising = Denoising(self._model, spec)
+        self._decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
         self._exclusive = self._shared.has_step_cache
         self._requests: dict[int, Prepared] = {}  # in order of arrival
         self._measures: dict[int, Measures] = {}
@@ -30,13 +34,16 @@ class PipelineRunner(Runner):
     def step(self, batch: Batch) -> list[Outcome]:
         tickets = [work.ticket for work in batch.work]
         self._requests.update((work.ticket, work.start) for work in batch.work if work.start)
+        # Also those that are absent from this batch, or they would hold back the ones behind them.
         for ticket in [ticket for ticket in self._requests if ticket not in self._runs and ticket not in self._ended]:
-            if ticket not in tickets or not self._start(ticket):
+            if not self._start(ticket):
                 break  # nothing overtakes a request that waits to be alone
+        self._wait_if_all_are_decoding()
         runs = [self._runs[ticket] for ticket in tickets if ticket in self._runs]
-        self._denoising.answer([run for run in runs if run.reply is None], self._exclusive)
+        self._denoising.answer([run for run in runs if run.call and run.reply is None], self._exclusive)
         for run in runs:
-            if self._runs.get(run.ticket) is run:
+            is_decoding = run.decoding is not None and not run.decoding.done()
+            if self._runs.get(run.ticket) is run and not is_decoding:
                 self._give_turn(run, Run.resume)
         return [self._outcome(work.ticket, work.position + 1) for work in batch.work]
 
@@ -48,6 +55,12 @@ class PipelineRunner(Runner):
         if not self._requests:
             self._model.rest()
 
+    def _wait_if_all_are_decoding(self) -> None:
+        """Otherwise the engine would send empty steps as fast as it can."""
+        decodings = [run.decoding for run in self._runs.values() if run.decoding]
+        if decodings and len(decodings) == len(self._runs):
+            wait(decodings, _DECODING_WAIT_SECONDS, FIRST_COMPLETED)
+
     def _start(self, ticket: int) -> bool:
         prepared = self._requests[ticket]
         measures = self._measures.get(ticket) or self._model.fitting.recall(prepared)
@@ -55,7 +68,7 @@ class PipelineRunner(Runner):
         if len(self._runs) >= room:
             return False
         self._measures[ticket] = measures
-        run = self._runs[ticket] = Run(ticket, prepared, self._spec, self._probes)
+        run = self._runs[ticket] = Run(ticket, prepared, self._spec, self._probes, self._decoder)
 
         def start(run: Run) -> None:
             self._model.take(measures)
@@ -71,11 +84,11 @@ class PipelineRunner(Runner):
             if not run.error:
                 self._model.adapters.use(run.lora)
                 advance(run)
-            if not run.error and not run.call:
+            if not run.error and not run.paused:
                 output = make_output(run, self._spec, self._measures[run.ticket])
                 self._model.fitting.remember(run.prepared, self._measures[run.ticket])
         except Exception as error:
-            run.error = self._spec.platform.core_error(error)
+            run.fail(error)
         if not self._exclusive and self._shared.edited():
             self._become_exclusive(run)
         if isinstance(run.error, DeviceOutOfMemoryError) and self._start_over(run, run.error):

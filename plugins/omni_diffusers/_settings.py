@@ -6,6 +6,8 @@ from pydantic_settings import NoDecode
 
 from omni_core import SettingsSection
 
+DEFAULT_MAX_INPUT_PIXELS = 50_000_000
+
 
 def _pairs(value: Any) -> Any:
     """A table, as a flag or a variable gives it: NAME=VALUE,NAME=VALUE, or JSON."""
@@ -17,6 +19,8 @@ def _pairs(value: Any) -> Any:
 
 
 class PipelineSettings(SettingsSection):
+    affects_numbers = ("vae_use_tiling", "allow_vae_tiling", "lora_modules")
+
     enable_cpu_offload: bool = Field(False, description="Keep one component of a pipeline on the device at a time.")
     enable_layerwise_offload: bool = Field(False, description="Keep one block of that component there at a time.")
     vae_use_tiling: bool = Field(False, description="Always encode and decode in tiles, which changes the output.")
@@ -27,4 +31,4 @@ class PipelineSettings(SettingsSection):
     lora_modules: Annotated[dict[str, str] | None, NoDecode, BeforeValidator(_pairs)] = Field(
         None, description="The adapters that requests may name: NAME=PATH,NAME=PATH."
     )
-    max_input_pixels: int = Field(50_000_000, ge=1, description="Of all the input pictures of a request.")
+    max_input_pixels: int = Field(DEFAULT_MAX_INPUT_PIXELS, ge=1, description="Of all the input pictures of a request.")

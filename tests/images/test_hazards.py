@@ -5,7 +5,7 @@ import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig
 
-from omni_core import Probe
+from omni_core import Omni, Probe
 from support.helpers import drain
 from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock
 
@@ -187,3 +187,36 @@ def test_a_denoiser_that_draws_gets_each_requests_own_noise(load, tiny, noisy, w
     results, _ = together_as_alone(load, tiny["ddpm"], [ask("ddpm", 1), ask("ddpm", 2)], edit)
     assert bool(results[0].warnings) == warned
     assert grey_levels(results[0].images[0], load(tiny["ddpm"]).generate(ask("ddpm", 1))[0].images[0]) > 1
+
+
+def test_rounding_to_tf32_does_not_stop_joining_where_it_is_allowed(tiny):
+    def round_by_batch_size(denoiser):
+        """As TF32 does, when another batch size sums in another order."""
+        denoiser.conv_out.register_forward_hook(lambda module, args, output: output * (1 + 5e-4 * len(output)))
+
+    for allow_tf32, rows in [(True, 2), (False, 1)]:
+        spy = Spy(round_by_batch_size)
+        with Omni(tiny["ddpm"], platform="cpu", probes=[spy], allow_tf32=allow_tf32) as omni:
+            omni.generate([ask("ddpm", 1), ask("ddpm", 2)])
+        assert spy.rows[-1] == rows
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_requests_that_are_absent_from_some_batches_all_finish(tiny, exclusive):
+    def add_a_step_cache(denoiser):
+        denoiser.enable_cache(FirstBlockCacheConfig(threshold=0))
+
+    spy = Spy(add_a_step_cache if exclusive else None)
+    with Omni(tiny["flux"], platform="cpu", probes=[spy], max_num_seqs=2) as omni:
+        requests = [ask("flux", seed, 4 + seed % 3) for seed in range(7)]
+        names = omni.engine.add(requests[:5])
+        results = omni.engine.step()
+        names += omni.engine.add(requests[5]) + omni.engine.add(requests[6])
+        most_running = 0
+        for _ in range(200):
+            results += omni.engine.step()
+            most_running = max(most_running, omni.engine.status().running)
+        assert not omni.engine.has_unfinished()
+    assert most_running > 2
+    by_name = {result.request_id: result for result in results}
+    assert_like_stock(stock(tiny["flux"]), requests, [by_name[name] for name in names])

@@ -1,24 +1,17 @@
-import io
-
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from omni_core import InvalidRequestError
+from omni_core import ImageRequest, InvalidRequestError
 from omni_core.media import without_alpha
-from omni_diffusers._input_pictures import read_pictures
-from support.pictures import ask, noise_picture
-
-
-def saved(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
+from omni_diffusers._input_pictures import decode_pictures, open_pictures
+from support.pictures import ask, noise_picture, saved
 
 
 def read(source, mask=None):
-    [picture], stencil = read_pictures([source], mask, 10_000)
-    assert picture.mode == "RGB"
-    return picture if mask is None else stencil
+    pictures = decode_pictures(open_pictures(ImageRequest(image=source, mask=mask), 10_000), None)
+    assert pictures.image[0].mode == "RGB"
+    return pictures.image[0] if mask is None else pictures.mask
 
 
 def palette(index):

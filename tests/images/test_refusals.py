@@ -80,7 +80,7 @@ def test_a_models_own_code_needs_consent(altered, tmp_path, file, index):
         ("model_index.json", lambda path: path.unlink(), "no runner serves"),
         ("model_index.json", lambda path: path.write_text("{"), "not a pipeline's index"),
         ("unet/config.json", lambda path: path.unlink(), "config.json"),
-        ("unet/diffusion_pytorch_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:999]), "weights"),
+        ("unet/diffusion_pytorch_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:99]), "damaged"),
     ],
 )
 def test_a_damaged_model_is_a_setup_error(altered, file, damage, cause):

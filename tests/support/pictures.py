@@ -1,5 +1,9 @@
 """Stock diffusers as the oracle, and a probe that lets tests into the runner's modules."""
 
+import io
+import json
+
+import diffusers
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline
@@ -22,6 +26,20 @@ def stock(model, **options):
     pipeline = DiffusionPipeline.from_pretrained(model, **options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def stock_class(folder, class_name):
+    """A folder's weights in a pipeline class of diffusers, such as the one for inpainting."""
+    index = json.loads((folder / "model_index.json").read_text())
+    absent = {name: None for name, entry in index.items() if entry == [None, None]}
+    pipeline = getattr(diffusers, class_name).from_pretrained(folder, **absent)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock_call(pipeline, seed=0, **arguments):
+    """The first picture, or the first video's frames, for arguments under the pipeline's own names."""
+    return pipeline(**arguments, output_type="pil", generator=torch.manual_seed(seed))[0][0]
 
 
 def stock_picture(pipeline, request, offset=0):
@@ -53,6 +71,13 @@ def assert_like_stock(pipeline, requests, results):
 
 def noise_picture(seed, size=(16, 16)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
+
+
+def saved(picture, kind="PNG", **options):
+    """The bytes of a picture's file."""
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
 
 
 class Spy(Probe):

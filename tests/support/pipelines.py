@@ -114,6 +114,146 @@ def wan_ti2v():
     return diffusers.WanPipeline(**parts, expand_timesteps=True)
 
 
+def randomised(model):
+    """A new ControlNet ends in layers of zeros, so its picture would change nothing."""
+    for weight in model.parameters():
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.3)
+    return model
+
+
+def with_controlnets(build, kind, count=1):
+    base = build()
+    controlnets = [
+        randomised(diffusers.ControlNetModel.from_unet(base.unet, conditioning_embedding_out_channels=(4, 8)))
+        for _ in range(count)
+    ]
+    return kind.from_pipe(base, controlnet=controlnets if count > 1 else controlnets[0])
+
+
+def with_adapters(*channels):
+    sizes = {"channels": [32], "num_res_blocks": 1, "downscale_factor": 4}
+    adapters = [diffusers.T2IAdapter(in_channels=count, **sizes) for count in channels]
+    adapter = diffusers.MultiAdapter(adapters) if len(adapters) > 1 else adapters[0]
+    return diffusers.StableDiffusionAdapterPipeline.from_pipe(_tiny.stable_diffusion(), adapter=adapter)
+
+
+def sd3_controlnet(kind=diffusers.StableDiffusion3ControlNetPipeline, **options):
+    base = sd3()
+    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    controlnet = randomised(diffusers.SD3ControlNetModel.from_config(config | {"num_layers": 1} | options))
+    return kind(**base.components, controlnet=controlnet)
+
+
+def flux_controlnet():
+    base = _tiny.flux()
+    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    del config["out_channels"]
+    controlnet = randomised(diffusers.FluxControlNetModel(**config))
+    return diffusers.FluxControlNetPipeline(**base.components, controlnet=controlnet)
+
+
+def flux_control():
+    base = _tiny.flux()
+    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    transformer = diffusers.FluxTransformer2DModel(**config | {"in_channels": 32, "out_channels": 16})
+    return diffusers.FluxControlPipeline.from_pipe(base, transformer=transformer)
+
+
+def t5():
+    return transformers.T5EncoderModel(transformers.T5Config(**_tiny._T5_SIZES))
+
+
+def eightfold(kind, **options):
+    """A VAE that scales by 8, which some pipelines take for granted."""
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return kind(block_out_channels=(4,) * 4, norm_num_groups=1, latent_channels=4, **blocks, **options)
+
+
+def movq():
+    return eightfold(diffusers.VQModel, num_vq_embeddings=8, vq_embed_dim=4)
+
+
+def kandinsky3():
+    unet = diffusers.Kandinsky3UNet(
+        time_embedding_dim=4,
+        groups=2,
+        attention_head_dim=4,
+        layers_per_block=2,
+        block_out_channels=(32, 64),
+        cross_attention_dim=4,
+        encoder_hid_dim=32,
+    )
+    return diffusers.Kandinsky3Pipeline(_tiny._t5_tokenizer(), t5(), unet, diffusers.DDPMScheduler(), movq())
+
+
+def kandinsky22():
+    """A prior and a decoder in one pipeline, each with a scheduler."""
+    unet = diffusers.UNet2DConditionModel(
+        out_channels=8,
+        block_out_channels=(32,),
+        layers_per_block=1,
+        down_block_types=("SimpleCrossAttnDownBlock2D",),
+        up_block_types=("SimpleCrossAttnUpBlock2D",),
+        mid_block_type="UNetMidBlock2DSimpleCrossAttn",
+        addition_embed_type="image",
+        encoder_hid_dim=32,
+        encoder_hid_dim_type="image_proj",
+        cross_attention_dim=32,
+    )
+    prior = diffusers.PriorTransformer(num_attention_heads=2, attention_head_dim=8, embedding_dim=32, num_layers=1)
+    torch.nn.init.ones_(prior.clip_std)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4, projection_dim=32)
+    return diffusers.KandinskyV22CombinedPipeline(
+        unet=unet,
+        scheduler=diffusers.DPMSolverMultistepScheduler(),
+        movq=movq(),
+        prior_prior=prior,
+        prior_image_encoder=transformers.CLIPVisionModelWithProjection(vision),
+        prior_text_encoder=projecting_clip(),
+        prior_tokenizer=_tiny._clip_tokenizer(),
+        prior_scheduler=diffusers.UnCLIPScheduler(prediction_type="sample"),
+        prior_image_processor=transformers.CLIPImageProcessorPil(),
+    )
+
+
+def pixart():
+    heads = {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16}
+    transformer = diffusers.PixArtTransformer2DModel(sample_size=32, num_layers=1, caption_channels=32, **heads)
+    vae = eightfold(diffusers.AutoencoderKL)
+    return diffusers.PixArtSigmaPipeline(_tiny._t5_tokenizer(), t5(), vae, transformer, diffusers.DDIMScheduler())
+
+
+def hunyuan():
+    transformer = diffusers.HunyuanDiT2DModel(
+        sample_size=16,
+        patch_size=2,
+        in_channels=4,
+        num_layers=2,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        hidden_size=16,
+        cross_attention_dim=32,
+        cross_attention_dim_t5=32,
+        pooled_projection_dim=16,
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat"]
+    return diffusers.HunyuanDiTPipeline(
+        vae=eightfold(diffusers.AutoencoderKL),
+        text_encoder=transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)),
+        tokenizer=transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}),
+        transformer=transformer,
+        scheduler=diffusers.DDPMScheduler(),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+        text_encoder_2=t5(),
+        tokenizer_2=_tiny._t5_tokenizer(),
+    )
+
+
 BUILDERS = {
     "ddpm": _tiny.ddpm,
     "sd": _tiny.stable_diffusion,
@@ -127,6 +267,21 @@ BUILDERS = {
     "wan": _tiny.wan,
     "wan_i2v": partial(_tiny.wan, diffusers.WanImageToVideoPipeline, in_channels=12),
     "wan_ti2v": wan_ti2v,
+    "sd_controlnet": partial(with_controlnets, _tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline),
+    "sd_controlnets": partial(with_controlnets, _tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline, 2),
+    "sdxl_controlnet": partial(with_controlnets, sdxl, diffusers.StableDiffusionXLControlNetPipeline),
+    "sd_sketch_adapter": partial(with_adapters, 1),
+    "sd_adapters": partial(with_adapters, 3, 3),
+    "sd3_controlnet": sd3_controlnet,
+    "sd3_inpainting_controlnet": partial(
+        sd3_controlnet, diffusers.StableDiffusion3ControlNetInpaintingPipeline, extra_conditioning_channels=1
+    ),
+    "flux_controlnet": flux_controlnet,
+    "flux_control": flux_control,
+    "kandinsky3": kandinsky3,
+    "kandinsky22": kandinsky22,
+    "pixart": pixart,
+    "hunyuan": hunyuan,
 }
 
 

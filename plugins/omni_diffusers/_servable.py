@@ -1,0 +1,44 @@
+"""Refuses, at load, a pipeline that no request could use."""
+
+import inspect
+import re
+from typing import Any
+
+from omni_core import SetupError
+from omni_diffusers._extra_params import is_reserved
+from omni_diffusers._loading import denoisers_of
+from omni_diffusers._outline import Outline
+from omni_diffusers._tasks import parameters_of
+
+_SET_BY_THE_RUNNER = {"generator", "num_inference_steps", "output_type"}
+# A type that JSON can hold, as a signature spells it. `list[PIL.Image.Image]` is not one.
+_JSON_TYPE = re.compile(r"(?<![\w.])(int|float|str|bool)\b")
+_VIDEO_INPUTS = ("video", "control_video", "control_camera_video")
+
+
+def check_makes_pictures(pipeline: Any) -> None:
+    name, takes = type(pipeline).__name__, parameters_of(pipeline)
+    if not denoisers_of(pipeline) or not takes.keys() >= _SET_BY_THE_RUNNER:
+        raise SetupError(f"{name} does not denoise pictures with a unet or transformer")
+    mentions_audio = "Audio" in name or any("audio" in parameter for parameter in takes)
+    if mentions_audio and "width" not in takes:
+        raise SetupError(f"{name} makes sound, and only pictures and video are served")
+
+
+def check_inputs_can_be_given(outline: Outline) -> None:
+    """Raise if the pipeline needs an input that neither a field of a request nor `extra_params` can give."""
+    missing = [name for name in outline.required if not _can_be_given(outline, name)]
+    # These have a default of None, but a pipeline that takes no frame count gets it from them.
+    if outline.frames_parameter is None:
+        missing += [name for name in _VIDEO_INPUTS if name in outline.parameters and name not in missing]
+    if missing:
+        raise SetupError(f"{outline.name} needs {', '.join(missing)}, which no field of a request can give")
+
+
+def _can_be_given(outline: Outline, name: str) -> bool:
+    if name == "prompt" or name in outline.pictures.names():
+        return True
+    annotation = outline.parameters[name].annotation
+    if annotation is inspect.Parameter.empty or is_reserved(name):
+        return False
+    return bool(_JSON_TYPE.search(inspect.formatannotation(annotation)))

@@ -1,0 +1,18 @@
+import pytest
+
+from omni_core import Omni
+
+
+@pytest.fixture(scope="module")
+def shared(tiny):
+    """An `Omni` on the CPU for each tiny pipeline, by name, which the tests of a file share."""
+
+    class Engines(dict):
+        def __missing__(self, name):
+            self[name] = Omni(tiny[name], platform="cpu")
+            return self[name]
+
+    engines = Engines()
+    yield engines
+    for omni in engines.values():
+        omni.close()
