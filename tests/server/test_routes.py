@@ -110,7 +110,8 @@ def test_embeddings(server, bert):
     for options in ({}, {"encoding_format": "float"}):
         reply = create(model="org/bert", input=texts, **options)
         np.testing.assert_allclose([item.embedding for item in reply.data], expected[:-1], atol=1e-5)
-    np.testing.assert_allclose(create(model="org/bert", input=[5, 6]).data[0].embedding, expected[-1], atol=1e-5)
+    of_ids = create(model="org/bert", input=[5, 6], extra_body={"require_special_tokens": False})
+    np.testing.assert_allclose(of_ids.data[0].embedding, expected[-1], atol=1e-5)
     with pytest.raises(openai.BadRequestError, match=r"input\[1\]: the input has 300 tokens"):
         create(model="org/bert", input=["a", "b" * 300])
     assert server.metric("waiting", "org/bert") == 0
@@ -247,7 +248,7 @@ def test_refusals_name_their_cause(server, path, body, status, cause):
     assert reply.headers["x-request-id"]
 
 
-@pytest.mark.parametrize("field", ["image", "mask", "url", "input_reference"])
+@pytest.mark.parametrize("field", ["image", "mask", "url", "input_reference", "control_image"])
 def test_a_request_can_name_no_file_and_no_address(server, field, tmp_path):
     noise_picture(0).save(path := tmp_path / "secret.png")
     for value in (str(path), path.as_uri(), f"{server.url}/docs"):

@@ -1,5 +1,6 @@
 """Overload, out of memory, dead workers, restarts and a full disk."""
 
+import shutil
 import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -203,3 +204,19 @@ def test_an_accepted_job_survives_kill_9_and_then_expires(tiny, tmp_path):
         assert (refused.returncode, "cannot listen" in refused.stderr) == (2, True)
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+@pytest.mark.slow
+def test_jobs_wait_while_the_models_folder_is_away(tiny, tmp_path):
+    folder = shutil.copytree(tiny["wan"], tmp_path / "wan")
+    with Server({"wan": folder}, "--platform", "cpu", "--data-dir", tmp_path / "data") as server:
+        [worker] = server.workers()
+        worker.suspend()
+        jobs = [clip(server) for _ in range(12)]
+        folder.rename(tmp_path / "away")
+        worker.kill()
+        wait_until(lambda: "engine_dead" in server.http.post("/v1/videos", json={"n": 2}).text)
+        assert [job.status for job in server.client.videos.list()] == ["queued"] * 12
+        (tmp_path / "away").rename(folder)
+        for job in jobs:
+            until(server, job, "completed")

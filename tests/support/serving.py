@@ -1,11 +1,14 @@
-"""A real server in a process of its own, on loopback."""
+"""A real server in a process of its own, on loopback, and the same routes in this process."""
 
+import asyncio
 import base64
 import io
 import re
+import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+import time
+from contextlib import asynccontextmanager, closing, suppress
 
 import av
 import httpx2 as httpx
@@ -13,6 +16,11 @@ import openai
 import psutil
 from PIL import Image
 
+from omni_server._app import make_app
+from omni_server._jobs import Jobs
+from omni_server._service import Service
+from omni_server._settings import ServerSettings
+from omni_server._store import Store
 from support.helpers import OMNI, wait_until
 
 
@@ -39,6 +47,16 @@ class Server:
     def metric(self, name, model):
         return float(re.search(rf'^omni_{name}{{model="{model}"}} (\S+)', self.http.get("/metrics").text, re.M)[1])
 
+    def count(self, name, **labels):
+        return count_in(self.http.get("/metrics").text, name, **labels)
+
+    def begin_post(self, path, size, start=b""):
+        """A connection on which the head of a request has been sent, and the start of its body of `size` bytes."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=60)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {size}\r\n\r\n"
+        connection.sendall(head.encode() + start)
+        return connection
+
     def wait_for(self, name, model, value):
         wait_until(lambda: self.metric(name, model) == value)
 
@@ -54,6 +72,49 @@ class Server:
         self.process.kill()
         self.process.communicate()
         self._log.close()
+
+
+@asynccontextmanager
+async def in_process(models, data_dir=None, **settings):
+    """A client of the routes for these `AsyncOmni`s, by name. With a folder, there are video jobs too."""
+    service = Service(models, ServerSettings(**settings))
+    if data_dir is None:
+        yield _client_of(make_app(service, None))
+        return
+    with closing(Store(data_dir)) as store:
+        jobs = Jobs(service, store)
+        await jobs.start()
+        try:
+            yield _client_of(make_app(service, jobs))
+        finally:
+            service.out_of_time.set()
+            await jobs.stop()
+
+
+def _client_of(app):
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://in-process")
+    client.service = app.state.service
+    return client
+
+
+async def eventually(condition):
+    """Wait, without blocking the event loop, until the condition holds. It may be an async function."""
+    deadline = time.monotonic() + 90
+    while True:
+        holds = condition()
+        if asyncio.iscoroutine(holds):
+            holds = await holds
+        if holds:
+            return
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.01)
+
+
+def count_in(metrics, name, **labels):
+    """A counter's value in the text of /metrics."""
+    spelled = ",".join(f'{label}="{value}"' for label, value in sorted(labels.items()))
+    found = re.search(rf"^omni_{name}_total{{{spelled}}} (\S+)", metrics, re.M)
+    return float(found[1]) if found else 0
 
 
 def png(picture):

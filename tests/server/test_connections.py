@@ -1,0 +1,109 @@
+"""Clients that stall or leave, and signals. Each needs a real server and real sockets."""
+
+import json
+import select
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import psutil
+import pytest
+
+from support.helpers import OMNI, wait_until
+from support.serving import Server
+
+pytestmark = [pytest.mark.xdist_group("connections"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+INLINE = ["--platform", "cpu", "--distributed-executor-backend", "inline"]
+SMALL = {"prompt": "a", "max_tokens": 1}
+LARGE = SMALL | {"user": "x" * 600_000}
+
+
+@pytest.fixture(scope="module")
+def server(llama):
+    with Server({"llama": llama}, *INLINE, "--max-total-body-size", "1MB", "--body-timeout", 5) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+def status_on(connection):
+    return int(connection.recv(4096).split()[1])
+
+
+def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server):
+    def counts():
+        requests = [server.count("requests", route="/v1/completions", status=status) for status in (200, 499)]
+        return requests + [server.count("tokens", model="llama", kind=kind) for kind in ("prompt", "completion")]
+
+    before = counts()
+    fields = {"prompt": [5, 6, 7], "n": 16, "max_tokens": 250, "ignore_eos": True, "stream": True, "logprobs": 0}
+    body = json.dumps(fields).encode()
+    with server.begin_post("/v1/completions", len(body), body) as connection:
+        received = b""
+        while received.count(b"data: ") < 5:
+            received += connection.recv(4096)
+    wait_until(lambda: counts()[2] > before[2])
+    finished, left, read, written = (after - earlier for after, earlier in zip(counts(), before, strict=True))
+    assert (finished, left, read) == (0, 1, 3)
+    assert 5 <= written < 16 * 250
+
+    list(server.client.completions.create(model="llama", stream=True, **SMALL))
+    wait_until(lambda: counts()[:2] == [before[0] + 1, before[1] + 1])
+
+
+def test_large_bodies_share_a_budget_which_a_slow_sender_cannot_keep(server):
+    def status_of(body):
+        return server.http.post("/v1/completions", json=body).status_code
+
+    with server.begin_post("/v1/completions", 900_000) as silent:
+        assert status_of(LARGE) == 200  # a size that is only stated holds nothing
+        with server.begin_post("/v1/completions", 900_000, b" " * 800_000) as slow:
+            wait_until(lambda: status_of(LARGE) == 503)
+            pieces = iter([json.dumps(LARGE).encode()])  # of no stated size
+            refused = server.http.post("/v1/completions", content=pieces, headers={"content-type": "application/json"})
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert status_of(SMALL) == 200
+            while not select.select([slow], [], [], 0.5)[0]:
+                slow.send(b" ")
+            assert (status_on(slow), status_on(silent)) == (408, 408)
+    assert status_of(LARGE) == 200
+    assert status_of(SMALL | {"user": "x" * 2_000_000}) == 200  # alone, a body may pass the budget
+
+
+def test_sigterm_with_half_a_body(server):
+    """It ends the shared server, so it is the last test to use that."""
+    with server.begin_post("/v1/completions", 99, b"{") as half:
+        assert server.http.get("/health").status_code == 200
+        server.process.terminate()
+        assert (status_on(half), server.process.wait(60), "Traceback" in server.log()) == (503, 0, False)
+
+
+def test_ctrl_c_twice_with_queued_jobs(tiny, tmp_path):
+    flags = ["--data-dir", tmp_path, "--max-num-seqs", 1, "--max-inference-steps", 1000, "--shutdown-timeout", 600]
+    with Server({"wan": tiny["wan"]}, "--platform", "cpu", *flags) as server:
+        clip = {"prompt": "a cat", "size": "16x16", "num_frames": 5, "num_inference_steps": 1000}
+        first, *_ = [server.http.post("/v1/videos", json=clip).json()["id"] for _ in range(3)]
+        wait_until(lambda: server.client.videos.retrieve(first).status == "in_progress")
+        [worker] = server.workers()
+        worker.suspend()
+        with server.begin_post("/v1/videos", 99, b"{") as half:
+            assert server.http.get("/health").status_code == 200
+            server.process.send_signal(signal.SIGINT)
+            assert status_on(half) == 503
+        assert server.process.poll() is None  # it waits for the job in progress
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(60), "Traceback" in server.log(), worker.is_running()) == (130, False, False)
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
+        assert database.execute("SELECT expires_at, starts FROM jobs").fetchall() == [(None, 0)] * 3
+
+
+def test_ctrl_c_while_loading(llama):
+    command = [OMNI, "serve", str(llama), "--port", "0", "--platform", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            wait_until(psutil.Process(process.pid).children)
+            process.send_signal(signal.SIGINT)
+            output, _ = process.communicate(timeout=60)  # a worker that was left would keep the pipe open
+        finally:
+            process.kill()
+    assert (process.returncode, output) == (130, "")

@@ -1,0 +1,77 @@
+"""The parsers that work in slices give what the standard library gives, wherever a slice ends."""
+
+import base64
+import json
+from unittest import mock
+from urllib.parse import urlencode
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from omni_core import InvalidRequestError, Logprob
+from omni_server import _bodies, _forms, _json, _logprobs
+
+AWKWARD_TEXT = st.text(alphabet='\\"[]{},:us é\n%+&=', max_size=8)
+DOCUMENTS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | AWKWARD_TEXT,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(AWKWARD_TEXT, inner, max_size=4),
+    max_leaves=12,
+)
+seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
+
+
+def values_in(value):
+    yield value
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for inner in value:
+            yield from values_in(inner)
+
+
+@seeded
+@given(DOCUMENTS, st.integers(1, 9))
+def test_json_is_counted_exactly(document, slice_size):
+    kinds = {"containers": list | dict, "texts": str, "fractions": float, "constants": bool | None}
+    counts = {name: sum(isinstance(value, kind) for value in values_in(document)) for name, kind in kinds.items()}
+    text = json.dumps(document, ensure_ascii=False)
+    with mock.patch.object(_json, "_SLICE", slice_size):
+        assert _json.parse_json("it", text, _json.JsonLimits(**counts)) == document
+        for name in filter(counts.get, counts):
+            with pytest.raises(InvalidRequestError, match="over this server's limit"):
+                _json.parse_json("it", text, _json.JsonLimits(**counts | {name: counts[name] - 1}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_nesting_is_limited_in_any_encoding(encoding):
+    assert _json.parse_json("it", ("[" * 32 + "]" * 32).encode(encoding), _json.BODY_LIMITS)
+    with pytest.raises(InvalidRequestError, match="nested more than 32 deep"):
+        _json.parse_json("it", ("[" * 33 + "]" * 33).encode(encoding), _json.BODY_LIMITS)
+
+
+@seeded
+@given(st.binary(max_size=40), st.integers(1, 9))
+def test_base64_in_slices(data, slice_size):
+    text = base64.b64encode(data).decode()
+    with mock.patch.object(_bodies, "_BASE64_SLICE", slice_size):
+        assert _bodies.picture_bytes("image", f"data:image/png;base64,{text[:5]}\r\n{text[5:]}") == data
+        for wrong in (f"{text}A", f"QQ=={text}QUJD", f"é{text}", f"{text}!!!!"):
+            with pytest.raises(InvalidRequestError, match="not base64"):
+                _bodies.picture_bytes("image", f"data:image/png;base64,{wrong}")
+
+
+@seeded
+@given(AWKWARD_TEXT.filter(bool), st.integers(3, 9))
+def test_an_urlencoded_form_in_slices(prompt, slice_size):
+    body = bytearray(urlencode({"prompt": prompt, "negative_prompt": "", "size": ""}).encode())
+    with mock.patch.object(_forms, "_SLICE", slice_size):
+        assert _forms.parse_form(_forms.URLENCODED, "", body) == {"prompt": prompt, "negative_prompt": ""}
+
+
+def test_no_alternative_hides_another():
+    def token(number, text, data):
+        return Logprob(number, text, -float(number), bytes=tuple(data))
+
+    top = (token(1, "a", b"a"), token(2, "\ufffd", b"\xe2"), token(3, "\ufffd", b"\xe2\x82"), token(4, "a", b"a"))
+    chosen = Logprob(4, "a", -4.0, top, tuple(b"a"))
+    assert _logprobs.alternatives(chosen) == {"token_id:1": -1, r"bytes:\xe2": -2, r"bytes:\xe2\x82": -3, "a": -4}
