@@ -4,7 +4,6 @@ Only attention mixes tokens, so only attention is replaced, through transformers
 says who may see whom: its mask function is evaluated on each sequence's true positions.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,13 +15,13 @@ import transformers
 from torch.nn import functional as F
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from omni_core import Platform, RunnerSpec
-from omni_core.errors import describe
+from omni_core import RunnerSpec
 from omni_transformers._kv_cache import KvCache
 from omni_transformers._tuned_attention import tuned_attention
 
-_NAME = "omni_packed"
+PACKED_ATTENTION = "omni_packed"
 _GATHERED_TOKENS = 16384  # bounds the copy that a group of sequences reads from the cache
+_KNOWN_TENSOR_OPTIONS = ("position_ids", "s_aux")
 _current: ContextVar["Packing"] = ContextVar("packing")
 
 
@@ -34,6 +33,10 @@ class Span:
     start: int
     end: int
     tokens: Sequence[int]  # all of the sequence so far
+
+
+def _own_positions(span: Span) -> np.ndarray:
+    return np.arange(span.start, span.end)
 
 
 @dataclass
@@ -70,6 +73,8 @@ class Packing:
         self._kernels = tuned_attention(spec.platform) if spec.settings.tuned else None
         self._groups: list[_Group] = []
         self.rows: dict[int, slice] = {}  # by ticket
+        self.positions = torch.empty(0)  # of each token of the row in its own sequence, once the pass runs
+        self.unwindowed_layers: set[int | None] = set()  # that the pass has seen attend to their whole past
         self._spans = sorted(spans, key=lambda span: (span.end - span.start, span.end))
         offset = 0
         for span in self._spans:
@@ -98,14 +103,12 @@ class Packing:
         reach = np.arange(len(slots[-1]))
         return self._tensor(np.concatenate([own.take(reach, mode="clip") for own in slots]))
 
-    def run(self, model: Any, first_position: int = 0, **arguments: Any) -> Any:
+    def run(self, model: Any, positions_of: Callable[[Span], np.ndarray] = _own_positions, **arguments: Any) -> Any:
         ids = self._tensor([[token for span in self._spans for token in span.tokens[span.start : span.end]]])
-        positions = np.concatenate([np.arange(span.start, span.end) for span in self._spans]) + first_position
+        self.positions = self._tensor(np.concatenate([positions_of(span) for span in self._spans]))
         token = _current.set(self)
         try:  # the mask of ones keeps transformers from guessing where the sequences are
-            return model(
-                ids, attention_mask=torch.ones_like(ids), position_ids=self._tensor(positions[None]), **arguments
-            )
+            return model(ids, attention_mask=torch.ones_like(ids), position_ids=self.positions[None], **arguments)
         finally:
             _current.reset(token)
 
@@ -181,35 +184,27 @@ def _packed_masks(*, mask_function: Callable[..., torch.Tensor], dtype: torch.dt
 
 
 def _packed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
-    if not isinstance(attention_mask, _Masks) or options.get("position_bias") is not None:
+    tensors = [name for name, option in options.items() if isinstance(option, torch.Tensor)]
+    if not isinstance(attention_mask, _Masks) or any(name not in _KNOWN_TENSOR_OPTIONS for name in tensors):
         raise NotImplementedError("its attention has a mask or a bias of its own")
+    packing = _current.get()
+    if attention_mask.rule is causal_mask_function:
+        packing.unwindowed_layers.add(getattr(module, "layer_idx", None))
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _retune_temperature(module, query, packing.positions)
     known = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
-    return _current.get().attend(query, key, value, attention_mask, **known), None
+    return packing.attend(query, key, value, attention_mask, **known), None
 
 
-transformers.AttentionInterface.register(_NAME, _packed_attention)
-transformers.AttentionMaskInterface.register(_NAME, _packed_masks)
+def _retune_temperature(module: Any, query: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Llama 4 has scaled each query by its place in the row. This scales it by its place in its sequence instead."""
+
+    def scales(places: torch.Tensor) -> torch.Tensor:
+        return ((places.float() + 1) / module.floor_scale).floor().log1p() * module.attn_scale + 1
+
+    correction = scales(positions) / scales(torch.arange(len(positions), device=positions.device))
+    return (query * correction[:, None]).to(query.dtype)
 
 
-def try_to_pack(model: Any, platform: Platform, trial: Callable[[], None]) -> bool:
-    """Switch the model's attention. If the trial raises, switch it back and say why."""
-    stock = model.config._attn_implementation
-    try:
-        if not model._supports_attention_backend:
-            raise NotImplementedError("its attention cannot be replaced")
-        model.set_attn_implementation(_NAME)
-        trial()
-        return True
-    except Exception as error:
-        if platform.translate_error(error):  # the device's trouble, not the model's
-            raise
-        model.set_attn_implementation(stock)
-        name = type(model).__name__
-        logging.getLogger("omni_transformers").warning("%s takes the plain, slower path: %s", name, describe(error))
-        return False
-
-
-def require_agreement(packed: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> None:
-    gap = (packed.float() - stock.float()).norm() / stock.float().norm()
-    if not gap <= max(1e-4, 16 * torch.finfo(dtype).eps):
-        raise NotImplementedError(f"packed sequences come out {gap:.1e} from single ones")
+transformers.AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+transformers.AttentionMaskInterface.register(PACKED_ATTENTION, _packed_masks)

@@ -7,6 +7,7 @@ import transformers
 
 from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError, StageOutput
 from omni_core.errors import not_finite
+from omni_core.precision import precision_of
 from omni_core.probe import Probes
 from omni_core.runner import Work
 from omni_transformers._attention import Span
@@ -29,12 +30,10 @@ class ChatRunner(Runner):
         self._tokenizer = load_tokenizer(spec.model, spec.settings) if self._is_last else None
         self._stage = Stage(spec) if spec.stage[1] > 1 else None
         model = deploy(self._stage.model if self._stage else load_model(transformers.AutoModelForCausalLM, spec), spec)
-        with torch.no_grad(), spec.platform.precision(spec.settings):
+        with torch.no_grad(), precision_of(spec):
             if self._stage:
                 self._stage.check(spec.platform.device(spec.device_index))
             self._decoder = choose_decoder(model, spec)
-        if self._stage and not self._decoder.chunks:
-            raise SetupError(f"{type(model).__name__} cannot be split: it does not take the packed path")
         self.cache_tokens = self._decoder.capacity
         self._probes.attach({"model": model})
         self._tokens: dict[int, list[int]] = {}

@@ -1,33 +1,48 @@
 """Two ways to get each sequence's next logits from a causal language model: packed, or one at a time."""
 
-import inspect
+import logging
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from omni_core import RunnerSpec, SetupError
-from omni_transformers._attention import Packing, Span, require_agreement, try_to_pack
+from omni_transformers._attention import Packing, Span
 from omni_transformers._kv_cache import KvCache
 from omni_transformers._loading import context_length
 from omni_transformers._settings import TextSettings
+from omni_transformers._trials import (
+    TrialError,
+    passes_trial,
+    require_agreement,
+    trial_failure,
+    trial_tokens,
+    try_to_pack,
+)
 
 MAX_NUM_SEQS = 32
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers has renamed it, and own code may lag
+_TRIAL_PROMPT_LENGTHS = (6, 4)
+_TRIAL_STEPS = 3
+
+
+@dataclass
+class _Sequence:
+    length: int  # tokens that the model has seen
+    arguments: dict[str, Any]  # what `generate` carries from step to step: the cache, the positions and the mask
 
 
 class PlainDecoder:
-    """Any architecture, with its own kind of cache for each sequence."""
+    """Any architecture. Each sequence takes the steps of `generate`'s own loop, with the cache that it would get."""
 
     chunks = False  # a recurrent layer takes a whole prompt or one token
     capacity: int | None = None
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self._device = model, device
-        self._caches: dict[int, tuple[int, Any]] = {}  # with the position that each has reached
-        self._last_only = (
-            {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        )
+        self._sequences: dict[int, _Sequence] = {}
 
     def open(self, ticket: int, limit: int) -> None:
         pass
@@ -35,27 +50,42 @@ class PlainDecoder:
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         return torch.stack([self._logits(span) for span in spans])
 
-    def _logits(self, span: Span) -> torch.Tensor:
-        start, cache = self._caches.pop(span.ticket, (0, None))
-        if start != span.start:  # a retry, and not every cache can be rewound
-            start, cache = 0, None
-        ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
-        state = {"next_sequence_length": span.end - start, "cache": cache, "is_first_iteration": not start}
-        output = self._model(
-            **self._model.prepare_inputs_for_generation(ids, **state, use_cache=True, **self._last_only)
-        )
-        if (cache := getattr(output, "cache", None)) is not None:
-            self._caches[span.ticket] = (span.end, cache)
-        return output.logits[0, -1]
-
     def bytes_per_token(self) -> int:
-        """Of the caches that grow with a sequence, from the one that is open."""
-        layers = [(end, layer) for end, cache in self._caches.values() for layer in getattr(cache, "layers", ())]
-        parts = [(end, getattr(layer, name, None)) for end, layer in layers for name in ("keys", "values")]
-        return sum(part.nbytes // end for end, part in parts if isinstance(part, torch.Tensor))
+        """Of the caches that grow with a sequence, measured on one that is open."""
+        sequence = next(iter(self._sequences.values()))
+        caches = [sequence.arguments.get(name) for name in _CACHE_NAMES]
+        layers = [layer for cache in caches for layer in getattr(cache, "layers", ())]
+        parts = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        return sum(part.nbytes // sequence.length for part in parts if isinstance(part, torch.Tensor))
 
     def release(self, ticket: int) -> None:
-        self._caches.pop(ticket, None)
+        self._sequences.pop(ticket, None)
+
+    def _logits(self, span: Span) -> torch.Tensor:
+        ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
+        sequence = self._sequences.pop(span.ticket, None)
+        if sequence and sequence.length == span.start:
+            arguments = sequence.arguments
+            new_tokens = 1 if arguments["use_cache"] else None
+            inputs = self._model.prepare_inputs_for_generation(ids, next_sequence_length=new_tokens, **arguments)
+        else:  # a prompt, or a retry, as not every cache can be rewound
+            arguments = self._first_arguments(ids)
+            inputs = self._model.prepare_inputs_for_generation(ids, is_first_iteration=True, **arguments)
+        output = self._model(**inputs, return_dict=True)
+        arguments = self._model._update_model_kwargs_for_generation(output, arguments)
+        self._sequences[span.ticket] = _Sequence(span.end, arguments)
+        return output.logits[0, -1]
+
+    def _first_arguments(self, ids: torch.Tensor) -> dict[str, Any]:
+        """Lets `generate` set everything up, with a decoding loop that only hands its arguments back."""
+
+        def hand_back(
+            model: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **rest: Any
+        ) -> dict[str, Any]:
+            return rest
+
+        mask = torch.ones_like(ids)
+        return self._model.generate(ids, attention_mask=mask, max_new_tokens=1, custom_generate=hand_back)
 
 
 class PackedDecoder:
@@ -66,54 +96,125 @@ class PackedDecoder:
         self._device = spec.platform.device(spec.device_index)
         self.cache = KvCache(capacity)
         self.open, self.release = self.cache.open, self.cache.release
+        self.unwindowed_layers: set[int | None] = set()
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         packing = Packing(spans, self._spec, self.cache)
         last = torch.tensor([packing.rows[span.ticket].stop - 1 for span in spans]).to(self._device)
-        return packing.run(self._model, use_cache=False, logits_to_keep=last).logits[0]
+        logits = packing.run(self._model, use_cache=False, logits_to_keep=last).logits[0]
+        self.unwindowed_layers = packing.unwindowed_layers
+        return logits
+
+
+class _StockReply(NamedTuple):
+    prompt_length: int
+    tokens: list[int]  # the prompt and the reply
+    logits: list[torch.Tensor]  # of each step
 
 
 def choose_decoder(model: Any, spec: RunnerSpec) -> PackedDecoder | PlainDecoder:
-    """Packed, if an experiment shows that it gives what the stock model gives."""
-    device, config = spec.platform.device(spec.device_index), model.config.get_text_config()
+    """The fastest decoder that gives `generate`'s logits in a trial. Raises `SetupError` if neither does."""
+    # The sampler applies the model's own generation settings, so `generate` must not act on them too.
+    model.generation_config = transformers.GenerationConfig(use_cache=model.generation_config.use_cache is not False)
+    replies: list[_StockReply] = []
+    failure = trial_failure(spec, lambda: replies.extend(_stock_replies(model, spec)))
+    if failure:
+        raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
+    packed = _tried_packed_decoder(model, spec, replies)
+    if packed:
+        return packed
+    if spec.stage[1] > 1:
+        raise SetupError(f"{type(model).__name__} cannot be split: its sequences cannot be packed into one pass")
+    return _tried_plain_decoder(model, spec, replies)
+
+
+def _tried_packed_decoder(model: Any, spec: RunnerSpec, replies: list[_StockReply]) -> PackedDecoder | None:
     context = context_length(model.config, spec.settings)
-    first, second = ([(7 + step * 31 * index) % config.vocab_size for index in range(6)] for step in (1, 2))
-    plain = PlainDecoder(model, device)
-    expected = plain.forward([Span(0, 0, 6, first), Span(1, 0, 4, second)])
-    plain.release(1)
-    token_bytes = plain.bytes_per_token()
-    plain.release(0)
+    small = PackedDecoder(model, spec, sum(len(reply.tokens) for reply in replies))
 
     def trial() -> None:
-        nonlocal token_bytes
-        if getattr(model, "_is_stateful", False) or set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-            raise NotImplementedError("it has layers other than attention that mix tokens")
-        if (switch := _rope_switch(config)) and switch < (context or switch + 1):
-            raise NotImplementedError(f"its positions depend on the longest sequence; max_model_len={switch} avoids it")
-        packed = PackedDecoder(model, spec, 12)
-        for ticket in (0, 1):
-            packed.open(ticket, 6)
-        packed.forward([Span(0, 0, 5, first), Span(1, 0, 2, second)])
-        require_agreement(packed.forward([Span(0, 5, 6, first), Span(1, 2, 4, second)]), expected, model.dtype)
-        token_bytes = packed.cache.bytes_per_token
+        _replay(small, replies, model, spec)
+        if model.generation_config.use_cache and _forgetful_layers(model, context) & small.unwindowed_layers:
+            raise TrialError("its own cache has a sliding window, and its masks have none")
 
-    if not try_to_pack(model, spec.platform, trial):
-        plain.capacity = _capacity(spec, context, token_bytes) if token_bytes else None
-        return plain
-    packed = PackedDecoder(model, spec, _capacity(spec, context, token_bytes))
+    if not try_to_pack(model, spec, trial):
+        return None
+    packed = PackedDecoder(model, spec, _capacity(spec, context, small.cache.bytes_per_token))
     packed.open(0, 1)
-    packed.forward([Span(0, 0, 1, first)])  # allocates the cache now, so that no request pays or fails for it
+    packed.forward([Span(0, 0, 1, replies[0].tokens)])  # allocates the cache, so that no request pays or fails for it
     packed.release(0)
     return packed
 
 
-def _rope_switch(config: Any) -> int:
-    """The length past which the rotary embedding changes its frequencies, or 0."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
-            return parameters.get("original_max_position_embeddings") or config.max_position_embeddings
-    return 0
+def _forgetful_layers(model: Any, context: int | None) -> set[int]:
+    """The layers of which the stock cache drops old tokens before the context is full."""
+    cache = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+    forgetful = set()
+    for index, layer in enumerate(cache.layers):
+        window = getattr(layer, "sliding_window", None)
+        if window and (context is None or window < context):
+            forgetful.add(index)
+    return forgetful
+
+
+def _tried_plain_decoder(model: Any, spec: RunnerSpec, replies: list[_StockReply]) -> PlainDecoder:
+    plain = PlainDecoder(model, spec.platform.device(spec.device_index))
+    name = type(model).__name__
+    # Training leaves the cache switched off in many models that work as well with it, and far faster.
+    model.generation_config.use_cache = True
+    failure = trial_failure(spec, lambda: _replay(plain, replies, model, spec))
+    if failure:  # a model that keeps its state in its layers can still serve one whole sequence at a time
+        model.generation_config.use_cache = False
+        if not passes_trial(spec, lambda: _replay(plain, replies, model, spec)):
+            raise SetupError(
+                f"{name} cannot be served: when two sequences take turns, it does not give what `generate` gives "
+                f"for each alone ({failure})"
+            )
+        logging.getLogger("omni_transformers").warning(
+            "%s computes the whole sequence again for each token, as it fails with a cache: %s", name, failure
+        )
+    token_bytes = plain.bytes_per_token()
+    if token_bytes:
+        plain.capacity = _capacity(spec, context_length(model.config, spec.settings), token_bytes)
+    for ticket in range(len(replies)):
+        plain.release(ticket)
+    return plain
+
+
+def _stock_replies(model: Any, spec: RunnerSpec) -> list[_StockReply]:
+    """What `generate` gives for the trial's prompts, each alone."""
+    device, config = spec.platform.device(spec.device_index), model.config.get_text_config()
+    steps = _TRIAL_STEPS
+    if spec.stage[1] > 1:  # one stage cannot choose tokens
+        steps = 1
+    replies = []
+    for salt, length in enumerate(_TRIAL_PROMPT_LENGTHS, start=1):
+        ids = torch.tensor([trial_tokens(config, length, salt)]).to(device)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=steps,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        replies.append(_StockReply(length, output.sequences[0].tolist(), list(output.logits)))
+    return replies
+
+
+def _replay(decoder: PackedDecoder | PlainDecoder, replies: list[_StockReply], model: Any, spec: RunnerSpec) -> None:
+    """Takes the replies through the decoder together, and raises if its logits are not `generate`'s."""
+    starts = [0] * len(replies)
+    for ticket, reply in enumerate(replies):
+        decoder.open(ticket, len(reply.tokens))
+    if decoder.chunks:  # the first prompt is left with one token, and the second with two
+        starts = [reply.prompt_length - 1 - ticket for ticket, reply in enumerate(replies)]
+        decoder.forward([Span(ticket, 0, starts[ticket], reply.tokens) for ticket, reply in enumerate(replies)])
+    for step in range(len(replies[0].logits)):
+        ends = [reply.prompt_length + step for reply in replies]
+        spans = [Span(ticket, starts[ticket], ends[ticket], reply.tokens) for ticket, reply in enumerate(replies)]
+        expected = torch.cat([reply.logits[step] for reply in replies])
+        require_agreement(decoder.forward(spans), expected, model.dtype, spec.settings)
+        starts = ends
 
 
 def _capacity(spec: RunnerSpec, context: int | None, token_bytes: int) -> int:
@@ -126,9 +227,9 @@ def _capacity(spec: RunnerSpec, context: int | None, token_bytes: int) -> int:
             f"the KV cache holds {capacity} tokens of {token_bytes} bytes, which is less than one sequence; "
             "raise kv_cache_memory_bytes or lower max_model_len"
         )
-    return (
-        min(capacity, context * (spec.settings.max_num_seqs or MAX_NUM_SEQS) * spec.stage[1]) if context else capacity
-    )
+    if not context:
+        return capacity
+    return min(capacity, context * (spec.settings.max_num_seqs or MAX_NUM_SEQS) * spec.stage[1])
 
 
 def _spare_bytes(spec: RunnerSpec) -> int:

@@ -11,6 +11,9 @@ from omni_core import InvalidRequestError, RunnerSpec, Settings, SetupError, mod
 from omni_core.models import hub_revision
 from omni_transformers._settings import TextSettings
 
+LISTED_TOKEN_BYTES = 40  # a Python int, and its place in a list
+_POSITION_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
 
 def read_json(model: str, name: str) -> Any:
     """Empty if the model has no such file."""
@@ -38,6 +41,7 @@ def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, **_source(model, settings, subfolder))
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one rather than fail
         raise SetupError(f"{model} has no tokenizer files")
+    tokenizer.encode("")  # turns off any padding and truncation that it was saved with, before threads share it
     return tokenizer
 
 
@@ -45,10 +49,8 @@ def load_model(kind: Any, spec: RunnerSpec, subfolder: str = "", unused: tuple[s
     """On the host. Weights whose names start with `unused` may be missing."""
     model, settings = spec.model, spec.settings
 
-    def has(name: str) -> bool:
-        return any(model_file(model, Path(subfolder, name + end).as_posix()) for end in (".index.json", ""))
-
-    if not settings.allow_pickle and not has("model.safetensors"):
+    names = [Path(subfolder, name).as_posix() for name in ("model.safetensors", "model.safetensors.index.json")]
+    if not settings.allow_pickle and not any(model_file(model, name) for name in names):
         raise SetupError(f"{model} has no safetensors weights; if it has a pickle that you trust, set allow_pickle")
     with switched(transformers.utils.logging, _tqdm_active=False):
         loaded, report = kind.from_pretrained(
@@ -78,8 +80,17 @@ def length_limit(own: int | None, settings: Settings) -> int | None:
     return wanted or own
 
 
+def stated_positions(config: Any) -> int | None:
+    """How many positions the config gives the model, under any of the names that architectures use."""
+    for name in _POSITION_FIELDS:
+        positions = getattr(config.get_text_config(), name, None)
+        if positions and positions > 0:  # XLNet says -1 for no limit
+            return positions
+    return None
+
+
 def context_length(config: Any, settings: Settings) -> int | None:
-    return length_limit(getattr(config.get_text_config(), "max_position_embeddings", None), settings)
+    return length_limit(stated_positions(config), settings)
 
 
 def check_token_ids(name: str, ids: Any, config: Any, hint: str = "") -> None:

@@ -4,9 +4,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from omni_core import SetupError
+from omni_core.models import UncachedFileError
 from omni_transformers._loading import read_json
 
 _AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
+_NEEDING_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors
+_WITHOUT_SETTINGS = ("Normalize", "Dropout")  # most folders have no file for them, and an offline cache cannot tell
 # Any other value of these would change the vectors in a way that is not done here.
 _ENCODER_OPTIONS = {
     "transformer_task": "feature-extraction",
@@ -51,4 +54,13 @@ def _part(model: str, entry: dict[str, str]) -> Part:
         raise SetupError(f"{model} names the folder {folder!r}, which is outside it")
     kind = entry["type"].rpartition(".")[2] if ours else entry["type"]
     name = "sentence_bert_config.json" if kind == "Transformer" else "config.json"
-    return Part(kind, folder, read_json(model, Path(folder, name).as_posix()))
+    path = Path(folder, name).as_posix()
+    try:
+        config = read_json(model, path)
+    except UncachedFileError:
+        if kind not in _WITHOUT_SETTINGS:
+            raise
+        config = {}
+    if not config and kind in _NEEDING_SETTINGS:
+        raise SetupError(f"{model} lacks the settings of its {kind} part, {path}; download or copy the model again")
+    return Part(kind, folder, config)

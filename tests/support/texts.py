@@ -1,5 +1,7 @@
 """Stock transformers as the oracle, and a probe that lets tests into a text model."""
 
+import json
+
 import torch
 import transformers
 
@@ -64,3 +66,19 @@ class Script(Probe):
         index = self.said[ticket] = self.said.get(ticket, -1) + 1
         token = self.tokens[index] if index < len(self.tokens) else 2
         return (torch.arange(len(logits)) == token).to(logits) * 100
+
+
+def edit_json(path, **changes):
+    """Sets keys of a JSON file, which need not exist yet."""
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(stored | changes))
+
+
+def sentencepiece_tokenizer():
+    """Llama 2's kind: a mark for the space before a word, and a token for each byte that no piece covers."""
+    words = ["▁one", "▁two", "two", "▁", "a"]
+    pieces = ["<unk>", "<s>", "</s>", "<|turn|>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[], extra_special_tokens=["<|turn|>"])
+    tokenizer.chat_template = "{{ bos_token }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    return tokenizer

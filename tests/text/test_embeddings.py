@@ -1,11 +1,14 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from tokenizers.processors import TemplateProcessing
 
 from omni_core import Engine, GenerationError, InvalidRequestError, Omni, SetupError
 from omni_transformers._tiny import save_encoder
@@ -103,3 +106,32 @@ def test_a_module_that_is_not_understood_is_refused(bert, tmp_path):
     (folder / "modules.json").write_text(json.dumps([*parts, {"path": "2", "type": "own.Normalize"}]))
     with pytest.raises(SetupError, match=r"own\.Normalize"):
         Omni(folder, platform="cpu")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")], ids=["missing", "empty"])
+def test_pooling_is_never_guessed(damage, bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    damage(folder / "1_Pooling/config.json")
+    with pytest.raises(SetupError, match=r"lacks the settings of its Pooling part, 1_Pooling/config\.json"):
+        Omni(folder, platform="cpu")
+
+
+def test_a_tokenizer_that_sets_token_types_is_refused(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, model_input_names=["input_ids", "token_type_ids"])
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s>:1 $A", special_tokens=[("<s>", 1)])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(SetupError, match="sets token types"):
+        Omni(folder, platform="cpu")
+
+
+def test_ids_of_another_tokenizer_are_refused_on_request():
+    own, foreign = [101, 7592, 2088, 102], [15339, 1917]
+    with Omni(MINILM, platform="cpu") as omni:
+        from_ids, from_text = omni.embed([own, "hello world"], require_special_tokens=True)
+        np.testing.assert_allclose(from_ids.embedding, from_text.embedding, atol=1e-6)
+        assert omni.embed(own, require_special_tokens=True, truncate_prompt_tokens=3)[0].finish_reason == "stop"
+        assert omni.embed(foreign)[0].finish_reason == "stop"
+        for ids in (foreign, own[1:], own[:-1]):
+            with pytest.raises(InvalidRequestError, match=r"\[101, \.\.\., 102\].*check_embedding_ctx_length=False"):
+                omni.embed(ids, require_special_tokens=True)

@@ -1,0 +1,80 @@
+"""A message reaches the model under a role that its template knows, or is refused."""
+
+import shutil
+
+import pytest
+
+from omni_core import InvalidRequestError, Omni
+from support.texts import Stock
+
+TEMPLATES = {
+    "writes any role": "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}",
+    "drops other roles": (
+        "{% for m in messages if m.role in ['system', 'user', 'assistant'] %}"
+        "{{ m.role }}:{{ m['content'].split('</think>')[-1] | trim | upper }};{% endfor %}"
+    ),
+    "has its own roles": (
+        "{% for m in messages %}{% if m.role == \"developer\" %}D{% elif m.role == 'ipython' %}P{% else %}U{% endif %}"
+        "{{ m.content }}{% endfor %}"
+    ),
+    "reads only a first system message": (
+        "{% if messages[0].role == 'system' %}[{{ messages[0].content }}]{% endif %}"
+        "{% for m in messages if m.role != 'system' and not m.tool_calls %}{{ m.content }};{% endfor %}"
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def models(llama, tmp_path_factory):
+    """For each template, the engine and the stock model."""
+    loaded = {}
+    for name, template in TEMPLATES.items():
+        folder = shutil.copytree(llama, tmp_path_factory.mktemp("roles") / "model")
+        (folder / "chat_template.jinja").write_text(template)
+        loaded[name] = (Omni(folder, platform="cpu"), Stock(folder))
+    yield loaded
+    for omni, _ in loaded.values():
+        omni.close()
+
+
+def conversation(roles):
+    return [{"role": role, "content": f"<think>hm</think> text {index} "} for index, role in enumerate(roles.split())]
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "rendered"),
+    [
+        ("writes any role", "developer user tool", "system user tool"),
+        ("drops other roles", "developer user assistant user", "system user assistant user"),
+        ("has its own roles", "developer user ipython", "developer user ipython"),
+        ("reads only a first system message", "developer user", "system user"),
+    ],
+)
+def test_a_role_is_rendered_as_the_template_knows_it(template, given, rendered, models):
+    omni, stock = models[template]
+    ids = stock.tokenizer.apply_chat_template(conversation(rendered), add_generation_prompt=True)["input_ids"]
+    ours, theirs = omni.chat([conversation(given), {"prompt": ids}], temperature=0, max_tokens=6)
+    assert ours.outputs[0].prompt_tokens == len(ids)
+    assert ours.token_ids == theirs.token_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "roles", "cause"),
+    [
+        ("writes any role", "system usr", "messages.1 has the role 'usr', which the model's chat template does not"),
+        ("writes any role", "User", "messages.0 has the role 'User'"),
+        ("drops other roles", "content", "messages.0 has the role 'content'"),
+        ("drops other roles", "user assistant tool", "messages.2 would be ignored.*'tool'"),
+        ("reads only a first system message", "system user developer user", "messages.2 would be ignored.*'system'"),
+    ],
+)
+def test_a_role_that_would_be_lost_is_refused(template, roles, cause, models):
+    with pytest.raises(InvalidRequestError, match=cause):
+        models[template][0].chat(conversation(roles))
+
+
+def test_a_template_may_leave_out_empty_texts_and_those_of_tool_calls(models):
+    omni, _ = models["reads only a first system message"]
+    call = {"role": "assistant", "content": "Let me look.", "tool_calls": [{"function": {"name": "look"}}]}
+    messages = [*conversation("user"), call, {"role": "system", "content": ""}]
+    assert omni.chat(messages, max_tokens=1)[0].finish_reason == "length"
