@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from PIL import Image
@@ -10,6 +11,7 @@ from omni_core.errors import QueueFullError
 
 _LARGE_CALL_BYTES = 2**20  # a smaller call is bounded by the queue's length, and never waits for memory
 _NUMBER_BYTES = 32  # of a Python int or float
+_DEEPEST = 8  # levels of lists and dicts that are counted; a value may even hold itself
 
 
 class QueueMemory:
@@ -72,18 +74,21 @@ class Reservation:
         self._memory.release(self)
 
 
-def memory_of(value: Any) -> int:
+def memory_of(value: Any, depth: int = 0) -> int:
     """About how many bytes the value of a request's field takes, with all that it holds."""
     if isinstance(value, Image.Image):
         return 4 * value.width * value.height
+    size = sys.getsizeof(value)
+    if depth > _DEEPEST:
+        return size
     if isinstance(value, dict):
-        return sys.getsizeof(value) + _memory_of_items(value.keys()) + _memory_of_items(value.values())
+        return size + _memory_of_items(value.keys(), depth) + _memory_of_items(value.values(), depth)
     if isinstance(value, list | tuple):
-        return sys.getsizeof(value) + _memory_of_items(value)
-    return sys.getsizeof(value)
+        return size + _memory_of_items(value, depth)
+    return size
 
 
-def _memory_of_items(items: Any) -> int:
+def _memory_of_items(items: Collection[Any], depth: int) -> int:
     if set(map(type, items)) <= {int, float}:  # token ids come by the million, so they get no call each
         return _NUMBER_BYTES * len(items)
-    return sum(map(memory_of, items))
+    return sum(memory_of(item, depth + 1) for item in items)

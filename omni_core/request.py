@@ -100,7 +100,7 @@ class ImageRequest(_VisualRequest):
 class VideoRequest(_VisualRequest):
     num_frames: int | None = Field(None, ge=1, lt=2**31, description="Of a video.")
     seconds: float | None = Field(None, gt=0, lt=2**20, description="Sets num_frames to the nearest that is valid.")
-    fps: float | None = Field(None, ge=0.1, le=240, description="Frames a second. Default: the pipeline's, or 24.")
+    fps: float | None = Field(None, ge=0.1, le=240, description="Frames a second. Default: the model family's.")
 
 
 class ChatRequest(SeededRequest):
