@@ -4,19 +4,25 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study
 
-.PHONY: demo test test-all lint benchmark
+.PHONY: demo test test-all test-install test-oldest lint benchmark
 
 demo: .venv/installed
 	mkdir -p out
-	$(BIN)/omni generate $(MODEL) --seed 0 --steps 50 -o out/demo.png
-	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --steps 50 -o out/parity.png \
-		--html out/parity.html
+	$(BIN)/omni generate $(MODEL) --seed 0 --sampler ddim --steps 25 -o out/demo.png
+	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --sampler ddim --steps 25 \
+		-o out/parity.png --html out/parity.html
 
 test: .venv/installed .venv/torch-npu
 	$(PYTEST) -m 'not slow'
 
 test-all: .venv/installed .venv/torch-npu
 	$(PYTEST)
+
+test-install:
+	$(PYTHON) tests/install/run.py
+
+test-oldest:
+	$(PYTHON) tests/install/run.py --oldest
 
 lint: .venv/installed
 	$(BIN)/ruff check .
