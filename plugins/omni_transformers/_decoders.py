@@ -25,7 +25,7 @@ from omni_transformers._trials import (
 MAX_NUM_SEQS = 32
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers has renamed it, and own code may lag
 _TRIAL_PROMPT_LENGTHS = (6, 4)
-_TRIAL_STEPS = 3
+_TRIAL_STEPS = 2  # the prompt, and one token that reads the cache
 
 
 @dataclass
@@ -209,12 +209,14 @@ def _replay(decoder: PackedDecoder | PlainDecoder, replies: list[_StockReply], m
     if decoder.chunks:  # the first prompt is left with one token, and the second with two
         starts = [reply.prompt_length - 1 - ticket for ticket, reply in enumerate(replies)]
         decoder.forward([Span(ticket, 0, starts[ticket], reply.tokens) for ticket, reply in enumerate(replies)])
+    logits, expected = [], []
     for step in range(len(replies[0].logits)):
         ends = [reply.prompt_length + step for reply in replies]
         spans = [Span(ticket, starts[ticket], ends[ticket], reply.tokens) for ticket, reply in enumerate(replies)]
-        expected = torch.cat([reply.logits[step] for reply in replies])
-        require_agreement(decoder.forward(spans), expected, model.dtype, spec.settings)
+        logits.append(decoder.forward(spans))
+        expected += [reply.logits[step] for reply in replies]
         starts = ends
+    require_agreement(torch.cat(logits), torch.cat(expected), model.dtype, spec.settings)
 
 
 def _capacity(spec: RunnerSpec, context: int | None, token_bytes: int) -> int:

@@ -1,5 +1,6 @@
 """Turns tokens into text as they come. The plain reply is the joined pieces, so the two cannot differ."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,48 +81,55 @@ class _StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.found = False
-        self._held = ""  # with special tokens
-        self._is_shown: list[bool] = []  # for each held character
+        # A place is an index into the whole reply, with its special tokens spelled out.
+        self._spelled = ""  # the held text, with special tokens
+        self._first_place = 0  # of that text
+        self._shown = ""  # the held text without them
+        self._shown_places: list[int] = []  # of each of its characters
 
     def add(self, text: str, is_shown: bool) -> None:
-        self._held += text
-        self._is_shown += [is_shown] * len(text)
+        if is_shown:
+            self._shown += text
+            self._shown_places += range(self._next_place, self._next_place + len(text))
+        self._spelled += text
 
     def release(self, last: bool) -> str:
         """The shown text that no stop string can take back."""
-        shown = [index for index, is_shown in enumerate(self._is_shown) if is_shown]
-        views: list[Sequence[int]] = [shown]
-        if len(shown) < len(self._held):
-            views.append(range(len(self._held)))
-        matches = [match for view in views for match in self._matches(view)]
+        views: list[tuple[str, Sequence[int]]] = [(self._shown, self._shown_places)]
+        if len(self._shown) < len(self._spelled):
+            views.append((self._spelled, range(self._first_place, self._next_place)))
+        matches = [match for text, places in views for match in self._matches(text, places)]
         self.found = bool(matches)
         if matches:
             _, end = min(matches)  # the first to be completed
         elif last:
-            end = len(self._held)
+            end = self._next_place
         else:
-            end = min(self._possible_start(view) for view in views)
-        piece = self._text_of([index for index in shown if index < end])
-        self._held, self._is_shown = self._held[end:], self._is_shown[end:]
+            end = min(self._possible_start(text, places) for text, places in views)
+        count = bisect_left(self._shown_places, end)
+        piece, self._shown = self._shown[:count], self._shown[count:]
+        del self._shown_places[:count]
+        self._spelled = self._spelled[end - self._first_place :]
+        self._first_place = end
         return piece
 
-    def _text_of(self, view: Sequence[int]) -> str:
-        return "".join(self._held[index] for index in view)
+    @property
+    def _next_place(self) -> int:
+        return self._first_place + len(self._spelled)
 
-    def _matches(self, view: Sequence[int]) -> list[tuple[int, int]]:
-        """The last and the first index of each stop string that these characters contain."""
-        text = self._text_of(view)
+    def _matches(self, text: str, places: Sequence[int]) -> list[tuple[int, int]]:
+        """The last and the first place of each stop string in the text."""
         matches = []
         for stop in self._stops:
             start = text.find(stop)
             if start >= 0:
-                matches.append((view[start + len(stop) - 1], view[start]))
+                matches.append((places[start + len(stop) - 1], places[start]))
         return matches
 
-    def _possible_start(self, view: Sequence[int]) -> int:
-        """The index from which these characters begin a stop string."""
-        text = self._text_of(view)
-        for start, index in enumerate(view):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return index
-        return len(self._held)
+    def _possible_start(self, text: str, places: Sequence[int]) -> int:
+        """The place from which the text is the beginning of a stop string."""
+        for start, place in enumerate(places):
+            rest = text[start:]
+            if any(stop.startswith(rest) for stop in self._stops):
+                return place
+        return self._next_place

@@ -1,0 +1,62 @@
+"""Any text architecture gives the stock library's result, or is refused at load."""
+
+import pytest
+
+from sweeps import text_table
+from sweeps.text_checks import MATCHES, NOT_BUILT, check_causal_model, check_encoder
+from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
+
+# Each has a trait that a runner is likely to get wrong.
+CAUSAL_SAMPLE = {
+    "bart": "packed",  # a forced last token
+    "llama4_text": "packed",  # queries that are scaled by their position
+    "moshi": "plain",  # a window in its cache, and none in its masks
+    "mpt": "plain",  # another name for the context length
+    "phi3": "plain",  # rotary frequencies that switch with the length
+    "qwen3_next": "plain",  # recurrent layers
+    "recurrent_gemma": "plain",  # state in its layers, which all sequences would share
+    "roberta": "packed",  # other positions in `generate` than in a bare pass
+    "xlm": "plain",  # inputs of its own
+}
+ENCODER_SAMPLE = {
+    "convbert": "plain",  # padding changes its vectors
+    "mpnet": "plain",  # fewer positions than its config says
+    "xlm-roberta": "packed",  # positions that skip the padding token
+}
+
+
+@pytest.mark.parametrize(("model_type", "path"), CAUSAL_SAMPLE.items())
+def test_a_sample_of_language_models(model_type, path, tmp_path):
+    assert check_causal_model(model_type, tmp_path) == (MATCHES, path)
+
+
+@pytest.mark.parametrize(("model_type", "path"), ENCODER_SAMPLE.items())
+def test_a_sample_of_encoders(model_type, path, tmp_path):
+    assert check_encoder(model_type, tmp_path) == (MATCHES, path)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("text_sweep")  # one process, which keeps the verdicts for the table
+class TestEveryType:
+    """A check raises if a result is wrong, or if a request fails after it was queued."""
+
+    @pytest.mark.parametrize("model_type", CAUSAL_TYPES)
+    def test_language_model(self, model_type):
+        self.skip_if_not_built(text_table.verdict_of(check_causal_model, model_type))
+
+    @pytest.mark.parametrize("model_type", ENCODER_TYPES)
+    def test_encoder(self, model_type):
+        self.skip_if_not_built(text_table.verdict_of(check_encoder, model_type))
+
+    @pytest.mark.timeout(1800)
+    def test_enough_types_match(self):
+        assert sum(verdict.status == MATCHES for verdict in text_table.causal_verdicts().values()) >= 180
+        assert sum(verdict.status == MATCHES for verdict in text_table.encoder_verdicts().values()) >= 55
+
+    @pytest.mark.timeout(1800)
+    def test_the_table_is_current(self):
+        assert text_table.TABLE.read_text() == text_table.page()
+
+    def skip_if_not_built(self, verdict):
+        if verdict.status == NOT_BUILT:
+            pytest.skip(f"the stock library cannot run it tiny: {verdict.detail[:200]}")

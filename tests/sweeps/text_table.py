@@ -1,0 +1,70 @@
+"""Sweeps every text architecture, and writes the table of supported text models: `python -m sweeps.text_table`."""
+
+import tempfile
+import textwrap
+from functools import cache
+from pathlib import Path
+
+import transformers
+
+from sweeps.text_checks import MATCHES, NOT_BUILT, REFUSED, check_causal_model, check_encoder
+from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
+
+TABLE = Path(__file__).parents[2] / "docs/supported-text-models.md"
+
+_INTRODUCTION = """\
+# Supported text models
+
+This page lists each `model_type` of transformers {version} that can be a language model or an embedding model. Each
+was built at a tiny size with random weights, saved, loaded through `Omni` on the CPU in float32, and compared with
+the stock library. `PYTHONPATH=tests python -m sweeps.text_table` writes the page, so do not edit it by hand.
+
+- A **language model** must give the tokens and logprobs of `generate` for four prompts in one batch. They include a
+  prompt that is longer than a chunk and than any sliding window, a reply that fills the context, a text that spells
+  out special tokens, and a sampled reply.
+- An **embedding model** must give the vector that sentence-transformers gives for each text alone, for seven texts in
+  one batch. One spells out special tokens, and one is cut to the model's limit.
+
+[Chat and embeddings](text.md#the-packed-path) explains the packed and the plain path. A type that is not listed here
+gets the same trial when it is loaded.
+"""
+
+
+@cache
+def verdict_of(check, model_type):
+    with tempfile.TemporaryDirectory() as folder:
+        return check(model_type, Path(folder))
+
+
+def causal_verdicts():
+    return {model_type: verdict_of(check_causal_model, model_type) for model_type in CAUSAL_TYPES}
+
+
+def encoder_verdicts():
+    return {model_type: verdict_of(check_encoder, model_type) for model_type in ENCODER_TYPES}
+
+
+def page():
+    introduction = _INTRODUCTION.format(version=".".join(transformers.__version__.split(".")[:2]))
+    sections = [_section("Language models", causal_verdicts()), _section("Embedding models", encoder_verdicts())]
+    return "\n".join([introduction, *sections])
+
+
+def _section(title, verdicts):
+    statuses = [verdict.status for verdict in verdicts.values()]
+    lines = [f"## {title}", ""]
+    lines += [f"{statuses.count(MATCHES)} types match, and {statuses.count(REFUSED)} are refused at load.", ""]
+    lines += ["| Type | Result |", "|---|---|"]
+    for model_type, (status, detail) in verdicts.items():
+        if status == MATCHES:
+            lines.append(f"| `{model_type}` | Matches, on the {detail} path |")
+        elif status == REFUSED:
+            reason = detail.partition(" (")[0]  # the figures in brackets vary with the machine
+            lines.append(f"| `{model_type}` | Refused: {reason} |")
+    untried = ", ".join(f"`{name}`" for name, verdict in verdicts.items() if verdict.status == NOT_BUILT)
+    note = f"These were not tried, as the sweep has no tiny model of them that the stock library can run: {untried}."
+    return "\n".join([*lines, "", textwrap.fill(note, 120, break_on_hyphens=False), ""])
+
+
+if __name__ == "__main__":
+    TABLE.write_text(page())
