@@ -1,6 +1,7 @@
 """Decodes pictures as people have them into the upright 8-bit RGB that pipelines expect.
 
-A photo of 49 megapixels takes 200 MB, so conversions go strip by strip, and in place where they can.
+A photo of 49 megapixels takes 200 MB, so conversions go strip by strip, and in place where they can. That also keeps
+them from holding the GIL for long.
 """
 
 import io
@@ -89,7 +90,7 @@ def decode(
 
     if picture.mode == "RGBA" or (picture.mode == "RGB" and transposition is not None):
         # One colour at a time gives the same pixels, and its copies take a quarter of the memory.
-        result = Image.merge("RGB", [turn_and_scale(picture.getchannel(colour)) for colour in "RGB"])
+        result = Image.merge("RGB", [turn_and_scale(_channel(picture, colour)) for colour in "RGB"])
     else:
         result = turn_and_scale(picture)
     if result is source:
@@ -109,7 +110,7 @@ def _onto_white(picture: Image.Image, may_overwrite: bool) -> Image.Image:
     if picture.mode == "RGB" and not picture.has_transparency_data:
         return picture
     in_place = may_overwrite and picture.mode in ("RGB", "RGBA")
-    flat = picture if in_place else Image.new("RGB", picture.size)
+    flat = picture if in_place else Image.new("RGB", picture.size, None)
     for box, strip in _rgba_strips(picture):
         if strip.getchannel("A").getextrema() != (255, 255):
             flat.paste(without_alpha(strip), box)
@@ -123,7 +124,7 @@ def _to_stencil(mask: Image.Image) -> Image.Image:
     has_holes = mask.has_transparency_data and any(
         strip.getchannel("A").getextrema() != (255, 255) for _, strip in _rgba_strips(mask)
     )
-    stencil = Image.new("L", mask.size)
+    stencil = Image.new("L", mask.size, None)
     for box, strip in _rgba_strips(mask):
         if has_holes:
             stencil.paste(ImageOps.invert(strip.getchannel("A")), box)
@@ -132,10 +133,21 @@ def _to_stencil(mask: Image.Image) -> Image.Image:
     return stencil
 
 
+def _channel(picture: Image.Image, colour: str) -> Image.Image:
+    channel = Image.new("L", picture.size, None)
+    for box in _strip_boxes(picture):
+        channel.paste(picture.crop(box).getchannel(colour), box)
+    return channel
+
+
+def _strip_boxes(picture: Image.Image) -> list[Box]:
+    rows = max(_STRIP_PIXELS // picture.width, 1)
+    return [(0, top, picture.width, min(top + rows, picture.height)) for top in range(0, picture.height, rows)]
+
+
 def _rgba_strips(picture: Image.Image) -> Iterator[tuple[Box, Image.Image]]:
     """Each horizontal strip of the picture as 8-bit RGBA, with its place."""
-    rows = max(_STRIP_PIXELS // picture.width, 1)
-    boxes = [(0, top, picture.width, min(top + rows, picture.height)) for top in range(0, picture.height, rows)]
+    boxes = _strip_boxes(picture)
     white = 65535
     if picture.mode == "F":
         is_brighter_than_one = any((np.asarray(picture.crop(box)) > 1).any() for box in boxes)

@@ -16,6 +16,7 @@ from omni_diffusers._settings import DEFAULT_MAX_INPUT_PIXELS
 
 _MAX_PICTURES = 1024  # in one field; a video's control pictures are one for each frame
 _BYTES_PER_PIXEL = 4  # as Pillow stores RGB
+_LARGE_CALL_BYTES = 2**20  # from this size on, the engine prepares a call where it holds up no small one
 _LANCZOS = Image.Resampling.LANCZOS  # what diffusers scales with
 
 
@@ -139,7 +140,7 @@ def _estimate_one(source: object, scaled_pixels: int) -> int:
         pixels = header.width * header.height
     if pixels <= SMALL_PIXELS:
         return pixels * _BYTES_PER_PIXEL
-    return file_bytes + scaled_pixels * _BYTES_PER_PIXEL
+    return file_bytes + max(scaled_pixels * _BYTES_PER_PIXEL, _LARGE_CALL_BYTES)
 
 
 def _named(field: str, sources: list[Any] | None) -> dict[str, Any]:

@@ -17,7 +17,8 @@ class PictureParameters:
         self.control = control_parameter_of(pipeline)
         self.mask = mask_parameter_of(pipeline)
         takes = parameters_of(pipeline)
-        self.images = [name for name in ("image", "last_image") if name in takes and name != self.control]
+        candidates = ["image", "last_image"]
+        self.images = [name for name in candidates if name in takes and name != self.control]
         if self.mask == "control_mask":  # an inpainting ControlNet, which is guided by the picture to repaint
             self.images = ["control_image"]
 

@@ -128,8 +128,8 @@ def test_the_memory_needed_comes_from_the_headers(tmp_path):
     assert estimate_memory(ImageRequest()) == 0
     assert estimate_memory(ImageRequest(image=b"<html>", mask="missing.png")) == 0
     assert estimate_memory(ImageRequest(control_image=saved(Image.new("RGB", (100, 50))))) == 100 * 50 * 4
-    assert estimate_memory(ImageRequest(image=UPLOAD, size="64x32")) == 64 * 32 * 4
-    assert estimate_memory(ImageRequest(image=tmp_path / "photo.png", size="64x32")) == len(UPLOAD) + 64 * 32 * 4
+    assert estimate_memory(ImageRequest(image=UPLOAD, size="1024x512")) == 1024 * 512 * 4
+    assert estimate_memory(ImageRequest(image=tmp_path / "photo.png", size="64x32")) == len(UPLOAD) + 2**20
 
 
 @pytest.mark.usefixtures("no_decoding")
