@@ -72,7 +72,7 @@ def check_that_this_is_a_plain_install():
 
 
 def check_each_sampler_against_stock():
-    fields = {"prompt": "a cat", "num_inference_steps": 3}
+    fields = {"prompt": "a cat", "num_inference_steps": 4}
     stock = diffusers.DiffusionPipeline.from_pretrained("stable_diffusion")
     stock.set_progress_bar_config(disable=True)
     config = stock.scheduler.config
