@@ -33,6 +33,16 @@ def enough_of(text: str, limit: int, tokenize: Callable[[str], Sized]) -> str:
     return _whole(text, limit)
 
 
+def is_far_too_long(text: str, limit: int, tokenize: Callable[[str], Sized]) -> bool:
+    """Whether a start of a text that may not be cut has well over `limit` tokens. Raises as `enough_of` does."""
+    if len(text) <= character_limit(limit):
+        return len(enough_of(text, limit, tokenize)) < len(text)
+    # It is refused either way, so one short look is enough to tell which reason to give.
+    if len(tokenize(text[: next(_trial_lengths(len(text), limit))])) > limit + _MARGIN:
+        return True
+    raise too_many_characters(len(text), limit)
+
+
 def enough_of_end(text: str, limit: int, tokenize: Callable[[str], list[int]]) -> str:
     """Like `enough_of`, for a tokenizer that keeps the last `limit` tokens of a text."""
     for length in _trial_lengths(len(text), limit):

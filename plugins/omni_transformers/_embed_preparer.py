@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
-from omni_core.long_texts import enough_of, enough_of_end
+from omni_core.long_texts import enough_of, enough_of_end, is_far_too_long
 from omni_transformers._encoders import encoder_class, first_position, has_position_table
 from omni_transformers._loading import (
     LISTED_TOKEN_BYTES,
@@ -135,7 +135,7 @@ class EmbedPreparer(Preparer):
             text = text.lower()
         encode = partial(self._tokenizer.encode, verbose=False)
         if cut is None:
-            if len(enough_of(text, self._limit, encode)) < len(text):
+            if is_far_too_long(text, self._limit, encode):
                 raise InvalidRequestError(
                     f"the input has far more tokens than the model reads, {self._limit}; {_ADVICE}"
                 )

@@ -12,6 +12,7 @@ from omni_transformers._logit_rules import Processors, apply_processors
 from omni_transformers._token_tables import TokenTable, find_token
 
 _COLDEST = 1e-6  # a lower temperature could overflow, and chooses the same
+_HOT = 1e30  # a higher one may be infinite in float32, which turns the score of a banned token into NaN
 _MAX_RACES = 100  # a vocabulary of a million tokens needs 14 on average, at the lowest `top_p`
 
 
@@ -87,8 +88,10 @@ class Sampler:
     def _sample(self, logits: torch.Tensor, likeliest: int, tokens: Sequence[int], times: torch.Tensor) -> int:
         request = self._request
         top_p, min_p = request.top_p or 1, request.min_p or 0
-        scores = (logits - logits.max()) / max(request.temperature or 0, _COLDEST)
-        scores = scores.masked_fill(scores.isnan(), -torch.inf)  # a banned token, at a temperature beyond float32
+        temperature = max(request.temperature or 0, _COLDEST)
+        scores = (logits - logits.max()) / temperature
+        if temperature > _HOT:
+            scores = scores.masked_fill(scores.isnan(), -torch.inf)
         scores = apply_processors(self._rules.before_top_k, tokens, scores)
         if request.top_k and 0 < request.top_k < len(scores):
             scores = scores.masked_fill(scores < scores.topk(request.top_k).values[-1], -torch.inf)
