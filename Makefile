@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study
 
-.PHONY: demo test test-all test-install test-oldest lint benchmark
+.PHONY: demo test test-all test-install test-oldest supported-models lint benchmark
 
 demo: .venv/installed
 	mkdir -p out
@@ -23,6 +23,10 @@ test-install:
 
 test-oldest:
 	$(PYTHON) tests/install/run.py --oldest
+
+supported-models: .venv/installed
+	PYTHONPATH=tests $(BIN)/python -m sweeps.text_table
+	PYTHONPATH=tests $(BIN)/python -m sweeps.pipeline_table
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ _MODEL_FILES = re.compile(
 )
 _SHARD_INDEX = re.compile(r".*\.safetensors\.index\.json")
 _UNFINISHED = re.compile(r".*\.(incomplete|part|crdownload|aria2)")
+_WEIGHTLESS = re.compile("tokenizer|processor|extractor|scheduler")  # components of a pipeline
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_HEADER = 100 * 2**20  # the safetensors format's own limit
 _HASHED_AT_ONCE = 4 * 2**20
@@ -97,10 +98,10 @@ def _shards_of(index: Path) -> list[Path]:
 
 
 def _find_missing_weights(folder: Path) -> str | None:
-    """A config with no weights beside it. Of a pipeline's components, only the models have a `config.json`."""
+    """A config with no weights beside it."""
     places = [folder]
     if (folder / "model_index.json").is_file():
-        places = _component_folders(folder)
+        places = [place for place in _component_folders(folder) if not _WEIGHTLESS.search(place.name)]
     for place in places:
         if (place / "config.json").is_file() and not _files_in(place, _WEIGHTS):
             unfinished = _files_in(place, _UNFINISHED)

@@ -100,7 +100,7 @@ class Engine:
         self._losses = 0
         self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
         self._preparer.check_limits = lambda request: self.policy(request)  # type: ignore[method-assign]
-        self._executor.observer = self._on_replica
+        self._executor.observer = self._on_replica  # type: ignore[method-assign]
 
     def expect(self, kind: type[Request]) -> None:
         """Raise unless the model takes this kind of request."""

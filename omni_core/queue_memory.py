@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 from PIL import Image
@@ -11,6 +12,7 @@ from omni_core.errors import QueueFullError
 
 _LARGE_CALL_BYTES = 2**20  # a smaller call is bounded by the queue's length, and never waits for memory
 _NUMBER_BYTES = 32  # of a Python int or float
+_MOST_MEASURED = 4096  # items of one list
 _DEEPEST = 8  # levels of lists and dicts that are counted; a value may even hold itself
 
 
@@ -89,6 +91,9 @@ def memory_of(value: Any, depth: int = 0) -> int:
 
 
 def _memory_of_items(items: Collection[Any], depth: int) -> int:
-    if set(map(type, items)) <= {int, float}:  # token ids come by the million, so they get no call each
+    """Of a very long list, evenly spaced items stand for the rest."""
+    stride = len(items) // _MOST_MEASURED + 1
+    sample = list(islice(items, 0, None, stride))
+    if set(map(type, sample)) <= {int, float}:  # token ids come by the million, so they get no call each
         return _NUMBER_BYTES * len(items)
-    return sum(memory_of(item, depth + 1) for item in items)
+    return stride * sum(memory_of(item, depth + 1) for item in sample)

@@ -198,7 +198,7 @@ class Scheduler:
 
     def _start_newcomers(self, replica: int, ready: list[Job], budget: int) -> list[Job]:
         """Start the first job of each new group beside a long list, even if that has taken every place."""
-        started = []
+        started: list[Job] = []
         # A chunked input can make do with one token of the batch, and any other needs all of its own.
         free_tokens = budget - sum(_fewest_tokens(job) for job in ready)
         while True:

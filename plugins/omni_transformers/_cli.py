@@ -86,7 +86,7 @@ def _replies(result: Result) -> dict[str, Any]:
         | ({"logprobs": [asdict(logprob) for logprob in output.logprobs]} if output.logprobs else {})
         for output in result.outputs
     ]
-    record = outputs[0] if len(outputs) == 1 else {"outputs": outputs}
+    record: dict[str, Any] = outputs[0] if len(outputs) == 1 else {"outputs": outputs}
     if result.warnings:
         record["warnings"] = result.warnings
     return {"seed": result.seed, **record}

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from omni_core import SetupError
 from omni_parity._recording import load, save
 from omni_parity._side import Side
+from support.pictures import noise_picture
 from support.texts import MINILM
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1.parity"
@@ -77,3 +78,10 @@ def test_the_settings_that_affect_numbers_are_recorded(tiny):
     with Side(str(tiny["sd"]), platform="cpu") as side:
         [report] = side.check(recording)["cases"]
     assert [row["name"] for row in report["setup"] if row["material"]] == ["setting.vae_use_tiling"]
+
+
+def test_a_control_image_is_recorded_and_replayed(tiny, tmp_path):
+    fields = {"prompt": "a cat", "seed": 0, "num_inference_steps": 1, "control_image": noise_picture(0)}
+    with Side(str(tiny["sd_controlnet"]), platform="cpu") as side:
+        save(side.record([(fields, {})], 10**7), tmp_path / "recording", 10**7)
+        assert side.check(load(tmp_path / "recording"))["verdict"] == "identical"
