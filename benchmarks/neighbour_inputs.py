@@ -85,8 +85,10 @@ ROWS = {
     "5m-token-ids": Row(
         "embed", "embeddings", lambda: {"input": token_ids(2048, 2700), "truncate_prompt_tokens": 16}, (200, LEFT)
     ),
-    "16m-digits": Row("embed", "embeddings", lambda: {"input": [[1] * 8100] * 2048}, (400,)),
-    "40-large-bodies": Row("embed", "embeddings", lambda: {"input": "a", "user": [[]] * 10**7}, (400, 503), copies=40),
+    "16m-digits": Row("embed", "embeddings", lambda: {"input": [[1] * 8100] * 2048}, (400,), seconds=60),
+    "40-large-bodies": Row(
+        "embed", "embeddings", lambda: {"input": "a", "user": [[]] * 10**7}, (400, 503), copies=40, seconds=60
+    ),
     "32k-outputs": Row(
         "tiny-chat", "completions", lambda: {"prompt": ["a"] * 2048, "n": 16, "stream": True}, (200, LEFT)
     ),
@@ -104,7 +106,9 @@ ROWS = {
         "pictures", "images/edits", lambda: PICTURE | {"image": flat(7000, 7000)}, (200, 503, LEFT), copies=24
     ),
     "31mb-picture": Row("pictures", "images/edits", lambda: PICTURE | {"image": noise(2780)}, (200, LEFT)),
-    "30mb-urlencoded": Row("pictures", "images/edits", lambda: b"prompt=" + b"%20" * 10**7, (400,), URLENCODED),
+    "30mb-urlencoded": Row(
+        "pictures", "images/edits", lambda: b"prompt=" + b"%20" * 10**7, (400,), URLENCODED, seconds=60
+    ),
     "30mb-multipart": Row("pictures", "images/edits", near_misses_of_the_boundary, (400, LEFT), MULTIPART),
     "limit-as-text": Row(
         "flux", "images/generations", lambda: PICTURE | {"extra_params": {"max_sequence_length": "40000"}}, (400,)

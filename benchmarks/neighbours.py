@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import http.client
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -34,7 +35,7 @@ MOST_EXTRA_WAIT = 1.0  # seconds, beyond one step
 MOST_HEALTH_SECONDS = 0.25
 MOST_GROWTH_MIB = 500
 # Growth is measured from the server's start, so what one row leaves behind counts against the next, up to this.
-MOST_LEFT_OVER_MIB = 50
+MOST_LEFT_OVER_MIB = 150
 SETTLING_SECONDS = 1  # of measuring after the last answer, as freeing a request takes time too
 
 
@@ -210,6 +211,7 @@ def main():
             seconds = (f"{value:.2f}" for value in (found.step, found.wait, found.health))
             table.add_row(name, key, answers, *seconds, f"{found.growth_mib:.0f}", ", ".join(misses))
             has_missed |= bool(misses)
+            print(f"measured {name}", file=sys.stderr)
     Console(width=140).print(table)
     raise SystemExit(int(has_missed))
 

@@ -1,15 +1,16 @@
 """`/v1/chat/completions` and `/v1/completions`."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from omni_core import ChatRequest, ImageRequest, InvalidRequestError, Logprob, Progress, Result
+from omni_core import ChatRequest, ImageRequest, InvalidRequestError, Logprob, Output, Progress, Result
 from omni_server._bodies import adapt_noise, documented, drop_neutral, read_body, rename, take
 from omni_server._events import stream
 from omni_server._field_limits import check_field, split_inputs
@@ -36,6 +37,9 @@ _NEUTRAL = {
     "include_stop_str_in_output": (False,),
 }
 _COMPLETION_TOKENS = 16  # OpenAI's default for this route
+_LONG_REPLY_TOKENS = 4096  # a guess, for a chat that gives no max_tokens
+_MANY_LOGPROBS = 100_000  # the garbage collector takes about 0.05 s to visit them
+_VALUES_IN_AN_ENTRY = 5  # of a choice or a log probability, roughly
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _STREAM_FIELDS: dict[str, Any] = {"stream": bool, "stream_options": dict[str, bool]}
 _CHAT_FIELDS: dict[str, Any] = {
@@ -96,6 +100,13 @@ def _read_prompts(request: Request, fields: dict[str, Any]) -> "_Text":
     return _Text(request, model, fields, [{"prompt": prompt} for prompt in prompts])
 
 
+def _free_logprobs(results: list[Result]) -> None:
+    """An output at a time, as freeing all at once would hold the GIL."""
+    for result in results:
+        for output in result.outputs:
+            output.logprobs.clear()
+
+
 class _Text:
     """One response, whole or in chunks. `inputs` has the fields that differ between its requests."""
 
@@ -116,7 +127,7 @@ class _Text:
 
         self._shared = ChatRequest(**fields)
         self._service.check_limits(self._shared)
-        self._check_logprobs(len(inputs))
+        self._most_logprobs = self._count_logprobs(len(inputs))
         converted = {name: getattr(self._shared, name) for name in fields}
         self._items = [
             converted | own | {"request_id": f"{request.state.id}-{index}"} for index, own in enumerate(inputs)
@@ -133,32 +144,50 @@ class _Text:
                 raise InvalidRequestError(f"stream_options: {name} is not supported")
         return options.get("include_usage", False)
 
-    def _check_logprobs(self, prompts: int) -> None:
-        """One prompt is let through: its `max_tokens` is often the whole context, however short the reply."""
+    def _count_logprobs(self, prompts: int) -> int:
+        """The most that the reply can hold, alternatives included. A list of prompts that asks for too many is refused.
+
+        One prompt is let through: its `max_tokens` is often the whole context, however short the reply.
+        """
         shared = self._shared
-        if prompts == 1 or shared.logprobs is False:
-            return
+        if shared.logprobs is False:
+            return 0
         for_each_token = 1 if shared.logprobs is True else 1 + shared.logprobs
-        count = prompts * shared.n * (shared.max_tokens or 1) * for_each_token
+        count = prompts * shared.n * (shared.max_tokens or _LONG_REPLY_TOKENS) * for_each_token
         limit = self._service.settings.max_total_logprobs
-        if count > limit:
+        if prompts > 1 and count > limit:
             raise InvalidRequestError(
                 f"logprobs: the prompts could give {count:,} of them, over this server's limit of {limit:,} "
                 "(--max-total-logprobs); send fewer prompts at a time"
             )
+        return count
 
     async def respond(self) -> Response:
+        if self._most_logprobs > _MANY_LOGPROBS:
+            self._request.state.cleanup.enter_context(self._service.deferring_full_collections())
         if self._streams:
-            return await stream(self._request, self._model, self._items, self._step_chunks, self._last_chunks)
-        results = await self._service.wait_for(self._request, self._service.generate_text(self._model, self._items))
+            return await stream(self._request, self._generate, self._step_chunks, self._last_chunks)
+        results = await self._service.wait_for(self._request, self._generate())
         outputs = [output for result in results for output in result.outputs]
-        choices = (
-            self._choice(index, output.text or "", output.logprobs, output.finish_reason)
-            for index, output in enumerate(outputs)
-        )
         logprobs = sum(len(output.logprobs) for output in outputs) * (1 + self._shared.logprobs)
         head = self._head(self.whole_object) | self._closing(results)
-        return list_reply(head, "choices", choices, 5 * (len(outputs) + logprobs), self.convert_logprob)
+        values = _VALUES_IN_AN_ENTRY * (len(outputs) + logprobs)
+        return list_reply(head, "choices", self._whole_choices(outputs), values, self.convert_logprob)
+
+    async def _generate(self, on_progress: Callable[[Progress], None] | None = None) -> list[Result]:
+        if self._most_logprobs <= _MANY_LOGPROBS:
+            return await self._service.generate_text(self._model, self._items, on_progress)
+        with self._service.deferring_full_collections():  # here too, as cancelled work outlives its response
+            try:
+                return await self._service.generate_text(self._model, self._items, on_progress)
+            except BaseException as error:
+                await asyncio.to_thread(_free_logprobs, getattr(error, "results", None) or [])
+                raise
+
+    def _whole_choices(self, outputs: list[Output]) -> Iterator[dict[str, Any]]:
+        for index, output in enumerate(outputs):
+            yield self._choice(index, output.text or "", output.logprobs, output.finish_reason)
+            output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
     def _step_chunks(self, step: Progress) -> Iterator[dict[str, Any]]:
         if step.text or step.logprobs:
@@ -172,6 +201,7 @@ class _Text:
         for index, output in enumerate(outputs):
             choice = self._choice(index, "", (), output.finish_reason)
             yield head | {"choices": [choice], "generator_device": closing["generator_device"]}
+            output.logprobs.clear()
         if self._with_usage:
             yield head | {"choices": []} | closing
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any
 
 from fastapi import Request
@@ -32,15 +32,14 @@ class _Events(StreamingResponse):
 
 async def stream(
     request: Request,
-    model: str,
-    items: list[dict[str, Any]],
+    generate: Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]],
     on_step: Callable[[Progress], Chunks],
     on_end: Callable[[list[Result]], Chunks],
 ) -> StreamingResponse:
-    """Run the requests, and send the chunks that `on_step` and `on_end` make of their progress and their results."""
+    """Call `generate`, and send the chunks that `on_step` and `on_end` make of its progress and its results."""
     service = service_of(request)
     steps = asyncio.Queue[Progress | None]()
-    generating = service.generate_text(model, items, on_progress=steps.put_nowait)
+    generating = generate(steps.put_nowait)
     work = asyncio.ensure_future(service.wait_for(request, generating, watch_client=False))
     work.add_done_callback(lambda done: done.cancelled() or done.exception())  # seen, even if the client is gone
     work.add_done_callback(lambda _: steps.put_nowait(None))

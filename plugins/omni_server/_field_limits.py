@@ -11,6 +11,8 @@ _MOST_FIELDS = 256
 _LONGEST_NAME = 256
 _MOST_TOKEN_IDS = 2**21  # of one input
 _BODY_SIZE = sys.maxsize  # no limit but that of the body
+# Unless these are empty, they are refused as not supported. A message about their size would hide that.
+_NOT_SUPPORTED = ("tools", "functions", "suffix")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ def check_names(fields: dict[str, Any]) -> None:
 
 def check_field(name: str, value: Any) -> None:
     """Refuse a field that has too many items, too many values inside it, or too long a text."""
+    if name in _NOT_SUPPORTED:
+        return
     limit = _LIMITS.get(name, _USUAL)
     if isinstance(value, list | dict):
         _check(name, len(value), limit.items, "items")

@@ -6,9 +6,12 @@ import logging
 import time
 import traceback
 import uuid
+from contextlib import ExitStack
+from typing import Any
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core import ChatRequest, EmbedRequest, ImageRequest, OmniError, VideoRequest
@@ -39,7 +42,13 @@ class _Exchange:
         self._is_complete = False
         self._client_left = False
         self.sent_status = 0
-        self.state = scope["state"] = {"id": uuid.uuid4().hex, "started": time.monotonic(), "upload": upload}
+        self.state: dict[str, Any] = {
+            "id": uuid.uuid4().hex,
+            "started": time.monotonic(),
+            "upload": upload,
+            "cleanup": ExitStack(),  # for what a route must undo once its response has been sent
+        }
+        scope["state"] = self.state
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -55,6 +64,15 @@ class _Exchange:
         elif not message.get("more_body"):
             self._is_complete = True
         await self._send(message)
+
+    async def refuse(self, response: Response) -> None:
+        """Send a response at once, but end the exchange only after the body, which may still be on its way."""
+        await self.send(
+            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        )
+        await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
+        await self._upload.discard_rest(self._receive)
+        await self.send({"type": "http.response.body"})
 
     @property
     def status(self) -> int:
@@ -84,14 +102,15 @@ class Gate:
                 self._service.check_any_room(*_QUEUES[scope["path"]])
             await self._app(scope, exchange.receive, exchange.send)
         except ClientDisconnect:
-            await _answer_error(DisconnectedError("the client left"), scope, exchange)
+            await _answer_error(DisconnectedError("the client left"), exchange)
         except Exception as error:
-            await _answer_error(error, scope, exchange)
+            await _answer_error(error, exchange)
         except asyncio.CancelledError:
             if not self._service.out_of_time.is_set():  # else uvicorn is ending what is left, and would log each
                 raise
         finally:
             upload.release()
+            exchange.state["cleanup"].close()
             self._count(scope, exchange)
 
     def _check_key(self, path: str, header: str) -> None:
@@ -109,14 +128,14 @@ class Gate:
         self._service.metrics.seconds.labels(route).observe(time.monotonic() - exchange.state["started"])
 
 
-async def _answer_error(error: Exception, scope: Scope, exchange: _Exchange) -> None:
+async def _answer_error(error: Exception, exchange: _Exchange) -> None:
     if not isinstance(error, OmniError):
         logging.getLogger("omni_server").exception("request %s failed", exchange.state["id"])
     _forget_frames(error)
     if exchange.sent_status:
         exchange.state["late_status"] = answer_to(error).status
     else:
-        await error_response(error)(scope, exchange.receive, exchange.send)
+        await exchange.refuse(error_response(error))
 
 
 def _forget_frames(error: BaseException) -> None:

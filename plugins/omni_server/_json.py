@@ -1,7 +1,8 @@
 """Parses JSON at a bounded cost.
 
 `json.loads` holds the GIL from start to end, so a thread alone would not keep the event loop running. The values
-are therefore counted first, a slice at a time, and numbers go through Python functions, where threads can switch.
+are therefore counted first, a slice at a time. Numbers and long texts then go through Python functions, where
+threads can switch.
 """
 
 import json
@@ -11,9 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_core import InvalidRequestError
+from omni_server._json_strings import SlicingDecoder
 
 _DEEPEST = 32  # pickling a request for a worker recurses
 _SLICE = 2**17  # characters
+_MUCH_TEXT = 2**22  # characters inside strings; the usual decoder takes up to 0.05 s for them
 _BRACKET = re.compile(r"[\[\]{}]")
 _SHARED_NUMBERS = 300_000  # more than any vocabulary has tokens
 
@@ -55,14 +58,19 @@ def json_or_text(name: str, value: str | bytes) -> Any:
 
 def parse_json(name: str, data: str | bytes, limits: JsonLimits) -> Any:
     text = data if isinstance(data, str) else decode_json(name, data)
-    _check_counts(name, text, limits)
+    text_size = _check_counts(name, text, limits)
+    decoder = SlicingDecoder if text_size > _MUCH_TEXT else json.JSONDecoder
     numbers = _Numbers(name, limits.fractions)
     try:
-        return json.loads(text, parse_int=numbers.whole, parse_float=numbers.fraction, parse_constant=numbers.fraction)
+        return json.loads(
+            text, cls=decoder, parse_int=numbers.whole, parse_float=numbers.fraction, parse_constant=numbers.fraction
+        )
     except InvalidRequestError:
         raise
     except (ValueError, RecursionError) as error:
         raise NotJsonError(f"{name} is not JSON: {error}") from None
+    finally:
+        numbers.forget()  # a decoder is part of a cycle, and lives until the next garbage collection
 
 
 def decode_json(name: str, data: bytes | bytearray) -> str:
@@ -96,14 +104,29 @@ class _Numbers:
         _check_count(self._name, self._fractions, self._most_fractions, "numbers that are not whole")
         return float(digits)
 
+    def forget(self) -> None:
+        self._seen.clear()
 
-def _check_counts(name: str, text: str, limits: JsonLimits) -> None:
+
+def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
+    """Refuse JSON that is over a limit. Returns about how many of its characters are inside strings."""
     containers = quotes = constants = depth = 0
+    text_size = len(text)
+    after_long_string = False
     for structure, new_quotes in _outside_strings(text):
+        text_size -= len(structure)
         quotes += new_quotes
         _check_count(name, quotes // 2, limits.texts, "texts and keys")
         constants += structure.count("u") + structure.count("s")  # true, false and null each have one of these
         _check_count(name, constants, limits.constants, "values that are true, false or null")
+
+        if not structure and not new_quotes:
+            after_long_string = True
+        elif after_long_string and structure.strip():
+            after_long_string = False
+            if structure.lstrip().startswith(":"):  # no decoder takes a key in slices
+                raise InvalidRequestError(f"{name} has a key that is over this server's limit of {_SLICE:,} characters")
+
         for bracket in _BRACKET.findall(structure):
             if bracket in "[{":
                 containers += 1
@@ -112,9 +135,10 @@ def _check_counts(name: str, text: str, limits: JsonLimits) -> None:
                 depth -= 1
             if depth > _DEEPEST:
                 raise InvalidRequestError(f"{name} is nested more than {_DEEPEST} deep")
-            if depth < 0:  # the parser stops here at the latest
-                return
         _check_count(name, containers, limits.containers, "lists and objects")
+        if depth < 0:  # the decoder will report that
+            break
+    return text_size
 
 
 def _outside_strings(text: str) -> Iterator[tuple[str, int]]:

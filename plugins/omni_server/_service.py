@@ -1,10 +1,11 @@
 """The served models, their limits, and the way in which a route waits for its work."""
 
 import asyncio
+import gc
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -19,6 +20,7 @@ _LONGEST_SIDE = 16384
 _LONGEST_SEQUENCE = 4096
 _TINY_BODY = 16 * 2**10  # bytes; parsing it takes less than handing it to a thread
 _LARGE_BODY = 2**20
+_RARE_FULL_COLLECTIONS = 1000  # middle collections for each full one; that is about 7 million new objects
 
 
 class Service:
@@ -30,6 +32,8 @@ class Service:
         self.body_bytes = 0  # of the large requests that have no answer yet
         self.is_stopping = False
         self.out_of_time = asyncio.Event()  # the server is stopping, and has waited long enough
+        self._gc_thresholds = gc.get_threshold()
+        self._gc_deferrals = 0
         # Large bodies take turns on a thread of their own. That bounds their memory, and smaller ones pass them.
         self._parser = ThreadPoolExecutor(2, "omni-parse")
         self._large_parser = ThreadPoolExecutor(1, "omni-parse-large")
@@ -96,6 +100,20 @@ class Service:
 
         # A client that leaves is not watched for: its body must stay counted for as long as the thread holds it.
         return await self.wait_for(request, on_a_thread(), watch_client=False)
+
+    @contextmanager
+    def deferring_full_collections(self) -> Iterator[None]:
+        """For a request that holds very many objects. A full garbage collection stops all threads to visit them."""
+        if not self._gc_deferrals:
+            self._gc_thresholds = gc.get_threshold()
+            gc.set_threshold(*self._gc_thresholds[:2], _RARE_FULL_COLLECTIONS)
+        self._gc_deferrals += 1
+        try:
+            yield
+        finally:
+            self._gc_deferrals -= 1
+            if not self._gc_deferrals:
+                gc.set_threshold(*self._gc_thresholds)
 
     async def generate_text(
         self, model: str, items: list[dict[str, Any]], on_progress: Callable[[Progress], None] | None = None

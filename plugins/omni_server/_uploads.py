@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
@@ -23,7 +24,8 @@ class Upload:
         self._settings = service.settings
         self._stated_size = stated_size
         self._held = 0
-        self.size = 0  # so far
+        self._size = 0  # so far
+        self._is_over = False  # it has ended, or the client has gone or stalled
 
     def check_stated_size(self) -> None:
         """Refuse before anything is read. Nothing is set aside yet, or a client could hold room by sending nothing."""
@@ -38,25 +40,40 @@ class Upload:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             chunk = message.get("body", b"")
-            self._hold(self.size + len(chunk))
+            self._hold(self._size + len(chunk))
             body += chunk
-            if not message.get("more_body"):
+            if self._is_over:
                 return body
             # Each byte buys a little time, so a trickle runs out of it as a stall does.
             deadline = min(deadline + len(chunk) / _SLOWEST_RATE, time.monotonic() + self._settings.body_timeout)
+
+    async def discard_rest(self, receive: Receive) -> None:
+        """Read what is left of a large body that was refused, for a limited time.
+
+        Left to uvicorn, it would be read with no flow control, and a few dozen of those hold up the event loop.
+        """
+        if max(self._stated_size, self._size) <= _SMALL_BODY:
+            return
+        deadline = time.monotonic() + self._settings.body_timeout
+        with suppress(SlowBodyError, ShuttingDownError):
+            while not self._is_over:
+                await self._next_message(receive, deadline)
 
     def release(self) -> None:
         self._service.body_bytes -= self._held
         self._held = 0
 
     async def _next_message(self, receive: Receive, deadline: float) -> Message:
+        self._is_over = True  # unless a message comes that says otherwise
         while not self._service.out_of_time.is_set():
             left = deadline - time.monotonic()
             if left <= 0:
-                raise SlowBodyError(f"the body came too slowly, and was given up after {self.size} bytes")
+                raise SlowBodyError(f"the body came too slowly, and was given up after {self._size} bytes")
             try:
                 async with asyncio.timeout(min(left, _TICK_SECONDS)):
-                    return await receive()
+                    message = await receive()
+                self._is_over = not message.get("more_body")
+                return message
             except TimeoutError:
                 if self._service.is_stopping:  # a stalled client must not hold up the stop
                     break
@@ -64,7 +81,7 @@ class Upload:
 
     def _hold(self, size: int) -> None:
         self._check_size(size)
-        self.size = size
+        self._size = size
         if size > _SMALL_BODY:
             self._service.body_bytes += size - self._held
             self._held = size

@@ -5,6 +5,8 @@ import select
 import signal
 import sqlite3
 import subprocess
+import urllib.error
+import urllib.request
 from contextlib import closing
 
 import psutil
@@ -68,6 +70,13 @@ def test_large_bodies_share_a_budget_which_a_slow_sender_cannot_keep(server):
             assert (status_on(slow), status_on(silent)) == (408, 408)
     assert status_of(LARGE) == 200
     assert status_of(SMALL | {"user": "x" * 2_000_000}) == 200  # alone, a body may pass the budget
+
+
+def test_a_client_that_sends_all_of_a_refused_body_before_it_reads_gets_the_answer(server):
+    """urllib asks for the connection to be closed after the answer, which must not happen under its upload."""
+    request = urllib.request.Request(f"{server.url}/v1/completions", b" " * 40_000_000)
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        urllib.request.urlopen(request, timeout=60)
 
 
 def test_sigterm_with_half_a_body(server):

@@ -102,10 +102,11 @@ def test_what_users_send_is_within_the_limits(post):
     bias = dict.fromkeys(range(262_144), -0.5)
     assert_refused(post("chat/completions", json=CHAT | {"logit_bias": bias}), "has the token id 259")
     turn = {"role": "user", "name": "me", "content": [{"type": "text", "text": "[{hi}]"}]}
-    assert_refused(post("chat/completions", json=CHAT | {"messages": [turn] * 10_000}), "the model reads")
+    assert_refused(post("chat/completions", json=CHAT | {"messages": [turn] * 10_000}), "reads 256")
     ids = [1, *[5] * 1022, 2]
     reply = post("embeddings", json={"input": [ids] * 2048, "truncate_prompt_tokens": 3})
     assert [item["index"] for item in reply.json()["data"]] == list(range(2048))
+    assert_refused(post("chat/completions", json=CHAT | {"tools": [{"about": "a" * 9000}]}), "not supported")
     assert post("chat/completions", json=CHAT | {"metadata": {"note": '[{"' * 300_000}}).status_code == 200
 
 
@@ -204,6 +205,19 @@ def test_logprobs_keep_the_bytes_of_half_characters(post, models):
         assert (len(top) >= 20, top[token]) == (True, logprob)
 
 
+def test_full_collections_resume_after_a_reply_with_many_logprobs(post, models, monkeypatch):
+    before = gc.get_threshold()
+    during = []
+
+    async def note(items, on_progress):
+        during.append(gc.get_threshold())
+        raise QueueFullError("enough")
+
+    monkeypatch.setattr(models["llama"], "generate", note)
+    post("completions", json={"prompt": ["a"] * 2048, "logprobs": 5})
+    assert (during[0][2] > before[2], gc.get_threshold()) == (True, before)
+
+
 @pytest.mark.parametrize("streams", [False, True])
 def test_work_that_is_cut_short_has_its_errors_status_in_the_metrics_and_its_tokens(models, streams, monkeypatch):
     executor = models["llama"].engine._executor
@@ -254,7 +268,7 @@ def test_a_waiting_request_holds_its_pictures_but_not_its_body(models, path, mon
             await http.post(f"/v1/{path}", json={})  # the first request builds the routes
             tracemalloc.start()
             assert (await http.post(f"/v1/{path}", content=content, headers=JSON)).status_code == 503
-            held.append(tracemalloc.get_traced_memory()[0])
+            await eventually(lambda: tracemalloc.get_traced_memory()[0] < 0.3 * size)  # with no garbage collection
 
     monkeypatch.setattr(models["sd"], "generate", measure)
     gc.disable()
@@ -263,6 +277,5 @@ def test_a_waiting_request_holds_its_pictures_but_not_its_body(models, path, mon
     finally:
         tracemalloc.stop()
         gc.enable()
-    while_waiting, after_the_refusal = held
+    [while_waiting] = held
     assert size < while_waiting < 1.3 * size
-    assert after_the_refusal < 0.3 * size
