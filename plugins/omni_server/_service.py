@@ -30,6 +30,7 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(models)
         self.body_bytes = 0  # of the large requests that have no answer yet
+        self.upload_turn = asyncio.Lock()
         self.is_stopping = False
         self.out_of_time = asyncio.Event()  # the server is stopping, and has waited long enough
         self._gc_thresholds = gc.get_threshold()

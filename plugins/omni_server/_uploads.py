@@ -44,6 +44,8 @@ class Upload:
             body += chunk
             if self._is_over:
                 return body
+            if self._size > _SMALL_BODY:
+                await self._take_turn()
             # Each byte buys a little time, so a trickle runs out of it as a stall does.
             deadline = min(deadline + len(chunk) / _SLOWEST_RATE, time.monotonic() + self._settings.body_timeout)
 
@@ -58,10 +60,16 @@ class Upload:
         with suppress(SlowBodyError, ShuttingDownError):
             while not self._is_over:
                 await self._next_message(receive, deadline)
+                await self._take_turn()
 
     def release(self) -> None:
         self._service.body_bytes -= self._held
         self._held = 0
+
+    async def _take_turn(self) -> None:
+        """Let one large body read on in each round of the event loop, so that many do not make the rounds long."""
+        async with self._service.upload_turn:
+            await asyncio.sleep(0)
 
     async def _next_message(self, receive: Receive, deadline: float) -> Message:
         self._is_over = True  # unless a message comes that says otherwise

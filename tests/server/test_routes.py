@@ -293,7 +293,7 @@ def test_schemathesis_finds_no_5xx(server):
     @given(data=st.data())
     def fuzz(operation, mode, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
-        replies = [case.call(headers={"Authorization": "Bearer s3cret"})]
+        replies = [case.call(base_url=server.url, headers={"Authorization": "Bearer s3cret"})]
         if isinstance(case.body, dict) and case.media_type == "application/json":  # one field at a time goes deeper
             base = valid.get(operation.path, PICTURE)
             for name, value in list(case.body.items())[:3]:
@@ -303,6 +303,10 @@ def test_schemathesis_finds_no_5xx(server):
 
     for operation in (found.ok() for found in schema.get_all_operations()):
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
+    # Schemathesis raises when it checks a wrong body that has an upload, so those bodies get texts in their place.
+    page = server.http.get("/openapi.json").text.replace(',"format":"binary"', "")
+    without_uploads = schemathesis.openapi.from_dict(json.loads(page))
+    for operation in (found.ok() for found in without_uploads.get_all_operations()):
         if operation.body:
             fuzz(operation, schemathesis.GenerationMode.NEGATIVE)
     assert {200, 400, 404} <= statuses
