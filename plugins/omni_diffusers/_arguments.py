@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Path = tuple[Any, ...]
 Leaves = dict[Path, Any]
@@ -29,6 +29,11 @@ def rebuild(like: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
         return leaves[path]
     items = [(name, rebuild(item, leaves, (*path, name))) for name, item in children(like) or ()]
     return dict(items) if type(like) is dict else type(like)(item for _, item in items)
+
+
+def cloned(value: Any) -> Any:
+    """A copy that shares no container and no tensor with the original."""
+    return tree_map_only(torch.Tensor, torch.clone, value)
 
 
 def is_plain(value: Any) -> bool:

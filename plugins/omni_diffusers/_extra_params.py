@@ -5,6 +5,7 @@ import json
 import re
 import typing
 from collections.abc import Callable, Collection
+from types import GenericAlias, SimpleNamespace
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -99,15 +100,28 @@ def _as_json(name: str, value: Any) -> Any:
 
 
 def _typed(outline: Outline, name: str, value: Any) -> Any:
-    annotation = outline.parameters[name].annotation
-    if isinstance(annotation, str):
-        annotation = typing.get_type_hints(inspect.unwrap(type(outline.pipeline).__call__))[name]
+    annotation = _annotation(outline, name)
     if annotation is inspect.Parameter.empty:
         return value
     try:
         return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:
         raise InvalidRequestError(f"extra_params: {name}: {error.errors()[0]['msg']} (got {value!r:.60})") from None
+
+
+def _annotation(outline: Outline, name: str) -> Any:
+    annotation = outline.parameters[name].annotation
+    if isinstance(annotation, str):  # this one alone, as diffusers has some that cannot be evaluated
+        holder = SimpleNamespace(__annotations__={name: annotation})
+        namespace = inspect.unwrap(type(outline.pipeline).__call__).__globals__
+        try:
+            annotation = typing.get_type_hints(holder, namespace)[name]
+        except (NameError, TypeError):
+            return inspect.Parameter.empty
+    members = typing.get_args(annotation)
+    if typing.get_origin(annotation) is tuple and len(members) == 1:  # diffusers means a tuple of any length
+        return GenericAlias(tuple, (members[0], ...))
+    return annotation
 
 
 def _check_clip_skip(outline: Outline, clip_skip: int) -> None:

@@ -32,17 +32,29 @@ def settle_frames(outline: Outline, request: VideoRequest, arguments: dict[str, 
     if rate_parameter and request.fps:
         arguments[rate_parameter] = request.fps
 
-    step = outline.attribute("vae_scale_factor_temporal", "vae_temporal_compression_ratio") or 1
+    step = _frame_step(outline)
     frames = request.num_frames
     if frames is None and request.seconds:
         frames = max(round((request.seconds * fps - 1) / step) * step + 1, 1)
     if frames is None:
         return {"num_frames": outline.default(outline.frames_parameter), "fps": fps}
+    arguments[outline.frames_parameter] = frames
+    return {"num_frames": frames, "fps": fps}
+
+
+def check_frame_grid(outline: Outline, arguments: dict[str, Any]) -> None:
+    """Refuse a frame count that the VAE would round."""
+    if outline.frames_parameter not in arguments:
+        return
+    frames, step = arguments[outline.frames_parameter], _frame_step(outline)
     if (frames - 1) % step:
         options = nearest_valid(frames, step, offset=1)
         raise InvalidRequestError(f"{outline.name} makes {step}k + 1 frames; use num_frames {options}")
-    arguments[outline.frames_parameter] = frames
-    return {"num_frames": frames, "fps": fps}
+
+
+def _frame_step(outline: Outline) -> int:
+    names = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
+    return outline.attribute(*names) or 1
 
 
 def _family_fps(outline: Outline) -> int:

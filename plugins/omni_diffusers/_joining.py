@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from omni_core import Platform
-from omni_diffusers._arguments import Leaves, Path, equal, flatten, is_plain, rebuild, tensors_in
+from omni_diffusers._arguments import Leaves, Path, cloned, equal, flatten, is_plain, rebuild, tensors_in
 from omni_diffusers._pausing import Call
 
 _TIMESTEP = ("timestep",)  # many pipelines pass one number, and diffusers' models also take one for each row
@@ -84,9 +84,15 @@ class JoinCheck:
 
     def _rows_are_independent(self, a: Joinable, b: Joinable) -> bool | None:
         """None if these calls cannot tell, because one of them is broken by itself."""
-        alone = tensors_in([a.call.forward(), b.call.forward()])
-        if not all(tensor.isfinite().all() for tensor in alone):
-            return None
+        alone = []
+        for call in (a.call, b.call):
+            arguments = cloned(call.arguments)
+            outputs = tensors_in(call.forward(arguments))
+            if not all(tensor.isfinite().all() for tensor in outputs):
+                return None
+            if not equal(arguments, call.arguments):  # it fills a cache, so it must see its own tensors, once
+                return False
+            alone += outputs
         try:
             mixed = tensors_in(forward_joined([a, b]))
             beside_itself = tensors_in([forward_joined([a, a])[0], forward_joined([b, b])[1]])

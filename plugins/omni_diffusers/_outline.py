@@ -1,5 +1,6 @@
 """One pipeline without its weights: what it takes, and what it says to a call."""
 
+import copy
 import inspect
 from functools import lru_cache
 from typing import Any
@@ -43,6 +44,14 @@ class Outline:
         """The first of these attributes that the pipeline has. Families name the same number differently."""
         return next(filter(None, map(vars(self.pipeline).get, names)), None)
 
+    def is_guided(self, switch: str, scale: float) -> bool:
+        """Whether this guidance scale brings in the negative prompt. Most pipelines start above 1, and some above 0."""
+        if scale > 1 or switch != "guidance_scale":
+            return scale > 1
+        pipeline = copy.copy(self.pipeline)
+        vars(pipeline)["_guidance_scale"] = scale
+        return bool(getattr(pipeline, "do_classifier_free_guidance", False))
+
     def _check_sampling(self, sampler: str | None, flow_shift: float | None, steps: int) -> bool:
         """Whether a `strength` rounds the steps down, as it does other than in flow matching."""
         scheduler = make_scheduler(self.pipeline, sampler, flow_shift)
@@ -72,7 +81,7 @@ class Outline:
             pipeline(**arguments, output_type=self.output_type)
         except _Checked:
             pass
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError, AssertionError) as error:
             raise InvalidRequestError(f"{self.name} refuses the request: {error}") from None
         return size
 

@@ -1,7 +1,10 @@
 """Which parameters of a pipeline take a request's `image`, `mask` and `control_image`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+from PIL import Image
 
 from omni_core import InvalidRequestError
 from omni_diffusers._input_pictures import Pictures
@@ -57,12 +60,12 @@ class PictureParameters:
             arguments[self.control] = pictures.control_image if takes_list else pictures.control_image[0]
         return arguments
 
-    def with_grey_controls(self, pictures: Pictures) -> Pictures:
+    def with_grey_controls(self, pictures: Pictures, to_grey: Callable[[Image.Image], Image.Image]) -> Pictures:
         """Make a control picture grey if its adapter reads one channel, as those for sketches and edges do."""
         controls = list(pictures.control_image)
         for index, model in enumerate(self._control_models):
             if type(model).__name__ == "T2IAdapter" and model.config.in_channels == 1:
-                controls[index] = controls[index].convert("L")
+                controls[index] = to_grey(controls[index])
         return replace(pictures, control_image=controls)
 
     def _takes_any_count(self) -> bool:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from PIL import Image, ImageOps
+
 from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, VideoRequest
 from omni_core.long_texts import enough_of
 from omni_diffusers._decoding import Size
 from omni_diffusers._extra_params import check_costs, check_extra_params
 from omni_diffusers._frames import settle_frames
 from omni_diffusers._input_pictures import (
-    Pictures,
     check_scaling,
     decode_pictures,
     estimate_memory,
@@ -21,10 +22,10 @@ from omni_diffusers._input_pictures import (
 from omni_diffusers._loading import load_skeleton
 from omni_diffusers._lora import adapter_names
 from omni_diffusers._outline import Outline
+from omni_diffusers._output_shape import CheckLimits, OutputShapes
 from omni_diffusers._samplers import check_custom_schedule, make_scheduler
 from omni_diffusers._servable import check_inputs_can_be_given, check_makes_pictures
 from omni_diffusers._settings import PipelineSettings
-from omni_diffusers._sizes import settle_size
 from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, tasks_of
 
 _FIELDS = ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale", "strength")
@@ -51,6 +52,7 @@ class PipelinePreparer(Preparer):
         own = next(outline for outline in self._outlines.values() if outline.pipeline is pipeline)
         check_inputs_can_be_given(own)
         self.request_type = VideoRequest if own.frames_parameter else ImageRequest
+        self._shapes = OutputShapes(list(self._outlines.values()), self._settings.vae_use_tiling)
 
     def memory_needed(self, request: Any) -> int:
         return estimate_memory(request)
@@ -81,13 +83,18 @@ class PipelinePreparer(Preparer):
             filled["extra_params"] = extra_params
         if isinstance(request, VideoRequest):
             filled |= settle_frames(outline, request, arguments)
-        request = request.model_copy(update=filled)
-        self.check_limits(request)
-        check_costs(request, self.check_limits)
+        settled = request.model_copy(update=filled)
+        self.check_limits(settled)
+        check_costs(settled, self.check_limits)
         for name in ("prompt", "negative_prompt"):
             _check_length(outline, name, arguments)
+        if task == EDIT and not request.image and not self._shapes.runs_without_image(outline, request, arguments):
+            raise self._wrong_pictures(request, GENERATE)
 
-        request = self._settle_size_and_pictures(outline, request, arguments)
+        def check_limits(shape: dict[str, int]) -> None:
+            self.check_limits(settled.model_copy(update=shape))
+
+        request = settled.model_copy(update=self._settle_shape_and_pictures(outline, request, arguments, check_limits))
         overlay_size = request.image[0].size if "padding_mask_crop" in arguments else None
         plan = Plan(task, arguments, asked, outline.output_type, overlay_size)
         return Prepared(request, Cost(request.num_inference_steps), plan)
@@ -113,13 +120,18 @@ class PipelinePreparer(Preparer):
             task = EDIT
         else:
             task = GENERATE
-        if task not in self._outlines:
-            takes = " or ".join(_INPUTS[task] for task in self._outlines)
-            message = f"this model takes {takes}, and the request has {_INPUTS[task]}"
-            if not request.control_image and any(outline.pictures.control for outline in self._outlines.values()):
-                message += "; it needs a control_image"
-            raise InvalidRequestError(message)
-        return task
+        if task in self._outlines:
+            return task
+        if task == GENERATE and EDIT in self._outlines and self._shapes.may_run_without_image(self._outlines[EDIT]):
+            return EDIT
+        raise self._wrong_pictures(request, task)
+
+    def _wrong_pictures(self, request: Any, task: str) -> InvalidRequestError:
+        takes = " or ".join(_INPUTS[task] for task in self._outlines)
+        message = f"this model takes {takes}, and the request has {_INPUTS[task]}"
+        if not request.control_image and any(outline.pictures.control for outline in self._outlines.values()):
+            message += "; it needs a control_image"
+        return InvalidRequestError(message)
 
     def _check_lora(self, request: Any) -> None:
         known = adapter_names(self._settings)
@@ -128,34 +140,37 @@ class PipelinePreparer(Preparer):
                 f"no LoRA named {request.lora.name!r}; lora_modules has: {', '.join(known) or 'none'}"
             )
 
-    def _settle_size_and_pictures(self, outline: Outline, request: Any, arguments: dict[str, Any]) -> Any:
-        """The request with its size and its decoded pictures. Nothing is decoded until the size is accepted."""
+    def _settle_shape_and_pictures(
+        self, outline: Outline, request: Any, arguments: dict[str, Any], check_limits: CheckLimits
+    ) -> dict[str, Any]:
+        """The fields of the output's shape, and the pictures, which are decoded only once the shape is accepted."""
         pictures = open_pictures(request, self._settings.max_input_pixels)
         first_size = pictures.all()[0].size if pictures.all() else None
-        arguments |= outline.pictures.arguments(pictures)
-        request = request.model_copy(update=settle_size(outline, request, first_size, arguments))
-        self.check_limits(request)
+        arguments |= outline.pictures.arguments(outline.pictures.with_grey_controls(pictures, _grey_stand_in))
+        shape = self._shapes.settle(outline, request, first_size, arguments, check_limits)
+        arguments |= shape.arguments
+        check_limits(shape.fields)
         if first_size is None:
-            return request
+            return shape.fields
         if "padding_mask_crop" in arguments:  # the output has the size of the input
-            self.check_limits(request.model_copy(update={"width": first_size[0], "height": first_size[1]}))
+            check_limits({"width": first_size[0], "height": first_size[1]})
 
-        size = (request.width, request.height) if request.width and request.height else None
+        size = shape.size()
         if size:
             check_scaling(pictures, size, self._settings.max_input_pixels)
         pictures = decode_pictures(pictures, size)
-        arguments |= _picture_arguments(outline, pictures, size)
-        return request.model_copy(update=for_the_result(pictures).as_fields())
+        inputs = scale_pictures(pictures, shape.input_size) if shape.input_size else pictures
+        arguments |= outline.pictures.arguments(outline.pictures.with_grey_controls(inputs, ImageOps.grayscale))
+        return shape.fields | for_the_result(pictures).as_fields()
 
 
 def _swap_picture_fields(request: Any) -> Any:
     return request.model_copy(update={"image": request.control_image, "control_image": request.image})
 
 
-def _picture_arguments(outline: Outline, pictures: Pictures, size: Size | None) -> dict[str, Any]:
-    if size and "width" not in outline.parameters:  # it takes its size from its input
-        pictures = scale_pictures(pictures, size)
-    return outline.pictures.arguments(outline.pictures.with_grey_controls(pictures))
+def _grey_stand_in(picture: Image.Image) -> Image.Image:
+    """A grey picture of the same size, made without decoding this one."""
+    return Image.new("L", picture.size)
 
 
 def _given_fields(outline: Outline, request: Any) -> dict[str, Any]:
@@ -180,9 +195,9 @@ def _settle_guidance(outline: Outline, given: dict[str, Any], filled: dict[str, 
     """Refuse guidance that would be ignored, and put the `true_cfg_scale` that takes effect in `filled`."""
     switch = "true_cfg_scale" if "true_cfg_scale" in outline.parameters else "guidance_scale"
     if given.get("negative_prompt"):  # nothing is lost if an empty one is ignored
-        if outline.config.get("time_cond_proj_dim"):
+        if outline.config.get("time_cond_proj_dim") and hasattr(outline.pipeline, "get_guidance_scale_embedding"):
             raise InvalidRequestError("this model has its guidance distilled in, and would ignore negative_prompt")
-        if filled.get(switch, 2) <= 1:
+        if not outline.is_guided(switch, filled.get(switch, 2)):
             raise InvalidRequestError(f"negative_prompt would be ignored; set {switch} above 1")
     if switch != "true_cfg_scale":
         return

@@ -26,7 +26,7 @@ class StepCounter:
         self.done, self.total = 0, total
         self._items: Iterable[Any] = ()
 
-    def __call__(self, iterable: Any = None, total: int | None = None) -> "StepCounter":
+    def __call__(self, iterable: Any = None, total: int | None = None, **looks: object) -> "StepCounter":
         self._items, self.done = iterable, 0
         self.total = len(iterable) if hasattr(iterable, "__len__") else total or self.total
         return self

@@ -18,13 +18,18 @@ _SAME_SHAPE = 0.05  # how far two aspect ratios may differ, relatively, before a
 _BINNING = "use_resolution_binning"
 
 
-def settle_size(outline: Outline, request: Any, picture: Size | None, arguments: dict[str, Any]) -> Sides:
-    """The size that will come out, given that of the first input picture. `arguments` gains whatever makes it so."""
-    wanted = _asked_sides(request)
+def settle_size(
+    outline: Outline, request: Any, picture: Size | None, arguments: dict[str, Any], on_grid: bool = True
+) -> Sides:
+    """The size that should come out, given that of the first input picture. `arguments` gains whatever makes it so.
+
+    With `on_grid`, a size is refused unless it is a multiple of what the models seem to need.
+    """
+    wanted = asked_sides(request)
     if "width" not in outline.parameters:
-        if picture is None:
-            return _fixed_size(outline, wanted)
-        return _size_of_scaled_input(outline, request, picture, arguments)
+        if picture is not None:
+            return _size_of_scaled_input(outline, request, picture, arguments, on_grid)
+        return _fixed_size(outline, wanted) if on_grid else wanted
 
     step = _step(outline, arguments)
     if picture and request.size == "auto":
@@ -41,7 +46,8 @@ def settle_size(outline: Outline, request: Any, picture: Size | None, arguments:
         arguments |= size
         _check_scaling_back(outline, size, outline.dry_run(arguments))
         return size
-    _check_multiples(outline, wanted, step)
+    if on_grid:
+        _check_multiples(outline, wanted, step)
     arguments |= size  # some pipelines drop one side unless they get both
     if "max_area" in outline.parameters:  # it would scale the size to this
         arguments.setdefault("max_area", math.prod(size.values()))
@@ -53,7 +59,7 @@ def settle_size(outline: Outline, request: Any, picture: Size | None, arguments:
     return size
 
 
-def _asked_sides(request: Any) -> Sides:
+def asked_sides(request: Any) -> Sides:
     """The sides that a request spells out."""
     wanted = {name: getattr(request, name) for name in _SIDES if getattr(request, name)}
     if request.size in (None, "auto"):
@@ -84,18 +90,21 @@ def _fixed_size(outline: Outline, wanted: Sides) -> Sides:
     return size
 
 
-def _size_of_scaled_input(outline: Outline, request: Any, picture: Size, arguments: dict[str, Any]) -> Sides:
+def _size_of_scaled_input(
+    outline: Outline, request: Any, picture: Size, arguments: dict[str, Any], on_grid: bool
+) -> Sides:
     """For a pipeline that takes its size from its input, which is therefore scaled beforehand."""
     step = _multiple(outline)
     size = _size_from_picture(outline, request, picture, step, arguments)
-    _check_multiples(outline, size, step)
+    if on_grid:
+        _check_multiples(outline, size, step)
     outline.dry_run(arguments)
     return size
 
 
 def _size_from_picture(outline: Outline, request: Any, picture: Size, step: int, arguments: dict[str, Any]) -> Sides:
     """The sides that were asked for, and otherwise the picture's. "auto" shrinks one that is large for the model."""
-    wanted = _asked_sides(request)
+    wanted = asked_sides(request)
     if request.size == "auto" and not wanted:
         area = _default_area(outline, arguments)
         if math.prod(picture) > max(area, _NEVER_LARGE):
@@ -179,7 +188,8 @@ def _check_multiples(outline: Outline, sides: Sides, step: int) -> None:
 def _vae_scale(outline: Outline) -> int:
     if hasattr(outline.pipeline, "movq"):  # Kandinsky's VAE
         return 2 ** (len(outline.pipeline.movq.config.block_out_channels) - 1)
-    return outline.attribute("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor") or 1
+    spatial = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_spatial_scale_factor")
+    return outline.attribute(*spatial, "vae_scale_factor") or 1
 
 
 def _multiple(outline: Outline) -> int:
