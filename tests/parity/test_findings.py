@@ -97,11 +97,9 @@ def test_a_patched_function_is_found_and_can_be_kept_on_the_host(tiny, monkeypat
         own = F.group_norm
         monkeypatch.setattr(F, "group_norm", patch := lambda x, groups, *rest: own(x, groups // 2, *rest))
         [cause] = side.check(recording)["causes"]
-    assert (cause["op"], cause["gap_after"], "replaced torch's function" in cause["evidence"]) == (
-        "group_norm",
-        0,
-        True,
-    )
+    assert cause["op"] == "group_norm"
+    assert "replaced torch's function" in cause["evidence"]
+    assert cause["gap_after"] < 1e-5  # not 0: the recording used the tuned kernel, and the host uses torch's
     with Omni(tiny["sd"], platform="cpu", host_ops="group_norm") as omni:
         assert grey_levels(omni.generate(PICTURE)[0].images[0], expected.images[0]) == 0
     assert F.group_norm is patch
