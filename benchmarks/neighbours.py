@@ -28,8 +28,8 @@ from rich.console import Console
 from rich.table import Table
 from serving import omni_serve
 
-from omni_diffusers import _tiny as tiny_pipelines
-from omni_transformers._tiny import save_language_model
+from omni_diffusers import tiny as tiny_pipelines
+from omni_transformers.tiny import save_language_model
 
 MOST_EXTRA_WAIT = 1.0  # seconds, beyond one step
 MOST_HEALTH_SECONDS = 0.25

@@ -11,7 +11,7 @@ import torch
 from harness import Report
 from parity_trials import REAL, REQUESTS, TINY
 
-from omni_diffusers._tiny import save_tiny
+from omni_diffusers.tiny import save_tiny
 from omni_parity._host import tensors_in
 from omni_parity._side import Side
 

@@ -13,7 +13,7 @@ TEXT_LENGTH = {"max_sequence_length": 64}
 
 
 def flux():
-    from omni_diffusers import _tiny
+    from omni_diffusers import tiny as _tiny
 
     pipeline = _tiny.flux()
     sizes = {"num_layers": 3, "num_single_layers": 6, "num_attention_heads": 12, "attention_head_dim": 64}
@@ -23,7 +23,7 @@ def flux():
 
 
 def wan():
-    from omni_diffusers import _tiny
+    from omni_diffusers import tiny as _tiny
 
     return _tiny.wan(num_layers=8, num_attention_heads=12, attention_head_dim=64, ffn_dim=3072)
 
@@ -50,7 +50,7 @@ def ours(folder, name, tuned):
 
 
 def main():
-    from omni_diffusers._tiny import save_tiny
+    from omni_diffusers.tiny import save_tiny
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)

@@ -17,8 +17,8 @@ from harness import Report
 from loopback import BIN, Client, running, share
 from PIL import Image
 
-from omni_diffusers import _tiny
-from omni_transformers._tiny import save_encoder, save_language_model
+from omni_diffusers import tiny as _tiny
+from omni_transformers.tiny import save_encoder, save_language_model
 
 CHAT, EMBED, DRAW, VIDEOS = "/v1/chat/completions", "/v1/embeddings", "/v1/images/generations", "/v1/videos"
 SHORT = {"prompt": "a cat", "num_inference_steps": 1, "extra_params": {"max_sequence_length": 8}}

@@ -1,4 +1,5 @@
-from .engine import Engine as Engine
+from .admission.call import Call as Call
+from .engine import Engine as Engine, Status as Status
 from .errors import (
     DeviceLostError as DeviceLostError,
     DeviceOutOfMemoryError as DeviceOutOfMemoryError,
@@ -9,32 +10,46 @@ from .errors import (
     QueueFullError as QueueFullError,
     SetupError as SetupError,
 )
-from .executor import Executor as Executor
+from .executor import (
+    BatchResult as BatchResult,
+    Executor as Executor,
+    Release as Release,
+    ReplicaObserver as ReplicaObserver,
+)
 from .hookspecs import Command as Command, hookimpl as hookimpl
-from .models import model_file as model_file
+from .kind import RequestKind as RequestKind, Route as Route, RouteOptions as RouteOptions
+from .kinds.chat import ChatRequest as ChatRequest
+from .kinds.embedding import EmbedRequest as EmbedRequest
+from .kinds.visual import ImageRequest as ImageRequest, Lora as Lora, VideoRequest as VideoRequest
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream
 from .omni import AsyncOmni as AsyncOmni, Omni as Omni
-from .platform import Memory as Memory, Platform as Platform, switched as switched
+from .platform import Memory as Memory, Platform as Platform
 from .probe import Probe as Probe
-from .registry import get_platform as get_platform
-from .request import (
-    ChatRequest as ChatRequest,
-    EmbedRequest as EmbedRequest,
-    ImageRequest as ImageRequest,
-    Request as Request,
-    SeededRequest as SeededRequest,
-    VideoRequest as VideoRequest,
+from .request import Request as Request, SeededRequest as SeededRequest
+from .result import (
+    FinishReason as FinishReason,
+    Logprob as Logprob,
+    Output as Output,
+    Progress as Progress,
+    Result as Result,
 )
-from .result import Logprob as Logprob, Output as Output, Progress as Progress, Result as Result
 from .runner import (
     Batch as Batch,
     Outcome as Outcome,
     Prepared as Prepared,
     Preparer as Preparer,
+    PreparerSpec as PreparerSpec,
     Runner as Runner,
     RunnerFamily as RunnerFamily,
     RunnerSpec as RunnerSpec,
     StageOutput as StageOutput,
+    Work as Work,
 )
-from .scheduler import Cost as Cost, Job as Job, Scheduler as Scheduler
-from .settings import Settings as Settings, SettingsSection as SettingsSection
+from .scheduler import Cost as Cost, Job as Job, Limits as Limits, SchedulerInterface as SchedulerInterface
+from .schedulers.fcfs import Scheduler as Scheduler
+from .sdk.hub import model_file as model_file
+from .sdk.overrides import switched as switched
+from .settings import AffectsNumbers as AffectsNumbers, Settings as Settings, SettingsSection as SettingsSection
+from .startup.registry import get_platform as get_platform
+from .transform import ModelTransform as ModelTransform, TransformInfo as TransformInfo
+from .worker import Worker as Worker

@@ -1,171 +1,213 @@
-"""The loop: schedule, run, record. Every request leaves through `_finish`."""
+"""The engine's loop: schedule a batch, send it to a worker, and record what comes back.
+
+A call brings one or more requests. Each output of a request is a job, which is what the scheduler orders and a runner
+advances. However a request ends, it leaves through `Engine._finish`, exactly once.
+"""
 
 import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from copy import copy
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any, NamedTuple, Self
 
-from omni_core.call import Entry, Listener, OnError, Policy, as_list
-from omni_core.checkpoint_files import find_damage
-from omni_core.errors import DeviceLostError, EngineDeadError, InvalidRequestError, OmniError, SetupError, describe
-from omni_core.executor import BatchResult, Executor, Release
-from omni_core.preparation import Preparation
+from omni_core.admission.call import Admission, Call
+from omni_core.admission.input_forms import Inputs, as_list
+from omni_core.admission.request_state import Listener, OnError, RequestState
+from omni_core.errors import DeviceLostError, EngineDeadError, GenerationError, InvalidRequestError, OmniError
+from omni_core.executor import BatchResult, Release
 from omni_core.probe import Probe
-from omni_core.queue_memory import QueueMemory
-from omni_core.registry import Registry
-from omni_core.request import ChatRequest, EmbedRequest, ImageRequest, Request, VideoRequest
-from omni_core.result import FinishReason, Result
-from omni_core.runner import Batch, Outcome, Preparer, RunnerSpec, Work
-from omni_core.scheduler import Job, Limits, Scheduler
-from omni_core.settings import load_settings
+from omni_core.request import Request
+from omni_core.result import FinishReason, Progress, Result
+from omni_core.runner import Batch, Outcome, Work
+from omni_core.scheduler import Job
+from omni_core.sdk.error_text import describe
+from omni_core.startup.loading import ModelLoader
+from omni_core.transform import ModelTransform
 
-_HOW_TO_USE = {
-    ChatRequest: "it is a language model, so use `omni chat` or `Omni.chat`",
-    EmbedRequest: "it is an embedding model, so use `omni embed` or `Omni.embed`",
-    ImageRequest: "it makes pictures, so use `omni generate` or `Omni.generate`",
-    VideoRequest: "it makes video, so use `omni generate` or `Omni.generate`",
-}
+_MAX_REQUEUES = 100  # for each output of a request; a runner that asks for more is in a loop
+_log = logging.getLogger("omni_core")
 
 
 class Status(NamedTuple):
+    """A snapshot of an engine's load and health."""
+
     waiting: int  # jobs
-    running: int
+    running: int  # jobs
     replicas_ready: int
-    replicas_lost: int  # so far
+    replicas_lost: int  # how often a replica has been lost since the start
 
 
-def _load(spec: RunnerSpec, executor: type[Executor]) -> tuple[Preparer, Executor]:
-    """Build the preparer and start the workers. If that fails because the model's files are not whole, say so."""
-    try:
-        try:
-            preparer = spec.family.preparer(spec.model, spec.settings)
-        except OmniError:
-            raise
-        except Exception as error:
-            raise SetupError(f"cannot load {spec.model}: {describe(error)}") from error
-        return preparer, executor(spec)
-    except SetupError as error:
-        damage = find_damage(spec.model)
-        if damage is None:
-            raise
-        raise SetupError(f"cannot load {spec.model}: {damage}") from error
+def _allow_all(request: Request) -> None:
+    """The policy of an engine that was given none."""
 
 
 class Engine:
-    """Drive it by hand with `add`, `step` and `abort`, from any thread. `Omni` drives one for you."""
+    """Runs the requests for one model. Every method may be called from any thread.
+
+    Drive it by hand with `add`, `step` and `abort`. Or keep `run` going on a thread, and `admit` calls with a
+    listener, which is what `Omni` does.
+    """
 
     def __init__(
-        self, model: str | PathLike[str], *, plugins: Iterable[object] = (), probes: Iterable[Probe] = (), **given: Any
+        self,
+        model: str | PathLike[str],
+        *,
+        plugins: Iterable[object] = (),
+        probes: Iterable[Probe] = (),
+        transforms: Iterable[ModelTransform] = (),
+        policy: Callable[[Request], None] = _allow_all,
+        **given: Any,
     ) -> None:
-        registry, model = Registry(plugins), fspath(model)
-        self.settings = settings = load_settings(registry.sections(), given)
-        scheduler = registry.find("scheduler", settings.scheduler)
-        executor = registry.find("executor", settings.distributed_executor_backend)
-        self.platform, index = registry.choose_platform(settings.platform, executor.is_local)
-        probes = (*probes, *(probe for _, probe in registry.collect("probes", required=True, settings=settings)))
-        spec = RunnerSpec(registry.family_for(model), model, settings, self.platform, index, probes=probes)
-        self._preparer, self._executor = _load(spec, executor)
-        with ExitStack() as on_failure:
-            on_failure.callback(self._executor.close)
-            self._preparer.platform, self._preparer.cache_tokens = self.platform, self._executor.cache_tokens
-            self.request_type = self._preparer.request_type
-            limits = Limits(
-                settings.max_num_seqs or self._preparer.max_num_seqs,
-                settings.max_waiting_queue_length,
-                self._executor.replicas,
-                self._executor.depth,
-                settings.max_num_batched_tokens or self._preparer.max_num_batched_tokens,
-                self._executor.cache_tokens,
-            )
-            self.scheduler: Scheduler = scheduler(limits)
-            on_failure.pop_all()
-        registry.warn_of_problems()
-        self._changed = threading.Condition()  # guards all below, and is never held while a batch runs
-        self._entries: dict[str, Entry] = {}
-        self._flights: dict[Future[BatchResult], list[Job]] = {}
-        self._outbox: list[Result] = []
-        self._listeners = 0
-        self._next_ticket = 0
-        self._death: OmniError | None = None
-        self._outage: OmniError | None = None  # as a death, but it ends when a worker starts
-        self._preparer_lock = nullcontext() if self._preparer.thread_safe else threading.Lock()
-        self._queue_memory = QueueMemory(settings.max_waiting_queue_bytes)
+        """Load a model from a hub name or a folder. The other keywords are settings.
+
+        `plugins`, `probes` and `transforms` are used besides the installed ones. `policy` sees each request once its
+        defaults are filled in, and may refuse it by raising `InvalidRequestError`.
+        """
+        loader = ModelLoader(os.fspath(model), plugins, probes, transforms, given)
+        self.settings = loader.spec.settings
+        self.platform = loader.spec.platform
+        self.family = loader.spec.family
+        self.transforms = loader.transform_info
+        self.policy = policy
+        self._numeric_settings = self.settings.affecting_numbers()
         self._process_id = os.getpid()
-        self._losses = 0
-        self.policy: Policy = lambda request: None  # may refuse a request, once its defaults are filled in
-        self._preparer.check_limits = lambda request: self.policy(request)  # type: ignore[method-assign]
-        self._executor.observer = self._on_replica  # type: ignore[method-assign]
+
+        self._changed = threading.Condition()  # guards the scheduler and all below; it is free while a batch runs
+        self._requests: dict[str, RequestState] = {}  # the unfinished ones, by id
+        self._in_flight: dict[Future[BatchResult], list[Job]] = {}
+        self._outbox: list[Result] = []  # what `step` will return
+        self._num_for_run = 0  # unfinished requests that came with a listener, which `run` must drive
+        self._next_ticket = 0
+        self._replicas_down: set[int] = set()
+        self._num_replicas_lost = 0
+        self._fatal_error: OmniError | None = None  # why the engine will never run again
+        self._start_error: OmniError | None = None  # why no worker can be started just now
+
+        # The lock makes an executor's first report wait until there is a scheduler to hear it.
+        with ExitStack() as on_failure, self._changed:
+            preparer, self._executor = loader.load(self._apply_policy, self._on_replica_change)
+            on_failure.callback(self.close)
+            self.request_type: type[Request] = preparer.request_type
+            self.kind = loader.kind_of(self.request_type)
+            self.limits = loader.limits_of(preparer, self._executor)
+            self.scheduler = loader.scheduler_type(self.limits)
+            self._admission = Admission(preparer, self.platform, self._apply_policy, self.settings)
+            on_failure.pop_all()
+        loader.warn_of_problems()
+
+    # Asking about the engine
 
     def expect(self, kind: type[Request]) -> None:
-        """Raise unless the model takes this kind of request."""
+        """Raise `InvalidRequestError` unless the model takes this type of request."""
         if not issubclass(self.request_type, kind):
             message = f"this model takes {self.request_type.__name__}, not {kind.__name__}"
-            if self.request_type in _HOW_TO_USE:
-                message += f": {_HOW_TO_USE[self.request_type]}"
+            if self.kind.usage:
+                message += f": {self.kind.usage}"
             raise InvalidRequestError(message)
 
-    def validate(self, requests: Any, **fields: Any) -> list[Any]:
-        """The requests with defaults and seeds filled in, or the error that `add` would raise. Nothing is queued."""
-        with closing(self._new_call(requests, "raise", fields)) as call:
-            call.advance()
-            return [entry.prepared.request for entry in call.entries if entry.prepared]
+    def validate(self, requests: Inputs, **fields: object) -> list[Any]:
+        """Return the requests with their defaults and seeds filled in, or raise as `add` would. Nothing is queued."""
+        with closing(self.new_call(requests, fields)) as call:
+            call.prepare()
+            return [state.prepared.request for state in call.requests if state.prepared]
 
-    def check_room(self) -> None:
-        """Raise if a call would be refused now, whatever it holds."""
-        self._check_alive()
-        self.scheduler.check_room()
+    def check_room(self, on_their_way: int = 0) -> None:
+        """Raise if any call would be refused now. `on_their_way` counts calls that will be admitted before it."""
+        self._check_process()
+        with self._changed:
+            self._check_alive()
+            self.scheduler.check_room(on_their_way)
 
     def status(self) -> Status:
         self._check_process()
         with self._changed:
-            ready = 0 if self._death else self._executor.replicas - len(self.scheduler.down)
-            return Status(len(self.scheduler.waiting), len(self.scheduler.running), ready, self._losses)
-
-    def add(self, requests: Any, **fields: Any) -> list[str]:
-        """Admit a request, or several as one group, and return their ids. If it raises, nothing was queued."""
-        call = self._new_call(requests, "raise", fields)
-        try:
-            call.advance()
-            self._admit(call)
-        except BaseException:
-            call.close()
-            raise
-        return [entry.request_id for entry in call.entries]
-
-    def step(self) -> list[Result]:
-        """Schedule, wait for at most one batch, and return the requests that ended since the last step."""
-        self._check_process()
-        with self._changed:
-            self._advance()
-            results, self._outbox = self._outbox, []
-            return results
-
-    def abort(self, request_ids: str | Iterable[str]) -> None:
-        """End requests now. An id that has finished, or never was, is passed over."""
-        self._check_process()
-        request_ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
-        with self._changed:
-            self._abort([self._entries[name] for name in request_ids if name in self._entries])
+            ready = self._executor.replicas - len(self._replicas_down)
+            if self._fatal_error:
+                ready = 0
+            return Status(len(self.scheduler.waiting), len(self.scheduler.running), ready, self._num_replicas_lost)
 
     def has_unfinished(self) -> bool:
         """Whether any result is still to come."""
         self._check_process()
         with self._changed:
-            return bool(self._entries or self._outbox)
+            return bool(self._requests or self._outbox)
+
+    # Driving it by hand
+
+    def add(self, requests: Inputs, **fields: object) -> list[str]:
+        """Queue a request, or several as one call, and return their ids. If this raises, nothing was queued."""
+        call = self.new_call(requests, fields)
+        try:
+            call.prepare()
+            self._admit(call, self._add_to_outbox, progress=False)
+        except BaseException:
+            call.close()
+            raise
+        return [state.request_id for state in call.requests]
+
+    def step(self) -> list[Result]:
+        """Schedule, wait for at most one batch, and return the added requests that have ended since the last step."""
+        self._check_process()
+        with self._changed:
+            self._advance()
+            results = self._outbox
+            self._outbox = []
+            return results
+
+    def abort(self, request_ids: str | Iterable[str]) -> None:
+        """End requests now. An id that is unknown, or has finished, is ignored."""
+        self._check_process()
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        request_ids = list(request_ids)
+        with self._changed:
+            self._abort([self._requests[name] for name in request_ids if name in self._requests])
+
+    # Driving it with listeners
+
+    def new_call(self, requests: Inputs, fields: Mapping[str, object], on_error: OnError = "raise") -> Call:
+        """Begin a call whose inputs share `fields`. Prepare it, `admit` it, and close it when it has ended."""
+        self._check_process()
+        return self._admission.new_call(as_list(requests), fields, on_error)
+
+    def admit(self, call: Call, listener: Listener, progress: bool = False) -> int:
+        """Queue the requests of a prepared call, for `run` to drive, and return how many were queued.
+
+        The listener gets one `Result` for each of them and, with `progress`, a `Progress` for each step. It is called
+        under the engine's lock, so it must return at once and must not raise.
+        """
+        with self._changed:
+            admitted = self._admit(call, listener, progress)
+            for state in admitted:
+                state.is_driven_by_run = True
+            self._num_for_run += len(admitted)
+            return len(admitted)
+
+    def cancel(self, call: Call) -> None:
+        """Abort the unfinished requests of a call. If it has not been admitted yet, it never will be."""
+        with self._changed:
+            self._abort(call.requests)
+
+    def run(self) -> None:
+        """Step while an admitted call is unfinished, and sleep otherwise. This returns when the engine has ended."""
+        while not self._fatal_error:
+            with self._changed:
+                self._changed.wait_for(lambda: self._num_for_run or self._fatal_error)
+                self._advance()
 
     def close(self) -> None:
-        """Abort what is left, and stop the workers."""
+        """Abort the unfinished requests, and stop the workers."""
         if os.getpid() != self._process_id:
             return  # a forked child must leave its parent's workers alone
         with self._changed:
-            self._abort(list(self._entries.values()))
-            self._death = self._death or EngineDeadError("the engine is closed")
+            self._abort(list(self._requests.values()))
+            if self._fatal_error is None:
+                self._fatal_error = EngineDeadError("the engine is closed")
             self._changed.notify_all()
         self._executor.close()
 
@@ -175,34 +217,10 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _new_call(self, requests: Any, on_error: OnError, fields: dict[str, Any]) -> Preparation:
-        self._check_process()
-        return Preparation(as_list(requests), fields, on_error, self._preparer, self._preparer_lock, self._queue_memory)
+    # Admission
 
-    def _admit(self, call: Preparation, listener: Listener | None = None, progress: bool = False) -> None:
-        """Queue the call's prepared requests. Its memory is released when the last of them ends."""
-        with self._changed:
-            group, admitted = self._next_ticket, dict[str, Entry]()
-            for entry in call.entries:
-                try:
-                    if entry.prepared:
-                        self._make_jobs(entry, group, taken=entry.request_id in admitted)
-                        admitted[entry.request_id] = entry
-                except OmniError as error:
-                    entry.refuse(error, call.on_error)
-            try:
-                if admitted:
-                    self.scheduler.add([job for entry in admitted.values() for job in entry.jobs.values()])
-            except OmniError as error:
-                for entry in admitted.values():
-                    entry.refuse(error, call.on_error)
-                return
-            call.reservation.hold_for(len(admitted))
-            for entry in admitted.values():
-                entry.listener, entry.wants_progress, entry.reservation = listener, progress, call.reservation
-            self._entries.update(admitted)
-            self._listeners += len(admitted) if listener else 0
-            self._changed.notify_all()
+    def _apply_policy(self, request: Request) -> None:
+        self.policy(request)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process_id:
@@ -212,105 +230,242 @@ class Engine:
             )
 
     def _check_alive(self) -> None:
-        self._check_process()
-        if cause := self._death or self._outage:
-            raise copy(cause)
+        error = self._fatal_error or self._start_error
+        if error:
+            raise copy(error)
 
-    def _make_jobs(self, entry: Entry, group: int, taken: bool) -> None:
-        assert entry.prepared is not None
-        self._check_alive()
-        if taken or entry.request_id in self._entries:
-            raise InvalidRequestError(f"request_id {entry.request_id!r} is a duplicate of one that has not finished")
-        request, cost = entry.prepared.request, entry.prepared.cost
-        entry.tickets = range(self._next_ticket, self._next_ticket + getattr(request, "n", 1))
-        self._next_ticket = entry.tickets.stop
-        entry.jobs = {ticket: Job(ticket, entry.request_id, group, cost, request.priority) for ticket in entry.tickets}
-        self.scheduler.rank(entry.jobs[entry.tickets.start])  # it may refuse this one request
+    def _admit(self, call: Call, listener: Listener, progress: bool) -> list[RequestState]:
+        """Queue the call's valid requests as one group, and return them. The others get a refusal as their result."""
+        with self._changed:
+            accepted = self._make_jobs(call)
+            if not accepted:
+                return []
+            try:
+                self.scheduler.add([job for state in accepted for job in state.jobs.values()])
+            except OmniError as error:
+                for state in accepted:
+                    state.refuse(error, call.on_error)
+                return []
 
-    def _serve_listeners(self) -> None:
-        """Step while a request has a listener, and sleep otherwise, until the engine is closed or dead."""
-        while not self._death:
-            with self._changed:
-                self._changed.wait_for(lambda: self._listeners or self._death)
-                self._advance()
+            call.reservation.hold_for(len(accepted))
+            for state in accepted:
+                state.listener = listener
+                state.wants_progress = progress
+                state.reservation = call.reservation
+                self._requests[state.request_id] = state
+            self._changed.notify_all()
+            return accepted
+
+    def _make_jobs(self, call: Call) -> list[RequestState]:
+        """Give each prepared request its jobs, and return the requests that the scheduler does not refuse."""
+        group = self._next_ticket
+        accepted: dict[str, RequestState] = {}
+        for state in call.requests:
+            if state.prepared is None:
+                continue
+            try:
+                self._check_alive()
+                if state.request_id in accepted or state.request_id in self._requests:
+                    message = f"request_id {state.request_id!r} is a duplicate of one that has not finished"
+                    raise InvalidRequestError(message)
+                jobs = state.make_jobs(self._next_ticket, group)
+                self._next_ticket += len(jobs)
+                self.scheduler.check(jobs[0])
+            except OmniError as error:
+                state.refuse(error, call.on_error)
+            else:
+                accepted[state.request_id] = state
+        return list(accepted.values())
+
+    def _add_to_outbox(self, event: Progress | Result) -> None:
+        """The listener of the requests that came through `add`."""
+        if isinstance(event, Result):
+            self._outbox.append(event)
+
+    # The loop. These methods are called with the lock held.
 
     def _advance(self) -> None:
+        """Send out every batch that can start, wait until one comes back, and record it."""
         try:
-            while self._entries:
+            while self._requests:
                 self._dispatch()
-                if future := next((future for future in self._flights if future.done()), None):
-                    return self._record(self._flights.pop(future), future)
-                if not self._flights and not self.scheduler.down:
-                    raise RuntimeError("the scheduler starts nothing, though requests are waiting")
+                for future in self._in_flight:
+                    if future.done():
+                        self._record_batch(self._in_flight.pop(future), future)
+                        return
+                if not self._in_flight and not self._replicas_down:
+                    raise RuntimeError("requests are waiting and the workers are idle, but the scheduler chose no job")
                 self._changed.wait()
         except Exception as error:  # a faulty scheduler or executor must not leave callers hanging
-            self._die(EngineDeadError(f"the engine failed: {describe(error)}"))
+            self._fail_for_good(EngineDeadError(f"the engine failed: {describe(error)}"))
 
     def _dispatch(self) -> None:
         while True:
-            self._preempt()
-            busy = Counter(jobs[0].replica for jobs in self._flights.values())
-            free = [replica for replica in range(self._executor.replicas) if busy[replica] < self._executor.depth]
-            if not (jobs := self.scheduler.schedule(free)):
+            for job in self.scheduler.jobs_to_preempt():
+                self._restart(job)
+            jobs = self.scheduler.schedule(self._free_replicas())
+            if not jobs:
                 return
-            future = self._executor.submit(jobs[0].replica or 0, Batch(tuple(map(self._work, jobs))))
-            self._flights[future] = jobs
+            batch = Batch(tuple(self._work_for(job) for job in jobs))
+            future = self._executor.submit(jobs[0].replica or 0, batch)
+            self._in_flight[future] = jobs
             future.add_done_callback(self._wake)
 
-    def _preempt(self) -> None:
-        """Free the cache that a new call needs. The jobs that held it start again later, from their seeds."""
-        for job in self.scheduler.jobs_to_preempt():
-            assert job.replica is not None
-            self._executor.release(job.replica, Release((job.ticket,)))
-            self.scheduler.restart([job])
+    def _free_replicas(self) -> list[int]:
+        """The replicas that are up and can take another batch."""
+        num_batches = Counter(jobs[0].replica for jobs in self._in_flight.values())
+        return [
+            replica
+            for replica in range(self._executor.replicas)
+            if replica not in self._replicas_down and num_batches[replica] < self._executor.depth
+        ]
 
-    def _work(self, job: Job) -> Work:
-        start = None if job.position else self._entries[job.request_id].start(job.ticket)
+    def _work_for(self, job: Job) -> Work:
+        start = None
+        if job.position == 0:
+            start = self._requests[job.request_id].prepared_for(job.ticket)
         return Work(job.ticket, job.position, start, job.span, job.carry)
 
-    def _wake(self, _: object) -> None:
+    def _wake(self, future: Future[BatchResult]) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def _owner(self, job: Job) -> Entry | None:
-        """None once the job has ended: what comes back for it then is stale."""
-        entry = self._entries.get(job.request_id)
-        return entry if entry and job.ticket in entry.jobs else None
+    def _owner(self, job: Job) -> RequestState | None:
+        """The request that a job belongs to, or None if the job has ended. What comes back for it then is stale."""
+        state = self._requests.get(job.request_id)
+        if state is None or job.ticket not in state.jobs:
+            return None
+        return state
 
-    def _record(self, jobs: list[Job], future: Future[BatchResult]) -> None:
+    def _record_batch(self, jobs: list[Job], future: Future[BatchResult]) -> None:
         crash = future.exception()
-        result = BatchResult(error=DeviceLostError(f"the worker died: {describe(crash)}")) if crash else future.result()
-        if isinstance(result.error, DeviceLostError):
-            self._die(result.error)
-        elif result.error is None:
-            outcomes = {outcome.ticket: outcome for outcome in result.outcomes}
-            for job in jobs:
-                if entry := self._owner(job):
-                    self._record_outcome(entry, job, outcomes[job.ticket])
+        if crash:
+            self._fail_for_good(DeviceLostError(f"the worker died: {describe(crash)}"))
+            return
+        result = future.result()
+        if result.error:
+            self._record_failed_batch(jobs, result.error)
+            return
+        outcomes = {outcome.ticket: outcome for outcome in result.outcomes}
+        for job in jobs:
+            state = self._owner(job)
+            if state:
+                self._record_outcome(state, job, outcomes[job.ticket])
+
+    def _record_failed_batch(self, jobs: list[Job], error: OmniError) -> None:
+        """Retry the step in smaller batches, so that only a request that fails alone is failed."""
+        if isinstance(error, DeviceLostError):  # an executor that restarts workers reports losses to its observer
+            self._fail_for_good(error)
         elif len(jobs) > 1:
             self.scheduler.split([job for job in jobs if self._owner(job)], len(jobs))
-        elif entry := self._owner(jobs[0]):
-            self._finish(entry, "error", result.error)
+        else:
+            state = self._owner(jobs[0])
+            if state:
+                self._finish(state, "error", error)
 
-    def _record_outcome(self, entry: Entry, job: Job, outcome: Outcome) -> None:
+    def _record_outcome(self, state: RequestState, job: Job, outcome: Outcome) -> None:
         if outcome.error:
-            return self._finish(entry, "error", outcome.error)
+            self._finish(state, "error", outcome.error)
+            return
+        job.max_concurrency = outcome.max_concurrency
+        if outcome.requeue:
+            self._requeue(state, job, outcome.carry)
+            return
+
         self.scheduler.advance(job, outcome.position)
         job.carry = outcome.carry
-        entry.note_work(job, outcome)
-        is_news = outcome.progress and outcome.progress > entry.progress.get(job.ticket, (-1, 0))
-        if entry.listener and entry.wants_progress and outcome.progress and is_news:
-            entry.progress[job.ticket] = outcome.progress
-            if outcome.text or outcome.logprobs:
-                entry.has_streamed = True
-                job.can_restart = False
-            entry.listener(entry.total_progress(outcome))
+        state.record_step(job, outcome)
         if outcome.output:
-            entry.outputs[job.ticket] = outcome.output
-            self._free(entry.jobs.pop(job.ticket))
-            if not entry.jobs:
-                cut_short = any(output.finish_reason == "length" for output in entry.outputs.values())
-                self._finish(entry, "length" if cut_short else "stop")
+            state.outputs[job.ticket] = outcome.output
+            self._free(state.jobs.pop(job.ticket))
+            if not state.jobs:
+                self._finish(state, state.reason_of_outputs())
+
+    def _requeue(self, state: RequestState, job: Job, carry: object) -> None:
+        """Send a job back to the queue at its runner's wish, for example to wait until it can run alone."""
+        state.num_requeues += 1
+        if not job.can_restart:
+            message = "the request would have to start again, and part of the reply was sent already"
+            self._finish(state, "error", GenerationError(message))
+        elif state.num_requeues > _MAX_REQUEUES * len(state.tickets):
+            self._finish(state, "error", GenerationError(f"the runner requeued the request {_MAX_REQUEUES} times"))
+        else:
+            self._restart(job)
+            job.carry = carry
+
+    def _restart(self, job: Job) -> None:
+        """Free what the worker holds for a running job, which will start from its seed again."""
+        assert job.replica is not None
+        self._executor.release(job.replica, Release((job.ticket,)))
+        self.scheduler.restart([job])
+
+    # Lost workers
+
+    def _on_replica_change(self, replica: int, error: OmniError | None) -> None:
+        """The executor's observer: a replica is ready again, is lost, or cannot be started."""
+        with self._changed:
+            if self._fatal_error:
+                return
+            if error is None:
+                self._replicas_down.discard(replica)
+                self._start_error = None
+                self.scheduler.replica_ready(replica)
+            elif isinstance(error, DeviceLostError):
+                self._on_replica_lost(replica, error)
+            elif len(self._replicas_down) == self._executor.replicas:  # otherwise one has just come back
+                self._start_error = error
+                for state in list(self._requests.values()):
+                    self._finish(state, "error", error)
+            self._changed.notify_all()
+
+    def _on_replica_lost(self, replica: int, error: DeviceLostError) -> None:
+        """Restart the replica's jobs, except those that have streamed or are the likely cause."""
+        self._num_replicas_lost += 1
+        self._replicas_down.add(replica)
+        self.scheduler.replica_lost(replica)
+        self._in_flight = {future: jobs for future, jobs in self._in_flight.items() if jobs[0].replica != replica}
+
+        lost_jobs = [job for job in self.scheduler.running if job.replica == replica]
+        for job in lost_jobs:
+            job.losses += 1
+            state = self._owner(job)
+            if state is None:
+                continue
+            if state.has_streamed:
+                self._finish(state, "error", DeviceLostError(f"{error}; part of the reply was sent already"))
+            elif job.losses > 1:
+                message = f"{error}; a worker was lost twice while it ran this request, so it is not tried again"
+                self._finish(state, "error", DeviceLostError(message))
+        self.scheduler.restart([job for job in lost_jobs if self._owner(job)])
+
+    def _fail_for_good(self, cause: OmniError) -> None:
+        """End the engine. Requests that had started get the cause, and the others an `EngineDeadError`."""
+        self._fatal_error = cause
+        if isinstance(cause, DeviceLostError):
+            self._fatal_error = EngineDeadError(f"no worker is left: {cause}")
+        for state in list(self._requests.values()):
+            has_started = any(job.replica is not None for job in state.jobs.values())
+            self._finish(state, "error", cause if has_started else self._fatal_error)
+
+    # The one way out
+
+    def _abort(self, states: Iterable[RequestState]) -> None:
+        for state in states:
+            if self._requests.get(state.request_id) is state:
+                self._finish(state, "abort")
+            state.prepared = None  # so that it is not admitted, should that be still to come
+
+    def _finish(self, state: RequestState, reason: FinishReason, error: OmniError | None = None) -> None:
+        """End a request: free its jobs and its share of the queue's memory, and give the listener its result."""
+        del self._requests[state.request_id]
+        for job in state.jobs.values():
+            self._free(job)
+        if error:
+            self.scheduler.reset_batch_limits()
+        if state.is_driven_by_run:
+            self._num_for_run -= 1
+        state.finish(reason, error, self._numeric_settings, self.transforms)
+        self._changed.notify_all()
 
     def _free(self, job: Job) -> None:
         try:
@@ -318,68 +473,4 @@ class Engine:
             if job.replica is not None:
                 self._executor.release(job.replica, Release((job.ticket,)))
         except Exception:  # its request must end all the same
-            logging.getLogger("omni_core").exception("could not free ticket %d", job.ticket)
-
-    def _abort(self, entries: Iterable[Entry]) -> None:
-        with self._changed:
-            for entry in entries:
-                if self._entries.get(entry.request_id) is entry:
-                    self._finish(entry, "abort")
-                entry.prepared = None  # so that it is not admitted, should that be still to come
-
-    def _on_replica(self, replica: int, error: OmniError | None) -> None:
-        with self._changed:
-            if error is None:
-                self.scheduler.down.discard(replica)
-                self._outage = None
-            elif isinstance(error, DeviceLostError):
-                self._start_over(replica, error)
-            elif len(self.scheduler.down) == self._executor.replicas:  # else one has just come back
-                self._outage = error
-                for entry in list(self._entries.values()):
-                    self._finish(entry, "error", error)
-            self._changed.notify_all()
-
-    def _start_over(self, replica: int, error: DeviceLostError) -> None:
-        self._losses += 1
-        self.scheduler.down.add(replica)
-        self._flights = {future: jobs for future, jobs in self._flights.items() if jobs[0].replica != replica}
-        jobs = [job for job in self.scheduler.running if job.replica == replica]
-        for job in jobs:
-            job.losses += 1
-            if (entry := self._owner(job)) and (entry.has_streamed or job.losses > 1):
-                why = (
-                    "part of the reply was sent already"
-                    if entry.has_streamed
-                    else "it was lost twice under this request"
-                )
-                self._finish(entry, "error", DeviceLostError(f"{error}; {why}"))
-        self.scheduler.restart([job for job in jobs if self._owner(job)])
-
-    def _die(self, cause: OmniError) -> None:
-        self._death = EngineDeadError(f"no worker is left: {cause}") if isinstance(cause, DeviceLostError) else cause
-        for entry in list(self._entries.values()):
-            started = any(job.replica is not None for job in entry.jobs.values())
-            self._finish(entry, "error", cause if started else self._death)
-
-    def _finish(self, entry: Entry, reason: FinishReason, error: OmniError | None = None) -> None:
-        assert entry.prepared is not None
-        del self._entries[entry.request_id]
-        for job in entry.jobs.values():
-            self._free(job)
-        if error:
-            error = copy(error)
-            error.index = entry.index
-            self.scheduler.acquit()
-        outputs = [] if entry.jobs else [entry.outputs[ticket] for ticket in entry.tickets]
-        entry.result = Result(entry.request_id, reason, entry.prepared.request, outputs, error)
-        entry.result.steps_done = sum(entry.steps_done.values())
-        entry.result.tokens_read = entry.tokens_read
-        if entry.reservation:
-            entry.reservation.end_request()
-        if entry.listener:
-            self._listeners -= 1
-            entry.listener(entry.result)
-        else:
-            self._outbox.append(entry.result)
-        self._changed.notify_all()
+            _log.exception("could not free ticket %d", job.ticket)

@@ -1,13 +1,18 @@
-"""Every error a caller can see. They hold text and numbers only, so they pickle and pin no tensors."""
+"""Every error that a caller can see. They hold only text and numbers, so they pickle and keep no tensor alive."""
 
-import re
-import reprlib
 from typing import Any, Self
+
+from omni_core._moved import moved_names
+from omni_core.sdk.oom_text import read_sizes
+
+__getattr__ = moved_names(__name__)
 
 
 class OmniError(Exception):
-    index: int | None = None  # which input of the call
-    results: list[Any] | None = None  # of the whole call, when it failed after it began to run
+    """The base class of all the runtime's errors."""
+
+    index: int | None = None  # which input of the call failed
+    results: list[Any] | None = None  # a `Result` for each input, if the call failed after it began to run
 
 
 class SetupError(OmniError):
@@ -19,11 +24,11 @@ class InvalidRequestError(OmniError, ValueError):
 
 
 class QueueFullError(OmniError):
-    """`max_waiting_queue_length` calls are waiting already."""
+    """The queue has reached `max_waiting_queue_length` or `max_waiting_queue_bytes`."""
 
 
 class GenerationError(OmniError):
-    """The model raised, or its output is not finite."""
+    """The model raised an exception, or its output is not finite."""
 
 
 class DeviceLostError(OmniError):
@@ -34,16 +39,8 @@ class EngineDeadError(OmniError):
     """No worker is left and none can be started now, or the engine was closed."""
 
 
-_SIZE = r"(\d+\.?\d*)\s*(bytes|[KMGTPE]i?B)"
-_SIZE_PATTERNS = {
-    "requested_bytes": [rf"(?:to allocate|Requested(?: size)?\s*:)\s+{_SIZE}", r"to allocate size: (\d+)()"],
-    "free_bytes": [rf"{_SIZE} (?:is )?free", rf"Free \(.*?\)\s*: {_SIZE}"],
-    "total_bytes": [rf"(?:total capaci?ty of|Device limit\s*:) {_SIZE}", rf"{_SIZE} total capacity"],
-}
-
-
 class DeviceOutOfMemoryError(OmniError):
-    """An allocation failed, and the device is still usable. Vendors print sizes rounded, or not at all."""
+    """An allocation failed, and the device is still usable. Vendors print the sizes rounded, or not at all."""
 
     requested_bytes: int | None = None
     free_bytes: int | None = None
@@ -51,33 +48,8 @@ class DeviceOutOfMemoryError(OmniError):
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Read the sizes from the message of a torch-style allocator."""
+        """Make the error from the message of a torch-style allocator, with the sizes that the message gives."""
         error = cls(text or "out of host memory")
-        for name, patterns in _SIZE_PATTERNS.items():
-            if match := next(filter(None, (re.search(pattern, text) for pattern in patterns)), None):
-                power = "bKMGTPE".index((match[2] or "bytes")[0])
-                setattr(error, name, round(float(match[1]) * 1024**power))
+        for name, size in read_sizes(text).items():
+            setattr(error, name, size)
         return error
-
-
-def not_finite(what: str, dtype: str) -> GenerationError:
-    hint = {
-        "float16": "float16 overflows easily, so try dtype='bfloat16' or 'float32'",
-        "bfloat16": "try dtype='float32'",
-        "float32": "the dtype is float32 already, so check the weights and the request",
-    }
-    return GenerationError(f"{what} holds NaN or infinity; {hint[dtype]}")
-
-
-def describe(error: BaseException) -> str:
-    """The error on one line, with its type unless it is ours."""
-    text = " ".join(str(error).split())
-    return text if isinstance(error, OmniError) else f"{type(error).__name__}: {text}"
-
-
-def list_problems(error: Any) -> str:
-    """A pydantic `ValidationError` on one line."""
-    return "; ".join(
-        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']} (got {reprlib.repr(problem['input'])})"
-        for problem in error.errors()[:5]
-    )

@@ -1,102 +1,73 @@
 """An executor knows where the workers live, and carries picklable messages to them."""
 
-import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Any
 
-from omni_core.errors import OmniError, SetupError
+from omni_core._moved import moved_names
+from omni_core.errors import OmniError
 from omni_core.runner import Batch, Outcome, RunnerSpec
+
+__getattr__ = moved_names(__name__)
+
+ReplicaObserver = Callable[[int, OmniError | None], None]  # see `Executor.observer`
 
 
 @dataclass(frozen=True)
 class Release:
+    """Tells a worker that these jobs have ended, so that it frees what it holds for them."""
+
     tickets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class BatchResult:
+    """The answer to a batch: an outcome for each job, or one error for the batch as a whole."""
+
     outcomes: tuple[Outcome, ...] = ()
-    error: OmniError | None = None  # of the batch as a whole
+    error: OmniError | None = None
 
 
 class Executor(ABC):
-    """Each stage of a replica must get its messages in the order in which they were sent."""
+    """Starts a `Worker` for each stage of each replica, and passes messages to `Worker.handle`.
 
-    name: str
+    A replica is one whole copy of the model. Each of its stages must get its messages in the order of sending.
+    """
+
+    name: str  # the value of `distributed_executor_backend` that selects it
     replicas = 1
-    depth = 1  # batches that one replica can have in flight
-    cache_tokens: int | None = None  # the least of its runners'
+    depth = 1  # how many batches one replica can have in flight
+    cache_tokens: int | None = None  # the smallest `Runner.cache_tokens` among the workers
     is_local = True  # whether the workers' devices are this machine's
+    _observer: ReplicaObserver | None = None
 
     @abstractmethod
-    def __init__(self, spec: RunnerSpec) -> None:
-        """Start the workers, and return when they are ready."""
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
+        """Start the workers, and return when they are ready.
 
-    def observer(self, replica: int, error: OmniError | None) -> None:  # noqa: B027
-        """The engine replaces this. Call it, holding no lock, if you start lost workers again.
-
-        `DeviceLostError`: the replica's state and its batches in flight are gone. None: it is back.
-        `EngineDeadError`: no replica can be started, so requests fail until one is back.
+        An executor that never restarts a worker can leave out the `observer` parameter.
         """
+        self._observer = observer
+
+    def observer(self, replica: int, error: OmniError | None) -> None:
+        """Tell the engine what has become of a replica. Hold no lock when you call this.
+
+        With a `DeviceLostError`, the replica has lost its state and its batches in flight, and is being restarted.
+        With None, it is ready again. With an `EngineDeadError`, no replica can be started, so requests fail until one
+        is ready.
+        """
+        if self._observer is not None:
+            self._observer(replica, error)
 
     @abstractmethod
     def submit(self, replica: int, batch: Batch) -> Future[BatchResult]:
-        """Return at once. An exception on the future means that the worker is lost for good."""
+        """Send a batch to a replica, and return at once. An exception on the future ends the engine for good."""
 
     @abstractmethod
     def release(self, replica: int, message: Release) -> None:
-        """Send the message to every stage, without waiting."""
+        """Send the message to every stage of a replica, without waiting."""
 
     @abstractmethod
-    def close(self) -> None: ...
-
-
-class InlineExecutor(Executor):
-    """One worker, on a thread of this process: Ctrl-C never lands in the middle of a step."""
-
-    name = "inline"
-
-    def __init__(self, spec: RunnerSpec) -> None:
-        for name in ("data_parallel_size", "pipeline_parallel_size", "step_timeout", "worker_start_timeout"):
-            if getattr(spec.settings, name) != type(spec.settings).model_fields[name].default:
-                raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
-        self._inbox: SimpleQueue[tuple[Batch | Release, Future[Any]] | None] = SimpleQueue()
-        ready: Future[None] = Future()
-        self._thread = threading.Thread(target=self._work, args=(spec, ready), name="omni-worker", daemon=True)
-        self._thread.start()
-        try:
-            ready.result()
-        except BaseException:
-            self._inbox.put(None)
-            raise
-
-    def _work(self, spec: RunnerSpec, ready: Future[None]) -> None:
-        try:
-            from omni_core.worker import Worker
-
-            worker = Worker(spec)
-            self.cache_tokens = worker.runner.cache_tokens
-        except BaseException as error:
-            return ready.set_exception(error)
-        ready.set_result(None)
-        for message, future in iter(self._inbox.get, None):
-            try:
-                future.set_result(worker.handle(message))
-            except BaseException as error:
-                future.set_exception(error)
-
-    def submit(self, replica: int, batch: Batch) -> Future[BatchResult]:
-        future: Future[BatchResult] = Future()
-        self._inbox.put((batch, future))
-        return future
-
-    def release(self, replica: int, message: Release) -> None:
-        self._inbox.put((message, Future()))
-
     def close(self) -> None:
-        self._inbox.put(None)
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        """Stop the workers. This may be called more than once."""

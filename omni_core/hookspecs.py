@@ -1,6 +1,7 @@
 """Every hook. A plugin is a module in the `omni_core` entry-point group that sets `OMNI_INTERFACE = 1`.
 
-It is imported even for `omni --help`, so it imports what is heavy inside its hooks, or later.
+A plugin is imported even for `omni --help`, so it imports heavy libraries inside its hooks, or later. A hook
+implementation may leave out the parameters that it does not need.
 """
 
 from __future__ import annotations
@@ -10,8 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import pluggy
 
 if TYPE_CHECKING:
-    from omni_core import Executor, NoiseStream, Platform, Probe, RunnerFamily, Scheduler, Settings, SettingsSection
+    from omni_core.executor import Executor
+    from omni_core.kind import RequestKind
+    from omni_core.noise import NoiseStream
+    from omni_core.platform import Platform
+    from omni_core.probe import Probe
+    from omni_core.runner import RunnerFamily
+    from omni_core.scheduler import SchedulerInterface
+    from omni_core.settings import Settings, SettingsSection
     from omni_core.testing import TinyModel
+    from omni_core.transform import ModelTransform
 
 INTERFACE_VERSION = 1
 hookimpl = pluggy.HookimplMarker("omni_core")
@@ -19,9 +28,11 @@ _hookspec = pluggy.HookspecMarker("omni_core")
 
 
 class Command(NamedTuple):
+    """A subcommand of `omni`. Its target is imported only when the command is run."""
+
     name: str
     help: str
-    target: str  # "module:attribute" of a Typer function, or of a dict of them for subcommands
+    target: str  # "module:attribute" of a Typer function, or of a dict of them for further subcommands
 
 
 @_hookspec
@@ -30,20 +41,65 @@ def omni_before_torch() -> None:
 
 
 @_hookspec
-def omni_platforms() -> list[Platform]: ...
+def omni_before_command() -> None:
+    """Prepare the environment of an `omni` command, for example to quieten a library's logging."""
+
+
 @_hookspec
-def omni_noise_streams() -> list[NoiseStream]: ...
+def omni_platforms(streams: tuple[NoiseStream, ...]) -> list[Platform]:
+    """Kinds of device. Pass `streams`, the installed noise streams, to each platform's constructor."""
+
+
 @_hookspec
-def omni_runners() -> list[RunnerFamily]: ...
+def omni_noise_streams() -> list[NoiseStream]:
+    """Values of `generator_device` that work on every platform."""
+
+
 @_hookspec
-def omni_schedulers() -> list[type[Scheduler]]: ...
+def omni_runners() -> list[RunnerFamily]:
+    """Families of models."""
+
+
 @_hookspec
-def omni_executors() -> list[type[Executor]]: ...
+def omni_kinds() -> list[RequestKind]:
+    """Kinds of request, with their HTTP routes."""
+
+
 @_hookspec
-def omni_probes(settings: Settings) -> list[Probe]: ...
+def omni_schedulers() -> list[type[SchedulerInterface]]:
+    """Schedulers, for the `scheduler` setting."""
+
+
 @_hookspec
-def omni_settings() -> list[type[SettingsSection]]: ...
+def omni_executors() -> list[type[Executor]]:
+    """Executors, for the `distributed_executor_backend` setting."""
+
+
 @_hookspec
-def omni_commands() -> list[Command]: ...
+def omni_transforms(settings: Settings) -> list[ModelTransform]:
+    """The transforms to apply to the model of an engine that has these settings."""
+
+
 @_hookspec
-def omni_tiny_models() -> list[TinyModel]: ...
+def omni_probes(settings: Settings) -> list[Probe]:
+    """The probes to attach to the model of an engine that has these settings."""
+
+
+@_hookspec
+def omni_settings() -> list[type[SettingsSection]]:
+    """Sections of the settings."""
+
+
+@_hookspec
+def omni_check_settings(settings: Settings) -> None:
+    """Raise `SetupError` if a setting conflicts with this plugin. It is called before an engine loads anything."""
+
+
+@_hookspec
+def omni_commands() -> list[Command]:
+    """Subcommands of `omni`."""
+
+
+@_hookspec
+def omni_tiny_models() -> list[TinyModel]:
+    """Small models with which the conformance kit checks this plugin's runners on any platform."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class NoiseSource(ABC):
-    """One seeded stream. It draws in float32, so that the dtype of a model does not change its noise."""
+    """One seeded stream of random numbers. It draws in float32, so a model's dtype does not change its noise."""
 
     name: str  # what a result reports as its `generator_device`
 
@@ -22,13 +22,16 @@ class NoiseSource(ABC):
         """The next standard normal values, in float32, on any device."""
 
     def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Any other draw: `op` is the torch function, to be called with a generator."""
+        """Make any other draw, such as a uniform one. `op` is the torch function, which takes a generator."""
         raise GenerationError(
             f"the noise stream {self.name!r} gives normal values only, and {op.__name__} draws another kind; "
             "use generator_device='host' or 'device'"
         )
 
-    def randn(self, shape: Sequence[int], dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+    def randn(
+        self, shape: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> torch.Tensor:
+        """The next standard normal values, cast to `dtype` and moved to `device`."""
         return self.normal(tuple(shape)).to(device=device, dtype=dtype)
 
 
@@ -64,4 +67,4 @@ class NoiseStream(ABC):
 
     @abstractmethod
     def open(self, generator_device: str, seed: int) -> NoiseSource | None:
-        """The source, or None if the value is not one of this family's."""
+        """Return the source for a value of `generator_device`, or None if the value is not one of this family's."""

@@ -1,4 +1,7 @@
-"""The front doors. Both may be called from many threads or tasks at once; their requests share batches."""
+"""`Omni` and `AsyncOmni`, which take a list of inputs and return a result for each.
+
+Both may be called from many threads or tasks at once. The requests of all callers share batches.
+"""
 
 import asyncio
 import threading
@@ -10,28 +13,34 @@ from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Self
 
-from omni_core.call import Entry, OnError, as_conversations, as_list, as_texts, collect
+from omni_core.admission.call import Call
+from omni_core.admission.input_forms import Inputs, as_conversations, as_texts
+from omni_core.admission.request_state import OnError
 from omni_core.engine import Engine
-from omni_core.preparation import Preparation
-from omni_core.request import ChatRequest, EmbedRequest
+from omni_core.kinds.chat import ChatRequest
+from omni_core.kinds.embedding import EmbedRequest
 from omni_core.result import Progress, Result
 
 OnProgress = Callable[[Progress], object] | None
-_SLICE_SECONDS = 0.02  # for which a call is prepared before the next one has its turn
+_SLICE_SECONDS = 0.02  # how long one call is prepared before the next has its turn
 
 
-class _Door:
+class _OmniBase:
+    """Owns an engine, and the thread that runs it."""
+
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
-        """Load a model, from a hub name or a folder. The keywords are the settings, `plugins` and `probes`."""
+        """Load a model from a hub name or a folder. The keywords are those of `Engine`."""
         self.engine = Engine(model, **settings)
-        loop = threading.Thread(target=self.engine._serve_listeners, name="omni-engine", daemon=True)
-        loop.start()
-        self._close = weakref.finalize(self, _shut_down, self.engine, loop)
+        thread = threading.Thread(target=self.engine.run, name="omni-engine", daemon=True)
+        thread.start()
+        self._close = weakref.finalize(self, _shut_down, self.engine, thread)
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
+        """End requests now. Their results have the finish reason "abort"."""
         self.engine.abort(request_ids)
 
     def close(self) -> None:
+        """Abort the unfinished requests, and stop the workers."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -41,92 +50,96 @@ class _Door:
         self.close()
 
 
-def _shut_down(engine: Engine, loop: threading.Thread) -> None:
+def _shut_down(engine: Engine, thread: threading.Thread) -> None:
     engine.close()
-    if loop is not threading.current_thread():
-        loop.join()
+    if thread is not threading.current_thread():
+        thread.join()
 
 
-class Omni(_Door):
-    """Each call gives one result per input, in order. Its other keywords are fields that the inputs share."""
+class Omni(_OmniBase):
+    """A loaded model. Each call blocks until it has one result for each input, in the order of the inputs.
 
-    def generate(self, requests: Any, **keywords: Any) -> list[Result]:
-        """An input is a request, a dict of its fields, or a prompt."""
-        return self._run(as_list(requests), **keywords)
+    A call takes `on_error` ("raise" or "return") and `on_progress` (a function). Its other keywords are request
+    fields that all its inputs share.
+    """
 
-    def chat(self, conversations: Any, **keywords: Any) -> list[Result]:
-        """An input is a list of messages, a `ChatRequest`, a dict of its fields, or a text."""
+    def generate(self, requests: Inputs, **keywords: Any) -> list[Result]:
+        """Run any kind of model. An input is a request, a dict of its fields, or a prompt."""
+        return self._run(requests, **keywords)
+
+    def chat(self, conversations: Inputs, **keywords: Any) -> list[Result]:
+        """Run a language model. An input is a list of messages, a `ChatRequest`, a dict of its fields, or a text."""
         self.engine.expect(ChatRequest)
         return self._run(as_conversations(conversations), **keywords)
 
-    def embed(self, texts: Any, **keywords: Any) -> list[Result]:
-        """An input is a text, a list of token ids, an `EmbedRequest`, or a dict of its fields."""
+    def embed(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run an embedding model. An input is a text, a list of token ids, an `EmbedRequest`, or a dict of fields."""
         self.engine.expect(EmbedRequest)
         return self._run(as_texts(texts), **keywords)
 
     def _run(
-        self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
+        self, requests: Inputs, /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: object
     ) -> list[Result]:
         events: SimpleQueue[Progress | Result] = SimpleQueue()
-        call = self.engine._new_call(requests, on_error, fields)
-        entries = call.entries
-        # Ctrl-C reaches this thread only, so the shield leaves no table half changed.
-        with closing(call), ThreadPoolExecutor(1) as shield:
-            call.advance()
+        call = self.engine.new_call(requests, fields, on_error)
+        # Ctrl-C interrupts only the main thread. Changing the engine from another leaves no table half changed.
+        with closing(call), ThreadPoolExecutor(1) as other_thread:
+            call.prepare()
             try:
-                shield.submit(self.engine._admit, call, events.put, bool(on_progress)).result()
-                remaining = sum(entry.listener is not None for entry in entries)
-                while remaining:
-                    if isinstance(event := events.get(), Result):
-                        remaining -= 1
+                num_unfinished = other_thread.submit(self.engine.admit, call, events.put, bool(on_progress)).result()
+                while num_unfinished:
+                    event = events.get()
+                    if isinstance(event, Result):
+                        num_unfinished -= 1
                     elif on_progress:
                         on_progress(event)
             except BaseException as error:
-                shield.submit(self.engine._abort, entries).result()
-                _keep_results(error, entries)
+                other_thread.submit(self.engine.cancel, call).result()
+                call.attach_results(error)
                 raise
-        return collect(entries, on_error)
+        return call.results()
 
 
-def _keep_results(error: BaseException, entries: list[Entry]) -> None:
-    if all(entry.result for entry in entries):  # else the call was never admitted
-        vars(error)["results"] = collect(entries, "return")
-
-
-class AsyncOmni(_Door):
-    """The calls of `Omni`, to await. Cancelling a call, or leaving a stream, aborts its requests."""
+class AsyncOmni(_OmniBase):
+    """The calls of `Omni`, as coroutines. Cancelling a call, or leaving a stream, aborts its requests."""
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        # Its own, so that slow requests for one model do not hold up those for another.
-        self._preparing = ThreadPoolExecutor(2, "omni-prepare")
-        self._preparing_large = ThreadPoolExecutor(1, "omni-prepare-large")  # where they delay no small call
-        self._being_prepared: set[object] = set()
+        # Each model has its own threads, and large calls have one apart, so that neither holds up the others.
+        self._small_call_threads = ThreadPoolExecutor(2, "omni-prepare")
+        self._large_call_thread = ThreadPoolExecutor(1, "omni-prepare-large")
+        self._being_prepared: set[Call] = set()
 
-    async def generate(self, requests: Any, **keywords: Any) -> list[Result]:
-        return await self._run(as_list(requests), **keywords)
+    async def generate(self, requests: Inputs, **keywords: Any) -> list[Result]:
+        """Run any kind of model, as `Omni.generate` does."""
+        return await self._run(requests, **keywords)
 
-    async def chat(self, conversations: Any, **keywords: Any) -> list[Result]:
+    async def chat(self, conversations: Inputs, **keywords: Any) -> list[Result]:
+        """Run a language model, as `Omni.chat` does."""
         self.engine.expect(ChatRequest)
         return await self._run(as_conversations(conversations), **keywords)
 
-    async def embed(self, texts: Any, **keywords: Any) -> list[Result]:
+    async def embed(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run an embedding model, as `Omni.embed` does."""
         self.engine.expect(EmbedRequest)
         return await self._run(as_texts(texts), **keywords)
 
-    async def stream(self, request: Any, **fields: Any) -> AsyncGenerator[Progress | Result]:
-        """The progress of one request, with the pieces of a reply, then its result. A failure raises."""
-        item = {"messages": request} if isinstance(request, list) else request
-        with closing(self.engine._new_call([item], "raise", fields)) as call:
+    async def stream(self, request: object, **fields: object) -> AsyncGenerator[Progress | Result]:
+        """Yield the progress of one request, with the pieces of a reply, and then its result. A failure raises."""
+        if isinstance(request, list):
+            request = {"messages": request}
+        with closing(self.engine.new_call([request], fields)) as call:
             await self._prepare(call)
             async with aclosing(self._events(call, progress=True)) as events:
                 async for event in events:
-                    yield collect(call.entries, "raise")[0] if isinstance(event, Result) else event
+                    if isinstance(event, Result):
+                        [event] = call.results()
+                    yield event
 
     async def _run(
-        self, requests: list[Any], /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: Any
+        self, requests: Inputs, /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: object
     ) -> list[Result]:
-        with closing(self.engine._new_call(requests, on_error, fields)) as call:
+        with closing(self.engine.new_call(requests, fields, on_error)) as call:
             await self._prepare(call)
             try:
                 async with aclosing(self._events(call, bool(on_progress))) as events:
@@ -134,38 +147,40 @@ class AsyncOmni(_Door):
                         if on_progress and isinstance(event, Progress):
                             on_progress(event)
             except BaseException as error:
-                _keep_results(error, call.entries)
+                call.attach_results(error)
                 raise
-        return collect(call.entries, on_error)
+        return call.results()
 
-    async def _prepare(self, call: Preparation) -> None:
+    async def _prepare(self, call: Call) -> None:
         """Prepare a call off the event loop, in slices, so that a long list takes turns with the other calls."""
-        if call.on_error == "raise":  # else a burst would be prepared whole, only to be refused
-            self.engine.scheduler.check_room(len(self._being_prepared))
+        if call.on_error == "raise":  # without this, a burst would be prepared whole, only to be refused
+            self.engine.check_room(on_their_way=len(self._being_prepared))
         self._being_prepared.add(call)
         try:
-            while not call.is_done:
-                threads = self._preparing_large if call.reservation.is_large else self._preparing
-                await asyncio.wrap_future(threads.submit(call.advance, _SLICE_SECONDS))
+            while not call.is_prepared:
+                threads = self._large_call_thread if call.is_large else self._small_call_threads
+                await asyncio.wrap_future(threads.submit(call.prepare, _SLICE_SECONDS))
         finally:
             self._being_prepared.discard(call)
 
-    async def _events(self, call: Preparation, progress: bool) -> AsyncGenerator[Progress | Result]:
-        entries = call.entries
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Progress | Result]()
+    async def _events(self, call: Call, progress: bool) -> AsyncGenerator[Progress | Result]:
+        """Admit a call, and yield its events until all its requests have ended. Leaving early cancels it."""
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[Progress | Result] = asyncio.Queue()
 
         def listener(event: Progress | Result) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
-            self.engine._admit(call, listener, progress)
-            remaining = sum(entry.listener is not None for entry in entries)
-            while remaining:
-                remaining -= isinstance(event := await events.get(), Result)
+            num_unfinished = self.engine.admit(call, listener, progress)
+            while num_unfinished:
+                event = await events.get()
+                if isinstance(event, Result):
+                    num_unfinished -= 1
                 yield event
         finally:
-            self.engine._abort(entries)
+            self.engine.cancel(call)
 
     async def __aenter__(self) -> Self:
         return self

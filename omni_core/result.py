@@ -1,35 +1,38 @@
-"""What callers get back."""
+"""What callers get back: progress while a request runs, and one result when it ends."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, Literal
-
-from PIL import Image, PngImagePlugin
+from typing import TYPE_CHECKING, Any, Literal
 
 from omni_core.errors import OmniError
-from omni_core.media import write_mp4
 from omni_core.request import Request
+from omni_core.transform import TransformInfo
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 FinishReason = Literal["stop", "length", "abort", "error", "rejected"]
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """Of the model's own distribution, before penalties and temperature."""
+    """A token's log probability under the model's own distribution, before penalties and temperature."""
 
     token_id: int
     token: str
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: tuple[Logprob, ...] = ()  # the likeliest tokens at the same position
     bytes: tuple[int, ...] | None = None  # the token in UTF-8, which may be part of a character
 
 
 @dataclass
 class Output:
-    """One of a request's `n` outputs."""
+    """One of a request's `n` outputs. The built-in kinds have fields of their own, and any kind can use `data`."""
 
-    image: Image.Image | None = None
-    frames: list[Image.Image] = field(default_factory=list)
+    image: Image | None = None
+    frames: list[Image] = field(default_factory=list)
     fps: float | None = None
     text: str | None = None
     token_ids: list[int] = field(default_factory=list)
@@ -37,13 +40,17 @@ class Output:
     embedding: Any = None  # a NumPy array of float32
     prompt_tokens: int = 0
     finish_reason: FinishReason = "stop"
-    generator_device: str | None = None  # the stream that was used
+    generator_device: str | None = None  # the noise stream that was used
     warnings: list[str] = field(default_factory=list)
     probe_data: dict[str, Any] = field(default_factory=dict)  # by the probe's name
-    measures: list[str] = field(default_factory=list)  # that were taken to fit it in memory
+    measures: list[str] = field(default_factory=list)  # what was done to fit the request in memory
+    data: dict[str, Any] = field(default_factory=dict)  # the values of a plugin's kind of request, by name
+    untracked_noise: list[str] = field(default_factory=list)  # where noise came from, other than the request's stream
 
     def save_video(self, path: str | PathLike[str]) -> None:
-        """As H.264 in MP4."""
+        """Write the frames to an MP4 file, as H.264."""
+        from omni_core.sdk.media import write_mp4
+
         if not self.frames or not self.fps:
             raise ValueError("this output is not a video")
         write_mp4(self.frames, self.fps, path)
@@ -51,7 +58,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Progress:
-    """Steps of a request, summed over its outputs, and what the last step added to output `index`."""
+    """How many steps a request has done, over all its outputs, and what the last step added to output `index`."""
 
     request_id: str
     done: int
@@ -59,14 +66,24 @@ class Progress:
     index: int = 0
     text: str = ""
     logprobs: tuple[Logprob, ...] = ()
+    data: dict[str, Any] | None = None  # what the step added, for a plugin's kind of request
 
 
 def _of_first_output(name: str) -> Any:
-    return property(lambda result: getattr(result.outputs[0], name) if result.outputs else None)
+    """A property that reads a field of a result's first output. It is None if there is no output."""
+
+    def read(result: Result) -> object:
+        if not result.outputs:
+            return None
+        return getattr(result.outputs[0], name)
+
+    return property(read)
 
 
 @dataclass
 class Result:
+    """How one request ended, and what it made."""
+
     request_id: str
     finish_reason: FinishReason
     request: Request | None = None  # with the defaults and the seed filled in
@@ -75,6 +92,9 @@ class Result:
     # The work that was done, even if the request was aborted or failed.
     steps_done: int = 0  # summed over its outputs; a step of a reply is a token
     tokens_read: int = 0  # of a text model's input
+    # What shaped the numbers, besides the request and the weights.
+    settings: dict[str, object] = field(default_factory=dict)  # those that are marked `AffectsNumbers`
+    transforms: tuple[TransformInfo, ...] = ()
 
     frames = _of_first_output("frames")
     text = _of_first_output("text")
@@ -82,6 +102,7 @@ class Result:
     logprobs = _of_first_output("logprobs")
     embedding = _of_first_output("embedding")
     generator_device = _of_first_output("generator_device")
+    data = _of_first_output("data")
 
     @property
     def seed(self) -> int | None:
@@ -89,15 +110,15 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
+        """The warnings of all the outputs, each given once."""
         return list(dict.fromkeys(warning for output in self.outputs for warning in output.warnings))
 
     @property
-    def images(self) -> list[Image.Image]:
-        """Saved as PNG, each carries the request that makes it again."""
+    def images(self) -> list[Image]:
+        """The picture of each output. When saved as PNG, each carries the request that makes it again."""
+        from omni_core.sdk.media import keep_metadata_on_save
+
         images = [output.image for output in self.outputs if output.image is not None]
         for image in images:
-            if "omni" in image.info:
-                chunks = PngImagePlugin.PngInfo()
-                chunks.add_text("omni", image.info["omni"])
-                image.encoderinfo = {"pnginfo": chunks}
+            keep_metadata_on_save(image)
         return images

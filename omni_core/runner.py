@@ -1,9 +1,13 @@
-"""A runner knows one family of models. Its preparer stays with the engine; the runner lives in a worker."""
+"""A runner computes one family of models, in a worker. Its preparer validates requests, beside the engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from omni_core.errors import OmniError
 from omni_core.platform import Platform
@@ -12,65 +16,96 @@ from omni_core.request import Request
 from omni_core.result import Logprob, Output
 from omni_core.scheduler import Cost
 from omni_core.settings import Settings
+from omni_core.transform import ModelTransform
+
+RequestT = TypeVar("RequestT", bound=Request, default=Any)
+PayloadT = TypeVar("PayloadT", default=Any)
 
 
 @dataclass(frozen=True)
-class Prepared:
-    request: Any  # with its defaults filled in
+class Prepared(Generic[RequestT, PayloadT]):
+    """A request that the preparer has accepted. It is pickled to reach a worker."""
+
+    request: RequestT  # with its defaults filled in
     cost: Cost  # of one output
-    payload: Any = None  # whatever else the runner needs
+    payload: PayloadT = None  # type: ignore[assignment]  # whatever else the runner needs, such as token ids
 
 
 @dataclass(frozen=True)
-class Work:
-    ticket: int
-    position: int
-    start: Prepared | None = None  # at position 0. The request has n=1, and this output's seed.
-    span: int = 1  # tokens that this step may take
-    carry: Any = None  # from its last outcome
+class Work(Generic[RequestT, PayloadT]):
+    """One step of one job."""
+
+    ticket: int  # the job's number
+    position: int  # where the step begins
+    start: Prepared[RequestT, PayloadT] | None = None  # only at position 0; its request has n=1 and this output's seed
+    span: int = 1  # how many tokens the step may take
+    carry: object = None  # from the job's last outcome
 
 
 @dataclass(frozen=True)
-class Batch:
-    work: tuple[Work, ...]
+class Batch(Generic[RequestT, PayloadT]):
+    """The steps that a runner takes together."""
+
+    work: tuple[Work[RequestT, PayloadT], ...]
 
 
 @dataclass(frozen=True)
-class StageOutput(Batch):
-    """A batch on its way from one stage of a pipeline to the next."""
+class StageOutput(Batch[RequestT, PayloadT]):
+    """A batch on its way from one pipeline stage to the next."""
 
-    activations: Any
+    activations: Any  # what the next stage needs; it is pickled
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a step did for one ticket. With `output` or `error`, the ticket has ended."""
+    """What a step did for one job. If it has an `output` or an `error`, the job has ended."""
 
     ticket: int
-    position: int  # where its next step begins
-    progress: tuple[int, int] | None = None  # done, total
+    position: int  # where the job's next step begins
+    progress: tuple[int, int] | None = None  # steps done, and steps in all
     output: Output | None = None
     error: OmniError | None = None
     text: str = ""  # what this step adds to a stream
     logprobs: tuple[Logprob, ...] = ()
-    carry: Any = None  # what every stage needs for the next step, such as the sampled token
+    carry: object = None  # what every stage needs for the next step, such as the sampled token
+    data: dict[str, Any] | None = None  # what this step adds to a stream, for a plugin's kind of request
+    # How many jobs may run on this replica for as long as this one does, itself included.
+    max_concurrency: int | None = None
+    # Release the job, and start it from its seed once `max_concurrency` allows. It comes back with this `carry`.
+    requeue: bool = False
 
 
-class Preparer(ABC):
-    """Holds no weights."""
+@dataclass(frozen=True)
+class PreparerSpec:
+    """All that a preparer can know about its engine."""
 
-    request_type: type[Request]
-    max_num_seqs = 8  # unless the user sets it
-    max_num_batched_tokens: int | None = None  # the same
-    platform: Platform  # set by the engine, as is the next
-    cache_tokens: int | None = None  # what the runner's cache holds
+    model: str
+    settings: Settings
+    platform: Platform
+    # Raises if a request is over a limit of whoever runs the engine, such as a server's largest picture. The engine
+    # calls it on every prepared request. A preparer may call it earlier, to refuse a request before costly work.
+    check_limits: Callable[[Request], None]
+    # The size of the runner's KV cache. It is known once the workers have loaded, which is before the first request.
+    cache_tokens: Future[int | None]
+
+
+class Preparer(ABC, Generic[RequestT, PayloadT]):
+    """Validates requests, fills in their defaults and states their cost. It holds no weights."""
+
+    request_type: type[RequestT]
+    # The batch limits to use, unless the settings of the same names are given.
+    max_num_seqs = 8
+    max_num_batched_tokens: int | None = None
     thread_safe = False  # if True, several threads may be in `prepare` at once, so a large input delays no other
+    # A preparer from `RunnerFamily.preparer` is given these two values of its `PreparerSpec` before the first request.
+    platform: Platform
+    cache_tokens: int | None = None
 
     def from_text(self, text: str) -> dict[str, Any]:
-        """The fields that a bare string stands for."""
+        """The request fields that a bare string stands for."""
         return {"prompt": text}
 
-    def memory_needed(self, request: Any) -> int:
+    def memory_needed(self, request: RequestT) -> int:
         """The host bytes that `prepare` will add to the request and keep, such as for decoded pictures.
 
         The engine asks before it calls `prepare`, to keep the queue within `max_waiting_queue_bytes`. So it must be
@@ -78,62 +113,77 @@ class Preparer(ABC):
         """
         return 0
 
-    def check_limits(self, request: Any) -> None:  # noqa: B027
-        """Raise if the request is over a limit of whoever runs the engine, such as a server's largest picture.
+    @abstractmethod
+    def prepare(self, request: RequestT) -> Prepared[RequestT, PayloadT]:
+        """Accept a request, whose seed is set already, or raise an `InvalidRequestError` that says what to change."""
 
-        The engine replaces this method, and calls it on every prepared request. A preparer may call it earlier, with
-        the sizes filled in, to have a request refused before costly work.
-        """
+
+class Runner(ABC, Generic[RequestT, PayloadT]):
+    """Holds a model, or one stage of it, and advances batches of jobs.
+
+    The worker builds and calls it with gradients off, inside the contexts of the platform, probes and transforms.
+    """
+
+    cache_tokens: int | None = None  # the size of its KV cache; the running jobs' `Cost.cache_tokens` stay within it
 
     @abstractmethod
-    def prepare(self, request: Any) -> Prepared:
-        """Validate a request, whose seed is set, or raise `InvalidRequestError` saying what would do."""
+    def step(self, batch: Batch[RequestT, PayloadT]) -> list[Outcome] | StageOutput[RequestT, PayloadT]:
+        """Advance each job by one step. Return an outcome for each, or the activations for the next stage.
 
-
-class Runner(ABC):
-    cache_tokens: int | None = None  # the scheduler keeps the running jobs' `Cost.cache_tokens` within it
-
-    @abstractmethod
-    def step(self, batch: Batch) -> list[Outcome] | StageOutput:
-        """Advance each ticket by one step: an outcome for each, or activations for the next stage.
-
-        If this or a later stage raises, the tickets come again at the same position, in smaller
-        batches. Their noise and caches must then be as they were at that position.
+        If this or a later stage raises, the jobs come again at the same position, in smaller batches. Their noise and
+        caches must then be as they were at that position.
         """
 
     @abstractmethod
     def release(self, ticket: int) -> None:
-        """Free all that is held for a ticket, which may be unknown."""
+        """Free all that is held for a job. The ticket may be one that the runner has never seen."""
 
 
 @dataclass(frozen=True)
 class RunnerSpec:
-    """All that a worker needs to build its runner. It pickles."""
+    """All that a worker needs to build its runner. It is pickled to reach the worker."""
 
     family: "RunnerFamily"
     model: str
     settings: Settings
     platform: Platform
     device_index: int = 0
-    stage: tuple[int, int] = (0, 1)  # index, count
+    stage: tuple[int, int] = (0, 1)  # the index of this pipeline stage, and the number of stages
     probes: tuple[Probe, ...] = ()
-    cache_tokens: int | None = None  # what a worker that is started again must hold, as requests were admitted for it
+    # The cache size that a restarted worker must have, because requests were admitted for it.
+    cache_tokens: int | None = None
+    transforms: tuple[ModelTransform, ...] = ()
 
 
 class RunnerFamily(ABC):
-    """What a plugin registers. Keep its module light, and import the model library in the methods."""
+    """Makes the preparer and the runners for the models that it serves. `omni_runners` supplies these.
+
+    Keep its module light, and import the model library inside the methods.
+    """
 
     name: str
-    priority = 0  # the highest that serves a model gets it
+    priority = 0  # of the families that serve a model, the highest gets it
+    applies_transforms = False  # whether its runners apply `RunnerSpec.transforms`; if not, transforms are refused
+    config_files: tuple[str, ...] = ()  # a model's JSON files that shape its outputs but are no module's `config`
 
     @abstractmethod
-    def serves(self, model: str) -> bool: ...
+    def serves(self, model: str) -> bool:
+        """Whether this family can run the model, which is a folder or a name."""
+
+    def preparer(self, model: str, settings: Settings) -> Preparer:
+        """Build the preparer. Write either this method or `make_preparer`."""
+        raise NotImplementedError(f"{type(self).__name__} must define preparer or make_preparer")
+
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
+        """Build a preparer that needs more than the model's name and the settings."""
+        preparer = self.preparer(spec.model, spec.settings)
+        preparer.platform = spec.platform
+        spec.cache_tokens.add_done_callback(lambda size: setattr(preparer, "cache_tokens", size.result()))
+        return preparer
 
     @abstractmethod
-    def preparer(self, model: str, settings: Settings) -> Preparer: ...
-
-    @abstractmethod
-    def runner(self, spec: RunnerSpec) -> Runner: ...
+    def runner(self, spec: RunnerSpec) -> Runner:
+        """Load the model and build its runner. This is called in each worker."""
 
     def extra_files(self, settings: Settings) -> list[Path]:
         """The local files or folders, other than the model's own, that a worker loads, such as LoRA adapters.

@@ -1,85 +1,125 @@
-"""Holds one runner and answers messages. Every executor's workers are this class."""
+"""A worker holds one runner and answers the engine's messages. Every executor's workers are of this class."""
 
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-import torch
-
-from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, OmniError, SetupError, describe
+from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, OmniError, SetupError
 from omni_core.executor import BatchResult, Release
-from omni_core.precision import precision_of
-from omni_core.probe import Probes
-from omni_core.runner import Batch, RunnerSpec, StageOutput
+from omni_core.executors.precision import precision_of
+from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
+from omni_core.sdk.compute import compute_context
+from omni_core.sdk.error_text import describe
+
+_log = logging.getLogger("omni_core")
 
 
 class Worker:
+    """One stage of one replica, on one device. Build it and call it on the same thread."""
+
     def __init__(self, spec: RunnerSpec) -> None:
+        """Prepare the device and load the model. Every failure is raised as an `OmniError`."""
         self._spec = spec
-        self._live: set[int] = set()
-        platform, index = spec.platform, spec.device_index
+        self._platform = spec.platform
+        self._open_tickets: set[int] = set()
         try:
-            platform.activate(spec.settings)
-            platform.set_device(index)
-            platform.check_health(index)
-            if spec.settings.dtype not in (dtypes := platform.dtypes(index)):
-                raise SetupError(f"{platform.name}:{index} has no {spec.settings.dtype}; use {' or '.join(dtypes)}")
-            self.runner = spec.family.runner(spec)
-            platform.park_thread()
+            self._open_device()
+            self.runner = self._load()
             return
         except Exception as error:
-            failure = platform.core_error(error)
+            failure = self._platform.core_error(error)
+        # It is raised out here so that it does not refer to the first exception, whose frames hold the weights.
         if isinstance(failure, GenerationError):
-            failure = SetupError(f"cannot load {spec.model} on {platform.name}:{index}: {failure}")
+            failure = SetupError(f"cannot load {spec.model} on {self._platform.name}:{spec.device_index}: {failure}")
         raise failure
 
     def handle(self, message: Batch | Release) -> BatchResult | StageOutput | None:
+        """Answer one message. The runner's exceptions come back as errors in a `BatchResult`.
+
+        A batch gives its result or, before the last stage, a `StageOutput` for the next. A release gives None.
+        """
         if isinstance(message, Release):
             self._release(message)
             return None
-        spec = self._spec
-        self._live.update(work.ticket for work in message.work)
+        return self._step(message)
+
+    def _open_device(self) -> None:
+        settings = self._spec.settings
+        index = self._spec.device_index
+        self._platform.activate(settings)
+        self._platform.set_device(index)
+        self._platform.check_health(index)
+        dtypes = self._platform.dtypes(index)
+        if settings.dtype not in dtypes:
+            raise SetupError(f"{self._platform.name}:{index} has no {settings.dtype}; use {' or '.join(dtypes)}")
+
+    def _load(self) -> Runner:
+        """Build the runner in the contexts of a step, so that its start-up trials compute as its steps will."""
+        import torch
+
+        with ExitStack() as contexts:
+            contexts.enter_context(precision_of(self._spec))
+            contexts.enter_context(torch.no_grad())
+            for transform in self._spec.transforms:
+                contexts.enter_context(transform.context())
+            for probe in self._spec.probes:
+                try:
+                    contexts.enter_context(probe.context())
+                except Exception as error:  # it may need what `attach` gives it
+                    _log.warning("the model loads outside the context of probe %r: %s", probe.name, describe(error))
+            runner = self._spec.family.runner(self._spec)
+        self._platform.park_thread()
+        return runner
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with precision_of(self._spec), compute_context(self._spec):
+            yield
+
+    def _step(self, batch: Batch) -> BatchResult | StageOutput:
+        self._open_tickets.update(work.ticket for work in batch.work)
         try:
             with self._computing():
-                stepped = self.runner.step(message)
-                spec.platform.synchronize(spec.device_index)  # or a kernel's error would land on the next batch
-            if isinstance(stepped, StageOutput):
-                return stepped
-            result = BatchResult(tuple(stepped))
+                answer = self.runner.step(batch)
+                # Without this, a kernel's error would be blamed on the next batch.
+                self._platform.synchronize(self._spec.device_index)
+            if isinstance(answer, StageOutput):
+                return answer
+            result = BatchResult(tuple(answer))
         except Exception as error:
-            result = BatchResult(error=spec.platform.core_error(error))
-        errors = [error for error in (result.error, *(outcome.error for outcome in result.outcomes)) if error]
-        if errors and (lost := self._recover(errors)):
-            return BatchResult(error=lost)
+            result = BatchResult(error=self._platform.core_error(error))
+
+        errors = [outcome.error for outcome in result.outcomes if outcome.error]
+        if result.error:
+            errors.append(result.error)
+        if errors:
+            device_loss = self._recover(errors)
+            if device_loss:
+                return BatchResult(error=device_loss)
         return result
+
+    def _recover(self, errors: list[OmniError]) -> DeviceLostError | None:
+        """Make the device ready for the next batch. If it is lost, return the error that says so."""
+        for error in errors:
+            if isinstance(error, DeviceLostError):
+                return error
+        try:
+            if any(isinstance(error, DeviceOutOfMemoryError) for error in errors):
+                gc.collect()
+                self._platform.empty_cache()
+            self._platform.check_health(self._spec.device_index)  # a harmless message can hide a fatal fault
+        except Exception as error:
+            return DeviceLostError(f"{describe(error)}, after: {describe(errors[0])}")
+        return None
 
     def _release(self, message: Release) -> None:
         for ticket in message.tickets:
-            self._live.discard(ticket)
+            self._open_tickets.discard(ticket)
             try:
                 with self._computing():
                     self.runner.release(ticket)
             except Exception:
-                logging.getLogger("omni_core").exception("the runner failed to release ticket %d", ticket)
-        if not self._live:
-            self._spec.platform.park_thread()
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with torch.no_grad(), precision_of(self._spec), Probes(self._spec.probes).context():
-            yield
-
-    def _recover(self, errors: list[OmniError]) -> DeviceLostError | None:
-        """Make the device ready for the next batch, or say that it is lost."""
-        platform = self._spec.platform
-        if lost := next((error for error in errors if isinstance(error, DeviceLostError)), None):
-            return lost
-        try:
-            if any(isinstance(error, DeviceOutOfMemoryError) for error in errors):
-                gc.collect()
-                platform.empty_cache()
-            platform.check_health(self._spec.device_index)  # a harmless text can hide a fatal fault
-        except Exception as error:
-            return DeviceLostError(f"{describe(error)}, after: {describe(errors[0])}")
-        return None
+                _log.exception("the runner failed to release ticket %d", ticket)
+        if not self._open_tickets:
+            self._platform.park_thread()

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from omni_core import Omni
-from omni_diffusers import _tiny
-from omni_transformers._tiny import save_encoder, save_language_model
+from omni_diffusers import tiny as _tiny
+from omni_transformers.tiny import save_encoder, save_language_model
 from support.pipelines import BUILDERS
 
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import omni_core as oc
-from omni_diffusers import _tiny
+from omni_diffusers import tiny as _tiny
 
 aten = torch.ops.aten
 REAL = {

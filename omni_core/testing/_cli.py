@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from omni_core.cli_support import check_writable, with_flags
 from omni_core.errors import SetupError
+from omni_core.sdk.flags import check_writable, with_flags
 from omni_core.testing._kit import Conformance
 
 

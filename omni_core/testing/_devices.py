@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, describe
+from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError
+from omni_core.sdk.error_text import describe
 from omni_core.testing._subject import Subject, require, sample
 
 # No machine has this much, and it is beyond the address space of a process, so it is refused at once and

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from omni_core.errors import SetupError, describe
-from omni_core.registry import Registry
-from omni_core.settings import load_settings
+from omni_core.errors import SetupError
+from omni_core.sdk.error_text import describe
+from omni_core.startup.registry import Registry
+from omni_core.startup.settings_sources import load_settings
 
 if TYPE_CHECKING:
     from omni_core.testing._subject import Subject
@@ -75,7 +76,7 @@ class Conformance:
 
     @cached_property
     def _checks(self) -> "dict[str, Callable[[Subject], str | None]]":
-        from omni_core.testing import _devices, _noise, _ops, _runners
+        from omni_core.testing import _devices, _noise, _ops, _runner_checks
 
         models = self._registry.named("tiny_model")
         if broken := [problem for problem in self._registry.problems.values() if "tiny_model" in problem]:
@@ -92,7 +93,7 @@ class Conformance:
             "global generators": _noise.global_generators,
             **{f"op: {name}": partial(_ops.check_op, name) for name in _ops.OPS},
             "tuned kernels": _ops.tuned_kernels,
-            **{f"runner: {name}": partial(_runners.check_runner, model) for name, model in models.items()},
+            **{f"runner: {name}": partial(_runner_checks.check_runner, model) for name, model in models.items()},
             "other errors": _devices.other_errors,
             "out of memory": _devices.out_of_memory,  # last, in case the device does not recover
         }

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from omni_core.errors import describe
+from omni_core.sdk.error_text import describe
 from omni_core.testing._subject import Subject, require, sample
 
 # Each letter of a shape has a round size and an odd one. The odd ones leave a last tile unfilled.

@@ -7,7 +7,7 @@ OMNI_INTERFACE = 1
 
 
 @hookimpl
-def omni_platforms() -> "list[omni_core.Platform]":
+def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
     from omni_cpu._platform import CpuPlatform
 
-    return [CpuPlatform()]
+    return [CpuPlatform(streams)]

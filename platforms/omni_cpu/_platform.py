@@ -50,6 +50,7 @@ def _container_memory() -> Memory | None:
 class CpuPlatform(Platform):
     name = "cpu"
     auto_priority = 0
+    is_host = True
 
     def discover(self) -> list[str]:
         return [_process.cpu_info("model name") or platform.processor() or platform.machine()]

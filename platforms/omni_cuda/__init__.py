@@ -7,10 +7,10 @@ OMNI_INTERFACE = 1
 
 
 @hookimpl
-def omni_platforms() -> "list[omni_core.Platform]":
+def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
     from omni_cuda._platform import CudaPlatform
 
-    return [CudaPlatform()]
+    return [CudaPlatform(streams)]
 
 
 @hookimpl

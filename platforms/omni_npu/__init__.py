@@ -8,10 +8,10 @@ OMNI_INTERFACE = 1
 
 
 @hookimpl
-def omni_platforms() -> "list[omni_core.Platform]":
+def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
     from omni_npu._platform import NpuPlatform
 
-    return [NpuPlatform()]
+    return [NpuPlatform(streams)]
 
 
 @hookimpl

@@ -1,5 +1,7 @@
 """The hooks of the runner for stock diffusers pipelines."""
 
+import os
+
 import omni_core.testing
 from omni_core import Command, hookimpl
 
@@ -22,7 +24,7 @@ def omni_settings() -> "list[type[omni_core.SettingsSection]]":
 
 @hookimpl
 def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
-    from omni_diffusers._tiny import conformance_models
+    from omni_diffusers.tiny import conformance_models
 
     return conformance_models()
 
@@ -30,3 +32,9 @@ def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
 @hookimpl
 def omni_commands() -> list[Command]:
     return [Command("generate", "Make pictures or video with a diffusers pipeline.", "omni_diffusers._cli:generate")]
+
+
+@hookimpl
+def omni_before_command() -> None:
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

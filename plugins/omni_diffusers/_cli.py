@@ -7,15 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Result, SetupError, VideoRequest
-from omni_core.cli_files import input_file
-from omni_core.cli_support import Model, check_writable, progress_bar, with_flags
-from omni_core.errors import describe
-from omni_core.media import without_alpha
+from omni_core.sdk import ModelArgument, check_writable, describe, input_file, progress_bar, with_flags, without_alpha
 
 
 @with_flags(ImageRequest, VideoRequest)
 def generate(
-    model: Model,
+    model: ModelArgument,
     output: Annotated[
         Path, typer.Option("-o", "--output", help="The picture or video. With -n: NAME-0.png, NAME-1.png, ...")
     ],

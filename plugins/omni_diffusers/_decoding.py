@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from omni_core import InvalidRequestError
-from omni_core.media import without_alpha
+from omni_core.sdk import without_alpha
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]

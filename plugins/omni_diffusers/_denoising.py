@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.noise_scope import global_state
-from omni_core.probe import Probes
+from omni_core.sdk import Probes, global_rng_state
 from omni_diffusers._arguments import Path, growing_paths, is_plain
 from omni_diffusers._joining import Joinable, JoinCheck, forward_joined
 from omni_diffusers._model import Model
@@ -55,9 +54,9 @@ class Denoising:
     def _without_noise(self, forward: Callable[..., T], *args: Any) -> T | None:
         """None if the model drew random numbers, which must then come from each request's own source."""
         platform, index = self._spec.platform, self._spec.device_index
-        before = global_state(platform, index)
+        before = global_rng_state(platform, index)
         result = forward(*args)
-        return result if all(map(torch.equal, before, global_state(platform, index))) else None
+        return result if all(map(torch.equal, before, global_rng_state(platform, index))) else None
 
     def _join(self, calls: list[Joinable]) -> list[Any] | None:
         if not self._join_check.allows(calls):

@@ -1,20 +1,21 @@
 from pathlib import Path
 
-from omni_core import Preparer, Runner, RunnerFamily, RunnerSpec, Settings
-from omni_core.models import model_file
+from omni_core import Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings
+from omni_core.sdk import model_file
 from omni_diffusers._settings import PipelineSettings
 
 
 class DiffusersFamily(RunnerFamily):
     name = "diffusers"
+    config_files = ("model_index.json", "scheduler/scheduler_config.json")
 
     def serves(self, model: str) -> bool:
         return model_file(model, "model_index.json") is not None
 
-    def preparer(self, model: str, settings: Settings) -> Preparer:
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_diffusers._preparer import PipelinePreparer
 
-        return PipelinePreparer(model, settings)
+        return PipelinePreparer(spec)
 
     def runner(self, spec: RunnerSpec) -> Runner:
         from omni_diffusers._runner import PipelineRunner

@@ -11,7 +11,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from omni_core import Settings, SetupError, switched
-from omni_core.models import hub_revision, model_file
+from omni_core.sdk import hub_revision, model_file
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 _GROUPS = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}  # and the class of their members

@@ -17,6 +17,7 @@ def make_output(run: Run, spec: RunnerSpec, measures: Measures) -> Output:
     pictures = _pictures(run.returned[0], is_video)
 
     output = Output(generator_device=run.noise.source.name, warnings=run.noise.warnings(), measures=measures.names())
+    output.untracked_noise = sorted(run.noise.untracked_sources)
     output.warnings += _check_shape(run.prepared, pictures)
     if getattr(run.returned, "audio", None) is not None:
         output.warnings.append("the pipeline also made sound, which is left out")

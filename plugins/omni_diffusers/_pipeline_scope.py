@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from omni_core import NoiseSource, RunnerSpec
-from omni_core.errors import not_finite
-from omni_core.noise_scope import NoiseScope
+from omni_core.sdk import NoiseScope, not_finite
 
 _CASTS = (torch.Tensor.to, torch.Tensor.byte, torch.Tensor.type)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, Settings, VideoRequest
-from omni_core.long_texts import enough_of
+from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, PreparerSpec, VideoRequest
+from omni_core.sdk import prefix_over_limit
 from omni_diffusers._decoding import Size
 from omni_diffusers._extra_params import check_costs, check_extra_params
 from omni_diffusers._frames import settle_frames
@@ -45,8 +45,10 @@ class Plan:
 class PipelinePreparer(Preparer):
     thread_safe = True
 
-    def __init__(self, model: str, settings: Settings) -> None:
-        pipeline, self._settings = load_skeleton(model, settings), settings.section(PipelineSettings)
+    def __init__(self, spec: PreparerSpec) -> None:
+        pipeline = load_skeleton(spec.model, spec.settings)
+        self._settings = spec.settings.section(PipelineSettings)
+        self.check_limits = spec.check_limits
         check_makes_pictures(pipeline)
         self._outlines = {task: Outline(view) for task, view in tasks_of(pipeline).items()}
         own = next(outline for outline in self._outlines.values() if outline.pipeline is pipeline)
@@ -236,7 +238,7 @@ def _check_length(outline: Outline, name: str, given: dict[str, Any]) -> None:
     limits[-1] = given.get("max_sequence_length") or outline.default("max_sequence_length") or limits[-1]
     for tokenizer, limit in zip(outline.tokenizers, limits, strict=True):
         encode = partial(tokenizer.encode, verbose=False)
-        start = enough_of(given[name], limit, encode)
+        start = prefix_over_limit(given[name], limit, encode)
         length = len(encode(start))
         if length <= limit:
             return

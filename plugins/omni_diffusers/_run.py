@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 
 from omni_core import GenerationError, InvalidRequestError, OmniError, Prepared, RunnerSpec
-from omni_core.errors import not_finite
-from omni_core.probe import Probes
+from omni_core.sdk import Probes, not_finite
 from omni_diffusers._arguments import tensors_in
 from omni_diffusers._lazy_picture import Decoding, LazyPicture
 from omni_diffusers._loading import denoisers_of, private_copy, replace_component, with_inner_pipelines

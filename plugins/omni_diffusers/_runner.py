@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Prepared, Runner, RunnerSpec, SetupError
-from omni_core.probe import Probes
+from omni_core.sdk import Probes
 from omni_diffusers._denoising import Denoising
 from omni_diffusers._fitting import Measures
 from omni_diffusers._model import Model

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
 
-from omni_core import SettingsSection
+from omni_core import AffectsNumbers, SettingsSection
 
 DEFAULT_MAX_INPUT_PIXELS = 50_000_000
 
@@ -19,16 +19,18 @@ def _pairs(value: Any) -> Any:
 
 
 class PipelineSettings(SettingsSection):
-    affects_numbers = ("vae_use_tiling", "allow_vae_tiling", "lora_modules")
-
     enable_cpu_offload: bool = Field(False, description="Keep one component of a pipeline on the device at a time.")
     enable_layerwise_offload: bool = Field(False, description="Keep one block of that component there at a time.")
-    vae_use_tiling: bool = Field(False, description="Always encode and decode in tiles, which changes the output.")
-    allow_vae_tiling: bool = Field(False, description="Use tiles for a request that fits in no other way.")
+    vae_use_tiling: AffectsNumbers[bool] = Field(
+        False, description="Always encode and decode in tiles, which changes the output."
+    )
+    allow_vae_tiling: AffectsNumbers[bool] = Field(
+        False, description="Use tiles for a request that fits in no other way."
+    )
     component_devices: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_pairs)] = Field(
         None, description="Device indexes for components, such as text_encoder=1,vae=1."
     )
-    lora_modules: Annotated[dict[str, str] | None, NoDecode, BeforeValidator(_pairs)] = Field(
+    lora_modules: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(_pairs)] = Field(
         None, description="The adapters that requests may name: NAME=PATH,NAME=PATH."
     )
     max_input_pixels: int = Field(DEFAULT_MAX_INPUT_PIXELS, ge=1, description="Of all the input pictures of a request.")

@@ -9,8 +9,7 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from omni_core import ChatRequest, EmbedRequest, ImageRequest, InvalidRequestError, SetupError, VideoRequest
-from omni_core.cli_files import input_file
-from omni_core.cli_support import Model, check_writable, with_flags
+from omni_core.sdk import ModelArgument, check_writable, input_file, with_flags
 from omni_parity._html import as_html
 from omni_parity._processes import check_file, in_own_process, record_to, target_settings
 from omni_parity._report import as_text, side_by_side
@@ -33,7 +32,7 @@ _REPRODUCERS = Path("parity-reproducers")
 
 @with_flags(*_REQUESTS, omit=_NO_FLAG)
 def record(
-    model: Model,
+    model: ModelArgument,
     on: Target,
     output: Annotated[Path, typer.Option("-o", "--output", help="The recording.")],
     request: dict[str, Any],
@@ -67,7 +66,7 @@ def check(
 
 @with_flags(*_REQUESTS, omit=_NO_FLAG)
 def run(
-    model: Model,
+    model: ModelArgument,
     reference: Target,
     candidate: Target,
     request: dict[str, Any],

@@ -15,7 +15,7 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import switched
-from omni_core.probe import as_one_op
+from omni_core.sdk import as_one_op
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _changing = threading.Lock()

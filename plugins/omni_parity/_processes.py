@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from omni_core import DeviceLostError, SetupError
-from omni_core.registry import Registry
-from omni_core.settings import load_settings
+from omni_core.sdk import choose_platform, load_plugins, resolve_settings
 
 T = TypeVar("T")
 
@@ -19,8 +18,7 @@ def target_settings(target: str, settings: dict[str, Any]) -> dict[str, Any]:
     platform, slash, dtype = target.partition("/")
     alone = {"distributed_executor_backend": "inline", "data_parallel_size": 1, "pipeline_parallel_size": 1}
     settings = {**settings, "platform": platform, **alone} | ({"dtype": dtype} if slash else {})
-    registry = Registry()
-    registry.choose_platform(load_settings(registry.sections(), settings).platform)
+    choose_platform(resolve_settings(settings).platform)
     return settings
 
 
@@ -33,7 +31,7 @@ def in_own_process(label: str, work: Callable[..., T], *arguments: Any) -> T:
 
 
 def record_to(path: Path, model: str, settings: dict[str, Any], cases: list[tuple[Any, Any]], budget: int) -> None:
-    Registry()  # its hooks come before torch
+    load_plugins()  # its hooks come before torch
     from omni_parity._recording import save
     from omni_parity._side import Side
 
@@ -42,7 +40,7 @@ def record_to(path: Path, model: str, settings: dict[str, Any], cases: list[tupl
 
 
 def check_file(path: Path, model: str | None, settings: dict[str, Any], reproducers: Path) -> dict[str, Any]:
-    Registry()
+    load_plugins()
     from omni_parity._recording import load
     from omni_parity._side import Side
 

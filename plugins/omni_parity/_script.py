@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from omni_core import SetupError
-from omni_core.cli_support import check_writable
+from omni_core.sdk import check_writable
 from omni_parity import _recording
 from omni_parity._audit import Auditor
 from omni_parity._causes import noise_cause, not_checked, op_cause, other_causes

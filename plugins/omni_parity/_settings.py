@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import Field
 
-from omni_core import Probe, SettingsSection, SetupError
+from omni_core import AffectsNumbers, Probe, SettingsSection, SetupError
 
 
 class ParitySettings(SettingsSection):
-    affects_numbers = ("host_ops",)
-
-    host_ops: str | None = Field(None, description="Ops to compute on the host, as a parity report names them: A,B.")
+    host_ops: AffectsNumbers[str | None] = Field(
+        None, description="Ops to compute on the host, as a parity report names them: A,B."
+    )
 
 
 class HostOps(Probe):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from omni_core import SetupError, model_file
-from omni_core.models import UncachedFileError
+from omni_core.sdk import UncachedFileError
 from omni_parity._host import plain_torch
 from omni_parity._recording import Setup
 from omni_parity._sketch import sketch, sketch_distance

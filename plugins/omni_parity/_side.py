@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 
 from omni_core import ChatRequest, EmbedRequest, GenerationError, Omni, Result, SetupError, VideoRequest
-from omni_core.cli_support import progress_bar
-from omni_core.errors import describe
+from omni_core.sdk import describe, progress_bar
 from omni_parity._jitter import epsilon
 from omni_parity._procedure import CaseCheck
 from omni_parity._recording import Recording
@@ -35,7 +34,7 @@ class Side:
         self.kind, self.dtype = _KINDS.get(engine.request_type, "image"), engine.settings.dtype
         self.target = f"{engine.platform.name}{''.join(engine.settings.platform.partition(':')[1:])}/{self.dtype}"
         index = int(engine.settings.platform.partition(":")[2] or 0)
-        facts = {f"setting.{name}": value for name, value in engine.settings._affecting_numbers().items()}
+        facts = {f"setting.{name}": value for name, value in engine.settings.affecting_numbers().items()}
         facts["device"] = engine.platform.discover()[index]
         self._setup = describe_setup(self._watcher.modules, config_files(model), facts)
 

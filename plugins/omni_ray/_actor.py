@@ -8,7 +8,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from omni_core.stage import serve
+from omni_core.sdk import run_worker
 
 Address = tuple[str, int]
 INBOX, OUTBOX = b"inbox", b"outbox"
@@ -43,7 +43,7 @@ class Stage:
             while len(ends) < (1 if successor else 2):
                 connection = self._accept()
                 ends[connection.recv_bytes()] = connection
-        serve(spec, threads, ends[INBOX], connect(successor, self._key, INBOX) if successor else ends[OUTBOX])
+        run_worker(spec, threads, ends[INBOX], connect(successor, self._key, INBOX) if successor else ends[OUTBOX])
 
     def _accept(self) -> Connection:
         while True:

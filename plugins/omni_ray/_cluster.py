@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core import SetupError
-from omni_core.errors import describe
+from omni_core.sdk import describe
 
 _changing = threading.Lock()
 _cleanup = ExitStack()

@@ -7,10 +7,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from omni_core import RunnerSpec, SetupError
-from omni_core.errors import describe
-from omni_core.host import usable_cores
-from omni_core.remote import Chain, RemoteExecutor
+from omni_core import ReplicaObserver, RunnerSpec, SetupError
+from omni_core.sdk import ReplicaHandle, SupervisedExecutor, describe, usable_cores
 from omni_ray._actor import INBOX, OUTBOX, Stage, connect
 from omni_ray._cluster import connected
 from omni_ray._settings import RaySettings
@@ -18,11 +16,11 @@ from omni_ray._settings import RaySettings
 _ACTOR_SECONDS = 120  # for an actor's process to start, before it loads anything
 
 
-class RayExecutor(RemoteExecutor):
+class RayExecutor(SupervisedExecutor):
     name = "ray"
     is_local = False
 
-    def __init__(self, spec: RunnerSpec) -> None:
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
         self._settings, platform = spec.settings.section(RaySettings), spec.platform
         address = self._settings.ray_address
         devices, reason = platform.status()
@@ -40,7 +38,7 @@ class RayExecutor(RemoteExecutor):
         connection = connected(address, self._settings.ray_placement_timeout, {platform.resource: len(devices)})
         self._ray = self._connection.enter_context(connection)
         try:
-            super().__init__(spec)
+            super().__init__(spec, observer)
         except BaseException:
             self._connection.close()
             raise
@@ -49,14 +47,14 @@ class RayExecutor(RemoteExecutor):
         super().close()
         self._connection.close()
 
-    def launch(self, replica: int) -> Chain:
+    def launch(self, replica: int) -> ReplicaHandle:
         with ExitStack() as cleanup:
             try:
                 return self._launch(cleanup)
             except (self._ray.exceptions.RayError, OSError, EOFError) as error:
                 raise SetupError(f"a Ray actor did not start: {describe(error)}") from None
 
-    def _launch(self, cleanup: ExitStack) -> Chain:
+    def _launch(self, cleanup: ExitStack) -> ReplicaHandle:
         ray, key = self._ray, secrets.token_bytes(32)
         group = ray.util.placement_group([self._bundle] * self.depth, strategy="PACK")
         cleanup.callback(ray.util.remove_placement_group, group)  # which also kills its actors
@@ -79,7 +77,7 @@ class RayExecutor(RemoteExecutor):
                 return describe(error)[:300]
 
         first = connect(addresses[0], key, INBOX)
-        return Chain(first, connect(addresses[-1], key, OUTBOX), cleanup.pop_all().close, obituary)
+        return ReplicaHandle(first, connect(addresses[-1], key, OUTBOX), cleanup.pop_all().close, obituary)
 
     def _wait_for(self, group: Any) -> None:
         seconds = self._settings.ray_placement_timeout

@@ -18,9 +18,7 @@ import typer
 import uvicorn
 
 from omni_core import AsyncOmni, SetupError, VideoRequest
-from omni_core.cli_support import with_flags
-from omni_core.registry import Registry
-from omni_core.settings import load_settings
+from omni_core.sdk import resolve_settings, with_flags
 from omni_server._app import make_app
 from omni_server._jobs import Jobs
 from omni_server._service import Service
@@ -36,7 +34,7 @@ def serve(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
     settings: dict[str, Any],
 ) -> None:
-    given = load_settings(Registry().sections(), settings)
+    given = resolve_settings(settings)
     own = given.section(ServerSettings)
     defaults = {name: value for name, value in SERVING_DEFAULTS.items() if name not in given.model_fields_set}
     if given.distributed_executor_backend == "inline" and "distributed_executor_backend" not in defaults:

@@ -14,7 +14,7 @@ from omni_core import (
     OmniError,
     QueueFullError,
 )
-from omni_core.errors import describe
+from omni_core.sdk import describe
 
 
 class UnauthorizedError(OmniError): ...

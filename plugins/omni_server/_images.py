@@ -15,7 +15,7 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from omni_core import ImageRequest, InvalidRequestError, Result
-from omni_core.media import without_alpha
+from omni_core.sdk import without_alpha
 from omni_server._bodies import documented, drop_neutral, read_body, rename, take
 from omni_server._field_limits import check_field
 from omni_server._replies import list_reply

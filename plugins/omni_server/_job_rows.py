@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from omni_core import InvalidRequestError, VideoRequest
-from omni_core.errors import list_problems
+from omni_core.sdk import list_problems
 from omni_server._errors import DamagedJobError, answer_to, message_of
 
 ID_PATTERN = r"^video_[0-9a-f]{32}$"

@@ -1,5 +1,7 @@
 """The hooks of the chat and embedding runners."""
 
+import os
+
 import omni_core.testing
 from omni_core import Command, hookimpl
 
@@ -22,7 +24,7 @@ def omni_settings() -> "list[type[omni_core.SettingsSection]]":
 
 @hookimpl
 def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
-    from omni_transformers._tiny import conformance_models
+    from omni_transformers.tiny import conformance_models
 
     return conformance_models()
 
@@ -33,3 +35,8 @@ def omni_commands() -> list[Command]:
         Command("chat", "Talk to a language model, or run a file of prompts.", "omni_transformers._cli:chat"),
         Command("embed", "Turn each line of a file into a vector.", "omni_transformers._cli:embed"),
     ]
+
+
+@hookimpl
+def omni_before_command() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

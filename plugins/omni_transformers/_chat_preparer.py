@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from omni_core import ChatRequest, Cost, InvalidRequestError, Prepared, Preparer, Settings, SetupError
-from omni_core.long_texts import character_limit, is_far_too_long, too_many_characters
+from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
 from omni_transformers._chat_template import ChatTemplate
 from omni_transformers._decoders import MAX_NUM_SEQS
 from omni_transformers._generation_config import GenerationDefaults

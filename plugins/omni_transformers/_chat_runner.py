@@ -5,11 +5,8 @@ import math
 import torch
 import transformers
 
-from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError, StageOutput
-from omni_core.errors import not_finite
-from omni_core.precision import precision_of
-from omni_core.probe import Probes
-from omni_core.runner import Work
+from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError, StageOutput, Work
+from omni_core.sdk import Probes, not_finite
 from omni_transformers._attention import Span
 from omni_transformers._decoders import choose_decoder
 from omni_transformers._loading import deploy, load_model, load_tokenizer
@@ -30,10 +27,9 @@ class ChatRunner(Runner):
         self._tokenizer = load_tokenizer(spec.model, spec.settings) if self._is_last else None
         self._stage = Stage(spec) if spec.stage[1] > 1 else None
         model = deploy(self._stage.model if self._stage else load_model(transformers.AutoModelForCausalLM, spec), spec)
-        with torch.no_grad(), precision_of(spec):
-            if self._stage:
-                self._stage.check(spec.platform.device(spec.device_index))
-            self._decoder = choose_decoder(model, spec)
+        if self._stage:
+            self._stage.check(spec.platform.device(spec.device_index))
+        self._decoder = choose_decoder(model, spec)
         self.cache_tokens = self._decoder.capacity
         self._probes.attach({"model": model})
         self._tokens: dict[int, list[int]] = {}
@@ -67,7 +63,7 @@ class ChatRunner(Runner):
                 self._replies[ticket] = Reply(ticket, work.start, self._tokenizer, self._spec, self._probes)
             self._tokens[ticket] = list(self._replies[ticket].tokens if self._is_last else work.start.payload.tokens)
         tokens = self._tokens[ticket]
-        if work.carry is not None:
+        if isinstance(work.carry, int):
             tokens[work.position :] = [work.carry]
         span = _DETERMINISTIC_CHUNK if self._spec.settings.deterministic else work.span
         return Span(

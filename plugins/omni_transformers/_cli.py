@@ -11,9 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from omni_core import ChatRequest, EmbedRequest, Engine, InvalidRequestError, Omni, Result, SetupError
-from omni_core.cli_files import input_file, piped_text
-from omni_core.cli_support import Model, check_writable, with_flags
-from omni_core.errors import describe
+from omni_core.sdk import ModelArgument, check_writable, describe, input_file, piped_text, with_flags
 
 Destination = Annotated[Path | None, typer.Option("-o", "--output", help="JSON Lines. Default: standard output.")]
 _JSON_ONLY = ("messages", "prompt", "chat_template_kwargs", "logit_bias", "logprobs")
@@ -21,7 +19,7 @@ _JSON_ONLY = ("messages", "prompt", "chat_template_kwargs", "logit_bias", "logpr
 
 @with_flags(ChatRequest, omit=_JSON_ONLY)
 def chat(
-    model: Model,
+    model: ModelArgument,
     request: dict[str, Any],
     settings: dict[str, Any],
     prompt: Annotated[str | None, typer.Option(help="Answer this, and any piped text after it.")] = None,
@@ -45,7 +43,7 @@ def chat(
 
 @with_flags(EmbedRequest, omit=["input"])
 def embed(
-    model: Model,
+    model: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Text lines, CSV or JSON; - is standard input.")],
     request: dict[str, Any],
     settings: dict[str, Any],

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
-from omni_core.long_texts import enough_of, enough_of_end, is_far_too_long
+from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers._encoders import encoder_class, first_position, has_position_table
 from omni_transformers._loading import (
     LISTED_TOKEN_BYTES,
@@ -141,7 +141,7 @@ class EmbedPreparer(Preparer):
                 )
             return encode(text)
         keeps_end = self._tokenizer.truncation_side == "left"
-        shorten = enough_of_end if keeps_end else enough_of
+        shorten = suffix_over_limit if keeps_end else prefix_over_limit
         tokens = encode(shorten(text, self._limit, encode))
         excess = len(tokens) - cut
         if excess > 0:

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 
 from omni_core import Batch, Outcome, Output, Runner, RunnerSpec, SetupError
-from omni_core.errors import not_finite
-from omni_core.precision import precision_of
-from omni_core.probe import Probes
+from omni_core.sdk import Probes, not_finite
 from omni_transformers._attention import Span
 from omni_transformers._encoders import choose_encoder, encoder_class
 from omni_transformers._loading import deploy, load_config, load_model
@@ -26,8 +24,7 @@ class EmbedRunner(Runner):
         kind = encoder_class(load_config(spec.model, spec.settings, folder.encoder.folder))
         model = deploy(load_model(kind, spec, folder.encoder.folder, unused=("pooler.",)), spec)
         self._head = Head(folder, spec).to(spec.platform.device(spec.device_index))
-        with torch.no_grad(), precision_of(spec):
-            self._encoder = choose_encoder(model, spec)
+        self._encoder = choose_encoder(model, spec)
         self._probes.attach({"model": model, "head": self._head})
         self._inputs: dict[int, Sequence[int]] = {}
 

@@ -21,6 +21,7 @@ class ChatFamily(RunnerFamily):
 
 class EmbeddingFamily(RunnerFamily):
     name = "embedding"
+    config_files = ("1_Pooling/config.json", "sentence_bert_config.json")
 
     def serves(self, model: str) -> bool:
         return model_file(model, "modules.json") is not None

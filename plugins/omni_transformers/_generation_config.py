@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from omni_core import model_file
-from omni_core.errors import describe
+from omni_core.sdk import describe
 from omni_transformers._loading import read_json
 from omni_transformers._logit_rules import NEUTRAL_RULES, LogitRules
 

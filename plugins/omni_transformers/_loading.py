@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from omni_core import InvalidRequestError, RunnerSpec, Settings, SetupError, model_file, switched
-from omni_core.models import hub_revision
+from omni_core.sdk import hub_revision
 from omni_transformers._settings import TextSettings
 
 LISTED_TOKEN_BYTES = 40  # a Python int, and its place in a list

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from omni_core import Logprob, Outcome, Output, Prepared, RunnerSpec
-from omni_core.probe import Probes
+from omni_core.sdk import Probes
 from omni_transformers._logprobs import Spelling, distinct_spelling, spell
 from omni_transformers._sampling import Sampler
 from omni_transformers._text import TextStream

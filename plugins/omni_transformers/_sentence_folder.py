@@ -4,7 +4,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from omni_core import SetupError
-from omni_core.models import UncachedFileError
+from omni_core.sdk import UncachedFileError
 from omni_transformers._loading import read_json
 
 _AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")

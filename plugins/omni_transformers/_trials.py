@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omni_core import RunnerSpec, Settings
-from omni_core.errors import describe
+from omni_core.sdk import describe
 from omni_transformers._attention import PACKED_ATTENTION
 from omni_transformers._loading import context_length
 

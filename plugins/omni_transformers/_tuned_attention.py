@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_core import Platform
-from omni_core.probe import as_one_op
+from omni_core.sdk import as_one_op
 
 
 class Kernels(NamedTuple):

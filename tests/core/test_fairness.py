@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import omni_core as oc
-from omni_core.scheduler import Limits
+from omni_core import Limits
 from support.helpers import drain, wait_until
 from support.toy import ToyPlugin, ToyPreparer, draws, values
 
@@ -150,7 +150,7 @@ def test_large_calls_that_are_being_prepared_delay_no_small_one(monkeypatch):
             large[0].cancel()
             may_go_on.set()
             await asyncio.gather(*large[1:])
-            assert not omni.engine._queue_memory._held
+            assert not omni.engine._admission.memory._held
 
     asyncio.run(main())
 

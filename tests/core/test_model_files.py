@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 
-from omni_core import Engine, SetupError, model_file, models
+from omni_core import Engine, SetupError, model_file
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 COMMIT = "a" * 40
@@ -80,7 +80,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
         monkeypatch.setattr(huggingface_hub.utils._http.time, "sleep", lambda seconds: None)  # between its retries
-        monkeypatch.setattr(models, "resolved_revisions", {})
+        monkeypatch.setattr("omni_core.sdk.hub.resolved_revisions", {})
         yield server
         server.shutdown()
 

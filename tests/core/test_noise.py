@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import get_platform
-from omni_core.noise_scope import NoiseScope
+from omni_core.sdk import NoiseScope
 
 CPU = get_platform("cpu")
 DRAWS = {

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from omni_core import ImageRequest, InvalidRequestError, SettingsSection, SetupError
-from omni_core.settings import load_settings
+from omni_core.startup.settings_sources import load_settings
 
 
 class Section(SettingsSection):

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import omni_core as oc
-from omni_core import host, precision
+from omni_core.executors import precision
+from omni_core.sdk import host
 from support.helpers import python, wait_until
 from support.toy import ToyPlugin
 

@@ -99,7 +99,7 @@ class SupervisedMachine(RuleBasedStateMachine):
             engine = self.omni.engine
             assert not engine.has_unfinished()
             assert engine.scheduler.waiting + engine.scheduler.running == []
-            assert not engine._queue_memory._held
+            assert not engine._admission.memory._held
             wait_until(lambda: engine.status().replicas_ready == self.replicas)
 
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from omni_core import EngineDeadError, GenerationError, InvalidRequestError, SetupError, remote
+from omni_core import EngineDeadError, GenerationError, InvalidRequestError, SetupError
+from omni_core.executors import supervisor
 from support.helpers import wait_until
 from support.supervised import SupervisedPlugin
 from support.toy import SOUVENIRS, ToyFamily, draws, values
@@ -34,7 +35,7 @@ def test_a_worker_that_is_stuck_in_its_first_start_is_an_error():
 
 
 def test_a_worker_that_is_stuck_while_it_starts_again_is_replaced(monkeypatch, caplog):
-    monkeypatch.setattr(remote, "_SHORTEST_RESTART_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "_SHORTEST_RESTART_SECONDS", 0.5)
     plugin = SupervisedPlugin()
     with plugin.open() as omni:
         plugin.stuck_starts = 1
@@ -45,7 +46,7 @@ def test_a_worker_that_is_stuck_while_it_starts_again_is_replaced(monkeypatch, c
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_ATTEMPTS", 1)
+    monkeypatch.setattr(supervisor, "_ATTEMPTS", 1)
     monkeypatch.setattr(ToyFamily, "extra_files", lambda self, settings: [tmp_path / "lora.safetensors"])
     (tmp_path / "model/unet").mkdir(parents=True)
     (tmp_path / "model/model_index.json").write_text('{"unet": []}')

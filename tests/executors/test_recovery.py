@@ -5,7 +5,8 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError, remote
+from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError
+from omni_core.executors import supervisor
 from support.helpers import drain, wait_until
 from support.saboteur import HANGS, KILLS, Diary, Saboteur
 
@@ -107,7 +108,7 @@ def test_an_address_without_a_cluster_is_a_quick_error(address, cause, bert):
 
 
 def test_a_message_that_cannot_be_pickled_fails_alone_and_replaced_weights_are_refused(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_ATTEMPTS", 1)
+    monkeypatch.setattr(supervisor, "_ATTEMPTS", 1)
     model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
     message = {"role": "user", "content": "a"}
     with Omni(model, probes=[diary], **PROCESS) as omni:

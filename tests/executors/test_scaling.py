@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from omni_core import Engine, Omni, SetupError
-from omni_transformers._tiny import save_language_model
+from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.pictures import ask, grey_levels
 from support.saboteur import Diary

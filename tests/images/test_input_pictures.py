@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from omni_core import ImageRequest, InvalidRequestError
-from omni_core.media import without_alpha
+from omni_core.sdk import without_alpha
 from omni_diffusers._input_pictures import decode_pictures, open_pictures
 from support.pictures import ask, noise_picture, saved
 

@@ -11,7 +11,7 @@ from diffusers.pipelines.flux import pipeline_flux_kontext
 from PIL import Image, ImageFile, ImageOps
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, VideoRequest
-from omni_core.media import without_alpha
+from omni_core.sdk import without_alpha
 from omni_diffusers import _lazy_picture
 from omni_diffusers._input_pictures import decode_pictures, estimate_memory, open_pictures
 from support.helpers import drain
@@ -93,7 +93,7 @@ def test_a_pipeline_that_needs_all_the_pixels_gets_them(shared, tiny):
 @pytest.mark.parametrize("name", ["sd", "flux"])
 def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, tiny, shared, monkeypatch):
     request = ImageRequest(**FIELDS, image=UPLOAD, seed=0)
-    prepared = shared[name].engine._preparer.prepare(request)
+    prepared = shared[name].engine._admission.preparer.prepare(request)
     assert len(pickle.dumps(prepared)) < len(UPLOAD) + 10_000
 
     decodings, decode = [], _lazy_picture.decode

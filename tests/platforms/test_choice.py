@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
-from omni_core.registry import Registry
+from omni_core.startup.registry import Registry
 from omni_cpu._platform import CpuPlatform
 from omni_npu import _import_guard
 from support.helpers import omni, python

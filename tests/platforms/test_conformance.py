@@ -138,7 +138,7 @@ def narrow_integers(target, source, non_blocking=False):
         (aten.native_layer_norm.default, lambda *a: aten.native_layer_norm(*a[:4], 1e-5), "op: layer_norm", "off by"),
         (aten.copy_.default, truncate, "dtypes", "round to the nearest"),
         (aten.copy_.default, narrow_integers, "transfers", "int64"),
-        (aten.silu.default, aten.gelu, "runner: ddpm", "grey levels"),
+        (aten.silu.default, aten.gelu, "runner: ddpm", "in its pixels"),
     ],
 )
 def test_a_broken_kernel_fails_with_the_cause(monkeypatch, op, kernel, check, cause):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core import GenerationError, InvalidRequestError, get_platform
-from omni_core.noise_scope import NoiseScope
+from omni_core.sdk import NoiseScope
 from omni_cuda._philox import philox
 from support.pictures import ask, grey_levels, stock
 

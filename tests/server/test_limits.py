@@ -12,9 +12,8 @@ import pytest
 import tokenizers
 from PIL import Image
 
-from omni_core import AsyncOmni, QueueFullError
-from omni_core.executor import BatchResult
-from omni_transformers._tiny import save_encoder
+from omni_core import AsyncOmni, BatchResult, QueueFullError
+from omni_transformers.tiny import save_encoder
 from support.pictures import grey_levels, noise_picture
 from support.serving import count_in, data_url, decoded, eventually, in_process, png
 from support.texts import user

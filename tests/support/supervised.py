@@ -7,8 +7,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 
 import omni_core as oc
-from omni_core import stage
-from omni_core.remote import Chain, RemoteExecutor
+from omni_core.sdk import ReplicaHandle, SupervisedExecutor, run_worker
 from support.toy import ToyFamily, ToyPlugin
 
 _plugins = {}  # by id: a family is pickled on its way to a worker, and must find its plugin again
@@ -26,7 +25,7 @@ def _family_of(key):
     return _Family(_plugins[key])
 
 
-class ThreadExecutor(RemoteExecutor):
+class ThreadExecutor(SupervisedExecutor):
     name = "threads"
 
     def launch(self, replica):
@@ -38,7 +37,7 @@ class ThreadExecutor(RemoteExecutor):
         plugin.stuck_starts -= is_stuck
         for index in range(0 if is_stuck else self.depth):
             arguments = (self.pickled_spec(index, 0), None, pipes[index][0], pipes[index + 1][1])
-            threads.append(threading.Thread(target=stage.serve, args=arguments, daemon=True))
+            threads.append(threading.Thread(target=run_worker, args=arguments, daemon=True))
             threads[-1].start()
 
         def kill():
@@ -57,7 +56,7 @@ class ThreadExecutor(RemoteExecutor):
                 writer.close()
 
         plugin.killers[replica] = kill
-        return Chain(pipes[0][1], pipes[-1][0], stop, lambda: None)
+        return ReplicaHandle(pipes[0][1], pipes[-1][0], stop, lambda: None)
 
 
 class SupervisedPlugin(ToyPlugin):

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import omni_core as oc
-from omni_core.request import SeededRequest
-from omni_core.worker import Worker
+from omni_core import SeededRequest, Worker
 
 
 class Unloadable:

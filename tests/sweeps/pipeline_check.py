@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from omni_core import Omni, SetupError
-from omni_diffusers._tiny import save_tiny
+from omni_diffusers.tiny import save_tiny
 from support.pictures import grey_levels
 from sweeps.pipeline_classes import build_named
 from sweeps.pipeline_inputs import FRAME_COUNTS, NEIGHBOUR, inputs_for, is_video, request_for

@@ -9,7 +9,7 @@ from omni_diffusers._loading import load_skeleton
 from omni_diffusers._outline import Outline
 from omni_diffusers._rehearsal import Forecast, Rehearsals
 from omni_diffusers._shapes_only import ShapesOnly, Undecidable
-from omni_diffusers._tiny import save_tiny
+from omni_diffusers.tiny import save_tiny
 from support.pictures import assert_like_stock, noise_picture, stock
 from sweeps.pipeline_classes import build_named
 

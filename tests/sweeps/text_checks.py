@@ -13,7 +13,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
-from omni_core.errors import describe
+from omni_core.sdk import describe
 from sweeps.text_models import CONTEXT, save_causal_model, save_encoder
 
 MATCHES = "matches"

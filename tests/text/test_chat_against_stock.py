@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from omni_core import Omni
-from omni_transformers._tiny import save_language_model
+from omni_transformers.tiny import save_language_model
 from support.texts import SMOL, Stock, Tally, user
 
 PROMPTS = {"Hi": 9, "What is the capital of France, and of Spain?": 5, "Count to ten. " * 6: 12, "Why?": 1, "Who": 9}

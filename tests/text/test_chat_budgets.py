@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from omni_core import Engine, GenerationError, InvalidRequestError, SetupError
-from omni_transformers._tiny import save_language_model
+from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.texts import Tally
 

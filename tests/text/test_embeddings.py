@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 from tokenizers.processors import TemplateProcessing
 
 from omni_core import Engine, GenerationError, InvalidRequestError, Omni, SetupError
-from omni_transformers._tiny import save_encoder
+from omni_transformers.tiny import save_encoder
 from support.helpers import drain
 from support.texts import MINILM, Tally
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from omni_core import GenerationError, InvalidRequestError, Omni
-from omni_core.cli_files import input_file
+from omni_core.sdk import input_file
 from support.helpers import omni
 from support.texts import user
 from support.toy import ToyPlugin

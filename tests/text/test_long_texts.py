@@ -9,8 +9,8 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import ChatRequest, EmbedRequest, InvalidRequestError, Omni
-from omni_core.long_texts import enough_of, enough_of_end
-from omni_core.settings import load_settings
+from omni_core.sdk import prefix_over_limit, suffix_over_limit
+from omni_core.startup.settings_sources import load_settings
 from omni_transformers._families import ChatFamily, EmbeddingFamily
 from omni_transformers._settings import TextSettings
 from support.texts import MINILM, edit_json, user
@@ -48,7 +48,7 @@ def test_truncation_gives_the_vector_of_the_whole(lengths):
 
 def test_a_long_text_of_few_tokens_is_kept_whole():
     text = "a" + " " * 10**6 + "b"
-    assert enough_of(text, 8, str.split) == text
+    assert prefix_over_limit(text, 8, str.split) == text
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_an_end_whose_tokens_depend_on_the_start_is_not_cut_off():
         return [text[index : index + 3] for index in range(0, len(text), 3)]
 
     digits = "1234567" * 10**4
-    assert enough_of_end(digits, 8, in_threes) == digits
+    assert suffix_over_limit(digits, 8, in_threes) == digits
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from omni_core import Omni, Probe
-from omni_transformers._tiny import save_language_model
+from omni_transformers.tiny import save_language_model
 from support.texts import sentencepiece_tokenizer, user
 
 

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
 from omni_transformers._attention import Packing
-from omni_transformers._tiny import save_encoder, save_language_model
+from omni_transformers.tiny import save_encoder, save_language_model
 from support.texts import Stock, edit_json
 
 PLAIN = "takes the plain, slower path"

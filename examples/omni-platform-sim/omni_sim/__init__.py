@@ -4,10 +4,10 @@ OMNI_INTERFACE = 1
 
 
 @omni_core.hookimpl
-def omni_platforms() -> "list[omni_core.Platform]":
+def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
     from omni_sim.platform import SimPlatform  # not at the top: this module loads even for `omni --help`
 
-    return [SimPlatform()]
+    return [SimPlatform(streams)]
 
 
 @omni_core.hookimpl

@@ -1,0 +1,1 @@
+from omni_core.sdk.hub import hub_revision, model_file

@@ -1,0 +1,1 @@
+from omni_core.executors.process import ProcessExecutor

@@ -1,0 +1,1 @@
+from omni_core.startup.registry import Registry, get_platform

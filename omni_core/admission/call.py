@@ -1,0 +1,182 @@
+"""Prepares the inputs of a call: validates each, reserves its memory, and fills in its id, seed and defaults."""
+
+import math
+import secrets
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+
+from omni_core.admission.queue_memory import QueueMemory, Reservation, memory_of
+from omni_core.admission.request_builder import RequestBuilder
+from omni_core.admission.request_state import OnError, RequestState
+from omni_core.errors import InvalidRequestError, OmniError, QueueFullError
+from omni_core.platform import Platform
+from omni_core.request import Request, SeededRequest
+from omni_core.result import Result
+from omni_core.runner import Prepared, Preparer
+from omni_core.sdk.error_text import describe
+from omni_core.settings import Settings
+
+
+class Admission:
+    """What all the calls of one engine share: its preparer, its policy and the queue's memory."""
+
+    def __init__(
+        self, preparer: Preparer, platform: Platform, policy: Callable[[Request], None], settings: Settings
+    ) -> None:
+        self.preparer = preparer
+        self.platform = platform
+        self.memory = QueueMemory(settings.max_waiting_queue_bytes)
+        self.preparer_lock: AbstractContextManager[object] = threading.Lock()
+        if preparer.thread_safe:
+            self.preparer_lock = nullcontext()
+        self._policy = policy
+
+    def new_call(self, items: list[object], shared_fields: Mapping[str, object], on_error: OnError) -> "Call":
+        if on_error not in ("raise", "return"):
+            raise InvalidRequestError(f"on_error is 'raise' or 'return', not {on_error!r}")
+        return Call(self, items, shared_fields, on_error)
+
+    def prepare(self, request: Request, request_id: str) -> Prepared:
+        """Give a request its id and its seed, and have the preparer and the policy accept it."""
+        filled: dict[str, object] = {"request_id": request_id}
+        if isinstance(request, SeededRequest):
+            self._check_generator_device(request.generator_device)
+            filled["seed"] = request.seed
+            if request.seed is None:
+                filled["seed"] = secrets.randbelow(2**32)
+        prepared = self.preparer.prepare(request.model_copy(update=filled))
+        self._policy(prepared.request)
+        return prepared
+
+    def _check_generator_device(self, name: str) -> None:
+        if name not in ("device", self.platform.name):  # those are valid, and only a worker can open them
+            self.platform.noise(0, name)
+
+
+class Call:
+    """The requests that one caller gives together. `Engine.new_call` makes it.
+
+    It holds its share of the queue's memory until its last request ends, or until `close`.
+    """
+
+    def __init__(
+        self, admission: Admission, items: list[object], shared_fields: Mapping[str, object], on_error: OnError
+    ) -> None:
+        self.on_error = on_error
+        self.requests: list[RequestState] = []  # it grows as the inputs are prepared
+        self.reservation = Reservation(admission.memory)
+        self._admission = admission
+        self._items = items
+        self._builder = RequestBuilder(admission.preparer, shared_fields)
+        self._counted_values: dict[int, object] = {}  # the field values that the reservation counts, by id
+        self._validated: Request | None = None  # the last request, if it has yet to go through the preparer
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether every input has been prepared or refused."""
+        return len(self.requests) == len(self._items) and self._validated is None
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the inputs so far take enough memory that preparing them may be slow."""
+        return self.reservation.is_large
+
+    def prepare(self, seconds: float = math.inf) -> None:
+        """Prepare the inputs, in order. With `on_error="raise"`, the first that is refused raises.
+
+        With a time limit, this returns early when the time is up or when the call turns out to be large. Call it again
+        until `is_prepared`. That lets the calls of an event loop take turns.
+        """
+        deadline = time.monotonic() + seconds
+        stops_when_large = seconds != math.inf and not self.is_large
+        try:
+            while not self.is_prepared:
+                self._take_step()
+                if time.monotonic() > deadline or (stops_when_large and self.is_large):
+                    return
+        finally:
+            self._admission.platform.park_thread()
+
+    def results(self) -> list[Result]:
+        """The results, in the order of the inputs. With `on_error="raise"`, the first failure raises instead."""
+        results = [state.result for state in self.requests if state.result]
+        if self.on_error == "raise":
+            for result in results:
+                if result.error:
+                    failure = copy(result.error)
+                    failure.results = results
+                    raise failure
+        return results
+
+    def attach_results(self, error: BaseException) -> None:
+        """Set `results` on an exception that interrupted the call, such as Ctrl-C, so that no finished work is lost."""
+        results = [state.result for state in self.requests]
+        if all(results):  # otherwise the call was never admitted
+            vars(error)["results"] = results
+
+    def close(self) -> None:
+        """Give back the call's share of the queue's memory."""
+        self.reservation.close()
+
+    def _take_step(self) -> None:
+        """Each input takes two steps. A cheap one validates it and reserves its memory, and then comes the preparer."""
+        try:
+            with self._admission.preparer_lock:
+                if self._validated is None:
+                    self._validate_next()
+                else:
+                    self._prepare_last(self._validated)
+        except QueueFullError as error:
+            self._refuse_all(error)
+        except OmniError as error:
+            self.requests[-1].refuse(error, self.on_error)
+        except Exception as error:
+            self.requests[-1].refuse(InvalidRequestError(describe(error)), self.on_error)
+
+    def _take_next_input(self) -> object:
+        """Add the state for the next input to `requests`, and return that input."""
+        index = len(self.requests)
+        item = self._items[index]
+        self.requests.append(RequestState(index, _request_id_of(item)))
+        return item
+
+    def _validate_next(self) -> None:
+        request = self._builder.build(self._take_next_input())
+        self.reservation.grow(self._added_memory(request))
+        self._validated = request
+
+    def _prepare_last(self, request: Request) -> None:
+        self._validated = None
+        state = self.requests[-1]
+        state.prepared = self._admission.prepare(request, state.request_id)
+
+    def _added_memory(self, request: Request) -> int:
+        """The bytes that a request adds to the call. A value that several requests share counts once."""
+        size = self._admission.preparer.memory_needed(request)
+        for name in request.model_fields_set:
+            value = getattr(request, name)
+            if id(value) not in self._counted_values:
+                self._counted_values[id(value)] = value
+                size += memory_of(value)
+        return size
+
+    def _refuse_all(self, error: QueueFullError) -> None:
+        """Refuse every input, because a call is admitted whole or not at all."""
+        while not self.is_prepared:
+            self._take_next_input()
+        for state in self.requests:
+            state.prepared = None
+            if state.result is None:
+                state.refuse(error, self.on_error)
+
+
+def _request_id_of(item: object) -> str:
+    """The id that the caller gave an input, or a random one."""
+    given = item.get("request_id") if isinstance(item, Mapping) else getattr(item, "request_id", None)
+    if given and isinstance(given, str):
+        return given
+    return uuid.uuid4().hex

@@ -1,0 +1,37 @@
+"""The forms in which a caller may give the inputs of a call, each turned into a list with one item for each input."""
+
+from collections.abc import Iterable, Mapping
+
+from omni_core.request import Request
+
+# One input or several. An input is a request, a dict of its fields, or a text.
+Inputs = Request | Mapping[str, object] | str | Iterable[object]
+
+
+def as_list(inputs: Inputs) -> list[object]:
+    """The inputs as a list. A single input becomes a list of one."""
+    if isinstance(inputs, Request | Mapping | str) or not isinstance(inputs, Iterable):
+        return [inputs]
+    return list(inputs)
+
+
+def as_conversations(inputs: Inputs) -> list[object]:
+    """The inputs of a chat call. A list of messages is one conversation, whether it is an input or the whole call."""
+    items = as_list(inputs)
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        items = [items]
+    return [_list_as_field("messages", item) for item in items]
+
+
+def as_texts(inputs: Inputs) -> list[object]:
+    """The inputs of an embedding call. A list of token ids is one text, whether it is an input or the whole call."""
+    items = as_list(inputs)
+    if items and all(isinstance(item, int) for item in items):
+        items = [items]
+    return [_list_as_field("input", item) for item in items]
+
+
+def _list_as_field(name: str, item: object) -> object:
+    if isinstance(item, list | tuple):
+        return {name: item}
+    return item

@@ -1,0 +1,134 @@
+"""What the engine keeps about one request, from the time it is given until it has a result."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from omni_core.admission.queue_memory import Reservation
+from omni_core.errors import OmniError
+from omni_core.request import SeededRequest
+from omni_core.result import FinishReason, Output, Progress, Result
+from omni_core.runner import Outcome, Prepared
+from omni_core.scheduler import Job
+from omni_core.transform import TransformInfo
+
+OnError = Literal["raise", "return"]
+Listener = Callable[[Progress | Result], None]
+
+
+@dataclass(eq=False)
+class RequestState:
+    """One request. Each of its `n` outputs is a job, and the tables here are keyed by the jobs' tickets."""
+
+    index: int  # its place in its call
+    request_id: str
+    prepared: Prepared | None = None  # None before it is prepared, and after it is refused or aborted
+    result: Result | None = None
+
+    # These are set when it is admitted.
+    listener: Listener | None = None
+    wants_progress: bool = False
+    is_driven_by_run: bool = False  # as opposed to `Engine.step`
+    reservation: Reservation | None = None  # its call's share of the queue's memory
+    tickets: range = range(0)
+
+    # These change as it runs.
+    jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
+    outputs: dict[int, Output] = field(default_factory=dict)
+    progress_sent: dict[int, tuple[int, int]] = field(default_factory=dict)
+    steps_done: dict[int, int] = field(default_factory=dict)
+    tokens_read: int = 0
+    num_requeues: int = 0
+    has_streamed: bool = False  # once part of an output has been sent, the request cannot start over
+
+    def refuse(self, error: OmniError, on_error: OnError) -> None:
+        """Raise the error for this request or, with `on_error="return"`, make it the request's result."""
+        error = self._with_index(error)
+        if on_error == "raise":
+            raise error from None
+        self.result = Result(self.request_id, "rejected", error=error)
+
+    def make_jobs(self, first_ticket: int, group: int) -> list[Job]:
+        """Make a job for each output, with consecutive tickets."""
+        assert self.prepared is not None
+        request = self.prepared.request
+        self.tickets = range(first_ticket, first_ticket + getattr(request, "n", 1))
+        for ticket in self.tickets:
+            self.jobs[ticket] = Job(ticket, self.request_id, group, self.prepared.cost, request.priority)
+        return list(self.jobs.values())
+
+    def prepared_for(self, ticket: int) -> Prepared:
+        """The request as the runner gets it for one job: with `n=1`, and with `seed + i` for output `i`."""
+        assert self.prepared is not None
+        request = self.prepared.request
+        if isinstance(request, SeededRequest) and request.seed is not None:
+            request = request.model_copy(update={"n": 1, "seed": request.seed + self.tickets.index(ticket)})
+        return replace(self.prepared, request=request)
+
+    def record_step(self, job: Job, outcome: Outcome) -> None:
+        """Count a step's work, and tell the listener. Steps that are done again after a restart count only once."""
+        tokens_read = job.cost.tokens
+        if not outcome.output:
+            tokens_read = min(tokens_read, outcome.position)
+        self.tokens_read = max(self.tokens_read, tokens_read)
+        if outcome.progress is None:
+            return
+
+        done, _ = outcome.progress
+        self.steps_done[job.ticket] = max(self.steps_done.get(job.ticket, 0), done)
+        is_new = outcome.progress > self.progress_sent.get(job.ticket, (-1, 0))
+        if self.listener and self.wants_progress and is_new:
+            self.progress_sent[job.ticket] = outcome.progress
+            if outcome.text or outcome.logprobs or outcome.data:
+                self.has_streamed = True
+                job.can_restart = False
+            self.listener(self._progress_after(outcome))
+
+    def _progress_after(self, outcome: Outcome) -> Progress:
+        assert self.prepared is not None
+        done = sum(done for done, _ in self.progress_sent.values())
+        total = sum(total for _, total in self.progress_sent.values())
+        num_unstarted = len(self.tickets) - len(self.progress_sent)
+        total += num_unstarted * self.prepared.cost.steps
+        index = self.tickets.index(outcome.ticket)
+        return Progress(self.request_id, done, total, index, outcome.text, outcome.logprobs, outcome.data)
+
+    def reason_of_outputs(self) -> FinishReason:
+        """The finish reason of a request that has all its outputs: "length" if any was cut short."""
+        if any(output.finish_reason == "length" for output in self.outputs.values()):
+            return "length"
+        return "stop"
+
+    def finish(
+        self,
+        reason: FinishReason,
+        error: OmniError | None,
+        settings: Mapping[str, object],
+        transforms: tuple[TransformInfo, ...],
+    ) -> None:
+        """Make the result of an admitted request, and give it to the listener."""
+        assert self.prepared is not None
+        assert self.listener is not None
+        assert self.reservation is not None
+        self.result = Result(
+            self.request_id,
+            reason,
+            self.prepared.request,
+            steps_done=sum(self.steps_done.values()),
+            tokens_read=self.tokens_read,
+            settings=dict(settings),
+            transforms=transforms,
+        )
+        if error:
+            self.result.error = self._with_index(error)
+        if not self.jobs:
+            self.result.outputs = [self.outputs[ticket] for ticket in self.tickets]
+        self.reservation.end_request()
+        self.listener(self.result)
+
+    def _with_index(self, error: OmniError) -> OmniError:
+        """A copy of the error that names this request. The original may be shared with other requests."""
+        error = copy(error)
+        error.index = self.index
+        return error

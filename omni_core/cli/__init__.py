@@ -1,0 +1,5 @@
+"""The `omni` command."""
+
+from omni_core.cli.app import main
+
+__all__ = ["main"]

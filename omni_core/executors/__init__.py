@@ -1,0 +1,1 @@
+"""The built-in executors, and the code that runs their workers."""

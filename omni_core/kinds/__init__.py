@@ -1,0 +1,1 @@
+"""The built-in kinds of request, each with its fields."""

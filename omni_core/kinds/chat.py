@@ -1,0 +1,48 @@
+"""Requests for a language model's reply."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, StrictBool
+
+from omni_core.kind import RequestKind
+from omni_core.request import FAIL_FAST, SeededRequest, TextOrTokens, as_list_field
+from omni_core.result import Output
+
+
+class ChatRequest(SeededRequest):
+    """A conversation to answer, or a text to continue.
+
+    A sampling field that is left unset takes its value from the model's `generation_config.json`.
+    """
+
+    messages: Annotated[list[dict[str, Any]], FAIL_FAST] | None = Field(None, min_length=1)
+    prompt: TextOrTokens | None = None  # continued as it is, with no chat template
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: int | None = Field(None, ge=1, description="Default: until the context is full.")
+    temperature: float | None = Field(None, ge=0, description="0 takes the likeliest token.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Keep the likeliest tokens that reach this probability.")
+    top_k: int | None = Field(None, ge=-1, description="Keep this many tokens; 0 or -1 keeps all.")
+    min_p: float | None = Field(None, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
+    repetition_penalty: float | None = Field(None, gt=0, description="Above 1, discourages any token seen so far.")
+    presence_penalty: float = Field(0, ge=-2, le=2, description="Taken from the logit of each token in the reply.")
+    frequency_penalty: float = Field(
+        0, ge=-2, le=2, description="Taken from a token's logit for each time that it occurs."
+    )
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FAIL_FAST] | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(as_list_field)] = Field(
+        None, max_length=64, description="End the reply before this text."
+    )
+    stop_token_ids: Annotated[list[int], FAIL_FAST] | None = None
+    ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives
+
+
+class ChatKind(RequestKind):
+    name = "chat"
+    request_type = ChatRequest
+    usage = "it is a language model, so use `omni chat` or `Omni.chat`"
+
+    def arrays(self, output: Output) -> dict[str, np.ndarray]:
+        """The reply's token ids, even if there are none."""
+        return {"token_ids": np.asarray(output.token_ids, dtype=np.int64)}

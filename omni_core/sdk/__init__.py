@@ -1,0 +1,5 @@
+"""Helpers for the authors of plugins. The names in `__init__.pyi` are public, and each is imported on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,31 @@
+from .compute import compute_context as compute_context
+from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
+from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
+from .host import usable_cores as usable_cores
+from .hub import UncachedFileError as UncachedFileError, hub_revision as hub_revision, model_file as model_file
+from .input_files import InputFile as InputFile, input_file as input_file, piped_text as piped_text
+from .input_formats import Line as Line
+from .installed import (
+    choose_platform as choose_platform,
+    installed_kinds as installed_kinds,
+    load_plugins as load_plugins,
+    resolve_settings as resolve_settings,
+)
+from .media import without_alpha as without_alpha, write_mp4 as write_mp4
+from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
+from .overrides import switched as switched
+from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
+from .progress import progress_bar as progress_bar
+from .remote_workers import (
+    ReplicaHandle as ReplicaHandle,
+    SupervisedExecutor as SupervisedExecutor,
+    run_worker as run_worker,
+)
+from .tokenizing import (
+    character_limit as character_limit,
+    is_far_too_long as is_far_too_long,
+    prefix_over_limit as prefix_over_limit,
+    suffix_over_limit as suffix_over_limit,
+    too_many_characters as too_many_characters,
+)
+from .transforms import Transforms as Transforms

@@ -1,0 +1,92 @@
+"""Makes a command's flags from the fields of requests and settings, so that each is declared only once."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from omni_core.errors import SetupError
+from omni_core.settings import Settings
+from omni_core.startup.registry import Registry
+
+CommandFunction = Callable[..., None]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
+_SHORT_FLAGS = {"num_inference_steps": ["--steps"], "n": ["-n"]}
+_NEVER_FLAGS = ("request_id", "priority")
+
+
+def with_flags(*requests: type[BaseModel], omit: Iterable[str] = ()) -> Callable[[CommandFunction], CommandFunction]:
+    """Decorate a Typer command, to replace its `settings` and `request` parameters with a flag for each field.
+
+    `settings` becomes the settings of the core and of the plugins. `request` becomes the fields of the given request
+    types, if there are any. The command receives each as a dict of the flags that the user gave.
+    """
+    left_out = {*_NEVER_FLAGS, *omit}
+
+    def decorate(command: CommandFunction) -> CommandFunction:
+        sections = [section for section in Registry().sections() if section.command in (None, command.__name__)]
+        setting_fields = _fields_of([Settings, *sections], left_out)
+        request_fields = _fields_of(requests, left_out | setting_fields.keys())
+
+        @wraps(command)
+        def run(**arguments: object) -> None:
+            if requests:
+                arguments["request"] = _take_given(arguments, request_fields)
+            arguments["settings"] = _take_given(arguments, setting_fields)
+            command(**arguments)
+
+        own_parameters = inspect.signature(command).parameters.values()
+        parameters = [parameter for parameter in own_parameters if parameter.name not in ("request", "settings")]
+        for name, field in (request_fields | setting_fields).items():
+            parameters.append(_as_flag(name, field))
+        # Typer reads both the signature and the annotations.
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _fields_of(models: Iterable[type[BaseModel]], left_out: set[str]) -> dict[str, FieldInfo]:
+    return {name: field for model in models for name, field in model.model_fields.items() if name not in left_out}
+
+
+def _take_given(arguments: dict[str, object], names: Iterable[str]) -> dict[str, object]:
+    """Remove the named flags from the arguments, and return those that the user gave."""
+    given = {}
+    for name in names:
+        value = arguments.pop(name)
+        if value is not None:
+            given[name] = value
+    return given
+
+
+def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """The Typer parameter for a field. Its value stays text, which pydantic parses later."""
+    flag = name.replace("_", "-")
+    spellings = [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
+    annotation: object = str | None
+    if field.annotation is bool:
+        spellings = [f"--{flag}/--no-{flag}"]
+        annotation = bool | None
+    elif any(get_origin(choice) is list for choice in (field.annotation, *get_args(field.annotation))):
+        annotation = list[str] | None  # the flag may be repeated
+
+    help_text = field.description or ""
+    if field.default is not None and not field.is_required() and field.default_factory is None:
+        help_text += f" Default: {field.default}."
+    option = typer.Option(None, *spellings, metavar="VALUE", help=help_text)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def check_writable(path: Path) -> None:
+    """Raise `SetupError` unless a file can be written at this path. Call it before the work whose result goes there."""
+    existing = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(existing, os.W_OK):
+        raise SetupError(f"cannot write {path}: it must be a file in a writable folder that exists")

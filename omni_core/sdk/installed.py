@@ -1,0 +1,32 @@
+"""Asks what the installed plugins supply, without loading a model."""
+
+from collections.abc import Mapping
+
+from omni_core.kind import RequestKind
+from omni_core.platform import Platform
+from omni_core.settings import Settings
+from omni_core.startup.registry import Registry
+from omni_core.startup.settings_sources import load_settings
+
+
+def load_plugins() -> None:
+    """Import the plugins and run their `omni_before_torch` hooks. A new process calls this before it imports torch."""
+    Registry()
+
+
+def resolve_settings(given: Mapping[str, object]) -> Settings:
+    """The settings that an engine would have with these keywords, or the `SetupError` that it would raise for them."""
+    registry = Registry()
+    settings = load_settings(registry.sections(), given)
+    registry.collect("check_settings", required=True, settings=settings)
+    return settings
+
+
+def choose_platform(choice: str) -> tuple[Platform, int]:
+    """The platform and device index for `auto`, `NAME` or `NAME:INDEX`. Raises `SetupError` if it is not usable."""
+    return Registry().choose_platform(choice)
+
+
+def installed_kinds() -> dict[str, RequestKind]:
+    """Every kind of request, by name."""
+    return Registry().named("kind")

@@ -1,0 +1,1 @@
+"""Finds the plugins, reads the settings and loads a model. This runs once, when an engine is built."""

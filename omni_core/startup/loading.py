@@ -1,0 +1,118 @@
+"""Chooses the parts of an engine from the plugins and the settings, and builds its preparer and its executor."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+
+from omni_core.errors import OmniError, SetupError
+from omni_core.executor import Executor, ReplicaObserver
+from omni_core.kind import RequestKind
+from omni_core.probe import Probe
+from omni_core.request import Request
+from omni_core.runner import Preparer, PreparerSpec, RunnerSpec
+from omni_core.scheduler import Limits, SchedulerInterface
+from omni_core.sdk.error_text import describe
+from omni_core.startup.checkpoint_files import find_damage
+from omni_core.startup.registry import Registry
+from omni_core.startup.settings_sources import load_settings
+from omni_core.transform import ModelTransform, TransformInfo
+
+
+class ModelLoader:
+    """Building one makes every choice and every cheap check. `load` then does the slow work."""
+
+    def __init__(
+        self,
+        model: str,
+        plugins: Iterable[object],
+        probes: Iterable[Probe],
+        transforms: Iterable[ModelTransform],
+        given: Mapping[str, object],
+    ) -> None:
+        self._registry = registry = Registry(plugins)
+        settings = load_settings(registry.sections(), given)
+        registry.collect("check_settings", required=True, settings=settings)
+        self.scheduler_type: type[SchedulerInterface] = registry.find("scheduler", settings.scheduler)
+        self._executor_type: type[Executor] = registry.find("executor", settings.distributed_executor_backend)
+        platform, device_index = registry.choose_platform(settings.platform, self._executor_type.is_local)
+
+        plugin_probes = [probe for _, probe in registry.collect("probes", required=True, settings=settings)]
+        plugin_transforms = [item for _, item in registry.collect("transforms", required=True, settings=settings)]
+        self.spec = RunnerSpec(
+            registry.family_for(model),
+            model,
+            settings,
+            platform,
+            device_index,
+            probes=(*probes, *plugin_probes),
+            transforms=(*transforms, *plugin_transforms),
+        )
+        self.transform_info = tuple(
+            TransformInfo(transform.name, transform.describe(), transform.lossy) for transform in self.spec.transforms
+        )
+        if self.transform_info and not self.spec.family.applies_transforms:
+            names = ", ".join(info.name for info in self.transform_info)
+            raise SetupError(f"the {self.spec.family.name} runner does not apply transforms, so it cannot use: {names}")
+
+    def load(self, policy: Callable[[Request], None], observer: ReplicaObserver) -> tuple[Preparer, Executor]:
+        """Build the preparer and start the workers. If that fails because the model's files are not whole, say so."""
+        spec = self.spec
+        cache_tokens: Future[int | None] = Future()
+        try:
+            # The preparer comes first, as it finds most faults of a model without loading any weights.
+            preparer = self._make_preparer(PreparerSpec(spec.model, spec.settings, spec.platform, policy, cache_tokens))
+            executor = self._start_executor(observer)
+        except SetupError as error:
+            damage = find_damage(spec.model)
+            if damage is None:
+                raise
+            raise SetupError(f"cannot load {spec.model}: {damage}") from error
+        cache_tokens.set_result(executor.cache_tokens)
+        return preparer, executor
+
+    def _make_preparer(self, spec: PreparerSpec) -> Preparer:
+        try:
+            return self.spec.family.make_preparer(spec)
+        except OmniError:
+            raise
+        except Exception as error:
+            raise SetupError(f"cannot load {spec.model}: {describe(error)}") from error
+
+    def _start_executor(self, observer: ReplicaObserver) -> Executor:
+        if "observer" in inspect.signature(self._executor_type).parameters:
+            return self._executor_type(self.spec, observer=observer)
+        # An executor whose constructor takes only the spec may still call `self.observer`.
+        executor = self._executor_type(self.spec)
+        executor.observer = observer  # type: ignore[method-assign, assignment]
+        return executor
+
+    def kind_of(self, request_type: type[Request]) -> RequestKind:
+        """The kind that is registered for a request type or for its nearest base class, or else a plain one."""
+        kinds = {kind.request_type: kind for kind in self._registry.named("kind").values()}
+        for base in request_type.__mro__:
+            if base in kinds:
+                return kinds[base]
+        return _UnregisteredKind(request_type)
+
+    def limits_of(self, preparer: Preparer, executor: Executor) -> Limits:
+        """The scheduler's limits. The settings come before the preparer's defaults."""
+        settings = self.spec.settings
+        return Limits(
+            max_num_seqs=settings.max_num_seqs or preparer.max_num_seqs,
+            max_waiting_queue_length=settings.max_waiting_queue_length,
+            replicas=executor.replicas,
+            depth=executor.depth,
+            max_num_batched_tokens=settings.max_num_batched_tokens or preparer.max_num_batched_tokens,
+            cache_tokens=executor.cache_tokens,
+        )
+
+    def warn_of_problems(self) -> None:
+        self._registry.warn_of_problems()
+
+
+class _UnregisteredKind(RequestKind):
+    """The kind of a request type that no plugin describes. It has no routes, and its outputs compare as usual."""
+
+    def __init__(self, request_type: type[Request]) -> None:
+        self.name = request_type.__name__
+        self.request_type = request_type

@@ -1,0 +1,47 @@
+"""A transform changes a model as it loads, for example to quantise it or to merge an adapter."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ModelTransform(ABC):
+    """Changes each component of a model on the host, before it is placed on the device and tuned.
+
+    A component is a top-level module. A text model has one, named "model". A pipeline has those of its
+    `model_index.json`, such as "transformer" and "vae". A transform is pickled to reach each worker.
+    """
+
+    name: str
+    lossy = True  # whether the outputs may change by more than rounding
+
+    def load_options(self, component: str) -> dict[str, object]:
+        """Further keywords for the component's `from_pretrained`, such as a `quantization_config`."""
+        return {}
+
+    @abstractmethod
+    def apply(self, component: str, module: torch.nn.Module) -> torch.nn.Module | None:
+        """Change the module in place, or return another to use in its stead."""
+
+    def context(self) -> AbstractContextManager[object]:
+        """A context that is entered while the model loads, and on every thread while it computes."""
+        return nullcontext()
+
+    def describe(self) -> str:
+        """What the transform does, with its parameters, in a few words. Results and recordings keep this text."""
+        return self.name
+
+
+@dataclass(frozen=True)
+class TransformInfo:
+    """What a result says about one transform of the model that made it."""
+
+    name: str
+    description: str
+    lossy: bool
