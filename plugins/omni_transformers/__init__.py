@@ -10,14 +10,14 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_runners() -> "list[omni_core.RunnerFamily]":
-    from omni_transformers._families import ChatFamily, EmbeddingFamily
+    from omni_transformers.families import ChatFamily, EmbeddingFamily
 
     return [ChatFamily(), EmbeddingFamily()]
 
 
 @hookimpl
 def omni_settings() -> "list[type[omni_core.SettingsSection]]":
-    from omni_transformers._settings import TextSettings
+    from omni_transformers.settings import TextSettings
 
     return [TextSettings]
 
@@ -32,8 +32,8 @@ def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
 @hookimpl
 def omni_commands() -> list[Command]:
     return [
-        Command("chat", "Talk to a language model, or run a file of prompts.", "omni_transformers._cli:chat"),
-        Command("embed", "Turn each line of a file into a vector.", "omni_transformers._cli:embed"),
+        Command("chat", "Talk to a language model, or run a file of prompts.", "omni_transformers.cli:chat"),
+        Command("embed", "Turn each line of a file into a vector.", "omni_transformers.cli:embed"),
     ]
 
 

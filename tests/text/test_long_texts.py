@@ -11,8 +11,8 @@ from sentence_transformers import SentenceTransformer
 from omni_core import ChatRequest, EmbedRequest, InvalidRequestError, Omni
 from omni_core.sdk import prefix_over_limit, suffix_over_limit
 from omni_core.startup.settings_sources import load_settings
-from omni_transformers._families import ChatFamily, EmbeddingFamily
-from omni_transformers._settings import TextSettings
+from omni_transformers.families import ChatFamily, EmbeddingFamily
+from omni_transformers.settings import TextSettings
 from support.texts import MINILM, edit_json, user
 
 HUGE = "a quick brown fox " * 10**6

@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given, settings, strategies as st
 
 from omni_core import ChatRequest, Omni, Probe
-from omni_transformers import _token_tables
-from omni_transformers._sampling import _race
+from omni_transformers.chat import token_tables
+from omni_transformers.chat.sampling import _race
 from support.texts import Stock
 
 FLOATS = [-1e39, -2, -1, 0, 5e-324, 1e-46, 1e-38, 1e-7, 0.9, 1 - 1e-16, 1, 2, 3e38, 1e39, sys.float_info.max]
@@ -104,7 +104,7 @@ def test_seeds_keep_the_tokens_of_the_first_release(fields, tokens, omni):
 
 def test_fields_that_a_call_shares_are_checked_and_converted_once(omni, monkeypatch):
     checked = []
-    monkeypatch.setattr(_token_tables, "check_token_ids", lambda name, *_: checked.append(name))
+    monkeypatch.setattr(token_tables, "check_token_ids", lambda name, *_: checked.append(name))
     bias = dict.fromkeys(range(259), -100) | {77: 100}
     results = omni.chat([{"prompt": "a"}] * 40, logit_bias=bias, stop_token_ids=WHOLE_VOCABULARY, max_tokens=3)
     assert sorted(checked) == ["logit_bias", "stop_token_ids"]

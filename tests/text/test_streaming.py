@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given, settings, strategies as st
 
 from omni_core import AsyncOmni, Progress
-from omni_transformers._text import TextStream
+from omni_transformers.chat.detokenizer import TextStream
 from support.helpers import wait_until
 from support.texts import Script, user
 

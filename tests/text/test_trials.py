@@ -7,7 +7,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
-from omni_transformers._attention import Packing
+from omni_transformers.attention.packing import Packing
 from omni_transformers.tiny import save_encoder, save_language_model
 from support.texts import Stock, edit_json
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from omni_core import RunnerSpec
-from omni_transformers._attention import Packing, Span
-from omni_transformers._trials import passes_trial, require_agreement, trial_tokens, try_to_pack
+from omni_transformers.attention.packing import Packing, Span
+from omni_transformers.trials import passes_trial, require_agreement, trial_tokens, try_to_pack
 
 _POSITION_TABLES = ("position_embeddings", "position_embedding", "embed_positions", "wpe")
 

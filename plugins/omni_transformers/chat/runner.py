@@ -7,12 +7,12 @@ import transformers
 
 from omni_core import Batch, Outcome, Runner, RunnerSpec, SetupError, StageOutput, Work
 from omni_core.sdk import Probes, not_finite
-from omni_transformers._attention import Span
-from omni_transformers._decoders import choose_decoder
-from omni_transformers._loading import deploy, load_model, load_tokenizer
-from omni_transformers._reply import Reply
-from omni_transformers._settings import TextSettings
-from omni_transformers._stages import Stage
+from omni_transformers.attention.packing import Span
+from omni_transformers.chat.decoders import choose_decoder
+from omni_transformers.chat.reply import Reply
+from omni_transformers.chat.stages import Stage
+from omni_transformers.loading import deploy, load_model, load_tokenizer
+from omni_transformers.settings import TextSettings
 
 _DETERMINISTIC_CHUNK = 256  # the scheduler's chunks depend on the load
 

@@ -9,12 +9,12 @@ class ChatFamily(RunnerFamily):
         return model_file(model, "config.json") is not None
 
     def preparer(self, model: str, settings: Settings) -> Preparer:
-        from omni_transformers._chat_preparer import ChatPreparer
+        from omni_transformers.chat.preparer import ChatPreparer
 
         return ChatPreparer(model, settings)
 
     def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers._chat_runner import ChatRunner
+        from omni_transformers.chat.runner import ChatRunner
 
         return ChatRunner(spec)
 
@@ -27,11 +27,11 @@ class EmbeddingFamily(RunnerFamily):
         return model_file(model, "modules.json") is not None
 
     def preparer(self, model: str, settings: Settings) -> Preparer:
-        from omni_transformers._embed_preparer import EmbedPreparer
+        from omni_transformers.embed.preparer import EmbedPreparer
 
         return EmbedPreparer(model, settings)
 
     def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers._embed_runner import EmbedRunner
+        from omni_transformers.embed.runner import EmbedRunner
 
         return EmbedRunner(spec)

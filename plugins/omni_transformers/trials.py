@@ -8,8 +8,8 @@ import torch
 
 from omni_core import RunnerSpec, Settings
 from omni_core.sdk import describe
-from omni_transformers._attention import PACKED_ATTENTION
-from omni_transformers._loading import context_length
+from omni_transformers.attention.packing import PACKED_ATTENTION
+from omni_transformers.loading import context_length
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _TF32_EPSILON = 2**-10

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from omni_core import RunnerSpec
-from omni_transformers._kv_cache import KvCache
-from omni_transformers._tuned_attention import tuned_attention
+from omni_transformers.attention.kernels import tuned_attention
+from omni_transformers.attention.kv_cache import KvCache
 
 PACKED_ATTENTION = "omni_packed"
 _GATHERED_TOKENS = 16384  # bounds the copy that a group of sequences reads from the cache

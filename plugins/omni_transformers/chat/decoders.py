@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from omni_core import RunnerSpec, SetupError
-from omni_transformers._attention import Packing, Span
-from omni_transformers._kv_cache import KvCache
-from omni_transformers._loading import context_length
-from omni_transformers._settings import TextSettings
-from omni_transformers._trials import (
+from omni_transformers.attention.kv_cache import KvCache
+from omni_transformers.attention.packing import Packing, Span
+from omni_transformers.loading import context_length
+from omni_transformers.settings import TextSettings
+from omni_transformers.trials import (
     TrialError,
     passes_trial,
     require_agreement,

@@ -7,8 +7,8 @@ import transformers
 
 from omni_core import model_file
 from omni_core.sdk import describe
-from omni_transformers._loading import read_json
-from omni_transformers._logit_rules import NEUTRAL_RULES, LogitRules
+from omni_transformers.chat.logit_rules import NEUTRAL_RULES, LogitRules
+from omni_transformers.loading import read_json
 
 # In the tables below, each field comes with the value at which it has no effect.
 

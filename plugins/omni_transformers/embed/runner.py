@@ -8,11 +8,11 @@ import torch
 
 from omni_core import Batch, Outcome, Output, Runner, RunnerSpec, SetupError
 from omni_core.sdk import Probes, not_finite
-from omni_transformers._attention import Span
-from omni_transformers._encoders import choose_encoder, encoder_class
-from omni_transformers._loading import deploy, load_config, load_model
-from omni_transformers._pooling import Head
-from omni_transformers._sentence_folder import SentenceFolder
+from omni_transformers.attention.packing import Span
+from omni_transformers.embed.encoders import choose_encoder, encoder_class
+from omni_transformers.embed.pooling import Head
+from omni_transformers.embed.sentence_folder import SentenceFolder
+from omni_transformers.loading import deploy, load_config, load_model
 
 
 class EmbedRunner(Runner):

@@ -6,10 +6,10 @@ import torch
 
 from omni_core import Logprob, Outcome, Output, Prepared, RunnerSpec
 from omni_core.sdk import Probes
-from omni_transformers._logprobs import Spelling, distinct_spelling, spell
-from omni_transformers._sampling import Sampler
-from omni_transformers._text import TextStream
-from omni_transformers._token_tables import TokenTable, find_token
+from omni_transformers.chat.detokenizer import TextStream
+from omni_transformers.chat.logprobs import Spelling, distinct_spelling, spell
+from omni_transformers.chat.sampling import Sampler
+from omni_transformers.chat.token_tables import TokenTable, find_token
 
 
 class Reply:

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from omni_transformers._loading import check_token_ids
+from omni_transformers.loading import check_token_ids
 
 _WORTH_SHARING = 256  # ids. Fewer are converted again in no time.
 

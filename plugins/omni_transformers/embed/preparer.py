@@ -8,8 +8,9 @@ import torch
 
 from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
-from omni_transformers._encoders import encoder_class, first_position, has_position_table
-from omni_transformers._loading import (
+from omni_transformers.embed.encoders import encoder_class, first_position, has_position_table
+from omni_transformers.embed.sentence_folder import SentenceFolder
+from omni_transformers.loading import (
     LISTED_TOKEN_BYTES,
     check_token_ids,
     length_limit,
@@ -17,7 +18,6 @@ from omni_transformers._loading import (
     load_tokenizer,
     stated_positions,
 )
-from omni_transformers._sentence_folder import SentenceFolder
 
 _ADVICE = "shorten it, or set truncate_prompt_tokens=-1"
 _FOREIGN_IDS = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from omni_transformers._text import BROKEN, TextStream
+from omni_transformers.chat.detokenizer import BROKEN, TextStream
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # sentencepiece's token for a byte
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's alphabet

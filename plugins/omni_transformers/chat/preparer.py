@@ -10,12 +10,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from omni_core import ChatRequest, Cost, InvalidRequestError, Prepared, Preparer, Settings, SetupError
 from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
-from omni_transformers._chat_template import ChatTemplate
-from omni_transformers._decoders import MAX_NUM_SEQS
-from omni_transformers._generation_config import GenerationDefaults
-from omni_transformers._loading import LISTED_TOKEN_BYTES, check_token_ids, context_length, load_config, load_tokenizer
-from omni_transformers._logit_rules import LogitRules
-from omni_transformers._token_tables import TokenTable, TokenTables
+from omni_transformers.chat.decoders import MAX_NUM_SEQS
+from omni_transformers.chat.generation_config import GenerationDefaults
+from omni_transformers.chat.logit_rules import LogitRules
+from omni_transformers.chat.template import ChatTemplate
+from omni_transformers.chat.token_tables import TokenTable, TokenTables
+from omni_transformers.loading import LISTED_TOKEN_BYTES, check_token_ids, context_length, load_config, load_tokenizer
 
 _UNSTATED_CONTEXT = 8192  # for a recurrent model, whose config has no limit
 _MAX_MESSAGES = 16384

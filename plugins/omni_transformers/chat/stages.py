@@ -8,8 +8,8 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from omni_core import RunnerSpec, SetupError
-from omni_transformers._loading import load_config, load_model
-from omni_transformers._settings import TextSettings
+from omni_transformers.loading import load_config, load_model
+from omni_transformers.settings import TextSettings
 
 
 class _Skipped(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from omni_core import SetupError
 from omni_core.sdk import UncachedFileError
-from omni_transformers._loading import read_json
+from omni_transformers.loading import read_json
 
 _AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
 _NEEDING_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors

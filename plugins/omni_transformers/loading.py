@@ -9,7 +9,7 @@ import transformers
 
 from omni_core import InvalidRequestError, RunnerSpec, Settings, SetupError, model_file, switched
 from omni_core.sdk import hub_revision
-from omni_transformers._settings import TextSettings
+from omni_transformers.settings import TextSettings
 
 LISTED_TOKEN_BYTES = 40  # a Python int, and its place in a list
 _POSITION_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_core import RunnerSpec, SetupError, model_file
-from omni_transformers._sentence_folder import Part, SentenceFolder
+from omni_transformers.embed.sentence_folder import Part, SentenceFolder
 
 
 def _weighted_mean(rows: torch.Tensor, skipped: int) -> torch.Tensor:

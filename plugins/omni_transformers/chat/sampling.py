@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from omni_core import ChatRequest
-from omni_transformers._logit_rules import Processors, apply_processors
-from omni_transformers._token_tables import TokenTable, find_token
+from omni_transformers.chat.logit_rules import Processors, apply_processors
+from omni_transformers.chat.token_tables import TokenTable, find_token
 
 _COLDEST = 1e-6  # a lower temperature could overflow, and chooses the same
 _HOT = 1e30  # a higher one may be infinite in float32, which turns the score of a banned token into NaN

@@ -1,0 +1,1 @@
+"""Chat and text completion. The preparer runs beside the engine, and the runner in a worker."""

@@ -1,0 +1,1 @@
+"""Embeddings. The preparer runs beside the engine, and the runner in a worker."""
