@@ -13,9 +13,9 @@ TEXT_LENGTH = {"max_sequence_length": 64}
 
 
 def flux():
-    from omni_diffusers import tiny as _tiny
+    from omni_diffusers import tiny
 
-    pipeline = _tiny.flux()
+    pipeline = tiny.flux()
     sizes = {"num_layers": 3, "num_single_layers": 6, "num_attention_heads": 12, "attention_head_dim": 64}
     config = {name: value for name, value in pipeline.transformer.config.items() if not name.startswith("_")}
     pipeline.transformer = type(pipeline.transformer).from_config(config, **sizes, axes_dims_rope=(16, 24, 24))
@@ -23,9 +23,9 @@ def flux():
 
 
 def wan():
-    from omni_diffusers import tiny as _tiny
+    from omni_diffusers import tiny
 
-    return _tiny.wan(num_layers=8, num_attention_heads=12, attention_head_dim=64, ffn_dim=3072)
+    return tiny.wan(num_layers=8, num_attention_heads=12, attention_head_dim=64, ffn_dim=3072)
 
 
 def stock(folder, name):

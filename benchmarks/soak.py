@@ -17,7 +17,7 @@ from harness import Report
 from loopback import BIN, Client, running, share
 from PIL import Image
 
-from omni_diffusers import tiny as _tiny
+from omni_diffusers import tiny
 from omni_transformers.tiny import save_encoder, save_language_model
 
 CHAT, EMBED, DRAW, VIDEOS = "/v1/chat/completions", "/v1/embeddings", "/v1/images/generations", "/v1/videos"
@@ -173,7 +173,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         models = [save_language_model("llama", folder / "chat"), save_encoder("bert", folder / "embedding")]
-        models += [_tiny.save_tiny(build, folder / build.__name__) for build in (_tiny.flux, _tiny.wan)]
+        models += [tiny.save_tiny(build, folder / build.__name__) for build in (tiny.flux, tiny.wan)]
         flags = [
             "--platform",
             "sim",

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from omni_core import Omni
-from omni_diffusers import tiny as _tiny
+from omni_diffusers.tiny import save_tiny
 from omni_transformers.tiny import save_encoder, save_language_model
 from support.pipelines import BUILDERS
 
@@ -46,7 +46,7 @@ def tiny(tmp_path_factory):
 
     class Folders(dict):
         def __missing__(self, name):
-            return self.setdefault(name, _tiny.save_tiny(BUILDERS[name], tmp_path_factory.mktemp(name)))
+            return self.setdefault(name, save_tiny(BUILDERS[name], tmp_path_factory.mktemp(name)))
 
     return Folders()
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import omni_core as oc
-from omni_diffusers import tiny as _tiny
+from omni_diffusers import tiny
 
 aten = torch.ops.aten
 REAL = {
@@ -21,7 +21,7 @@ REAL = {
     "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
-TINY = {"flux": _tiny.flux, "wan": _tiny.wan}
+TINY = {"flux": tiny.flux, "wan": tiny.wan}
 _PICTURE = {"prompt": "a cat on a roof", "width": 32, "height": 32, "extra_params": {"max_sequence_length": 24}}
 REQUESTS = {
     "ddpm": {"seed": 0, "num_inference_steps": 5},

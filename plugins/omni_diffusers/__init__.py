@@ -10,14 +10,14 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_runners() -> "list[omni_core.RunnerFamily]":
-    from omni_diffusers._family import DiffusersFamily
+    from omni_diffusers.family import DiffusersFamily
 
     return [DiffusersFamily()]
 
 
 @hookimpl
 def omni_settings() -> "list[type[omni_core.SettingsSection]]":
-    from omni_diffusers._settings import PipelineSettings
+    from omni_diffusers.settings import PipelineSettings
 
     return [PipelineSettings]
 
@@ -31,7 +31,7 @@ def omni_tiny_models() -> "list[omni_core.testing.TinyModel]":
 
 @hookimpl
 def omni_commands() -> list[Command]:
-    return [Command("generate", "Make pictures or video with a diffusers pipeline.", "omni_diffusers._cli:generate")]
+    return [Command("generate", "Make pictures or video with a diffusers pipeline.", "omni_diffusers.cli:generate")]
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from omni_core import InvalidRequestError, Omni, SetupError
-from omni_diffusers._cli import generate
+from omni_diffusers.cli import generate
 from support.pictures import grey_levels, noise_picture, saved, stock_call, stock_class
 
 FIELDS = {"prompt": "a cat", "num_inference_steps": 2, "width": 16, "height": 16}

@@ -4,7 +4,7 @@ from PIL import Image, ImageFile
 
 from omni_core import ImageRequest, InvalidRequestError
 from omni_core.sdk import without_alpha
-from omni_diffusers._input_pictures import decode_pictures, open_pictures
+from omni_diffusers.pictures.inputs import decode_pictures, open_pictures
 from support.pictures import ask, noise_picture, saved
 
 

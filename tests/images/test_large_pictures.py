@@ -12,8 +12,8 @@ from PIL import Image, ImageFile, ImageOps
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, VideoRequest
 from omni_core.sdk import without_alpha
-from omni_diffusers import _lazy_picture
-from omni_diffusers._input_pictures import decode_pictures, estimate_memory, open_pictures
+from omni_diffusers.pictures import lazy
+from omni_diffusers.pictures.inputs import decode_pictures, estimate_memory, open_pictures
 from support.helpers import drain
 from support.pictures import grey_levels, noise_picture, saved, stock_call, stock_class
 
@@ -96,8 +96,8 @@ def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, ti
     prepared = shared[name].engine._admission.preparer.prepare(request)
     assert len(pickle.dumps(prepared)) < len(UPLOAD) + 10_000
 
-    decodings, decode = [], _lazy_picture.decode
-    monkeypatch.setattr(_lazy_picture, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))
+    decodings, decode = [], lazy.decode
+    monkeypatch.setattr(lazy, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))
     shared[name].generate(request)
     assert len(decodings) == 1
 
@@ -105,11 +105,11 @@ def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, ti
 def test_others_go_on_while_the_worker_decodes_a_picture(tiny, monkeypatch):
     """Kontext scales its input to a size of its own, which the scaled copy does not have."""
     monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(24, 16)])
-    may_decode, decode = threading.Event(), _lazy_picture.decode
+    may_decode, decode = threading.Event(), lazy.decode
     with Omni(tiny["kontext"], platform="cpu") as omni:
         [large, cancelled] = omni.engine.add([{**FIELDS, "image": UPLOAD, "seed": 0}] * 2)
         [small] = omni.engine.add({**FIELDS, "image": noise_picture(0)})
-        monkeypatch.setattr(_lazy_picture, "decode", lambda *arguments: may_decode.wait(60) and decode(*arguments))
+        monkeypatch.setattr(lazy, "decode", lambda *arguments: may_decode.wait(60) and decode(*arguments))
         first = []
         while not first:
             first = omni.engine.step()

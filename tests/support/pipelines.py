@@ -8,19 +8,19 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from omni_diffusers import tiny as _tiny
+from omni_diffusers import tiny
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 
 
 def projecting_clip():
-    config = _tiny._clip().config
+    config = tiny.clip_encoder().config
     config.projection_dim = 32
     return transformers.CLIPTextModelWithProjection(config)
 
 
 def sdxl():
-    base = _tiny.stable_diffusion()
+    base = tiny.stable_diffusion()
     unet = diffusers.UNet2DConditionModel.from_config(
         {key: value for key, value in base.unet.config.items() if not key.startswith("_")},
         cross_attention_dim=64,
@@ -34,7 +34,7 @@ def sdxl():
 
 
 def pix2pix():
-    base = _tiny.stable_diffusion()
+    base = tiny.stable_diffusion()
     config = {key: value for key, value in base.unet.config.items() if not key.startswith("_")}
     parts = base.components | {"unet": diffusers.UNet2DConditionModel.from_config(config, in_channels=8)}
     return diffusers.StableDiffusionInstructPix2PixPipeline(**parts, requires_safety_checker=False)
@@ -53,13 +53,15 @@ def sd3():
         pooled_projection_dim=64,
         pos_embed_max_size=16,
     )
-    clips = (projecting_clip(), _tiny._clip_tokenizer(), projecting_clip(), _tiny._clip_tokenizer())
+    clips = (projecting_clip(), tiny.clip_tokenizer(), projecting_clip(), tiny.clip_tokenizer())
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    return diffusers.StableDiffusion3Pipeline(transformer, scheduler, _tiny._vae(shift_factor=0.1), *clips, None, None)
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, scheduler, tiny.image_vae(shift_factor=0.1), *clips, None, None
+    )
 
 
 def kontext():
-    return diffusers.FluxKontextPipeline(**_tiny.flux().components)
+    return diffusers.FluxKontextPipeline(**tiny.flux().components)
 
 
 class PictureOnlyProcessor(transformers.Qwen2VLProcessor):
@@ -96,7 +98,7 @@ def qwen(edits=False):
     )
     parts = {
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
-        "vae": diffusers.AutoencoderKLQwenImage(**_tiny._VIDEO_VAE_SIZES),
+        "vae": diffusers.AutoencoderKLQwenImage(**tiny.VIDEO_VAE_SIZES),
         "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(encoder),
         "tokenizer": tokenizer,
         "transformer": transformer,
@@ -110,7 +112,7 @@ def qwen(edits=False):
 
 
 def wan_ti2v():
-    parts = _tiny.wan().components | {"transformer_2": None}
+    parts = tiny.wan().components | {"transformer_2": None}
     return diffusers.WanPipeline(**parts, expand_timesteps=True)
 
 
@@ -135,7 +137,7 @@ def with_adapters(*channels):
     sizes = {"channels": [32], "num_res_blocks": 1, "downscale_factor": 4}
     adapters = [diffusers.T2IAdapter(in_channels=count, **sizes) for count in channels]
     adapter = diffusers.MultiAdapter(adapters) if len(adapters) > 1 else adapters[0]
-    return diffusers.StableDiffusionAdapterPipeline.from_pipe(_tiny.stable_diffusion(), adapter=adapter)
+    return diffusers.StableDiffusionAdapterPipeline.from_pipe(tiny.stable_diffusion(), adapter=adapter)
 
 
 def sd3_controlnet(kind=diffusers.StableDiffusion3ControlNetPipeline, **options):
@@ -146,7 +148,7 @@ def sd3_controlnet(kind=diffusers.StableDiffusion3ControlNetPipeline, **options)
 
 
 def flux_controlnet():
-    base = _tiny.flux()
+    base = tiny.flux()
     config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
     del config["out_channels"]
     controlnet = randomised(diffusers.FluxControlNetModel(**config))
@@ -154,14 +156,14 @@ def flux_controlnet():
 
 
 def flux_control():
-    base = _tiny.flux()
+    base = tiny.flux()
     config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
     transformer = diffusers.FluxTransformer2DModel(**config | {"in_channels": 32, "out_channels": 16})
     return diffusers.FluxControlPipeline.from_pipe(base, transformer=transformer)
 
 
 def t5():
-    return transformers.T5EncoderModel(transformers.T5Config(**_tiny._T5_SIZES))
+    return transformers.T5EncoderModel(transformers.T5Config(**tiny.T5_SIZES))
 
 
 def eightfold(kind, **options):
@@ -184,7 +186,7 @@ def kandinsky3():
         cross_attention_dim=4,
         encoder_hid_dim=32,
     )
-    return diffusers.Kandinsky3Pipeline(_tiny._t5_tokenizer(), t5(), unet, diffusers.DDPMScheduler(), movq())
+    return diffusers.Kandinsky3Pipeline(tiny.t5_tokenizer(), t5(), unet, diffusers.DDPMScheduler(), movq())
 
 
 def kandinsky22():
@@ -212,7 +214,7 @@ def kandinsky22():
         prior_prior=prior,
         prior_image_encoder=transformers.CLIPVisionModelWithProjection(vision),
         prior_text_encoder=projecting_clip(),
-        prior_tokenizer=_tiny._clip_tokenizer(),
+        prior_tokenizer=tiny.clip_tokenizer(),
         prior_scheduler=diffusers.UnCLIPScheduler(prediction_type="sample"),
         prior_image_processor=transformers.CLIPImageProcessorPil(),
     )
@@ -222,7 +224,7 @@ def pixart():
     heads = {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16}
     transformer = diffusers.PixArtTransformer2DModel(sample_size=32, num_layers=1, caption_channels=32, **heads)
     vae = eightfold(diffusers.AutoencoderKL)
-    return diffusers.PixArtSigmaPipeline(_tiny._t5_tokenizer(), t5(), vae, transformer, diffusers.DDIMScheduler())
+    return diffusers.PixArtSigmaPipeline(tiny.t5_tokenizer(), t5(), vae, transformer, diffusers.DDIMScheduler())
 
 
 def hunyuan():
@@ -250,25 +252,25 @@ def hunyuan():
         feature_extractor=None,
         requires_safety_checker=False,
         text_encoder_2=t5(),
-        tokenizer_2=_tiny._t5_tokenizer(),
+        tokenizer_2=tiny.t5_tokenizer(),
     )
 
 
 BUILDERS = {
-    "ddpm": _tiny.ddpm,
-    "sd": _tiny.stable_diffusion,
+    "ddpm": tiny.ddpm,
+    "sd": tiny.stable_diffusion,
     "pix2pix": pix2pix,
     "sdxl": sdxl,
     "sd3": sd3,
-    "flux": _tiny.flux,
+    "flux": tiny.flux,
     "kontext": kontext,
     "qwen": qwen,
     "qwen_edit": partial(qwen, edits=True),
-    "wan": _tiny.wan,
-    "wan_i2v": partial(_tiny.wan, diffusers.WanImageToVideoPipeline, in_channels=12),
+    "wan": tiny.wan,
+    "wan_i2v": partial(tiny.wan, diffusers.WanImageToVideoPipeline, in_channels=12),
     "wan_ti2v": wan_ti2v,
-    "sd_controlnet": partial(with_controlnets, _tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline),
-    "sd_controlnets": partial(with_controlnets, _tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline, 2),
+    "sd_controlnet": partial(with_controlnets, tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline),
+    "sd_controlnets": partial(with_controlnets, tiny.stable_diffusion, diffusers.StableDiffusionControlNetPipeline, 2),
     "sdxl_controlnet": partial(with_controlnets, sdxl, diffusers.StableDiffusionXLControlNetPipeline),
     "sd_sketch_adapter": partial(with_adapters, 1),
     "sd_adapters": partial(with_adapters, 3, 3),

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, Settings, VideoRequest
-from omni_diffusers._loading import load_skeleton
-from omni_diffusers._outline import Outline
-from omni_diffusers._rehearsal import Forecast, Rehearsals
-from omni_diffusers._shapes_only import ShapesOnly, Undecidable
+from omni_diffusers.model.loading import load_skeleton
+from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.prepare.rehearsal import Forecast, Rehearsals
+from omni_diffusers.prepare.shapes_only import ShapesOnly, Undecidable
 from omni_diffusers.tiny import save_tiny
 from support.pictures import assert_like_stock, noise_picture, stock
 from sweeps.pipeline_classes import build_named

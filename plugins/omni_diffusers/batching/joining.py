@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from omni_core import Platform
-from omni_diffusers._arguments import Leaves, Path, cloned, equal, flatten, is_plain, rebuild, tensors_in
-from omni_diffusers._pausing import Call
+from omni_diffusers.batching.arguments import Leaves, Path, cloned, equal, flatten, is_plain, rebuild, tensors_in
+from omni_diffusers.run.pausing import Call
 
 _TIMESTEP = ("timestep",)  # many pipelines pass one number, and diffusers' models also take one for each row
 _REMEMBERED_SIGNATURES = 256

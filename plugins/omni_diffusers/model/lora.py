@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from omni_core import Settings, SetupError
-from omni_diffusers._loading import modules_of
-from omni_diffusers._settings import PipelineSettings
+from omni_diffusers.model.loading import modules_of
+from omni_diffusers.settings import PipelineSettings
 
 _SECOND = "@transformer_2"  # a model with two denoisers has a file for each
 

@@ -7,8 +7,8 @@ from typing import Any
 from PIL import Image
 
 from omni_core import InvalidRequestError
-from omni_diffusers._input_pictures import Pictures
-from omni_diffusers._tasks import control_model_of, control_parameter_of, mask_parameter_of, parameters_of
+from omni_diffusers.model.tasks import control_model_of, control_parameter_of, mask_parameter_of, parameters_of
+from omni_diffusers.pictures.inputs import Pictures
 
 # These read a list of pictures as one instruction's references. To the others it is a batch, and no signature says so.
 _SEVERAL_PICTURES = ("QwenImageEditPlusPipeline", "Flux2Pipeline", "Flux2KleinPipeline")

@@ -5,12 +5,12 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Prepared, Runner, RunnerSpec, SetupError
 from omni_core.sdk import Probes
-from omni_diffusers._denoising import Denoising
-from omni_diffusers._fitting import Measures
-from omni_diffusers._model import Model
-from omni_diffusers._outputs import make_output
-from omni_diffusers._run import Run
-from omni_diffusers._shared_state import SharedState
+from omni_diffusers.batching.denoising import Denoising
+from omni_diffusers.memory.oom_policy import Measures
+from omni_diffusers.model.shared_state import SharedState
+from omni_diffusers.run.loaded_pipeline import Model
+from omni_diffusers.run.outputs import make_output
+from omni_diffusers.run.pipeline_run import Run
 
 _DECODING_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 

@@ -7,10 +7,10 @@ from typing import Any
 from PIL import Image
 
 from omni_core import InvalidRequestError, SetupError
-from omni_diffusers._extra_params import is_reserved
-from omni_diffusers._loading import denoisers_of, modules_of
-from omni_diffusers._outline import Outline
-from omni_diffusers._tasks import parameters_of
+from omni_diffusers.model.loading import denoisers_of, modules_of
+from omni_diffusers.model.tasks import parameters_of
+from omni_diffusers.prepare.extra_params import is_reserved
+from omni_diffusers.prepare.meta_pipeline import Outline
 
 _SET_BY_THE_RUNNER = {"generator", "num_inference_steps", "output_type"}
 # A type that JSON can hold, as a signature spells it. `list[PIL.Image.Image]` is not one.

@@ -5,8 +5,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from omni_core import DeviceOutOfMemoryError, Prepared, Settings, SetupError
-from omni_diffusers._placement import Offload
-from omni_diffusers._settings import PipelineSettings
+from omni_diffusers.memory.offload import Offload
+from omni_diffusers.settings import PipelineSettings
 
 
 @dataclass(frozen=True)

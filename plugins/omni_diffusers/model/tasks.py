@@ -6,7 +6,7 @@ from typing import Any
 import diffusers
 from diffusers.pipelines import auto_pipeline as auto
 
-from omni_diffusers._loading import private_copy
+from omni_diffusers.model.loading import private_copy
 
 GENERATE, EDIT, INPAINT = "generate", "edit", "inpaint"
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from omni_core import InvalidRequestError
-from omni_diffusers._decoding import Size
-from omni_diffusers._outline import Outline
+from omni_diffusers.pictures.decoding import Size
+from omni_diffusers.prepare.meta_pipeline import Outline
 
 Sides = dict[str, int]  # the width, the height, both or neither
 

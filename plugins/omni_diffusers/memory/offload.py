@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from omni_core import RunnerSpec, SetupError
-from omni_diffusers._settings import PipelineSettings
+from omni_diffusers.settings import PipelineSettings
 
 HOST = torch.device("cpu")
 

@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_diffusers._loading import denoisers_of, private_copy
-from omni_diffusers._picture_parameters import PictureParameters
-from omni_diffusers._samplers import check_steps, make_scheduler
-from omni_diffusers._tasks import parameters_of
+from omni_diffusers.model.loading import denoisers_of, private_copy
+from omni_diffusers.model.samplers import check_steps, make_scheduler
+from omni_diffusers.model.tasks import parameters_of
+from omni_diffusers.prepare.picture_parameters import PictureParameters
 
 _FRAME_COUNTS = ("num_frames", "frames", "video_length")
 

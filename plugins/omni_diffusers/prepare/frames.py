@@ -3,8 +3,8 @@
 from typing import Any
 
 from omni_core import InvalidRequestError, VideoRequest
-from omni_diffusers._outline import Outline
-from omni_diffusers._sizes import nearest_valid
+from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.prepare.sizes import nearest_valid
 
 _USUAL_FPS = 24
 # By the start of the class name, for the families that take no frame rate and were not made for the usual one.

@@ -10,9 +10,9 @@ from typing import Any
 from PIL import Image
 
 from omni_core import InvalidRequestError
-from omni_diffusers._decoding import Size, open_header, orientation_may_follow_pixels, reading, upright_size
-from omni_diffusers._lazy_picture import SMALL_PIXELS, LazyPicture, decoding_turn
-from omni_diffusers._settings import DEFAULT_MAX_INPUT_PIXELS
+from omni_diffusers.pictures.decoding import Size, open_header, orientation_may_follow_pixels, reading, upright_size
+from omni_diffusers.pictures.lazy import SMALL_PIXELS, LazyPicture, decoding_turn
+from omni_diffusers.settings import DEFAULT_MAX_INPUT_PIXELS
 
 _MAX_PICTURES = 1024  # in one field; a video's control pictures are one for each frame
 _BYTES_PER_PIXEL = 4  # as Pillow stores RGB

@@ -8,10 +8,12 @@ from PIL import Image, ImageOps
 
 from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, PreparerSpec, VideoRequest
 from omni_core.sdk import prefix_over_limit
-from omni_diffusers._decoding import Size
-from omni_diffusers._extra_params import check_costs, check_extra_params
-from omni_diffusers._frames import settle_frames
-from omni_diffusers._input_pictures import (
+from omni_diffusers.model.loading import load_skeleton
+from omni_diffusers.model.lora import adapter_names
+from omni_diffusers.model.samplers import check_custom_schedule, make_scheduler
+from omni_diffusers.model.tasks import EDIT, GENERATE, INPAINT, tasks_of
+from omni_diffusers.pictures.decoding import Size
+from omni_diffusers.pictures.inputs import (
     check_scaling,
     decode_pictures,
     estimate_memory,
@@ -19,14 +21,12 @@ from omni_diffusers._input_pictures import (
     open_pictures,
     scale_pictures,
 )
-from omni_diffusers._loading import load_skeleton
-from omni_diffusers._lora import adapter_names
-from omni_diffusers._outline import Outline
-from omni_diffusers._output_shape import CheckLimits, OutputShapes
-from omni_diffusers._samplers import check_custom_schedule, make_scheduler
-from omni_diffusers._servable import check_inputs_can_be_given, check_makes_pictures
-from omni_diffusers._settings import PipelineSettings
-from omni_diffusers._tasks import EDIT, GENERATE, INPAINT, tasks_of
+from omni_diffusers.prepare.extra_params import check_costs, check_extra_params
+from omni_diffusers.prepare.frames import settle_frames
+from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.prepare.output_shape import CheckLimits, OutputShapes
+from omni_diffusers.prepare.servable import check_inputs_can_be_given, check_makes_pictures
+from omni_diffusers.settings import PipelineSettings
 
 _FIELDS = ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale", "strength")
 _NOT_IN_METADATA = {"request_id", "priority", "n", "image", "mask", "control_image"}

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from omni_core import InvalidRequestError
-from omni_diffusers._outline import Outline
+from omni_diffusers.prepare.meta_pipeline import Outline
 
 _MAX_DEPTH = 4
 _MAX_VALUES = 10_000

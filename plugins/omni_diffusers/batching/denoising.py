@@ -8,11 +8,11 @@ import torch
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
 from omni_core.sdk import Probes, global_rng_state
-from omni_diffusers._arguments import Path, growing_paths, is_plain
-from omni_diffusers._joining import Joinable, JoinCheck, forward_joined
-from omni_diffusers._model import Model
-from omni_diffusers._run import Run
-from omni_diffusers._tasks import parameters_of
+from omni_diffusers.batching.arguments import Path, growing_paths, is_plain
+from omni_diffusers.batching.joining import Joinable, JoinCheck, forward_joined
+from omni_diffusers.model.tasks import parameters_of
+from omni_diffusers.run.loaded_pipeline import Model
+from omni_diffusers.run.pipeline_run import Run
 
 T = TypeVar("T")
 _BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_diffusers._decoding import Size
-from omni_diffusers._frames import check_frame_grid
-from omni_diffusers._outline import Outline
-from omni_diffusers._rehearsal import Rehearsals, with_blank_pictures
-from omni_diffusers._sizes import asked_sides, settle_size
+from omni_diffusers.pictures.decoding import Size
+from omni_diffusers.prepare.frames import check_frame_grid
+from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.prepare.rehearsal import Rehearsals, with_blank_pictures
+from omni_diffusers.prepare.sizes import asked_sides, settle_size
 
 # The rules of the grid are known to be right for these, so their requests are spared the time that a rehearsal takes.
 _WELL_KNOWN = re.compile(

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch._dynamo.exc import TorchDynamoException
 
-from omni_diffusers._loading import denoisers_of, modules_of, private_copy, replace_component, with_inner_pipelines
-from omni_diffusers._outline import Outline
-from omni_diffusers._samplers import make_scheduler
-from omni_diffusers._shapes_only import Finished, ShapesOnly, Undecidable
-from omni_diffusers._shared_state import SharedState
+from omni_diffusers.model.loading import denoisers_of, modules_of, private_copy, replace_component, with_inner_pipelines
+from omni_diffusers.model.samplers import make_scheduler
+from omni_diffusers.model.shared_state import SharedState
+from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.prepare.shapes_only import Finished, ShapesOnly, Undecidable
 
 _REMEMBERED_CALLS = 1024
 _MAX_SIDE = 8192  # of a picture, or frames of a video

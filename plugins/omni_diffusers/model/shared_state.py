@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_diffusers._loading import denoisers_of, modules_of
+from omni_diffusers.model.loading import denoisers_of, modules_of
 
 
 class SharedState:

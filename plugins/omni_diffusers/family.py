@@ -2,7 +2,7 @@ from pathlib import Path
 
 from omni_core import Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings
 from omni_core.sdk import model_file
-from omni_diffusers._settings import PipelineSettings
+from omni_diffusers.settings import PipelineSettings
 
 
 class DiffusersFamily(RunnerFamily):
@@ -13,12 +13,12 @@ class DiffusersFamily(RunnerFamily):
         return model_file(model, "model_index.json") is not None
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_diffusers._preparer import PipelinePreparer
+        from omni_diffusers.prepare.preparer import PipelinePreparer
 
         return PipelinePreparer(spec)
 
     def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_diffusers._runner import PipelineRunner
+        from omni_diffusers.run.runner import PipelineRunner
 
         return PipelineRunner(spec)
 

@@ -10,12 +10,12 @@ from PIL import Image
 
 from omni_core import GenerationError, InvalidRequestError, OmniError, Prepared, RunnerSpec
 from omni_core.sdk import Probes, not_finite
-from omni_diffusers._arguments import tensors_in
-from omni_diffusers._lazy_picture import Decoding, LazyPicture
-from omni_diffusers._loading import denoisers_of, private_copy, replace_component, with_inner_pipelines
-from omni_diffusers._pausing import Call, PausableThread
-from omni_diffusers._pipeline_scope import PipelineScope
-from omni_diffusers._samplers import make_scheduler
+from omni_diffusers.batching.arguments import tensors_in
+from omni_diffusers.model.loading import denoisers_of, private_copy, replace_component, with_inner_pipelines
+from omni_diffusers.model.samplers import make_scheduler
+from omni_diffusers.pictures.lazy import Decoding, LazyPicture
+from omni_diffusers.run.pausing import Call, PausableThread
+from omni_diffusers.run.pipeline_scope import PipelineScope
 
 
 class StepCounter:

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from omni_core import GenerationError, Output, Prepared, RunnerSpec, VideoRequest
-from omni_diffusers._fitting import Measures
-from omni_diffusers._run import Run
+from omni_diffusers.memory.oom_policy import Measures
+from omni_diffusers.run.pipeline_run import Run
 
 
 def make_output(run: Run, spec: RunnerSpec, measures: Measures) -> Output:

@@ -7,12 +7,12 @@ from functools import wraps
 from typing import Any
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_diffusers._fitting import Fitting, Measures
-from omni_diffusers._loading import denoisers_of, load_pipeline, modules_of, with_inner_pipelines
-from omni_diffusers._lora import Adapters
-from omni_diffusers._pausing import make_pausable
-from omni_diffusers._placement import HOST, Offload, Placement, moved
-from omni_diffusers._tasks import tasks_of
+from omni_diffusers.memory.offload import HOST, Offload, Placement, moved
+from omni_diffusers.memory.oom_policy import Fitting, Measures
+from omni_diffusers.model.loading import denoisers_of, load_pipeline, modules_of, with_inner_pipelines
+from omni_diffusers.model.lora import Adapters
+from omni_diffusers.model.tasks import tasks_of
+from omni_diffusers.run.pausing import make_pausable
 
 
 class Model:

@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from omni_diffusers._decoding import Size, decode, reading
+from omni_diffusers.pictures.decoding import Size, decode, reading
 
 Decoding = Callable[[], Image.Image]
 ScaledCopies = dict[tuple[Size, int | None], Image.Image]  # by size and resampling filter

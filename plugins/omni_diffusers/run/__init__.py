@@ -1,0 +1,1 @@
+"""Advances each job's pipeline from one denoiser call to the next. This runs in a worker."""
