@@ -34,7 +34,7 @@ def omni_executors() -> "list[type[omni_core.Executor]]":
 def omni_commands() -> list[Command]:
     return [
         Command("platforms", "What is installed, what is usable, and why not.", "omni_core.cli.listing:platforms"),
-        Command("conformance", "Check that a platform does all that is asked.", "omni_core.testing._cli:conformance"),
+        Command("conformance", "Check that a platform does all that is asked.", "omni_core.testing.cli:conformance"),
     ]
 
 

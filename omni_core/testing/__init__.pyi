@@ -1,3 +1,3 @@
-from ._kit import CheckResult as CheckResult, Conformance as Conformance
-from ._pytest import ConformanceTests as ConformanceTests
-from ._tiny_model import TinyModel as TinyModel
+from .kit import CheckResult as CheckResult, Conformance as Conformance
+from .pytest_suite import ConformanceTests as ConformanceTests
+from .tiny_model import TinyModel as TinyModel

@@ -8,6 +8,6 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
-    from omni_cpu._platform import CpuPlatform
+    from omni_cpu.platform import CpuPlatform
 
     return [CpuPlatform(streams)]

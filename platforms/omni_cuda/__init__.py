@@ -8,13 +8,13 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_core.Platform]":
-    from omni_cuda._platform import CudaPlatform
+    from omni_cuda.platform import CudaPlatform
 
     return [CudaPlatform(streams)]
 
 
 @hookimpl
 def omni_noise_streams() -> "list[omni_core.NoiseStream]":
-    from omni_cuda._streams import CudaStreams
+    from omni_cuda.streams import CudaStreams
 
     return [CudaStreams()]

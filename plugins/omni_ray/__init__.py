@@ -8,13 +8,13 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_executors() -> "list[type[omni_core.Executor]]":
-    from omni_ray._executor import RayExecutor
+    from omni_ray.executor import RayExecutor
 
     return [RayExecutor]
 
 
 @hookimpl
 def omni_settings() -> "list[type[omni_core.SettingsSection]]":
-    from omni_ray._settings import RaySettings
+    from omni_ray.settings import RaySettings
 
     return [RaySettings]

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from omni_core import Omni
-from omni_ray._cluster import private_environment
+from omni_ray.cluster import private_environment
 
 SET_FLAGS, UP = 0x8914, 1
 with socket.socket() as control:

@@ -119,11 +119,11 @@ def test_host_ops_keep_a_faulty_device_serving(tiny):
 
 @pytest.mark.parametrize("kernel", ["linear", "cached_attention"])
 def test_the_tuned_kernels_are_checked_as_deployed(kernel, llama, monkeypatch):
-    from omni_cpu import _attention, _kernels
+    from omni_cpu.kernels import attention, native
 
     with Side(str(llama), platform="cpu") as side:
         recording = side.record([({"prompt": "abc", "max_tokens": 3, "seed": 0}, {})], 2e8)
-        owner, name = (_kernels.NativeLinear, "run") if kernel == "linear" else (_attention, "_run")
+        owner, name = (native.NativeLinear, "run") if kernel == "linear" else (attention, "_run")
         own = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: own(*arguments) * 1.001)
         report = side.check(recording)

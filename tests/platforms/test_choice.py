@@ -6,8 +6,8 @@ import torch
 
 from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
 from omni_core.startup.registry import Registry
-from omni_cpu._platform import CpuPlatform
-from omni_npu import _import_guard
+from omni_cpu.platform import CpuPlatform
+from omni_npu import import_guard
 from support.helpers import omni, python
 
 
@@ -51,7 +51,7 @@ def test_the_health_probe_checks_the_value(monkeypatch):
         cpu.check_health(0)
 
 
-@pytest.mark.skipif(_import_guard.is_installed(), reason="the real torch-npu is installed")
+@pytest.mark.skipif(import_guard.is_installed(), reason="the real torch-npu is installed")
 @pytest.mark.slow
 def test_torch_npu_without_cann_leaves_the_cpu_usable(tmp_path, tiny):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")

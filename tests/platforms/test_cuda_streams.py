@@ -7,7 +7,7 @@ import torch
 
 from omni_core import GenerationError, InvalidRequestError, get_platform
 from omni_core.sdk import NoiseScope
-from omni_cuda._philox import philox
+from omni_cuda.philox import philox
 from support.pictures import ask, grey_levels, stock
 
 PRINTED = json.loads((Path(__file__).parents[1] / "fixtures/cuda_randn_vectors.json").read_text())

@@ -17,8 +17,8 @@ import torch
 
 from omni_core import GeneratorNoise, Omni, SetupError
 from omni_core.testing import Conformance
-from omni_cuda import _platform as cuda
-from omni_npu import _platform as npu
+from omni_cuda import platform as cuda
+from omni_npu import platform as npu
 from omni_sim import backend
 from support.pictures import Spy, ask, assert_like_stock, stock
 
@@ -94,8 +94,8 @@ def vendor(request, monkeypatch, tmp_path):
             "torch.npu = types.SimpleNamespace(device_count=lambda: 2, get_device_name='Card {}'.format)"
         )
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-        monkeypatch.setattr(npu._import_guard, "is_installed", lambda: True)
-        monkeypatch.setattr(npu._import_guard, "hide", lambda: None)
+        monkeypatch.setattr(npu.import_guard, "is_installed", lambda: True)
+        monkeypatch.setattr(npu.import_guard, "hide", lambda: None)
         monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__spec__=None))
 
     def check_room(index, size):

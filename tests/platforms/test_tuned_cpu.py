@@ -10,7 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from omni_core import get_platform
-from omni_cpu import _attention, _kernels, _native, _platform
+from omni_cpu import platform as cpu_platform
+from omni_cpu.kernels import attention, compiler, native
 from support.helpers import python
 
 CPU = get_platform("cpu")
@@ -57,13 +58,13 @@ def test_native_linear(rows, inputs, outputs):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
-    build = _native.library
-    monkeypatch.setattr(_native, "library", lambda *arguments: build(*arguments, flag))
-    monkeypatch.setattr(_attention, "_kernel", _attention._kernel.__wrapped__)
+    build = compiler.library
+    monkeypatch.setattr(compiler, "library", lambda *arguments: build(*arguments, flag))
+    monkeypatch.setattr(attention, "_kernel", attention._kernel.__wrapped__)
     test_packed_attention(32, 1)
     test_cached_attention(16)
     for name in ("_panel_width", "_lane_count", "_linear"):
-        monkeypatch.setattr(_kernels, name, getattr(_kernels, name).__wrapped__)
+        monkeypatch.setattr(native, name, getattr(native, name).__wrapped__)
     assert_tuned_matches(nn.Linear(130, 192).bfloat16().float(), torch.randn(7, 130), "NativeLinear")
     assert_tuned_matches(nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 13, 19), "WinogradConv")
     assert_tuned_matches(nn.Linear(130, 192), torch.randn(50, 130), "NativeLinear")
@@ -174,11 +175,11 @@ print(type(layer.weight._kernel).__name__)
 
 
 def test_a_kernel_that_answers_wrongly_is_not_used(caplog):
-    class Wrong(_kernels.PackedLinear):
+    class Wrong(native.PackedLinear):
         def run(self, x, packed, bias):
             return super().run(x, packed, None)
 
-    assert not _kernels._works(Wrong(), torch.float32, ())
+    assert not native._works(Wrong(), torch.float32, ())
     assert "wrong result" in caplog.text
 
 
@@ -232,7 +233,7 @@ def test_group_norm_is_no_less_exact_than_untuned(kind, mean, shape):
 
 @needs_compiler
 def test_a_cached_library_that_is_cut_short_is_built_again(tmp_path):
-    code = "from omni_cpu import _native; print(_native.library('linear.c').panel_width())"
+    code = "from omni_cpu.kernels import compiler; print(compiler.library('linear.c').panel_width())"
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
     width = python(code, env=environment).stdout
     [library] = tmp_path.glob("omni-core/*.so")
@@ -257,5 +258,5 @@ def test_a_containers_page_cache_counts_as_free(files, tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(_platform, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cpu_platform, "_CGROUP", tmp_path)
     assert CPU.memory(0) == (700, 1000)

@@ -12,7 +12,7 @@ from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
 
 if TYPE_CHECKING:
-    from omni_core.testing._subject import Subject
+    from omni_core.testing.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Conformance:
     def run(self, name: str) -> CheckResult:
         import torch
 
-        from omni_core.testing._subject import Nonconformity
+        from omni_core.testing.subject import Nonconformity
 
         check, subject, started = self._checks[name], self._subject, time.perf_counter()
         try:
@@ -65,7 +65,7 @@ class Conformance:
 
     @cached_property
     def _subject(self) -> "Subject":
-        from omni_core.testing._subject import Subject
+        from omni_core.testing.subject import Subject
 
         platform, index = self._registry.choose_platform(self._settings.platform)
         try:
@@ -76,26 +76,26 @@ class Conformance:
 
     @cached_property
     def _checks(self) -> "dict[str, Callable[[Subject], str | None]]":
-        from omni_core.testing import _devices, _noise, _ops, _runner_checks
+        from omni_core.testing import device_checks, noise_checks, op_checks, runner_checks
 
         models = self._registry.named("tiny_model")
         if broken := [problem for problem in self._registry.problems.values() if "tiny_model" in problem]:
             raise SetupError(broken[0])  # or its runner would go unchecked without a word
         return {
-            "devices": _devices.devices,
-            "pickling": _devices.pickling,
-            "memory": _devices.memory,
-            "transfers": _devices.transfers,
-            "dtypes": _devices.dtypes,
-            "health probe": _devices.health_probe,
-            "host noise": _noise.host_noise,
-            "device noise": _noise.device_noise,
-            "global generators": _noise.global_generators,
-            **{f"op: {name}": partial(_ops.check_op, name) for name in _ops.OPS},
-            "tuned kernels": _ops.tuned_kernels,
-            **{f"runner: {name}": partial(_runner_checks.check_runner, model) for name, model in models.items()},
-            "other errors": _devices.other_errors,
-            "out of memory": _devices.out_of_memory,  # last, in case the device does not recover
+            "devices": device_checks.devices,
+            "pickling": device_checks.pickling,
+            "memory": device_checks.memory,
+            "transfers": device_checks.transfers,
+            "dtypes": device_checks.dtypes,
+            "health probe": device_checks.health_probe,
+            "host noise": noise_checks.host_noise,
+            "device noise": noise_checks.device_noise,
+            "global generators": noise_checks.global_generators,
+            **{f"op: {name}": partial(op_checks.check_op, name) for name in op_checks.OPS},
+            "tuned kernels": op_checks.tuned_kernels,
+            **{f"runner: {name}": partial(runner_checks.check_runner, model) for name, model in models.items()},
+            "other errors": device_checks.other_errors,
+            "out of memory": device_checks.out_of_memory,  # last, in case the device does not recover
         }
 
 

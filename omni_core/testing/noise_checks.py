@@ -3,7 +3,7 @@
 import torch
 
 from omni_core.noise import NoiseSource
-from omni_core.testing._subject import Subject, require, sample
+from omni_core.testing.subject import Subject, require, sample
 
 _COUNT = 100_000
 _CHANCE = 6 / _COUNT**0.5  # six standard errors: a sound generator fails once in a billion

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from omni_core.testing._kit import Conformance
+from omni_core.testing.kit import Conformance
 
 
 class ConformanceTests:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_cpu import _native
+from omni_cpu.kernels import compiler
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_long] * 7, ctypes.c_float, ctypes.c_long)
 
@@ -37,7 +37,7 @@ def _serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 @cache
 def _kernel(name: str) -> Callable[..., None]:
-    return _SIGNATURE((name, _native.library("attention.c")))
+    return _SIGNATURE((name, compiler.library("attention.c")))
 
 
 def _run(

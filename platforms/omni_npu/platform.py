@@ -18,7 +18,7 @@ from omni_core import (
     SetupError,
     switched,
 )
-from omni_npu import _import_guard
+from omni_npu import import_guard
 
 # After an "Inner error" the task queue has stopped and drops work quietly, even when the cause was memory.
 # Not every 507xxx belongs here: 507008 and 507033 are failures to start.
@@ -43,12 +43,12 @@ class NpuPlatform(Platform):
     def discover(self) -> list[str]:
         if self._devices is None:
             self._devices = self._list_devices()
-        _import_guard.reveal()
+        import_guard.reveal()
         return list(self._devices)
 
     def _list_devices(self) -> list[str]:
         """This takes many seconds."""
-        if not _import_guard.is_installed():
+        if not import_guard.is_installed():
             raise SetupError("torch-npu is not installed; install omni-core with its [npu] extra")
         # Importing torch_npu cannot be undone, so a child process does it.
         child = subprocess.run(
@@ -72,7 +72,7 @@ class NpuPlatform(Platform):
         return devices
 
     def activate(self, settings: Settings) -> None:
-        _import_guard.reveal()
+        import_guard.reveal()
         import torch_npu  # noqa: F401
 
     def memory(self, index: int) -> Memory:

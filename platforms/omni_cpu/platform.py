@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform
-from omni_cpu import _process
+from omni_cpu import system
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +53,7 @@ class CpuPlatform(Platform):
     is_host = True
 
     def discover(self) -> list[str]:
-        return [_process.cpu_info("model name") or platform.processor() or platform.machine()]
+        return [system.cpu_info("model name") or platform.processor() or platform.machine()]
 
     def memory(self, index: int) -> Memory:
         host = psutil.virtual_memory()
@@ -67,7 +67,7 @@ class CpuPlatform(Platform):
 
     def activate(self, settings: Settings) -> None:
         if settings.tuned:
-            _process.keep_freed_memory()
+            system.keep_freed_memory()
 
     def device(self, index: int) -> torch.device:
         import torch
@@ -75,7 +75,7 @@ class CpuPlatform(Platform):
         return torch.device("cpu")
 
     def empty_cache(self) -> None:
-        _process.return_freed_memory()
+        system.return_freed_memory()
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
         return GeneratorNoise("host", seed, "cpu")
@@ -96,28 +96,28 @@ class CpuPlatform(Platform):
         torch.default_generator.manual_seed(seed)
 
     def tune(self, module: torch.nn.Module) -> None:
-        from omni_cpu._tuned import tune
+        from omni_cpu.tuned_weight import tune
 
         tune(module)
 
     def untune(self, module: torch.nn.Module) -> None:
-        from omni_cpu._tuned import untune
+        from omni_cpu.tuned_weight import untune
 
         untune(module)
 
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float
     ) -> Tensor | None:
-        from omni_cpu._attention import packed_attention
+        from omni_cpu.kernels.attention import packed_attention
 
         return packed_attention(query, key, value, lengths, scale)
 
     def cached_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
     ) -> Tensor | None:
-        from omni_cpu._attention import cached_attention
+        from omni_cpu.kernels.attention import cached_attention
 
         return cached_attention(query, keys, values, slots, lengths, scale)
 
     def park_thread(self) -> None:
-        _process.end_openmp_pool()
+        system.end_openmp_pool()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from omni_core import GenerationError, NoiseSource
-from omni_cuda._streams import BLOCK
+from omni_cuda.streams import BLOCK
 
 _MULTIPLIERS = (np.uint64(0xD2511F53), np.uint64(0xCD9E8D57))
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

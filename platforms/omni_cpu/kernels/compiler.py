@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from omni_cpu import _process
+from omni_cpu import system
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
@@ -22,7 +22,7 @@ _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "
 def library(source: str, *defines: str) -> ctypes.CDLL:
     """Raises `OSError` or `RuntimeError` where it cannot be built."""
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
-    processor = [platform.machine(), *map(_process.cpu_info, ("model name", "flags", "Features"))]
+    processor = [platform.machine(), *map(system.cpu_info, ("model name", "flags", "Features"))]
     recipe = repr([source, command, processor, [path.read_bytes() for path in sorted(_SOURCES.iterdir())]])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-core")
     prefix = f"{Path(source).stem}-{_short_hash(recipe.encode())}"

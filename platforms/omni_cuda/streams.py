@@ -41,6 +41,6 @@ class CudaStreams(NoiseStream):
                 f"generator_device {generator_device!r} is no GPU: give its SMs, and then its threads per SM, "
                 f"a multiple of {BLOCK}, as in cuda-84x1536"
             )
-        from omni_cuda._philox import PhiloxNoise
+        from omni_cuda.philox import PhiloxNoise
 
         return PhiloxNoise(stream_name(multiprocessors, threads), seed, multiprocessors * threads)

@@ -12,8 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
-from omni_cpu import _group_norm, _process
-from omni_cpu._kernels import Kernel, NativeLinear, Transposed, choose_conv, choose_linear
+from omni_cpu import system
+from omni_cpu.kernels import group_norm
+from omni_cpu.kernels.native import Kernel, NativeLinear, Transposed, choose_conv, choose_linear
 
 Holders = list[tuple[nn.Module, str]]
 _METADATA = {
@@ -48,7 +49,7 @@ class TunedWeight(torch.Tensor):
                 outline = dense.new_empty(()).expand(dense.shape)
                 self._held, self._kernel, self._outline = kernel.pack(dense, x), kernel, outline
             del dense
-            _process.return_freed_memory()  # or the holes that packing leaves add up to half the model
+            system.return_freed_memory()  # or the holes that packing leaves add up to half the model
         return kernel.run(x, self._held, bias)
 
     @classmethod
@@ -67,7 +68,7 @@ class TunedWeight(torch.Tensor):
         elif op is F.group_norm and type(kwargs.get("weight")) is cls:
             weight = kwargs["weight"]
             if _is_ordinary(args[0], weight._outline.dtype):
-                return _group_norm.group_norm(*args, **{**kwargs, "weight": weight.dense()})
+                return group_norm.group_norm(*args, **{**kwargs, "weight": weight.dense()})
         elif op is torch.addmm and len(args) == 3 and type(weight := args[2]) is cls and not kwargs:
             if args[1].dim() == 2 and (kernel := _choose(F.linear, args[1], weight._outline.T, args[0], ())):
                 return weight._run(Transposed(kernel), args[1], args[0])
@@ -113,21 +114,21 @@ def _choose(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
 
 
 def tune(root: nn.Module) -> None:
-    _group_norm.guard_norms_without_weights(root)
-    checkpoints = _process.checkpoint_mappings()
+    group_norm.guard_norms_without_weights(root)
+    checkpoints = system.checkpoint_mappings()
     for weight, holders in _holders(root):
         if type(weight) is not nn.Parameter or not weight.is_cpu:
             continue
         if weight.is_contiguous() and any(weight.data_ptr() in mapping for mapping in checkpoints):
             # Else the mapped file would stay resident beside the packed weights.
             mapped, weight.data = weight.data, weight.data.clone()
-            _process.drop_pages(mapped.data_ptr(), mapped.nbytes)
+            system.drop_pages(mapped.data_ptr(), mapped.nbytes)
         if _is_tunable(weight, holders):
             _replace(holders, TunedWeight(weight.data))
 
 
 def untune(root: nn.Module) -> None:
-    _group_norm.remove_guards(root)
+    group_norm.remove_guards(root)
     for weight, holders in _holders(root):
         if isinstance(weight, TunedWeight):
             _replace(holders, nn.Parameter(weight.dense(), requires_grad=False))

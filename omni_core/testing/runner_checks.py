@@ -9,8 +9,8 @@ import numpy as np
 from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
-from omni_core.testing._subject import Subject, require
-from omni_core.testing._tiny_model import TinyModel
+from omni_core.testing.subject import Subject, require
+from omni_core.testing.tiny_model import TinyModel
 
 _FIX = "the ops that fail above; if none does, `omni parity run` finds the place"
 

@@ -18,7 +18,7 @@ from omni_core import (
     SetupError,
     switched,
 )
-from omni_cuda._streams import stream_name
+from omni_cuda.streams import stream_name
 
 # These stay with the context until the process ends. The boilerplate after any error says "device-side assertions".
 _LOST = re.compile(

@@ -11,7 +11,7 @@ from functools import cache, lru_cache, partial
 import torch
 from torch.nn import functional as F
 
-from omni_cpu import _native
+from omni_cpu.kernels import compiler
 
 _onednn = torch.ops.mkldnn
 Pair = tuple[int, ...]
@@ -141,28 +141,28 @@ class WinogradConv(_Panels):
         count, inputs, height, width = x.shape
         outputs = packed.shape[0] * packed.shape[-1]
         # With few pixels, transforming the weights for large tiles costs more than it saves.
-        library = _native.library("winograd.c", f"-DTILE={4 if count * height * width > 128 else 2}")
+        library = compiler.library("winograd.c", f"-DTILE={4 if count * height * width > 128 else 2}")
         x = x.contiguous(memory_format=torch.channels_last)
         y = torch.empty((count, outputs, height, width), dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
-        scratch = x.new_empty(_native.call(library.scratch_size, inputs))
-        _native.call(library.conv3x3, x, packed, bias, y, scratch, count, height, width, inputs, outputs)
+        scratch = x.new_empty(compiler.call(library.scratch_size, inputs))
+        compiler.call(library.conv3x3, x, packed, bias, y, scratch, count, height, width, inputs, outputs)
         return y
 
 
 @cache
 def _panel_width() -> int:
-    return _native.library("linear.c").panel_width()
+    return compiler.library("linear.c").panel_width()
 
 
 @cache
 def _lane_count() -> int:
-    return _native.library("linear.c").lane_count()
+    return compiler.library("linear.c").lane_count()
 
 
 @cache
 def _linear(stored: torch.dtype) -> Callable[..., None]:
     """With its argument types declared, as it is called hundreds of times a token."""
-    library = _native.library("linear.c", "-DHALVED") if stored == torch.int16 else _native.library("linear.c")
+    library = compiler.library("linear.c", "-DHALVED") if stored == torch.int16 else compiler.library("linear.c")
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_long] * 4)(("linear", library))
 
 

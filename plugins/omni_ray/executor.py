@@ -9,9 +9,9 @@ from typing import Any
 
 from omni_core import ReplicaObserver, RunnerSpec, SetupError
 from omni_core.sdk import ReplicaHandle, SupervisedExecutor, describe, usable_cores
-from omni_ray._actor import INBOX, OUTBOX, Stage, connect
-from omni_ray._cluster import connected
-from omni_ray._settings import RaySettings
+from omni_ray.actor import INBOX, OUTBOX, Stage, connect
+from omni_ray.cluster import connected
+from omni_ray.settings import RaySettings
 
 _ACTOR_SECONDS = 120  # for an actor's process to start, before it loads anything
 

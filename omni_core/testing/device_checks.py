@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError
 from omni_core.sdk.error_text import describe
-from omni_core.testing._subject import Subject, require, sample
+from omni_core.testing.subject import Subject, require, sample
 
 # No machine has this much, and it is beyond the address space of a process, so it is refused at once and
 # takes nothing from the device's other users. It is never written to.

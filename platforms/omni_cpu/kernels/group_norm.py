@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from omni_cpu import _native
+from omni_cpu.kernels import compiler
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_long] * 4, ctypes.c_double, ctypes.c_long)
 
@@ -37,12 +37,12 @@ def _fits_kernel(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor) -> bo
 
 @cache
 def _kernel() -> Callable[..., None]:
-    return _SIGNATURE(("group_norm", _native.library("group_norm.c")))
+    return _SIGNATURE(("group_norm", compiler.library("group_norm.c")))
 
 
 def _run(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     count, channels, height, width = x.shape
-    per_channel = _native.call(_native.library("group_norm.c").scratch_size, height * width)
+    per_channel = compiler.call(compiler.library("group_norm.c").scratch_size, height * width)
     scratch = x.new_empty(count * channels * per_channel, dtype=torch.float64)
     result = torch.empty_like(x)
     addresses = [tensor.data_ptr() for tensor in (x, weight, bias, result, scratch)]

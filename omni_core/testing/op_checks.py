@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_core.sdk.error_text import describe
-from omni_core.testing._subject import Subject, require, sample
+from omni_core.testing.subject import Subject, require, sample
 
 # Each letter of a shape has a round size and an odd one. The odd ones leave a last tile unfilled.
 _SIZES = {"b": (2, 3), "m": (32, 37), "k": (128, 131), "n": (64, 67), "c": (32, 12), "h": (8, 7), "d": (64, 24)}

@@ -10,7 +10,7 @@ import typer
 
 from omni_core.errors import SetupError
 from omni_core.sdk.flags import check_writable, with_flags
-from omni_core.testing._kit import Conformance
+from omni_core.testing.kit import Conformance
 
 
 @with_flags(omit=("platform", "dtype"))
