@@ -8,11 +8,11 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_commands() -> list[Command]:
-    return [Command("serve", "Serve models over an OpenAI-compatible API.", "omni_server._cli:serve")]
+    return [Command("serve", "Serve models over an OpenAI-compatible API.", "omni_server.cli:serve")]
 
 
 @hookimpl
 def omni_settings() -> "list[type[omni_core.SettingsSection]]":
-    from omni_server._settings import ServerSettings
+    from omni_server.settings import ServerSettings
 
     return [ServerSettings]

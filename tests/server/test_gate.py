@@ -2,9 +2,9 @@ import asyncio
 import gc
 
 from omni_core import AsyncOmni
-from omni_server._gate import Gate
-from omni_server._service import Service
-from omni_server._settings import ServerSettings
+from omni_server.middleware import Gate
+from omni_server.service import Service
+from omni_server.settings import ServerSettings
 
 
 def test_a_refusal_leaves_nothing_for_the_collector(bert):

@@ -236,7 +236,7 @@ def test_jobs_wait_through_an_outage(tmp_path):
 
 
 def test_a_job_that_keeps_causing_outages_fails_in_the_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_server._jobs._RETRY_SECONDS", 0)
+    monkeypatch.setattr("omni_server.jobs.manager._RETRY_SECONDS", 0)
 
     async def scenario():
         async with serving(tmp_path, held=["bad"], max_num_seqs=1) as videos:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from omni_core import SetupError, VideoRequest
-from omni_server._store import Store
+from omni_server.jobs.store import Store
 
 SCHEMA_1 = Path(__file__).parents[1] / "fixtures/jobs_schema_1.sqlite"
 

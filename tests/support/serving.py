@@ -16,11 +16,11 @@ import openai
 import psutil
 from PIL import Image
 
-from omni_server._app import make_app
-from omni_server._jobs import Jobs
-from omni_server._service import Service
-from omni_server._settings import ServerSettings
-from omni_server._store import Store
+from omni_server.app import make_app
+from omni_server.jobs.manager import Jobs
+from omni_server.jobs.store import Store
+from omni_server.service import Service
+from omni_server.settings import ServerSettings
 from support.helpers import OMNI, wait_until
 
 

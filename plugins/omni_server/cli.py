@@ -19,11 +19,11 @@ import uvicorn
 
 from omni_core import AsyncOmni, SetupError, VideoRequest
 from omni_core.sdk import resolve_settings, with_flags
-from omni_server._app import make_app
-from omni_server._jobs import Jobs
-from omni_server._service import Service
-from omni_server._settings import SERVING_DEFAULTS, ServerSettings
-from omni_server._store import Store
+from omni_server.app import make_app
+from omni_server.jobs.manager import Jobs
+from omni_server.jobs.store import Store
+from omni_server.service import Service
+from omni_server.settings import SERVING_DEFAULTS, ServerSettings
 
 _LAST_ANSWERS_SECONDS = 5  # after the drain, to tell the remaining clients
 _EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_server._json_strings import SlicingDecoder
+from omni_server.protocol.json_strings import SlicingDecoder
 
 _DEEPEST = 32  # pickling a request for a worker recurses
 _SLICE = 2**17  # characters

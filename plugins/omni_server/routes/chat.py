@@ -11,15 +11,15 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from omni_core import ChatRequest, ImageRequest, InvalidRequestError, Logprob, Output, Progress, Result
-from omni_server._bodies import adapt_noise, documented, drop_neutral, read_body, rename, take
-from omni_server._events import stream
-from omni_server._field_limits import check_field, split_inputs
-from omni_server._images import PictureOrder, pictures_through_chat, read_chat_order
-from omni_server._json import parse_object
-from omni_server._logprobs import alternatives, characters_begun, chat_entry, finite, token_name
-from omni_server._replies import list_reply
-from omni_server._service import service_of
-from omni_server._visual import DATA_URL
+from omni_server.protocol.bodies import adapt_noise, documented, drop_neutral, read_body, rename, take
+from omni_server.protocol.field_limits import check_field, split_inputs
+from omni_server.protocol.json_parser import parse_object
+from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
+from omni_server.protocol.replies import list_reply
+from omni_server.protocol.sse import stream
+from omni_server.protocol.visual import DATA_URL
+from omni_server.routes.images import PictureOrder, pictures_through_chat, read_chat_order
+from omni_server.service import service_of
 
 router = APIRouter()
 _NEUTRAL = {

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from omni_core import AsyncOmni, Engine, OmniError
-from omni_server._job_rows import Job
+from omni_server.jobs.records import Job
 
 MOST_STARTS = 3  # a job may be what brings the server down
 MOST_OUTAGES = 5  # or what leaves the workers unable to start for a while

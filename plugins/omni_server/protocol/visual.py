@@ -3,10 +3,10 @@
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_server._bodies import adapt_noise, drop_neutral, picture_bytes, rename, take
-from omni_server._field_limits import PICTURE_FIELDS, check_field
-from omni_server._forms import as_list
-from omni_server._json import parse_object
+from omni_server.protocol.bodies import adapt_noise, drop_neutral, picture_bytes, rename, take
+from omni_server.protocol.field_limits import PICTURE_FIELDS, check_field
+from omni_server.protocol.forms import as_list
+from omni_server.protocol.json_parser import parse_object
 
 _NEUTRAL = {
     "quality": ("auto", "standard"),

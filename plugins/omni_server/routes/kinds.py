@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from omni_core import EmbedRequest, InvalidRequestError, Result
-from omni_server._bodies import documented, drop_neutral, read_body, take
-from omni_server._field_limits import split_inputs
-from omni_server._replies import list_reply
-from omni_server._service import service_of
+from omni_server.protocol.bodies import documented, drop_neutral, read_body, take
+from omni_server.protocol.field_limits import split_inputs
+from omni_server.protocol.replies import list_reply
+from omni_server.service import service_of
 
 router = APIRouter()
 _Encoding = Literal["float", "base64"]

@@ -11,10 +11,10 @@ from fastapi import Request
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from omni_core import InvalidRequestError
-from omni_server._field_limits import check_field, check_names
-from omni_server._forms import MULTIPART, URLENCODED, parse_form
-from omni_server._json import BODY_LIMITS, decode_json, json_or_text, parse_object
-from omni_server._service import service_of
+from omni_server.protocol.field_limits import check_field, check_names
+from omni_server.protocol.forms import MULTIPART, URLENCODED, parse_form
+from omni_server.protocol.json_parser import BODY_LIMITS, decode_json, json_or_text, parse_object
+from omni_server.service import service_of
 
 T = TypeVar("T")
 _JSON = "application/json"

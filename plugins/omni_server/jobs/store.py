@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from omni_core import Output, SetupError
-from omni_server._errors import DamagedJobError, StorageError
-from omni_server._job_rows import ID_PATTERN, Job, read_job, read_request
+from omni_server.errors import DamagedJobError, StorageError
+from omni_server.jobs.records import ID_PATTERN, Job, read_job, read_request
 
 _MIGRATIONS = [  # the schema's version is the number of these that have run
     """

@@ -16,11 +16,11 @@ from pydantic import Field
 
 from omni_core import ImageRequest, InvalidRequestError, Result
 from omni_core.sdk import without_alpha
-from omni_server._bodies import documented, drop_neutral, read_body, rename, take
-from omni_server._field_limits import check_field
-from omni_server._replies import list_reply
-from omni_server._service import Service, service_of
-from omni_server._visual import DATA_URL, UPLOAD, adapt_visual
+from omni_server.protocol.bodies import documented, drop_neutral, read_body, rename, take
+from omni_server.protocol.field_limits import check_field
+from omni_server.protocol.replies import list_reply
+from omni_server.protocol.visual import DATA_URL, UPLOAD, adapt_visual
+from omni_server.service import Service, service_of
 
 router = APIRouter()
 _OWN_FIELDS: dict[str, Any] = {

@@ -11,8 +11,8 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_core import Progress, Result
-from omni_server._errors import answer_to, envelope
-from omni_server._service import service_of
+from omni_server.errors import answer_to, envelope
+from omni_server.service import service_of
 
 Chunks = Iterable[dict[str, Any]]
 _TURN_SECONDS = 0.005  # for which a stream with a backlog keeps the event loop

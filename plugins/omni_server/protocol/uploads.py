@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from omni_core import QueueFullError
-from omni_server._errors import ShuttingDownError, SlowBodyError, TooLargeError
-from omni_server._service import Service
+from omni_server.errors import ShuttingDownError, SlowBodyError, TooLargeError
+from omni_server.service import Service
 
 _SMALL_BODY = 256 * 2**10  # bytes; such a body is never refused for the sake of others
 _SLOWEST_RATE = 8 * 2**10  # bytes a second

@@ -11,12 +11,12 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 
 from omni_core import InvalidRequestError, Output, VideoRequest
-from omni_server._bodies import documented, read_body
-from omni_server._errors import JobFailedError, NotFoundError, StorageError
-from omni_server._job_rows import ID_PATTERN
-from omni_server._jobs import Jobs
-from omni_server._service import service_of
-from omni_server._visual import UPLOAD, adapt_visual
+from omni_server.errors import JobFailedError, NotFoundError, StorageError
+from omni_server.jobs.manager import Jobs
+from omni_server.jobs.records import ID_PATTERN
+from omni_server.protocol.bodies import documented, read_body
+from omni_server.protocol.visual import UPLOAD, adapt_visual
+from omni_server.service import service_of
 
 router = APIRouter(prefix="/v1/videos")
 _BODY = documented(VideoRequest, ("image", "n"), form=True, input_reference=UPLOAD, control_image=UPLOAD)

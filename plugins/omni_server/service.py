@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from fastapi import Request
 
 from omni_core import AsyncOmni, InvalidRequestError, OmniError, Progress, Result
-from omni_server._errors import DisconnectedError, NotFoundError, ShuttingDownError, TimeLimitError
-from omni_server._metrics import Metrics
-from omni_server._settings import ServerSettings
+from omni_server.errors import DisconnectedError, NotFoundError, ShuttingDownError, TimeLimitError
+from omni_server.metrics import Metrics
+from omni_server.settings import ServerSettings
 
 T = TypeVar("T")
 _LONGEST_SIDE = 16384

@@ -15,9 +15,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core import ChatRequest, EmbedRequest, ImageRequest, OmniError, VideoRequest
-from omni_server._errors import DisconnectedError, UnauthorizedError, answer_to, error_response
-from omni_server._service import Service
-from omni_server._uploads import Upload
+from omni_server.errors import DisconnectedError, UnauthorizedError, answer_to, error_response
+from omni_server.protocol.uploads import Upload
+from omni_server.service import Service
 
 _OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
 # Under a flood, a refusal must cost as little as it can, so it comes before the routing and the body.

@@ -18,11 +18,11 @@ from omni_core import (
     Result,
     VideoRequest,
 )
-from omni_server._errors import DamagedJobError, NotFoundError, StorageError
-from omni_server._job_queue import MOST_OUTAGES, MOST_STARTS, OpenJob, next_to_start
-from omni_server._job_rows import Job, failure, new_job
-from omni_server._service import Service
-from omni_server._store import Store
+from omni_server.errors import DamagedJobError, NotFoundError, StorageError
+from omni_server.jobs.queue import MOST_OUTAGES, MOST_STARTS, OpenJob, next_to_start
+from omni_server.jobs.records import Job, failure, new_job
+from omni_server.jobs.store import Store
+from omni_server.service import Service
 
 _POLL_SECONDS = 0.2  # for a worker to come back, or an engine's queue to empty
 _RETRY_SECONDS = 1  # after a job could not start

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from omni_core import InvalidRequestError, VideoRequest
 from omni_core.sdk import list_problems
-from omni_server._errors import DamagedJobError, answer_to, message_of
+from omni_server.errors import DamagedJobError, answer_to, message_of
 
 ID_PATTERN = r"^video_[0-9a-f]{32}$"
 Job = dict[str, Any]  # has the fields of `_JobShape`

@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from omni_core import InvalidRequestError
-from omni_server import _completions, _embeddings, _images, _videos
-from omni_server._errors import MethodNotAllowedError, NotFoundError, error_response
-from omni_server._gate import Gate
-from omni_server._jobs import Jobs
-from omni_server._service import Service, service_of
+from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response
+from omni_server.jobs.manager import Jobs
+from omni_server.middleware import Gate
+from omni_server.routes import chat, images, kinds, videos
+from omni_server.service import Service, service_of
 
 router = APIRouter()
 
@@ -64,7 +64,7 @@ def make_app(service: Service, jobs: Jobs | None) -> FastAPI:
     handlers: Any = {HTTPException: _framework_error, RequestValidationError: _framework_error}
     app = FastAPI(title="omni-core", version=version("omni-core"), redoc_url=None, exception_handlers=handlers)
     app.state.service, app.state.jobs = service, jobs
-    for routes in (_embeddings.router, _completions.router, _images.router, _videos.router, router):
+    for routes in (kinds.router, chat.router, images.router, videos.router, router):
         app.include_router(routes)
     app.add_middleware(Gate, service=service)
     return app
