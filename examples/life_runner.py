@@ -1,57 +1,76 @@
-"""A third-party runner: Conway's Life, from a seeded board. Queueing, batching, cancel and devices come with it."""
+"""A third-party kind of request, with its runner and its HTTP route: Conway's Life, from a seeded board."""
 
 import sys
 
-import torch
 from PIL import Image
 from pydantic import Field
 
 import omni_core as oc
+from omni_core.sdk import Probes
 
 OMNI_INTERFACE = 1
 
 
 class LifeRequest(oc.SeededRequest):
-    generations: int = Field(50, ge=1)
+    generations: int = Field(50, ge=1, le=100_000, description="How long to play.")
 
 
-class LifePreparer(oc.Preparer):
+class LifeRoute(oc.Route):
+    path = "/v1/life"
+
+    def reply(self, model: str, results: list[oc.Result], options: oc.RouteOptions) -> dict[str, object]:
+        [result] = results
+        return {"seed": result.seed, "populations": [output.data["population"] for output in result.outputs]}
+
+
+class LifeKind(oc.RequestKind):
+    name = "life"
+    request_type = LifeRequest
+    routes = (LifeRoute(),)
+
+
+class LifePreparer(oc.Preparer[LifeRequest]):
     request_type = LifeRequest
 
-    def prepare(self, request: LifeRequest) -> oc.Prepared:
+    def prepare(self, request: LifeRequest) -> oc.Prepared[LifeRequest]:
         return oc.Prepared(request, oc.Cost(steps=request.generations))
 
 
-class LifeRunner(oc.Runner):
+class LifeRunner(oc.Runner[LifeRequest]):
     def __init__(self, spec: oc.RunnerSpec) -> None:
-        self.platform, self.index = spec.platform, spec.device_index
-        self.games: dict[int, tuple[int, str]] = {}  # by ticket: its length, and the name of its noise
-        self.boards: dict[int, dict[int, torch.Tensor]] = {}  # by ticket and position: a step may be retried
+        self.spec = spec
+        self.probes = Probes(spec.probes)
+        self.requests: dict[int, LifeRequest] = {}
 
-    def step(self, batch: oc.Batch) -> list[oc.Outcome]:
-        for work in batch.work:
-            if work.start:
-                request = work.start.request
-                noise = self.platform.noise(request.seed, request.generator_device, self.index)
-                self.games[work.ticket] = request.generations, noise.name
-                self.boards[work.ticket] = {0: noise.randn((64, 64), device=self.platform.device(self.index)) > 0.5}
-        alive = torch.stack([self.boards[work.ticket][work.position] for work in batch.work])
-        around = sum(alive.int().roll((down, right), (1, 2)) for down in (-1, 0, 1) for right in (-1, 0, 1))
-        outcomes = []
-        for work, old, new in zip(batch.work, alive, (around == 3) | (alive & (around == 4)), strict=True):
-            (length, stream), done = self.games[work.ticket], work.position + 1
-            self.boards[work.ticket] = {work.position: old, done: new}
-            output = oc.Output(Image.fromarray(new.cpu().numpy()), generator_device=stream) if done == length else None
-            outcomes.append(oc.Outcome(work.ticket, done, (done, length), output))
-        return outcomes
+    def step(self, batch: oc.Batch[LifeRequest]) -> list[oc.Outcome]:
+        return [self.play_generation(work) for work in batch.work]
+
+    def play_generation(self, work: oc.Work[LifeRequest]) -> oc.Outcome:
+        board = work.carry  # the engine keeps it, so a step that is retried gets the same board again
+        if work.start:
+            request = self.requests[work.ticket] = work.start.request
+            noise = self.spec.platform.noise(request.seed, request.generator_device, self.spec.device_index)
+            board = self.probes.filter("on_draw", work.ticket, noise.randn((64, 64))) > 0.5
+        board = board.to(self.spec.platform.device(self.spec.device_index))
+        block = sum(board.int().roll((down, right), (0, 1)) for down in (-1, 0, 1) for right in (-1, 0, 1))
+        board = ((block == 3) | (board & (block == 4))).cpu()
+
+        done = work.position + 1
+        total = self.requests[work.ticket].generations
+        if done < total:
+            return oc.Outcome(work.ticket, done, (done, total), carry=board)
+        output = oc.Output(Image.fromarray(board.numpy()), data={"population": int(board.sum())})
+        output.probe_data = self.probes.finish(work.ticket)
+        return oc.Outcome(work.ticket, done, (done, total), output)
 
     def release(self, ticket: int) -> None:
-        self.games.pop(ticket, None)
-        self.boards.pop(ticket, None)
+        self.requests.pop(ticket, None)
+        self.probes.finish(ticket)
 
 
 class LifeFamily(oc.RunnerFamily):
-    name, priority = "life", 1  # asked before the built-in runners, which would look for "life" on the hub
+    name = "life"
+    priority = 1  # asked before the built-in runners, which would look for "life" on the hub
 
     def serves(self, model: str) -> bool:
         return model == "life"
@@ -66,6 +85,11 @@ class LifeFamily(oc.RunnerFamily):
 @oc.hookimpl
 def omni_runners() -> list[oc.RunnerFamily]:
     return [LifeFamily()]
+
+
+@oc.hookimpl
+def omni_kinds() -> list[oc.RequestKind]:
+    return [LifeKind()]
 
 
 if __name__ == "__main__":

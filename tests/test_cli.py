@@ -54,5 +54,6 @@ def test_a_failure_is_one_line_and_a_status(tiny, tmp_path, monkeypatch, capsys,
     with pytest.raises(SystemExit) as stop:
         main()
     [line] = capsys.readouterr().err.splitlines()
-    assert (stop.value.code, cause in line) == (status, True), line
+    assert cause in line
+    assert stop.value.code == status
     assert list(tmp_path.iterdir()) == []

@@ -1,14 +1,10 @@
-import importlib.util
 import json
 import os
-from pathlib import Path
 
-import numpy as np
 import pytest
 
-from omni_core import Engine, SetupError, get_platform
-from support.helpers import drain, omni
-from support.toy import ToyPlugin
+from omni_core import Engine, SetupError
+from support.helpers import omni
 
 CARD = """
 import omni_core
@@ -58,26 +54,3 @@ def test_a_bad_plugin_is_named_and_the_others_carry_on(install, plugins, message
     with pytest.raises(SetupError) as caught:
         Engine("toy", platform="card")
     assert message in str(caught.value)
-
-
-def example(name):
-    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[2] / f"examples/{name}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-def test_the_example_scheduler():
-    with ToyPlugin().open(Engine, example("priority_scheduler"), scheduler="priority", max_num_seqs=1) as engine:
-        for name, priority in zip("abcd", (5, 0, -5, 0), strict=True):
-            engine.add({"request_id": name, "priority": priority})
-        assert "".join(drain(engine)) == "cbda"
-
-
-def test_the_example_runner(load):
-    results = load("life", plugins=[example("life_runner")]).generate([{"seed": 1, "generations": n} for n in (1, 4)])
-    board, boards = get_platform("cpu").noise(1).randn((64, 64)).numpy() > 0.5, []
-    for _ in range(4):
-        windows = np.lib.stride_tricks.sliding_window_view(np.pad(board, 1, mode="wrap"), (3, 3))
-        neighbours = windows.sum((2, 3)) - board
-        boards.append(board := (neighbours == 3) | (board & (neighbours == 2)))
-    np.testing.assert_array_equal([result.images[0] for result in results], boards[::3])

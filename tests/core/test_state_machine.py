@@ -19,6 +19,7 @@ REQUESTS = st.builds(
     fail_at=st.sampled_from([None, None, None, 0, 1, 2]),
     fail_stage=st.integers(0, 2),
     cache_tokens=st.integers(0, 3),
+    needs_room=st.sampled_from([None, None, None, 1, 2]),
 )
 
 
@@ -72,7 +73,7 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule(replica=st.integers(0, 1))
     def lose_or_restore(self, replica):
-        executor, replica = self.engine._executor, replica % self.replicas
+        executor, replica = self.plugin.executors[0], replica % self.replicas
         self.down ^= {replica}
         if replica not in self.down:
             self.has_outage = False
@@ -86,7 +87,7 @@ class EngineMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.down)
     @rule()
     def fail_to_start(self):
-        self.engine._executor.observer(min(self.down), EngineDeadError("no worker can be started"))
+        self.plugin.executors[0].observer(min(self.down), EngineDeadError("no worker can be started"))
         if len(self.down) == self.replicas:
             self.doomed += [(name, EngineDeadError) for name in self.live]
             self.live, self.has_outage = {}, True

@@ -29,6 +29,8 @@ class ToyRequest(SeededRequest):
     cache_tokens: int = 0
     megabytes: int = 0  # that the preparer says it needs
     streams: bool = False
+    needs_room: int | None = None  # how many jobs may run with it; it is requeued if it starts among more
+    always_requeue_at: int | None = None  # a position
     baggage: Any = None
     souvenir: str | None = None  # the name of a value that comes back with the output
 
@@ -62,6 +64,7 @@ class ToyRunner(oc.Runner):
         self.stage, self.stages = spec.stage
         self.plugin, self.cache_tokens = plugin, plugin.cache_tokens
         self.requests, self.caches, self.batch_sizes = {}, {}, []
+        self.carried = []  # what came with the jobs that started again
 
     def step(self, batch):
         assert isinstance(batch, oc.StageOutput) == (self.stage > 0)
@@ -79,16 +82,23 @@ class ToyRunner(oc.Runner):
                 raise oc.DeviceLostError("gone") if request.fail_with == "lost" else RuntimeError(request.fail_with)
         if self.stage + 1 < self.stages:
             return oc.StageOutput(batch.work, activations=None)
-        return [self.outcome(work.ticket) for work in batch.work]
+        return [self.outcome(work) for work in batch.work]
 
-    def outcome(self, ticket):
+    def outcome(self, work):
+        ticket = work.ticket
         cache, request = self.caches[ticket], self.requests[ticket]
+        if work.start and work.carry:
+            self.carried.append(work.carry)
+        is_crowded = work.start and request.needs_room and len(self.requests) > request.needs_room
+        if is_crowded or request.always_requeue_at == work.position:
+            return oc.Outcome(ticket, 0, carry="requeued", max_concurrency=request.needs_room, requeue=True)
         output = None
         if len(cache) == request.steps:
             souvenir = request.souvenir and SOUVENIRS[request.souvenir]
             output = oc.Output(probe_data={"draws": list(cache), "souvenir": souvenir})
-        text = "." if request.streams else ""
-        return oc.Outcome(ticket, len(cache), (len(cache), request.steps), output, text=text)
+        streamed = {"text": ".", "data": {"draw": cache[-1]}} if request.streams else {}
+        progress = (len(cache), request.steps)
+        return oc.Outcome(ticket, len(cache), progress, output, max_concurrency=request.needs_room, **streamed)
 
     def release(self, ticket):
         self.requests.pop(ticket, None)
@@ -119,7 +129,9 @@ def _over_the_wire(message):
 class StagedExecutor(oc.Executor):
     name = "staged"
 
-    def __init__(self, spec):
+    def __init__(self, spec, observer):
+        super().__init__(spec, observer)
+        spec.family.plugin.executors.append(self)
         stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
         self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]
         self.cache_tokens = self.workers[0][0].runner.cache_tokens
@@ -154,7 +166,7 @@ class ToyPlugin:
     def __init__(self, stages=1, replicas=1, largest_batch=1000, cache_tokens=None):
         self.executor = type("Staged", (StagedExecutor,), {"depth": stages, "replicas": replicas})
         self.largest_batch, self.cache_tokens = largest_batch, cache_tokens
-        self.runners, self.gate = [], threading.Event()
+        self.runners, self.executors, self.gate = [], [], threading.Event()
 
     @oc.hookimpl
     def omni_runners(self):
