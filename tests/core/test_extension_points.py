@@ -137,7 +137,7 @@ def test_an_engine_does_not_start_without_a_hook_that_raised(hook):
 def test_hooks_run_in_the_order_that_plugins_ask_for_and_a_wrapper_is_refused():
     def plugin(name, **options):
         def transforms(self):
-            return [type(name, (Marker,), {"name": name})()]
+            yield type(name, (Marker,), {"name": name})()
 
         return type(name, (), {"OMNI_INTERFACE": 1, "omni_transforms": oc.hookimpl(**options)(transforms)})()
 
