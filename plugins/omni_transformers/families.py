@@ -1,17 +1,22 @@
-from omni_core import Preparer, Runner, RunnerFamily, RunnerSpec, Settings, model_file
+"""The two families of text models. Each imports transformers only when it has a model to serve."""
+
+from omni_core import Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, model_file
 
 
 class ChatFamily(RunnerFamily):
+    """Causal language models, which answer conversations and continue texts."""
+
     name = "chat"
-    priority = -1  # many kinds of model have a config.json
+    priority = -1  # many kinds of model have a config.json, so any other family goes first
+    applies_transforms = True
 
     def serves(self, model: str) -> bool:
         return model_file(model, "config.json") is not None
 
-    def preparer(self, model: str, settings: Settings) -> Preparer:
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.chat.preparer import ChatPreparer
 
-        return ChatPreparer(model, settings)
+        return ChatPreparer(spec)
 
     def runner(self, spec: RunnerSpec) -> Runner:
         from omni_transformers.chat.runner import ChatRunner
@@ -20,16 +25,19 @@ class ChatFamily(RunnerFamily):
 
 
 class EmbeddingFamily(RunnerFamily):
+    """Models in the folder format of sentence-transformers, which turn a text into a vector."""
+
     name = "embedding"
+    applies_transforms = True
     config_files = ("1_Pooling/config.json", "sentence_bert_config.json")
 
     def serves(self, model: str) -> bool:
         return model_file(model, "modules.json") is not None
 
-    def preparer(self, model: str, settings: Settings) -> Preparer:
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.embed.preparer import EmbedPreparer
 
-        return EmbedPreparer(model, settings)
+        return EmbedPreparer(spec.model, spec.settings)
 
     def runner(self, spec: RunnerSpec) -> Runner:
         from omni_transformers.embed.runner import EmbedRunner

@@ -16,9 +16,9 @@ def user(text):
 
 
 class Stock:
-    def __init__(self, model):
+    def __init__(self, model, **load_options):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **load_options)
 
     def prompt(self, text):
         if self.tokenizer.chat_template:

@@ -1,18 +1,16 @@
 """A text far over the limit is refused or cut without being tokenized whole."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from omni_core import ChatRequest, EmbedRequest, InvalidRequestError, Omni
-from omni_core.sdk import prefix_over_limit, suffix_over_limit
-from omni_core.startup.settings_sources import load_settings
+from omni_core import ChatRequest, EmbedRequest, InvalidRequestError, Omni, PreparerSpec, get_platform
+from omni_core.sdk import prefix_over_limit, resolve_settings, suffix_over_limit
 from omni_transformers.families import ChatFamily, EmbeddingFamily
-from omni_transformers.settings import TextSettings
 from support.texts import MINILM, edit_json, user
 
 HUGE = "a quick brown fox " * 10**6
@@ -129,7 +127,9 @@ def test_threads_that_cut_to_other_lengths_do_not_disturb_each_other(minilm):
     ],
 )
 def test_the_memory_for_tokens_is_stated_before_tokenizing(kind, make, llama, bert, lengths):
-    preparer = kind().preparer(str(llama if kind is ChatFamily else bert), load_settings([TextSettings], {}))
+    model = llama if kind is ChatFamily else bert
+    spec = PreparerSpec(str(model), resolve_settings({}), get_platform("cpu"), lambda request: None, Future())
+    preparer = kind().make_preparer(spec)
     lengths.clear()
     short, long, huge = (preparer.memory_needed(make(text)) for text in ("a" * 10, "a" * 200, HUGE))
     assert lengths == []

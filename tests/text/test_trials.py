@@ -7,7 +7,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
-from omni_transformers.attention.packing import Packing
+from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.tiny import save_encoder, save_language_model
 from support.texts import Stock, edit_json
 
@@ -65,12 +65,12 @@ def test_a_window_that_only_the_stock_cache_applies_is_kept(tmp_path, caplog):
 @pytest.mark.parametrize("allow_tf32", [False, True])
 @pytest.mark.parametrize("model", ["llama", "bert"])
 def test_the_trial_tolerates_tf32_only_where_it_is_allowed(model, allow_tf32, request, monkeypatch, caplog):
-    attend = Packing.attend
+    attend = RowAttention.attend
 
     def rounded(self, *arguments, **options):
         return attend(self, *arguments, **options).half().float()  # as many bits as TF32 has
 
-    monkeypatch.setattr(Packing, "attend", rounded)
+    monkeypatch.setattr(RowAttention, "attend", rounded)
     Omni(request.getfixturevalue(model), platform="cpu", allow_tf32=allow_tf32).close()
     assert (PLAIN not in caplog.text) == allow_tf32
 

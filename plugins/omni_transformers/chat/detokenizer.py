@@ -1,135 +1,88 @@
-"""Turns tokens into text as they come. The plain reply is the joined pieces, so the two cannot differ."""
+"""Turns a reply's tokens into text as they come. The whole text is the joined pieces, so the two cannot differ.
 
-from bisect import bisect_left
+`tokenizers.decoders.DecodeStream` does only part of this job. It needs a Rust tokenizer, and some models have one that
+is written in Python or uses sentencepiece. It cannot show what another token would have added, which logprobs need.
+Nor can it give up the whole characters that it holds back when a reply ends in half a character.
+"""
+
 from collections.abc import Sequence
-from typing import Any
 
-BROKEN = "\ufffd"  # what a tokenizer decodes part of a character as
+from transformers import PreTrainedTokenizerBase
+
+from omni_transformers.chat.stop_strings import StopStringFilter
+
+REPLACEMENT_CHARACTER = "\ufffd"  # what a tokenizer decodes part of a character as
+_MAX_CONTEXT_TOKENS = 8
 
 
-class TextStream:
+class Detokenizer:
     """The text of one reply, without its special tokens, and up to its first stop string."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._stops = _StopFinder(stops)
-        self.text = ""
-        self.decoded = ""  # the characters that the last token completed, whether or not they are held back
-        # Some tokenizers drop the space before a first word, so a token is decoded after those before it.
-        self._known = self._readable_end(context)
-        self._known_text = self._decode(self._known)
-        self._pending: list[int] = []  # tokens that have not made a whole character yet
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str], context: Sequence[int] = ()
+    ) -> None:
+        """`context` is the prompt, if the reply continues its text."""
+        self.tokenizer = tokenizer
+        self.text = ""  # all that `add` has returned
+        self.last_decoded = ""  # the characters that the last token completed, even if they are held back
+        self._stop_filter = StopStringFilter(stop_strings)
+        # Some tokenizers drop the space before a first word. So new tokens are decoded after a prefix of earlier
+        # ones, whose text is then cut off.
+        self._prefix_tokens = self._decodable_end(context)
+        self._prefix_text = self._decode(self._prefix_tokens)
+        self._pending_tokens: list[int] = []  # those that have not made a whole character yet
 
     @property
-    def stopped(self) -> bool:
-        return self._stops.found
+    def found_stop_string(self) -> bool:
+        return self._stop_filter.found
 
-    def add(self, token: int | None, last: bool) -> str:
-        """The text that is now certain. Half a character at the very end is dropped."""
-        special = ""
+    def add(self, token: int | None, is_last: bool) -> str:
+        """Add a token, if any, and return the text that is now certain. Half a character at the very end is dropped."""
+        special_text = ""
         if token is not None:
-            special = self.special_text(token)
-            if not special:
-                self._pending.append(token)
-        self.decoded = self._decode_pending(last)
-        self._stops.add(self.decoded, is_shown=True)
-        self._stops.add(special, is_shown=False)
-        piece = self._stops.release(last)
+            special_text = self.special_text(token)
+            if not special_text:
+                self._pending_tokens.append(token)
+        self.last_decoded = self._decode_pending(is_last)
+        self._stop_filter.add_text(self.last_decoded)
+        self._stop_filter.add_special_token(special_text)
+        piece = self._stop_filter.release(is_last)
         self.text += piece
         return piece
 
     def special_text(self, token: int) -> str:
-        """How a special token is spelled. Empty for any other token."""
+        """Return how a special token is spelled, or an empty string for any other token."""
         if self._decode([token]):
             return ""
-        return self._tokenizer.decode([token], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode([token], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def preview(self, token: int) -> str:
-        """What a token would add after the last whole character."""
-        return self._decode([*self._known, token])[len(self._known_text) :]
+        """Return the text that a token would add after the last whole character, without adding it."""
+        return self._decode([*self._prefix_tokens, token])[len(self._prefix_text) :]
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _readable_end(self, context: Sequence[int]) -> list[int]:
-        """The fewest last tokens of the prompt that decode to whole characters."""
-        for length in range(1, 9):
+    def _decodable_end(self, context: Sequence[int]) -> list[int]:
+        """Return the fewest last tokens of the context that decode to whole characters."""
+        for length in range(1, min(len(context), _MAX_CONTEXT_TOKENS) + 1):
             tokens = list(context[-length:])
             text = self._decode(tokens)
-            if text and BROKEN not in text:
+            if text and REPLACEMENT_CHARACTER not in text:
                 return tokens
         return []
 
-    def _decode_pending(self, last: bool) -> str:
-        whole = self._decode(self._known + self._pending)
-        new = whole[len(self._known_text) :]
-        if last:
-            return new.rstrip(BROKEN) if whole.startswith(self._known_text) else ""
-        if not new or new.endswith(BROKEN):
+    def _decode_pending(self, is_last: bool) -> str:
+        """Return the text of the pending tokens if it ends in a whole character, and make them the new prefix."""
+        whole_text = self._decode(self._prefix_tokens + self._pending_tokens)
+        new_text = whole_text[len(self._prefix_text) :]
+        if is_last:
+            if not whole_text.startswith(self._prefix_text):  # half a character can spoil the bytes before it too
+                return ""
+            return new_text.rstrip(REPLACEMENT_CHARACTER)
+        if not new_text or new_text.endswith(REPLACEMENT_CHARACTER):
             return ""
-        self._known, self._pending = self._pending, []
-        self._known_text = self._decode(self._known)
-        return new
-
-
-class _StopFinder:
-    """Holds text back while it may be the start of a stop string.
-
-    A stop string counts both in the text that is shown, and in the text with its special tokens spelled out.
-    """
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.found = False
-        # A place is an index into the whole reply, with its special tokens spelled out.
-        self._spelled = ""  # the held text, with special tokens
-        self._first_place = 0  # of that text
-        self._shown = ""  # the held text without them
-        self._shown_places: list[int] = []  # of each of its characters
-
-    def add(self, text: str, is_shown: bool) -> None:
-        if is_shown:
-            self._shown += text
-            self._shown_places += range(self._next_place, self._next_place + len(text))
-        self._spelled += text
-
-    def release(self, last: bool) -> str:
-        """The shown text that no stop string can take back."""
-        views: list[tuple[str, Sequence[int]]] = [(self._shown, self._shown_places)]
-        if len(self._shown) < len(self._spelled):
-            views.append((self._spelled, range(self._first_place, self._next_place)))
-        matches = [match for text, places in views for match in self._matches(text, places)]
-        self.found = bool(matches)
-        if matches:
-            _, end = min(matches)  # the first to be completed
-        elif last:
-            end = self._next_place
-        else:
-            end = min(self._possible_start(text, places) for text, places in views)
-        count = bisect_left(self._shown_places, end)
-        piece, self._shown = self._shown[:count], self._shown[count:]
-        del self._shown_places[:count]
-        self._spelled = self._spelled[end - self._first_place :]
-        self._first_place = end
-        return piece
-
-    @property
-    def _next_place(self) -> int:
-        return self._first_place + len(self._spelled)
-
-    def _matches(self, text: str, places: Sequence[int]) -> list[tuple[int, int]]:
-        """The last and the first place of each stop string in the text."""
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop)
-            if start >= 0:
-                matches.append((places[start + len(stop) - 1], places[start]))
-        return matches
-
-    def _possible_start(self, text: str, places: Sequence[int]) -> int:
-        """The place from which the text is the beginning of a stop string."""
-        for start, place in enumerate(places):
-            rest = text[start:]
-            if any(stop.startswith(rest) for stop in self._stops):
-                return place
-        return self._next_place
+        self._prefix_tokens = self._pending_tokens
+        self._prefix_text = self._decode(self._prefix_tokens)
+        self._pending_tokens = []
+        return new_text

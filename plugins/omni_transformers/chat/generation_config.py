@@ -2,23 +2,24 @@
 
 from typing import Any
 
-import torch
 import transformers
+from transformers import PreTrainedConfig
 
 from omni_core import model_file
 from omni_core.sdk import describe
 from omni_transformers.chat.logit_rules import NEUTRAL_RULES, LogitRules
 from omni_transformers.loading import read_json
 
-# In the tables below, each field comes with the value at which it has no effect.
+# In the dicts below, each field comes with the value at which it has no effect.
 
 # Defaults for the request fields of the same names.
-_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_SAMPLING_FIELDS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _OTHER_DEFAULTS = {"do_sample", "eos_token_id", "max_length", "max_new_tokens", "stop_strings"}
-APPLIED_FIELDS = frozenset({*_SAMPLING, *_OTHER_DEFAULTS, *NEUTRAL_RULES})
+APPLIED_FIELDS = frozenset({*_SAMPLING_FIELDS, *_OTHER_DEFAULTS, *NEUTRAL_RULES})
 
-# These need another decoding loop than one token from one pass, or depend on the clock or the device.
-UNAPPLIED_FIELDS: dict[str, Any] = {
+# These get a warning. They need a loop that does more than take one token from each pass, or they depend on the clock
+# or the device.
+UNAPPLIED_FIELDS: dict[str, object] = {
     "assistant_early_exit": None,
     "assistant_ensemble_weight": None,
     "constraints": None,
@@ -39,6 +40,7 @@ UNAPPLIED_FIELDS: dict[str, Any] = {
     "watermarking_config": None,
 }
 
+# These change no token, so they are passed over in silence.
 HARMLESS_FIELDS = frozenset(
     {
         # Read only under one of the unapplied fields
@@ -76,91 +78,103 @@ HARMLESS_FIELDS = frozenset(
     }
 )
 
+_StoredSettings = dict[str, Any]  # as read from a JSON file
 _LIBRARY_MAX_LENGTH = 20  # old versions of transformers wrote this default into every config
 
 
 def installed_fields() -> set[str]:
-    """The generation settings that the installed transformers knows."""
+    """Return the names of the generation settings that the installed transformers knows."""
     return {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
 
 
 class GenerationDefaults:
-    """What `generation_config.json` says or, as in transformers, `config.json` where a model has no such file."""
+    """What a model's `generation_config.json` says. As in transformers, `config.json` stands in if it has none."""
 
-    def __init__(self, model: str, config: Any) -> None:
+    def __init__(self, model: str, config: PreTrainedConfig) -> None:
         text_config = config.get_text_config()
-        if model_file(model, "generation_config.json"):
-            self._file = "generation_config.json"
-            stored = read_json(model, self._file)
-        else:
-            self._file = "config.json"
-            stored = {name: value for name, value in read_json(model, self._file).items() if value is not None}
-        self.end_tokens: list[int] = _as_list(stored.get("eos_token_id", getattr(text_config, "eos_token_id", None)))
-        self.request_fields = _request_fields(stored)
+        self._file_name, stored = _read_settings(model)
+        eos_token_id = stored.get("eos_token_id", getattr(text_config, "eos_token_id", None))
+        self.eos_token_ids: list[int] = [token for token in _as_list(eos_token_id) if token is not None]
+        self.request_fields = _request_fields(stored)  # the default for each field of a request, by its name
+
         self._max_new_tokens: int | None = stored.get("max_new_tokens")
         self._max_length: int | None = stored.get("max_length")
         if self._max_length == _LIBRARY_MAX_LENGTH:
             self._max_length = None
-        self.warnings = [self._warning(f"{name}={stored[name]!r}") for name in _unapplied(stored)]
+
+        self.warnings = [self._not_applied(f"{name}={stored[name]!r}") for name in _unapplied_fields(stored)]
         self.rules = self._working_rules(stored, text_config.vocab_size)
 
-    def reply_limit(self, prompt_length: int, room: int) -> tuple[int, list[str]]:
-        """The most tokens for a request that sets no `max_tokens`, and any warning about that."""
+    def max_tokens(self, prompt_length: int, room: int) -> tuple[int, list[str]]:
+        """Return the default for `max_tokens`, which is at most `room`, and any warning about it."""
         if self._max_new_tokens:
             return min(room, self._max_new_tokens), []
         if not self._max_length:
             return room, []
         if self._max_length <= prompt_length:
-            return room, [self._warning(f"max_length={self._max_length}, which the prompt exceeds,")]
+            return room, [self._not_applied(f"max_length={self._max_length}, which the prompt exceeds,")]
         return min(room, self._max_length - prompt_length), []
 
-    def _warning(self, setting: str) -> str:
-        return f"{setting} in the model's {self._file} is not applied, so the reply may differ from transformers'"
+    def _not_applied(self, setting: str) -> str:
+        return f"{setting} in the model's {self._file_name} is not applied, so the reply may differ from transformers'"
 
-    def _working_rules(self, stored: dict[str, Any], vocabulary: int) -> LogitRules:
-        """Tries each rule now, so that one that transformers cannot apply gives a warning and fails no request."""
+    def _working_rules(self, stored: _StoredSettings, vocab_size: int) -> LogitRules:
+        """Try each rule now, so that one that transformers cannot apply adds a warning and fails no request."""
         working = {}
         for name, neutral in NEUTRAL_RULES.items():
-            if not _is_set(stored.get(name), neutral):
+            if not _has_effect(stored.get(name), neutral):
                 continue
             if name == "min_length" and stored.get("min_new_tokens") is not None:
-                continue  # `generate` lets that one win
+                continue  # in `generate`, `min_new_tokens` overrides it
             try:
-                LogitRules({name: stored[name]}, self.end_tokens).try_out(torch.zeros(vocabulary))
+                LogitRules({name: stored[name]}, self.eos_token_ids).check(vocab_size)
             except Exception as error:
-                self.warnings.append(self._warning(f"{name} ({describe(error)})"))
+                self.warnings.append(self._not_applied(f"{name} ({describe(error)})"))
             else:
                 working[name] = stored[name]
-        return LogitRules(working, self.end_tokens)
+        return LogitRules(working, self.eos_token_ids)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _read_settings(model: str) -> tuple[str, _StoredSettings]:
+    """Return the name of the file that holds the model's generation settings, and its content."""
+    if model_file(model, "generation_config.json"):
+        return "generation_config.json", read_json(model, "generation_config.json")
+    config = read_json(model, "config.json")
+    return "config.json", {name: value for name, value in config.items() if value is not None}
+
+
+def _request_fields(stored: _StoredSettings) -> dict[str, object]:
+    """Translate the stored settings into defaults for the fields of a `ChatRequest`."""
+    fields: dict[str, object] = {name: stored.get(name) or neutral for name, neutral in _SAMPLING_FIELDS.items()}
+    if stored.get("do_sample") is False or stored.get("temperature") == 0:
+        fields["temperature"] = 0.0
+    stop_strings = [text for text in _as_list(stored.get("stop_strings")) if text]
+    if stop_strings:
+        fields["stop"] = stop_strings
+    return fields
+
+
+def _unapplied_fields(stored: _StoredSettings) -> list[str]:
+    """Return the stored fields that would change tokens and are not applied.
+
+    A field that a later version of transformers adds is assumed to be one of these.
+    """
+    unknown_fields = installed_fields() - APPLIED_FIELDS - HARMLESS_FIELDS
+    neutral_values = dict.fromkeys(unknown_fields) | UNAPPLIED_FIELDS
+    names = [name for name, neutral in neutral_values.items() if _has_effect(stored.get(name), neutral)]
+    if stored.get("cache_implementation") == "quantized":
+        names.append("cache_implementation")
+    return sorted(names)
+
+
+def _has_effect(value: object, neutral: object) -> bool:
+    return value not in (None, [], neutral)
+
+
+def _as_list(value: object) -> list[Any]:
+    """Read a setting that may be unset, one value or a list."""
     if value is None:
         return []
     if isinstance(value, list):
         return value
     return [value]
-
-
-def _is_set(value: Any, neutral: Any) -> bool:
-    return value not in (None, [], neutral)
-
-
-def _request_fields(stored: dict[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {name: stored.get(name) or neutral for name, neutral in _SAMPLING.items()}
-    if stored.get("do_sample") is False or stored.get("temperature") == 0:
-        fields["temperature"] = 0.0
-    stops = [stop for stop in _as_list(stored.get("stop_strings")) if stop]
-    if stops:
-        fields["stop"] = stops
-    return fields
-
-
-def _unapplied(stored: dict[str, Any]) -> list[str]:
-    """The stored fields that would change tokens. One that a later transformers adds is taken to be such a field."""
-    unknown = installed_fields() - APPLIED_FIELDS - HARMLESS_FIELDS
-    neutral_values = dict.fromkeys(unknown) | UNAPPLIED_FIELDS
-    names = [name for name, neutral in neutral_values.items() if _is_set(stored.get(name), neutral)]
-    if stored.get("cache_implementation") == "quantized":
-        names.append("cache_implementation")
-    return sorted(names)

@@ -1,125 +1,186 @@
-"""Chooses a token from logits."""
+"""Chooses a token from logits. From the same noise, it chooses what transformers' `generate` does."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from omni_core import ChatRequest
 from omni_transformers.chat.logit_rules import Processors, apply_processors
-from omni_transformers.chat.token_tables import TokenTable, find_token
+from omni_transformers.chat.token_tables import TokenTable
 
-_COLDEST = 1e-6  # a lower temperature could overflow, and chooses the same
-_HOT = 1e30  # a higher one may be infinite in float32, which turns the score of a banned token into NaN
-_MAX_RACES = 100  # a vocabulary of a million tokens needs 14 on average, at the lowest `top_p`
+_MIN_TEMPERATURE = 1e-6  # a lower one could overflow, and chooses the same tokens
+_HUGE_TEMPERATURE = 1e30  # a higher one may be infinite in float32, which turns the score of a banned token into NaN
+_MAX_TOP_P_ROUNDS = 100  # a vocabulary of a million tokens needs 14 on average, at the lowest `top_p`
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The sampling fields of a prepared request, with a number in each."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+
+    @classmethod
+    def of(cls, request: ChatRequest) -> Self:
+        return cls(
+            temperature=request.temperature or 0,
+            top_k=request.top_k or 0,
+            top_p=request.top_p or 1,
+            min_p=request.min_p or 0,
+            repetition_penalty=request.repetition_penalty or 1,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+        )
 
 
 class Sampler:
-    """Chooses one reply's tokens. A step's cost does not depend on the size of `logit_bias`."""
+    """Chooses the tokens of one reply. The cost of a step does not depend on the size of `logit_bias`."""
 
-    def __init__(self, request: ChatRequest, prompt_length: int, bias: TokenTable | None, rules: Processors) -> None:
-        self._request, self._prompt_length, self._rules = request, prompt_length, rules
-        bias = bias or TokenTable({})
-        self._biased_ids, self._bias_amounts = bias.ids, bias.amounts
-        self._has_shifts = bool(len(bias.ids) or request.presence_penalty or request.frequency_penalty)
-        self._has_penalty = request.repetition_penalty not in (None, 1)
-        self._adjusts = self._has_shifts or self._has_penalty or bool(rules.before_penalty or rules.after_penalty)
-        self._shifts: torch.Tensor | None = None  # what the bias and OpenAI's penalties add to each logit
-        self._counts: Counter[int] = Counter()  # of the reply's tokens that the shifts take in
-        self._seen: torch.Tensor | None = None  # whether each token is in the sequence
-        self._seen_length = 0
+    def __init__(
+        self, params: SamplingParams, prompt_length: int, logit_bias: TokenTable | None, processors: Processors
+    ) -> None:
+        self._params = params
+        self._processors = processors
+        self._repetition_penalty = None
+        if params.repetition_penalty != 1:
+            self._repetition_penalty = _RepetitionPenalty(params.repetition_penalty)
+        self._offsets = None
+        if logit_bias or params.presence_penalty or params.frequency_penalty:
+            self._offsets = _LogitOffsets(params, prompt_length, logit_bias)
+        self._adjusts_logits = any(
+            [self._repetition_penalty, self._offsets, processors.before_penalty, processors.after_penalty]
+        )
 
-    def choose(
-        self, logits: torch.Tensor, likeliest: int, tokens: Sequence[int], exponential: Callable[[], torch.Tensor]
+    def sample(
+        self, logits: Tensor, best_token: int, sequence: Sequence[int], draw_noise: Callable[[Tensor], Tensor]
     ) -> int:
-        """The token to follow `tokens`. `likeliest` has the highest logit, and `exponential` draws the noise."""
-        scores = logits
-        if self._adjusts:
-            scores = self._adjust(logits, tokens)
-            peak, best = scores.max(0)
-            if float(peak) == -torch.inf:  # an extreme penalty has overflowed for every token
-                return likeliest
-            likeliest = int(best)
-        if not self._request.temperature:
-            return likeliest
-        return self._sample(scores, likeliest, tokens, exponential())
+        """Choose the token that follows the sequence.
 
-    def _adjust(self, logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
-        scores = apply_processors(self._rules.before_penalty, tokens, logits)
-        if self._has_penalty:
-            penalty = self._request.repetition_penalty or 1
-            penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
-            scores = torch.where(self._update_seen(logits, tokens), penalized, scores)
-        scores = apply_processors(self._rules.after_penalty, tokens, scores)
-        if self._has_shifts:
-            scores = scores + self._update_shifts(logits, tokens)
+        `best_token` has the highest logit. `draw_noise` returns exponential noise in the shape of its argument.
+        """
+        scores = logits
+        if self._adjusts_logits:
+            scores = self._adjust(logits, sequence)
+            best = scores.max(dim=0)
+            if float(best.values) == -torch.inf:  # an extreme penalty has overflowed for every token
+                return best_token
+            best_token = int(best.indices)
+        if self._params.temperature == 0:
+            return best_token
+        return self._sample_randomly(scores, best_token, sequence, draw_noise(logits))
+
+    def _adjust(self, logits: Tensor, sequence: Sequence[int]) -> Tensor:
+        """Apply the model's rules, the penalties and the bias, in the order in which `generate` does."""
+        scores = apply_processors(self._processors.before_penalty, sequence, logits)
+        if self._repetition_penalty:
+            scores = self._repetition_penalty.apply(scores, sequence)
+        scores = apply_processors(self._processors.after_penalty, sequence, scores)
+        if self._offsets:
+            scores = self._offsets.apply(scores, sequence)
         return scores.nan_to_num(neginf=-torch.inf)  # an extreme penalty can overflow
 
-    def _update_seen(self, logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
-        if self._seen is None:
-            self._seen = torch.zeros_like(logits, dtype=torch.bool)
-        # Some models read more tokens than they have logits for.
-        new = [token for token in set(tokens[self._seen_length :]) if token < len(logits)]
-        self._seen.index_fill_(0, torch.tensor(new, dtype=torch.long).to(logits.device), True)
-        self._seen_length = len(tokens)
-        return self._seen
-
-    def _update_shifts(self, logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
-        request = self._request
-        if self._shifts is None:
-            shifts = np.zeros(len(logits), np.float32)
-            has_logit = self._biased_ids < len(logits)
-            shifts[self._biased_ids[has_logit]] = self._bias_amounts[has_logit]
-            self._shifts = torch.from_numpy(shifts).to(logits.device)
-        for token in tokens[self._prompt_length + self._counts.total() :]:
-            self._counts[token] += 1
-            shift = self._bias_of(token) - request.presence_penalty - self._counts[token] * request.frequency_penalty
-            self._shifts[token] = shift
-        return self._shifts
-
-    def _bias_of(self, token: int) -> float:
-        index = find_token(self._biased_ids, token)
-        if index is None:
-            return 0.0
-        return float(self._bias_amounts[index])
-
-    def _sample(self, logits: torch.Tensor, likeliest: int, tokens: Sequence[int], times: torch.Tensor) -> int:
-        request = self._request
-        top_p, min_p = request.top_p or 1, request.min_p or 0
-        temperature = max(request.temperature or 0, _COLDEST)
-        scores = (logits - logits.max()) / temperature
-        if temperature > _HOT:
+    def _sample_randomly(self, scores: Tensor, best_token: int, sequence: Sequence[int], noise: Tensor) -> int:
+        """Apply the temperature, `top_k`, `top_p` and `min_p`, and sample from the tokens that are left."""
+        params = self._params
+        temperature = max(params.temperature, _MIN_TEMPERATURE)
+        scores = (scores - scores.max()) / temperature
+        if temperature > _HUGE_TEMPERATURE:
             scores = scores.masked_fill(scores.isnan(), -torch.inf)
-        scores = apply_processors(self._rules.before_top_k, tokens, scores)
-        if request.top_k and 0 < request.top_k < len(scores):
-            scores = scores.masked_fill(scores < scores.topk(request.top_k).values[-1], -torch.inf)
-        if self._rules.after_min_p:  # these read the whole distribution, so the tokens must really be dropped first
-            filters = [transformers.MinPLogitsWarper(min_p), *self._rules.after_min_p]
-            if top_p < 1:
-                filters.insert(0, transformers.TopPLogitsWarper(top_p))
-            scores = apply_processors(filters, tokens, scores)
-            top_p, min_p = 1, 0
-        return _race(scores.softmax(0), times, top_p, min_p, likeliest)
+        scores = apply_processors(self._processors.before_top_k, sequence, scores)
+        if 0 < params.top_k < len(scores):
+            lowest_kept = scores.topk(params.top_k).values[-1]
+            scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
+        if not self._processors.after_min_p:
+            return sample_from_probs(scores.softmax(0), noise, params.top_p, params.min_p, best_token)
+
+        # These processors read the whole distribution, so `top_p` and `min_p` must really drop their tokens first.
+        filters = []
+        if params.top_p < 1:
+            filters.append(transformers.TopPLogitsWarper(params.top_p))
+        filters.append(transformers.MinPLogitsWarper(params.min_p))
+        scores = apply_processors(filters + self._processors.after_min_p, sequence, scores)
+        return sample_from_probs(scores.softmax(0), noise, top_p=1, min_p=0, best_token=best_token)
 
 
-def _race(probs: torch.Tensor, times: torch.Tensor, top_p: float, min_p: float, likeliest: int) -> int:
-    """Each token has drawn a time, and the earliest wins, as in `torch.multinomial`.
+def sample_from_probs(probs: Tensor, exponential_noise: Tensor, top_p: float, min_p: float, best_token: int) -> int:
+    """Take the token whose probability divided by its noise is highest, as `torch.multinomial` does.
 
-    Rounding then changes the choice only at a near-tie. One draw against the running sum would choose another
-    token whenever it fell among the unlikely ones.
+    With this method, rounding changes the choice only at a near-tie. One draw against the running sum of the
+    probabilities would choose another token whenever it fell among the unlikely ones.
     """
-    speeds = probs / times.clamp_min(torch.finfo(torch.float32).tiny)
+    scores = probs / exponential_noise.clamp_min(torch.finfo(torch.float32).tiny)
     if min_p:
-        speeds = speeds.masked_fill(probs < min_p * probs.max(), 0)
+        scores = scores.masked_fill(probs < min_p * probs.max(), 0)
     if top_p == 1:
-        return int(speeds.argmax())
-    # Racing again among the likelier tokens is cheaper than sorting the vocabulary: most winners are inside `top_p`.
-    for _ in range(_MAX_RACES):
-        token = int(speeds.argmax())
-        likelier = probs > probs[token]
-        if float((probs * likelier).sum()) < top_p:
+        return int(scores.argmax())
+    # Most winners are inside `top_p`. So it is cheaper to check the winner, and if need be to choose again among the
+    # likelier tokens, than to sort the vocabulary.
+    for _ in range(_MAX_TOP_P_ROUNDS):
+        token = int(scores.argmax())
+        is_likelier = probs > probs[token]
+        if float((probs * is_likelier).sum()) < top_p:
             return token
-        speeds = speeds * likelier
-    return likeliest
+        scores = scores * is_likelier  # on a CPU, this is several times as fast as `masked_fill`
+    return best_token
+
+
+class _RepetitionPenalty:
+    """Scales down the score of every token that is in the prompt or in the reply, as transformers does."""
+
+    def __init__(self, penalty: float) -> None:
+        self._penalty = penalty
+        self._is_seen: Tensor | None = None  # for each token of the vocabulary
+        self._num_read = 0  # of the sequence's tokens
+
+    def apply(self, scores: Tensor, sequence: Sequence[int]) -> Tensor:
+        if self._is_seen is None:
+            self._is_seen = torch.zeros_like(scores, dtype=torch.bool)
+        vocab_size = len(scores)  # some models read more tokens than they have logits for
+        new_tokens = [token for token in set(sequence[self._num_read :]) if token < vocab_size]
+        self._is_seen.index_fill_(0, torch.tensor(new_tokens, dtype=torch.long).to(scores.device), True)
+        self._num_read = len(sequence)
+
+        penalized = torch.where(scores < 0, scores * self._penalty, scores / self._penalty)
+        return torch.where(self._is_seen, penalized, scores)
+
+
+class _LogitOffsets:
+    """Adds `logit_bias` and OpenAI's two penalties to the scores. A step updates only the newest token's offset."""
+
+    def __init__(self, params: SamplingParams, prompt_length: int, logit_bias: TokenTable | None) -> None:
+        self._params = params
+        self._logit_bias = logit_bias
+        self._offsets: Tensor | None = None  # for each token of the vocabulary
+        self._counts: Counter[int] = Counter()  # how often each token is in the reply
+        self._num_read = prompt_length  # of the sequence's tokens; those of the prompt are not penalised
+
+    def apply(self, scores: Tensor, sequence: Sequence[int]) -> Tensor:
+        if self._offsets is None:
+            self._offsets = torch.from_numpy(self._dense_bias(len(scores))).to(scores.device)
+        for token in sequence[self._num_read :]:
+            self._counts[token] += 1
+            self._offsets[token] = self._offset_of(token)
+        self._num_read = len(sequence)
+        return scores + self._offsets
+
+    def _dense_bias(self, vocab_size: int) -> np.ndarray:
+        bias = np.zeros(vocab_size, np.float32)
+        if self._logit_bias:
+            has_logit = self._logit_bias.ids < vocab_size
+            bias[self._logit_bias.ids[has_logit]] = self._logit_bias.values[has_logit]
+        return bias
+
+    def _offset_of(self, token: int) -> float:
+        bias = self._logit_bias.value_of(token) if self._logit_bias else 0.0
+        return bias - self._params.presence_penalty - self._counts[token] * self._params.frequency_penalty

@@ -1,112 +1,217 @@
-"""One stage's share of a language model: the stock class, built with the other stages' parts left out."""
+"""Loads a language model whole, or only the layers of one pipeline stage.
 
-from typing import Any
+A stage is the stock model class, in which placeholders without weights stand for the parts of the other stages. So
+the model's own `forward` still runs, and works out positions and masks as usual.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
-from omni_transformers.loading import load_config, load_model
+from omni_transformers.loading import deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
+from omni_transformers.trials import TrialError, trial_failure
+
+
+@dataclass(frozen=True)
+class ModelStage:
+    """The part of a model that one worker computes. Without a pipeline, that is the whole model."""
+
+    model: PreTrainedModel
+    entry_layer: nn.Module | None = None  # takes the hidden states of the stage before, if there is one
+    exit_layer: nn.Module | None = None  # makes the hidden states for the next stage, if there is one
+
+    @property
+    def is_last(self) -> bool:
+        return self.exit_layer is None
+
+    def run(self, forward: Callable[[], Tensor], incoming: Tensor | None) -> Tensor:
+        """Call `forward`, which runs the model once, with the `incoming` hidden states of the stage before.
+
+        The last stage returns what `forward` returns. Any other returns its own hidden states, on the host.
+        """
+        with _input_replaced(self.entry_layer, incoming):
+            if self.exit_layer is None:
+                return forward()
+            return _output_of(self.exit_layer, forward).cpu()
+
+
+def load_stage(spec: RunnerSpec) -> ModelStage:
+    """Load the spec's stage of the model, apply the transforms, and put it on its device."""
+    index, count = spec.stage
+    if count == 1:
+        if spec.settings.section(TextSettings).pipeline_layers:
+            raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
+        return ModelStage(deploy(load_model(transformers.AutoModelForCausalLM, spec), spec))
+
+    model = load_model(_stage_class(spec), spec)
+    embedding = model.get_input_embeddings()
+    if isinstance(embedding, _SkippedEmbedding):
+        embedding.to(getattr(torch, spec.settings.dtype))
+    num_layers = len(_layers(model))
+    own = [number for number, layer in enumerate(_layers(model)) if not isinstance(layer, _Skipped)]
+
+    model = deploy(model, spec)
+    layers = _layers(model)  # a transform may have replaced them
+    if len(layers) != num_layers:
+        raise cannot_split(model, "a transform has changed the number of its layers")
+    first_layer = layers[own[0]]
+    last_layer = layers[own[-1]]
+    failure = trial_failure(spec, partial(_try_split, model, first_layer, last_layer, spec))
+    if failure:
+        raise cannot_split(model, failure)
+    return ModelStage(
+        model,
+        entry_layer=first_layer if index > 0 else None,
+        exit_layer=last_layer if index < count - 1 else None,
+    )
+
+
+def cannot_split(model: PreTrainedModel, reason: str) -> SetupError:
+    """Return the error for a model that cannot run as a pipeline."""
+    return SetupError(
+        f"{type(model).__name__} cannot be split into pipeline stages: {reason}; leave pipeline_parallel_size at 1, "
+        "and use data_parallel_size to run it on several devices"
+    )
+
+
+@contextmanager
+def _input_replaced(layer: nn.Module | None, hidden_states: Tensor | None) -> Iterator[None]:
+    """Give the layer these hidden states in place of its own input. If either is None, this does nothing."""
+    if layer is None or hidden_states is None:
+        yield
+        return
+
+    def replace(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (hidden_states.to(args[0].device), *args[1:])
+
+    with layer.register_forward_pre_hook(replace, prepend=True):  # so that other hooks see the true input
+        yield
+
+
+def _output_of(layer: nn.Module, forward: Callable[[], object]) -> Tensor:
+    """Call `forward`, and return what the layer gave during that call."""
+    outputs = []
+    with layer.register_forward_hook(lambda module, args, output: outputs.append(output)):
+        forward()
+    return outputs[-1]
+
+
+def _try_split(model: PreTrainedModel, first_layer: nn.Module, last_layer: nn.Module, spec: RunnerSpec) -> None:
+    """Raise `TrialError` unless one tensor of hidden states is all that the stage needs from those before it."""
+
+    def run(token: int, incoming: Tensor | None) -> Tensor:
+        ids = torch.full((1, 2), token).to(spec.platform.device(spec.device_index))
+        with _input_replaced(first_layer, incoming):
+            output = _output_of(last_layer, partial(model, ids, use_cache=False))
+        if not isinstance(output, Tensor):
+            raise TrialError("its layers pass on more than one tensor")
+        return output
+
+    incoming = run(3, None)
+    # With the same hidden states coming in, other tokens must make no difference.
+    if not torch.allclose(run(7, incoming), run(5, incoming), rtol=1e-2, atol=1e-4):
+        raise TrialError("its layers read the tokens themselves")
 
 
 class _Skipped(nn.Module):
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Stands for a layer or the head of another stage, and passes its input on."""
+
+    def forward(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
         return hidden_states
 
 
-class _NoEmbedding(nn.Module):
-    """Gives something of the right shape, which the stage's first layer then never sees."""
+class _SkippedEmbedding(nn.Module):
+    """Stands for the first stage's embedding. Its values vary with the token, which the start-up trials need."""
 
-    weight: torch.Tensor
+    weight: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size = size
         self.register_buffer("weight", torch.empty(0), persistent=False)  # models ask it for their dtype and device
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return (ids[..., None] * torch.arange(1, self._size + 1, device=ids.device)).float().cos().to(self.weight.dtype)
+    def forward(self, ids: Tensor) -> Tensor:
+        frequencies = torch.arange(1, self._size + 1, device=ids.device)
+        return (ids[..., None] * frequencies).float().cos().to(self.weight.dtype)
 
 
-class Stage:
-    """Set `incoming` before a pass, and read `outgoing` after it."""
+def _stage_class(spec: RunnerSpec) -> type[PreTrainedModel]:
+    """Return a subclass of the stock model that drops the other stages' parts, so their weights are never read."""
+    with init_empty_weights():
+        skeleton = transformers.AutoModelForCausalLM.from_config(
+            load_config(spec.model, spec.settings), trust_remote_code=spec.settings.trust_remote_code
+        )
+    stock_class = type(skeleton)
+    index, count = spec.stage
+    is_first = index == 0
+    is_last = index == count - 1
 
-    def __init__(self, spec: RunnerSpec) -> None:
-        index, count = spec.stage
-        config = load_config(spec.model, spec.settings)
-        with init_empty_weights():
-            whole = transformers.AutoModelForCausalLM.from_config(
-                config, trust_remote_code=spec.settings.trust_remote_code
-            )
-        sizes = _layer_counts(whole, spec)
-        own, stock = range(sum(sizes[:index]), sum(sizes[: index + 1])), type(whole)
-        is_first, is_last = index == 0, index == count - 1
+    def __init__(model: PreTrainedModel, config: PreTrainedConfig, *args: object, **kwargs: object) -> None:
+        has_tied_head = is_last and getattr(config, "tie_word_embeddings", False)
+        config.tie_word_embeddings = has_tied_head
+        stock_class.__init__(model, config, *args, **kwargs)
 
-        def __init__(model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-            is_tied = getattr(config, "tie_word_embeddings", False)
-            config.tie_word_embeddings = is_tied and is_last
-            stock.__init__(model, config, *args, **kwargs)
-            layers = _layers(model)
-            for number in set(range(len(layers))) - set(own):
+        counts = _layer_counts(model, spec)
+        start = sum(counts[:index])
+        layers = _layers(model)
+        for number in range(len(layers)):
+            if not start <= number < start + counts[index]:
                 layers[number] = _Skipped()
-            if not is_first and not (is_last and is_tied):  # a tied head is stored under the embedding's name
-                model.set_input_embeddings(_NoEmbedding(model.get_input_embeddings().embedding_dim))
-            model._keys_to_ignore_on_load_unexpected = {".*"}  # the other stages' weights
-            if not is_last:
-                model.set_output_embeddings(_Skipped())
+        if not is_first and not has_tied_head:  # a tied head is stored under the embedding's name
+            model.set_input_embeddings(_SkippedEmbedding(model.get_input_embeddings().embedding_dim))
+        if not is_last:
+            model.set_output_embeddings(_Skipped())
+        model._keys_to_ignore_on_load_unexpected = {".*"}  # the other stages' weights
 
-        kind = type(stock.__name__, (stock,), {"__init__": __init__, "__module__": stock.__module__})
-        self.model = load_model(kind, spec)
-        if isinstance(stand_in := self.model.get_input_embeddings(), _NoEmbedding):
-            stand_in.to(getattr(torch, spec.settings.dtype))
-        self.incoming: torch.Tensor | None = None
-        self.outgoing: Any = None
-        _layers(self.model)[own[0]].register_forward_pre_hook(self._take_input)
-        _layers(self.model)[own[-1]].register_forward_hook(lambda _, __, output: setattr(self, "outgoing", output))
-
-    def _take_input(self, layer: nn.Module, args: Any) -> Any:
-        return None if self.incoming is None else (self.incoming.to(args[0].device), *args[1:])
-
-    def check(self, device: torch.device) -> None:
-        """That the hidden states are all that a stage needs from those before it."""
-        outputs = []
-        for token in (3, 5):
-            self.model(torch.full((1, 2), token).to(device), use_cache=False)
-            if not isinstance(self.outgoing, torch.Tensor):
-                raise SetupError(
-                    f"{type(self.model).__name__} cannot be split: its layers pass on more than one tensor"
-                )
-            outputs.append(self.outgoing)
-            self.incoming = outputs[0]
-        self.model(torch.full((1, 2), 7).to(device), use_cache=False)
-        self.incoming = None
-        if not torch.allclose(self.outgoing, outputs[1], rtol=1e-2, atol=1e-4):
-            raise SetupError(f"{type(self.model).__name__} cannot be split: its layers read the tokens themselves")
+    # transformers looks things up by a model's class name and module, so the subclass keeps both.
+    return type(stock_class.__name__, (stock_class,), {"__init__": __init__, "__module__": stock_class.__module__})
 
 
-def _layers(model: Any) -> nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
-    found = next((part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == count), None)
-    if found is None:
-        raise SetupError(f"{type(model).__name__} cannot be split: it has no list of layers")
-    return found
+def _layers(model: PreTrainedModel) -> nn.ModuleList:
+    """Find the model's list of decoder layers, by its length."""
+    num_layers = model.config.get_text_config().num_hidden_layers
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
+            return module
+    raise cannot_split(model, "it has no list of layers")
 
 
-def _layer_counts(model: Any, spec: RunnerSpec) -> list[int]:
-    """As the user says, or so that the stages do equal work, which gives the one with the head fewer layers."""
-    layers, stages = _layers(model), spec.stage[1]
-    if stages > len(layers):
-        raise SetupError(f"pipeline_parallel_size is {stages}, and the model has {len(layers)} layers")
-    if text := spec.settings.section(TextSettings).pipeline_layers:
-        counts = [int(count) for count in text.split(",")]
-        if len(counts) != stages or sum(counts) != len(layers):
-            raise SetupError(f"pipeline_layers must be {stages} counts that add up to the model's {len(layers)} layers")
-        return counts
-    # One large product runs about twice as fast, for its size, as a layer's many small ops.
-    head = model.get_output_embeddings().weight.numel() / sum(weight.numel() for weight in layers[-1].parameters())
-    last = min(max(round((len(layers) + head / 2) / stages - head / 2), 1), len(layers) - stages + 1)
-    rest, others = len(layers) - last, stages - 1
-    return [*(rest // others + (stage < rest % others) for stage in range(others)), last]
+def _layer_counts(model: PreTrainedModel, spec: RunnerSpec) -> list[int]:
+    """Return the number of layers in each stage: those of `pipeline_layers`, or else those that even out the work."""
+    num_layers = len(_layers(model))
+    num_stages = spec.stage[1]
+    if num_stages > num_layers:
+        raise SetupError(f"pipeline_parallel_size is {num_stages}, and the model has {num_layers} layers; lower it")
+    setting = spec.settings.section(TextSettings).pipeline_layers
+    if not setting:
+        return _balanced_counts(model, num_stages)
+    counts = [int(count) for count in setting.split(",")]
+    if len(counts) != num_stages or sum(counts) != num_layers:
+        raise SetupError(f"pipeline_layers must be {num_stages} counts that add up to the model's {num_layers} layers")
+    return counts
+
+
+def _balanced_counts(model: PreTrainedModel, num_stages: int) -> list[int]:
+    """Share out the layers so that the stages do equal work. The last also computes the head, so it gets fewer."""
+    layers = _layers(model)
+    layer_size = sum(weight.numel() for weight in layers[-1].parameters())
+    # The head's work, in layers. One large product runs about twice as fast, for its size, as a layer's many small ops.
+    head_work = model.get_output_embeddings().weight.numel() / layer_size / 2
+    num_earlier_stages = num_stages - 1
+    last_count = round((len(layers) + head_work) / num_stages - head_work)
+    last_count = min(max(last_count, 1), len(layers) - num_earlier_stages)
+
+    share, remainder = divmod(len(layers) - last_count, num_earlier_stages)
+    counts = [share] * num_earlier_stages
+    for index in range(remainder):
+        counts[index] += 1
+    return [*counts, last_count]

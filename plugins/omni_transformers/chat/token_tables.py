@@ -1,52 +1,70 @@
 """A request's `logit_bias` and `stop_token_ids` as arrays, which are made once however many requests share them."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
+from transformers import PreTrainedConfig
 
-from omni_transformers.loading import check_token_ids
+from omni_transformers.limits import check_token_ids
 
-_WORTH_SHARING = 256  # ids. Fewer are converted again in no time.
+_MIN_SHARED_SIZE = 256  # ids; a smaller table is made again in no time
 
 
+@dataclass(frozen=True, eq=False)
 class TokenTable:
-    """Sorted token ids, each with an amount if they came from a mapping."""
+    """Sorted token ids, each with a value. It takes far less memory than a dict."""
 
-    def __init__(self, source: Collection[int]) -> None:
-        self.source = source  # kept so that no other object can take its `id`
-        ids = np.fromiter(source, np.int64, len(source))
-        order = ids.argsort()
-        self.ids = ids[order]
-        self.amounts = np.zeros(len(source))
-        if isinstance(source, Mapping):
-            self.amounts = np.fromiter(source.values(), np.float64, len(source))[order]
+    ids: np.ndarray
+    values: np.ndarray
+
+    def __contains__(self, token: int) -> bool:
+        return self._index_of(token) is not None
+
+    def value_of(self, token: int) -> float:
+        """Return the token's value, which is 0 if the token is not in the table."""
+        index = self._index_of(token)
+        if index is None:
+            return 0.0
+        return float(self.values[index])
+
+    def _index_of(self, token: int) -> int | None:
+        index = int(self.ids.searchsorted(token))
+        if index < len(self.ids) and self.ids[index] == token:
+            return index
+        return None
 
 
 class TokenTables:
-    """Remembers each large table for as long as a prepared request holds it."""
+    """Makes tables from request fields, and reuses a large one for as long as a prepared request holds it."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         self._config = config
-        self._by_source: WeakValueDictionary[int, TokenTable] = WeakValueDictionary()
+        self._tables: WeakValueDictionary[int, TokenTable] = WeakValueDictionary()  # by the `id` of their field
+        # Each field is kept for as long as its table lives, so that no other object can take its `id`.
+        self._fields: WeakKeyDictionary[TokenTable, Collection[int]] = WeakKeyDictionary()
 
-    def table_of(self, name: str, source: Collection[int] | None) -> TokenTable | None:
-        """The table for the request field `name`, whose ids are checked against the vocabulary."""
-        if not source:
+    def table_of(self, name: str, field: Collection[int] | None) -> TokenTable | None:
+        """Check the ids in the request field `name` against the vocabulary, and return their table if there are any."""
+        if not field:
             return None
-        table = self._by_source.get(id(source))
+        table = self._tables.get(id(field))
         if table is None:
-            check_token_ids(name, source, self._config)
-            table = TokenTable(source)
-            if len(source) >= _WORTH_SHARING:
-                self._by_source[id(source)] = table
+            check_token_ids(name, field, self._config)
+            table = _make_table(field)
+            if len(field) >= _MIN_SHARED_SIZE:
+                self._fields[table] = field
+                self._tables[id(field)] = table
         return table
 
 
-def find_token(ids: np.ndarray, token: int) -> int | None:
-    """The token's index in the sorted ids, if it is there."""
-    index = int(ids.searchsorted(token))
-    if index < len(ids) and ids[index] == token:
-        return index
-    return None
+def _make_table(field: Collection[int]) -> TokenTable:
+    """Convert a mapping from ids to values, or a list of ids, whose values are then 0."""
+    ids = np.fromiter(field, np.int64, len(field))
+    order = ids.argsort()
+    if isinstance(field, Mapping):
+        values = np.fromiter(field.values(), np.float64, len(field))[order]
+    else:
+        values = np.zeros(len(field))
+    return TokenTable(ids[order], values)

@@ -1,85 +1,137 @@
-"""From a text's token vectors to its one vector: pooling, then the folder's small layers. All in float32."""
+"""Makes one vector from a text's token vectors: first pooling, then the folder's small layers. All is in float32."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_core import RunnerSpec, SetupError, model_file
 from omni_transformers.embed.sentence_folder import Part, SentenceFolder
 
 
-def _weighted_mean(rows: torch.Tensor, skipped: int) -> torch.Tensor:
-    weights = torch.arange(skipped + 1, skipped + len(rows) + 1, device=rows.device, dtype=rows.dtype)
-    return weights @ rows / weights.sum()
+class _PoolingMode(NamedTuple):
+    legacy_key: str  # older folders set this key to true, where newer ones name the mode
+    pool: Callable[[Tensor, int], Tensor]  # takes the token vectors, and the index of the first one in its text
 
 
-# By name, with the key that older folders use, in the order in which those are joined.
-_MODES: dict[str, tuple[str, Callable[[torch.Tensor, int], torch.Tensor]]] = {
-    "cls": ("cls_token", lambda rows, _: rows[0]),
-    "max": ("max_tokens", lambda rows, _: rows.amax(0)),
-    "mean": ("mean_tokens", lambda rows, _: rows.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda rows, _: rows.sum(0) / len(rows) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda rows, _: rows[-1]),
+def _weighted_mean(vectors: Tensor, start: int) -> Tensor:
+    """Weight each token by its place in the text, counted from 1."""
+    weights = torch.arange(start + 1, start + len(vectors) + 1, device=vectors.device, dtype=vectors.dtype)
+    return weights @ vectors / weights.sum()
+
+
+# If an older folder has several modes, their vectors are joined in this order.
+_POOLING_MODES = {
+    "cls": _PoolingMode("pooling_mode_cls_token", lambda vectors, _: vectors[0]),
+    "max": _PoolingMode("pooling_mode_max_tokens", lambda vectors, _: vectors.amax(0)),
+    "mean": _PoolingMode("pooling_mode_mean_tokens", lambda vectors, _: vectors.mean(0)),
+    "mean_sqrt_len_tokens": _PoolingMode(
+        "pooling_mode_mean_sqrt_len_tokens", lambda vectors, _: vectors.sum(0) / len(vectors) ** 0.5
+    ),
+    "weightedmean": _PoolingMode("pooling_mode_weightedmean_tokens", _weighted_mean),
+    "lasttoken": _PoolingMode("pooling_mode_lasttoken", lambda vectors, _: vectors[-1]),
 }
 
 
 class Head(nn.Module):
+    """All of an embedding model that comes after its encoder. Call `pool` on each text, and the module on the batch."""
+
     def __init__(self, folder: SentenceFolder, spec: RunnerSpec) -> None:
         super().__init__()
-        config = folder.head[0].config
-        older = [name for name, (key, _) in _MODES.items() if config.get(f"pooling_mode_{key}")]
-        modes = config.get("pooling_mode") or older or "mean"
-        self._modes = [modes] if isinstance(modes, str) else modes
-        if unknown := set(self._modes) - set(_MODES):
-            raise SetupError(f"{spec.model} pools by {unknown.pop()!r}, which is not one of: {', '.join(_MODES)}")
-        self.layers = nn.Sequential(*(_layer(part, spec) for part in folder.head[1:] if part.kind != "Dropout"))
-        self._size = folder.truncate_dim
+        self._modes = _pooling_modes(folder.pooling, spec.model)
+        self._truncate_dim = folder.truncate_dim
+        self.layers = nn.Sequential()
+        for part in folder.after_pooling:
+            if part.kind != "Dropout":
+                self.layers.append(_load_layer(part, spec))
 
-    def pool(self, rows: torch.Tensor, skipped: int) -> torch.Tensor:
-        return torch.cat([_MODES[mode][1](rows[skipped:].float(), skipped) for mode in self._modes])
+    def pool(self, token_vectors: Tensor, num_unpooled: int) -> Tensor:
+        """Pool one text's token vectors, without the first `num_unpooled` of them."""
+        vectors = token_vectors[num_unpooled:].float()
+        return torch.cat([mode.pool(vectors, num_unpooled) for mode in self._modes])
 
-    def forward(self, pooled: torch.Tensor) -> torch.Tensor:
-        return self.layers(pooled)[:, : self._size]
+    def forward(self, pooled: Tensor) -> Tensor:
+        return self.layers(pooled)[:, : self._truncate_dim]
+
+
+def _pooling_modes(pooling: Part, model: str) -> list[_PoolingMode]:
+    """Return the modes that the Pooling part names, in the newer or the older way. The default is the mean."""
+    names = pooling.config.get("pooling_mode")
+    if not names:
+        names = [name for name, mode in _POOLING_MODES.items() if pooling.config.get(mode.legacy_key)] or ["mean"]
+    if isinstance(names, str):
+        names = [names]
+    for name in names:
+        if name not in _POOLING_MODES:
+            raise SetupError(f"{model} pools by {name!r}, which is not one of: {', '.join(_POOLING_MODES)}")
+    return [_POOLING_MODES[name] for name in names]
 
 
 class _Normalize(nn.Module):
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+    """Scales each vector to length 1."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=-1)
 
 
 class _Dense(nn.Module):
+    """A linear layer with an activation, and perhaps a residual connection. It is built without its weights."""
+
     def __init__(self, part: Part) -> None:
         super().__init__()
-        sizes, name = (part.config["in_features"], part.config["out_features"]), part.config.get("activation_function")
-        activation = getattr(nn, name.rpartition(".")[2], None) if name else nn.Tanh
-        if activation is None or (name and not name.startswith("torch.nn.")):
-            raise SetupError(f"the activation {name!r} of {part.folder} is not one of torch.nn")
-        self.linear, self.activation = nn.Linear(*sizes, part.config.get("bias", True), device="meta"), activation()
-        self.residual: nn.Module | None = None
-        if part.config.get("use_residual"):
-            self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False, device="meta")
+        in_features = part.config["in_features"]
+        out_features = part.config["out_features"]
+        self.linear = nn.Linear(in_features, out_features, bias=part.config.get("bias", True), device="meta")
+        self.activation = _activation_of(part)
+        self.residual: nn.Module | None
+        if not part.config.get("use_residual"):
+            self.residual = None
+        elif in_features == out_features:
+            self.residual = nn.Identity()
+        else:
+            self.residual = nn.Linear(in_features, out_features, bias=False, device="meta")
 
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        result = self.activation(self.linear(vectors))
-        return result if self.residual is None else result + self.residual(vectors)
+    def forward(self, vectors: Tensor) -> Tensor:
+        output = self.activation(self.linear(vectors))
+        if self.residual is None:
+            return output
+        return output + self.residual(vectors)
 
 
-def _layer(part: Part, spec: RunnerSpec) -> nn.Module:
+def _activation_of(part: Part) -> nn.Module:
+    """Build a Dense part's activation. Only classes of torch.nn are allowed, so that a folder cannot run any code."""
+    path = part.config.get("activation_function")
+    if not path:
+        return nn.Tanh()
+    activation_class = getattr(nn, path.rpartition(".")[2], None)
+    if activation_class is None or not path.startswith("torch.nn."):
+        raise SetupError(f"the activation {path!r} of {part.subfolder} is not one of torch.nn")
+    return activation_class()
+
+
+def _load_layer(part: Part, spec: RunnerSpec) -> nn.Module:
+    """Build a Normalize, Dense or LayerNorm part, with its weights."""
     if part.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-        raise SetupError(f"{part.folder} of {spec.model} works on tokens, which the embedding runner cannot honour")
+        raise SetupError(f"{part.subfolder} of {spec.model} works on tokens, which the embedding runner cannot honour")
     if part.kind == "Normalize":
         return _Normalize()
-    if path := model_file(spec.model, Path(part.folder, "model.safetensors").as_posix()):
-        weights = load_file(path)
-    elif spec.settings.allow_pickle and (path := model_file(spec.model, f"{part.folder}/pytorch_model.bin")):
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-    else:
-        raise SetupError(f"{part.folder} of {spec.model} has no safetensors; set allow_pickle if you trust its pickle")
-    layer = _Dense(part) if part.kind == "Dense" else nn.LayerNorm(len(weights["norm.weight"]))
-    layer.load_state_dict({name.removeprefix("norm."): value.float() for name, value in weights.items()}, assign=True)
+    # sentence-transformers stores the weights of a LayerNorm under "norm.".
+    weights = {name.removeprefix("norm."): weight.float() for name, weight in _read_weights(part, spec).items()}
+    layer = _Dense(part) if part.kind == "Dense" else nn.LayerNorm(len(weights["weight"]))
+    layer.load_state_dict(weights, assign=True)
     return layer.requires_grad_(False)
+
+
+def _read_weights(part: Part, spec: RunnerSpec) -> dict[str, Tensor]:
+    path = model_file(spec.model, Path(part.subfolder, "model.safetensors").as_posix())
+    if path:
+        return load_file(path)
+    if spec.settings.allow_pickle:
+        path = model_file(spec.model, f"{part.subfolder}/pytorch_model.bin")
+        if path:
+            return torch.load(path, map_location="cpu", weights_only=True)
+    raise SetupError(f"{part.subfolder} of {spec.model} has no safetensors; set allow_pickle if you trust its pickle")

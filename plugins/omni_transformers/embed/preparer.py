@@ -1,37 +1,33 @@
-"""Turns a text into tokens, as sentence-transformers would, but cuts nothing unasked."""
+"""Turns a text into tokens as sentence-transformers would, except that it cuts a long text only when asked to."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
-from omni_transformers.embed.encoders import encoder_class, first_position, has_position_table
+from omni_transformers.embed.architecture import encoder_class, first_position, has_position_table
+from omni_transformers.embed.passage import Passage
 from omni_transformers.embed.sentence_folder import SentenceFolder
-from omni_transformers.loading import (
-    LISTED_TOKEN_BYTES,
+from omni_transformers.limits import (
+    BYTES_PER_LISTED_TOKEN,
+    DEFAULT_MAX_MODEL_LEN,
     check_token_ids,
     length_limit,
-    load_config,
-    load_tokenizer,
     stated_positions,
 )
+from omni_transformers.loading import load_config, load_tokenizer
 
-_ADVICE = "shorten it, or set truncate_prompt_tokens=-1"
-_FOREIGN_IDS = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
-_UNSTATED_LIMIT = 8192  # for a model with relative positions, whose folder gives no limit
-_NO_TOKENIZER_LIMIT = 2**31  # transformers puts a huge number in place of none
-
-
-@dataclass(frozen=True)
-class Passage:
-    tokens: list[int]
-    unpooled: int  # tokens of a prompt that the pooling leaves out
+_TOO_LONG_ADVICE = "shorten it, or set truncate_prompt_tokens=-1"
+_FOREIGN_IDS_HINT = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
+_NO_LIMIT = 2**31  # a tokenizer that has no limit states a number above this
 
 
-class EmbedPreparer(Preparer):
+class EmbedPreparer(Preparer[EmbedRequest, Passage]):
+    """Prepares texts and lists of token ids for a sentence-transformers model."""
+
     request_type = EmbedRequest
     max_num_seqs = 128
     max_num_batched_tokens = 2048
@@ -39,118 +35,140 @@ class EmbedPreparer(Preparer):
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._folder = SentenceFolder(model)
-        self._config = load_config(model, settings, self._folder.encoder.folder)
-        self._tokenizer = load_tokenizer(model, settings, self._folder.encoder.folder)
-        self._limit = length_limit(self._own_limit(settings), settings) or _UNSTATED_LIMIT
-        sample = self._tokenizer(_sample_text(self._tokenizer), return_special_tokens_mask=True)
-        if any(sample.get("token_type_ids", ())):
-            raise SetupError(f"the tokenizer of {model} sets token types, which the embedding runner cannot honour")
-        # The special tokens that the tokenizer puts around every text.
-        ids, is_special = sample["input_ids"], sample["special_tokens_mask"]
-        self._opening = ids[: is_special.index(0)]
-        self._closing = ids[len(ids) - is_special[::-1].index(0) :]
+        self._config = load_config(model, settings, self._folder.encoder.subfolder)
+        self._tokenizer = load_tokenizer(model, settings, self._folder.encoder.subfolder)
+        self._max_length = length_limit(self._model_limit(settings), settings) or DEFAULT_MAX_MODEL_LEN
+        self._opening_tokens, self._closing_tokens = _special_tokens_around_a_text(self._tokenizer, model)
 
     def from_text(self, text: str) -> dict[str, Any]:
         return {"input": text}
 
     def memory_needed(self, request: EmbedRequest) -> int:
-        """For the list of tokens, at about one for each character."""
-        return LISTED_TOKEN_BYTES * min(len(request.input), self._limit)
+        """Estimate the size of the list of tokens, at one token for each character."""
+        return BYTES_PER_LISTED_TOKEN * min(len(request.input), self._max_length)
 
-    def prepare(self, request: EmbedRequest) -> Prepared:
-        cut = self._cut(request.truncate_prompt_tokens)
-        unpooled = 0
+    def prepare(self, request: EmbedRequest) -> Prepared[EmbedRequest, Passage]:
+        truncate_to = self._truncation_length(request)
         if isinstance(request.input, list):
-            tokens = self._given_tokens(request, request.input, cut)
+            tokens = self._accept_token_ids(request, request.input, truncate_to)
+            num_unpooled = 0
         else:
-            prompt = self._prompt(request.prompt_name)
-            tokens = self._encode(prompt + request.input, cut)
-            unpooled = self._unpooled_tokens(prompt)
-        if len(tokens) <= unpooled:
-            raise InvalidRequestError("the input has no tokens")
-        if len(tokens) > self._limit:
-            raise InvalidRequestError(
-                f"the input has {len(tokens)} tokens, and the model reads {self._limit}; {_ADVICE}"
-            )
-        return Prepared(request, Cost(1, len(tokens)), Passage(tokens, unpooled))
+            prompt = self._prompt_named(request.prompt_name)
+            tokens = self._encode(prompt + request.input, truncate_to)
+            num_unpooled = self._count_unpooled_tokens(prompt)
 
-    def _own_limit(self, settings: Settings) -> int | None:
-        """The most tokens that the folder allows, and that the model has positions for."""
-        stated = self._folder.encoder.config.get("max_seq_length")
-        positions = stated_positions(self._config)
-        limit = stated or min(self._tokenizer.model_max_length, positions or _NO_TOKENIZER_LIMIT)
+        if len(tokens) <= num_unpooled:
+            raise InvalidRequestError("the input has no tokens")
+        if len(tokens) > self._max_length:
+            raise InvalidRequestError(
+                f"the input has {len(tokens)} tokens, and the model reads {self._max_length}; {_TOO_LONG_ADVICE}"
+            )
+        return Prepared(request, Cost(steps=1, tokens=len(tokens)), Passage(tokens, num_unpooled))
+
+    def _model_limit(self, settings: Settings) -> int | None:
+        """Return the most tokens that the folder allows and that the model has positions for, if there is a limit."""
+        num_positions = stated_positions(self._config)
+        limit = self._folder.encoder.config.get("max_seq_length")
+        if not limit:
+            limit = min(self._tokenizer.model_max_length, num_positions or _NO_LIMIT)
+
+        # RoBERTa and its kin cannot use their first positions. Only the model's modules show that, so a model without
+        # weights is built, but only if the limit is near enough to the number of positions for it to matter.
         padding_id = getattr(self._config, "pad_token_id", None) or 0
-        if positions and limit + max(padding_id, 1) >= positions:
+        if num_positions and limit + max(padding_id, 1) >= num_positions:
             with torch.device("meta"):
-                kind = encoder_class(self._config)
-                skeleton = kind.from_config(self._config, trust_remote_code=settings.trust_remote_code)
+                model_class = encoder_class(self._config)
+                skeleton = model_class.from_config(self._config, trust_remote_code=settings.trust_remote_code)
             if has_position_table(skeleton):
-                limit = min(limit, positions - first_position(skeleton))
-        if limit >= _NO_TOKENIZER_LIMIT:
+                limit = min(limit, num_positions - first_position(skeleton))
+        if limit >= _NO_LIMIT:
             return None
         return limit
 
-    def _cut(self, wanted: int | None) -> int | None:
-        if wanted == -1:
-            wanted = self._limit
-        shortest = len(self._opening) + len(self._closing) + 1
-        if wanted is not None and not shortest <= wanted <= self._limit:
-            raise InvalidRequestError(f"truncate_prompt_tokens is -1, or from {shortest} to {self._limit}")
-        return wanted
+    def _truncation_length(self, request: EmbedRequest) -> int | None:
+        """Return the number of tokens to cut the input to, or None if the request wants it whole."""
+        length = request.truncate_prompt_tokens
+        if length is None:
+            return None
+        if length == -1:
+            length = self._max_length
+        shortest = len(self._opening_tokens) + 1 + len(self._closing_tokens)
+        if not shortest <= length <= self._max_length:
+            raise InvalidRequestError(f"truncate_prompt_tokens is -1, or from {shortest} to {self._max_length}")
+        return length
 
-    def _given_tokens(self, request: EmbedRequest, ids: list[int], cut: int | None) -> list[int]:
+    def _accept_token_ids(self, request: EmbedRequest, ids: list[int], truncate_to: int | None) -> list[int]:
+        """Check an input that is given as token ids, and cut off its end if the request asks for that."""
         if request.prompt_name:
             raise InvalidRequestError("prompt_name would be ignored, as the input is token ids")
-        tokens = ids[:cut]
-        check_token_ids("the input", tokens[: self._limit], self._config, _FOREIGN_IDS)
-        opens = ids[: len(self._opening)] == self._opening
-        closes = ids[len(ids) - len(self._closing) :] == self._closing
-        if ids and request.require_special_tokens and not (opens and closes):
-            form = ", ".join(map(str, [*self._opening, "...", *self._closing]))
-            raise InvalidRequestError(
-                f"the input's token ids are not from this model's tokenizer, which gives [{form}]; send the text"
-                f"{_FOREIGN_IDS}"
-            )
+        tokens = ids[:truncate_to]
+        check_token_ids("the input", tokens[: self._max_length], self._config, _FOREIGN_IDS_HINT)
+        if ids and request.require_special_tokens:
+            self._require_special_tokens(ids)
         return tokens
 
-    def _prompt(self, name: str | None) -> str:
+    def _require_special_tokens(self, ids: list[int]) -> None:
+        opening = self._opening_tokens
+        closing = self._closing_tokens
+        if ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
+            pattern = ", ".join(str(item) for item in [*opening, "...", *closing])
+            raise InvalidRequestError(
+                f"the input's token ids are not from this model's tokenizer, which gives [{pattern}]; send the text"
+                f"{_FOREIGN_IDS_HINT}"
+            )
+
+    def _prompt_named(self, name: str | None) -> str:
+        """Return the folder's prompt of this name or, without a name, its default prompt, which may be empty."""
         name = name or self._folder.default_prompt_name
-        prompts = self._folder.prompts
         if not name:
             return ""
+        prompts = self._folder.prompts
         if name not in prompts:
             raise InvalidRequestError(f"the model has no prompt named {name!r}; it has: {', '.join(prompts) or 'none'}")
         return prompts[name] or ""
 
-    def _unpooled_tokens(self, prompt: str) -> int:
-        if not prompt or self._folder.head[0].config.get("include_prompt", True):
+    def _count_unpooled_tokens(self, prompt: str) -> int:
+        """Count the first tokens of an input that the pooling leaves out, because they belong to the prompt."""
+        if not prompt or self._folder.pooling.config.get("include_prompt", True):
             return 0
-        tokens = self._encode(prompt, None)
-        if tokens[-1] in self._tokenizer.all_special_ids:
+        tokens = self._encode(prompt, truncate_to=None)
+        if tokens[-1] in self._tokenizer.all_special_ids:  # in a whole input, this closing token comes after the text
             return len(tokens) - 1
         return len(tokens)
 
-    def _encode(self, text: str, cut: int | None) -> list[int]:
+    def _encode(self, text: str, truncate_to: int | None) -> list[int]:
+        """Tokenize a text. A huge one is refused or cut without being tokenized whole."""
         if self._folder.encoder.config.get("do_lower_case"):
             text = text.lower()
         encode = partial(self._tokenizer.encode, verbose=False)
-        if cut is None:
-            if is_far_too_long(text, self._limit, encode):
+        if truncate_to is None:
+            if is_far_too_long(text, self._max_length, encode):
                 raise InvalidRequestError(
-                    f"the input has far more tokens than the model reads, {self._limit}; {_ADVICE}"
+                    f"the input has far more tokens than the model reads, {self._max_length}; {_TOO_LONG_ADVICE}"
                 )
             return encode(text)
-        keeps_end = self._tokenizer.truncation_side == "left"
-        shorten = suffix_over_limit if keeps_end else prefix_over_limit
-        tokens = encode(shorten(text, self._limit, encode))
-        excess = len(tokens) - cut
+
+        # The text loses the side that its tokenizer would cut, and keeps its special tokens.
+        if self._tokenizer.truncation_side == "left":
+            tokens = encode(suffix_over_limit(text, self._max_length, encode))
+            cut_start = len(self._opening_tokens)
+        else:
+            tokens = encode(prefix_over_limit(text, self._max_length, encode))
+            cut_start = truncate_to - len(self._closing_tokens)
+        excess = len(tokens) - truncate_to
         if excess > 0:
-            start = len(self._opening) if keeps_end else cut - len(self._closing)
-            del tokens[start : start + excess]
+            del tokens[cut_start : cut_start + excess]
         return tokens
 
 
-def _sample_text(tokenizer: Any) -> str:
-    """A few ordinary tokens of the tokenizer's own, as a narrow vocabulary may have none for a given word."""
-    ordinary = sorted(set(range(min(len(tokenizer), 2000))) - set(tokenizer.all_special_ids))
-    return tokenizer.decode(ordinary[-16:])
+def _special_tokens_around_a_text(tokenizer: PreTrainedTokenizerBase, model: str) -> tuple[list[int], list[int]]:
+    """Return the special tokens that the tokenizer puts before every text, and those that it puts after."""
+    # The sample is made of the tokenizer's own tokens, as a narrow vocabulary may have none for a given word.
+    ordinary_tokens = sorted(set(range(min(len(tokenizer), 2000))) - set(tokenizer.all_special_ids))
+    sample = tokenizer(tokenizer.decode(ordinary_tokens[-16:]), return_special_tokens_mask=True)
+    if any(sample.get("token_type_ids", ())):
+        raise SetupError(f"the tokenizer of {model} sets token types, which the embedding runner cannot honour")
+
+    text_indices = [index for index, is_special in enumerate(sample["special_tokens_mask"]) if not is_special]
+    ids = sample["input_ids"]
+    return ids[: text_indices[0]], ids[text_indices[-1] + 1 :]

@@ -7,11 +7,11 @@ from omni_core import SetupError
 from omni_core.sdk import UncachedFileError
 from omni_transformers.loading import read_json
 
-_AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
-_NEEDING_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors
-_WITHOUT_SETTINGS = ("Normalize", "Dropout")  # most folders have no file for them, and an offline cache cannot tell
-# Any other value of these would change the vectors in a way that is not done here.
-_ENCODER_OPTIONS = {
+_KINDS_AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
+_KINDS_THAT_NEED_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors
+_KINDS_WITHOUT_SETTINGS = ("Normalize", "Dropout")  # most folders have no file for these
+# Any other value of one of these options would change the vectors in a way that the runner does not implement.
+_SUPPORTED_ENCODER_OPTIONS = {
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
     "processing_kwargs": None,
@@ -22,45 +22,64 @@ _ENCODER_OPTIONS = {
 
 
 class Part(NamedTuple):
-    kind: str
-    folder: str
-    config: dict[str, Any]
+    """One entry of `modules.json`."""
+
+    kind: str  # the name of its class in sentence-transformers, such as "Pooling"
+    subfolder: str
+    config: dict[str, Any]  # as read from its JSON file
 
 
 class SentenceFolder:
+    """The parts and prompts of a model. Building it raises `SetupError` for a model that the runner cannot honour."""
+
     def __init__(self, model: str) -> None:
-        self.encoder, *self.head = parts = [_part(model, entry) for entry in read_json(model, "modules.json")]
-        kinds = [part.kind for part in parts]
-        if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
-            raise SetupError(
-                f"{model} is made of {', '.join(kinds)}; the embedding runner takes a Transformer, then Pooling, "
-                f"then any of {', '.join(_AFTER_POOLING)}"
-            )
-        options = self.encoder.config
-        odd = [name for name, usual in _ENCODER_OPTIONS.items() if (options.get(name) or usual) != usual]
-        if odd or "message" in options.get("modality_config", {}):
-            raise SetupError(
-                f"{model} sets {(odd or ['modality_config'])[0]}, which the embedding runner cannot honour"
-            )
-        shared = read_json(model, "config_sentence_transformers.json")
-        self.prompts: dict[str, str] = shared.get("prompts") or {}
-        self.default_prompt_name: str | None = shared.get("default_prompt_name")
-        self.truncate_dim: int | None = shared.get("truncate_dim")
+        parts = [_read_part(model, entry) for entry in read_json(model, "modules.json")]
+        _check_kinds(model, parts)
+        self.encoder = parts[0]
+        self.pooling = parts[1]
+        self.after_pooling = parts[2:]
+        _check_encoder_options(model, self.encoder)
+
+        config = read_json(model, "config_sentence_transformers.json")
+        self.prompts: dict[str, str] = config.get("prompts") or {}  # texts to put before an input, by name
+        self.default_prompt_name: str | None = config.get("default_prompt_name")
+        self.truncate_dim: int | None = config.get("truncate_dim")  # how many of a vector's values are kept
 
 
-def _part(model: str, entry: dict[str, str]) -> Part:
-    folder, ours = entry["path"], entry["type"].startswith("sentence_transformers.")
-    if PurePosixPath(folder).is_absolute() or ".." in PurePosixPath(folder).parts:
-        raise SetupError(f"{model} names the folder {folder!r}, which is outside it")
-    kind = entry["type"].rpartition(".")[2] if ours else entry["type"]
-    name = "sentence_bert_config.json" if kind == "Transformer" else "config.json"
-    path = Path(folder, name).as_posix()
+def _read_part(model: str, entry: dict[str, str]) -> Part:
+    subfolder = entry["path"]
+    if PurePosixPath(subfolder).is_absolute() or ".." in PurePosixPath(subfolder).parts:
+        raise SetupError(f"{model} names the folder {subfolder!r}, which is outside it")
+    kind = entry["type"]
+    if kind.startswith("sentence_transformers."):  # a class from elsewhere keeps its full name, and is refused later
+        kind = kind.rpartition(".")[2]
+
+    file_name = "sentence_bert_config.json" if kind == "Transformer" else "config.json"
+    path = Path(subfolder, file_name).as_posix()
     try:
         config = read_json(model, path)
-    except UncachedFileError:
-        if kind not in _WITHOUT_SETTINGS:
+    except UncachedFileError:  # the hub is offline, and its cache cannot tell whether there is such a file
+        if kind not in _KINDS_WITHOUT_SETTINGS:
             raise
         config = {}
-    if not config and kind in _NEEDING_SETTINGS:
+    if not config and kind in _KINDS_THAT_NEED_SETTINGS:
         raise SetupError(f"{model} lacks the settings of its {kind} part, {path}; download or copy the model again")
-    return Part(kind, folder, config)
+    return Part(kind, subfolder, config)
+
+
+def _check_kinds(model: str, parts: list[Part]) -> None:
+    kinds = [part.kind for part in parts]
+    if kinds[:2] != ["Transformer", "Pooling"] or any(kind not in _KINDS_AFTER_POOLING for kind in kinds[2:]):
+        raise SetupError(
+            f"{model} is made of {', '.join(kinds)}; the embedding runner takes a Transformer, then Pooling, "
+            f"then any of {', '.join(_KINDS_AFTER_POOLING)}"
+        )
+
+
+def _check_encoder_options(model: str, encoder: Part) -> None:
+    for name, supported in _SUPPORTED_ENCODER_OPTIONS.items():
+        value = encoder.config.get(name)
+        if value and value != supported:
+            raise SetupError(f"{model} sets {name}, which the embedding runner cannot honour")
+    if "message" in encoder.config.get("modality_config", {}):  # its texts would go through a chat template
+        raise SetupError(f"{model} sets modality_config, which the embedding runner cannot honour")

@@ -1,0 +1,18 @@
+"""What the chat preparer hands to the chat runner."""
+
+from dataclasses import dataclass
+
+from omni_transformers.chat.logit_rules import LogitRules
+from omni_transformers.chat.token_tables import TokenTable
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request's tokens, and all else that the runner needs besides the request's own fields. It is pickled."""
+
+    tokens: list[int]
+    eos_token_ids: frozenset[int]  # the model's; empty under `ignore_eos`
+    stop_token_ids: TokenTable | None
+    logit_bias: TokenTable | None
+    rules: LogitRules  # from the model's generation settings
+    warnings: list[str]
