@@ -1,4 +1,4 @@
-"""The hooks of `omni serve`."""
+"""The plugin that supplies `omni serve`, an HTTP server with OpenAI's API."""
 
 import omni_core
 from omni_core import Command, hookimpl

@@ -1,70 +1,84 @@
-"""Puts the routes together."""
+"""Puts the routes, the middleware and the OpenAPI page together as one ASGI application."""
 
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi.responses import Response
 from starlette.exceptions import HTTPException
+from starlette.routing import BaseRoute
 
-from omni_core import InvalidRequestError
-from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response
-from omni_server.jobs.manager import Jobs
-from omni_server.middleware import Gate
-from omni_server.routes import chat, images, kinds, videos
-from omni_server.service import Service, service_of
+from omni_core import InvalidRequestError, RequestKind
+from omni_core.sdk import installed_kinds
+from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response, field_error
+from omni_server.middleware import RequestMiddleware
+from omni_server.protocol.openapi import add_bodies
+from omni_server.routes import chat, images, kinds, meta, videos
+from omni_server.routes.router import ModelRouter
+from omni_server.service import Service
 
-router = APIRouter()
-
-
-@router.get("/health")
-async def health(request: Request) -> Response:
-    """503 only while no worker can serve. A full queue is healthy."""
-    ready = {name: omni.engine.status().replicas_ready for name, omni in service_of(request).models.items()}
-    state = "ok" if all(ready.values()) else "degraded" if any(ready.values()) else "down"
-    return JSONResponse({"status": state, "replicas_ready": ready}, 503 if state == "down" else 200)
+_FRAMEWORK_ERRORS = {404: NotFoundError, 405: MethodNotAllowedError}
 
 
-@router.get("/metrics", response_class=Response)
-async def metrics(request: Request) -> Response:
-    return Response(generate_latest(service_of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+class _Application(FastAPI):
+    """FastAPI, with an OpenAPI page that also describes the bodies that the routes parse for themselves."""
+
+    def __init__(self) -> None:
+        super().__init__(title="omni-core", version=version("omni-core"), redoc_url=None)
+        self.model_routers: list[ModelRouter] = []
+
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            bodies = {path: body for router in self.model_routers for path, body in router.bodies.items()}
+            self.openapi_schema = add_bodies(super().openapi(), bodies)
+        return self.openapi_schema
 
 
-def _model(service: Service, name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": service.started, "owned_by": "omni-core"}
+def make_app(service: Service) -> FastAPI:
+    """Build the application. Raises `SetupError` if a plugin's route has a path that cannot be used."""
+    app = _Application()
+    app.add_exception_handler(HTTPException, _answer_routing_error)
+    app.add_exception_handler(RequestValidationError, _answer_invalid_parameter)
+
+    own_routers = [chat.router, images.router, videos.router]
+    taken = [*app.routes, *_routes_of([*own_routers, meta.router])]
+    app.model_routers = [*own_routers, kinds.make_router(_kinds_to_serve(service), taken)]
+
+    queued_types = {}
+    for router in app.model_routers:
+        app.include_router(router)
+        queued_types.update(router.queued_types)
+    app.include_router(meta.router)
+    app.add_middleware(RequestMiddleware, service=service, queued_types=queued_types)
+    return app
 
 
-@router.get("/v1/models")
-async def models(request: Request) -> Response:
-    service = service_of(request)
-    return JSONResponse({"object": "list", "data": [_model(service, name) for name in service.models]})
+def _routes_of(routers: Iterable[APIRouter]) -> list[BaseRoute]:
+    return [route for router in routers for route in router.routes]
 
 
-@router.get("/v1/models/{name:path}")
-async def model(request: Request, name: str) -> Response:
-    if name not in service_of(request).models:
-        raise NotFoundError(f"no model named {name!r:.100}")
-    return JSONResponse(_model(service_of(request), name))
+def _kinds_to_serve(service: Service) -> Sequence[RequestKind]:
+    """The installed kinds of request and those of the served models, each once."""
+    served = [omni.engine.kind for omni in service.models.values()]
+    unique = {}
+    for kind in [*installed_kinds().values(), *served]:
+        unique[kind.name, type(kind)] = kind  # each engine has its own instance of an installed kind
+    return list(unique.values())
 
 
-async def _framework_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        [problem, *_] = error.errors()
-        return error_response(InvalidRequestError(f"{problem['loc'][-1]}: {problem['msg']}"))
+async def _answer_routing_error(request: HttpRequest, error: Exception) -> Response:
+    """Report an unknown path or method in the API's own form."""
     assert isinstance(error, HTTPException)
-    kind = {404: NotFoundError, 405: MethodNotAllowedError}.get(error.status_code, InvalidRequestError)
-    response = error_response(kind(f"{request.method} {request.scope['path']:.100}: {error.detail}"))
+    error_type = _FRAMEWORK_ERRORS.get(error.status_code, InvalidRequestError)
+    response = error_response(error_type(f"{request.method} {request.scope['path']:.100}: {error.detail}"))
     response.headers.update(error.headers or {})
     return response
 
 
-def make_app(service: Service, jobs: Jobs | None) -> FastAPI:
-    handlers: Any = {HTTPException: _framework_error, RequestValidationError: _framework_error}
-    app = FastAPI(title="omni-core", version=version("omni-core"), redoc_url=None, exception_handlers=handlers)
-    app.state.service, app.state.jobs = service, jobs
-    for routes in (kinds.router, chat.router, images.router, videos.router, router):
-        app.include_router(routes)
-    app.add_middleware(Gate, service=service)
-    return app
+async def _answer_invalid_parameter(request: HttpRequest, error: Exception) -> Response:
+    """Report a bad parameter of the query or the path in the API's own form."""
+    assert isinstance(error, RequestValidationError)
+    problem = error.errors()[0]
+    return error_response(field_error(problem["loc"][-1], problem["msg"]))

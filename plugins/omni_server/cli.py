@@ -1,158 +1,74 @@
-"""`omni serve`."""
+"""The `omni serve` command, which loads the models and serves them until it gets a signal."""
 
-import asyncio
-import gc
-import os
-import signal
-import socket
 import sys
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
-from types import FrameType
-from typing import Annotated, Any
+from contextlib import ExitStack, closing
+from typing import Annotated
 
-import psutil
 import typer
-import uvicorn
 
-from omni_core import AsyncOmni, SetupError, VideoRequest
+from omni_core import AsyncOmni, Settings, SetupError, VideoRequest
 from omni_core.sdk import resolve_settings, with_flags
-from omni_server.app import make_app
-from omni_server.jobs.manager import Jobs
-from omni_server.jobs.store import Store
+from omni_server.garbage import tune_collector
+from omni_server.http_server import HttpServer, bind
+from omni_server.jobs.manager import JobManager
+from omni_server.jobs.store import JobStore
+from omni_server.limits import RequestLimits
 from omni_server.service import Service
 from omni_server.settings import SERVING_DEFAULTS, ServerSettings
+from omni_server.signals import exit_at_once, exit_with_cleanup, handle_signals_with
 
-_LAST_ANSWERS_SECONDS = 5  # after the drain, to tell the remaining clients
-_EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0}
+# At each socket call, the event loop may wait this long for a thread that is preparing a request.
+_THREAD_SWITCH_SECONDS = 0.001
 
 
 @with_flags()
 def serve(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
-    settings: dict[str, Any],
+    settings: dict[str, object],
 ) -> None:
-    given = resolve_settings(settings)
-    own = given.section(ServerSettings)
-    defaults = {name: value for name, value in SERVING_DEFAULTS.items() if name not in given.model_fields_set}
-    if given.distributed_executor_backend == "inline" and "distributed_executor_backend" not in defaults:
-        defaults.pop("step_timeout", None)  # a thread cannot be stopped
-    names = own.served_model_name.split(",") if own.served_model_name else models
-    if len(set(names)) != len(models) or len(names) != len(models):
-        raise SetupError(f"the {len(models)} models need a name each, all different; see --served-model-name")
-    if given.distributed_executor_backend == "ray":  # a private cluster has files to remove
-        _on_signals(_exit_with_cleanup)
+    resolved = resolve_settings(settings)
+    server_settings = resolved.section(ServerSettings)
+    engine_settings = _defaults_for(resolved) | settings
+    names = _served_names(models, server_settings)
+    limits = RequestLimits(server_settings)
+    if resolved.distributed_executor_backend == "ray":  # a private cluster has files to remove
+        handle_signals_with(exit_with_cleanup)
     else:
-        _on_signals(_exit_at_once)
+        handle_signals_with(exit_at_once)
 
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(own))
-        opened = {
-            name: stack.enter_context(AsyncOmni(path, **defaults, **settings))
-            for name, path in zip(names, models, strict=True)
-        }
-        service, jobs = Service(opened, own), None
-        if service.serving(VideoRequest):
-            usual = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "omni-core")
-            jobs = Jobs(service, stack.enter_context(closing(Store(own.data_dir or usual))))
-        gc.freeze()  # a full collection of the libraries' objects would stall every request
-        gc.set_threshold(700)  # Python's default: the start-up's higher one makes each collection a long pause
-        sys.setswitchinterval(0.001)  # the event loop waits this long, at each socket call, for a thread that prepares
-        server = _Server(service, jobs)
+        listener = stack.enter_context(bind(server_settings.host, server_settings.port))
+        loaded = {}
+        for name, model in zip(names, models, strict=True):
+            loaded[name] = stack.enter_context(AsyncOmni(model, policy=limits.check, **engine_settings))
+
+        jobs = None
+        if any(issubclass(omni.engine.request_type, VideoRequest) for omni in loaded.values()):
+            store = stack.enter_context(closing(JobStore(server_settings.job_folder())))
+            jobs = JobManager(loaded, store, server_settings.video_expiry)
+        server = HttpServer(Service(loaded, server_settings, limits, jobs))
+
+        tune_collector()
+        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         server.run([listener])  # it handles the signals for as long as it runs
-        _on_signals(_exit_at_once)
+        handle_signals_with(exit_at_once)
     raise typer.Exit(server.exit_status)
 
 
-def _bind(settings: ServerSettings) -> socket.socket:
-    """Before the models load, so that a port in use is found at once."""
-    try:
-        addresses = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = addresses[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
-    return listener
+def _defaults_for(settings: Settings) -> dict[str, object]:
+    """A server's defaults for the core's settings, without those that the user has set in any way."""
+    defaults = {name: value for name, value in SERVING_DEFAULTS.items() if name not in settings.model_fields_set}
+    executor = defaults.get("distributed_executor_backend", settings.distributed_executor_backend)
+    if executor == "inline":  # its worker is a thread, which cannot be stopped
+        defaults.pop("step_timeout", None)
+    return defaults
 
 
-def _exit_at_once(number: int, frame: FrameType | None) -> None:
-    """End the workers and this process, for a signal that comes while there is no work to save.
-
-    An exception would be raised at some point inside a library's import or cleanup, which may print it, take it for
-    a failure to load, or swallow it.
-    """
-    for worker in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            worker.kill()
-    os._exit(_EXIT_STATUS[number])
-
-
-def _exit_with_cleanup(number: int, frame: FrameType | None) -> None:
-    _on_signals(_exit_at_once)
-    sys.exit(_EXIT_STATUS[number])
-
-
-def _on_signals(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in _EXIT_STATUS:
-        signal.signal(number, handler)
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, service: Service, jobs: Jobs | None) -> None:
-        self._service = service
-        self._jobs = jobs
-        self._is_hurried = False
-        self.exit_status = 0
-        config = uvicorn.Config(
-            make_app(service, jobs),
-            lifespan="off",
-            ws="none",
-            log_level="warning",
-            timeout_keep_alive=30,
-            proxy_headers=False,  # no route reads the client's address
-        )
-        super().__init__(config)
-
-    async def startup(self, sockets: Any = None) -> None:
-        if self._jobs:
-            await self._jobs.start()
-        await super().startup(sockets)
-        host, port = sockets[0].getsockname()[:2]
-        if ":" in host:
-            host = f"[{host}]"
-        print(f"serving {', '.join(self._service.models)} at http://{host}:{port}", flush=True)
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal begins the drain. A further Ctrl-C cuts it short, and one more ends the process."""
-        if not self.should_exit:
-            self.should_exit = True
-            self.exit_status = _EXIT_STATUS[sig]
-        elif sig == signal.SIGINT:
-            if self._is_hurried:
-                _exit_at_once(sig, frame)
-            self._is_hurried = True
-
-    async def shutdown(self, sockets: Any = None) -> None:
-        self._service.is_stopping = True
-        clock = asyncio.create_task(self._limit_the_drain())
-        drains = [super().shutdown(sockets)]
-        if self._jobs:
-            drains.append(self._jobs.stop())
-        await asyncio.gather(*drains)
-        clock.cancel()
-
-    async def _limit_the_drain(self) -> None:
-        """When time is up, cancel the work that is left, tell its clients, and drop those that do not listen."""
-        deadline = time.monotonic() + self._service.settings.shutdown_timeout
-        while time.monotonic() < deadline and not self._is_hurried:
-            await asyncio.sleep(0.05)
-        self._service.out_of_time.set()
-        await asyncio.sleep(_LAST_ANSWERS_SECONDS)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        for task in self.server_state.tasks:
-            task.cancel()
+def _served_names(models: list[str], settings: ServerSettings) -> list[str]:
+    """The name by which clients ask for each model."""
+    names = models
+    if settings.served_model_name:
+        names = settings.served_model_name.split(",")
+    if len(names) != len(models) or len(set(names)) != len(names):
+        raise SetupError(f"the {len(models)} models need a name each, all different; see --served-model-name")
+    return names

@@ -1,7 +1,9 @@
-"""The one table from errors to HTTP statuses, and OpenAI's envelope around them."""
+"""The server's own errors, the HTTP status of every error, and the JSON in which OpenAI's API reports one."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from fastapi.responses import JSONResponse
 
@@ -16,47 +18,71 @@ from omni_core import (
 )
 from omni_core.sdk import describe
 
-
-class UnauthorizedError(OmniError): ...
-
-
-class NotFoundError(OmniError): ...
+_MAX_MESSAGE_LENGTH = 2000  # characters; a message may quote the request
+_LEADING_FIELD = re.compile(r"(\w+)[\w.\[\]-]*: ")
 
 
-class MethodNotAllowedError(OmniError): ...
+class FieldError(InvalidRequestError):
+    """One field of the body is at fault. `field_error` makes it."""
+
+    param: str | None = None  # the field's name
 
 
-class TooLargeError(OmniError): ...
+class UnauthorizedError(OmniError):
+    """The request does not have the server's key."""
 
 
-class JobFailedError(OmniError): ...
+class NotFoundError(OmniError):
+    """There is no such route, model, job or video."""
 
 
-class DisconnectedError(OmniError): ...
+class MethodNotAllowedError(OmniError):
+    """The route exists, but not for this HTTP method."""
 
 
-class TimeLimitError(OmniError): ...
+class TooLargeError(OmniError):
+    """The body is over `max_body_size`."""
 
 
-class StorageError(OmniError): ...
+class SlowBodyError(OmniError):
+    """The body stalled, or came too slowly."""
 
 
-class DamagedJobError(OmniError): ...
+class DisconnectedError(OmniError):
+    """The client left before it had its answer."""
 
 
-class SlowBodyError(OmniError): ...
+class TimeLimitError(OmniError):
+    """The request took longer than `request_time_limit`."""
 
 
-class ShuttingDownError(OmniError): ...
+class ShuttingDownError(OmniError):
+    """The server is stopping, and cannot wait for this request."""
 
 
-class Answer(NamedTuple):
+class JobFailedError(OmniError):
+    """The client asked for the video of a job that failed."""
+
+
+class DamagedJobError(OmniError):
+    """A job's row in the database cannot be read."""
+
+
+class StorageError(OmniError):
+    """The job database or a video file cannot be read or written."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How the API reports one type of error."""
+
     status: int
     code: str
-    headers: dict[str, str] = {}  # noqa: RUF012
+    headers: dict[str, str] = field(default_factory=dict)
 
 
-_FINAL = {"x-should-retry": "false"}  # OpenAI's clients would try any 5xx twice more
+_NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would try any 5xx twice more
+_INTERNAL_ERROR = Answer(500, "internal_error", _NO_RETRY)
 _ANSWERS: dict[type, Answer] = {
     InvalidRequestError: Answer(400, "invalid_request"),
     UnauthorizedError: Answer(401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
@@ -66,43 +92,83 @@ _ANSWERS: dict[type, Answer] = {
     TooLargeError: Answer(413, "request_too_large"),
     JobFailedError: Answer(422, "job_failed"),
     DisconnectedError: Answer(499, "client_disconnected"),  # only the metrics see it
-    GenerationError: Answer(500, "generation_failed", _FINAL),
-    DeviceLostError: Answer(500, "device_lost", _FINAL),
-    DamagedJobError: Answer(500, "job_damaged", _FINAL),
+    GenerationError: Answer(500, "generation_failed", _NO_RETRY),
+    DeviceLostError: Answer(500, "device_lost", _NO_RETRY),
+    DamagedJobError: Answer(500, "job_damaged", _NO_RETRY),
     QueueFullError: Answer(503, "queue_full", {"Retry-After": "1"}),
     EngineDeadError: Answer(503, "engine_dead", {"Retry-After": "10"}),
     ShuttingDownError: Answer(503, "shutting_down", {"Retry-After": "1"}),
-    TimeLimitError: Answer(504, "time_limit", _FINAL),
-    DeviceOutOfMemoryError: Answer(507, "out_of_memory", _FINAL),
-    StorageError: Answer(507, "storage_failed", _FINAL),
-    BaseException: Answer(500, "internal_error", _FINAL),
+    TimeLimitError: Answer(504, "time_limit", _NO_RETRY),
+    DeviceOutOfMemoryError: Answer(507, "out_of_memory", _NO_RETRY),
+    StorageError: Answer(507, "storage_failed", _NO_RETRY),
 }
-_LEADING_FIELD = re.compile(r"(\w+)[\w.\[\]-]*: ")
+
+
+def field_error(name: str, problem: str, *, item: int | None = None) -> FieldError:
+    """Make the refusal of a field, whose message reads `name: problem`.
+
+    With `item`, the field is a list, and the message reads `name[item]: problem`.
+    """
+    label = name if item is None else f"{name}[{item}]"
+    error = FieldError(f"{label}: {problem}")
+    error.param = name
+    error.index = item
+    return error
+
+
+@contextmanager
+def attributing_to_fields(field_names: Collection[str]) -> Iterator[None]:
+    """Turn an engine's refusal into a `FieldError`, if its message begins with one of the request's fields.
+
+    An engine's errors hold only text. Checking the name against the request keeps other words from passing for a field.
+    """
+    try:
+        yield
+    except FieldError:
+        raise
+    except InvalidRequestError as error:
+        match = _LEADING_FIELD.match(str(error))
+        if match is None or match[1] not in field_names:
+            raise
+        raise _as_field_error(error, match[1]) from None
+
+
+def _as_field_error(error: InvalidRequestError, name: str) -> FieldError:
+    attributed = FieldError(str(error))
+    attributed.param = name
+    attributed.index = error.index
+    return attributed
 
 
 def answer_to(error: BaseException) -> Answer:
-    return next(_ANSWERS[kind] for kind in type(error).__mro__ if kind in _ANSWERS)
+    """Look up how to report an error, by its type or by its nearest base class."""
+    for error_type in type(error).__mro__:
+        if error_type in _ANSWERS:
+            return _ANSWERS[error_type]
+    return _INTERNAL_ERROR
 
 
 def message_of(error: BaseException) -> str:
-    return describe(error)[:2000].encode(errors="replace").decode()  # it may quote the request
+    """The error's message on one line, of bounded length and in valid Unicode."""
+    return describe(error)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
 
 
-def envelope(error: BaseException) -> dict[str, Any]:
-    answer, message = answer_to(error), message_of(error)
-    field = _LEADING_FIELD.match(message) if answer.status == 400 else None
-    body = {
-        "message": message,
+def error_body(error: BaseException) -> dict[str, object]:
+    """The JSON object that reports an error, in a response or in a stream."""
+    answer = answer_to(error)
+    details: dict[str, object] = {
+        "message": message_of(error),
         "type": "invalid_request_error" if answer.status < 500 else "server_error",
-        "param": field and field[1],
+        "param": error.param if isinstance(error, FieldError) else None,
         "code": answer.code,
     }
     for name in ("index", "requested_bytes", "free_bytes", "total_bytes"):
-        if (value := getattr(error, name, None)) is not None:
-            body[name] = value
-    return {"error": body}
+        value = getattr(error, name, None)
+        if isinstance(value, int):
+            details[name] = value
+    return {"error": details}
 
 
 def error_response(error: BaseException) -> JSONResponse:
     answer = answer_to(error)
-    return JSONResponse(envelope(error), answer.status, answer.headers)
+    return JSONResponse(error_body(error), answer.status, answer.headers)

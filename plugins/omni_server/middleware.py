@@ -1,54 +1,104 @@
-"""What every request goes through: its id, the key, the body's limits, a last answer to any error, and the metrics."""
+"""What every request goes through: its id, the key, early refusals, a last answer to any error, and the metrics."""
 
 import asyncio
 import hmac
 import logging
 import time
 import traceback
-import uuid
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omni_core import ChatRequest, EmbedRequest, ImageRequest, OmniError, VideoRequest
+from omni_core import OmniError, Request
+from omni_server.context import SCOPE_KEY, RequestContext
 from omni_server.errors import DisconnectedError, UnauthorizedError, answer_to, error_response
 from omni_server.protocol.uploads import Upload
 from omni_server.service import Service
 
-_OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
-# Under a flood, a refusal must cost as little as it can, so it comes before the routing and the body.
-_QUEUES: dict[str, tuple[type, ...]] = {
-    "/v1/chat/completions": (ChatRequest, ImageRequest),
-    "/v1/completions": (ChatRequest,),
-    "/v1/embeddings": (EmbedRequest,),
-    "/v1/images/generations": (ImageRequest,),
-    "/v1/images/edits": (ImageRequest,),
-    "/v1/videos/sync": (VideoRequest,),
-}
-_CLIENT_LEFT = answer_to(DisconnectedError()).status
+_PATHS_WITHOUT_KEY = {"/health", "/metrics", "/docs", "/openapi.json"}
+_CLIENT_LEFT_STATUS = answer_to(DisconnectedError()).status
+_log = logging.getLogger("omni_server")
+
+
+class RequestMiddleware:
+    """Wraps the routes. Under a flood a refusal must cost little, so it comes before the routing and the body.
+
+    `queued_types` has the paths that queue work in an engine, each with the types of request that it may queue.
+    """
+
+    def __init__(self, app: ASGIApp, service: Service, queued_types: Mapping[str, Sequence[type[Request]]]) -> None:
+        self._app = app
+        self._service = service
+        self._queued_types = queued_types
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+
+        service = self._service
+        headers = Headers(scope=scope)
+        stated_size = int(headers.get("content-length", 0))
+        upload = Upload(stated_size, service.settings, service.upload_budget, service.shutdown)
+        context = RequestContext(service, upload)
+        scope[SCOPE_KEY] = context
+        exchange = _Exchange(context, receive, send)
+        try:
+            self._check_key(scope["path"], headers.get("authorization", ""))
+            upload.check_stated_size()
+            if scope["method"] == "POST" and scope["path"] in self._queued_types:
+                service.check_any_room(self._queued_types[scope["path"]])
+            await self._app(scope, exchange.receive, exchange.send)
+        except ClientDisconnect:
+            await exchange.fail(DisconnectedError("the client left"))
+        except Exception as error:
+            await exchange.fail(error)
+        except asyncio.CancelledError:
+            if not service.shutdown.out_of_time.is_set():  # else uvicorn is ending what is left, and would log each
+                raise
+        finally:
+            upload.release()
+            context.cleanup.close()
+            seconds = time.monotonic() - context.started
+            service.metrics.count_request(self._route_label(scope), exchange.status, seconds)
+
+    def _check_key(self, path: str, header: str) -> None:
+        key = self._service.settings.api_key
+        if not key or path in _PATHS_WITHOUT_KEY:
+            return
+        scheme, _, given = header.encode("latin-1").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.get_secret_value().encode()):
+            raise UnauthorizedError("this server needs its key, as the header Authorization: Bearer KEY")
+
+    def _route_label(self, scope: Scope) -> str:
+        """The route's path as it was declared, so that a client cannot make up labels."""
+        if scope["path"] in self._queued_types:  # an early refusal never reaches the router
+            return scope["path"]
+        return getattr(scope.get("route"), "path", "other")
 
 
 class _Exchange:
-    """Watches the messages of one request, to learn how it ended."""
+    """Passes on the ASGI messages of one request, and learns from them how the request ended."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
+    def __init__(self, context: RequestContext, receive: Receive, send: Send) -> None:
+        self._context = context
         self._receive = receive
         self._send = send
-        self._upload = upload
+        self._sent_status = 0  # until the response begins
         self._is_complete = False
         self._client_left = False
-        self.sent_status = 0
-        self.state: dict[str, Any] = {
-            "id": uuid.uuid4().hex,
-            "started": time.monotonic(),
-            "upload": upload,
-            "cleanup": ExitStack(),  # for what a route must undo once its response has been sent
-        }
-        scope["state"] = self.state
+
+    @property
+    def status(self) -> int:
+        """The status for the metrics. A stream has sent its 200 before its client leaves or its work fails."""
+        if self._context.late_status:
+            return self._context.late_status
+        if self._client_left:
+            return _CLIENT_LEFT_STATUS
+        return self._sent_status
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -58,88 +108,34 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._upload.release()  # or a client could hold the room by reading slowly
-            self.sent_status = message["status"]
-            MutableHeaders(scope=message)["x-request-id"] = self.state["id"]
+            self._context.upload.release()  # or a client could hold its share of the budget by reading slowly
+            self._sent_status = message["status"]
+            MutableHeaders(scope=message)["x-request-id"] = self._context.id
         elif not message.get("more_body"):
             self._is_complete = True
         await self._send(message)
 
-    async def refuse(self, response: Response) -> None:
+    async def fail(self, error: Exception) -> None:
+        """Answer with the error. If the response has begun, it is left unfinished, which closes the connection."""
+        if not isinstance(error, OmniError):
+            _log.exception("request %s failed", self._context.id)
+        _clear_frames(error)
+        if self._sent_status:
+            self._context.late_status = answer_to(error).status
+        else:
+            await self._refuse(error_response(error))
+
+    async def _refuse(self, response: Response) -> None:
         """Send a response at once, but end the exchange only after the body, which may still be on its way."""
-        await self.send(
-            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
-        )
+        head = {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        await self.send(head)
         await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
-        await self._upload.discard_rest(self._receive)
+        await self._context.upload.discard_rest(self._receive)
         await self.send({"type": "http.response.body"})
 
-    @property
-    def status(self) -> int:
-        """The status for the metrics. A stream has sent its 200 before its client leaves or its work fails."""
-        if "late_status" in self.state:
-            return self.state["late_status"]
-        if self._client_left:
-            return _CLIENT_LEFT
-        return self.sent_status
 
-
-class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app = app
-        self._service = service
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        upload = Upload(self._service, int(headers.get("content-length", 0)))
-        exchange = _Exchange(scope, receive, send, upload)
-        try:
-            self._check_key(scope["path"], headers.get("authorization", ""))
-            upload.check_stated_size()
-            if scope["method"] == "POST" and scope["path"] in _QUEUES:
-                self._service.check_any_room(*_QUEUES[scope["path"]])
-            await self._app(scope, exchange.receive, exchange.send)
-        except ClientDisconnect:
-            await _answer_error(DisconnectedError("the client left"), exchange)
-        except Exception as error:
-            await _answer_error(error, exchange)
-        except asyncio.CancelledError:
-            if not self._service.out_of_time.is_set():  # else uvicorn is ending what is left, and would log each
-                raise
-        finally:
-            upload.release()
-            exchange.state["cleanup"].close()
-            self._count(scope, exchange)
-
-    def _check_key(self, path: str, header: str) -> None:
-        key = self._service.settings.api_key
-        if key and path not in _OPEN_PATHS:
-            scheme, _, given = header.encode("latin-1").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.get_secret_value().encode()):
-                raise UnauthorizedError("this server needs its key, as the header Authorization: Bearer KEY")
-
-    def _count(self, scope: Scope, exchange: _Exchange) -> None:
-        route = scope["path"]
-        if route not in _QUEUES:
-            route = getattr(scope.get("route"), "path", "other")
-        self._service.metrics.requests.labels(route, exchange.status).inc()
-        self._service.metrics.seconds.labels(route).observe(time.monotonic() - exchange.state["started"])
-
-
-async def _answer_error(error: Exception, exchange: _Exchange) -> None:
-    if not isinstance(error, OmniError):
-        logging.getLogger("omni_server").exception("request %s failed", exchange.state["id"])
-    _forget_frames(error)
-    if exchange.sent_status:
-        exchange.state["late_status"] = answer_to(error).status
-    else:
-        await exchange.refuse(error_response(error))
-
-
-def _forget_frames(error: BaseException) -> None:
-    """An error's frames hold the parsed body, in cycles that only a full garbage collection would free."""
+def _clear_frames(error: BaseException) -> None:
+    """Free an error's frames. They hold the parsed body, in cycles that only a full garbage collection would free."""
     cause: BaseException | None = error
     while cause:
         traceback.clear_frames(cause.__traceback__)

@@ -1,10 +1,13 @@
+"""The settings of `omni serve`."""
+
+import os
 from pathlib import Path
 
 from pydantic import ByteSize, Field, SecretStr
 
 from omni_core import SettingsSection
 
-# Of the core's settings, where a server needs other defaults than a script.
+# The core's settings for which a server needs other defaults than a script.
 SERVING_DEFAULTS = {
     "distributed_executor_backend": "process",
     "max_waiting_queue_length": 256,
@@ -14,13 +17,17 @@ SERVING_DEFAULTS = {
 
 
 class ServerSettings(SettingsSection):
+    """Where the server listens, where it keeps video jobs, and how much it lets a request ask for."""
+
     command = "serve"
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=0, lt=2**16, description="0 takes a free one.")
-    api_key: SecretStr | None = Field(None, min_length=1, description="Requests to /v1 must bear it.")
+    port: int = Field(8000, ge=0, lt=2**16, description="The port to listen on. 0 takes a free one.")
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="The key that clients must send as a bearer token."
+    )
     served_model_name: str | None = Field(None, description="A name for each model, in order: A,B.")
-    data_dir: Path | None = Field(None, description="For video jobs. Default: omni-core in the user's data folder.")
+    data_dir: Path | None = Field(None, description="Where video jobs are kept. Default: ~/.local/share/omni-core.")
     video_expiry: float = Field(86400, gt=0, description="Seconds for which a finished video job is kept.")
     request_time_limit: float = Field(600, gt=0, description="Seconds for a request, other than a video job.")
     shutdown_timeout: float = Field(30, ge=0, description="Seconds for which SIGTERM waits for work under way.")
@@ -30,10 +37,17 @@ class ServerSettings(SettingsSection):
     )
     body_timeout: float = Field(30, gt=0, description="Seconds for which a request's body may stall.")
     max_generated_image_size: int = Field(2048 * 2048, ge=1, description="Pixels of a picture or a frame.")
-    max_num_frames: int = Field(257, ge=1, description="Of a video.")
+    max_num_frames: int = Field(257, ge=1, description="Frames of a video.")
     max_inference_steps: int = Field(200, ge=1, description="Denoising steps. A pipeline's default is held to it too.")
     max_n: int = Field(16, ge=1, description="Outputs of one input.")
     max_items: int = Field(2048, ge=1, description="Texts or prompts in one request.")
     max_total_logprobs: int = Field(
         1_000_000, ge=1, description="Log probabilities, alternatives included, that a list of prompts may ask for."
     )
+
+    def job_folder(self) -> Path:
+        """The folder for video jobs. Its default follows the XDG convention, on macOS too."""
+        if self.data_dir:
+            return self.data_dir
+        user_data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
+        return Path(user_data, "omni-core")

@@ -38,7 +38,13 @@ def marked_bert(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(llama, marked_bert, tiny):
-    folders = {"llama": llama, "bert": marked_bert, "sd": tiny["sd"], "control": tiny["sd_controlnet"]}
+    folders = {
+        "llama": llama,
+        "bert": marked_bert,
+        "sd": tiny["sd"],
+        "control": tiny["sd_controlnet"],
+        "flux": tiny["flux"],
+    }
     opened = {name: AsyncOmni(folder, platform="cpu") for name, folder in folders.items()}
     yield opened
     for omni in opened.values():
@@ -78,7 +84,7 @@ OVER_A_LIMIT = {
     "10,000 values": lambda: ("images/generations", PICTURE | {"extra_params": json.dumps({"sigmas": [1] * 10_001})}),
     "for max_sequence_length": lambda: (
         "images/generations",
-        PICTURE | {"extra_params": {"max_sequence_length": "40000"}},
+        PICTURE | {"model": "flux", "extra_params": {"max_sequence_length": "40000"}},
     ),
     "lora is nested": lambda: ("images/generations", PICTURE | {"lora": f'{{"name": {DEEP}}}'}),
     "image is nested": lambda: ("images/edits", PICTURE | {"image": f'{{"url": {DEEP}}}'}),
@@ -130,7 +136,7 @@ def test_token_ids_need_the_tokenizers_special_tokens(post):
 def test_an_empty_negative_prompt_reaches_the_core(post, models, monkeypatch):
     seen = []
     generate = models["sd"].generate
-    monkeypatch.setattr(models["sd"], "generate", lambda items: seen.extend(items) or generate(items))
+    monkeypatch.setattr(models["sd"], "generate", lambda items, on_progress: seen.extend(items) or generate(items))
     post("images/generations", json=PICTURE | {"negative_prompt": ""})
     post("images/generations", data=PICTURE | {"negative_prompt": ""})
     for name in ("negative_prompt", "extra_body[negative_prompt]"):
@@ -233,7 +239,7 @@ def test_work_that_is_cut_short_has_its_errors_status_in_the_metrics_and_its_tok
             body = {"prompt": [5, 6], "max_tokens": 200, "ignore_eos": True, "stream": streams, "logprobs": 0}
             asking = asyncio.create_task(http.post("/v1/completions", json=body))
             await eventually(lambda: len(batches) > 3)
-            http.service.out_of_time.set()
+            http.service.shutdown.out_of_time.set()
             reply = await asking
             assert (reply.status_code, "shutting_down" in reply.text) == (200 if streams else 503, True)
             await eventually(lambda: not models["llama"].engine.has_unfinished())
@@ -258,7 +264,7 @@ def test_a_waiting_request_holds_its_pictures_but_not_its_body(models, path, mon
     content = json.dumps(body).encode()
     held = []
 
-    async def measure(items):
+    async def measure(items, on_progress):
         held.append(tracemalloc.get_traced_memory()[0])
         raise QueueFullError("enough")
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from omni_core import InvalidRequestError, Logprob
-from omni_server.protocol import bodies, forms, json_parser, json_strings, logprobs
+from omni_server.protocol import forms, json_parser, json_strings, logprobs, pictures
 
 AWKWARD_TEXT = st.text(alphabet='\\"[]{},:us é\n%+&=', max_size=8)
 DOCUMENTS = st.recursive(
@@ -71,11 +71,11 @@ def test_nesting_is_limited_in_any_encoding(encoding):
 @given(st.binary(max_size=40), st.integers(1, 9))
 def test_base64_in_slices(data, slice_size):
     text = base64.b64encode(data).decode()
-    with mock.patch.object(bodies, "_BASE64_SLICE", slice_size):
-        assert bodies.picture_bytes("image", f"data:image/png;base64,{text[:5]}\r\n{text[5:]}") == data
+    with mock.patch.object(pictures, "_BASE64_SLICE", slice_size):
+        assert pictures.picture_bytes("image", f"data:image/png;base64,{text[:5]}\r\n{text[5:]}") == data
         for wrong in (f"{text}A", f"QQ=={text}QUJD", f"é{text}", f"{text}!!!!"):
             with pytest.raises(InvalidRequestError, match="not base64"):
-                bodies.picture_bytes("image", f"data:image/png;base64,{wrong}")
+                pictures.picture_bytes("image", f"data:image/png;base64,{wrong}")
 
 
 @seeded

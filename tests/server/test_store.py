@@ -6,28 +6,28 @@ from pathlib import Path
 import pytest
 
 from omni_core import SetupError, VideoRequest
-from omni_server.jobs.store import Store
+from omni_server.jobs.store import JobStore
 
 SCHEMA_1 = Path(__file__).parents[1] / "fixtures/jobs_schema_1.sqlite"
 
 
 def test_jobs_of_schema_1_open_whole(tmp_path):
     shutil.copy(SCHEMA_1, tmp_path / "jobs.sqlite")
-    with closing(Store(tmp_path)) as store:
-        assert [job["status"] for job in store.page(None, 9, True)] == ["completed", "queued"]
+    with closing(JobStore(tmp_path)) as store:
+        assert [job.status for job in store.page(None, 9, True)] == ["completed", "queued"]
         [(job, starts)] = store.unfinished()
-        request = VideoRequest(**store.request(job["id"]))
+        request = VideoRequest(**store.request_fields(job.id))
         assert (starts, request.prompt, request.seed, request.image) == (1, "a cat'; --", 7, [b"first", b"last"])
 
 
 def test_a_folder_that_cannot_be_used(tmp_path):
-    with closing(Store(tmp_path)), pytest.raises(SetupError, match="another server is using"):
-        Store(tmp_path)
+    with closing(JobStore(tmp_path)), pytest.raises(SetupError, match="another server is using"):
+        JobStore(tmp_path)
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(SetupError, match="schema 99"):
-        Store(tmp_path)
+        JobStore(tmp_path)
     (tmp_path / "other").mkdir()
     (tmp_path / "other/jobs.sqlite").write_text("not a database" * 99)
     with pytest.raises(SetupError, match="cannot keep video jobs"):
-        Store(tmp_path / "other")
+        JobStore(tmp_path / "other")

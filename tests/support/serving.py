@@ -17,14 +17,17 @@ import psutil
 from PIL import Image
 
 from omni_server.app import make_app
-from omni_server.jobs.manager import Jobs
-from omni_server.jobs.store import Store
+from omni_server.jobs.manager import JobManager
+from omni_server.jobs.store import JobStore
+from omni_server.limits import RequestLimits
 from omni_server.service import Service
 from omni_server.settings import ServerSettings
 from support.helpers import OMNI, wait_until
 
 
 class Server:
+    """`omni serve` for these models, by name. `client` is OpenAI's client of it, and `http` a plain one."""
+
     def __init__(self, models, *flags, key=None):
         names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
         command = [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
@@ -41,7 +44,7 @@ class Server:
         return self._log.read()
 
     def workers(self):
-        """In the order of the models."""
+        """The worker processes, in the order of the models."""
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
 
     def metric(self, name, model):
@@ -74,26 +77,37 @@ class Server:
         self._log.close()
 
 
+def service_for(models, store=None, **settings):
+    """The `Service` of these `AsyncOmni`s, by name. With a `JobStore`, it has video jobs too."""
+    server_settings = ServerSettings(**settings)
+    limits = RequestLimits(server_settings)
+    for omni in models.values():
+        omni.engine.policy = limits.check  # tests share their engines, and each may serve them with other limits
+    jobs = None
+    if store:
+        jobs = JobManager(models, store, server_settings.video_expiry)
+    return Service(models, server_settings, limits, jobs)
+
+
 @asynccontextmanager
 async def in_process(models, data_dir=None, **settings):
     """A client of the routes for these `AsyncOmni`s, by name. With a folder, there are video jobs too."""
-    service = Service(models, ServerSettings(**settings))
     if data_dir is None:
-        yield _client_of(make_app(service, None))
+        yield _client_of(service_for(models, **settings))
         return
-    with closing(Store(data_dir)) as store:
-        jobs = Jobs(service, store)
-        await jobs.start()
+    with closing(JobStore(data_dir)) as store:
+        service = service_for(models, store, **settings)
+        await service.jobs.start()
         try:
-            yield _client_of(make_app(service, jobs))
+            yield _client_of(service)
         finally:
-            service.out_of_time.set()
-            await jobs.stop()
+            service.shutdown.out_of_time.set()
+            await service.jobs.stop(service.shutdown.out_of_time)
 
 
-def _client_of(app):
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://in-process")
-    client.service = app.state.service
+def _client_of(service):
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(make_app(service)), base_url="http://in-process")
+    client.service = service
     return client
 
 
@@ -118,7 +132,8 @@ def count_in(metrics, name, **labels):
 
 
 def png(picture):
-    picture.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    picture.save(file, "PNG")
     return file.getvalue()
 
 

@@ -1,15 +1,17 @@
-"""Runs video jobs. Those that have not ended, or whose end could not be written yet, are also held in memory."""
+"""Runs video jobs, from their acceptance to their expiry."""
 
 import asyncio
 import secrets
 import time
 from asyncio import to_thread
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from omni_core import (
+    AsyncOmni,
     DeviceLostError,
     EngineDeadError,
     GenerationError,
@@ -18,149 +20,174 @@ from omni_core import (
     Result,
     VideoRequest,
 )
-from omni_server.errors import DamagedJobError, NotFoundError, StorageError
-from omni_server.jobs.queue import MOST_OUTAGES, MOST_STARTS, OpenJob, next_to_start
-from omni_server.jobs.records import Job, failure, new_job
-from omni_server.jobs.store import Store
-from omni_server.service import Service
+from omni_server.errors import DamagedJobError, NotFoundError, StorageError, attributing_to_fields
+from omni_server.jobs.queue import MAX_OUTAGES, MAX_STARTS, OpenJob, next_to_start
+from omni_server.jobs.records import StoredRequest, VideoJob, new_job, request_to_store
+from omni_server.jobs.store import JobStore
 
 _POLL_SECONDS = 0.2  # for a worker to come back, or an engine's queue to empty
 _RETRY_SECONDS = 1  # after a job could not start
+_MAX_SWEEP_SECONDS = 5  # between two looks for expired jobs
 
 
-class Jobs:
-    def __init__(self, service: Service, store: Store) -> None:
-        self._service = service
-        self.store = store
-        self._open: dict[str, OpenJob] = {}
-        self._last_stamp = 0
+class JobManager:
+    """Accepts video jobs, gives them to their engines in order, and writes down how they end.
+
+    Every job is in the store. Those that have not ended, or whose end could not be written yet, are also in memory.
+    """
+
+    def __init__(self, models: Mapping[str, AsyncOmni], store: JobStore, seconds_to_keep: float) -> None:
+        self._models = {name: omni for name, omni in models.items() if _makes_video(omni)}
+        self._store = store
+        self._seconds_to_keep = seconds_to_keep
+        self._open: dict[str, OpenJob] = {}  # by id
+        self._num_being_validated: Counter[str] = Counter()  # by model
+        self._last_timestamp = 0
         self._is_stopping = False
-        self._chores: list[asyncio.Task[None]] = []
-        self._decoding = asyncio.Lock()
-        self._admitting = {name: asyncio.Lock() for name in service.models}  # so that jobs start in order
-        service.metrics.waiting_jobs = self._count_waiting
+        self._background_tasks: list[asyncio.Task[None]] = []
+        self._decoding_lock = asyncio.Lock()
+        self._starting_locks = {name: asyncio.Lock() for name in self._models}
+
+    # Starting and stopping with the server
 
     async def start(self) -> None:
         """Take up the jobs that an earlier run of the server left unfinished."""
-        for job, starts in await to_thread(self.store.unfinished):
-            self._open[job["id"]] = OpenJob(job, starts)
-            await self._resume(self._open[job["id"]])
-        self._chores = [asyncio.create_task(self._poll()), asyncio.create_task(self._sweep())]
+        for record, starts in await to_thread(self._store.unfinished):
+            job = OpenJob(record, starts=starts)
+            self._open[record.id] = job
+            await self._resume(job)
+        self._background_tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._sweep())]
 
-    async def _resume(self, entry: OpenJob) -> None:
-        job = entry.job
-        if job["status"] == "failed":  # its row is damaged
-            await self._end(entry, {})
+    async def _resume(self, job: OpenJob) -> None:
+        """Queue an unfinished job again, or end it if it cannot run."""
+        record = job.record
+        if record.status == "failed":  # its row is damaged
+            await self._end(job, record)
             return
         try:
-            if job["model"] not in self._service.serving(VideoRequest):
-                raise NotFoundError(f"the server was started again without the model {job['model']}")
-            if entry.starts >= MOST_STARTS:
-                raise GenerationError(f"the server went down {entry.starts} times while this job ran")
-            entry.priority = await to_thread(self.store.priority, job["id"])
+            if record.model not in self._models:
+                raise NotFoundError(f"the server was started again without the model {record.model}")
+            if job.starts >= MAX_STARTS:
+                raise GenerationError(f"the server went down {job.starts} times while this job ran")
+            request = await to_thread(self._store.request, record.id)
         except (NotFoundError, GenerationError, DamagedJobError, StorageError) as error:
-            await self._end(entry, failure(error))
+            await self._end(job, record.failed(error))
         else:
-            entry.is_waiting = True
+            job.priority = request.priority
+            job.is_waiting = True
 
-    async def stop(self) -> None:
-        """Let the jobs in progress finish, if there is time. The others stay queued for the next start."""
+    async def stop(self, out_of_time: asyncio.Event) -> None:
+        """Let the jobs in progress finish, until the event is set. The others stay queued for the next start."""
         self._is_stopping = True
-        for chore in self._chores:
-            chore.cancel()
-        late = asyncio.create_task(self._service.out_of_time.wait())
+        for task in self._background_tasks:
+            task.cancel()
         while True:
-            under_way = {entry.task: entry for entry in self._open.values() if entry.task}
+            under_way = {job.task: job for job in self._open.values() if job.task}
             if not under_way:
-                break
-            for task, entry in under_way.items():
-                if not task.cancelling() and (late.done() or self._shown(entry)["status"] == "queued"):
+                return
+            for task, job in under_way.items():
+                must_end = out_of_time.is_set() or self._shown(job).status == "queued"
+                if must_end and not task.cancelling():
                     task.cancel()
             await asyncio.wait(under_way, timeout=_POLL_SECONDS)
-        late.cancel()
 
-    async def submit(self, model: str, fields: dict[str, Any]) -> Job:
+    # What the routes ask for
+
+    async def submit(self, model: str, fields: Mapping[str, object]) -> VideoJob:
         """Validate a job and write it down. From then on it survives a restart."""
-        pictures = [*fields.get("image", []), *fields.get("control_image", [])]
+        self._models[model].engine.check_room(on_their_way=self._count_on_their_way(model))
         turn: AbstractAsyncContextManager[None] = nullcontext()
-        if pictures:  # decoded, they can be a thousand times the size of their files
-            turn = self._decoding
-        async with turn:
-            self._check_room(model)
-            job, stored = await to_thread(self._validate, self._new_id(), model, fields)
-        self._check_room(model)
-
-        entry = self._open[job["id"]] = OpenJob(job, priority=stored["priority"])
+        if "image" in fields or "control_image" in fields:  # decoded, they can be a thousand times their files' size
+            turn = self._decoding_lock
+        self._num_being_validated[model] += 1
         try:
-            await to_thread(self.store.add, job, stored, pictures)
+            async with turn:
+                record, request, pictures = await to_thread(self._validate, self._new_id(), model, fields)
+        finally:
+            self._num_being_validated[model] -= 1
+
+        job = OpenJob(record, priority=request.priority)
+        self._open[record.id] = job
+        try:
+            await to_thread(self._store.add, record, request, pictures)
         except StorageError:
-            del self._open[job["id"]]
+            del self._open[record.id]
             raise
-        entry.is_waiting = True
+        job.is_waiting = True
         self._dispatch()
-        return dict(job)
+        return record
 
-    def _new_id(self) -> str:
-        self._last_stamp = max(self._last_stamp + 1, time.time_ns())
-        return f"video_{self._last_stamp:016x}{secrets.token_hex(8)}"
-
-    def _validate(self, job_id: str, model: str, fields: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
-        """The job, and its request as it is stored."""
-        [request] = self._service.models[model].engine.validate([fields])
-        stored = VideoRequest(**fields).model_dump(mode="json", exclude={"image", "control_image"}, exclude_none=True)
-        stored["seed"] = request.seed
-        if "control_image" in fields:
-            stored["control_image"] = len(fields["control_image"])
-        return new_job(job_id, model, request), stored
-
-    async def get(self, job_id: str) -> Job:
+    async def get(self, job_id: str) -> VideoJob:
+        """Return a job as it is now, or raise `NotFoundError`."""
         if job_id in self._open:
             return self._shown(self._open[job_id])
-        job = await to_thread(self.store.get, job_id)
-        if job is None:
+        record = await to_thread(self._store.get, job_id)
+        if record is None:
             raise NotFoundError(f"no video job {job_id!r:.60}; it may have been deleted, or have expired")
-        return job
+        return record
 
-    async def page(self, after: str | None, count: int, ascending: bool) -> list[Job]:
-        jobs = await to_thread(self.store.page, after, count, ascending)
-        for index, job in enumerate(jobs):
-            if job["id"] in self._open:
-                jobs[index] = self._shown(self._open[job["id"]])
-        return jobs
+    async def page(self, after: str | None, count: int, ascending: bool) -> list[VideoJob]:
+        """Return up to `count` jobs that follow the id `after`, as they are now."""
+        records = await to_thread(self._store.page, after, count, ascending)
+        for index, record in enumerate(records):
+            if record.id in self._open:
+                records[index] = self._shown(self._open[record.id])
+        return records
 
     async def delete(self, job_id: str) -> None:
         """Cancel a job if it has not ended, and remove it with its video."""
         await self.get(job_id)
-        entry = self._open.get(job_id)
-        if entry:
-            while entry.task:
-                if not entry.task.cancelling():
-                    entry.task.cancel()
-                await asyncio.wait([entry.task])
-            entry.is_waiting = False
+        job = self._open.get(job_id)
+        if job:
+            while job.task:
+                if not job.task.cancelling():
+                    job.task.cancel()
+                await asyncio.wait([job.task])
+            job.is_waiting = False
         try:
-            await to_thread(self.store.delete, job_id)
+            await to_thread(self._store.delete, job_id)
         except StorageError as error:
-            if entry and not entry.job["expires_at"]:  # nothing runs it any more
-                entry.job.update(self._ended(failure(error)))
+            if job and not job.record.has_ended:  # nothing runs it any more
+                job.record = job.record.failed(error).ended(self._seconds_to_keep)
             raise
         self._open.pop(job_id, None)
 
-    def _shown(self, entry: OpenJob) -> Job:
-        """A job whose worker is lost will start over, so it reads as queued until a worker is back."""
-        job = entry.job
-        if entry.in_engine and not self._service.models[job["model"]].engine.status().replicas_ready:
-            return job | {"status": "queued", "progress": 0}
-        return job
+    def video_path(self, job_id: str) -> Path:
+        return self._store.video_path(job_id)
 
-    def _count_waiting(self, model: str) -> int:
-        return sum(entry.is_waiting and entry.job["model"] == model for entry in self._open.values())
+    def count_waiting(self, model: str) -> int:
+        """How many of a model's jobs wait for a place in its engine."""
+        return sum(1 for job in self._open.values() if job.is_waiting and job.record.model == model)
 
-    def _check_room(self, model: str) -> None:
-        limit = self._service.models[model].engine.settings.max_waiting_queue_length
-        queued = sum((entry.job["model"], entry.job["status"]) == (model, "queued") for entry in self._open.values())
-        if limit and queued >= limit:
-            raise QueueFullError(f"the queue is full (max_waiting_queue_length={limit}); try again later")
+    def _count_on_their_way(self, model: str) -> int:
+        """How many jobs will go to a model's engine before one that arrives now. They count against its queue limit."""
+        count = self._num_being_validated[model]
+        for job in self._open.values():
+            if job.record.model == model and not job.is_start_counted and not job.record.has_ended:
+                count += 1
+        return count
+
+    def _new_id(self) -> str:
+        """Make an id that sorts after all earlier ones, and cannot be guessed."""
+        self._last_timestamp = max(self._last_timestamp + 1, time.time_ns())
+        return f"video_{self._last_timestamp:016x}{secrets.token_hex(8)}"
+
+    def _validate(
+        self, job_id: str, model: str, fields: Mapping[str, object]
+    ) -> tuple[VideoJob, StoredRequest, list[bytes]]:
+        """Have the engine accept a request without queueing it. Returns the job, and the request in its stored form."""
+        with attributing_to_fields({*VideoRequest.model_fields, *fields}):
+            [filled_in] = self._models[model].engine.validate([fields])
+            request, pictures = request_to_store(fields, filled_in.seed)
+        return new_job(job_id, model, filled_in), request, pictures
+
+    def _shown(self, job: OpenJob) -> VideoJob:
+        """The job as a client sees it. One whose worker is lost will start over, so it reads as queued meanwhile."""
+        if job.has_place and not self._models[job.record.model].engine.status().replicas_ready:
+            return job.record.queued()
+        return job.record
+
+    # Running the jobs
 
     async def _poll(self) -> None:
         while True:
@@ -168,108 +195,114 @@ class Jobs:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _dispatch(self) -> None:
+        """Start a task for each job whose turn has come."""
         if self._is_stopping:
             return
-        for entry in next_to_start(self._open.values(), self._service.models):
-            entry.is_waiting = False
-            entry.in_engine = True
-            entry.task = asyncio.create_task(self._run(entry))
-            entry.task.add_done_callback(partial(self._after_run, entry))
+        for job in next_to_start(self._open.values(), self._models):
+            job.is_waiting = False
+            job.has_place = True
+            job.task = asyncio.create_task(self._run(job))
+            job.task.add_done_callback(partial(self._after_run, job))
 
-    def _after_run(self, entry: OpenJob, task: asyncio.Task[None]) -> None:
-        entry.task = None
-        entry.in_engine = False
-        entry.is_waiting = not task.cancelled() and not entry.job["expires_at"]
+    def _after_run(self, job: OpenJob, task: asyncio.Task[None]) -> None:
+        job.task = None
+        job.has_place = False
+        job.is_start_counted = False
+        job.is_waiting = not task.cancelled() and not job.record.has_ended
         self._dispatch()
 
-    async def _run(self, entry: OpenJob) -> None:
+    async def _run(self, job: OpenJob) -> None:
         """Give a job one try. Unless the job ends, its start is taken back, as the server has not gone down."""
-        is_counted = False
-
-        def count_start(change: int) -> None:
-            nonlocal is_counted
-            self.store.count_start(entry.job["id"], change)
-            is_counted = change > 0
-
         try:
-            with suppress(StorageError):  # a job that cannot be counted waits
-                await _to_the_end(count_start, 1)
-            if is_counted:
-                await self._try(entry)
+            await self._try(job)
         finally:
-            if is_counted and not entry.job["expires_at"]:
-                entry.job.update(status="queued", progress=0)
+            if job.is_start_counted and not job.record.has_ended:
+                job.record = job.record.queued()
                 with suppress(StorageError):
-                    await _to_the_end(count_start, -1)
-        if not entry.job["expires_at"]:
+                    await _write_to_the_end(partial(self._uncount_start, job))
+        if not job.record.has_ended:
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _try(self, entry: OpenJob) -> None:
-        """Make the video and end the job, unless the engine cannot serve now."""
+    async def _try(self, job: OpenJob) -> None:
+        """Make the video and end the job. If the job cannot run now for no fault of its own, leave it as it is."""
         try:
-            result = await self._generate(entry.job)
-            entry.in_engine = False
+            result = await self._generate(job)
+            job.has_place = False
             self._dispatch()  # the next job runs while this one's video is encoded
-            await _to_the_end(self.store.save_video, entry.job["id"], result.outputs[0])
-        except QueueFullError:  # other routes filled it, but this job was accepted
+            await _write_to_the_end(partial(self._store.save_video, job.record.id, result.outputs[0]))
+        except QueueFullError:  # other routes filled the queue, but this job was accepted
             return
         except EngineDeadError as error:
-            entry.outages += 1
-            if entry.outages >= MOST_OUTAGES:
-                cause = DeviceLostError(f"the workers went down {entry.outages} times while this job ran: {error}")
-                await self._end(entry, failure(cause))
+            job.outages += 1
+            if job.outages >= MAX_OUTAGES:
+                cause = DeviceLostError(f"the workers went down {job.outages} times while this job ran: {error}")
+                await self._end(job, job.record.failed(cause))
         except Exception as error:
-            await self._end(entry, failure(error))
+            if job.is_start_counted:  # otherwise the disk refused the count, and the job waits
+                await self._end(job, job.record.failed(error))
         else:
-            ending = {"status": "completed", "progress": 100, "generator_device": result.generator_device}
-            await self._end(entry, ending | {"warnings": result.warnings})
+            await self._end(job, job.record.completed(result.generator_device, result.warnings))
 
-    async def _generate(self, job: Job) -> Result:
-        async with self._admitting[job["model"]]:
-            fields = await to_thread(self.store.request, job["id"])
-            events = self._service.models[job["model"]].stream(fields)
+    async def _generate(self, job: OpenJob) -> Result:
+        model = job.record.model
+        # Tasks get this lock in the order of dispatch, as long as it is the first thing that they wait for. Each holds
+        # it until its first step, so jobs start in that order however the disk's threads are scheduled.
+        async with self._starting_locks[model]:
+            await _write_to_the_end(partial(self._count_start, job))
+            fields = await to_thread(self._store.request_fields, job.record.id)
+            events = self._models[model].stream(fields)
             event = await anext(events)
         async with aclosing(events):
-            job["status"] = "in_progress"
+            job.record = job.record.in_progress(0)
             while isinstance(event, Progress):
-                job["progress"] = min(100 * event.done // event.total, 99)
+                job.record = job.record.in_progress(min(100 * event.done // event.total, 99))
                 event = await anext(events)
         return event
 
-    async def _end(self, entry: OpenJob, ending: Job) -> None:
-        """If the end cannot be written, the job stays in memory, and the sweeper tries again."""
-        ended = entry.job | self._ended(ending)
-        entry.in_engine = False
+    def _count_start(self, job: OpenJob) -> None:
+        self._store.add_to_starts(job.record.id, 1)
+        job.is_start_counted = True  # on the writing thread, so that a cancel cannot come between the two
+
+    def _uncount_start(self, job: OpenJob) -> None:
+        self._store.add_to_starts(job.record.id, -1)
+        job.is_start_counted = False
+
+    async def _end(self, job: OpenJob, outcome: VideoJob) -> None:
+        """Write a job's outcome. If that fails, the job stays in memory, and `_sweep` tries again."""
+        record = outcome.ended(self._seconds_to_keep)
+        job.has_place = False
         try:
             with suppress(StorageError):
-                await _to_the_end(self.store.finish, ended)
-                self._open.pop(ended["id"], None)
+                await _write_to_the_end(partial(self._store.finish, record))
+                self._open.pop(record.id, None)
         finally:
-            entry.job = ended
-
-    def _ended(self, ending: Job) -> Job:
-        now = time.time()
-        return ending | {"completed_at": int(now), "expires_at": int(now + self._service.settings.video_expiry) + 1}
+            job.record = record
 
     async def _sweep(self) -> None:
-        """Delete the jobs that have expired, and write the ends that could not be written before."""
+        """Again and again, delete the jobs that have expired, and write the ends that could not be written before."""
         while True:
             expired: list[str] = []
             with suppress(StorageError):
-                expired = await to_thread(self.store.expired, time.time())
+                expired = await to_thread(self._store.expired, time.time())
             for job_id in expired:
                 with suppress(StorageError):
-                    await to_thread(self.store.delete, job_id)
-            for job in [entry.job for entry in self._open.values() if entry.job["expires_at"]]:
+                    await to_thread(self._store.delete, job_id)
+
+            unwritten = [job.record for job in self._open.values() if job.record.has_ended]
+            for record in unwritten:
                 with suppress(StorageError):
-                    await to_thread(self.store.finish, job)
-                    self._open.pop(job["id"], None)
-            await asyncio.sleep(min(self._service.settings.video_expiry / 2, 5))
+                    await to_thread(self._store.finish, record)
+                    self._open.pop(record.id, None)
+            await asyncio.sleep(min(self._seconds_to_keep / 2, _MAX_SWEEP_SECONDS))
 
 
-async def _to_the_end(write: Callable[..., None], *arguments: Any) -> None:
+def _makes_video(omni: AsyncOmni) -> bool:
+    return issubclass(omni.engine.request_type, VideoRequest)
+
+
+async def _write_to_the_end(write: Callable[[], None]) -> None:
     """Run a write on a thread. A cancel waits for it, so that a delete cannot be overtaken by the write."""
-    writing = asyncio.ensure_future(to_thread(write, *arguments))
+    writing = asyncio.ensure_future(to_thread(write))
     try:
         await asyncio.shield(writing)
     finally:

@@ -6,63 +6,65 @@ and holds no pictures, until its engine has a place for it.
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from omni_core import AsyncOmni, Engine, OmniError
-from omni_server.jobs.records import Job
+from omni_server.jobs.records import VideoJob
 
-MOST_STARTS = 3  # a job may be what brings the server down
-MOST_OUTAGES = 5  # or what leaves the workers unable to start for a while
+MAX_STARTS = 3  # a job may be what brings the server down
+MAX_OUTAGES = 5  # or what leaves the workers unable to start for a while
 
 
 @dataclass(eq=False)
 class OpenJob:
     """A job that has not ended, or whose end has not been written yet."""
 
-    job: Job
-    starts: int = 0  # that ended with the server going down
+    record: VideoJob
     priority: int = 0
+    starts: int = 0  # that ended with the server going down
     outages: int = 0  # that began while the engine had it
     is_waiting: bool = False  # for its turn
-    in_engine: bool = False
+    has_place: bool = False  # in its engine, from its turn until its last step
+    is_start_counted: bool = False  # whether the try under way is on disk, which lets the job go to its engine
     task: asyncio.Task[None] | None = None  # from its turn until its end is written
 
     @property
     def runs_alone(self) -> bool:
         """Whether this is its last try. No other job runs beside it then, so none fails for another's fault."""
-        return self.starts >= MOST_STARTS - 1 or self.outages >= MOST_OUTAGES - 1
+        return self.starts >= MAX_STARTS - 1 or self.outages >= MAX_OUTAGES - 1
 
 
-def next_to_start(jobs: Iterable[OpenJob], models: Mapping[str, AsyncOmni]) -> list[OpenJob]:
-    """The waiting jobs whose turn has come, by priority and then in order of arrival."""
-    jobs = list(jobs)
+def next_to_start(jobs: Collection[OpenJob], models: Mapping[str, AsyncOmni]) -> list[OpenJob]:
+    """Return the waiting jobs whose turn has come, by priority and then in order of arrival."""
     under_way = [job for job in jobs if job.task]
     if any(job.runs_alone for job in under_way):
         return []
 
-    waiting = sorted((job for job in jobs if job.is_waiting), key=lambda job: (job.priority, job.job["id"]))
-    taken = Counter(job.job["model"] for job in under_way if job.in_engine)
-    places = {name: _places(models[name].engine) for name in {job.job["model"] for job in waiting}}
+    waiting = [job for job in jobs if job.is_waiting]
+    waiting.sort(key=lambda job: (job.priority, job.record.id))
+    wanted_models = {job.record.model for job in waiting}
+    places = {model: _count_places(models[model].engine) for model in wanted_models}
+    places_taken = Counter(job.record.model for job in under_way if job.has_place)
+
     chosen: list[OpenJob] = []
     for job in waiting:
-        model = job.job["model"]
-        if taken[model] >= places[model]:
+        model = job.record.model
+        if places_taken[model] >= places[model]:
             continue
         if job.runs_alone:  # later jobs do not overtake it, or it might never be alone
             if not under_way and not chosen:
                 chosen.append(job)
             break
         chosen.append(job)
-        taken[model] += 1
+        places_taken[model] += 1
     return chosen
 
 
-def _places(engine: Engine) -> int:
+def _count_places(engine: Engine) -> int:
     """How many jobs the engine can run at once: none while it has no worker, or its queue is full."""
     try:
         engine.check_room()
     except OmniError:
         return 0
-    limits = engine.scheduler.limits
-    return limits.max_num_seqs * limits.depth * engine.status().replicas_ready
+    return engine.limits.max_num_seqs * engine.limits.depth * engine.status().replicas_ready

@@ -1,7 +1,8 @@
-"""A video job as the API shows it, and how to read one from a row that may be damaged."""
+"""A video job and its request as the database holds them, and how to read a row that may be damaged."""
 
 import time
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -9,28 +10,30 @@ from omni_core import InvalidRequestError, VideoRequest
 from omni_core.sdk import list_problems
 from omni_server.errors import DamagedJobError, answer_to, message_of
 
-ID_PATTERN = r"^video_[0-9a-f]{32}$"
-Job = dict[str, Any]  # has the fields of `_JobShape`
+ID_PATTERN = r"^video_[0-9a-f]{32}$"  # the first 16 digits are the job's time, in nanoseconds
+JsonObject = dict[str, object]
 
 
-class _Failure(BaseModel):
+class Failure(BaseModel):
+    """Why a job failed."""
+
     code: str
     message: str
 
 
-class _JobShape(BaseModel):
-    """The defaults stand in for what a damaged row no longer says."""
+class VideoJob(BaseModel):
+    """A video job, as the API shows it. The defaults stand in for what a damaged row no longer says."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     id: str
     object: Literal["video"] = "video"
     model: str
     status: Literal["queued", "in_progress", "completed", "failed"]
-    progress: int = 0
+    progress: int = 0  # in percent
     created_at: int
     completed_at: int | None = None
-    expires_at: int | None = None
+    expires_at: int | None = None  # set when the job ends
     prompt: str | None = None
     seconds: str | None = None
     size: str | None = None
@@ -38,77 +41,127 @@ class _JobShape(BaseModel):
     fps: float | None = None
     seed: int | None = None
     generator_device: str | None = None
-    remixed_from_video_id: None = None
-    error: _Failure | None = None
-    warnings: list[str] = []  # shown once the job has completed
+    remixed_from_video_id: None = None  # OpenAI's clients expect the field
+    error: Failure | None = None
+    warnings: list[str] | None = None  # set when the job has completed
+
+    @property
+    def has_ended(self) -> bool:
+        return self.expires_at is not None
+
+    def as_json(self) -> JsonObject:
+        if self.warnings is None:
+            return self.model_dump(exclude={"warnings"})
+        return self.model_dump()
+
+    def queued(self) -> Self:
+        """A copy that waits to start from the beginning."""
+        return self.model_copy(update={"status": "queued", "progress": 0})
+
+    def in_progress(self, progress: int) -> Self:
+        return self.model_copy(update={"status": "in_progress", "progress": progress})
+
+    def completed(self, generator_device: str | None, warnings: list[str]) -> Self:
+        changes = {"status": "completed", "progress": 100, "generator_device": generator_device, "warnings": warnings}
+        return self.model_copy(update=changes)
+
+    def failed(self, error: Exception) -> Self:
+        failure = Failure(code=answer_to(error).code, message=message_of(error))
+        return self.model_copy(update={"status": "failed", "error": failure})
+
+    def ended(self, seconds_to_keep: float) -> Self:
+        """A copy that has ended now, and expires after this time."""
+        now = time.time()
+        return self.model_copy(update={"completed_at": int(now), "expires_at": int(now + seconds_to_keep) + 1})
 
 
-class _StoredRequest(BaseModel):
-    """Where a stored request differs from the core's. Its pictures have a table of their own."""
+class StoredRequest(BaseModel):
+    """A job's request. Its other fields are those of a `VideoRequest`, and its pictures have a table of their own."""
 
     model_config = ConfigDict(extra="allow")
 
     seed: int
     priority: int = 0
     image: None = None  # the core would take a text for a path
-    control_image: int = Field(0, ge=0)  # how many there are
+    control_image: int = Field(0, ge=0)  # how many of the job's pictures are control images; those come last
+
+    def as_json(self) -> JsonObject:
+        return self.model_dump(exclude_unset=True)
+
+    def with_pictures(self, pictures: list[bytes]) -> JsonObject:
+        """The fields of the `VideoRequest`. Raises `DamagedJobError` if pictures are missing."""
+        fields = self.model_dump(exclude_unset=True, exclude={"control_image"})
+        num_images = len(pictures) - self.control_image
+        if num_images < 0:
+            raise DamagedJobError("the job's stored request is damaged: its control images are missing")
+        if num_images:
+            fields["image"] = pictures[:num_images]
+        if self.control_image:
+            fields["control_image"] = pictures[num_images:]
+        return fields
 
 
-def new_job(job_id: str, model: str, request: Any) -> Job:
-    """The job for a `VideoRequest` whose defaults and seed have been filled in."""
-    job = _JobShape(
+def new_job(job_id: str, model: str, request: VideoRequest) -> VideoJob:
+    """Make the job for a request whose defaults and seed have been filled in."""
+    seconds = None
+    if request.num_frames and request.fps:
+        seconds = f"{request.num_frames / request.fps:.4g}"
+    return VideoJob(
         id=job_id,
         model=model,
         status="queued",
         created_at=int(time.time()),
         prompt=request.prompt,
-        seconds=f"{request.num_frames / request.fps:.4g}",
+        seconds=seconds,
         size=f"{request.width}x{request.height}",
         num_frames=request.num_frames,
         fps=request.fps,
         seed=request.seed,
         generator_device=request.generator_device,
     )
-    return job.model_dump(exclude={"warnings"})
 
 
-def failure(error: Exception) -> Job:
-    """The fields that mark a job as failed by this error."""
-    return {"status": "failed", "error": {"code": answer_to(error).code, "message": message_of(error)}}
+def request_to_store(fields: Mapping[str, object], seed: int | None) -> tuple[StoredRequest, list[bytes]]:
+    """Split a request, as the client gave it, into what is stored as JSON and its pictures. It keeps this seed."""
+    request = VideoRequest(**fields)
+    stored = request.model_dump(mode="json", exclude={"image", "control_image"}, exclude_none=True)
+    stored["seed"] = seed
+    pictures = list(request.image or [])
+    if request.control_image:
+        stored["control_image"] = len(request.control_image)
+        pictures += request.control_image
+    return StoredRequest(**stored), pictures
 
 
-def read_job(job_id: str, data: bytes, expires_at: float | None) -> Job:
-    """The job that a row holds, or a failed job in its place if the row is damaged."""
+def read_job(job_id: str, data: bytes, expires_at: float | None) -> VideoJob:
+    """Return the job that a row holds, or a failed job in its place if the row is damaged."""
     try:
-        job = _JobShape.model_validate_json(data)
+        job = VideoJob.model_validate_json(data)
     except ValidationError as error:
         return _damaged_job(job_id, list_problems(error))
-    has_ended = job.status in ("completed", "failed")
+    is_final = job.status in ("completed", "failed")
     if job.id != job_id:
         return _damaged_job(job_id, "it holds the id of another job")
-    if has_ended != (expires_at is not None):
+    if is_final != (expires_at is not None):
         return _damaged_job(job_id, f"its expiry does not fit its status, {job.status}")
     if job.status == "failed" and job.error is None:
         return _damaged_job(job_id, "it has failed, and names no cause")
-    if "warnings" in job.model_fields_set:
-        return job.model_dump()
-    return job.model_dump(exclude={"warnings"})
+    return job
 
 
-def _damaged_job(job_id: str, cause: str) -> Job:
-    nanoseconds = int(job_id.removeprefix("video_")[:16], 16)  # an id begins with the time of its job
-    job = _JobShape(id=job_id, model="", status="failed", created_at=nanoseconds // 10**9)
-    error = DamagedJobError(f"the job's record is damaged: {cause}")
-    return job.model_dump(exclude={"warnings"}) | failure(error)
+def _damaged_job(job_id: str, cause: str) -> VideoJob:
+    nanoseconds = int(job_id.removeprefix("video_")[:16], 16)
+    job = VideoJob(id=job_id, model="", status="failed", created_at=nanoseconds // 10**9)
+    return job.failed(DamagedJobError(f"the job's record is damaged: {cause}"))
 
 
-def read_request(data: bytes) -> dict[str, Any]:
-    """The fields of a stored request. Raises `DamagedJobError` unless they make a `VideoRequest`."""
+def read_request(data: bytes) -> StoredRequest:
+    """Return the request that a row holds. Raises `DamagedJobError` unless it makes a valid `VideoRequest`."""
     try:
-        stored = _StoredRequest.model_validate_json(data)
+        stored = StoredRequest.model_validate_json(data)
         VideoRequest(**stored.model_dump(exclude={"control_image"}))
     except ValidationError as error:
         raise DamagedJobError(f"the job's stored request is damaged: {list_problems(error)}") from None
     except InvalidRequestError as error:
         raise DamagedJobError(f"the job's stored request is damaged: {error}") from None
-    return stored.model_dump(exclude_unset=True)
+    return stored

@@ -1,15 +1,17 @@
-"""How large each field of a body may be. These are checked before any field is validated."""
+"""How large each field of a body may be. Validation holds the GIL, so these limits are checked before it."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from omni_core import InvalidRequestError
+from omni_server.errors import field_error
 
+# The names under which the clients of various servers send input pictures.
 PICTURE_FIELDS = ("image", "images", "url", "input_reference", "image_reference", "reference_url", "reference_image")
-_MOST_FIELDS = 256
-_LONGEST_NAME = 256
-_MOST_TOKEN_IDS = 2**21  # of one input
+_MAX_FIELDS = 256
+_MAX_NAME_LENGTH = 256
+_MAX_TOKEN_IDS = 2**21  # of one input
 _BODY_SIZE = sys.maxsize  # no limit but that of the body
 # Unless these are empty, they are refused as not supported. A message about their size would hide that.
 _NOT_SUPPORTED = ("tools", "functions", "suffix")
@@ -23,6 +25,7 @@ class _Limit:
 
 
 _USUAL = _Limit(items=256, values=10_000, characters=4_096)
+_PLUGIN_FIELD = _Limit(items=100_000, values=100_000, characters=_BODY_SIZE)
 _PICTURES = _Limit(items=64, values=1_000, characters=_BODY_SIZE)
 _PICTURE_PROMPT = _Limit(items=256, values=10_000, characters=100_000)
 _LIMITS = {
@@ -35,49 +38,64 @@ _LIMITS = {
 }
 
 
-def check_names(fields: dict[str, Any]) -> None:
-    if len(fields) > _MOST_FIELDS:
-        raise InvalidRequestError(f"the body is over this server's limit of {_MOST_FIELDS} fields")
-    if any(len(name) > _LONGEST_NAME for name in fields):
-        raise InvalidRequestError(f"a field's name is over this server's limit of {_LONGEST_NAME} characters")
+def check_names(fields: Mapping[str, object]) -> None:
+    """Refuse a body that has too many fields, or a field with too long a name."""
+    if len(fields) > _MAX_FIELDS:
+        raise InvalidRequestError(f"the body is over this server's limit of {_MAX_FIELDS} fields")
+    if any(len(name) > _MAX_NAME_LENGTH for name in fields):
+        raise InvalidRequestError(f"a field's name is over this server's limit of {_MAX_NAME_LENGTH} characters")
 
 
-def check_field(name: str, value: Any) -> None:
+def check_field(name: str, value: object) -> None:
     """Refuse a field that has too many items, too many values inside it, or too long a text."""
-    if name in _NOT_SUPPORTED:
-        return
-    limit = _LIMITS.get(name, _USUAL)
+    if name not in _NOT_SUPPORTED:
+        _check_size(name, value, _LIMITS.get(name, _USUAL))
+
+
+def check_plugin_field(name: str, value: object) -> None:
+    """Refuse a plugin's field that is too large. The server cannot know what it holds, so the limit is roomy."""
+    _check_size(name, value, _PLUGIN_FIELD)
+
+
+def split_inputs(name: str, value: object, max_items: int, numbers_are_one_input: bool = True) -> list[object]:
+    """Return the inputs of a field that holds one input or a list of them.
+
+    With `numbers_are_one_input`, a list of numbers, such as token ids, is not split.
+    """
+    if not isinstance(value, list):
+        return [value]
+    if numbers_are_one_input and value and isinstance(value[0], int | float):
+        return [value]
+    if not 0 < len(value) <= max_items:
+        raise field_error(name, f"it has {len(value)} items; give 1 to {max_items} (--max-items)")
+    return value
+
+
+def check_text_input(name: str, value: object) -> None:
+    """Refuse an input of a text model if it is an object, or has too many token ids."""
+    if isinstance(value, list):
+        _check_count(name, len(value), _MAX_TOKEN_IDS, "token ids in one input")
+    elif isinstance(value, dict):
+        raise field_error(name, "give a text or a list of token ids, not an object")
+
+
+def _check_size(name: str, value: object, limit: _Limit) -> None:
     if isinstance(value, list | dict):
-        _check(name, len(value), limit.items, "items")
-    values = 0
+        _check_count(name, len(value), limit.items, "items")
+    num_values = 0
     pending = [value]
     while pending:
         inner = pending.pop()
         if isinstance(inner, str | bytes):
-            _check(name, len(inner), limit.characters, "characters in one text")
+            _check_count(name, len(inner), limit.characters, "characters in one text")
         elif isinstance(inner, list | dict):
-            values += len(inner)
-            _check(name, values, limit.values, "values")
-            pending.extend(inner)  # of an object, the keys
+            num_values += len(inner)
+            _check_count(name, num_values, limit.values, "values")
+            pending.extend(inner)  # a list's items, or an object's keys
             if isinstance(inner, dict):
                 pending.extend(inner.values())
 
 
-def split_inputs(name: str, value: Any, max_items: int) -> list[Any]:
-    """The inputs of a field that holds one or several. A list of token ids is one input."""
-    inputs = [value]
-    if isinstance(value, list) and not (value and isinstance(value[0], int)):
-        inputs = value
-    if not 0 < len(inputs) <= max_items:
-        raise InvalidRequestError(f"{name}: it has {len(inputs)} items; give 1 to {max_items} (--max-items)")
-    for item in inputs:
-        if isinstance(item, list):
-            _check(name, len(item), _MOST_TOKEN_IDS, "token ids in one input")
-        elif isinstance(item, dict):
-            raise InvalidRequestError(f"{name}: give a text or a list of token ids, not an object")
-    return inputs
-
-
-def _check(name: str, count: int, limit: int, what: str) -> None:
+def _check_count(name: str, count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise InvalidRequestError(f"{name}: it is over this server's limit of {limit:,} {what}")
+        raise field_error(name, f"it is over this server's limit of {limit:,} {what}")

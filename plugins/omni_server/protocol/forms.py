@@ -1,42 +1,41 @@
 """Parses a form that has been read whole. Starlette's parsers would do that on the event loop."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from python_multipart import FormParser
-from python_multipart.multipart import parse_options_header
+from python_multipart.multipart import Field, File, parse_options_header
 
 from omni_core import InvalidRequestError
 from omni_server.protocol.json_parser import json_or_text
 
 MULTIPART = "multipart/form-data"
 URLENCODED = "application/x-www-form-urlencoded"
-_MOST_PARTS = 256
-_LONGEST_NAME = 256
-_LONGEST_OBJECT_VALUE = 100_000  # characters of a part such as extra_params[eta] that is parsed as JSON
+_MAX_PARTS = 256
+_MAX_NAME_LENGTH = 256
+_MAX_JSON_PART_LENGTH = 100_000  # characters of a part such as extra_params[eta] that is parsed as JSON
 _SLICE = 2**16  # bytes
 _PART_NAME = re.compile(r"(\w+)\[(\w*)\]")
-_OBJECTS_OF_JSON = ("extra_params", "extra_body", "diffusers_kwargs")
+_OBJECTS_OF_JSON = ("extra_params", "extra_body", "diffusers_kwargs")  # their values may be numbers or lists
 
 Part = tuple[str, str | bytes]  # a name, and a text or an upload
 
 
-def parse_form(kind: str, content_type: str, body: bytearray) -> dict[str, Any]:
-    """The fields of a form. `name[]` and a repeated name make a list, and `name[key]` makes an object."""
-    parts = _multipart_parts(content_type, body) if kind == MULTIPART else _urlencoded_parts(body)
-    fields: dict[str, Any] = {}
-    for part, value in parts:
-        name, key = part, None
-        match = _PART_NAME.fullmatch(part)
-        if match:
-            name, key = match.groups()
+def parse_form(media_type: str, content_type: str, body: bytearray) -> dict[str, object]:
+    """Return the fields of a form. `name[]` and a repeated name make a list, and `name[key]` makes an object."""
+    parts = _multipart_parts(content_type, body) if media_type == MULTIPART else _urlencoded_parts(body)
+    fields: dict[str, object] = {}
+    for part_name, value in parts:
+        name, key = _split_part_name(part_name)
         if value == "" and "negative_prompt" not in (name, key):  # browsers send each box that was left empty
             continue
-        if key and isinstance(fields.setdefault(name, {}), dict):
-            fields[name][key] = _object_value(name, key, value)
+        earlier = fields.get(name, {})
+        if key and isinstance(earlier, dict):
+            earlier[key] = _object_value(name, key, value)
+            fields[name] = earlier
         elif key == "" or name in fields:
             fields[name] = [*as_list(fields.get(name)), value]
         else:
@@ -44,7 +43,8 @@ def parse_form(kind: str, content_type: str, body: bytearray) -> dict[str, Any]:
     return fields
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[object]:
+    """Return the items of a field that may hold none, one, or a list."""
     if value is None:
         return []
     if isinstance(value, list):
@@ -52,8 +52,16 @@ def as_list(value: Any) -> list[Any]:
     return [value]
 
 
-def _object_value(name: str, key: str, value: str | bytes) -> Any:
-    if name not in _OBJECTS_OF_JSON or len(value) > _LONGEST_OBJECT_VALUE:
+def _split_part_name(part_name: str) -> tuple[str, str | None]:
+    """Split `name[key]` into the name and the key. The key is None if there are no brackets."""
+    match = _PART_NAME.fullmatch(part_name)
+    if match is None:
+        return part_name, None
+    return match[1], match[2]
+
+
+def _object_value(name: str, key: str, value: str | bytes) -> object:
+    if name not in _OBJECTS_OF_JSON or len(value) > _MAX_JSON_PART_LENGTH:
         return value
     return json_or_text(f"{name}: {key}", value)
 
@@ -65,11 +73,12 @@ def _multipart_parts(content_type: str, body: bytearray) -> list[Part]:
         _check_part(len(parts), name)
         parts.append((_text(name), value))
 
-    def on_field(field: Any) -> None:
-        add(field.field_name, _text(field.value or b""))
+    def on_field(field: Field) -> None:
+        add(field.field_name or b"", _text(field.value or b""))
 
-    def on_file(file: Any) -> None:
-        add(file.field_name, file.file_object.getvalue())
+    def on_file(file: File) -> None:
+        assert isinstance(file.file_object, io.BytesIO)
+        add(file.field_name or b"", file.file_object.getvalue())
         file.close()
 
     _, options = parse_options_header(content_type)
@@ -88,7 +97,7 @@ def _multipart_parts(content_type: str, body: bytearray) -> list[Part]:
 
 def _urlencoded_parts(body: bytearray) -> list[Part]:
     parts: list[Part] = []
-    for pair in body.split(b"&", _MOST_PARTS):
+    for pair in body.split(b"&", _MAX_PARTS):
         name, _, value = pair.partition(b"=")
         _check_part(len(parts), name)
         parts.append((_unquoted(name), _unquoted(value)))
@@ -96,18 +105,20 @@ def _urlencoded_parts(body: bytearray) -> list[Part]:
 
 
 def _check_part(index: int, name: bytes | bytearray) -> None:
-    if index >= _MOST_PARTS:
-        raise InvalidRequestError(f"the form is over this server's limit of {_MOST_PARTS} parts")
-    if len(name) > _LONGEST_NAME:
-        raise InvalidRequestError(f"a name in the form is over this server's limit of {_LONGEST_NAME} characters")
+    if index >= _MAX_PARTS:
+        raise InvalidRequestError(f"the form is over this server's limit of {_MAX_PARTS} parts")
+    if len(name) > _MAX_NAME_LENGTH:
+        raise InvalidRequestError(f"a name in the form is over this server's limit of {_MAX_NAME_LENGTH} characters")
 
 
 def _unquoted(data: bytearray) -> str:
-    return _text(b"".join(unquote_to_bytes(piece.replace(b"+", b" ")) for piece in _whole_escapes(data)))
+    """Undo the percent-encoding of a form's name or value, a slice at a time, so that other threads can run."""
+    pieces = [unquote_to_bytes(piece.replace(b"+", b" ")) for piece in _whole_escapes(data)]
+    return _text(b"".join(pieces))
 
 
 def _whole_escapes(data: bytearray) -> Iterator[bytes]:
-    """Slices of percent-encoded data, none of which ends inside an escape."""
+    """Yield slices of percent-encoded data, none of which ends inside an escape."""
     start = 0
     while start < len(data):
         end = start + _SLICE
@@ -119,6 +130,7 @@ def _whole_escapes(data: bytearray) -> Iterator[bytes]:
 
 
 def _text(data: bytes) -> str:
+    """Decode a part as UTF-8 or, failing that, as Latin-1, which takes any bytes."""
     try:
         return data.decode()
     except UnicodeError:

@@ -9,12 +9,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from omni_core import InvalidRequestError
 from omni_server.protocol.json_strings import SlicingDecoder
 
-_DEEPEST = 32  # pickling a request for a worker recurses
+_MAX_DEPTH = 32  # pickling a request for a worker recurses
 _SLICE = 2**17  # characters
 _MUCH_TEXT = 2**22  # characters inside strings; the usual decoder takes up to 0.05 s for them
 _BRACKET = re.compile(r"[\[\]{}]")
@@ -27,6 +26,8 @@ class NotJsonError(InvalidRequestError):
 
 @dataclass(frozen=True)
 class JsonLimits:
+    """How many values of each type one JSON document may hold."""
+
     containers: int  # lists and objects
     texts: int  # keys included
     fractions: int
@@ -39,8 +40,8 @@ BODY_LIMITS = JsonLimits(containers=200_000, texts=400_000, fractions=400_000, c
 FIELD_LIMITS = JsonLimits(containers=1_000, texts=10_000, fractions=10_000, constants=10_000)
 
 
-def parse_object(name: str, value: Any, limits: JsonLimits = FIELD_LIMITS) -> dict[str, Any]:
-    """The value as a dict. It may be one already, or be the JSON for one."""
+def parse_object(name: str, value: object, limits: JsonLimits = FIELD_LIMITS) -> dict[str, object]:
+    """Return a field's value as a dict. It may be a dict already, or the JSON text of one."""
     if isinstance(value, str | bytes):
         value = parse_json(name, value, limits)
     if not isinstance(value, dict):
@@ -48,18 +49,20 @@ def parse_object(name: str, value: Any, limits: JsonLimits = FIELD_LIMITS) -> di
     return value
 
 
-def json_or_text(name: str, value: str | bytes) -> Any:
-    """A form has no types, so a value that reads as JSON is taken for that, and any other for text."""
+def json_or_text(name: str, value: str | bytes) -> object:
+    """Parse a value if it is JSON, and otherwise return it as it is. A form cannot say which it means."""
     try:
         return parse_json(name, value, FIELD_LIMITS)
     except NotJsonError:
         return value
 
 
-def parse_json(name: str, data: str | bytes, limits: JsonLimits) -> Any:
+def parse_json(name: str, data: str | bytes, limits: JsonLimits) -> object:
+    """Parse a JSON document that is within the limits. `name` says what the document is, in error messages."""
     text = data if isinstance(data, str) else decode_json(name, data)
-    text_size = _check_counts(name, text, limits)
-    decoder = SlicingDecoder if text_size > _MUCH_TEXT else json.JSONDecoder
+    decoder = json.JSONDecoder
+    if _check_counts(name, text, limits) > _MUCH_TEXT:
+        decoder = SlicingDecoder
     numbers = _Numbers(name, limits.fractions)
     try:
         return json.loads(
@@ -74,7 +77,7 @@ def parse_json(name: str, data: str | bytes, limits: JsonLimits) -> Any:
 
 
 def decode_json(name: str, data: bytes | bytearray) -> str:
-    """The text of JSON that is in UTF-8, UTF-16 or UTF-32."""
+    """Decode the bytes of a JSON document, which may be in UTF-8, UTF-16 or UTF-32."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeError as error:
@@ -84,14 +87,14 @@ def decode_json(name: str, data: bytes | bytearray) -> str:
 class _Numbers:
     """Converts the numbers of one document."""
 
-    def __init__(self, name: str, most_fractions: int) -> None:
+    def __init__(self, name: str, max_fractions: int) -> None:
         self._name = name
-        self._most_fractions = most_fractions
+        self._max_fractions = max_fractions
         self._fractions = 0
         self._seen: dict[str, int] = {}
 
     def whole(self, digits: str) -> int:
-        """Equal token ids share one object, so that a list of them takes a fifth of the memory."""
+        """Convert an integer. Equal ones share an object, so a list of token ids takes a fifth of the memory."""
         number = self._seen.get(digits)
         if number is None:
             number = int(digits)
@@ -101,7 +104,7 @@ class _Numbers:
 
     def fraction(self, digits: str) -> float:
         self._fractions += 1
-        _check_count(self._name, self._fractions, self._most_fractions, "numbers that are not whole")
+        _check_count(self._name, self._fractions, self._max_fractions, "numbers that are not whole")
         return float(digits)
 
     def forget(self) -> None:
@@ -110,7 +113,10 @@ class _Numbers:
 
 def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
     """Refuse JSON that is over a limit. Returns about how many of its characters are inside strings."""
-    containers = quotes = constants = depth = 0
+    containers = 0
+    quotes = 0
+    constants = 0
+    depth = 0
     text_size = len(text)
     after_long_string = False
     for structure, new_quotes in _outside_strings(text):
@@ -133,8 +139,8 @@ def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
                 depth += 1
             else:
                 depth -= 1
-            if depth > _DEEPEST:
-                raise InvalidRequestError(f"{name} is nested more than {_DEEPEST} deep")
+            if depth > _MAX_DEPTH:
+                raise InvalidRequestError(f"{name} is nested more than {_MAX_DEPTH} deep")
         _check_count(name, containers, limits.containers, "lists and objects")
         if depth < 0:  # the decoder will report that
             break
@@ -142,7 +148,7 @@ def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
 
 
 def _outside_strings(text: str) -> Iterator[tuple[str, int]]:
-    """For each slice of the JSON, what lies outside its strings, and how many quotes open or close one."""
+    """Yield, for each slice of the JSON, the text outside its strings and how many quotes open or close a string."""
     in_string = False
     start = 0
     while start < len(text):

@@ -1,22 +1,21 @@
 """Log probabilities in the shapes of OpenAI's two text routes."""
 
-from typing import Any
-
 from omni_core import Logprob
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
 def finite(logprob: Logprob) -> float:
+    """The log probability as a number that JSON can hold."""
     return max(logprob.logprob, _LOWEST)
 
 
-def chat_entry(logprob: Logprob) -> dict[str, Any]:
+def chat_entry(logprob: Logprob) -> dict[str, object]:
     """One token of a chat reply, with its alternatives."""
     return _chat_token(logprob) | {"top_logprobs": [_chat_token(other) for other in logprob.top]}
 
 
-def _chat_token(logprob: Logprob) -> dict[str, Any]:
+def _chat_token(logprob: Logprob) -> dict[str, object]:
     data = _bytes_of(logprob)
     return {"token": logprob.token, "logprob": finite(logprob), "bytes": None if data is None else list(data)}
 
@@ -55,7 +54,7 @@ def characters_begun(logprob: Logprob) -> int:
 
 
 def _bytes_of(logprob: Logprob) -> bytes | None:
-    """None if the runner gave no bytes, and the token's text has lost them."""
+    """The token in UTF-8. It is None if the runner gave no bytes and the token's text has lost them."""
     if logprob.bytes is not None:
         return bytes(logprob.bytes)
     if "\ufffd" in logprob.token:

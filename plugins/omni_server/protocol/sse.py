@@ -1,26 +1,74 @@
-"""Server-sent events. The 200 goes out only once the request has been admitted and has begun."""
+"""Streams a reply as server-sent events.
+
+The 200 goes out only once the request has been admitted and has begun, so a refusal keeps its own status. A FastAPI
+route that yields its events could not wait like that.
+"""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
-from fastapi import Request
-from fastapi.responses import StreamingResponse
+from fastapi import Request as HttpRequest
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from omni_core import Progress, Result
-from omni_server.errors import answer_to, envelope
-from omni_server.service import service_of
+from omni_server.context import context_of, wait_for
+from omni_server.errors import answer_to, error_body
 
-Chunks = Iterable[dict[str, Any]]
+Chunk = Mapping[str, object]  # the JSON of one event
+Generate = Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]]
 _TURN_SECONDS = 0.005  # for which a stream with a backlog keeps the event loop
 
 
-class _Events(StreamingResponse):
-    def __init__(self, chunks: AsyncIterator[str], work: asyncio.Task[Any]) -> None:
-        super().__init__(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+async def stream_reply(
+    request: HttpRequest,
+    generate: Generate,
+    chunks_of_step: Callable[[Progress], Iterable[Chunk]],
+    chunks_of_results: Callable[[list[Result]], Iterable[Chunk]],
+) -> EventSourceResponse:
+    """Call `generate` with a callback for its progress, and stream the chunks of each step and then of the results."""
+    steps: asyncio.Queue[Progress | None] = asyncio.Queue()  # None follows the last step
+
+    def on_work_done(task: asyncio.Task[list[Result]]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it as never retrieved, if the client has gone
+        steps.put_nowait(None)
+
+    # Once the response has begun, it watches for a disconnect itself.
+    work = asyncio.create_task(wait_for(request, generate(steps.put_nowait), watch_client=False))
+    work.add_done_callback(on_work_done)
+    try:
+        first_step = await wait_for(request, steps.get())
+    except BaseException:
+        work.cancel()
+        raise
+    if first_step is None:
+        work.result()  # this raises if the request was refused
+
+    async def chunks() -> AsyncIterator[Chunk]:
+        step = first_step
+        try:
+            while step is not None:
+                for chunk in chunks_of_step(step):
+                    yield chunk
+                step = await steps.get()
+            for chunk in chunks_of_results(work.result()):
+                yield chunk
+        except Exception as error:
+            context_of(request).late_status = answer_to(error).status
+            yield error_body(error)
+
+    return _CancellingResponse(_as_events(chunks()), work)
+
+
+class _CancellingResponse(EventSourceResponse):
+    """A stream of events that cancels its work when it ends, however it ends."""
+
+    def __init__(self, events: AsyncIterator[bytes], work: asyncio.Task[list[Result]]) -> None:
+        super().__init__(events, headers={"Cache-Control": "no-cache"})
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,48 +78,12 @@ class _Events(StreamingResponse):
             self._work.cancel()  # here, as a generator that never started runs no `finally`
 
 
-async def stream(
-    request: Request,
-    generate: Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]],
-    on_step: Callable[[Progress], Chunks],
-    on_end: Callable[[list[Result]], Chunks],
-) -> StreamingResponse:
-    """Call `generate`, and send the chunks that `on_step` and `on_end` make of its progress and its results."""
-    service = service_of(request)
-    steps = asyncio.Queue[Progress | None]()
-    generating = generate(steps.put_nowait)
-    work = asyncio.ensure_future(service.wait_for(request, generating, watch_client=False))
-    work.add_done_callback(lambda done: done.cancelled() or done.exception())  # seen, even if the client is gone
-    work.add_done_callback(lambda _: steps.put_nowait(None))
-    try:
-        first = await service.wait_for(request, steps.get())
-    except BaseException:
-        work.cancel()
-        raise
-    if first is None:
-        work.result()
-
-    async def chunks() -> AsyncIterator[dict[str, Any]]:
-        step = first
-        try:
-            while step:
-                for chunk in on_step(step):
-                    yield chunk
-                step = await steps.get()
-            for chunk in on_end(work.result()):
-                yield chunk
-        except Exception as error:
-            request.state.late_status = answer_to(error).status
-            yield envelope(error)
-
-    return _Events(_framed(chunks()), work)
-
-
-async def _framed(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+async def _as_events(chunks: AsyncIterator[Chunk]) -> AsyncIterator[bytes]:
+    """Yield an event for each chunk, and then the one with which OpenAI's API ends a stream."""
     turn_ends = time.monotonic() + _TURN_SECONDS
     async for chunk in chunks:
         if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
             await asyncio.sleep(0)
             turn_ends = time.monotonic() + _TURN_SECONDS
-        yield f"data: {json.dumps(chunk)}\n\n"
-    yield "data: [DONE]\n\n"
+        yield format_sse_event(data_str=json.dumps(chunk))
+    yield format_sse_event(data_str="[DONE]")

@@ -1,63 +1,71 @@
-"""The fields that picture and video routes share, under the names that other servers' clients use."""
+"""Adapts the fields that picture and video routes share, also under the names that other servers' clients use."""
 
-from typing import Any
+from pydantic import TypeAdapter
 
-from omni_core import InvalidRequestError
-from omni_server.protocol.bodies import adapt_noise, drop_neutral, picture_bytes, rename, take
+from omni_server.errors import field_error
 from omni_server.protocol.field_limits import PICTURE_FIELDS, check_field
+from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, rename, validate_field
 from omni_server.protocol.forms import as_list
 from omni_server.protocol.json_parser import parse_object
+from omni_server.protocol.pictures import picture_bytes
 
-_NEUTRAL = {
+_UNSUPPORTED = {
     "quality": ("auto", "standard"),
     "background": ("auto", "opaque"),
     "moderation": ("auto",),
     "stream": (False,),
     "partial_images": (0,),
 }
-UPLOAD = {"type": "string", "format": "binary"}
-DATA_URL = {"type": "string", "description": "A base64 data URL."}
+_NUMBER = TypeAdapter(float)
 
 
-def adapt_visual(fields: dict[str, Any]) -> None:
-    """Turn the fields into those of the core's request, in place."""
-    drop_neutral(fields, _NEUTRAL)
+def adapt_visual(fields: Fields) -> None:
+    """Turn the fields into those of an `ImageRequest` or a `VideoRequest`, in place."""
+    drop_unsupported(fields, _UNSUPPORTED)
     adapt_noise(fields)
-    for old, new in (("num_outputs_per_prompt", "n"), ("mask_image", "mask"), ("diffusers_kwargs", "extra_params")):
-        rename(fields, old, new)
+    rename(fields, "num_outputs_per_prompt", "n")
+    rename(fields, "mask_image", "mask")
+    rename(fields, "diffusers_kwargs", "extra_params")
     _adapt_pictures(fields)
     _adapt_extra_params(fields)
     _adapt_lora(fields)
 
 
-def _adapt_pictures(fields: dict[str, Any]) -> None:
-    """Afterwards, `image`, `control_image` and `mask` hold bytes only. The core would take a text for a path."""
-    for target, sources in (("image", PICTURE_FIELDS), ("control_image", ("control_image",))):
-        pictures = []
-        for name in sources:
-            pictures += [picture_bytes(name, value) for value in as_list(fields.pop(name, None))]
-        check_field(target, pictures)
-        if pictures:
-            fields[target] = pictures
+def _adapt_pictures(fields: Fields) -> None:
+    """Leave only bytes in `image`, `control_image` and `mask`. The core would take a text for a path."""
+    _gather_pictures(fields, "image", PICTURE_FIELDS)
+    _gather_pictures(fields, "control_image", ("control_image",))
     if "mask" in fields:
         fields["mask"] = picture_bytes("mask", fields["mask"])
 
 
-def _adapt_extra_params(fields: dict[str, Any]) -> None:
-    """JSON in a text is parsed here, within the server's limits, before the core would parse it with none."""
-    if "extra_params" in fields:
-        fields["extra_params"] = parse_object("extra_params", fields["extra_params"])
-        check_field("extra_params", fields["extra_params"])
-    second_scale = take(fields, "guidance_scale_2", float)
-    if second_scale is not None:
-        fields.setdefault("extra_params", {})["guidance_scale_2"] = second_scale
+def _gather_pictures(fields: Fields, target: str, sources: tuple[str, ...]) -> None:
+    """Move the pictures of the source fields into one list, under the target's name."""
+    pictures = []
+    for name in sources:
+        for value in as_list(fields.pop(name, None)):
+            pictures.append(picture_bytes(name, value))
+    check_field(target, pictures)
+    if pictures:
+        fields[target] = pictures
 
 
-def _adapt_lora(fields: dict[str, Any]) -> None:
+def _adapt_extra_params(fields: Fields) -> None:
+    """Parse `extra_params` within the server's limits, if it is JSON text. The core would parse it with none."""
+    if "extra_params" not in fields and "guidance_scale_2" not in fields:
+        return
+    extra_params = parse_object("extra_params", fields.get("extra_params", {}))
+    check_field("extra_params", extra_params)
+    if "guidance_scale_2" in fields:
+        extra_params["guidance_scale_2"] = validate_field("guidance_scale_2", fields.pop("guidance_scale_2"), _NUMBER)
+    fields["extra_params"] = extra_params
+
+
+def _adapt_lora(fields: Fields) -> None:
+    """Parse `lora` if it is JSON text, and refuse one that is given by its path."""
     lora = fields.get("lora")
     if isinstance(lora, str) and lora.lstrip().startswith("{"):
-        lora = fields["lora"] = parse_object("lora", lora)
+        lora = parse_object("lora", lora)
+        fields["lora"] = lora
     if isinstance(lora, dict) and "path" in lora:
-        raise InvalidRequestError(
-            "lora: a request can name no file; give the name of one of the server's --lora-modules"
-        )
+        raise field_error("lora", "a request can name no file; give the name of one of the server's --lora-modules")

@@ -1,28 +1,33 @@
-"""`/v1/chat/completions` and `/v1/completions`."""
+"""The routes of language models: `/v1/chat/completions` and `/v1/completions`."""
 
 import asyncio
 import secrets
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter, Request
+from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 from pydantic import Field
 
-from omni_core import ChatRequest, ImageRequest, InvalidRequestError, Logprob, Output, Progress, Result
-from omni_server.protocol.bodies import adapt_noise, documented, drop_neutral, read_body, rename, take
-from omni_server.protocol.field_limits import check_field, split_inputs
+from omni_core import ChatRequest, ImageRequest, Progress, Result, RouteOptions
+from omni_server.context import context_of, wait_for
+from omni_server.errors import attributing_to_fields, field_error
+from omni_server.protocol.bodies import read_body
+from omni_server.protocol.completions import ChatWriter, CompletionWriter, JsonObject
+from omni_server.protocol.field_limits import check_field, check_text_input, split_inputs
+from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, rename, take_options
 from omni_server.protocol.json_parser import parse_object
-from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
-from omni_server.protocol.replies import list_reply
-from omni_server.protocol.sse import stream
-from omni_server.protocol.visual import DATA_URL
-from omni_server.routes.images import PictureOrder, pictures_through_chat, read_chat_order
-from omni_server.service import service_of
+from omni_server.protocol.openapi import Body, DataUrl
+from omni_server.protocol.replies import json_reply
+from omni_server.protocol.sse import stream_reply
+from omni_server.routes.images import PictureOrder, read_picture_chat, respond_with_picture_chat
+from omni_server.routes.router import ModelRouter
+from omni_server.service import Service
 
-router = APIRouter()
-_NEUTRAL = {
+router = ModelRouter()
+_UNSUPPORTED = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
@@ -36,227 +41,220 @@ _NEUTRAL = {
     "skip_special_tokens": (True,),
     "include_stop_str_in_output": (False,),
 }
-_COMPLETION_TOKENS = 16  # OpenAI's default for this route
+_SIZE_FIELDS = ("seed", "n", "max_tokens", "logprobs")  # those that the server itself must know before the reply
+_COMPLETION_TOKENS = 16  # OpenAI's default for `/v1/completions`
 _LONG_REPLY_TOKENS = 4096  # a guess, for a chat that gives no max_tokens
 _MANY_LOGPROBS = 100_000  # the garbage collector takes about 0.05 s to visit them
 _VALUES_IN_AN_ENTRY = 5  # of a choice or a log probability, roughly
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
-_STREAM_FIELDS: dict[str, Any] = {"stream": bool, "stream_options": dict[str, bool]}
-_CHAT_FIELDS: dict[str, Any] = {
-    **_STREAM_FIELDS,
-    "logprobs": bool,
-    "top_logprobs": _Alternatives,
-    "max_completion_tokens": int,
-    "control_image": DATA_URL | {"description": "A base64 data URL, for a picture model."},
-}
 
 
-@router.post("/v1/chat/completions", openapi_extra=documented(ChatRequest, ("prompt",), **_CHAT_FIELDS))
-async def chat_completions(request: Request) -> Response:
-    """A reply to a conversation. A picture model answers its one message with pictures."""
+class StreamOptions(RouteOptions):
+    stream: bool = Field(False, description="Send the reply as server-sent events.")
+    stream_options: dict[str, bool] = Field({}, description="With include_usage, the stream ends with the usage.")
+
+
+class LogprobOptions(RouteOptions):
+    """A chat asks for log probabilities with two fields, where a `ChatRequest` has one."""
+
+    logprobs: bool = Field(False, description="Give the log probability of each token.")
+    top_logprobs: int = Field(0, ge=0, le=20, description="How many alternatives to give for each token.")
+
+
+class TemplateOptions(RouteOptions):
+    """Arguments of the chat template that vLLM's clients send beside `chat_template_kwargs`."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+@dataclass(frozen=True)
+class _TextOrder:
+    """What a body asks of a language model."""
+
+    model: str
+    requests: list[Fields]  # one for each prompt
+    seed: int
+    n: int
+    streams: bool
+    include_usage: bool
+    logprobs_per_token: int  # alternatives included
+    max_logprobs: int  # in the whole reply
+
+
+_CHAT_BODY = Body(
+    [ChatRequest, StreamOptions, LogprobOptions, TemplateOptions],
+    omit=["prompt"],
+    other_fields={
+        "max_completion_tokens": Annotated[int, Field(description="Another name for max_tokens.")],
+        "control_image": Annotated[DataUrl, Field(description="A base64 data URL, for a picture model.")],
+    },
+)
+_COMPLETION_BODY = Body([ChatRequest, StreamOptions], omit=["messages", "chat_template_kwargs"])
+
+
+@router.model_route("/v1/chat/completions", _CHAT_BODY, queues=[ChatRequest, ImageRequest])
+async def chat_completions(request: HttpRequest) -> Response:
+    """Replies to a conversation. A picture model answers its one message with pictures."""
     order = await read_body(request, _read_chat)
     if isinstance(order, PictureOrder):
-        return await pictures_through_chat(request, order)
-    return await order.respond()
+        return await respond_with_picture_chat(request, order)
+    return await _respond(request, order, ChatWriter)
 
 
-@router.post(
-    "/v1/completions", openapi_extra=documented(ChatRequest, ("messages", "chat_template_kwargs"), **_STREAM_FIELDS)
-)
-async def completions(request: Request) -> Response:
+@router.model_route("/v1/completions", _COMPLETION_BODY, queues=[ChatRequest])
+async def completions(request: HttpRequest) -> Response:
     """Continues a prompt, or each of several, with no chat template."""
-    order = await read_body(request, _read_prompts, inputs="prompt")
-    return await order.respond()
+    order = await read_body(request, _read_completion, inputs_field="prompt")
+    return await _respond(request, order, CompletionWriter)
 
 
-def _read_chat(request: Request, fields: dict[str, Any]) -> "_Chat | PictureOrder":
-    service = service_of(request)
-    model = service.choose(fields.pop("model", None), ChatRequest, ImageRequest)
+# Reading a body
+
+
+def _read_chat(service: Service, fields: Fields) -> _TextOrder | PictureOrder:
+    model = service.choose_model(fields.pop("model", None), ChatRequest, ImageRequest)
     if "messages" not in fields or "prompt" in fields:
-        raise InvalidRequestError("messages: this route takes messages, and /v1/completions a prompt")
-    if model not in service.serving(ChatRequest):
-        return read_chat_order(service, model, fields)
+        raise field_error("messages", "this route takes messages, and /v1/completions a prompt")
+    if not issubclass(service.request_type_of(model), ChatRequest):
+        return read_picture_chat(service, model, fields)
 
     rename(fields, "max_completion_tokens", "max_tokens")
-    wants_logprobs = take(fields, "logprobs", bool)
-    top_logprobs = take(fields, "top_logprobs", _Alternatives, 0)
-    if top_logprobs and not wants_logprobs:
-        raise InvalidRequestError("top_logprobs: it needs logprobs to be true")
-    fields["logprobs"] = top_logprobs if wants_logprobs else False
-    for switch in fields.keys() & {"add_generation_prompt", "continue_final_message"}:
-        options = parse_object("chat_template_kwargs", fields.get("chat_template_kwargs", {}))
-        check_field("chat_template_kwargs", options)
-        fields["chat_template_kwargs"] = options | {switch: take(fields, switch, bool)}
-    return _Chat(request, model, fields, [{}])
+    _adapt_logprobs(fields)
+    _adapt_template_options(fields)
+    return _read_text_order(service, model, fields, [{}])
 
 
-def _read_prompts(request: Request, fields: dict[str, Any]) -> "_Text":
-    service = service_of(request)
-    model = service.choose(fields.pop("model", None), ChatRequest)
+def _adapt_logprobs(fields: Fields) -> None:
+    options = take_options(fields, LogprobOptions)
+    if options.logprobs:
+        fields["logprobs"] = options.top_logprobs
+    elif options.top_logprobs:
+        raise field_error("top_logprobs", "it needs logprobs to be true")
+
+
+def _adapt_template_options(fields: Fields) -> None:
+    given = take_options(fields, TemplateOptions).model_dump(exclude_none=True)
+    if given:
+        arguments = parse_object("chat_template_kwargs", fields.get("chat_template_kwargs", {}))
+        check_field("chat_template_kwargs", arguments)
+        fields["chat_template_kwargs"] = arguments | given
+
+
+def _read_completion(service: Service, fields: Fields) -> _TextOrder:
+    model = service.choose_model(fields.pop("model", None), ChatRequest)
     if "prompt" not in fields or "messages" in fields:
-        raise InvalidRequestError("prompt: this route takes a prompt, and /v1/chat/completions messages")
+        raise field_error("prompt", "this route takes a prompt, and /v1/chat/completions messages")
     prompts = split_inputs("prompt", fields.pop("prompt"), service.settings.max_items)
+    for prompt in prompts:
+        check_text_input("prompt", prompt)
     fields.setdefault("max_tokens", _COMPLETION_TOKENS)
-    return _Text(request, model, fields, [{"prompt": prompt} for prompt in prompts])
+    return _read_text_order(service, model, fields, [{"prompt": prompt} for prompt in prompts])
+
+
+def _read_text_order(service: Service, model: str, fields: Fields, inputs: list[Fields]) -> _TextOrder:
+    """Read what both routes share. `inputs` has the fields that differ from one request to the next."""
+    options = _take_stream_options(fields)
+    drop_unsupported(fields, _UNSUPPORTED)
+    # An engine would give each prompt a seed of its own, and tell it only at the end. Here all prompts share one, which
+    # the first chunk already carries. vLLM's clients send -1 for no seed.
+    if fields.get("seed", -1) == -1:
+        fields["seed"] = secrets.randbelow(2**32)
+    adapt_noise(fields)
+
+    with attributing_to_fields(_SIZE_FIELDS):  # the engine validates the other fields, which may be large
+        size = ChatRequest(**{name: fields[name] for name in _SIZE_FIELDS if name in fields})
+    assert size.seed is not None
+    logprobs_per_token = _logprobs_per_token(size.logprobs)
+    max_logprobs = len(inputs) * size.n * (size.max_tokens or _LONG_REPLY_TOKENS) * logprobs_per_token
+    if len(inputs) > 1:  # one prompt's `max_tokens` is often the whole context, however short the reply
+        _check_total_logprobs(max_logprobs, service.settings.max_total_logprobs)
+
+    return _TextOrder(
+        model=model,
+        requests=[fields | own_fields for own_fields in inputs],
+        seed=size.seed,
+        n=size.n,
+        streams=options.stream,
+        include_usage=options.stream_options.get("include_usage", False),
+        logprobs_per_token=logprobs_per_token,
+        max_logprobs=max_logprobs,
+    )
+
+
+def _take_stream_options(fields: Fields) -> StreamOptions:
+    options = take_options(fields, StreamOptions)
+    if options.stream_options and not options.stream:
+        raise field_error("stream_options", "it needs stream to be true")
+    for name, is_on in options.stream_options.items():
+        if is_on and name not in ("include_usage", "include_obfuscation"):
+            raise field_error("stream_options", f"{name} is not supported")
+    return options
+
+
+def _logprobs_per_token(logprobs: bool | int) -> int:
+    """How many log probabilities each token has, for this value of `ChatRequest.logprobs`."""
+    if logprobs is False:
+        return 0
+    if logprobs is True:
+        return 1
+    return 1 + logprobs
+
+
+def _check_total_logprobs(count: int, limit: int) -> None:
+    if count > limit:
+        raise field_error(
+            "logprobs",
+            f"the prompts could give {count:,} of them, over this server's limit of {limit:,} "
+            "(--max-total-logprobs); send fewer prompts at a time",
+        )
+
+
+# Replying
+
+
+async def _respond(request: HttpRequest, order: _TextOrder, writer_type: type[CompletionWriter]) -> Response:
+    context = context_of(request)
+    service = context.service
+    writer = writer_type(context.id, order.model, order.seed, order.n, order.streams)
+    if order.max_logprobs > _MANY_LOGPROBS:
+        context.cleanup.enter_context(service.full_collections.deferred())
+
+    prompt_indexes = {}  # by request id
+    for index, fields in enumerate(order.requests):
+        request_id = f"{context.id}-{index}"
+        fields["request_id"] = request_id
+        prompt_indexes[request_id] = index
+
+    def chunks_of_step(step: Progress) -> Iterator[JsonObject]:
+        return writer.step_chunks(prompt_indexes[step.request_id], step)
+
+    if order.streams:
+        last_chunks = partial(writer.last_chunks, include_usage=order.include_usage)
+        return await stream_reply(request, partial(_generate, service, order), chunks_of_step, last_chunks)
+
+    results = await wait_for(request, _generate(service, order))
+    outputs = [output for result in results for output in result.outputs]
+    num_logprobs = order.logprobs_per_token * sum(len(output.logprobs) for output in outputs)
+    num_values = _VALUES_IN_AN_ENTRY * (len(outputs) + num_logprobs)
+    return await json_reply(partial(writer.whole, results), num_values, writer.convert_logprob)
+
+
+async def _generate(
+    service: Service, order: _TextOrder, on_progress: Callable[[Progress], None] | None = None
+) -> list[Result]:
+    """Run an order's requests. If they may make very many log probabilities, keep those from stalling the server."""
+    if order.max_logprobs <= _MANY_LOGPROBS:
+        return await service.generate(order.model, order.requests, on_progress)
+    with service.full_collections.deferred():  # here too, as cancelled work outlives its response
+        try:
+            return await service.generate(order.model, order.requests, on_progress)
+        except BaseException as error:
+            await asyncio.to_thread(_free_logprobs, getattr(error, "results", None) or [])
+            raise
 
 
 def _free_logprobs(results: list[Result]) -> None:
-    """An output at a time, as freeing all at once would hold the GIL."""
+    """Free the log probabilities one output at a time. Freeing all at once would hold the GIL."""
     for result in results:
         for output in result.outputs:
             output.logprobs.clear()
-
-
-class _Text:
-    """One response, whole or in chunks. `inputs` has the fields that differ between its requests."""
-
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    convert_logprob = staticmethod(alternatives)
-
-    def __init__(self, request: Request, model: str, fields: dict[str, Any], inputs: list[dict[str, Any]]) -> None:
-        self._request = request
-        self._service = service_of(request)
-        self._model = model
-        self._created = int(time.time())
-        self._streams = take(fields, "stream", bool, False)
-        self._with_usage = self._take_stream_options(fields)
-        drop_neutral(fields, _NEUTRAL)
-        if fields.get("seed", -1) == -1:  # vLLM's way to say none. It is drawn here so that chunks can carry it.
-            fields["seed"] = secrets.randbelow(2**32)
-        adapt_noise(fields)
-
-        self._shared = ChatRequest(**fields)
-        self._service.check_limits(self._shared)
-        self._most_logprobs = self._count_logprobs(len(inputs))
-        converted = {name: getattr(self._shared, name) for name in fields}
-        self._items = [
-            converted | own | {"request_id": f"{request.state.id}-{index}"} for index, own in enumerate(inputs)
-        ]
-        self._offsets: dict[int, int] = {}  # into the text of each choice that has begun
-
-    def _take_stream_options(self, fields: dict[str, Any]) -> bool:
-        """Whether the stream ends with the usage."""
-        options = take(fields, "stream_options", dict[str, bool], {})
-        if options and not self._streams:
-            raise InvalidRequestError("stream_options: it needs stream to be true")
-        for name, is_on in options.items():
-            if is_on and name not in ("include_usage", "include_obfuscation"):
-                raise InvalidRequestError(f"stream_options: {name} is not supported")
-        return options.get("include_usage", False)
-
-    def _count_logprobs(self, prompts: int) -> int:
-        """The most that the reply can hold, alternatives included. A list of prompts that asks for too many is refused.
-
-        One prompt is let through: its `max_tokens` is often the whole context, however short the reply.
-        """
-        shared = self._shared
-        if shared.logprobs is False:
-            return 0
-        for_each_token = 1 if shared.logprobs is True else 1 + shared.logprobs
-        count = prompts * shared.n * (shared.max_tokens or _LONG_REPLY_TOKENS) * for_each_token
-        limit = self._service.settings.max_total_logprobs
-        if prompts > 1 and count > limit:
-            raise InvalidRequestError(
-                f"logprobs: the prompts could give {count:,} of them, over this server's limit of {limit:,} "
-                "(--max-total-logprobs); send fewer prompts at a time"
-            )
-        return count
-
-    async def respond(self) -> Response:
-        if self._most_logprobs > _MANY_LOGPROBS:
-            self._request.state.cleanup.enter_context(self._service.deferring_full_collections())
-        if self._streams:
-            return await stream(self._request, self._generate, self._step_chunks, self._last_chunks)
-        results = await self._service.wait_for(self._request, self._generate())
-        outputs = [output for result in results for output in result.outputs]
-        logprobs = sum(len(output.logprobs) for output in outputs) * (1 + self._shared.logprobs)
-        head = self._head(self.whole_object) | self._closing(results)
-        values = _VALUES_IN_AN_ENTRY * (len(outputs) + logprobs)
-        return list_reply(head, "choices", self._whole_choices(outputs), values, self.convert_logprob)
-
-    async def _generate(self, on_progress: Callable[[Progress], None] | None = None) -> list[Result]:
-        if self._most_logprobs <= _MANY_LOGPROBS:
-            return await self._service.generate_text(self._model, self._items, on_progress)
-        with self._service.deferring_full_collections():  # here too, as cancelled work outlives its response
-            try:
-                return await self._service.generate_text(self._model, self._items, on_progress)
-            except BaseException as error:
-                await asyncio.to_thread(_free_logprobs, getattr(error, "results", None) or [])
-                raise
-
-    def _whole_choices(self, outputs: list[Output]) -> Iterator[dict[str, Any]]:
-        for index, output in enumerate(outputs):
-            yield self._choice(index, output.text or "", output.logprobs, output.finish_reason)
-            output.logprobs.clear()  # freeing all of them at the end would hold the GIL
-
-    def _step_chunks(self, step: Progress) -> Iterator[dict[str, Any]]:
-        if step.text or step.logprobs:
-            index = int(step.request_id.rpartition("-")[2]) * self._shared.n + step.index
-            yield self._head(self.chunk_object) | {"choices": [self._choice(index, step.text, step.logprobs, None)]}
-
-    def _last_chunks(self, results: list[Result]) -> Iterator[dict[str, Any]]:
-        head = self._head(self.chunk_object)
-        closing = self._closing(results)
-        outputs = (output for result in results for output in result.outputs)
-        for index, output in enumerate(outputs):
-            choice = self._choice(index, "", (), output.finish_reason)
-            yield head | {"choices": [choice], "generator_device": closing["generator_device"]}
-            output.logprobs.clear()
-        if self._with_usage:
-            yield head | {"choices": []} | closing
-
-    def _head(self, kind: str) -> dict[str, Any]:
-        return {
-            "id": f"{self.prefix}-{self._request.state.id}",
-            "object": kind,
-            "model": self._model,
-            "created": self._created,
-            "seed": self._shared.seed,
-        }
-
-    def _closing(self, results: list[Result]) -> dict[str, Any]:
-        read = sum(result.outputs[0].prompt_tokens for result in results)
-        written = sum(len(output.token_ids) for result in results for output in result.outputs)
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return {"usage": usage, "generator_device": results[0].generator_device}
-
-    def _choice(self, index: int, text: str, logprobs: Sequence[Logprob], reason: str | None) -> dict[str, Any]:
-        seed = (self._shared.seed or 0) + index % self._shared.n
-        content = self._content(index, text, logprobs)
-        self._offsets.setdefault(index, 0)
-        return {"index": index, "finish_reason": reason, "seed": seed} | content
-
-    def _entries(self, logprobs: Sequence[Logprob]) -> Sequence[Any]:
-        """A whole reply leaves the conversion to its encoder, which lets other threads run in between."""
-        if self._streams:
-            return [self.convert_logprob(logprob) for logprob in logprobs]
-        return logprobs
-
-    def _content(self, index: int, text: str, logprobs: Sequence[Logprob]) -> dict[str, Any]:
-        if not logprobs:
-            return {"text": text, "logprobs": None}
-        offsets = []
-        for logprob in logprobs:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + characters_begun(logprob)
-        table = {
-            "tokens": [token_name(logprob) for logprob in logprobs],
-            "token_logprobs": [finite(logprob) for logprob in logprobs],
-            "top_logprobs": self._entries(logprobs),
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": table}
-
-
-class _Chat(_Text):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    convert_logprob = staticmethod(chat_entry)
-
-    def _content(self, index: int, text: str, logprobs: Sequence[Logprob]) -> dict[str, Any]:
-        message = {"content": text}
-        if index not in self._offsets:
-            message = {"role": "assistant", "content": text}
-        key = "delta" if self._streams else "message"
-        if not logprobs:
-            return {key: message, "logprobs": None}
-        return {key: message, "logprobs": {"content": self._entries(logprobs)}}

@@ -1,189 +1,184 @@
-"""`/v1/images/generations` and `/v1/images/edits`, and pictures as a chat's reply."""
+"""The routes of picture models: `/v1/images/generations`, `/v1/images/edits`, and pictures as a chat's reply."""
 
 import asyncio
-import base64
-import io
 import time
-import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import Request as HttpRequest
 from fastapi.responses import Response
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
-from omni_core import ImageRequest, InvalidRequestError, Result
-from omni_core.sdk import without_alpha
-from omni_server.protocol.bodies import documented, drop_neutral, read_body, rename, take
+from omni_core import ImageRequest, RouteOptions
+from omni_server.context import context_of, service_of, wait_for
+from omni_server.errors import field_error
+from omni_server.protocol.bodies import read_body
 from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.replies import list_reply
-from omni_server.protocol.visual import DATA_URL, UPLOAD, adapt_visual
-from omni_server.service import Service, service_of
+from omni_server.protocol.fields import INTEGER, Fields, drop_unsupported, rename, take_options, validate_field
+from omni_server.protocol.forms import MULTIPART
+from omni_server.protocol.openapi import Body, DataUrl, UploadedFile
+from omni_server.protocol.picture_files import PictureFile, PictureFiles, encode_pictures
+from omni_server.protocol.replies import json_reply
+from omni_server.protocol.visual import adapt_visual
+from omni_server.routes.router import ModelRouter
+from omni_server.service import Service
 
-router = APIRouter()
-_OWN_FIELDS: dict[str, Any] = {
-    "response_format": Literal["b64_json", "url", "file"],
-    "output_format": Literal["png", "jpeg", "jpg", "webp"],
-    "output_compression": Annotated[int, Field(ge=0, le=100)],
-}
-_GENERATION_BODY = documented(ImageRequest, ("image", "mask", "strength"), control_image=DATA_URL, **_OWN_FIELDS)
-_EDIT_BODY = documented(ImageRequest, form=True, image=UPLOAD, mask=UPLOAD, control_image=UPLOAD, **_OWN_FIELDS)
-_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+router = ModelRouter()
+_SEEDS = TypeAdapter(list[int])
+_OBJECTS = TypeAdapter(Annotated[list[dict[str, object]], Field(fail_fast=True)])
+_UNSUPPORTED_IN_CHAT = {"modalities": (["image"], ["text", "image"], ["image", "text"])}
 
 
-@dataclass
+class FileOptions(RouteOptions):
+    """How each picture is encoded."""
+
+    output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
+    output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP file.")
+
+
+class ReplyOptions(RouteOptions):
+    """How the picture routes send the files. A chat always sends data URLs."""
+
+    response_format: Literal["b64_json", "url", "file"] = Field(
+        "b64_json", description="url gives data URLs, and file gives the picture itself, or a ZIP of several."
+    )
+
+
+@dataclass(frozen=True)
 class PictureOrder:
-    """What a body asks for."""
+    """What a body asks of a picture model."""
 
     model: str
-    items: list[dict[str, Any]]  # the core's requests
-    format: str
-    quality: int
-    response_format: str = "url"
+    requests: list[Fields]  # several if the body lists a seed for each picture
+    file_options: FileOptions
 
 
-@dataclass
-class _Pictures:
-    files: list[bytes]
-    seeds: list[int]
-    format: str
-    facts: dict[str, Any]
-
-    @property
-    def values(self) -> int:
-        """As many numbers would take about as long to write as these pictures."""
-        return sum(map(len, self.files)) // 100
-
-    def encoded(self, as_url: bool) -> Iterator[tuple[str, int]]:
-        """Each picture in base64, with its seed."""
-        prefix = f"data:image/{self.format};base64," if as_url else ""
-        for file, seed in zip(self.files, self.seeds, strict=True):
-            yield prefix + base64.b64encode(file).decode(), seed
+_BODY_PARTS = (ImageRequest, FileOptions, ReplyOptions)
+_GENERATION_BODY = Body(_BODY_PARTS, omit=["image", "mask", "strength"], other_fields={"control_image": DataUrl})
+_EDIT_BODY = Body(
+    _BODY_PARTS, other_fields=dict.fromkeys(["image", "mask", "control_image"], UploadedFile), media_type=MULTIPART
+)
 
 
-@router.post("/v1/images/generations", openapi_extra=_GENERATION_BODY)
-async def generations(request: Request) -> Response:
-    """Pictures from a prompt, perhaps guided by a control image."""
-    return await _respond(request, edits=False)
+@router.model_route("/v1/images/generations", _GENERATION_BODY, queues=[ImageRequest])
+async def generations(request: HttpRequest) -> Response:
+    """Makes pictures from a prompt, perhaps guided by a control image."""
+    return await _respond(request, is_edit=False)
 
 
-@router.post("/v1/images/edits", openapi_extra=_EDIT_BODY)
-async def edits(request: Request) -> Response:
-    """Pictures from a prompt and one or more pictures, perhaps with a mask or a control image."""
-    return await _respond(request, edits=True)
+@router.model_route("/v1/images/edits", _EDIT_BODY, queues=[ImageRequest])
+async def edits(request: HttpRequest) -> Response:
+    """Makes pictures from a prompt and one or more pictures, perhaps with a mask or a control image."""
+    return await _respond(request, is_edit=True)
 
 
-async def _respond(request: Request, edits: bool) -> Response:
-    order = await read_body(request, partial(_read_route_order, edits=edits), forms=True)
-    made = await _make(request, order)
-    form = order.response_format
-    if form == "file":
-        return await asyncio.to_thread(_as_file, made)
-    head = {"created": int(time.time()), "model": order.model, "output_format": made.format, **made.facts}
-    data = ({form: text, "seed": seed} for text, seed in made.encoded(as_url=form == "url"))
-    return list_reply(head, "data", data, made.values)
+# Reading a body
 
 
-async def pictures_through_chat(request: Request, order: PictureOrder) -> Response:
-    made = await _make(request, order)
-    # The encoder asks for each part when it comes to it, so other threads run between one picture and the next.
-    encoded = made.encoded(as_url=True)
-
-    def next_part(_file: bytes) -> dict[str, Any]:
-        url, seed = next(encoded)
-        return {"type": "image_url", "image_url": {"url": url}, "seed": seed}
-
-    choice = {"index": 0, "message": {"role": "assistant", "content": made.files}, "finish_reason": "stop"}
-    names = {"id": f"chatcmpl-{request.state.id}", "object": "chat.completion", "model": order.model}
-    return list_reply({**names, "created": int(time.time()), **made.facts}, "choices", [choice], made.values, next_part)
+def _read_route_body(service: Service, fields: Fields, is_edit: bool) -> tuple[PictureOrder, ReplyOptions]:
+    model = service.choose_model(fields.pop("model", None), ImageRequest)
+    options = take_options(fields, ReplyOptions)
+    return _read_order(service, model, fields, is_edit), options
 
 
-def _read_route_order(request: Request, fields: dict[str, Any], edits: bool) -> PictureOrder:
-    service = service_of(request)
-    model = service.choose(fields.pop("model", None), ImageRequest)
-    response_format = take(fields, "response_format", _OWN_FIELDS["response_format"], "b64_json")
-    order = _read_order(service, model, fields, edits)
-    order.response_format = response_format
-    return order
-
-
-def read_chat_order(service: Service, model: str, fields: dict[str, Any]) -> PictureOrder:
-    """The order in a chat's one message: its texts are the prompt, and its other parts the images."""
-    messages = take(fields, "messages", _Objects)
+def read_picture_chat(service: Service, model: str, fields: Fields) -> PictureOrder:
+    """Read a chat with a picture model. The texts of its one message are the prompt, and the other parts the images."""
+    messages = validate_field("messages", fields.pop("messages"), _OBJECTS)
     if [message.get("role") for message in messages] != ["user"]:
-        raise InvalidRequestError("messages: a picture model reads one message, from the user")
+        raise field_error("messages", "a picture model reads one message, from the user")
     content = messages[0].get("content")
     if isinstance(content, str):
         content = [{"text": content}]
-    parts = take({"messages": content}, "messages", _Objects)
-    texts = [part["text"] for part in parts if "text" in part]
-    pictures = [part for part in parts if "text" not in part]
-    if not all(isinstance(text, str) for text in texts) or (pictures and "image" in fields):
-        raise InvalidRequestError("messages: its parts must be text or image_url, and hold all of the pictures")
 
-    drop_neutral(fields, {"modalities": (["image"], ["text", "image"], ["image", "text"])})
+    texts = []
+    pictures = []
+    for part in validate_field("messages", content, _OBJECTS):
+        text = part.get("text")
+        if isinstance(text, str):
+            texts.append(text)
+        elif "text" not in part and "image" not in fields:
+            pictures.append(part)
+        else:
+            raise field_error("messages", "its parts must be text or image_url, and hold all of the pictures")
+
+    drop_unsupported(fields, _UNSUPPORTED_IN_CHAT)
     fields.setdefault("image", pictures)
     fields["prompt"] = "\n".join(texts)
-    for name in ("image", "prompt"):
-        check_field(name, fields[name])
-    return _read_order(service, model, fields, edits=False)
+    check_field("image", fields["image"])
+    check_field("prompt", fields["prompt"])
+    return _read_order(service, model, fields, is_edit=False)
 
 
-def _read_order(service: Service, model: str, fields: dict[str, Any], edits: bool) -> PictureOrder:
+def _read_order(service: Service, model: str, fields: Fields, is_edit: bool) -> PictureOrder:
     rename(fields, "output_quality", "output_compression")
-    kind = take(fields, "output_format", _OWN_FIELDS["output_format"], "png").replace("jpg", "jpeg")
-    quality = take(fields, "output_compression", _OWN_FIELDS["output_compression"], 100)
+    file_options = take_options(fields, FileOptions)
     seeds = None
     if isinstance(fields.get("seed"), list):
-        seeds = take(fields, "seed", list[int])
+        seeds = validate_field("seed", fields.pop("seed"), _SEEDS)
     adapt_visual(fields)
-    if edits and "image" not in fields and "control_image" not in fields:
-        raise InvalidRequestError("image: an edit needs one, or a control_image")
-    if (edits or "image" in fields) and not fields.keys() & {"size", "width", "height"}:
+
+    if is_edit and "image" not in fields and "control_image" not in fields:
+        raise field_error("image", "an edit needs one, or a control_image")
+    has_size = any(name in fields for name in ("size", "width", "height"))
+    if (is_edit or "image" in fields) and not has_size:
         fields["size"] = "auto"
 
-    wanted = ImageRequest(**fields)
-    service.check_limits(wanted)
     if seeds is None:
-        return PictureOrder(model, [fields], kind, quality)
-    if len(seeds) != wanted.n:
-        raise InvalidRequestError(f"seed: a list needs one seed for each of the n={wanted.n} pictures")
-    return PictureOrder(model, [fields | {"seed": seed, "n": 1} for seed in seeds], kind, quality)
+        return PictureOrder(model, [fields], file_options)
+    n = validate_field("n", fields.get("n", 1), INTEGER)
+    service.limits.check_n(n)  # the engine will see only requests for one picture each
+    if not seeds or len(seeds) != n:
+        raise field_error("seed", f"a list needs one seed for each of the n={n} pictures")
+    return PictureOrder(model, [fields | {"seed": seed, "n": 1} for seed in seeds], file_options)
 
 
-async def _make(request: Request, order: PictureOrder) -> _Pictures:
-    service = service_of(request)
-    results = await service.wait_for(request, service.models[order.model].generate(order.items))
-    return await asyncio.to_thread(_encode, results, order.format, order.quality)
+# Replying
 
 
-def _encode(results: list[Result], kind: str, quality: int) -> _Pictures:
-    pictures = [picture for result in results for picture in result.images]
-    files = []
-    for picture in pictures:
-        if kind == "jpeg":
-            picture = without_alpha(picture)
-        file = io.BytesIO()
-        picture.save(file, kind, quality=quality)
-        files.append(file.getvalue())
-    seeds = [(result.seed or 0) + index for result in results for index in range(len(result.outputs))]
-    facts = {
-        "size": "{}x{}".format(*pictures[0].size),
-        "seed": seeds[0],
-        "generator_device": results[0].generator_device,
-        "warnings": list(dict.fromkeys(warning for result in results for warning in result.warnings)),
+async def _respond(request: HttpRequest, is_edit: bool) -> Response:
+    order, options = await read_body(request, partial(_read_route_body, is_edit=is_edit), accepts_forms=True)
+    pictures = await _generate(request, order)
+    if options.response_format == "file":
+        return await asyncio.to_thread(pictures.as_download)
+
+    def as_item(file: PictureFile) -> dict[str, object]:
+        if options.response_format == "url":
+            return {"url": file.as_data_url(), "seed": file.seed}
+        return {"b64_json": file.as_base64(), "seed": file.seed}
+
+    body = {
+        "created": int(time.time()),
+        "model": order.model,
+        "output_format": pictures.files[0].format,
+        **pictures.summary(),
+        "data": map(as_item, pictures.files),
     }
-    return _Pictures(files, seeds, kind, facts)
+    return await json_reply(lambda: body, pictures.num_values)
 
 
-def _as_file(made: _Pictures) -> Response:
-    headers = {"X-Seed": ",".join(map(str, made.seeds)), "X-Generator-Device": made.facts["generator_device"]}
-    if len(made.files) == 1:
-        return Response(made.files[0], media_type=f"image/{made.format}", headers=headers)
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as folder:
-        for index, file in enumerate(made.files):
-            folder.writestr(f"image_{index}.{made.format}", file)
-    return Response(archive.getvalue(), media_type="application/zip", headers=headers)
+async def respond_with_picture_chat(request: HttpRequest, order: PictureOrder) -> Response:
+    """Answer a chat with one message, which has an `image_url` part for each picture."""
+    pictures = await _generate(request, order)
+
+    # The encoder calls this when it comes to each file, so other threads run between one picture and the next.
+    def as_part(file: PictureFile) -> dict[str, object]:
+        return {"type": "image_url", "image_url": {"url": file.as_data_url()}, "seed": file.seed}
+
+    message = {"role": "assistant", "content": pictures.files}
+    body = {
+        "id": f"chatcmpl-{context_of(request).id}",
+        "object": "chat.completion",
+        "model": order.model,
+        "created": int(time.time()),
+        **pictures.summary(),
+        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+    }
+    return await json_reply(lambda: body, pictures.num_values, as_part)
+
+
+async def _generate(request: HttpRequest, order: PictureOrder) -> PictureFiles:
+    results = await wait_for(request, service_of(request).generate(order.model, order.requests))
+    options = order.file_options
+    file_format = options.output_format.replace("jpg", "jpeg")
+    return await asyncio.to_thread(encode_pictures, results, file_format, options.output_compression)

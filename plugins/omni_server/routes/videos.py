@@ -1,110 +1,131 @@
-"""`/v1/videos`."""
+"""The routes of video models, under `/v1/videos`."""
 
 import asyncio
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Request
+from fastapi import Query, Request as HttpRequest
 from fastapi.responses import FileResponse, JSONResponse, Response
 
-from omni_core import InvalidRequestError, Output, VideoRequest
-from omni_server.errors import JobFailedError, NotFoundError, StorageError
-from omni_server.jobs.manager import Jobs
+from omni_core import Output, VideoRequest
+from omni_server.context import context_of, service_of, wait_for
+from omni_server.errors import JobFailedError, NotFoundError, StorageError, field_error
+from omni_server.jobs.manager import JobManager
 from omni_server.jobs.records import ID_PATTERN
-from omni_server.protocol.bodies import documented, read_body
-from omni_server.protocol.visual import UPLOAD, adapt_visual
-from omni_server.service import service_of
+from omni_server.protocol.bodies import read_body
+from omni_server.protocol.fields import INTEGER, Fields, validate_field
+from omni_server.protocol.forms import MULTIPART
+from omni_server.protocol.openapi import Body, UploadedFile
+from omni_server.protocol.visual import adapt_visual
+from omni_server.routes.router import ModelRouter
+from omni_server.service import Service
 
-router = APIRouter(prefix="/v1/videos")
-_BODY = documented(VideoRequest, ("image", "n"), form=True, input_reference=UPLOAD, control_image=UPLOAD)
-_POLL = {"openai-poll-after-ms": "250"}
-
-
-def _jobs(request: Request) -> Jobs:
-    if request.app.state.jobs is None:
-        raise NotFoundError("this server has no video model")
-    return request.app.state.jobs
-
-
-def _read_order(request: Request, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The model's name, and the fields of the core's request."""
-    service = service_of(request)
-    name = service.choose(fields.pop("model", None), VideoRequest)
-    adapt_visual(fields)
-    wanted = VideoRequest(**fields)
-    service.check_limits(wanted)
-    if wanted.n != 1:
-        raise InvalidRequestError("n: a job makes one video; send one job for each seed")
-    return name, fields
+router = ModelRouter()
+_BODY = Body(
+    [VideoRequest],
+    omit=["image", "n"],
+    other_fields={"input_reference": UploadedFile, "control_image": UploadedFile},
+    media_type=MULTIPART,
+)
+_POLL_HEADERS = {"openai-poll-after-ms": "250"}  # how often OpenAI's clients should ask about a job
 
 
-@router.post("", openapi_extra=_BODY)
-async def create(request: Request) -> Response:
-    """Accepts a job, which then survives a restart."""
-    name, fields = await read_body(request, _read_order, forms=True)
-    return JSONResponse(await _jobs(request).submit(name, fields))
+@router.model_route("/v1/videos", _BODY)
+async def create(request: HttpRequest) -> Response:
+    """Accepts a video job, which then survives a restart of the server."""
+    model, fields = await read_body(request, _read_order, accepts_forms=True)
+    job = await _jobs_of(request).submit(model, fields)
+    return JSONResponse(job.as_json())
 
 
-@router.post("/sync", openapi_extra=_BODY, response_class=Response)
-async def create_and_wait(request: Request) -> Response:
-    """Answers with the MP4 itself."""
-    service = service_of(request)
-    name, fields = await read_body(request, _read_order, forms=True)
-    [result] = await service.wait_for(request, service.models[name].generate([fields]))
+@router.model_route("/v1/videos/sync", _BODY, queues=[VideoRequest], response_class=Response)
+async def create_and_wait(request: HttpRequest) -> Response:
+    """Makes a video while the client waits, and answers with the MP4 itself."""
+    model, fields = await read_body(request, _read_order, accepts_forms=True)
+    [result] = await wait_for(request, service_of(request).generate(model, [fields]))
     headers = {
-        "X-Model": quote(name),
-        "X-Inference-Time-S": f"{time.monotonic() - request.state.started:.3f}",
+        "X-Model": quote(model),
+        "X-Inference-Time-S": f"{time.monotonic() - context_of(request).started:.3f}",
         "X-Seed": str(result.seed),
         "X-Generator-Device": result.generator_device,
-    } | ({"X-Warnings": quote("; ".join(result.warnings), " ,;")} if result.warnings else {})
-    return Response(await asyncio.to_thread(_mp4, result.outputs[0]), media_type="video/mp4", headers=headers)
+    }
+    if result.warnings:
+        headers["X-Warnings"] = quote("; ".join(result.warnings), safe=" ,;")
+    mp4 = await asyncio.to_thread(_encode_mp4, result.outputs[0])
+    return Response(mp4, media_type="video/mp4", headers=headers)
 
 
-def _mp4(output: Output) -> bytes:
-    try:
-        with tempfile.TemporaryDirectory() as folder:  # moving the index to the front takes a file
-            output.save_video(path := Path(folder, "video.mp4"))
-            return path.read_bytes()
-    except OSError as error:
-        raise StorageError(f"the video could not be written: {error.strerror}") from None
-
-
-@router.get("")
+@router.get("/v1/videos")
 async def list_jobs(
-    request: Request,
+    request: HttpRequest,
     after: Annotated[str | None, Query(pattern=ID_PATTERN)] = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    jobs = await _jobs(request).page(after, limit + 1, order == "asc")
-    ends = (
-        {"first_id": jobs[0]["id"], "last_id": jobs[:limit][-1]["id"]} if jobs else {"first_id": None, "last_id": None}
-    )
-    return JSONResponse({"object": "list", "data": jobs[:limit], **ends, "has_more": len(jobs) > limit})
+    """Lists the video jobs, a page at a time. `after` may name a job that has been deleted."""
+    found = await _jobs_of(request).page(after, limit + 1, ascending=order == "asc")
+    page = found[:limit]
+    body = {
+        "object": "list",
+        "data": [job.as_json() for job in page],
+        "first_id": page[0].id if page else None,
+        "last_id": page[-1].id if page else None,
+        "has_more": len(found) > limit,
+    }
+    return JSONResponse(body)
 
 
-@router.get("/{video_id}")
-async def retrieve(request: Request, video_id: str) -> Response:
-    """A job that failed is a 200 too."""
-    return JSONResponse(await _jobs(request).get(video_id), headers=_POLL)
+@router.get("/v1/videos/{video_id}")
+async def retrieve(request: HttpRequest, video_id: str) -> Response:
+    """Gives a job's status. Fetching a failed job returns 200, with the cause in `error`."""
+    job = await _jobs_of(request).get(video_id)
+    return JSONResponse(job.as_json(), headers=_POLL_HEADERS)
 
 
-@router.delete("/{video_id}")
-async def delete(request: Request, video_id: str) -> Response:
-    """Also cancels it."""
-    await _jobs(request).delete(video_id)
+@router.delete("/v1/videos/{video_id}")
+async def delete(request: HttpRequest, video_id: str) -> Response:
+    """Deletes a job with its video, and cancels the job if it has not ended."""
+    await _jobs_of(request).delete(video_id)
     return JSONResponse({"id": video_id, "object": "video.deleted", "deleted": True})
 
 
-@router.get("/{video_id}/content", response_class=FileResponse)
-async def content(request: Request, video_id: str, variant: Literal["video"] = "video") -> Response:
-    job = await _jobs(request).get(video_id)
-    if job["status"] == "failed":
-        raise JobFailedError(f"the job failed: {job['error']['message']}")
-    path = _jobs(request).store.video(job["id"])
-    if job["status"] != "completed" or not path.is_file():
-        raise NotFoundError(f"the job is {job['status']}, and has no video")
+@router.get("/v1/videos/{video_id}/content", response_class=FileResponse)
+async def content(request: HttpRequest, video_id: str, variant: Literal["video"] = "video") -> Response:
+    """Gives the MP4 of a completed job."""
+    jobs = _jobs_of(request)
+    job = await jobs.get(video_id)
+    if job.status == "failed" and job.error:
+        raise JobFailedError(f"the job failed: {job.error.message}")
+    path = jobs.video_path(job.id)
+    if job.status != "completed" or not path.is_file():
+        raise NotFoundError(f"the job is {job.status}, and has no video")
     return FileResponse(path, media_type="video/mp4")
+
+
+def _jobs_of(request: HttpRequest) -> JobManager:
+    jobs = service_of(request).jobs
+    if jobs is None:
+        raise NotFoundError("this server has no video model")
+    return jobs
+
+
+def _read_order(service: Service, fields: Fields) -> tuple[str, Fields]:
+    """Return the model that a body asks for, and the fields of its `VideoRequest`."""
+    model = service.choose_model(fields.pop("model", None), VideoRequest)
+    adapt_visual(fields)
+    if validate_field("n", fields.get("n", 1), INTEGER) != 1:
+        raise field_error("n", "a job makes one video; send one job for each seed")
+    return model, fields
+
+
+def _encode_mp4(output: Output) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory() as folder:  # moving the MP4's index to the front takes a file
+            path = Path(folder, "video.mp4")
+            output.save_video(path)
+            return path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"the video could not be written: {error.strerror}") from None

@@ -1,0 +1,80 @@
+"""Encodes the pictures of a reply as files."""
+
+import base64
+import io
+import zipfile
+from dataclasses import dataclass
+
+from fastapi.responses import Response
+
+from omni_core import Result
+from omni_core.sdk import without_alpha
+from omni_server.protocol.replies import BYTES_PER_VALUE
+
+
+@dataclass(frozen=True)
+class PictureFile:
+    data: bytes
+    format: str  # png, jpeg or webp
+    seed: int
+
+    def as_base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+    def as_data_url(self) -> str:
+        return f"data:image/{self.format};base64,{self.as_base64()}"
+
+
+@dataclass(frozen=True)
+class PictureFiles:
+    """The pictures of one reply, and what the reply says of them all."""
+
+    files: list[PictureFile]
+    size: str  # WIDTHxHEIGHT
+    generator_device: str
+    warnings: list[str]
+
+    @property
+    def num_values(self) -> int:
+        """How many numbers would take about as long to write in JSON as these files."""
+        return sum(len(file.data) for file in self.files) // BYTES_PER_VALUE
+
+    def summary(self) -> dict[str, object]:
+        """The fields that a JSON reply has beside the pictures."""
+        return {
+            "size": self.size,
+            "seed": self.files[0].seed,
+            "generator_device": self.generator_device,
+            "warnings": self.warnings,
+        }
+
+    def as_download(self) -> Response:
+        """A response whose body is the one file, or a ZIP archive of several."""
+        seeds = ",".join(str(file.seed) for file in self.files)
+        headers = {"X-Seed": seeds, "X-Generator-Device": self.generator_device}
+        if len(self.files) == 1:
+            [file] = self.files
+            return Response(file.data, media_type=f"image/{file.format}", headers=headers)
+
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for index, file in enumerate(self.files):
+                archive.writestr(f"image_{index}.{file.format}", file.data)
+        return Response(buffer.getvalue(), media_type="application/zip", headers=headers)
+
+
+def encode_pictures(results: list[Result], file_format: str, quality: int) -> PictureFiles:
+    """Encode every picture of the results. This is slow, so call it off the event loop."""
+    files = []
+    warnings = []
+    for result in results:
+        warnings += result.warnings
+        for index, picture in enumerate(result.images):
+            if file_format == "jpeg":
+                picture = without_alpha(picture)
+            buffer = io.BytesIO()
+            picture.save(buffer, file_format, quality=quality)
+            files.append(PictureFile(buffer.getvalue(), file_format, seed=(result.seed or 0) + index))
+
+    width, height = results[0].images[0].size
+    return PictureFiles(files, f"{width}x{height}", results[0].generator_device, list(dict.fromkeys(warnings)))

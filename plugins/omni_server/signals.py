@@ -1,0 +1,35 @@
+"""What Ctrl-C and SIGTERM do while the server is not serving: before it listens, and after it has stopped."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+import psutil
+
+EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0}
+
+
+def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in EXIT_STATUS:
+        signal.signal(number, handler)
+
+
+def exit_at_once(number: int, frame: FrameType | None) -> None:
+    """End the workers and this process, for a signal that comes while there is no work to save.
+
+    An exception would be raised at some point inside a library's import or cleanup, which may print it, take it for
+    a failure to load, or swallow it.
+    """
+    for worker in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            worker.kill()
+    os._exit(EXIT_STATUS[number])
+
+
+def exit_with_cleanup(number: int, frame: FrameType | None) -> None:
+    """Exit by an exception, so that open engines are closed. A second signal ends the process at once."""
+    handle_signals_with(exit_at_once)
+    sys.exit(EXIT_STATUS[number])
