@@ -14,8 +14,8 @@ from omni_core import switched
 from omni_core.testing import TinyModel
 
 _T5_PIECES = ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)
-_T5_SIZES = {"vocab_size": len(_T5_PIECES), "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2}
-_VIDEO_VAE_SIZES = {
+T5_SIZES = {"vocab_size": len(_T5_PIECES), "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+VIDEO_VAE_SIZES = {
     "base_dim": 4,
     "z_dim": 4,
     "dim_mult": [1, 1, 1, 1],
@@ -75,7 +75,7 @@ def stable_diffusion() -> Any:
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", timestep_spacing="leading", steps_offset=1
     )
     return diffusers.StableDiffusionPipeline(
-        _vae(), _clip(), _clip_tokenizer(), unet, scheduler, None, None, requires_safety_checker=False
+        image_vae(), clip_encoder(), clip_tokenizer(), unet, scheduler, None, None, requires_safety_checker=False
     )
 
 
@@ -93,11 +93,11 @@ def flux() -> Any:
     )
     return diffusers.FluxPipeline(
         diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
-        _vae(shift_factor=0.1),
-        _clip(),
-        _clip_tokenizer(),
-        transformers.T5EncoderModel(transformers.T5Config(**_T5_SIZES)),
-        _t5_tokenizer(),
+        image_vae(shift_factor=0.1),
+        clip_encoder(),
+        clip_tokenizer(),
+        transformers.T5EncoderModel(transformers.T5Config(**T5_SIZES)),
+        t5_tokenizer(),
         transformer,
     )
 
@@ -107,9 +107,9 @@ def wan(kind: Any = None, in_channels: int = 4, **sizes: Any) -> Any:
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 32, "num_layers": 2, **sizes}
     shared = {"in_channels": in_channels, "out_channels": 4, "text_dim": 32, "freq_dim": 32, "rope_max_seq_len": 64}
     return (kind or diffusers.WanPipeline)(
-        tokenizer=_t5_tokenizer(),
-        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**_T5_SIZES)),
-        vae=diffusers.AutoencoderKLWan(**_VIDEO_VAE_SIZES),
+        tokenizer=t5_tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5_SIZES)),
+        vae=diffusers.AutoencoderKLWan(**VIDEO_VAE_SIZES),
         scheduler=diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
         ),
@@ -119,11 +119,11 @@ def wan(kind: Any = None, in_channels: int = 4, **sizes: Any) -> Any:
     )
 
 
-def _t5_tokenizer() -> Any:
+def t5_tokenizer() -> Any:
     return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in _T5_PIECES], extra_ids=0, model_max_length=512)
 
 
-def _vae(**options: Any) -> Any:
+def image_vae(**options: Any) -> Any:
     return diffusers.AutoencoderKL(
         block_out_channels=(8, 16),
         norm_num_groups=4,
@@ -133,13 +133,13 @@ def _vae(**options: Any) -> Any:
     )
 
 
-def _clip_tokenizer() -> Any:
+def clip_tokenizer() -> Any:
     letters = [letter + ending for letter in string.ascii_lowercase for ending in ("", "</w>")]
     vocabulary = {token: index for index, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
     return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77)
 
 
-def _clip() -> Any:
+def clip_encoder() -> Any:
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53, "pad_token_id": 53}
     return transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, **tokens))
