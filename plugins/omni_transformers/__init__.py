@@ -1,4 +1,4 @@
-"""The hooks of the chat and embedding runners."""
+"""Serves transformers models for chat and for embeddings. This module has the hooks, and imports nothing heavy."""
 
 import os
 
@@ -39,4 +39,5 @@ def omni_commands() -> list[Command]:
 
 @hookimpl
 def omni_before_command() -> None:
+    """Keep transformers' warnings out of a command's output, unless the user has asked for them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
