@@ -17,10 +17,13 @@ WORDS = "the a river city old light people walk under market winter music small 
 
 
 def texts(count, longest=200):
-    """From 4 words to `longest`, evenly on a log scale: queries, sentences and passages."""
-    chance = random.Random(0)
-    lengths = (round(4 * (longest / 4) ** chance.random()) for _ in range(count))
-    return [" ".join(chance.choices(WORDS.split(), k=length)) for length in lengths]
+    """Make texts of 4 to `longest` words, spread evenly on a log scale, like queries, sentences and passages."""
+    generator = random.Random(0)
+    made = []
+    for _ in range(count):
+        length = round(4 * (longest / 4) ** generator.random())
+        made.append(" ".join(generator.choices(WORDS.split(), k=length)))
+    return made
 
 
 def stock(dtype):
@@ -36,44 +39,58 @@ def ours(dtype):
     return lambda inputs: np.stack([result.embedding for result in omni.embed(inputs)])
 
 
-def repeated(calls):
-    """A short call is timed as the mean of many, to meet as much of the machine's noise as a long one."""
+def repeated(num_calls):
+    """Make the same call several times. A short call then meets as much of the machine's noise as a long one."""
     embed = ours("float32")
-    return lambda inputs: [len(embed(inputs)) for _ in range(calls)]
+    return lambda inputs: [len(embed(inputs)) for _ in range(num_calls)]
 
 
-def command_peak_mib(count):
+def command_peak_mib(num_lines):
+    """Return the peak memory of `omni embed` on a file of short lines."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "texts.txt")
-        file.write_text("\n".join(texts(count, 8)))
+        file.write_text("\n".join(texts(num_lines, longest=8)))
         command = [Path(sys.executable).with_name("omni"), "embed", MODEL, file, "--platform", "cpu"]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         return usage.ru_maxrss / 1024
+
+
+def compare_with_stock(report, dtype, num_texts, rounds, target=None):
+    inputs = texts(num_texts)
+    entries = {build.__name__: (build, (dtype,), (inputs,)) for build in (stock, ours)}
+    contenders, times = race(entries, rounds)
+    ratio, spread = speedup(times["stock"], times["ours"])
+    rates = {name: num_texts / statistics.median(seconds) for name, seconds in times.items()}
+    difference = np.abs(contenders["ours"].value - contenders["stock"].value).max()
+    notes = f"{spread}; {rates['ours']:.0f} / {rates['stock']:.0f} texts/s; vectors within {difference:.0e}"
+    report.add(f"{dtype}, {num_texts} texts, against encode", ratio, at_least=target, notes=notes)
+
+
+def measure_growth(report, rounds):
+    """Check that ten times the texts take ten times as long, and that a longer file takes no more memory."""
+    inputs = texts(1000, longest=8)  # short, so that the engine's own time shows
+    entries = {"ten small calls": (repeated, (10,), (inputs,)), "one large call": (repeated, (1,), (inputs * 10,))}
+    _, times = race(entries, rounds)
+    small_call_times = [seconds / 10 for seconds in times["ten small calls"]]
+    ratio, spread = speedup(times["one large call"], small_call_times)
+    report.add("Time of 10,000 texts / 1,000", ratio, at_most=11, notes=spread)
+
+    small = command_peak_mib(4_000)
+    large = command_peak_mib(40_000)
+    report.add("Memory of omni embed, 40,000 lines / 4,000", large / small, at_most=1.05, notes=f"{large:.0f} MiB")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds, report = parser.parse_args().rounds, Report()
-    for dtype, inputs in [("float32", texts(512)), ("float32", texts(128)), ("bfloat16", texts(512))]:
-        contenders, times = race({build.__name__: (build, (dtype,), (inputs,)) for build in (stock, ours)}, rounds)
-        ratio, spread = speedup(times["stock"], times["ours"])
-        rates = " / ".join(f"{len(inputs) / statistics.median(times[name]):.0f}" for name in ("ours", "stock"))
-        gap = np.abs(contenders["ours"].value - contenders["stock"].value).max()
-        notes = f"{spread}; {rates} texts/s; vectors within {gap:.0e}"
-        report.add(
-            f"{dtype}, {len(inputs)} texts, against encode",
-            ratio,
-            at_least=2.5 if dtype == "float32" else None,
-            notes=notes,
-        )
-    short = texts(1000, 8)  # short, so that the engine's own time shows
-    _, times = race({count: (repeated, (10 // count,), (short * count,)) for count in (1, 10)}, rounds)
-    ratio, spread = speedup(times[10], [seconds / 10 for seconds in times[1]])
-    report.add("Time of 10,000 texts / 1,000", ratio, at_most=11, notes=spread)
-    small, large = command_peak_mib(4_000), command_peak_mib(40_000)
-    report.add("Memory of omni embed, 40,000 lines / 4,000", large / small, at_most=1.05, notes=f"{large:.0f} MiB")
+    rounds = parser.parse_args().rounds
+    report = Report()
+    compare_with_stock(report, "float32", 512, rounds, target=2.5)
+    compare_with_stock(report, "float32", 128, rounds, target=2.5)
+    compare_with_stock(report, "bfloat16", 512, rounds)
+    measure_growth(report, rounds)
     report.finish()
 
 

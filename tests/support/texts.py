@@ -1,6 +1,7 @@
-"""Stock transformers as the oracle, and a probe that lets tests into a text model."""
+"""Stock transformers as the oracle, and probes that let tests into a text model."""
 
 import json
+from collections import Counter
 
 import torch
 import transformers
@@ -9,6 +10,7 @@ from omni_core import Probe
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_TINY_END_TOKEN = 2
 
 
 def user(text):
@@ -16,16 +18,20 @@ def user(text):
 
 
 class Stock:
+    """A language model as transformers itself loads and runs it."""
+
     def __init__(self, model, **load_options):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **load_options)
 
     def prompt(self, text):
+        """The tokens of a user's message or, if the model has no chat template, of the bare text."""
         if self.tokenizer.chat_template:
             return self.tokenizer.apply_chat_template(user(text), add_generation_prompt=True)["input_ids"]
         return self.tokenizer.encode(text)
 
     def tokens(self, text, max_tokens, seed=None, **options):
+        """The reply of `generate`, which is greedy unless there is a seed."""
         ids = torch.tensor([self.prompt(text)])
         if seed is not None:
             torch.manual_seed(seed)
@@ -40,7 +46,8 @@ class Tally(Probe):
     """Notes the shape of the tokens of each pass. `edit` gets the model before any request does."""
 
     def __init__(self, edit=None):
-        self.shapes, self.edit = [], edit
+        self.shapes = []
+        self.edit = edit
 
     def attach(self, modules):
         self.model = modules["model"]
@@ -49,7 +56,8 @@ class Tally(Probe):
             self.edit(self.model)
 
     def _note(self, module, args, kwargs):
-        self.shapes.append(tuple((args[0] if args else kwargs["input_ids"]).shape))
+        ids = args[0] if args else kwargs["input_ids"]
+        self.shapes.append(tuple(ids.shape))
 
     @property
     def tokens(self):
@@ -60,11 +68,13 @@ class Script(Probe):
     """Makes the model say these tokens, and then end."""
 
     def __init__(self, tokens=()):
-        self.tokens, self.said = list(tokens), {}
+        self.tokens = list(tokens)
+        self._steps = Counter()
 
     def on_step_output(self, ticket, logits):
-        index = self.said[ticket] = self.said.get(ticket, -1) + 1
-        token = self.tokens[index] if index < len(self.tokens) else 2
+        step = self._steps[ticket]
+        self._steps[ticket] += 1
+        token = self.tokens[step] if step < len(self.tokens) else _TINY_END_TOKEN
         return (torch.arange(len(logits)) == token).to(logits) * 100
 
 

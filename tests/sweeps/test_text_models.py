@@ -9,6 +9,7 @@ from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
 # Each has a trait that a runner is likely to get wrong.
 CAUSAL_SAMPLE = {
     "bart": "plain",  # a forced last token
+    "hrm_text": "packed",  # layers that run several times in a pass, each time with another part of the cache
     "llama4_text": "packed",  # queries that are scaled by their position
     "moshi": "plain",  # a window in its cache, and none in its masks
     "mpt": "plain",  # another name for the context length

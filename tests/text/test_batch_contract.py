@@ -1,3 +1,5 @@
+"""A call gives one outcome for each input, and refuses what it cannot honour."""
+
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,8 @@ FIELDS = {"max_tokens": 3, "temperature": 0}
 
 
 def test_split_and_retry_gives_one_outcome_for_each_input(load, llama):
-    omni, too_long = load(llama), {4, 17, 31}
+    omni = load(llama)
+    too_long = {4, 17, 31}
     conversations = [user(f"{index} " * (200 if index in too_long else 2)) for index in range(32)]
 
     def run(batch):
@@ -21,14 +24,19 @@ def test_split_and_retry_gives_one_outcome_for_each_input(load, llama):
         except InvalidRequestError as error:
             assert not omni.engine.has_unfinished()
             assert len(batch[error.index][0]["content"]) > 256  # noqa: PT017
-            return [error] if len(batch) == 1 else run(batch[: len(batch) // 2]) + run(batch[len(batch) // 2 :])
+            if len(batch) == 1:
+                return [error]
+            middle = len(batch) // 2
+            return run(batch[:middle]) + run(batch[middle:])
 
-    outcomes, returned = run(conversations), omni.chat(conversations, on_error="return", **FIELDS)
+    outcomes = run(conversations)
+    returned = omni.chat(conversations, on_error="return", **FIELDS)
     assert len(outcomes) == len(returned) == 32
     for index, (conversation, outcome, result) in enumerate(zip(conversations, outcomes, returned, strict=True)):
         if index in too_long:
             assert "the model reads 256" in str(outcome)
-            assert (result.finish_reason, result.error.index) == ("rejected", index)
+            assert result.finish_reason == "rejected"
+            assert result.error.index == index
         else:
             assert outcome.request.messages == conversation
             assert outcome.token_ids == result.token_ids == omni.chat(conversation, **FIELDS)[0].token_ids
@@ -48,7 +56,8 @@ def test_an_interrupted_call_keeps_what_had_finished(load, llama):
 
 
 def test_threads_get_their_own_replies(load, llama):
-    omni, texts = load(llama), [f"text {index}" for index in range(12)]
+    omni = load(llama)
+    texts = [f"text {index}" for index in range(12)]
     with ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda text: omni.chat(text, **FIELDS)[0].token_ids, texts))
     assert replies == [result.token_ids for result in omni.chat(texts, **FIELDS)]
@@ -68,7 +77,8 @@ def test_every_form_of_input(omni):
     assert len(omni.chat(ChatRequest(prompt="a", max_tokens=2), **FIELDS)[0].token_ids) == 2
     assert omni.chat([]) == []
     [full] = omni.chat({"prompt": "a" * 250}, ignore_eos=True)
-    assert (len(full.token_ids), full.finish_reason) == (6, "length")
+    assert len(full.token_ids) == 6
+    assert full.finish_reason == "length"
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Chat gives the tokens and logprobs of transformers' `generate`."""
+
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ LONG_ROPE = {
 }
 PACKED = {
     "qwen3": {},
+    "diffllama": {},  # attends twice in each layer, so `layer_idx` does not identify a layer of the cache
     "gemma2": {**WINDOWED, "attn_logit_softcapping": 1.0, "tie_word_embeddings": False},
     "gemma3_text": {**WINDOWED, "tie_word_embeddings": False},
     "qwen3_moe": EXPERTS,
@@ -32,7 +35,13 @@ PLAIN = {
 }
 
 
+@pytest.fixture(scope="module")
+def stock(llama):
+    return Stock(llama)
+
+
 def check_greedy(omni, tally, model, packed):
+    """Checks the replies to `PROMPTS`, that each token was computed once, and whether the prompts shared passes."""
     stock = Stock(model)
     expected = [stock.tokens(text, length) for text, length in PROMPTS.items()]
     requests = [{"messages": user(text)} if stock.tokenizer.chat_template else {"prompt": text} for text in PROMPTS]
@@ -41,14 +50,18 @@ def check_greedy(omni, tally, model, packed):
     assert [result.token_ids for result in results] == expected
     assert tally.tokens == sum(len(stock.prompt(text)) for text in PROMPTS) + sum(len(made) - 1 for made in expected)
     passes_if_apart = sum(map(len, expected))
-    assert len(tally.shapes) < passes_if_apart * 0.7 if packed else len(tally.shapes) == passes_if_apart
+    if packed:
+        assert len(tally.shapes) < passes_if_apart * 0.7
+    else:
+        assert len(tally.shapes) == passes_if_apart
     assert omni.chat(requests[2], temperature=0)[0].token_ids == expected[2]
     return stock, results
 
 
 @pytest.mark.parametrize("model", [SMOL, "distilbert/distilgpt2"])
 def test_real_weights(model):
-    with Omni(model, platform="cpu", probes=[tally := Tally()], max_num_batched_tokens=48) as omni:
+    tally = Tally()
+    with Omni(model, platform="cpu", probes=[tally], max_num_batched_tokens=48) as omni:
         stock, results = check_greedy(omni, tally, model, packed=True)
         for result in results:
             assert result.text == stock.tokenizer.decode(result.token_ids, skip_special_tokens=True)
@@ -67,14 +80,16 @@ def test_real_weights_give_one_text_on_both_platforms():
 @pytest.mark.parametrize("kind", PACKED)
 def test_architectures_on_the_packed_path(kind, load, tmp_path):
     model = save_language_model(kind, tmp_path, **PACKED[kind])
-    check_greedy(load(model, tally := Tally(), max_num_batched_tokens=48), tally, model, packed=True)
+    tally = Tally()
+    check_greedy(load(model, tally, max_num_batched_tokens=48), tally, model, packed=True)
     assert max(width for _, width in tally.shapes) == 48
 
 
 @pytest.mark.parametrize("kind", PLAIN)
 def test_architectures_on_the_plain_path(kind, load, tmp_path, caplog):
     model = save_language_model(kind, tmp_path, **PLAIN[kind])
-    check_greedy(load(model, tally := Tally()), tally, model, packed=False)
+    tally = Tally()
+    check_greedy(load(model, tally), tally, model, packed=False)
     assert "takes the plain, slower path" in caplog.text
 
 
@@ -83,18 +98,18 @@ def test_architectures_on_the_plain_path(kind, load, tmp_path, caplog):
     [{}, {"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.2}, {"repetition_penalty": 3.0},
      {"temperature": 1.5, "top_k": 40, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.2}],
 )  # fmt: skip
-def test_a_seed_samples_what_transformers_samples(options, load, llama):
+def test_a_seed_samples_what_transformers_samples(options, load, llama, stock):
     [result] = load(llama).chat("Hello", seed=7, n=3, max_tokens=12, **options)
-    stock = Stock(llama)
     assert [output.token_ids for output in result.outputs] == [
-        stock.tokens("Hello", 12, s, **options) for s in (7, 8, 9)
+        stock.tokens("Hello", 12, seed, **options) for seed in (7, 8, 9)
     ]
     assert result.generator_device == "host"
 
 
-def test_penalties_and_bias_follow_openais_formula(load, llama):
-    stock, bias = Stock(llama), {70: 3.0, 71: 2.5}
-    tokens, counts = stock.prompt("Hello"), torch.zeros(259)
+def test_penalties_and_bias_follow_openais_formula(load, llama, stock):
+    bias = {70: 3.0, 71: 2.5}
+    tokens = stock.prompt("Hello")
+    counts = torch.zeros(259)
     for _ in range(20):
         logits = stock.model(torch.tensor([tokens])).logits[0, -1].detach() + counts * 0.3 - (counts > 0) * 1.5
         logits[list(bias)] += torch.tensor(list(bias.values()))
@@ -104,12 +119,12 @@ def test_penalties_and_bias_follow_openais_formula(load, llama):
     assert load(llama).chat("Hello", temperature=0, max_tokens=20, **fields)[0].token_ids == tokens[-20:]
 
 
-def test_logprobs_are_the_models_own(load, llama):
-    stock = Stock(llama)
+def test_logprobs_are_the_models_own(load, llama, stock):
     [result] = load(llama).chat("Hello", seed=1, temperature=0.5, max_tokens=4, logprobs=2)
     tables = stock.model(torch.tensor([stock.prompt("Hello") + result.token_ids])).logits[0, -5:-1].log_softmax(-1)
     for entry, token, table in zip(result.logprobs, result.token_ids, tables.detach(), strict=True):
-        assert (entry.token_id, entry.logprob) == (token, pytest.approx(table[token].item(), abs=1e-4))
+        assert entry.token_id == token
+        assert entry.logprob == pytest.approx(table[token].item(), abs=1e-4)
         assert [other.token_id for other in entry.top] == table.topk(2).indices.tolist()
 
 
@@ -117,12 +132,11 @@ def test_the_models_own_sampling_defaults_apply(load, tmp_path):
     model = save_language_model("llama", tmp_path)
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "eos_token_id": 2}')
     [result] = load(model).chat("Hello", seed=1, max_tokens=12)
-    assert (result.request.top_k, result.token_ids) == (3, Stock(model).tokens("Hello", 12, 1, top_k=3))
+    assert result.request.top_k == 3
+    assert result.token_ids == Stock(model).tokens("Hello", 12, 1, top_k=3)
 
 
 def test_deterministic_gives_the_same_bits_under_load(load, llama):
-    omni, fields = (
-        load(llama, deterministic=True, max_num_batched_tokens=16),
-        {"max_tokens": 4, "logprobs": 1, "seed": 0},
-    )
+    omni = load(llama, deterministic=True, max_num_batched_tokens=16)
+    fields = {"max_tokens": 4, "logprobs": 1, "seed": 0}
     assert omni.chat(list(PROMPTS), **fields)[2].logprobs == omni.chat(list(PROMPTS)[2], **fields)[0].logprobs

@@ -1,7 +1,9 @@
+"""The limits of the KV cache and of a batch, and what a failure in a batch does to the other requests."""
+
 import pytest
 import torch
 
-from omni_core import Engine, GenerationError, InvalidRequestError, SetupError
+from omni_core import Engine, GenerationError, InvalidRequestError, Probe, SetupError
 from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.texts import Tally
@@ -10,12 +12,24 @@ TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # layers, keys and values, heads, size, float3
 FIELDS = {"seed": 1, "max_tokens": 10, "ignore_eos": True}
 
 
+class SampledTickets(Probe):
+    """Notes each job that draws noise for a token."""
+
+    def __init__(self):
+        self.tickets = []
+
+    def on_draw(self, ticket, noise):
+        self.tickets.append(ticket)
+        return noise
+
+
 def test_requests_wait_for_the_cache_and_come_out_the_same(llama, platform, load):
     prompts = [{"prompt": letter * 20} for letter in "abcdefg"]
     with Engine(llama, platform=platform, kv_cache_memory_bytes=70 * TOKEN_BYTES) as engine:
         ids = engine.add(prompts, **FIELDS)
         engine.step()
-        assert (len(engine.scheduler.running), len(engine.scheduler.waiting)) == (2, 5)
+        assert len(engine.scheduler.running) == 2  # each takes 30 tokens
+        assert len(engine.scheduler.waiting) == 5
         results = drain(engine)
         with pytest.raises(InvalidRequestError, match="the KV cache holds 70; max_tokens=50 would do"):
             engine.add(prompts[0], max_tokens=51)
@@ -28,30 +42,38 @@ def test_a_cache_too_small_for_max_model_len_is_refused(llama, load):
 
 
 def test_a_long_prompt_stalls_no_reply(llama, platform):
-    with Engine(llama, platform=platform, probes=[tally := Tally()], max_num_batched_tokens=16) as engine:
+    tally = Tally()
+    with Engine(llama, platform=platform, probes=[tally], max_num_batched_tokens=16) as engine:
         [short] = engine.add({"prompt": "a"}, **FIELDS)
         engine.step()
         engine.add({"prompt": "b" * 200}, **FIELDS)
-        ended = [result.request_id for _ in range(9) for result in engine.step()]
-        assert ended == [short]
-        assert tally.shapes[1:] == [(1, 16)] * 9
+        ended = []
+        for _ in range(FIELDS["max_tokens"] - 1):  # the reply must get a token in every step
+            ended += engine.step()
+    assert [result.request_id for result in ended] == [short]
+    assert max(width for _, width in tally.shapes) == 16
+    assert tally.tokens > 100  # the long prompt was being read meanwhile
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
-def test_a_failed_batch_is_retried_without_spending_noise_or_cache(kind, load, tmp_path):
-    model, prompts = save_language_model(kind, tmp_path), [{"prompt": "ab" * n} for n in range(1, 7)]
-    expected = [result.token_ids for result in load(model).chat(prompts, **FIELDS)]
-    omni, steps = load(model), iter(range(1000))
+def test_a_failed_batch_is_retried_without_spending_noise_or_cache(kind, load, tmp_path, monkeypatch):
+    prompts = [{"prompt": "ab" * length} for length in range(1, 7)]
+    sampled = SampledTickets()
+    omni = load(save_language_model(kind, tmp_path), sampled)
+    expected = [result.token_ids for result in omni.chat(prompts, **FIELDS)]
+    sampled.tickets.clear()
+    failures = []
 
-    def fail_late(index):  # after the tokens were sampled
-        if next(steps) in (0, 4, 9):
+    def fail_after_sampling(device_index):
+        tickets = list(sampled.tickets)
+        sampled.tickets.clear()
+        if len(tickets) > 1:  # a request that failed alone would not be retried
+            failures.append(tickets)
             raise RuntimeError("a kernel failed")
 
-    omni.engine.platform.synchronize = fail_late
-    results = omni.chat(prompts, on_error="return", **FIELDS)
-    survivors = [(result.token_ids, alone) for result, alone in zip(results, expected, strict=True) if not result.error]
-    assert len(survivors) >= 5
-    assert all(made == alone for made, alone in survivors)
+    monkeypatch.setattr(omni.engine.platform, "synchronize", fail_after_sampling)
+    assert [result.token_ids for result in omni.chat(prompts, **FIELDS)] == expected
+    assert len(failures) >= 2  # so steps that read the cache failed too, and not only the prompts'
 
 
 @pytest.mark.parametrize("fault", ["raises", "NaN"])

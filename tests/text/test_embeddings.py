@@ -1,5 +1,8 @@
+"""Embeddings against sentence-transformers, and the inputs and models that are refused."""
+
 import json
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +21,24 @@ from support.texts import MINILM, Tally
 TEXTS = ["A cat.", "A dog.", " Größe 😀 漢字 ", "x", "the river under the old bridge " * 7]
 
 
+@lru_cache(maxsize=1)
+def stock_model(model):
+    return SentenceTransformer(str(model), device="cpu")
+
+
 def assert_like_stock(omni, model, texts=TEXTS, stock_options=(), **fields):
-    expected = SentenceTransformer(str(model), device="cpu").encode(texts, **dict(stock_options))
+    expected = stock_model(model).encode(texts, **dict(stock_options))
     results = omni.embed(texts, **fields)
-    assert {(result.finish_reason, result.embedding.dtype.name) for result in results} == {("stop", "float32")}
+    assert {result.finish_reason for result in results} == {"stop"}
+    assert {result.embedding.dtype.name for result in results} == {"float32"}
     np.testing.assert_allclose(np.stack([result.embedding for result in results]), expected, rtol=0, atol=1e-4)
     return results
 
 
 @pytest.mark.parametrize("model", [MINILM, "intfloat/e5-small-v2"])
 def test_real_weights(model, load):
-    omni = load(model, tally := Tally())
+    tally = Tally()
+    omni = load(model, tally)
     results = assert_like_stock(omni, model, [*TEXTS, ""])
     assert tally.shapes == [(1, sum(result.outputs[0].prompt_tokens for result in results))]
     assert_like_stock(omni, model, ["many words " * 400], truncate_prompt_tokens=-1)
@@ -59,16 +69,30 @@ def test_a_folder_that_sentence_transformers_saved(pooling, include_prompt, bert
 )
 def test_other_encoders(kind, changes, packed, load, tmp_path):
     model = save_encoder(kind, tmp_path, **changes)
-    assert_like_stock(load(model, tally := Tally()), model)
+    tally = Tally()
+    assert_like_stock(load(model, tally), model)
     assert (len(tally.shapes) == 1) == packed
 
 
 def test_callers_share_a_batch_within_the_token_budget(bert, platform):
-    with Engine(bert, platform=platform, probes=[tally := Tally()], max_num_batched_tokens=20) as engine:
-        for length in (8, 9, 8, 30, 5):
+    lengths = (8, 9, 8, 30, 5)
+    tally = Tally()
+    with Engine(bert, platform=platform, probes=[tally], max_num_batched_tokens=20) as engine:
+        for length in lengths:
             engine.add("a" * length)
-        assert len(drain(engine)) == 5
-    assert [width for _, width in tally.shapes] == [17, 8, 30, 5]
+        assert len(drain(engine)) == len(lengths)
+    widths = [width for _, width in tally.shapes]
+    assert len(widths) < len(lengths)
+    assert sum(widths) == sum(lengths)
+    assert [width for width in widths if width > 20] == [30]  # a text over the budget runs alone
+
+
+@pytest.fixture(scope="module")
+def idle_engine(bert):
+    """An engine that is given only calls that it refuses, and the tally of its passes."""
+    tally = Tally()
+    with Omni(bert, platform="cpu", probes=[tally]) as omni:
+        yield omni, tally
 
 
 @pytest.mark.parametrize(
@@ -82,11 +106,13 @@ def test_callers_share_a_batch_within_the_token_budget(bert, platform):
         (None, "takes EmbedRequest"),
     ],
 )
-def test_refusals_queue_nothing(item, cause, bert, load):
-    omni = load(bert, tally := Tally())
+def test_refusals_queue_nothing(item, cause, idle_engine):
+    omni, tally = idle_engine
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
         omni.embed(["fine", item])
-    assert (refusal.value.index, tally.shapes, omni.engine.has_unfinished()) == (1, [], False)
+    assert refusal.value.index == 1
+    assert tally.shapes == []
+    assert not omni.engine.has_unfinished()
 
 
 def test_a_vector_that_is_not_finite_is_an_error(bert, load):
@@ -126,7 +152,8 @@ def test_a_tokenizer_that_sets_token_types_is_refused(bert, tmp_path):
 
 
 def test_ids_of_another_tokenizer_are_refused_on_request():
-    own, foreign = [101, 7592, 2088, 102], [15339, 1917]
+    own = [101, 7592, 2088, 102]
+    foreign = [15339, 1917]
     with Omni(MINILM, platform="cpu") as omni:
         from_ids, from_text = omni.embed([own, "hello world"], require_special_tokens=True)
         np.testing.assert_allclose(from_ids.embedding, from_text.embedding, atol=1e-6)

@@ -1,16 +1,45 @@
+"""Files of inputs, and the commands that run them."""
+
+import gc
 import json
+import os
+import subprocess
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from omni_core import GenerationError, InvalidRequestError, Omni
+from omni_core.cli import main
 from omni_core.sdk import input_file
-from support.helpers import omni
+from support.helpers import omni as omni_process
 from support.texts import user
 from support.toy import ToyPlugin
 
 TEXT = "café\n\n  \n漢字\u2028 one\nlast"
+
+
+@pytest.fixture
+def omni(monkeypatch, capsys, tmp_path):
+    """Runs the `omni` command in this process, which saves importing torch again."""
+
+    def run(*arguments, input=""):
+        path = tmp_path / "stdin"
+        path.write_text(input)
+        monkeypatch.setattr(sys, "argv", ["omni", *map(str, arguments)])
+        capsys.readouterr()
+        with path.open() as stdin, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdin", stdin)
+            with pytest.raises(SystemExit) as stopped:
+                main()
+        return subprocess.CompletedProcess(arguments, stopped.value.code or 0, *capsys.readouterr())
+
+    # The command changes these for its whole process.
+    monkeypatch.setattr(gc, "set_threshold", lambda *thresholds: None)
+    with mock.patch.dict(os.environ):
+        yield run
 
 
 def read(path, data):
@@ -45,7 +74,8 @@ def test_a_bad_line_is_named(name, data, cause, tmp_path):
 @pytest.mark.parametrize("queue_limit", [None, 1])
 def test_results_come_in_order_from_a_bounded_window(queue_limit, tmp_path):
     items = [{"steps": 50}, {"fail_at": 0}, *[{"steps": 1}] * 200]
-    (path := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, items)))
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, items)))
     seen = []
 
     def run(inputs, engine):
@@ -59,24 +89,29 @@ def test_results_come_in_order_from_a_bounded_window(queue_limit, tmp_path):
     assert seen == [(number, "error" if number == 2 else "stop") for number in range(1, 203)]
 
 
-def test_every_line_is_validated_before_any_runs(bert, tmp_path):
-    (path := tmp_path / "in.txt").write_text("fine\n\n" + "a" * 300)
-    (kept := tmp_path / "out.jsonl").write_text("kept")
+def test_every_line_is_validated_before_any_runs(omni, bert, tmp_path):
+    path = tmp_path / "in.txt"
+    path.write_text("fine\n\n" + "a" * 300)
+    kept = tmp_path / "out.jsonl"
+    kept.write_text("kept")
     done = omni("embed", bert, path, "-o", kept)
-    assert (done.returncode, kept.read_text()) == (2, "kept")
+    assert done.returncode == 2
+    assert kept.read_text() == "kept"
     assert "line 3: the input has 300 tokens" in done.stderr
 
 
 def test_embed_from_a_pipe(bert):
-    done = omni("embed", bert, "-", input='{"input": "a", "request_id": 7}\n\n"b"\n')
+    done = omni_process("embed", bert, "-", input='{"input": "a", "request_id": 7}\n\n"b"\n')
     first, second = map(json.loads, done.stdout.splitlines())
-    assert (first["request_id"], second["line"]) == (7, 3)
+    assert first["request_id"] == 7
+    assert second["line"] == 3
     with Omni(bert) as engine:
         np.testing.assert_allclose(second["embedding"], engine.embed("b")[0].embedding, atol=1e-5)
 
 
-def test_chat_from_a_file_and_in_conversation(llama, tmp_path):
-    (path := tmp_path / "in.jsonl").write_text(f'"Hi"\n{json.dumps(user("Hi"))}\n{{"prompt": "a", "n": 2}}')
+def test_chat_from_a_file_and_in_conversation(omni, llama, tmp_path):
+    path = tmp_path / "in.jsonl"
+    path.write_text(f'"Hi"\n{json.dumps(user("Hi"))}\n{{"prompt": "a", "n": 2}}')
     flags = ["--temperature", 0, "--max-tokens", 9, "--stop", "zz", "--stop", "yy"]
     assert omni("chat", llama, "--file", path, "-o", tmp_path / "out", *flags).returncode == 0
     records = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
@@ -84,19 +119,23 @@ def test_chat_from_a_file_and_in_conversation(llama, tmp_path):
         first = model.chat("Hi", temperature=0, max_tokens=9)[0].text
         history = [*user("Hi"), {"role": "assistant", "content": first}, *user("More")]
         second = model.chat(history, temperature=0, max_tokens=9)[0].text
-    assert [records[0]["text"], records[1]["text"], len(records[2]["outputs"])] == [first, first, 2]
-    assert omni("chat", llama, *flags, input="Hi\nMore\n").stdout == f"{first}\n{second}\n".replace("\r", "\n")
+    assert records[0]["text"] == first
+    assert records[1]["text"] == first
+    assert len(records[2]["outputs"]) == 2
+    assert omni("chat", llama, *flags, input="Hi\nMore\n").stdout == f"{first}\n{second}\n"
 
 
-def test_generate_from_a_file(tiny, tmp_path):
-    (path := tmp_path / "in.txt").write_text("a cat\n\na dog\n")
+def test_generate_from_a_file(omni, tiny, tmp_path):
+    path = tmp_path / "in.txt"
+    path.write_text("a cat\n\na dog\n")
     assert omni("generate", tiny["sd"], "--file", path, "--steps", 2, "-o", tmp_path / "p.png").returncode == 0
     prompts = [json.loads(Image.open(tmp_path / f"p-{n}.png").info["omni"])["request"]["prompt"] for n in (1, 3)]
     assert prompts == ["a cat", "a dog"]
 
 
-def test_chat_from_a_table_and_with_piped_text(llama, tmp_path):
-    (path := tmp_path / "in.csv").write_text('id,prompt,max_tokens,topic\n7,Hi,3,a\n8,"Summarise\n\nnotes\nmore",,b\n')
+def test_chat_from_a_table_and_with_piped_text(omni, llama, tmp_path):
+    path = tmp_path / "in.csv"
+    path.write_text('id,prompt,max_tokens,topic\n7,Hi,3,a\n8,"Summarise\n\nnotes\nmore",,b\n')
     flags = ["--temperature", 0, "--max-tokens", 9]
     done = omni("chat", llama, "--file", path, *flags)
     first, second = map(json.loads, done.stdout.splitlines())
@@ -104,12 +143,13 @@ def test_chat_from_a_table_and_with_piped_text(llama, tmp_path):
     assert [first["id"], second["id"]] == ["7", "8"]
     with Omni(llama) as model:
         short, long = model.chat(["Hi", "Summarise\n\nnotes\nmore"], temperature=0, max_tokens=9)
-    assert [first["token_ids"], second["token_ids"]] == [short.token_ids[:3], long.token_ids]
+    assert first["token_ids"] == short.token_ids[:3]
+    assert second["token_ids"] == long.token_ids
     piped = omni("chat", llama, "--prompt", "Summarise", *flags, input="notes\nmore\n")
-    assert piped.stdout == f"{long.text}\n".replace("\r", "\n")
+    assert piped.stdout == f"{long.text}\n"
 
 
-def test_chat_with_an_embedding_model_says_what_to_use(bert):
+def test_chat_with_an_embedding_model_says_what_to_use(omni, bert):
     done = omni("chat", bert, input="")
     assert done.returncode == 2
     assert "it is an embedding model, so use `omni embed`" in done.stderr

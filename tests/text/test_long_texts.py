@@ -18,8 +18,9 @@ HUGE = "a quick brown fox " * 10**6
 
 @pytest.fixture
 def lengths(monkeypatch):
-    """Of the texts that any tokenizer is given."""
-    seen, encode = [], transformers.PreTrainedTokenizerBase.encode
+    """The length of each text that any tokenizer is given."""
+    seen = []
+    encode = transformers.PreTrainedTokenizerBase.encode
 
     def spy(self, text, *rest, **options):
         seen.append(len(text))
@@ -31,7 +32,7 @@ def lengths(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["message", "prompt", "embedding", "picture"])
 def test_it_is_refused_from_its_start(kind, llama, bert, tiny, lengths):
-    model = tiny["sd"] if kind == "picture" else bert if kind == "embedding" else llama
+    model = {"message": llama, "prompt": llama, "embedding": bert}.get(kind) or tiny["sd"]
     with Omni(model) as omni, pytest.raises(InvalidRequestError, match=r"(far more|over \d+) tokens.*shorten it"):
         omni.generate({"prompt": HUGE} if kind == "prompt" else HUGE)
     assert 0 < max(lengths) < len(HUGE) / 100
@@ -76,7 +77,8 @@ def test_a_text_is_cut_as_its_tokenizer_would_cut_it(side, tmp_path, lengths):
     SentenceTransformer(MINILM, device="cpu").save(str(tmp_path))
     edit_json(tmp_path / "tokenizer_config.json", truncation_side=side)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    start, end = "first of all, " * 200, " and in the end" * 200
+    start = "first of all, " * 200
+    end = " and in the end" * 200
     with Omni(tmp_path, platform="cpu") as omni:
         for cut in (3, 40, 256):
             ids = tokenizer.encode(start + end, truncation=True, max_length=cut)

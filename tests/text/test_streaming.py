@@ -1,3 +1,5 @@
+"""The pieces of a streamed reply, with stop strings and with characters of several tokens."""
+
 import asyncio
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given, settings, strategies as st
 from omni_core import AsyncOmni, Progress
 from omni_transformers.chat.detokenizer import Detokenizer
 from support.helpers import wait_until
-from support.texts import Script, user
+from support.texts import Script, Tally, user
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,8 @@ def test_pieces_join_to_the_reply_and_break_no_character_at_any_max_tokens(llama
 def test_the_start_of_a_stop_string_is_held_back(said, limit, pieces, reason, llama, tokenizer):
     with AsyncOmni(llama, platform="cpu", probes=[Script(tokenizer.encode(said))]) as omni:
         seen, result = asyncio.run(streamed(omni, max_tokens=limit, stop="DEFGHIJ"))
-    assert ([piece for piece in seen if piece], result.finish_reason) == (pieces, reason)
+    assert [piece for piece in seen if piece] == pieces
+    assert result.finish_reason == reason
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -51,7 +54,8 @@ def test_the_start_of_a_stop_string_is_held_back(said, limit, pieces, reason, ll
     text=st.text("ab😀 ", min_size=1, max_size=12), stops=st.lists(st.text("ab😀", min_size=1, max_size=3), max_size=2)
 )
 def test_the_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, text, stops):
-    stream, tokens = Detokenizer(tokenizer, stops), tokenizer.encode(text)
+    stream = Detokenizer(tokenizer, stops)
+    tokens = tokenizer.encode(text)
     for index, token in enumerate(tokens):
         if not stream.found_stop_string:
             stream.add(token, is_last=index == len(tokens) - 1)
@@ -62,17 +66,26 @@ def test_the_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, t
 def test_a_continued_prompt_keeps_the_space_that_sentencepiece_drops():
     pieces = ["<pad>", "</s>", "<unk>", "▁a", "▁cat", "s"]
     stream = Detokenizer(transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0), (), [3])
-    assert [stream.add(token, False) for token in (4, 5, 0, 3)] == [" cat", "s", "", " a"]
+    assert [stream.add(token, is_last=False) for token in (4, 5, 0, 3)] == [" cat", "s", "", " a"]
+
+
+def test_a_tokenizer_that_is_written_in_python_is_streamed_too():
+    tokenizer = transformers.ByT5Tokenizer()
+    stream = Detokenizer(tokenizer, ())
+    tokens = tokenizer.encode("aé", add_special_tokens=False)
+    assert [stream.add(token, is_last=False) for token in tokens] == ["a", "", "é"]
 
 
 def test_leaving_a_stream_aborts_its_request(llama, platform):
     async def leave(omni):
-        async for event in omni.stream("Hi", ignore_eos=True, n=64):
+        async for event in omni.stream({"prompt": "a"}, ignore_eos=True, n=64):
             assert isinstance(event, Progress)
             break
-        await asyncio.sleep(0.05)  # the loop closes an abandoned generator
-        assert not omni.engine.has_unfinished()
+        # The event loop must go on running, as it is what closes the abandoned generator.
+        await asyncio.to_thread(wait_until, lambda: not omni.engine.has_unfinished())
 
-    with AsyncOmni(llama, platform=platform) as omni:
+    tally = Tally()
+    with AsyncOmni(llama, platform=platform, probes=[tally]) as omni:
         asyncio.run(leave(omni))
         wait_until(lambda: not omni.engine.scheduler.running)
+    assert tally.tokens < 64 * 255  # which the replies would take to fill their contexts

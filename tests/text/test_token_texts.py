@@ -1,5 +1,7 @@
 """Logprob tokens and stop strings, with each kind of tokenizer."""
 
+from collections import Counter
+
 import pytest
 import torch
 import transformers
@@ -13,10 +15,13 @@ class Ranking(Probe):
     """Makes the model say `tokens`, with `runners_up` as the next likeliest at every step."""
 
     def __init__(self):
-        self.tokens, self.runners_up, self._steps = [], [], {}
+        self.tokens = []
+        self.runners_up = []
+        self._steps = Counter()
 
     def on_step_output(self, ticket, logits):
-        step = self._steps[ticket] = self._steps.get(ticket, -1) + 1
+        step = self._steps[ticket]
+        self._steps[ticket] += 1
         logits = torch.zeros_like(logits)
         for rank, token in enumerate(self.runners_up):
             logits[token] = 10 - rank
@@ -26,11 +31,12 @@ class Ranking(Probe):
 
 class Speaker:
     def __init__(self, folder):
-        self.tokenizer, self._ranking = transformers.AutoTokenizer.from_pretrained(folder), Ranking()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._ranking = Ranking()
         self.omni = Omni(folder, platform="cpu", probes=[self._ranking])
 
     def say(self, pieces, runners_up=(), item=None, **fields):
-        """The result, and the pieces of text that were streamed."""
+        """Makes the model say these tokens, and checks that the streamed pieces join to the result's text."""
         self._ranking.tokens = self.tokenizer.convert_tokens_to_ids(pieces)
         self._ranking.runners_up = self.tokenizer.convert_tokens_to_ids(list(runners_up))
         streamed = []
@@ -126,7 +132,8 @@ TURNS = ["▁one", "<|turn|>", "▁two", "a", "</s>", "two"]
 )
 def test_a_stop_string_may_be_or_span_a_special_token(stop, text, count, sentencepiece):
     result = sentencepiece.say(TURNS, stop=stop, ignore_eos=stop == "</s>")
-    assert (result.text, result.finish_reason) == (text, "stop")
+    assert result.text == text
+    assert result.finish_reason == "stop"
     ids = torch.tensor([sentencepiece.tokenizer.convert_tokens_to_ids(TURNS)])
     stock = transformers.StopStringCriteria(sentencepiece.tokenizer, [stop])
     assert len(result.token_ids) == count == next(end for end in range(1, 7) if stock(ids[:, :end], None))

@@ -16,7 +16,8 @@ BAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 16, "mam
 
 
 def assert_like_generate(folder, platform="cpu"):
-    stock, texts = Stock(folder), ["Hi", "Count to ten, slowly."]
+    stock = Stock(folder)
+    texts = ["Hi", "Count to ten, slowly."]
     with Omni(folder, platform=platform) as omni:
         results = omni.chat(texts, temperature=0, max_tokens=8)
     assert [result.token_ids for result in results] == [stock.tokens(text, 8) for text in texts]
@@ -46,7 +47,8 @@ def test_a_cache_that_training_switched_off_is_used(tmp_path, monkeypatch):
     folder = save_language_model("bloom", tmp_path, use_cache=False)
     assert_like_generate(folder)
     with Omni(folder, platform="cpu") as omni:
-        widths, forward = [], transformers.BloomModel.forward
+        widths = []
+        forward = transformers.BloomModel.forward
 
         def noting_widths(self, input_ids, **arguments):
             widths.append(input_ids.shape[1])
