@@ -1,4 +1,4 @@
-"""The CPU platform's hooks."""
+"""The hooks of the CPU platform."""
 
 import omni_core
 from omni_core import hookimpl

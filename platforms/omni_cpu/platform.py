@@ -1,17 +1,16 @@
-"""The host's processor."""
+"""The platform that computes on the host's processor. Importing this module loads no torch."""
 
 from __future__ import annotations
 
 import platform
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
 from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform
 from omni_cpu import system
+from omni_cpu.cgroup import container_memory
 
 if TYPE_CHECKING:
     import torch
@@ -20,36 +19,11 @@ if TYPE_CHECKING:
     from omni_core import Settings
 
 
-_CGROUP = Path("/sys/fs/cgroup")
-# For cgroup v2 and v1: the files of the limit, of the use and of its parts, and the parts that are page cache.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", "memory.stat", ("inactive_file", "active_file")),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        ("total_inactive_file", "total_active_file"),
-    ),
-)
-
-
-def _container_memory() -> Memory | None:
-    """None if no container sets a limit. Page cache, such as of weights that were just read, counts as free."""
-    for limit_file, usage_file, parts_file, cache_parts in _MEMORY_FILES:
-        with suppress(OSError, ValueError):
-            limit = int((_CGROUP / limit_file).read_text())
-            used = int((_CGROUP / usage_file).read_text())
-            for line in (_CGROUP / parts_file).read_text().splitlines():
-                name, size = line.split()
-                if name in cache_parts:
-                    used -= int(size)
-            return Memory(max(limit - used, 0), limit)
-    return None
-
-
 class CpuPlatform(Platform):
+    """One device, which is all of the host's cores and memory."""
+
     name = "cpu"
-    auto_priority = 0
+    auto_priority = 0  # `auto` takes it only if no accelerator is usable
     is_host = True
 
     def discover(self) -> list[str]:
@@ -57,12 +31,13 @@ class CpuPlatform(Platform):
 
     def memory(self, index: int) -> Memory:
         host = psutil.virtual_memory()
-        container = _container_memory()
+        container = container_memory()
         if container is None:
-            return Memory(host.available, host.total)
-        return Memory(min(host.available, container.free), min(host.total, container.total))
+            return Memory(free=host.available, total=host.total)
+        return Memory(free=min(host.available, container.free), total=min(host.total, container.total))
 
     def translate_error(self, error: BaseException) -> OmniError | None:
+        """The only error that needs translating is a lack of host memory, which the default recognises."""
         return super().translate_error(error)
 
     def activate(self, settings: Settings) -> None:
@@ -78,6 +53,7 @@ class CpuPlatform(Platform):
         system.return_freed_memory()
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
+        """The device is the host, so its own stream is the host's."""
         return GeneratorNoise("host", seed, "cpu")
 
     def get_rng_state(self, index: int) -> list[torch.Tensor]:
@@ -96,12 +72,12 @@ class CpuPlatform(Platform):
         torch.default_generator.manual_seed(seed)
 
     def tune(self, module: torch.nn.Module) -> None:
-        from omni_cpu.tuned_weight import tune
+        from omni_cpu.tuning import tune
 
         tune(module)
 
     def untune(self, module: torch.nn.Module) -> None:
-        from omni_cpu.tuned_weight import untune
+        from omni_cpu.tuning import untune
 
         untune(module)
 

@@ -1,161 +1,200 @@
-"""Tuned weights: a stand-in parameter that keeps its values in the layout that its kernel wants.
+"""A stand-in for a layer's weight, which keeps its values in the layout that a fast kernel reads.
 
-Modules keep their classes and names. Any use that its kernel does not serve turns the weight dense again
-until the next forward pass, so saving, casting and editing it work as usual. One copy is held at a time.
+Layers call torch as usual, and the weight intercepts the calls that have a kernel. Any other use turns it dense again
+until the next forward pass, so saving, casting and editing it work. Only one copy of the values is held at a time.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from omni_cpu import system
-from omni_cpu.kernels import group_norm
-from omni_cpu.kernels.native import Kernel, NativeLinear, Transposed, choose_conv, choose_linear
+from omni_cpu.kernels.base import Kernel, Transposed
+from omni_cpu.kernels.choice import choose_conv, choose_linear
+from omni_cpu.kernels.group_norm import group_norm
+from omni_cpu.kernels.native import NativeLinear
 
-Holders = list[tuple[nn.Module, str]]
-_METADATA = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta")),
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point")),
-}
+# These ops read no values, so a packed weight answers them without unpacking.
+_METADATA_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta")
+_METADATA_METHODS = ("size", "dim", "numel", "element_size", "is_floating_point")
+_METADATA_OPS = {getattr(Tensor, name).__get__ for name in _METADATA_PROPERTIES}
+_METADATA_OPS |= {getattr(Tensor, name) for name in _METADATA_METHODS}
 
 
-class TunedWeight(torch.Tensor):
-    _is_param = True
+class TunedWeight(Tensor):
+    """A weight that is packed for a kernel the first time that its layer runs."""
 
-    def __new__(cls, dense: torch.Tensor) -> "TunedWeight":
-        return torch.Tensor._make_wrapper_subclass(cls, dense.shape, dtype=dense.dtype, device=dense.device)
+    _is_param = True  # makes it an instance of `nn.Parameter`
 
-    def __init__(self, dense: torch.Tensor) -> None:
-        self._held = dense
-        self._kernel: Kernel | None = None  # whose layout `_held` is in
-        self._outline = dense  # has the dense shape and dtype
-        self._inputs = dense.shape[1:]
+    def __new__(cls, dense: Tensor) -> TunedWeight:
+        return Tensor._make_wrapper_subclass(cls, dense.shape, dtype=dense.dtype, device=dense.device)
 
-    def dense(self) -> torch.Tensor:
+    def __init__(self, dense: Tensor) -> None:
+        self._stored = dense  # the values, dense or packed
+        self._kernel: Kernel | None = None  # the kernel that they are packed for, if they are
+        self._metadata = dense  # a plain tensor of the dense shape and dtype, whose values mean nothing
+        self._input_shape = dense.shape[1:]
+
+    def dense(self) -> Tensor:
+        """The weight as a plain tensor. This unpacks it, until a kernel next needs it."""
         if self._kernel:
-            with torch.inference_mode(False):  # a weight outlives the pass
-                self._held = self._outline = self._kernel.unpack(self._held)
+            with torch.inference_mode(False):  # a weight outlives the forward pass
+                self._stored = self._kernel.unpack(self._stored)
+            self._metadata = self._stored
             self._kernel = None
-        return self._held
+        return self._stored
 
-    def _run(self, kernel: Kernel, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if kernel is not self._kernel and kernel != self._kernel:
-            dense = self.dense()
-            with torch.inference_mode(False):
-                outline = dense.new_empty(()).expand(dense.shape)
-                self._held, self._kernel, self._outline = kernel.pack(dense, x), kernel, outline
-            del dense
+    def _run(self, kernel: Kernel, x: Tensor, bias: Tensor | None) -> Tensor:
+        if kernel is not self._kernel and kernel != self._kernel:  # the first test is only the quicker one
+            self._pack(kernel, x)
             system.return_freed_memory()  # or the holes that packing leaves add up to half the model
-        return kernel.run(x, self._held, bias)
+        return kernel.run(x, self._stored, bias)
+
+    def _pack(self, kernel: Kernel, x: Tensor) -> None:
+        dense = self.dense()
+        with torch.inference_mode(False):
+            metadata = dense.new_empty(()).expand(dense.shape)
+            packed = kernel.pack(dense, x)
+        self._stored = packed
+        self._kernel = kernel
+        self._metadata = metadata
 
     @classmethod
-    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is F.linear and not kwargs and type(weight := args[1]) is cls and len(args) == 3 and args[2] is None:
-            x, kernel = args[0], weight._kernel  # a language model comes here hundreds of times a token
-            if type(kernel) is NativeLinear and _is_ordinary(x, torch.float32) and x.shape[-1:] == weight._inputs:
-                return kernel.run(x, weight._held, None)
+    def __torch_function__(
+        cls, op: Callable[..., object], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        """Run a torch function that has a tuned weight among its arguments: by a kernel, or else on dense weights."""
+        # A shortcut for a linear layer that has no bias and is packed already. A language model takes it hundreds of
+        # times for each token.
+        if op is F.linear and not kwargs and len(args) == 3 and args[2] is None:
+            x, weight, _ = args
+            if (
+                type(weight) is cls
+                and type(weight._kernel) is NativeLinear
+                and _is_ordinary(x, torch.float32)
+                and x.shape[-1:] == weight._input_shape
+            ):
+                return weight._kernel.run(x, weight._stored, None)
+
         kwargs = kwargs or {}
-        if op in _METADATA:
-            return op(args[0]._outline, *args[1:], **kwargs)
-        if (op is F.linear or op is F.conv2d) and len(args) > 1 and type(weight := args[1]) is cls:
-            x, bias = args[0], args[2] if len(args) > 2 else None
-            if not kwargs and (kernel := _choose(op, x, weight._outline, bias, args[3:])):
-                return weight._run(kernel, x, bias)
-        elif op is F.group_norm and type(kwargs.get("weight")) is cls:
-            weight = kwargs["weight"]
-            if _is_ordinary(args[0], weight._outline.dtype):
-                return group_norm.group_norm(*args, **{**kwargs, "weight": weight.dense()})
-        elif op is torch.addmm and len(args) == 3 and type(weight := args[2]) is cls and not kwargs:
-            if args[1].dim() == 2 and (kernel := _choose(F.linear, args[1], weight._outline.T, args[0], ())):
-                return weight._run(Transposed(kernel), args[1], args[0])
-        elif op is F.embedding and type(weight := args[1]) is cls and type(kernel := weight._kernel) is NativeLinear:
-            ids = args[0]
-            if kwargs.get("max_norm") is None and bool(((ids >= 0) & (ids < kernel.outputs)).all()):
-                return kernel.rows(weight._held, ids)
+        result = None
+        if op is F.linear and not kwargs:
+            result = _try_linear(*args)
+        elif op is F.conv2d and not kwargs:
+            result = _try_conv2d(*args)
+        elif op in _METADATA_OPS:
+            return op(args[0]._metadata, *args[1:], **kwargs)
+        elif op is F.group_norm:
+            result = _try_group_norm(*args, **kwargs)
+        elif op is torch.addmm and len(args) == 3 and not kwargs:
+            result = _try_addmm(*args)
+        elif op is F.embedding and kwargs.get("max_norm") is None:
+            result = _try_embedding(args[0], args[1])
+        if result is not None:
+            return result
         return cls.__torch_dispatch__(op, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Callable[..., object], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        """Run an op with a dense tensor in place of each tuned weight."""
         dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         result = op(*dense_args, **dense_kwargs)
-        return args[0] if args and result is dense_args[0] else result
+        if args and result is dense_args[0]:  # an op in place returns the tensor that it was given
+            return args[0]
+        return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Parameter:
+        """A copy is a plain parameter."""
         return nn.Parameter(self.dense().clone(), requires_grad=False)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        """The weight is pickled as a plain parameter."""
         return nn.Parameter(self.dense(), requires_grad=False).__reduce_ex__(protocol)
 
 
-def _is_ordinary(x: Any, dtype: torch.dtype) -> bool:
-    if type(x) is not torch.Tensor or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+# Each `_try_` function takes the arguments of a torch function. It returns None for a call that is out of the ordinary,
+# which then goes to torch: the C kernels check nothing, and torch has the better error messages.
+
+
+def _try_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if type(weight) is not TunedWeight:
+        return None
+    kernel = _linear_kernel(x, weight._metadata, bias)
+    if kernel is None:
+        return None
+    return weight._run(kernel, x, bias)
+
+
+def _try_addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    """GPT-2's linear layers call `addmm`, with a weight that is stored inputs first."""
+    if type(weight) is not TunedWeight or x.dim() != 2:
+        return None
+    kernel = _linear_kernel(x, weight._metadata.T, bias)
+    if kernel is None:
+        return None
+    return weight._run(Transposed(kernel), x, bias)
+
+
+def _try_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any) -> Tensor | None:
+    if type(weight) is not TunedWeight or not _can_use_kernel(x, weight._metadata, bias):
+        return None
+    if tuple(map(type, options)) != (tuple, tuple, tuple, int):  # this is how `nn.Conv2d` passes them
+        return None
+    stride, padding, dilation, groups = options
+    shape = weight._metadata.shape
+    if groups != 1 or x.dim() != 4 or len(shape) != 4 or x.shape[1] != shape[1]:
+        return None
+    kernel = choose_conv(shape, x.dtype, stride, padding, dilation)
+    if kernel is None:
+        return None
+    return weight._run(kernel, x, bias)
+
+
+def _try_group_norm(
+    x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor | None:
+    if type(weight) is not TunedWeight or not _is_ordinary(x, weight._metadata.dtype):
+        return None
+    return group_norm(x, num_groups, weight.dense(), bias, eps)
+
+
+def _try_embedding(ids: Tensor, weight: Tensor) -> Tensor | None:
+    """An embedding that is tied to a language model's head reads its rows from the head's packed weight."""
+    if type(weight) is not TunedWeight or type(weight._kernel) is not NativeLinear:
+        return None
+    is_in_range = (ids >= 0) & (ids < weight._kernel.outputs)
+    if not is_in_range.all():
+        return None
+    return weight._kernel.rows(weight._stored, ids)
+
+
+def _linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Kernel | None:
+    shape = weight.shape
+    if _can_use_kernel(x, weight, bias) and x.dim() > 1 and x.shape[-1:] == shape[1:]:
+        return choose_linear(shape, weight.dtype)
+    return None
+
+
+def _can_use_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the tensors are on the host and of one dtype, and any bias is a plain vector of the right length."""
+    dtype = weight.dtype
+    if not weight.is_cpu or not _is_ordinary(x, dtype):
+        return False
+    if bias is None:
+        return True
+    return bias.is_cpu and bias.dtype is dtype and bias.shape == weight.shape[:1] and bias.stride() == (1,)
+
+
+def _is_ordinary(x: object, dtype: torch.dtype) -> bool:
+    """Whether an input is a plain host tensor of this dtype that is not empty, with autograd and autocast off."""
+    if type(x) is not Tensor or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return False
     return x.is_cpu and x.dtype is dtype and x.layout is torch.strided and x.numel() > 0
-
-
-def _choose(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Any) -> Kernel | None:
-    """None for any call that is out of the ordinary: the C kernels check nothing, and torch has the better errors."""
-    shape, dtype = weight.shape, weight.dtype
-    if not (weight.is_cpu and _is_ordinary(x, dtype)):
-        return None
-    if bias is not None and not (
-        bias.is_cpu and bias.dtype == dtype and (bias.shape, bias.stride()) == (shape[:1], (1,))
-    ):
-        return None
-    if op is F.linear:
-        return choose_linear(shape, dtype) if x.dim() > 1 and x.shape[-1:] == shape[1:] else None
-    as_a_module_calls_it = [type(option) for option in options] == [tuple, tuple, tuple, int] and options[3] == 1
-    fits = x.dim() == len(shape) == 4 and x.shape[1] == shape[1]
-    return choose_conv(shape, dtype, *options[:3]) if as_a_module_calls_it and fits else None
-
-
-def tune(root: nn.Module) -> None:
-    group_norm.guard_norms_without_weights(root)
-    checkpoints = system.checkpoint_mappings()
-    for weight, holders in _holders(root):
-        if type(weight) is not nn.Parameter or not weight.is_cpu:
-            continue
-        if weight.is_contiguous() and any(weight.data_ptr() in mapping for mapping in checkpoints):
-            # Else the mapped file would stay resident beside the packed weights.
-            mapped, weight.data = weight.data, weight.data.clone()
-            system.drop_pages(mapped.data_ptr(), mapped.nbytes)
-        if _is_tunable(weight, holders):
-            _replace(holders, TunedWeight(weight.data))
-
-
-def untune(root: nn.Module) -> None:
-    group_norm.remove_guards(root)
-    for weight, holders in _holders(root):
-        if isinstance(weight, TunedWeight):
-            _replace(holders, nn.Parameter(weight.dense(), requires_grad=False))
-
-
-def _holders(root: nn.Module) -> Iterator[tuple[torch.Tensor, Holders]]:
-    """Each weight once, with the modules that share it."""
-    found: dict[int, Holders] = {}
-    for module in root.modules():
-        for name, weight in module._parameters.items():
-            if weight is not None:
-                found.setdefault(id(weight), []).append((module, name))
-    for holders in found.values():
-        yield getattr(*holders[0]), holders
-
-
-def _replace(holders: Holders, weight: Any) -> None:
-    for module, name in holders:
-        module._parameters[name] = weight
-
-
-def _is_tunable(weight: torch.Tensor, holders: Holders) -> bool:
-    if any(name != "weight" for _, name in holders):
-        return False
-    layers = [module for module, _ in holders if not isinstance(module, nn.Embedding)]
-    if len(holders) > 1:  # only the C kernel's layout serves an embedding too
-        is_head = len(layers) == 1 and isinstance(layers[0], nn.Linear)
-        return is_head and isinstance(choose_linear(weight.shape, weight.dtype), NativeLinear)
-    kinds = (nn.Linear, nn.Conv2d, nn.GroupNorm)
-    return any(isinstance(layer, kinds) or type(layer).__name__ == "Conv1D" for layer in layers)

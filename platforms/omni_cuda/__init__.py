@@ -1,4 +1,4 @@
-"""The CUDA platform's hooks."""
+"""The hooks of the CUDA platform, and of the noise streams that emulate a GPU on any machine."""
 
 import omni_core
 from omni_core import hookimpl

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs."""
+"""The platform for NVIDIA GPUs. Importing this module loads no torch."""
 
 import os
 import re
@@ -18,19 +18,23 @@ from omni_core import (
     SetupError,
     switched,
 )
-from omni_cuda.streams import stream_name
+from omni_cuda.cards import Card
 
-# These stay with the context until the process ends. The boilerplate after any error says "device-side assertions".
-_LOST = re.compile(
+# After one of these errors, the CUDA context is unusable until the process ends. The pattern needs the whole of
+# "device-side assert triggered", because torch's advice after any error mentions "device-side assertions".
+_DEVICE_LOST = re.compile(
     r"illegal memory access|the launch timed out|device-side assert triggered|hardware stack error"
     r"|illegal instruction was encountered|misaligned address|operation not supported on global/shared address space"
     r"|invalid program counter|unspecified launch failure|uncorrectable (ECC|NVLink) error"
 )
-_LOST_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
+# The values of `cudaError_t` for such errors. `torch.AcceleratorError` carries one as its `error_code`.
+_DEVICE_LOST_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _OUT_OF_MEMORY = re.compile(r"out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED")
 
 
 class CudaPlatform(Platform):
+    """NVIDIA GPUs, through `torch.cuda`."""
+
     name = "cuda"
     resource = "GPU"
 
@@ -39,44 +43,53 @@ class CudaPlatform(Platform):
 
         if not torch.backends.cuda.is_built():
             raise SetupError(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch")
-        with warnings.catch_warnings(record=True) as complaints:
+        # torch gives some causes, such as a driver that is too old, only as warnings.
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            available = self.module.is_available()
-        if not available:
-            raise SetupError("; ".join([_why_no_device(), *(str(complaint.message) for complaint in complaints)]))
+            is_available = self.module.is_available()
+        if not is_available:
+            reasons = [_why_no_device()]
+            reasons += [str(warning.message) for warning in caught]
+            raise SetupError("; ".join(reasons))
         return [self.module.get_device_name(index) for index in range(self.module.device_count())]
 
     def activate(self, settings: Settings) -> None:
-        if settings.deterministic:  # older torch refuses deterministic cuBLAS calls without it
+        if settings.deterministic:
+            # Older versions of torch refuse deterministic cuBLAS calls without this.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     def memory(self, index: int) -> Memory:
-        return Memory(*self.module.mem_get_info(index))
+        free, total = self.module.mem_get_info(index)
+        return Memory(free, total)
 
     def dtypes(self, index: int) -> tuple[str, ...]:
-        return super().dtypes(index) if self.module.is_bf16_supported() else ("float32", "float16")
+        if self.module.is_bf16_supported():
+            return super().dtypes(index)
+        return ("float32", "float16")
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
-        """Named for this model of GPU, so that the name in a result gives the same noise on any other device."""
-        card = self.module.get_device_properties(index)
-        name = stream_name(card.multi_processor_count, card.max_threads_per_multi_processor)
-        return GeneratorNoise(name, seed, self.device(index))
+        """The GPU's own generator. It is named for the model of GPU, so that the name gives the same noise anywhere."""
+        properties = self.module.get_device_properties(index)
+        card = Card(properties.multi_processor_count, properties.max_threads_per_multi_processor)
+        return GeneratorNoise(card.stream_name, seed, self.device(index))
 
     @contextmanager
     def precision(self, settings: Settings) -> Iterator[None]:
         import torch
 
-        exact = {"deterministic": True, "benchmark": False} if settings.deterministic else {}
-        # The allow_tf32 flags, not fp32_precision: once that is set, code that reads the flags raises.
+        cudnn_switches = {"allow_tf32": settings.allow_tf32}
+        if settings.deterministic:
+            cudnn_switches.update(deterministic=True, benchmark=False)
+        # This sets the `allow_tf32` flags, not the newer `fp32_precision`. Once that is set, reading the flags raises.
         with (
             switched(torch.backends.cuda.matmul, allow_tf32=settings.allow_tf32),
-            switched(torch.backends.cudnn, allow_tf32=settings.allow_tf32, **exact),
+            switched(torch.backends.cudnn, **cudnn_switches),
         ):
             yield
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         text = str(error)
-        if _LOST.search(text) or getattr(error, "error_code", None) in _LOST_CODES:
+        if _DEVICE_LOST.search(text) or getattr(error, "error_code", None) in _DEVICE_LOST_CODES:
             return DeviceLostError(text)
         if _OUT_OF_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
             return DeviceOutOfMemoryError.from_text(text)
@@ -84,6 +97,7 @@ class CudaPlatform(Platform):
 
 
 def _why_no_device() -> str:
+    """Ask NVIDIA's management library whether it is the driver or the GPU that is missing."""
     try:
         import pynvml
     except ImportError:
@@ -91,11 +105,14 @@ def _why_no_device() -> str:
     try:
         pynvml.nvmlInit()
         try:
-            driver, count = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
+            driver_version = pynvml.nvmlSystemGetDriverVersion()
+            count = pynvml.nvmlDeviceGetCount()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         return f"no NVIDIA driver is installed or loaded ({error})"
+    reason = f"driver {driver_version} has {count} GPUs, and torch can use none"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    hint = "" if visible is None else f"; CUDA_VISIBLE_DEVICES is {visible!r}"
-    return f"driver {driver} has {count} GPUs, and torch can use none{hint}"
+    if visible is not None:
+        reason += f"; CUDA_VISIBLE_DEVICES is {visible!r}"
+    return reason

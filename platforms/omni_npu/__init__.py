@@ -1,4 +1,4 @@
-"""The NPU platform's hooks."""
+"""The hooks of the Ascend NPU platform."""
 
 import omni_core
 from omni_core import hookimpl

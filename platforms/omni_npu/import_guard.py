@@ -1,7 +1,7 @@
-"""Keeps torch_npu out of a process until an NPU is found.
+"""Keeps torch_npu out of a process until an NPU has been found.
 
-Once it is installed, torch, diffusers and accelerate all import it unasked. That claims torch's one
-PrivateUse1 slot, and without CANN it makes their own import fail.
+Once it is installed, torch, diffusers and accelerate all import it unasked. That claims torch's one slot for a
+third-party device, PrivateUse1. And without CANN, which is Ascend's toolkit, it makes their own import fail.
 """
 
 import os
@@ -10,15 +10,18 @@ from importlib.metadata import distributions
 
 
 def is_installed() -> bool:
-    return any(True for _ in distributions(name="torch-npu"))
+    """Whether torch-npu is installed. This reads its metadata, so it works while the module is hidden."""
+    return bool(list(distributions(name="torch-npu")))
 
 
 def hide() -> None:
+    """Make torch_npu look as if it were not installed, unless the program has imported it already."""
     if "torch_npu" not in sys.modules and is_installed():
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]  # this makes importing it raise ImportError
 
 
 def reveal() -> None:
-    if sys.modules.get("torch_npu", True) is None:
+    """Let torch_npu be imported again."""
+    if "torch_npu" in sys.modules and sys.modules["torch_npu"] is None:
         del sys.modules["torch_npu"]

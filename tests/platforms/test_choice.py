@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 
@@ -7,12 +8,17 @@ import torch
 from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
 from omni_core.startup.registry import Registry
 from omni_cpu.platform import CpuPlatform
+from omni_cuda.streams import CudaStreams
 from omni_npu import import_guard
 from support.helpers import omni, python
 
 
 class Card(CpuPlatform):
-    name, auto_priority, OMNI_INTERFACE = "card", 1000, 1
+    """An accelerator that is its own plugin. Its hook takes no `streams`."""
+
+    OMNI_INTERFACE = 1
+    name = "card"
+    auto_priority = 1000
 
     def __init__(self, devices):
         self.devices = devices
@@ -28,9 +34,26 @@ class Card(CpuPlatform):
 
 
 def test_auto_takes_a_usable_accelerator_first():
-    assert Registry([Card(["one"])]).choose_platform("auto")[0].name == "card"
-    assert Registry([Card([])]).choose_platform("auto")[0].name != "card"
-    assert Registry([Card(["one", "two"])]).choose_platform("card:1")[1] == 1
+    platform, _ = Registry([Card(["one"])]).choose_platform("auto")
+    assert platform.name == "card"
+    platform, _ = Registry([Card([])]).choose_platform("auto")
+    assert platform.name != "card"
+
+
+def test_an_index_chooses_the_device():
+    _, index = Registry([Card(["one", "two"])]).choose_platform("card:1")
+    assert index == 1
+
+
+@pytest.mark.parametrize("package", ["omni_cpu", "omni_cuda", "omni_npu", "omni_sim"])
+def test_a_platform_gets_the_noise_streams_through_its_constructor(package):
+    [platform] = importlib.import_module(package).omni_platforms(streams=(CudaStreams(),))
+    assert platform.noise(0, "cuda-t4").name == "cuda-t4"
+
+
+def test_a_platform_whose_hook_takes_no_streams_still_has_them():
+    platform, _ = Registry([Card(["one"])]).choose_platform("card")
+    assert platform.noise(0, "cuda-t4").name == "cuda-t4"
 
 
 @pytest.mark.parametrize(
@@ -55,7 +78,8 @@ def test_the_health_probe_checks_the_value(monkeypatch):
 @pytest.mark.slow
 def test_torch_npu_without_cann_leaves_the_cpu_usable(tmp_path, tiny):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
-    (metadata := tmp_path / "torch_npu-2.13.0.dist-info").mkdir()
+    metadata = tmp_path / "torch_npu-2.13.0.dist-info"
+    metadata.mkdir()
     (metadata / "METADATA").write_text("Name: torch-npu\nVersion: 2.13.0\n")
     (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}

@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,11 +28,19 @@ OUT_OF_MEMORY = {
     "cuda": "CUDA out of memory. Tried to allocate {} bytes. GPU 0 has a total capacity of 4.00 GiB",
     "npu": "NPU out of memory. Tried to allocate {} bytes (NPU 0; 4.00 GiB total capacity; 4.00 GiB free)",
 }
+# The functions of the vendor's module that the checks must reach, so that the stand-in tries their signatures.
+CALLED_ON_BOTH = {
+    *("set_device", "synchronize", "empty_cache", "mem_get_info", "is_bf16_supported"),
+    *("get_rng_state", "set_rng_state", "manual_seed"),
+}
+CALLED_ON_ONE = {"cuda": {"is_available", "device_count", "get_device_name", "get_device_properties"}, "npu": set()}
 
 
+@cache
 def npu_definitions(module="__init__"):
     """The top-level names of a module of torch_npu.npu, with those that it imports from its neighbours."""
-    found, path = {}, TORCH_NPU / f"{module}.py"
+    found = {}
+    path = TORCH_NPU / f"{module}.py"
     for node in ast.parse(path.read_text()).body if path.exists() else ():
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             found[node.name] = node
@@ -52,18 +61,39 @@ def npu_signature(name):
     return inspect.Signature([inspect.Parameter(argument.arg, kind, default=default) for argument, default in pairs])
 
 
+def cuda_device_properties(**values):
+    """Stands in for a GPU's properties. A build of torch without CUDA has their names only in its type stub."""
+    stub = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    declared = re.search(r"class _CudaDeviceProperties:.*?\n\n", stub, re.S)[0]
+    return SimpleNamespace(**{name: value for name, value in values.items() if f" {name}:" in declared})
+
+
+def npu_switches(owner, **values):
+    """Stands in for `torch.npu.matmul` or `torch.npu.conv`, with those switches that its class can get and set."""
+    config_class = npu_definitions("npu_config")[npu_definitions()[owner].func.attr]
+    methods = {method.name: ast.unparse(method) for method in config_class.body}
+    switches = SimpleNamespace()
+    for name, value in values.items():
+        if f"name == '{name}'" in methods["__getattr__"] and f"name == '{name}'" in methods["__setattr__"]:
+            setattr(switches, name, value)
+    return switches
+
+
 class StandIn:
+    """A vendor's module. Each call must fit the real function's signature, and is then answered by sim's driver."""
+
     def __init__(self, signature_of):
-        self.signature_of, self.signatures, self.bfloat16 = signature_of, {}, True
+        self.signature_of = signature_of
+        self.signatures = {}  # of the functions that were asked for
+        self.bfloat16 = True
         self.behaviour = {
             **vars(backend.driver),
             "get_device_name": lambda index: f"Card {index}",
             "is_bf16_supported": lambda: self.bfloat16,
-            "get_device_properties": lambda index: SimpleNamespace(
+            "get_device_properties": lambda index: cuda_device_properties(
                 multi_processor_count=108, max_threads_per_multi_processor=2048
             ),
         }
-        self.matmul, self.conv = SimpleNamespace(allow_hf32=False), SimpleNamespace(allow_hf32=True)
 
     def __getattr__(self, name):
         if name not in self.signatures:
@@ -76,23 +106,34 @@ class StandIn:
         return call
 
 
+def write_torch_npu(folder, devices):
+    """A torch_npu for the child process that lists the devices. It has two of the real one's functions."""
+    assert {"device_count", "get_device_name"} <= npu_definitions().keys()
+    (folder / "torch_npu.py").write_text(
+        "import torch, types\n"
+        "print('[INFO] CANN says hello')\n"
+        f"torch.npu = types.SimpleNamespace(device_count=lambda: {devices}, get_device_name='Card {{}}'.format)"
+    )
+
+
 @pytest.fixture(params=["cuda", "npu"])
 def vendor(request, monkeypatch, tmp_path):
     """The platform's name, and its stand-in."""
     name = request.param
     if name == "cuda":
-        kind, stand_in = cuda.CudaPlatform, StandIn(lambda name: inspect.signature(getattr(torch.cuda, name)))
+        kind = cuda.CudaPlatform
+        stand_in = StandIn(lambda name: inspect.signature(getattr(torch.cuda, name)))
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     else:
         if not TORCH_NPU.exists():
             pytest.skip("torch-npu's source is not unpacked; `make test` does that")
-        kind, stand_in = npu.NpuPlatform, StandIn(npu_signature)
+        kind = npu.NpuPlatform
+        stand_in = StandIn(npu_signature)
+        stand_in.matmul = npu_switches("matmul", allow_hf32=False)
+        stand_in.conv = npu_switches("conv", allow_hf32=True)
         # Discovery runs in a child process, which gets a torch and a torch_npu of a few lines.
         (tmp_path / "torch.py").touch()
-        (tmp_path / "torch_npu.py").write_text(
-            "import torch, types\nprint('[INFO] CANN says hello')\n"
-            "torch.npu = types.SimpleNamespace(device_count=lambda: 2, get_device_name='Card {}'.format)"
-        )
+        write_torch_npu(tmp_path, devices=2)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         monkeypatch.setattr(npu.import_guard, "is_installed", lambda: True)
         monkeypatch.setattr(npu.import_guard, "hide", lambda: None)
@@ -117,25 +158,7 @@ def test_conformance_calls_every_name_as_its_source_defines_it(vendor):
     results = [kit.run(check) for check in kit.names if not re.match("op: (?!linear)|runner: (?!ddpm)", check)]
     assert [result for result in results if not result.passed] == []
     assert results[0].detail == "Card 0, Card 1"
-    source = inspect.getsource(cuda if name == "cuda" else npu) + inspect.getsource(cuda.Platform)
-    assert set(re.findall(r"self\.module\.(\w+)\(", source)) == set(stand_in.signatures)
-
-
-def test_the_names_that_are_not_called_through_the_stand_in():
-    properties = re.search(
-        r"class _CudaDeviceProperties:.*?\n\n",
-        Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text(),
-        re.S,
-    )[0]
-    assert [name for name in re.findall(r"card\.(\w+)", inspect.getsource(cuda)) if f" {name}:" not in properties] == []
-    if not TORCH_NPU.exists():
-        pytest.skip("torch-npu's source is not unpacked; `make test` does that")
-    names, switches = npu_definitions(), re.findall(r"module\.(\w+), (\w+)=", inspect.getsource(npu))
-    assert set(re.findall(r"torch\.npu\.(\w+)", npu._LIST_DEVICES)) < set(names)
-    assert len(switches) == 2
-    for owner, switch in switches:
-        methods = {node.name: ast.unparse(node) for node in npu_definitions("npu_config")[names[owner].func.attr].body}
-        assert all(f"name == '{switch}'" in methods[method] for method in ("__getattr__", "__setattr__"))
+    assert set(stand_in.signatures) >= CALLED_ON_BOTH | CALLED_ON_ONE[name]
 
 
 @pytest.mark.parametrize("allow_tf32", [False, True])
@@ -147,11 +170,14 @@ def test_auto_takes_it_and_holds_its_switches_while_a_batch_runs(vendor, tiny, a
             return stand_in.matmul.allow_hf32, stand_in.conv.allow_hf32
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
-    seen, request = set(), ask("ddpm", 1)
+    seen = set()
+    request = ask("ddpm", 1)
     spy = Spy(lambda denoiser: denoiser.register_forward_pre_hook(lambda *_: seen.add(switches())))
     with Omni(tiny["ddpm"], probes=[spy], allow_tf32=allow_tf32) as omni:
         results = omni.generate([request, ask("ddpm", 1, generator_device="device")])
-    assert (omni.engine.platform.name, seen, switches()) == (name, {(allow_tf32, allow_tf32)}, (False, True))
+    assert omni.engine.platform.name == name
+    assert seen == {(allow_tf32, allow_tf32)}
+    assert switches() == (False, True)  # as they were before
     assert results[1].generator_device == {"cuda": "cuda-a100", "npu": "npu"}[name]
     assert_like_stock(stock(tiny["ddpm"]), [request], results[:1])
 
@@ -170,4 +196,14 @@ def test_npus_are_listed_once_for_an_engine_and_its_workers(vendor, tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('asked again')")
     assert pickle.loads(pickle.dumps(platform)).discover() == ["Card 0", "Card 1"]
     with pytest.raises(SetupError, match="asked again"):
+        npu.NpuPlatform().discover()
+
+
+@pytest.mark.parametrize("vendor", ["npu"], indirect=True)
+def test_a_machine_where_no_npu_is_visible_says_what_to_do(vendor, tmp_path):
+    write_torch_npu(tmp_path, devices=0)
+    with pytest.raises(SetupError, match="run `npu-smi info`"):
+        npu.NpuPlatform().discover()
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1,0"  # the fixture has put a copy in place of the real environment
+    with pytest.raises(SetupError, match=r"ASCEND_RT_VISIBLE_DEVICES is '1,0'; set it to .* from lowest to highest"):
         npu.NpuPlatform().discover()

@@ -10,8 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from omni_core import get_platform
-from omni_cpu import platform as cpu_platform
-from omni_cpu.kernels import attention, compiler, native
+from omni_cpu import cgroup
+from omni_cpu.kernels import attention, choice, compiler, native, onednn
 from support.helpers import python
 
 CPU = get_platform("cpu")
@@ -28,11 +28,19 @@ def _two_threads_and_no_grad():
     torch.set_num_threads(threads)
 
 
+def kernel_of(layer):
+    """The name of the kernel that a tuned layer's weight is packed for, or None if it is dense."""
+    if layer.weight._kernel is None:
+        return None
+    return type(layer.weight._kernel).__name__
+
+
 def assert_tuned_matches(module, x, kernel, tolerance=2e-5):
-    expected, weight = copy.deepcopy(module).double()(x.double()), module.weight.clone()
+    expected = copy.deepcopy(module).double()(x.double())
+    weight = module.weight.clone()
     CPU.tune(module)
     torch.testing.assert_close(module(x).double(), expected, rtol=0, atol=tolerance)
-    assert (type(module.weight._kernel).__name__ if module.weight._kernel else None) == kernel
+    assert kernel_of(module) == kernel
     CPU.untune(module)
     assert type(module.weight) is nn.Parameter
     assert torch.equal(module.weight, weight)
@@ -60,10 +68,10 @@ def test_native_linear(rows, inputs, outputs):
 def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
     build = compiler.library
     monkeypatch.setattr(compiler, "library", lambda *arguments: build(*arguments, flag))
-    monkeypatch.setattr(attention, "_kernel", attention._kernel.__wrapped__)
+    monkeypatch.setattr(attention, "_function", attention._function.__wrapped__)
     test_packed_attention(32, 1)
     test_cached_attention(16)
-    for name in ("_panel_width", "_lane_count", "_linear"):
+    for name in ("_panel_width", "_lane_count", "_linear_function"):
         monkeypatch.setattr(native, name, getattr(native, name).__wrapped__)
     assert_tuned_matches(nn.Linear(130, 192).bfloat16().float(), torch.randn(7, 130), "NativeLinear")
     assert_tuned_matches(nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 13, 19), "WinogradConv")
@@ -100,14 +108,15 @@ def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     model, x = copy.deepcopy(plain), torch.randn(1, 32, 6, 6)
     CPU.tune(model)
 
+    def shapes(module):
+        return [(name, weight.shape) for name, weight in module.named_parameters()]
+
     def agree(other=model, x=x):
         torch.testing.assert_close(other(x), plain(x))
 
     agree()
-    assert [(name, p.shape) for name, p in model.named_parameters()] == [
-        (n, p.shape) for n, p in plain.named_parameters()
-    ]
-    assert all(layer.weight._kernel for layer in model)  # asking for a shape unpacked nothing
+    assert shapes(model) == shapes(plain)
+    assert all(kernel_of(layer) for layer in model)  # asking for a shape unpacked nothing
     torch.testing.assert_close(load(save(model.state_dict())), plain.state_dict(), rtol=0, atol=0)
     agree()
     agree(copy.deepcopy(model))
@@ -122,7 +131,8 @@ def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     agree()
     CPU.untune(model[0])
     assert [type(layer.weight) is nn.Parameter for layer in model] == [True, False, False, False]
-    model.double(), plain.double()
+    model.double()
+    plain.double()
     assert model[2].weight.dtype == torch.float64
     agree(x=x.double())
 
@@ -137,7 +147,7 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     CPU.tune(model)
     torch.testing.assert_close(model(ids[:, :9]), plain(ids[:, :9]))
     assert torch.equal(model[0](ids), plain[0](ids))
-    assert model[0].weight._held.element_size() == origin.itemsize
+    assert model[0].weight._stored.element_size() == origin.itemsize
     with pytest.raises(IndexError):
         model[0](torch.tensor([vocabulary]))
     CPU.untune(model)
@@ -152,7 +162,7 @@ def test_halved_weights_give_the_same_bits():
     full.weight[-1, -1] += 1e-6
     CPU.tune(nn.ModuleList([halved, full]))
     assert torch.equal(halved(x)[:, :-1], full(x)[:, :-1])
-    assert halved.weight._held.nbytes * 2 == full.weight._held.nbytes
+    assert halved.weight._stored.nbytes * 2 == full.weight._stored.nbytes
 
 
 def test_gpt2s_transposed_layers():
@@ -175,11 +185,11 @@ print(type(layer.weight._kernel).__name__)
 
 
 def test_a_kernel_that_answers_wrongly_is_not_used(caplog):
-    class Wrong(native.PackedLinear):
+    class Wrong(onednn.PackedLinear):
         def run(self, x, packed, bias):
             return super().run(x, packed, None)
 
-    assert not native._works(Wrong(), torch.float32, ())
+    assert not choice._works(Wrong(), torch.float32)
     assert "wrong result" in caplog.text
 
 
@@ -258,5 +268,5 @@ def test_a_containers_page_cache_counts_as_free(files, tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpu_platform, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cgroup, "_CGROUP", tmp_path)
     assert CPU.memory(0) == (700, 1000)

@@ -1,66 +1,97 @@
-"""Attention in float32: for the packed sequences of an encoder, and for the next token of each reply."""
+"""Attention in float32, by `csrc/attention.c`: for an encoder's packed sequences, and for each reply's next token.
+
+Tensors have the shape [tokens, heads, head size]. `Platform` describes the two functions. Each returns None for inputs
+that its kernel does not serve, because the kernels themselves check nothing.
+"""
 
 import ctypes
-import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_cpu.kernels import compiler
+from omni_cpu.kernels import compiler, self_test
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_long] * 7, ctypes.c_float, ctypes.c_long)
+_KernelName = Literal["packed", "cached"]
+_MAX_HEAD_SIZE = 256  # `MAX_SIZE` in attention.c
+# The head size must be a multiple of these.
+_PACKED_HEAD_STEP = 4
+_CACHED_HEAD_STEP = 16
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor | None:
-    fits = len(q) == len(k) == sum(lengths) and q.shape[2] % 4 == 0
-    return _run("packed", q, k, v, None, lengths, scale) if fits and _serves(q, k, v) else None
+    """Attention within each of several sequences that lie end to end, with no mask."""
+    tokens = sum(lengths)
+    if len(q) != tokens or len(k) != tokens or q.shape[2] % _PACKED_HEAD_STEP:
+        return None
+    if not _can_use_kernels(q, k, v):
+        return None
+    return _run("packed", q, k, v, None, lengths, scale)
 
 
 def cached_attention(
     q: Tensor, k: Tensor, v: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
 ) -> Tensor | None:
-    fits = len(q) == len(lengths) and slots.shape == (sum(lengths),) and q.shape[2] % 16 == 0
-    readable = slots.is_cpu and slots.dtype == torch.int64 and slots.is_contiguous()
-    return _run("cached", q, k, v, slots, lengths, scale) if fits and readable and _serves(q, k, v) else None
+    """Attention of one query for each sequence, over the rows of the KV cache that `slots` lists."""
+    if len(q) != len(lengths) or slots.shape != (sum(lengths),) or q.shape[2] % _CACHED_HEAD_STEP:
+        return None
+    if not (slots.is_cpu and slots.dtype == torch.int64 and slots.is_contiguous()):
+        return None
+    if not _can_use_kernels(q, k, v):
+        return None
+    return _run("cached", q, k, v, slots, lengths, scale)
 
 
-def _serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    size = q.shape[2]
-    alike = k.shape == v.shape and k.shape[2] == size <= 256 and q.shape[1] % k.shape[1] == 0
-    plain = all(x.dtype == torch.float32 and x.is_cpu and x.stride()[1:] == (size, 1) for x in (q, k, v))
-    return alike and plain and _works()
-
-
-@cache
-def _kernel(name: str) -> Callable[..., None]:
-    return _SIGNATURE((name, compiler.library("attention.c")))
+def _can_use_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    _, heads, head_size = q.shape
+    _, kv_heads, kv_head_size = k.shape
+    if k.shape != v.shape or kv_head_size != head_size or head_size > _MAX_HEAD_SIZE or heads % kv_heads:
+        return False
+    for tensor in (q, k, v):
+        has_contiguous_tokens = tensor.stride()[1:] == (head_size, 1)
+        if not (has_contiguous_tokens and tensor.dtype == torch.float32 and tensor.is_cpu):
+            return False
+    return _works()
 
 
 def _run(
-    name: str, q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None, lengths: Sequence[int], scale: float
+    name: _KernelName, q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None, lengths: Sequence[int], scale: float
 ) -> Tensor:
-    out, starts = q.new_empty(q.shape), (ctypes.c_long * (len(lengths) + 1))(0, *accumulate(lengths))
-    addresses = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), None if slots is None else slots.data_ptr())
-    sizes = (len(lengths), q.shape[1], *k.shape[1:], q.stride(0), k.stride(0), v.stride(0))
-    _kernel(name)(*addresses, starts, *sizes, scale, torch.get_num_threads())
+    out = q.new_empty(q.shape)
+    slots_address = None if slots is None else slots.data_ptr()
+    sequences = len(lengths)
+    starts = (ctypes.c_long * (sequences + 1))(0, *accumulate(lengths))
+    _, kv_heads, head_size = k.shape
+    addresses = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), slots_address, starts)
+    sizes = (sequences, q.shape[1], kv_heads, head_size)
+    strides = (q.stride(0), k.stride(0), v.stride(0))
+    _function(name)(*addresses, *sizes, *strides, scale, torch.get_num_threads())
     return out
 
 
 @cache
+def _function(name: _KernelName) -> Callable[..., None]:
+    """One of the two C functions. Both take the `ARGUMENTS` of attention.c."""
+    addresses = [ctypes.c_void_p] * 6
+    sizes_and_strides = [ctypes.c_long] * 7
+    argument_types = [*addresses, *sizes_and_strides, ctypes.c_float, ctypes.c_long]
+    return compiler.typed_function(compiler.library("attention.c"), name, argument_types)
+
+
+@cache
 def _works() -> bool:
-    inputs = torch.arange(3 * 70 * 2 * 16, dtype=torch.float64).square().cos().view(3, 70, 2, 16)
+    return self_test.passes("the attention kernel", _try_kernels)
+
+
+def _try_kernels() -> None:
+    tokens = 70
+    inputs = torch.arange(3 * tokens * 2 * 16, dtype=torch.float64).square().cos().view(3, tokens, 2, 16)
     q, k, v = inputs.transpose(1, 2)
     expected = F.scaled_dot_product_attention(q, k, v, scale=1.0).transpose(0, 1)
     q, k, v = inputs.float()
-    try:
-        results = (_run("packed", q, k, v, None, [70], 1.0), _run("cached", q[:1], k, v, torch.arange(70), [70], 1.0))
-        if not all((result - expected[: len(result)]).abs().max() <= 1e-5 for result in results):
-            raise RuntimeError("they give a wrong result")
-    except (RuntimeError, OSError) as error:
-        logging.getLogger("omni_cpu").warning("the attention kernels are off, so a slower one runs: %s", error)
-        return False
-    return True
+    self_test.check_close(_run("packed", q, k, v, None, [tokens], 1.0), expected, 1e-5)
+    self_test.check_close(_run("cached", q[:1], k, v, torch.arange(tokens), [tokens], 1.0), expected[:1], 1e-5)

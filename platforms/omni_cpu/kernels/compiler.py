@@ -1,4 +1,4 @@
-"""Builds the C kernels for this very processor at first use, and keeps them in the user's cache."""
+"""Builds the C kernels for this processor at their first use, keeps them in the user's cache, and calls them."""
 
 import ctypes
 import hashlib
@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,35 +17,61 @@ from omni_cpu import system
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_LONGEST_COMPILER_MESSAGE = 300
 
 
 @cache
-def library(source: str, *defines: str) -> ctypes.CDLL:
-    """Raises `OSError` or `RuntimeError` where it cannot be built."""
-    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
-    processor = [platform.machine(), *map(system.cpu_info, ("model name", "flags", "Features"))]
-    recipe = repr([source, command, processor, [path.read_bytes() for path in sorted(_SOURCES.iterdir())]])
+def library(source: str, *flags: str) -> ctypes.CDLL:
+    """Load a file of `csrc`, built with these extra flags. Raises `OSError` or `RuntimeError` if it cannot be built.
+
+    A built library is named SOURCE-RECIPE-CONTENTS.so, where the last two are hashes.
+    """
+    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *flags]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-core")
-    prefix = f"{Path(source).stem}-{_short_hash(recipe.encode())}"
-    # A library's name ends in the hash of its contents. Loading one that is cut short would kill the process.
-    for built in folder.glob(f"{prefix}-*.so"):
-        if built.stem.endswith(_short_hash(built.read_bytes())):
-            return ctypes.CDLL(str(built))
+    prefix = f"{Path(source).stem}-{_recipe_hash(source, command)}"
+    path = _find_intact(folder, prefix) or _build(source, command, folder, prefix)
+    return ctypes.CDLL(str(path))
+
+
+def typed_function(loaded: ctypes.CDLL, name: str, argument_types: Sequence[type]) -> Callable[..., None]:
+    """A function of a library that returns nothing. It takes plain Python numbers, and None for a null address."""
+    return ctypes.CFUNCTYPE(None, *argument_types)((name, loaded))
+
+
+def call(function: Callable[..., int], *arguments: torch.Tensor | int | None) -> int:
+    """Call a C function, with each tensor as its address and None as null. The number of threads is passed last."""
+    words = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments]
+    return function(*map(ctypes.c_void_p, words), ctypes.c_long(torch.get_num_threads()))
+
+
+def _recipe_hash(source: str, command: list[str]) -> str:
+    """A hash of all that decides what is built. The processor counts, because machines may share a home folder."""
+    processor = [platform.machine()]
+    for field in ("model name", "flags", "Features"):
+        processor.append(system.cpu_info(field) or "")
+    all_sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+    return _short_hash(repr([source, command, processor, all_sources]).encode())
+
+
+def _find_intact(folder: Path, prefix: str) -> Path | None:
+    """A library in the cache whose contents match its name. Loading one that is cut short would kill the process."""
+    for path in folder.glob(f"{prefix}-*.so"):
+        if path.stem.endswith(_short_hash(path.read_bytes())):
+            return path
+    return None
+
+
+def _build(source: str, command: list[str], folder: Path, prefix: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that no other process loads half a file
-        fresh = Path(scratch, "library.so")
-        compiler = subprocess.run([*command, _SOURCES / source, "-o", fresh], capture_output=True, text=True)
-        if compiler.returncode:
-            raise RuntimeError(f"{command[0]} failed: {' '.join(compiler.stderr.split())[:300]}")
-        built = fresh.replace(folder / f"{prefix}-{_short_hash(fresh.read_bytes())}.so")
-    return ctypes.CDLL(str(built))
+    # It is built aside and then moved into place, so that no other process loads half a file.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, "library.so")
+        process = subprocess.run([*command, _SOURCES / source, "-o", built], capture_output=True, text=True)
+        if process.returncode:
+            message = " ".join(process.stderr.split())
+            raise RuntimeError(f"{command[0]} failed: {message[:_LONGEST_COMPILER_MESSAGE]}")
+        return built.replace(folder / f"{prefix}-{_short_hash(built.read_bytes())}.so")
 
 
 def _short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def call(function: "ctypes._NamedFuncPointer", *arguments: torch.Tensor | int | None) -> int:
-    """Tensors go as addresses and None as null. The number of threads is added as the last argument."""
-    words = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments]
-    return function(*map(ctypes.c_void_p, words), ctypes.c_long(torch.get_num_threads()))

@@ -1,147 +1,122 @@
-"""The fast kernels and the choice between them. It rests on shapes, never on timing, so that runs repeat."""
+"""Our own float32 kernels for linear layers and convolutions, which call `csrc/linear.c` and `csrc/winograd.c`.
+
+They compute a panel of output channels at once: a few vectors of the processor, side by side. A packed weight has the
+shape [panels, inputs, ..., panel width], so that a kernel reads it from start to end.
+"""
 
 import ctypes
-import logging
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from omni_cpu.kernels import compiler
+from omni_cpu.kernels.base import Kernel
 
-_onednn = torch.ops.mkldnn
-Pair = tuple[int, ...]
-
-
-class Kernel(ABC):
-    @abstractmethod
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor: ...
-
-    @abstractmethod
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
-
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed.to_dense().contiguous()
+# Up to this many pixels in a batch, transforming the weights for large tiles costs more than it saves.
+_MOST_PIXELS_FOR_SMALL_TILES = 128
 
 
 @dataclass(frozen=True)
-class PackedLinear(Kernel):
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        # Given one row as the hint, oneDNN would keep the plain layout.
-        return _onednn._reorder_linear_weight(dense.contiguous(), 64)
+class NativeLinear(Kernel):
+    """A linear layer.
 
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return _onednn._linear_pointwise.default(x, packed, bias, "none", [], "")
-
-
-@dataclass(frozen=True)
-class PackedConv(Kernel):
-    padding: Pair
-    stride: Pair
-    dilation: Pair
-
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return _onednn._reorder_convolution_weight(dense, self.padding, self.stride, self.dilation, 1, x.shape)
-
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        geometry = (self.padding, self.stride, self.dilation, 1)
-        return _onednn._convolution_pointwise.default(x, packed, bias, *geometry, "none", [], "")
-
-
-class _Panels(Kernel):
-    """The C kernels' layout: output channels in panels as wide as they compute at once, and innermost."""
-
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return dense.unflatten(0, (-1, _panel_width())).movedim(1, -1).contiguous()
-
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed.movedim(-1, 1).flatten(0, 1).contiguous()
-
-
-@dataclass(frozen=True)
-class NativeLinear(_Panels):
-    """Float32 weights that came from a bfloat16 checkpoint are kept without their lower halves, which are zero.
-
-    The result is the same to the bit, and a single row, whose time goes into reading weights, takes half as long.
+    A float32 weight that came from a bfloat16 checkpoint is halved: it is packed as int16, without the lower 16 bits of
+    each value, which are zero. The result is the same to the bit. A single row, whose time goes into reading the
+    weights, takes half as long.
     """
 
-    outputs: int  # the last panel is filled up with zeros
+    outputs: int  # the packed weight may have more, because its last panel is filled up with zeros
 
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        dense = dense.contiguous()
-        halves = dense.view(torch.int16)
-        halved = not halves[:8, ::2].any() and not halves[:, ::2].any()
-        stored = halves[:, 1::2] if halved else dense
-        if spare := -self.outputs % _panel_width():
-            stored = F.pad(stored, (0, 0, 0, spare))
-        packed = super().pack(stored, x)
-        return packed.unflatten(-1, (-1, 2, _lane_count())).transpose(-1, -2).flatten(2) if halved else packed
+    def pack(self, dense: Tensor, x: Tensor) -> Tensor:
+        weight = dense.contiguous()
+        halves = weight.view(torch.int16)
+        lower_halves = halves[:, 0::2]
+        # The first rows settle it for most weights, which saves reading the rest.
+        is_halved = not lower_halves[:8].any() and not lower_halves.any()
+        if is_halved:
+            weight = halves[:, 1::2]
+        missing_outputs = -self.outputs % _panel_width()
+        if missing_outputs:
+            weight = F.pad(weight, (0, 0, 0, missing_outputs))
+        packed = _to_panels(weight)
+        if is_halved:
+            return _interleave_vectors(packed)
+        return packed
 
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+    def unpack(self, packed: Tensor) -> Tensor:
         if packed.dtype == torch.int16:
-            packed = packed.unflatten(-1, (-1, _lane_count(), 2)).transpose(-1, -2).flatten(2).view(torch.bfloat16)
-        return super().unpack(packed)[: self.outputs].float()
+            packed = _separate_vectors(packed).view(torch.bfloat16)
+        return _from_panels(packed)[: self.outputs].float()
 
-    def rows(self, packed: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """What an embedding that is tied to this layer looks up."""
-        panel, column = ids // _panel_width(), ids % _panel_width()
+    def rows(self, packed: Tensor, ids: Tensor) -> Tensor:
+        """Some rows of the dense weight, for an embedding that is tied to this layer. The ids must be in range."""
+        panel = ids // _panel_width()
+        column = ids % _panel_width()
         if packed.dtype != torch.int16:
             return packed[panel, :, column]
+        # Find where `_interleave_vectors` has put the column.
         lanes = _lane_count()
-        column = column - column % (2 * lanes) + column % lanes * 2 + column // lanes % 2
-        return packed[panel, :, column].view(torch.bfloat16).float()
+        start_of_pair = column - column % (2 * lanes)
+        lane = column % lanes
+        vector_in_pair = column // lanes % 2
+        halves = packed[panel, :, start_of_pair + lane * 2 + vector_in_pair]
+        return halves.view(torch.bfloat16).float()
 
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        panels, inputs, width = packed.shape
-        outputs = panels * width
-        if bias is not None and outputs != self.outputs:
-            bias = F.pad(bias, (0, outputs - self.outputs))
-        x, y = x.contiguous(), x.new_empty(x.shape[:-1] + (outputs,))  # noqa: RUF005
-        addresses = (x.data_ptr(), packed.data_ptr(), None if bias is None else bias.data_ptr(), y.data_ptr())
-        _linear(packed.dtype)(*addresses, x.numel() // inputs, inputs, outputs, torch.get_num_threads())
-        return y if outputs == self.outputs else y[..., : self.outputs].contiguous()
+    def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        panels, inputs, panel_width = packed.shape
+        padded_outputs = panels * panel_width
+        bias_address = None
+        if bias is not None:
+            if padded_outputs != self.outputs:
+                bias = F.pad(bias, (0, padded_outputs - self.outputs))
+            bias_address = bias.data_ptr()
+        x = x.contiguous()
+        y = x.new_empty((*x.shape[:-1], padded_outputs))
+        rows = x.numel() // inputs
+        threads = torch.get_num_threads()
+        linear = _linear_function(packed.dtype)
+        linear(x.data_ptr(), packed.data_ptr(), bias_address, y.data_ptr(), rows, inputs, padded_outputs, threads)
+        if padded_outputs == self.outputs:
+            return y
+        return y[..., : self.outputs].contiguous()
 
 
 @dataclass(frozen=True)
 class PointwiseConv(NativeLinear):
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """A 1x1 convolution, computed as a linear layer over the pixels. Its output is channels-last."""
+
+    def pack(self, dense: Tensor, x: Tensor) -> Tensor:
         return super().pack(dense.flatten(1), x)
 
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+    def unpack(self, packed: Tensor) -> Tensor:
         return super().unpack(packed)[..., None, None]
 
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return super().run(x.permute(0, 2, 3, 1), packed, bias).permute(0, 3, 1, 2)
+    def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        pixels = x.permute(0, 2, 3, 1)
+        return super().run(pixels, packed, bias).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
-class Transposed(Kernel):
-    """For GPT-2's linear layers, whose weights are stored inputs first."""
+class WinogradConv(Kernel):
+    """A 3x3 convolution of stride 1 and padding 1, by Winograd's method. Its output is channels-last."""
 
-    linear: Kernel
+    def pack(self, dense: Tensor, x: Tensor) -> Tensor:
+        return _to_panels(dense)
 
-    def pack(self, dense: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return self.linear.pack(dense.T, x)
+    def unpack(self, packed: Tensor) -> Tensor:
+        return _from_panels(packed)
 
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        return self.linear.unpack(packed).T.contiguous()
-
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self.linear.run(x, packed, bias)
-
-
-@dataclass(frozen=True)
-class WinogradConv(_Panels):
-    def run(self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         count, inputs, height, width = x.shape
         outputs = packed.shape[0] * packed.shape[-1]
-        # With few pixels, transforming the weights for large tiles costs more than it saves.
-        library = compiler.library("winograd.c", f"-DTILE={4 if count * height * width > 128 else 2}")
+        if count * height * width > _MOST_PIXELS_FOR_SMALL_TILES:
+            library = compiler.library("winograd.c", "-DTILE=4")
+        else:
+            library = compiler.library("winograd.c", "-DTILE=2")
         x = x.contiguous(memory_format=torch.channels_last)
         y = torch.empty((count, outputs, height, width), dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
         scratch = x.new_empty(compiler.call(library.scratch_size, inputs))
@@ -149,56 +124,44 @@ class WinogradConv(_Panels):
         return y
 
 
+def _to_panels(weight: Tensor) -> Tensor:
+    """Turn [outputs, ...] into [panels, ..., panel width]."""
+    return weight.unflatten(0, (-1, _panel_width())).movedim(1, -1).contiguous()
+
+
+def _from_panels(packed: Tensor) -> Tensor:
+    """Undo `_to_panels`."""
+    return packed.movedim(-1, 1).flatten(0, 1).contiguous()
+
+
+def _interleave_vectors(halves: Tensor) -> Tensor:
+    """Merge each two vectors of a halved panel, so that a 32-bit lane holds one weight of each."""
+    return halves.unflatten(-1, (-1, 2, _lane_count())).transpose(-1, -2).flatten(2)
+
+
+def _separate_vectors(packed: Tensor) -> Tensor:
+    """Undo `_interleave_vectors`."""
+    return packed.unflatten(-1, (-1, _lane_count(), 2)).transpose(-1, -2).flatten(2)
+
+
 @cache
 def _panel_width() -> int:
+    """How many output channels the kernels compute at once on this processor."""
     return compiler.library("linear.c").panel_width()
 
 
 @cache
 def _lane_count() -> int:
+    """How many float32 values one vector of this processor holds."""
     return compiler.library("linear.c").lane_count()
 
 
 @cache
-def _linear(stored: torch.dtype) -> Callable[..., None]:
-    """With its argument types declared, as it is called hundreds of times a token."""
-    library = compiler.library("linear.c", "-DHALVED") if stored == torch.int16 else compiler.library("linear.c")
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_long] * 4)(("linear", library))
-
-
-@lru_cache(maxsize=1024)
-def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
-    if dtype == torch.float32 and (shape[0] % 64 == 0 or shape[0] > 4096) and _works(NativeLinear(64), dtype, ()):
-        return NativeLinear(shape[0])
-    return PackedLinear() if _works(PackedLinear(), dtype, ()) else None
-
-
-@lru_cache(maxsize=1024)
-def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pair, dilation: Pair) -> Kernel | None:
-    if dtype == torch.float32 and shape[0] % 64 == 0 and stride == dilation == (1, 1):
-        if (shape[2:], padding) == ((1, 1), (0, 0)) and _works(PointwiseConv(64), dtype, (1, 1)):
-            return PointwiseConv(shape[0])
-        if (shape[2:], padding, shape[1] % 32) == ((3, 3), (1, 1), 0) and _works(WinogradConv(), dtype, (3, 3)):
-            return WinogradConv()
-    return PackedConv(padding, stride, dilation) if _works(PackedConv(*[(1, 1)] * 3), dtype, (3, 3)) else None
-
-
-@cache
-def _works(kernel: Kernel, dtype: torch.dtype, window: tuple[int, ...]) -> bool:
-    """There may be no compiler, oneDNN's ops are private, and not every processor has every dtype: try it once."""
-    stock: Callable[..., torch.Tensor] = partial(F.conv2d, padding=window[0] // 2) if window else F.linear
-    shapes = [(3, 32, 7, 9) if window else (7, 32), (64, 32, *window), (64,)]
-    x, full, bias = (torch.arange(math.prod(shape)).square().cos().view(shape).to(dtype) for shape in shapes)
-    try:
-        for rows, weight in ((x, full), (x[:1], full.bfloat16().to(dtype))):
-            packed, expected = kernel.pack(weight, rows), stock(rows.double(), weight.double(), bias.double())
-            tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * expected.abs().max()
-            if not (kernel.run(rows, packed, bias) - expected).abs().max() <= tolerance:
-                raise RuntimeError("it gives a wrong result")
-            if not torch.equal(kernel.unpack(packed), weight):
-                raise RuntimeError("its weights do not come back")
-    except (RuntimeError, AttributeError, OSError) as error:
-        name, cause = type(kernel).__name__, str(error).partition("\n")[0]
-        logging.getLogger("omni_cpu").warning("%s is off for %s, so a slower kernel runs: %s", name, dtype, cause)
-        return False
-    return True
+def _linear_function(packed_dtype: torch.dtype) -> Callable[..., None]:
+    """The C function for full or halved weights. Its types are declared, which makes each of its many calls cheaper."""
+    flags = []
+    if packed_dtype == torch.int16:
+        flags.append("-DHALVED")
+    addresses = [ctypes.c_void_p] * 4  # x, weight, bias, y
+    sizes = [ctypes.c_long] * 4  # rows, inputs, outputs, threads
+    return compiler.typed_function(compiler.library("linear.c", *flags), "linear", addresses + sizes)

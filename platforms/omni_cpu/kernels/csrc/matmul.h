@@ -1,4 +1,7 @@
-// The inner product of every kernel here, in GCC's portable vectors.
+// The matrix product that the linear, Winograd and attention kernels share, written in GCC's portable vectors.
+//
+// A vector holds LANES floats. A panel is VECTORS vectors side by side: the columns of the product that are computed
+// together. The right-hand matrix is stored a panel at a time, so that it is read from start to end.
 #include <omp.h>
 
 #if defined(__AVX512F__)
@@ -8,22 +11,24 @@
 #else
 #define LANES 4
 #endif
-#ifndef VECTORS
+#ifndef VECTORS  // a kernel may choose its own before it includes this file
 #define VECTORS (LANES == 8 ? 2 : 4)
 #endif
 #define PANEL (LANES * VECTORS)  // output channels that are computed together
-#define ROWS 6                   // ROWS * VECTORS sums fit in the registers
+#define ROWS 6                   // rows that are computed together: ROWS * VECTORS sums fit in the registers
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 36")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+// A vector of floats, and the same bits as integers. Neither needs more alignment than a float.
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
 typedef unsigned words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-#ifdef HALVED  // a word holds the upper halves of two weights, one for each of two neighbouring vectors
+// `weights` gives vector v of one row of a panel, and STORED is the number of vectors that such a row takes in memory.
+// With HALVED, a word holds the upper 16 bits of two weights, one for each of two neighbouring vectors.
+#ifdef HALVED
 #define STORED (VECTORS / 2)
 INLINE vec weights(const vec *b, const int v) {
     words pair = (words)b[v / 2];
@@ -35,11 +40,13 @@ INLINE vec weights(const vec *b, const int v) {
 INLINE vec weights(const vec *b, const int v) { return b[v]; }
 #endif
 
+// Python packs the weights, and asks for these sizes.
 long lane_count(void) { return LANES; }
 long panel_width(void) { return PANEL; }
 
-// c = start + a @ b, for `rows` rows and one panel. `start` may be null; with a stride of 0 it is a bias.
-// At each step of the sum, one cache line from `ahead` on is fetched for later.
+// Computes c = start + a @ b, for at most ROWS rows and one panel. Each sum has `depth` terms.
+// Element (r, k) of `a` is a[r * a_stride + k * a_step]. `start` may be null; with a stride of 0 it is a bias.
+// For each term, one more cache line from `ahead` on is prefetched, for a later call to read.
 INLINE void block(const int rows, long depth, const float *a, long a_stride, long a_step, const vec *b,
                   const float *start, long start_stride, float *c, long c_stride, const char *ahead) {
     vec sum[ROWS][VECTORS];
@@ -57,11 +64,13 @@ INLINE void block(const int rows, long depth, const float *a, long a_stride, lon
         }
 }
 
-// The same for any number of rows. A row's result does not depend on how many there are.
+// Computes c = start + a @ b as `block` does, for any number of rows, and prefetches `ahead_bytes` from `ahead`.
+// A row's result does not depend on how many rows there are.
 static void multiply(long rows, long depth, const float *a, long a_stride, const vec *b, const float *start,
                      long start_stride, float *c, long c_stride, const void *ahead, long ahead_bytes) {
     for (long r = 0, fetched = 0; r < rows; r += ROWS, fetched += 64 * depth) {
         const char *fetch = fetched < ahead_bytes ? (const char *)ahead + fetched : (const char *)b;
+// With a constant number of rows, `block` is unrolled and keeps its sums in registers.
 #define CASE(count)                                                                                          \
     case count:                                                                                              \
         block(count, depth, a + r * a_stride, a_stride, 1, b, start ? start + r * start_stride : 0,          \

@@ -1,22 +1,28 @@
 // 3x3 convolution of stride 1 and padding 1, by Winograd's minimal filtering (Lavin and Gray, 2015).
+//
+// The output is cut into tiles of TILE x TILE pixels. The input under a tile, and each filter, are transformed into
+// SIDE x SIDE frequencies; a transformed input is called a spectrum here. For each frequency, the convolution is then
+// one matrix product over the channels, and the products are transformed back into pixels.
 // A tile of 4x4 outputs takes 36 multiplications for each pair of channels, not 144; one of 2x2 takes 16, not 36.
+//
 // Pixels are channels-last. The weight is [outputs / PANEL][inputs][3][3][PANEL], and is transformed on the way,
-// so that no larger copy of it is kept. Built once for each TILE.
+// so that no larger copy of it is kept. This file is built twice, with TILE set to 2 and to 4.
 #include "matmul.h"
 
 #define SIDE (TILE + 2)
 #define FREQUENCIES (SIDE * SIDE)
 #define DEPTH 32   // input channels at a time
 #define CHUNK 72   // tiles at a time, at most
-#define GAP LANES  // between frequencies, or all would fall on the same cache sets
+#define GAP LANES  // floats of padding between frequencies, or all would fall on the same cache sets
 
+// The matrices that transform the input, the filter and the products.
 #if TILE == 2
 static const float INPUT[SIDE][SIDE] = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, -1, 0, 1}};
 static const float FILTER[SIDE][3] = {{1, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 1}};
 static const float OUTPUT[TILE][SIDE] = {{1, .5, .5, 0}, {0, .5, -.5, 1}};
 #else
-// Toom-Cook at 0, +-P, +-Q and infinity. With these in place of the usual 1 and 2, the rounding error
-// stays near that of a direct convolution.
+// These are the Toom-Cook matrices for the points 0, +-P, +-Q and infinity. With these values in place of the usual
+// 1 and 2, the rounding error stays near that of a direct convolution.
 #define P (2. / 3)
 #define Q (3. / 2)
 #define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
@@ -33,14 +39,14 @@ static const float OUTPUT[TILE][SIDE] = {
     {0, AT_P * P * P * P, -AT_P * P * P * P, AT_Q * Q * Q * Q, -AT_Q * Q * Q * Q, 1}};
 #endif
 
-// Once unrolled, the zeros and ones of the matrix cost nothing.
+// The sum of n values, each times its factor. Once this is unrolled, factors of 0 and 1 cost nothing.
 INLINE vec dot(const int n, const float *factors, const vec *values, long stride) {
     vec sum = -(vec){0};
     UNROLLED for (int i = 0; i < n; i++) if (factors[i] != 0) sum += factors[i] * values[i * stride];
     return sum;
 }
 
-// out = matrix @ in @ matrix.T, for an m by n matrix. The strides are between elements.
+// Computes out = matrix @ in @ matrix.T, for an m by n matrix. The strides are between elements.
 INLINE void transform(const int m, const int n, const float *matrix, const vec *in, long in_stride, vec *out,
                       long out_stride) {
     vec half[SIDE * SIDE];
@@ -57,13 +63,14 @@ typedef struct {
     long image, y, x;
 } Corner;
 
+// The top left pixel of a tile. Tiles are numbered row by row, through all the images of the batch.
 static Corner corner(Shape s, long tile) {
     long across = CEIL_DIV(s.width, TILE), down = CEIL_DIV(s.height, TILE);
     return (Corner){tile / across / down, tile / across % down * TILE, tile % across * TILE};
 }
 
-// Scratch, in floats: spectra [inputs / DEPTH][frequency][tile][DEPTH] for all threads,
-// and for each its filters [frequency][DEPTH][PANEL] and products [frequency][tile][PANEL].
+// The layout of the scratch memory, in floats. All threads share the spectra, [inputs / DEPTH][frequency][tile][DEPTH].
+// Each thread has its own filters, [frequency][DEPTH][PANEL], and products, [frequency][tile][PANEL].
 #define SPECTRUM(tiles) ((tiles) * DEPTH + GAP)
 #define FILTERS (DEPTH * PANEL + GAP)
 #define PRODUCTS(tiles) ((tiles) * PANEL + GAP)
@@ -72,6 +79,7 @@ static Corner corner(Shape s, long tile) {
 
 long scratch_size(long inputs, long threads) { return SHARED(inputs) + threads * PRIVATE; }
 
+// Transforms the input under one tile into its spectrum. Pixels outside the image are zero.
 static void load_tile(Shape s, const float *x, Corner at, float *spectra, long tiles) {
     for (long in = 0; in < s.inputs; in += LANES) {
         vec window[FREQUENCIES];
@@ -86,6 +94,7 @@ static void load_tile(Shape s, const float *x, Corner at, float *spectra, long t
     }
 }
 
+// Transforms one tile's products back into pixels, for one panel of output channels, and adds the bias.
 static void store_tile(Shape s, const float *products, long tiles, const float *bias, Corner at, float *y) {
     for (int v = 0; v < VECTORS; v++) {
         vec pixels[TILE * TILE], offset = {0};
@@ -99,8 +108,10 @@ static void store_tile(Shape s, const float *products, long tiles, const float *
     }
 }
 
+// Transforms the filters of one panel, DEPTH input channels at a time, and multiplies every tile's spectrum by them.
 static void multiply_panel(long inputs, const vec *weight, const float *spectra, long tiles, float *filters,
                            float *products) {
+    // A slab is the weights of DEPTH input channels. Each frequency's product prefetches a share of the next slab.
     const long slab = DEPTH * 9 * VECTORS, share = slab / FREQUENCIES;
     for (long in = 0; in < inputs; in += DEPTH, weight += slab) {
         for (long i = 0; i < DEPTH * VECTORS; i++)
@@ -114,10 +125,12 @@ static void multiply_panel(long inputs, const vec *weight, const float *spectra,
     }
 }
 
+// For each chunk of tiles, the threads first share out the tiles to transform, and then the panels to compute.
 void conv3x3(const float *x, const vec *weight, const float *bias, float *y, float *scratch, long count, long height,
              long width, long inputs, long outputs, long threads) {
     Shape s = {height, width, inputs, outputs};
-    long total = count * CEIL_DIV(height, TILE) * CEIL_DIV(width, TILE), chunk = CEIL_DIV(total, CEIL_DIV(total, CHUNK));
+    long total = count * CEIL_DIV(height, TILE) * CEIL_DIV(width, TILE);
+    long chunk = CEIL_DIV(total, CEIL_DIV(total, CHUNK));  // chunks of about equal size
 #pragma omp parallel num_threads(threads)
     for (long first = 0; first < total; first += chunk) {
         long tiles = MIN(chunk, total - first);
