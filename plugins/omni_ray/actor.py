@@ -1,53 +1,78 @@
-"""A stage as a Ray actor. Ray places it and reports its death; its messages take sockets of their own.
+"""The Ray actor that runs one worker, and the sockets that lead to it.
 
-Ray would hand a small result to the driver before the next actor gets it, and costs a millisecond a call.
+Ray places the actors and reports their deaths, but batches travel over plain TCP connections. A call through Ray costs
+a millisecond, and Ray would hand each small result to the engine's process before the next stage got it.
 """
 
 import socket
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import NamedTuple, cast
 
 from omni_core.sdk import run_worker
 
-Address = tuple[str, int]
-INBOX, OUTBOX = b"inbox", b"outbox"
+Address = tuple[str, int]  # a host and a port
+# The first message on a connection says what it is to the worker: where it reads batches, or where it writes answers.
+INBOX = b"inbox"
+OUTBOX = b"outbox"
+
+
+class ActorLocation(NamedTuple):
+    """Where Ray has put an actor."""
+
+    address: Address
+    node_id: str
+
+
+class WorkerActor:
+    """Runs one stage of one replica. The executor asks each actor for its `location`, and then calls `run`."""
+
+    def __init__(self, key: bytes) -> None:
+        """`key` is the secret that every connection of the replica must prove that it has."""
+        import ray
+
+        self._key = key
+        self._listener = Listener((ray.util.get_node_ip_address(), 0), authkey=key)
+
+    def location(self) -> ActorLocation:
+        import ray
+
+        return ActorLocation(cast(Address, self._listener.address), ray.get_runtime_context().get_node_id())
+
+    def run(self, pickled_spec: bytes, threads: int, next_stage: Address | None) -> None:
+        """Make the worker's two connections, and run it until one of them closes."""
+        if next_stage is None:  # the last stage answers the engine, which connects to it
+            accepted = self._accept_connections(2)
+            outbox = accepted[OUTBOX]
+        else:
+            accepted = self._accept_connections(1)
+            outbox = connect(next_stage, self._key, INBOX)
+        run_worker(pickled_spec, threads, accepted[INBOX], outbox)
+
+    def _accept_connections(self, count: int) -> dict[bytes, Connection]:
+        """Wait for this many connections, and then stop listening. They are returned by their role."""
+        by_role: dict[bytes, Connection] = {}
+        with self._listener:
+            while len(by_role) < count:
+                try:
+                    connection = self._listener.accept()
+                    _send_without_delay(connection)
+                except (AuthenticationError, EOFError, ConnectionError):
+                    continue  # it came from a stranger, such as a port scan
+                role = connection.recv_bytes()
+                by_role[role] = connection
+        return by_role
 
 
 def connect(address: Address, key: bytes, role: bytes) -> Connection:
-    """To become the stage's inbox or its outbox."""
-    connection = _without_delay(Client(address, authkey=key))
+    """Open a connection to an actor, which will use it as its `INBOX` or its `OUTBOX`."""
+    connection = Client(address, authkey=key)
+    _send_without_delay(connection)
     connection.send_bytes(role)
     return connection
 
 
-def _without_delay(connection: Connection) -> Connection:
-    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-        same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection
-
-
-class Stage:
-    def listen(self, key: bytes) -> tuple[Address, str]:
-        """Where it can be reached, and its node's id."""
-        import ray
-
-        self._key, self._listener = key, Listener((ray.util.get_node_ip_address(), 0), authkey=key)
-        address: Any = self._listener.address
-        return address, ray.get_runtime_context().get_node_id()
-
-    def run(self, spec: bytes, threads: int, successor: Address | None) -> None:
-        """The last stage has no successor, and answers the engine."""
-        ends: dict[bytes, Connection] = {}
-        with self._listener:
-            while len(ends) < (1 if successor else 2):
-                connection = self._accept()
-                ends[connection.recv_bytes()] = connection
-        run_worker(spec, threads, ends[INBOX], connect(successor, self._key, INBOX) if successor else ends[OUTBOX])
-
-    def _accept(self) -> Connection:
-        while True:
-            try:
-                return _without_delay(self._listener.accept())
-            except (AuthenticationError, EOFError, ConnectionError):
-                continue  # a stranger, such as a port scan
+def _send_without_delay(connection: Connection) -> None:
+    """Turn off Nagle's algorithm, which would hold back each small message."""
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same_socket:
+        same_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,51 +1,65 @@
-"""An actor for each device, and a placement group for each replica. Importing this loads no Ray."""
+"""Runs workers as Ray actors: one for each device, in a placement group for each replica. Importing it loads no Ray."""
+
+from __future__ import annotations
 
 import os
 import secrets
 import threading
 import time
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from omni_core import ReplicaObserver, RunnerSpec, SetupError
 from omni_core.sdk import ReplicaHandle, SupervisedExecutor, describe, usable_cores
-from omni_ray.actor import INBOX, OUTBOX, Stage, connect
+from omni_ray.actor import INBOX, OUTBOX, ActorLocation, WorkerActor, connect
 from omni_ray.cluster import connected
 from omni_ray.settings import RaySettings
 
-_ACTOR_SECONDS = 120  # for an actor's process to start, before it loads anything
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+    from ray.util.placement_group import PlacementGroup
+
+_ACTOR_START_SECONDS = 120  # for an actor's process to start, before it loads anything
+_POLL_SECONDS = 0.2
+_LONGEST_EXIT_REASON = 300
+# What a worker asks of a private Ray, so that, as with the process executor, there may be more workers than cores.
+_NOMINAL_CPUS = 0.01
+# Ray makes only an actor's own device of these resources visible to it. Of any other resource it keeps just a count.
+_RESOURCES_THAT_RAY_ASSIGNS = ("GPU", "NPU")
 
 
 class RayExecutor(SupervisedExecutor):
+    """Starts each replica on a Ray cluster. The base class watches the replicas, and launches a lost one again."""
+
     name = "ray"
     is_local = False
 
     def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
-        self._settings, platform = spec.settings.section(RaySettings), spec.platform
+        self._settings = spec.settings.section(RaySettings)
         address = self._settings.ray_address
-        devices, reason = platform.status()
-        if reason and not address:
+        platform = spec.platform
+        local_devices, reason = platform.status()
+        if reason and not address:  # on a cluster, the devices may all be on other nodes
             raise SetupError(f"platform {platform.name!r} is not usable: {reason}")
         if ":" in spec.settings.platform:
             raise SetupError("Ray chooses the devices, so give the platform without an index")
-        workers = spec.settings.data_parallel_size * spec.settings.pipeline_parallel_size
-        share = int(os.environ.get("OMP_NUM_THREADS") or max(usable_cores() // workers, 1))
-        self._cpus = self._settings.ray_cpus_per_worker or (1 if address else share)
-        # A private Ray does not ration the cores, as the process executor does not.
-        self._bundle = {platform.resource: 1, "CPU": self._cpus if address else 0.01}
-        self._taken: set[tuple[str, int]] = set()  # node and device index
-        self._choosing, self._connection = threading.Lock(), ExitStack()
-        connection = connected(address, self._settings.ray_placement_timeout, {platform.resource: len(devices)})
-        self._ray = self._connection.enter_context(connection)
-        try:
+
+        self._threads_per_worker = _threads_per_worker(spec)
+        self._worker_resources = _worker_resources(spec, self._threads_per_worker)
+        self._device_lock = threading.Lock()  # replicas are launched side by side
+        self._devices_in_use: set[tuple[str, int]] = set()  # each is a node's id and a device index
+
+        with ExitStack() as cleanup:
+            local_resources = {platform.resource: len(local_devices)}
+            self._ray = cleanup.enter_context(connected(address, self._settings.ray_placement_timeout, local_resources))
             super().__init__(spec, observer)
-        except BaseException:
-            self._connection.close()
-            raise
+            self._disconnect = cleanup.pop_all().close
 
     def close(self) -> None:
         super().close()
-        self._connection.close()
+        self._disconnect()
 
     def launch(self, replica: int) -> ReplicaHandle:
         with ExitStack() as cleanup:
@@ -55,59 +69,107 @@ class RayExecutor(SupervisedExecutor):
                 raise SetupError(f"a Ray actor did not start: {describe(error)}") from None
 
     def _launch(self, cleanup: ExitStack) -> ReplicaHandle:
-        ray, key = self._ray, secrets.token_bytes(32)
-        group = ray.util.placement_group([self._bundle] * self.depth, strategy="PACK")
-        cleanup.callback(ray.util.remove_placement_group, group)  # which also kills its actors
-        self._wait_for(group)
-        actors = [self._actor(group, stage) for stage in range(self.depth)]
-        for actor in actors:
-            cleanup.callback(ray.kill, actor)
-        addresses, nodes = zip(
-            *ray.get([actor.listen.remote(key) for actor in actors], timeout=_ACTOR_SECONDS), strict=True
+        """Start a replica. All that it takes is noted in `cleanup`, which the handle takes over on success."""
+        key = secrets.token_bytes(32)
+        group = self._reserve_resources(cleanup)
+        actors = [self._start_actor(group, stage, key, cleanup) for stage in range(self.depth)]
+        locations: list[ActorLocation] = self._ray.get(
+            [actor.location.remote() for actor in actors], timeout=_ACTOR_START_SECONDS
         )
-        runs = [
-            actor.run.remote(self.pickled_spec(stage, self._device(node, cleanup)), self._cpus, successor)
-            for stage, (actor, node, successor) in enumerate(zip(actors, nodes, [*addresses[1:], None], strict=True))
-        ]
 
-        def obituary() -> str | None:
-            try:
-                return "it left its loop" if ray.get(ray.wait(runs, timeout=0)[0]) else None
-            except ray.exceptions.RayError as error:
-                return describe(error)[:300]
+        runs = []
+        for stage, actor in enumerate(actors):
+            device_index = self._claim_device(locations[stage].node_id, cleanup)
+            next_stage = None
+            if stage + 1 < self.depth:
+                next_stage = locations[stage + 1].address
+            runs.append(actor.run.remote(self.pickled_spec(stage, device_index), self._threads_per_worker, next_stage))
 
-        first = connect(addresses[0], key, INBOX)
-        return ReplicaHandle(first, connect(addresses[-1], key, OUTBOX), cleanup.pop_all().close, obituary)
+        first = connect(locations[0].address, key, INBOX)
+        last = connect(locations[-1].address, key, OUTBOX)
+        return ReplicaHandle(first, last, stop=cleanup.pop_all().close, exit_reason=partial(self._exit_reason, runs))
 
-    def _wait_for(self, group: Any) -> None:
-        seconds = self._settings.ray_placement_timeout
-        deadline, placed = time.monotonic() + seconds, group.ready()
-        while not (ready := self._ray.wait([placed], timeout=0.2)[0]):
+    def _reserve_resources(self, cleanup: ExitStack) -> PlacementGroup:
+        """Wait for a placement group with room for each stage, on one node if possible."""
+        group = self._ray.util.placement_group([self._worker_resources] * self.depth, strategy="PACK")
+        cleanup.callback(self._ray.util.remove_placement_group, group)
+        deadline = time.monotonic() + self._settings.ray_placement_timeout
+        placement = group.ready()
+        while True:
+            placed, _ = self._ray.wait([placement], timeout=_POLL_SECONDS)
+            if placed:
+                return group
             if time.monotonic() > deadline or self.closed.is_set():
-                break
-        if not ready:
-            have, free = self._ray.cluster_resources(), self._ray.available_resources()
-            sizes = [
-                f"{count:g} {name} ({free.get(name, 0):g} of {have.get(name, 0):g} free)"
-                for name, count in self._bundle.items()
-            ]
-            raise SetupError(
-                f"the Ray cluster had no room within {seconds:g} s for {self.replicas * self.depth} workers, "
-                f"each of which needs {' and '.join(sizes)}"
-            )
+                raise self._no_room_error()
 
-    def _actor(self, group: Any, stage: int) -> Any:
-        rest = dict(self._bundle)
+    def _no_room_error(self) -> SetupError:
+        total = self._ray.cluster_resources()
+        free = self._ray.available_resources()
+        needs = []
+        for name, count in self._worker_resources.items():
+            needs.append(f"{count:g} {name} ({free.get(name, 0):g} of {total.get(name, 0):g} free)")
+        return SetupError(
+            f"the Ray cluster had no room within {self._settings.ray_placement_timeout:g} s "
+            f"for {self.replicas * self.depth} workers, each of which needs {' and '.join(needs)}"
+        )
+
+    def _start_actor(self, group: PlacementGroup, stage: int, key: bytes, cleanup: ExitStack) -> ActorHandle:
+        custom_resources = dict(self._worker_resources)
+        cpus = custom_resources.pop("CPU")
+        gpus = custom_resources.pop("GPU", 0)
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, stage)
-        needs = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "resources": rest}
-        return self._ray.remote(Stage).options(**needs, scheduling_strategy=strategy).remote()
+        actor_class = self._ray.remote(WorkerActor).options(
+            num_cpus=cpus, num_gpus=gpus, resources=custom_resources, scheduling_strategy=strategy
+        )
+        actor = actor_class.remote(key)
+        cleanup.callback(self._ray.kill, actor)
+        return actor
 
-    def _device(self, node: str, cleanup: ExitStack) -> int:
-        """Ray shows an actor only its own GPU or NPU. Of a third party's devices it keeps only the count."""
-        if self.spec.platform.resource in ("CPU", "GPU", "NPU"):
+    def _claim_device(self, node_id: str, cleanup: ExitStack) -> int:
+        """The device index for a worker on a node. Where Ray does not assign devices, it is the lowest that is free."""
+        platform = self.spec.platform
+        if platform.is_host or platform.resource in _RESOURCES_THAT_RAY_ASSIGNS:
             return 0
-        with self._choosing:
-            place = next((node, index) for index in range(len(self._taken) + 1) if (node, index) not in self._taken)
-            self._taken.add(place)
-        cleanup.callback(self._taken.discard, place)
-        return place[1]
+        with self._device_lock:
+            index = 0
+            while (node_id, index) in self._devices_in_use:
+                index += 1
+            self._devices_in_use.add((node_id, index))
+        cleanup.callback(self._devices_in_use.discard, (node_id, index))
+        return index
+
+    def _exit_reason(self, runs: list[ObjectRef]) -> str | None:
+        """How one of a replica's actors ended, or None if all are running."""
+        try:
+            ended, _ = self._ray.wait(runs, timeout=0)
+            self._ray.get(ended)  # this raises for an actor that died
+        except self._ray.exceptions.RayError as error:
+            return describe(error)[:_LONGEST_EXIT_REASON]
+        if ended:
+            return "it stopped reading messages"
+        return None
+
+
+def _threads_per_worker(spec: RunnerSpec) -> int:
+    """The user's choice; or else one on a cluster, and an equal share of this machine's cores on a private Ray."""
+    settings = spec.settings.section(RaySettings)
+    if settings.ray_cpus_per_worker:
+        return settings.ray_cpus_per_worker
+    if settings.ray_address:
+        return 1
+    if os.environ.get("OMP_NUM_THREADS"):
+        return int(os.environ["OMP_NUM_THREADS"])
+    workers = spec.settings.data_parallel_size * spec.settings.pipeline_parallel_size
+    return max(usable_cores() // workers, 1)
+
+
+def _worker_resources(spec: RunnerSpec, threads: int) -> dict[str, float]:
+    """What each worker asks of Ray: one of the platform's devices, unless that is the host, and CPUs."""
+    resources: dict[str, float] = {}
+    if not spec.platform.is_host:
+        resources[spec.platform.resource] = 1
+    if spec.settings.section(RaySettings).ray_address:
+        resources["CPU"] = threads
+    else:
+        resources["CPU"] = _NOMINAL_CPUS
+    return resources

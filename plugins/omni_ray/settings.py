@@ -1,9 +1,13 @@
+"""The settings of the Ray executor."""
+
 from pydantic import Field
 
 from omni_core import SettingsSection
 
 
 class RaySettings(SettingsSection):
+    """These may be changed only with `distributed_executor_backend="ray"`."""
+
     executor = "ray"
 
     ray_address: str | None = Field(None, description="A Ray cluster to join. Default: a private one on loopback.")

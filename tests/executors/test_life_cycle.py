@@ -4,11 +4,22 @@ import pytest
 
 from omni_core import DeviceOutOfMemoryError, Engine, InvalidRequestError, Omni
 from support.helpers import drain, wait_until
-from support.saboteur import RAISES, Diary, Saboteur
+from support.saboteur import RAISES, SIGNALS, WAITS, Diary, Rendezvous, Saboteur
 
 pytestmark = pytest.mark.xdist_group("executors")
-EXECUTORS = [("inline", 1), ("process", 1), ("ray", 2)]
-EXECUTORS += [pytest.param(setup, marks=pytest.mark.slow) for setup in [("process", 2), ("ray", 1), ("ray", 3)]]
+# Each is a backend and its number of stages. The pipelines come first, so that a test of them alone shares its engines.
+PIPELINES = [
+    pytest.param(("ray", 2), id="ray-2"),
+    pytest.param(("process", 2), id="process-2", marks=pytest.mark.slow),
+    pytest.param(("ray", 3), id="ray-3", marks=pytest.mark.slow),
+]
+EXECUTORS = [
+    *PIPELINES,
+    pytest.param(("inline", 1), id="inline-1"),
+    pytest.param(("process", 1), id="process-1"),
+    pytest.param(("ray", 1), id="ray-1", marks=pytest.mark.slow),
+]
+BATCH_TOKENS = 16
 FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 
 
@@ -18,12 +29,22 @@ def alone(llama):
         yield lambda prompt: omni.chat({"prompt": prompt}, **FIELDS)[0].token_ids
 
 
-@pytest.fixture(scope="module", params=EXECUTORS, ids=lambda setup: f"{setup[0]}-{setup[1]}")
+@pytest.fixture(scope="module", params=EXECUTORS)
 def engine(request, llama, tmp_path_factory):
-    (backend, stages), diary = request.param, Diary(tmp_path_factory.mktemp("diary"))
-    settings = {"distributed_executor_backend": backend, "pipeline_parallel_size": stages, "max_num_batched_tokens": 16}
-    with Engine(llama, probes=[diary, Saboteur(stages - 1)], **settings) as engine:
-        engine.diary, engine.stages = diary, stages
+    backend, stages = request.param
+    folder = tmp_path_factory.mktemp("probes")
+    diary = Diary(folder)
+    rendezvous = Rendezvous(folder)
+    with Engine(
+        llama,
+        probes=[diary, rendezvous, Saboteur()],
+        distributed_executor_backend=backend,
+        pipeline_parallel_size=stages,
+        max_num_batched_tokens=BATCH_TOKENS,
+    ) as engine:
+        engine.diary = diary
+        engine.rendezvous = rendezvous
+        engine.stages = stages
         yield engine
 
 
@@ -32,16 +53,19 @@ def add(engine, *names):
 
 
 def counts(engine):
+    """How many jobs are waiting, and how many are running."""
     return len(engine.scheduler.waiting), len(engine.scheduler.running)
 
 
 def test_add_one_and_then_several(engine, alone):
     add(engine, "a")
     assert counts(engine) == (1, 0)
-    assert (engine.step(), counts(engine)) == ([], (0, 1))
+    assert engine.step() == []
+    assert counts(engine) == (0, 1)
     add(engine, "b", "c")
     assert counts(engine) == (2, 1)
-    assert (engine.step(), counts(engine)) == ([], (0, 3))
+    assert engine.step() == []
+    assert counts(engine) == (0, 3)
     ended = []
     while engine.has_unfinished():
         ended += engine.step()
@@ -75,5 +99,15 @@ def test_an_error_in_the_last_stage_is_one_requests_own(engine, alone):
     names = engine.add([{"prompt": prompt} for prompt in prompts], **FIELDS)
     results = drain(engine)
     failed = results[names.pop(1)].error
-    assert (type(failed), failed.requested_bytes) == (DeviceOutOfMemoryError, 2**51)
+    assert isinstance(failed, DeviceOutOfMemoryError)
+    assert failed.requested_bytes == 2**51
     assert [results[name].token_ids for name in names] == [alone(prompts[index]) for index in (0, 2, 3)]
+
+
+@pytest.mark.parametrize("engine", PIPELINES, indirect=True)
+def test_the_first_stage_takes_a_batch_while_the_last_is_busy_with_another(engine):
+    """The first prompt cannot leave the last stage before the second has entered the first stage."""
+    for token in (WAITS, SIGNALS):
+        engine.add({"prompt": [token] * BATCH_TOKENS}, **FIELDS)
+    assert [result.error for result in drain(engine).values()] == [None, None]
+    assert engine.rendezvous.met.exists()

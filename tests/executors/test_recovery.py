@@ -1,3 +1,5 @@
+"""What the executors do when a worker is lost, and when none can start."""
+
 import shutil
 import socket
 
@@ -8,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from omni_core import DeviceLostError, EngineDeadError, Omni, SetupError
 from omni_core.executors import supervisor
 from support.helpers import drain, wait_until
-from support.saboteur import HANGS, KILLS, Diary, Saboteur
+from support.saboteur import HANGS, KILLS, Diary, Saboteur, SlowStart
 
 FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 PROCESS = {"distributed_executor_backend": "process"}
@@ -23,40 +25,47 @@ def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, 
         expected = [result.token_ids for result in omni.chat(prompts[:1] + prompts[2:], **FIELDS)]
         results = omni.chat(prompts, on_error="return", **FIELDS)
         error = results.pop(1).error
-        assert (type(error), cause in str(error), "twice" in str(error)) == (DeviceLostError, True, True)
+        assert isinstance(error, DeviceLostError)
+        assert cause in str(error)
+        assert "twice" in str(error)
         assert [result.token_ids for result in results] == expected
         assert omni.engine.status().replicas_lost == 2
 
 
 @pytest.mark.slow
 def test_a_lost_device_is_noticed_when_idle_and_requests_fail_while_no_worker_can_start(llama, tmp_path):
-    model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
+    model = shutil.copytree(llama, tmp_path / "model")
+    diary = Diary(tmp_path)
     with Omni(model, probes=[diary], platform="sim", sim_kill_switch=tmp_path / "switch", **PROCESS) as omni:
         [expected] = omni.chat("a", **FIELDS)
         (tmp_path / "switch").touch()
-        wait_until(lambda: omni.engine.status().replicas_ready == 0)
+        wait_until(lambda: omni.engine.status().replicas_lost == 1)
         assert omni.chat("a", **FIELDS)[0].token_ids == expected.token_ids
         (model / "model.safetensors").rename(tmp_path / "away")
-        psutil.Process(max(diary.read("weights"))).kill()
+        psutil.Process(max(diary.pids())).kill()
         with pytest.raises(EngineDeadError, match=r"no worker can be started.*safetensors"):
             omni.chat("a", **FIELDS)
         (tmp_path / "away").rename(model / "model.safetensors")
         wait_until(lambda: omni.engine.status().replicas_ready == 1)
         assert omni.chat("a", **FIELDS)[0].token_ids == expected.token_ids
-    assert not any(map(psutil.pid_exists, diary.read("weights")))
+    assert not any(map(psutil.pid_exists, diary.pids()))
 
 
 @pytest.mark.xdist_group("executors")
 @pytest.mark.slow
 def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_serves(llama, tmp_path):
     diary = Diary(tmp_path)
-    with Omni(llama, probes=[diary], platform="sim", distributed_executor_backend="ray", data_parallel_size=2) as omni:
-        assert sorted(device for [[_, device]] in diary.read("weights").values()) == ["sim:0", "sim:1"]
+    hold = tmp_path / "hold"
+    settings = {"platform": "sim", "distributed_executor_backend": "ray", "data_parallel_size": 2}
+    with Omni(llama, probes=[diary, SlowStart(hold)], **settings) as omni:
+        assert sorted(device for [device] in diary.read("device").values()) == ["sim:0", "sim:1"]
         [expected] = omni.chat("a", **FIELDS)
-        psutil.Process(min(diary.read("weights"))).kill()
+        hold.touch()
+        psutil.Process(min(diary.pids())).kill()
         wait_until(lambda: omni.engine.status().replicas_ready == 1)
         assert [result.token_ids for result in omni.chat(["a"] * 3, **FIELDS)] == [expected.token_ids] * 3
         assert omni.engine.status().replicas_ready == 1
+        hold.unlink()
         wait_until(lambda: omni.engine.status().replicas_ready == 2)
         omni.engine.add(["a"] * 4, **FIELDS)
         omni.engine.step()
@@ -109,7 +118,8 @@ def test_an_address_without_a_cluster_is_a_quick_error(address, cause, bert):
 
 def test_a_message_that_cannot_be_pickled_fails_alone_and_replaced_weights_are_refused(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_ATTEMPTS", 1)
-    model, diary = shutil.copytree(llama, tmp_path / "model"), Diary(tmp_path)
+    model = shutil.copytree(llama, tmp_path / "model")
+    diary = Diary(tmp_path)
     message = {"role": "user", "content": "a"}
     with Omni(model, probes=[diary], **PROCESS) as omni:
         bad, good = omni.chat([[{**message, "hook": lambda: 0}], [message]], on_error="return", **FIELDS)
@@ -118,6 +128,6 @@ def test_a_message_that_cannot_be_pickled_fails_alone_and_replaced_weights_are_r
         weights = load_file(model / "model.safetensors")
         save_file({name: -weight for name, weight in weights.items()}, tmp_path / "new")
         (tmp_path / "new").replace(model / "model.safetensors")
-        psutil.Process(max(diary.read("weights"))).kill()
+        psutil.Process(max(diary.pids())).kill()
         with pytest.raises(EngineDeadError, match=r"model\.safetensors has changed since the engine started"):
             omni.chat("a", **FIELDS)

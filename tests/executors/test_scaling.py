@@ -1,16 +1,17 @@
+"""Several stages or replicas give the results of one worker."""
+
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from omni_core import Engine, Omni, SetupError
 from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.pictures import ask, grey_levels
-from support.saboteur import Diary
+from support.saboteur import WeightCensus
 from support.texts import SMOL
 from support.toy import ToyPlugin
 
@@ -21,26 +22,21 @@ PROMPTS = [f"Say something about the number {number}." for number in range(8)]
 @pytest.mark.slow
 def test_smollm2_on_two_stages(tmp_path):
     def replies(omni):
-        greedy, seeded = ({"temperature": 0}, {"seed": 5, "top_p": 0.9})
-        return [[r.token_ids for r in omni.chat(PROMPTS, max_tokens=12, **fields)] for fields in (greedy, seeded)]
+        greedy = omni.chat(PROMPTS, max_tokens=12, temperature=0)
+        sampled = omni.chat(PROMPTS, max_tokens=12, seed=5, top_p=0.9)
+        return [result.token_ids for result in greedy + sampled]
 
     with Omni(SMOL) as omni:
         expected = replies(omni)
-    with Omni(
-        SMOL, probes=[diary := Diary(tmp_path)], distributed_executor_backend="ray", pipeline_parallel_size=2
-    ) as omni:
+    census = WeightCensus(tmp_path)
+    with Omni(SMOL, probes=[census], distributed_executor_backend="ray", pipeline_parallel_size=2) as omni:
         assert replies(omni) == expected
-        resident = [psutil.Process(pid).memory_info().rss for pid in diary.read("weights")]
-    layer, embedding, norm = 3_540_096, 49152 * 576, 576
-    assert sorted(count for [[count, _]] in diary.read("weights").values()) == [
-        n * layer + embedding + norm for n in (13, 17)
-    ]
-    assert max(resident) - min(resident) < 200e6
-    first, second = (
-        list(zip(starts, diary.read("end")[pid], strict=True)) for pid, starts in diary.read("start").items()
-    )
-    overlap = sum(max(min(a_end, b_end) - max(a, b), 0) for a, a_end in first for b, b_end in second)
-    assert overlap > 0.2 * min(sum(end - start for start, end in passes) for passes in (first, second))
+
+    layer = 3_540_096
+    embedding_and_norm = 49152 * 576 + 576
+    shares = [13 * layer + embedding_and_norm, 17 * layer + embedding_and_norm]
+    assert sorted(count for [count] in census.read("weights").values()) == shares
+    assert census.read("alive") == census.read("weights")  # no worker keeps the other's layers
 
 
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -57,14 +53,17 @@ WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_atte
     ],
 )
 def test_architectures_split_into_stages(kind, changes, settings, platform, tmp_path):
-    model, settings = save_language_model(kind, tmp_path, **changes), {"pipeline_parallel_size": 2, **settings}
-    fields, plugin = {"max_tokens": 8, "seed": 1}, ToyPlugin(settings["pipeline_parallel_size"])
+    model = save_language_model(kind, tmp_path, **changes)
+    settings = {"pipeline_parallel_size": 2, **settings}
+    plugin = ToyPlugin(settings["pipeline_parallel_size"])
+    fields = {"max_tokens": 8, "seed": 1}
     with Omni(model) as omni:
         expected = [result.token_ids for result in omni.chat(PROMPTS, **fields)]
     with Engine(
         model, plugins=[plugin], platform=platform, distributed_executor_backend="staged", **settings
     ) as engine:
-        names, results = engine.add(PROMPTS, **fields), drain(engine)
+        names = engine.add(PROMPTS, **fields)
+        results = drain(engine)
     assert [results[name].token_ids for name in names] == expected
 
 
@@ -73,7 +72,7 @@ def test_architectures_split_into_stages(kind, changes, settings, platform, tmp_
     [
         ("llama", 4, {}, "the model has 3 layers"),
         ("llama", 2, {"pipeline_layers": "2,2"}, "add up to the model's 3 layers"),
-        ("bloom", 2, {}, "cannot be split|cannot load"),
+        ("bloom", 2, {}, "^BloomForCausalLM cannot be split into pipeline stages: a stage computes many requests"),
     ],
 )
 def test_a_model_that_cannot_be_split_says_so(kind, stages, settings, cause, tmp_path):
@@ -86,12 +85,17 @@ def test_a_model_that_cannot_be_split_says_so(kind, stages, settings, cause, tmp
         )
 
 
-@pytest.mark.slow
 def test_replicas_give_the_pictures_of_one_process(tiny):
-    requests = [ask("sd", seed) for seed in range(4)]
-    with Omni(tiny["sd"]) as one, Omni(tiny["sd"], distributed_executor_backend="process", data_parallel_size=2) as two:
-        pairs = zip(one.generate(requests), two.generate(requests), strict=True)
-        assert max(grey_levels(first.images[0], second.images[0]) for first, second in pairs) <= 1
+    requests = [ask("ddpm", seed) for seed in range(4)]
+    with Omni(tiny["ddpm"]) as one:
+        expected = one.generate(requests)
+    with Engine(tiny["ddpm"], distributed_executor_backend="process", data_parallel_size=2) as two:
+        names = two.add(requests)
+        assert two.step() == []
+        assert {job.replica for job in two.scheduler.running} == {0, 1}
+        results = drain(two)
+    for name, alone in zip(names, expected, strict=True):
+        assert grey_levels(results[name].images[0], alone.images[0]) <= 1
 
 
 @pytest.mark.slow

@@ -1,66 +1,120 @@
-"""Probes that are sent to workers in other processes, and act there."""
+"""Probes that are sent to workers in other processes, and act there. They talk to the test through files."""
 
+import gc
 import json
 import os
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
-from omni_core import Probe
+from torch import Tensor, nn
 
-KILLS, HANGS, RAISES = 250, 251, 252  # tokens
+from omni_core import Probe
+from support.helpers import wait_until
+
+# A prompt that has one of these tokens three times or more makes a probe act.
+KILLS = 250
+HANGS = 251
+RAISES = 252
+WAITS = 253
+SIGNALS = 254
+
+
+def _holds_layer(model, index):
+    """Whether this stage has the layer. The layers of other stages are stand-ins."""
+    return hasattr(model.model.layers[index], "self_attn")
+
+
+def _has_token(args, token):
+    return (args[0] == token).sum() >= 3
 
 
 class Saboteur(Probe):
-    """Kills or stalls the worker, or raises, when one of those tokens enters a stage's model."""
-
-    def __init__(self, stage=0):
-        self.stage = stage
+    """Kills the worker, stalls it or raises, when a prompt that asks for it enters the last stage."""
 
     def attach(self, modules):
-        layers = modules["model"].model.layers
-        if hasattr(layers[0 if self.stage == 0 else -1], "self_attn"):
+        if _holds_layer(modules["model"], -1):
             modules["model"].register_forward_pre_hook(self._act)
 
     def _act(self, module, args):
-        tokens = args[0].flatten().tolist()
-        if tokens.count(KILLS) >= 3:
+        if _has_token(args, KILLS):
             os._exit(9)
-        if tokens.count(HANGS) >= 3:
+        if _has_token(args, HANGS):
             time.sleep(600)
-        if tokens.count(RAISES) >= 3:
+        if _has_token(args, RAISES):
             args[0].new_empty(2**48)
 
 
+class Rendezvous(Probe):
+    """Holds a batch of WAITS in the last stage until a batch of SIGNALS has entered the first."""
+
+    def __init__(self, folder):
+        self.signal = Path(folder, "signal")
+        self.met = Path(folder, "met")
+
+    def attach(self, modules):
+        model = modules["model"]
+        if _holds_layer(model, 0):
+            model.register_forward_pre_hook(self._signal)
+        if _holds_layer(model, -1):
+            model.register_forward_pre_hook(self._wait)
+
+    def _signal(self, module, args):
+        if _has_token(args, SIGNALS):
+            self.signal.touch()
+
+    def _wait(self, module, args):
+        if _has_token(args, WAITS):
+            assert not _has_token(args, SIGNALS), "the two prompts must be in different batches"
+            wait_until(self.signal.exists)
+            self.met.touch()
+
+
+class SlowStart(Probe):
+    """Keeps a worker from finishing its start for as long as a file exists."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def attach(self, modules):
+        wait_until(lambda: not self.path.exists())
+
+
 class Diary(Probe):
-    """Writes down each worker's weights, the times of its passes, and the tickets that it is told to forget."""
+    """Writes down each worker's device, the size of its weights, and the tickets that it is told to forget."""
 
     def __init__(self, folder):
         self.folder = folder
 
     def attach(self, modules):
-        model = modules["model"]
-        self._note("weights", [sum(weight.numel() for weight in model.parameters()), str(model.device)])
-        model.register_forward_pre_hook(lambda *_: self._note("start", time.time()))
-        model.register_forward_hook(lambda *_: self._note("end", time.time()))
+        weights = list(modules["model"].parameters())
+        self._note("device", str(weights[0].device))
+        self._note("weights", sum(weight.numel() for weight in weights))
 
     def finish(self, ticket):
         self._note("freed", ticket)
 
-    def _note(self, kind, value):
-        with Path(self.folder, f"{os.getpid()}.{kind}").open("a") as file:
+    def _note(self, topic, value):
+        with Path(self.folder, f"{os.getpid()}.{topic}").open("a") as file:
             file.write(json.dumps(value) + "\n")
 
-    def read(self, kind):
-        """By process."""
-        paths = sorted(Path(self.folder).glob(f"*.{kind}"))
-        return {int(path.stem): [json.loads(line) for line in path.read_text().splitlines()] for path in paths}
+    def read(self, topic):
+        """The notes on a topic, by the id of the process that wrote them."""
+        notes = {}
+        for path in sorted(Path(self.folder).glob(f"*.{topic}")):
+            notes[int(path.stem)] = [json.loads(line) for line in path.read_text().splitlines()]
+        return notes
+
+    def pids(self):
+        """The process of each worker that has loaded a model so far."""
+        return list(self.read("device"))
 
 
-@contextmanager
-def importable_in_workers():
-    """Ray's workers do not get the test run's import path."""
-    before = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), before]))
-    yield
-    os.environ.pop("PYTHONPATH") if before is None else os.environ.update(PYTHONPATH=before)
+class WeightCensus(Diary):
+    """Also writes down the size of all the parameters that are alive in the worker, in the model or not."""
+
+    def attach(self, modules):
+        super().attach(modules)
+        gc.collect()
+        tensors = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
+        alive = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and not tensor.is_meta]
+        self._note("alive", sum(weight.numel() for weight in alive))
