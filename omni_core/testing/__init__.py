@@ -1,4 +1,7 @@
-"""The conformance kit: does a platform do all that the runtime asks of it? It needs no network."""
+"""The conformance kit, which checks that a platform does all that the runtime asks of it. It needs no network.
+
+The names in `__init__.pyi` are public. Each is imported on first use, so a plugin can import `TinyModel` without torch.
+"""
 
 import lazy_loader
 

@@ -1,25 +1,32 @@
-"""The list of checks, and running them."""
+"""Lists the checks and runs them. The checks import torch, so they are imported only after the plugins have loaded."""
+
+from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from omni_core.errors import SetupError
+from omni_core.platform import Platform
 from omni_core.sdk.error_text import describe
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
+from omni_core.testing.tiny_model import TinyModel
 
 if TYPE_CHECKING:
-    from omni_core.testing.subject import Subject
+    from omni_core.testing.subject import Check, Subject
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """How one check ended."""
+
     name: str
     passed: bool
-    detail: str  # of a failure: what was seen, and what to fix
+    detail: str  # for a failure, what was seen and what to fix; for a pass, anything worth knowing
     seconds: float
 
 
@@ -27,16 +34,20 @@ class Conformance:
     """The checks of one platform, given as `NAME` or `NAME:INDEX`. The other keywords are as for `Omni`."""
 
     def __init__(self, platform: str, *, plugins: Iterable[object] = (), **settings: Any) -> None:
-        self._registry = Registry(plugins := list(plugins))  # its hooks come before torch
-        self._settings = load_settings(self._registry.sections(), {**settings, "platform": platform})
-        self._keywords = {**settings, "platform": platform, "plugins": plugins}
-        self._registry.find("platform", platform.partition(":")[0])
+        self._plugins = list(plugins)
+        self._keywords = {**settings, "platform": platform}
+        self._registry = Registry(self._plugins)
+        self._settings = load_settings(self._registry.sections(), self._keywords)
+        name, _, _ = platform.partition(":")
+        self._registry.find("platform", name)  # this raises if it is not installed
 
     @property
     def names(self) -> list[str]:
+        """The names of all the checks, in the order in which they should run."""
         return list(self._checks)
 
     def why_unusable(self) -> str | None:
+        """The reason why the platform cannot be checked on this machine, or None if it can."""
         try:
             self._registry.choose_platform(self._settings.platform)
         except SetupError as error:
@@ -44,27 +55,35 @@ class Conformance:
         return None
 
     def run_all(self) -> Iterator[CheckResult]:
+        """Run the checks one at a time, as their results are asked for."""
         return map(self.run, self.names)
 
     def run(self, name: str) -> CheckResult:
+        """Run one check. Whatever the device does wrong, even raising an exception, comes back as a failed result."""
         import torch
 
-        from omni_core.testing.subject import Nonconformity
+        from omni_core.testing.subject import CheckFailure
 
-        check, subject, started = self._checks[name], self._subject, time.perf_counter()
+        check = self._checks[name]
+        subject = self._subject
+        platform = subject.platform
+        started = time.perf_counter()
+        passed = False
         try:
-            subject.platform.set_device(subject.index)
-            with torch.no_grad(), subject.platform.precision(subject.settings):
-                passed, detail = True, check(subject) or ""
-                subject.platform.synchronize(subject.index)
-        except Nonconformity as failure:
-            passed, detail = False, str(failure)
+            platform.set_device(subject.index)
+            with torch.no_grad(), platform.precision(subject.settings):
+                detail = check(subject) or ""
+                platform.synchronize(subject.index)
+            passed = True
+        except CheckFailure as failure:
+            detail = str(failure)
         except Exception as error:
-            passed, detail = False, f"{describe(error)}. Fix: {_culprit(error, subject)}"
-        return CheckResult(name, passed, detail, time.perf_counter() - started)
+            detail = f"{describe(error)}. Fix: {_what_to_fix(error, platform)}"
+        return CheckResult(name, passed, detail, seconds=time.perf_counter() - started)
 
     @cached_property
-    def _subject(self) -> "Subject":
+    def _subject(self) -> Subject:
+        """The device, which is activated when the first check needs it."""
         from omni_core.testing.subject import Subject
 
         platform, index = self._registry.choose_platform(self._settings.platform)
@@ -72,38 +91,47 @@ class Conformance:
             platform.activate(self._settings)
         except Exception as error:
             raise SetupError(f"`activate` of platform {platform.name!r} raised {describe(error)}") from error
-        return Subject(platform, index, self._settings, self._keywords)
+        return Subject(platform, index, self._settings, self._plugins, self._keywords)
 
     @cached_property
-    def _checks(self) -> "dict[str, Callable[[Subject], str | None]]":
-        from omni_core.testing import device_checks, noise_checks, op_checks, runner_checks
+    def _checks(self) -> dict[str, Check]:
+        from omni_core.testing import device_checks, error_checks, noise_checks, op_checks, op_table, runner_checks
 
-        models = self._registry.named("tiny_model")
-        if broken := [problem for problem in self._registry.problems.values() if "tiny_model" in problem]:
-            raise SetupError(broken[0])  # or its runner would go unchecked without a word
-        return {
-            "devices": device_checks.devices,
-            "pickling": device_checks.pickling,
-            "memory": device_checks.memory,
-            "transfers": device_checks.transfers,
-            "dtypes": device_checks.dtypes,
-            "health probe": device_checks.health_probe,
-            "host noise": noise_checks.host_noise,
-            "device noise": noise_checks.device_noise,
-            "global generators": noise_checks.global_generators,
-            **{f"op: {name}": partial(op_checks.check_op, name) for name in op_checks.OPS},
-            "tuned kernels": op_checks.tuned_kernels,
-            **{f"runner: {name}": partial(runner_checks.check_runner, model) for name, model in models.items()},
-            "other errors": device_checks.other_errors,
-            "out of memory": device_checks.out_of_memory,  # last, in case the device does not recover
+        checks: dict[str, Check] = {
+            "devices": device_checks.check_devices,
+            "pickling": device_checks.check_pickling,
+            "memory": device_checks.check_memory,
+            "transfers": device_checks.check_transfers,
+            "dtypes": device_checks.check_dtypes,
+            "health probe": error_checks.check_health_probe,
+            "host noise": noise_checks.check_host_noise,
+            "device noise": noise_checks.check_device_noise,
+            "global generators": noise_checks.check_global_generators,
         }
+        for name in op_table.OPS:
+            checks[f"op: {name}"] = partial(op_checks.check_op, name)
+        checks["tuned kernels"] = op_checks.check_tuned_kernels
+        for name, model in self._tiny_models().items():
+            checks[f"runner: {name}"] = partial(runner_checks.check_runner, model)
+        checks["other errors"] = error_checks.check_other_errors
+        checks["out of memory"] = error_checks.check_out_of_memory  # it is last, in case the device does not recover
+        return checks
+
+    def _tiny_models(self) -> dict[str, TinyModel]:
+        """The plugins' tiny models. A failure to supply one is an error, or its runner would go unchecked."""
+        models = self._registry.named("tiny_model")
+        for problem in self._registry.problems.values():
+            if "tiny_model" in problem:
+                raise SetupError(problem)
+        return models
 
 
-def _culprit(error: Exception, subject: "Subject") -> str:
-    """The platform's innermost method on the way to an error."""
-    culprit, step = "the kernel that raised it", error.__traceback__
-    while step:
-        if step.tb_frame.f_locals.get("self") is subject.platform and step.tb_frame.f_code.co_name != "module":
-            culprit = f"write or correct `{step.tb_frame.f_code.co_name}`"
-        step = step.tb_next
-    return culprit
+def _what_to_fix(error: Exception, platform: Platform) -> str:
+    """Name the platform's innermost method on the way to an unexpected error. If there is none, blame the kernel."""
+    advice = "the kernel that raised it"
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        method = frame.f_code.co_name
+        # `module` only finds the vendor's module. It is the method that needed it which has to be written.
+        if frame.f_locals.get("self") is platform and method != "module":
+            advice = f"write or correct `{method}`"
+    return advice

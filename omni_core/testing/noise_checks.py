@@ -1,71 +1,122 @@
-"""Checks of the host's generator, the device's, and the global ones."""
+"""Checks the host's noise, the device's own noise, and torch's global generators."""
 
 import torch
+from torch import Tensor
 
 from omni_core.noise import NoiseSource
-from omni_core.testing.subject import Subject, require, sample
+from omni_core.testing.subject import CheckFailure, Subject, sample
 
-_COUNT = 100_000
-_CHANCE = 6 / _COUNT**0.5  # six standard errors: a sound generator fails once in a billion
-
-
-def host_noise(subject: Subject) -> None:
-    drawn = subject.platform.noise(7, "host", subject.index).randn([3, 21], device=subject.device)
-    require(torch.equal(drawn.cpu(), sample(3, 21, seed=7)), "it is not torch's CPU stream", "do not override `noise`")
-    _check_stream(subject, "host", "`noise`")
+_COUNT = 100_000  # values in each draw
+# Limits that a sound generator passes all but once in a billion times.
+_SIX_STANDARD_ERRORS = 6 / _COUNT**0.5
+_KOLMOGOROV_SMIRNOV_LIMIT = _SIX_STANDARD_ERRORS / 1.8
+_LEAST_EXTREME = 3.5  # some value must be further from zero than this, or the tails are cut off
 
 
-def device_noise(subject: Subject) -> str:
-    _check_stream(subject, "device", "`device_noise`")
+def check_host_noise(subject: Subject) -> None:
+    """The host's stream reaches the device as torch's CPU generator gives it."""
+    source = subject.platform.noise(7, "host", subject.index)
+    drawn = source.randn([3, 21], device=subject.device)
+    if not torch.equal(drawn.cpu(), sample(3, 21, seed=7)):
+        raise CheckFailure("it is not torch's CPU stream", fix="do not override `noise`")
+    _StreamChecks(subject, "host", method="`noise`").run()
+
+
+def check_device_noise(subject: Subject) -> str:
+    """The device's own stream is fit to be a request's noise. The detail is the stream's name."""
+    _StreamChecks(subject, "device", method="`device_noise`").run()
     return subject.platform.noise(0, "device", subject.index).name
 
 
-def _check_stream(subject: Subject, stream: str, method: str) -> None:
-    def source(seed: int) -> NoiseSource:
-        return subject.platform.noise(seed, stream, subject.index)
+class _StreamChecks:
+    """The checks that any value of `generator_device` must pass. `method` is the one to name in a failure."""
 
-    def draw(noise: NoiseSource) -> torch.Tensor:
-        values = noise.normal((_COUNT,))
-        seen = f"asked for {_COUNT} float32 values, it gave {tuple(values.shape)} of {values.dtype}"
-        require((values.shape, values.dtype) == ((_COUNT,), torch.float32), seen, method)
+    def __init__(self, subject: Subject, generator_device: str, method: str) -> None:
+        self._platform = subject.platform
+        self._index = subject.index
+        self._generator_device = generator_device
+        self._method = method
+
+    def run(self) -> None:
+        source = self._open(seed=1)
+        first = self._draw(source)
+        second = self._draw(source)
+        if not torch.equal(self._draw(self._open(seed=1)), first):
+            raise CheckFailure("one seed gave two results", fix=f"seed the generator in {self._method}")
+        self._check_isolated(first, second)
+
+        self._check_uncorrelated("seeds 1 and 2", first, self._draw(self._open(seed=2)))
+        self._check_uncorrelated("two draws", first, second)
+        self._check_uncorrelated("neighbours", first[1:], first[:-1])
+        self._check_normal(first)
+
+    def _open(self, seed: int) -> NoiseSource:
+        return self._platform.noise(seed, self._generator_device, self._index)
+
+    def _draw(self, source: NoiseSource) -> Tensor:
+        values = source.normal((_COUNT,))
+        if values.shape != (_COUNT,) or values.dtype != torch.float32:
+            seen = f"asked for {_COUNT} float32 values, it gave {tuple(values.shape)} of {values.dtype}"
+            raise CheckFailure(seen, fix=self._method)
         return values.cpu().double()
 
-    alone = source(1)
-    first, second = draw(alone), draw(alone)
-    require(torch.equal(first, draw(source(1))), "one seed gave two results", f"seed the generator in {method}")
+    def _check_isolated(self, first: Tensor, second: Tensor) -> None:
+        """Seed 1 gives the same two draws while another request draws too, and the global generators do not move."""
+        states_before = self._platform.get_rng_state(self._index)
+        source = self._open(seed=1)
+        other_request = self._open(seed=2)
+        first_again = self._draw(source)
+        self._draw(other_request)
+        second_again = self._draw(source)
+        states_after = self._platform.get_rng_state(self._index)
 
-    before = subject.platform.get_rng_state(subject.index)
-    ours, neighbour = source(1), source(2)
-    beside = [draw(ours), draw(neighbour), draw(ours)]
-    untouched = all(map(torch.equal, before, subject.platform.get_rng_state(subject.index)))
-    apart = torch.equal(beside[0], first) and torch.equal(beside[2], second) and untouched
-    require(apart, "two requests share a generator", f"make a new one in each call of {method}")
+        draws_repeat = torch.equal(first_again, first) and torch.equal(second_again, second)
+        states_are_kept = all(map(torch.equal, states_before, states_after))
+        if not (draws_repeat and states_are_kept):
+            raise CheckFailure("two requests share a generator", fix=f"make a new one in each call of {self._method}")
 
-    pairs = {"seeds 1 and 2": (first, beside[1]), "two draws": (first, second), "neighbours": (first[1:], first[:-1])}
-    for name, pair in pairs.items():
-        correlation = torch.corrcoef(torch.stack(pair))[0, 1].item()
-        require(abs(correlation) < _CHANCE, f"{name} correlate by {correlation:.3f}", f"the generator of {method}")
+    def _check_uncorrelated(self, what: str, first: Tensor, second: Tensor) -> None:
+        correlation = torch.corrcoef(torch.stack([first, second]))[0, 1].item()
+        if not abs(correlation) < _SIX_STANDARD_ERRORS:  # written so that NaN fails too
+            raise CheckFailure(f"{what} correlate by {correlation:.3f}", fix=f"the generator of {self._method}")
 
-    gap = (torch.special.ndtr(first.sort().values) - torch.linspace(0, 1, _COUNT)).abs().max()  # Kolmogorov-Smirnov
-    normal = gap < _CHANCE / 1.8 and abs(first.std() - 1) < _CHANCE and first.abs().max() > 3.5
-    seen = f"mean {first.mean():.3f}, deviation {first.std():.3f}, largest {first.abs().max():.2f}"
-    require(normal, f"the values are not standard normal ({seen})", f"the generator of {method}")
+    def _check_normal(self, values: Tensor) -> None:
+        quantiles = torch.special.ndtr(values.sort().values)
+        distance = (quantiles - torch.linspace(0, 1, _COUNT)).abs().max()  # the Kolmogorov-Smirnov statistic
+        deviation = values.std()
+        largest = values.abs().max()
+        has_shape = distance < _KOLMOGOROV_SMIRNOV_LIMIT
+        has_spread = abs(deviation - 1) < _SIX_STANDARD_ERRORS
+        has_tails = largest > _LEAST_EXTREME
+        if not (has_shape and has_spread and has_tails):
+            figures = f"mean {values.mean():.3f}, deviation {deviation:.3f}, largest {largest:.2f}"
+            raise CheckFailure(f"the values are not standard normal ({figures})", f"the generator of {self._method}")
 
 
-def global_generators(subject: Subject) -> None:
-    """They are the backstop for draws that name no generator, such as dropout."""
-    platform, index = subject.platform, subject.index
+def check_global_generators(subject: Subject) -> None:
+    """torch's global generators can be seeded, saved and restored.
 
-    def draw() -> list[list[float]]:
-        return [torch.randn(8, device=device).tolist() for device in ("cpu", subject.device)]
-
-    outside = platform.get_rng_state(index)
+    The runtime relies on that for the draws that it cannot send to a request's noise source, such as those of dropout.
+    """
+    platform = subject.platform
+    index = subject.index
+    original_state = platform.get_rng_state(index)
     try:
         platform.seed_rng(index, 1)
-        state, first = platform.get_rng_state(index), draw()
-        platform.set_rng_state(index, state)
-        require(draw() == first, "a saved state does not repeat its draws", "`get_rng_state` and `set_rng_state`")
+        seeded_state = platform.get_rng_state(index)
+        expected = _global_draws(subject.device)
+
+        platform.set_rng_state(index, seeded_state)
+        if _global_draws(subject.device) != expected:
+            raise CheckFailure("a saved state does not repeat its draws", fix="`get_rng_state` and `set_rng_state`")
+
         platform.seed_rng(index, 1)
-        require(draw() == first, "one seed gave two results", "seed the host and the device in `seed_rng`")
+        if _global_draws(subject.device) != expected:
+            raise CheckFailure("one seed gave two results", fix="seed the host and the device in `seed_rng`")
     finally:
-        platform.set_rng_state(index, outside)
+        platform.set_rng_state(index, original_state)
+
+
+def _global_draws(device: torch.device) -> list[float]:
+    """A few values from the host's global generator, and then a few from the device's."""
+    return torch.randn(8, device="cpu").tolist() + torch.randn(8, device=device).tolist()

@@ -1,4 +1,4 @@
-"""The checks as tests in a vendor's own suite."""
+"""Makes the checks into tests in a vendor's own pytest suite."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +9,10 @@ from omni_core.testing.kit import Conformance
 
 
 class ConformanceTests:
-    """Subclass it under a name that starts with `Test`, and set `platform`. Each check becomes a test."""
+    """Subclass this under a name that starts with `Test`, and set `platform`. Each check then becomes a test."""
 
-    platform: str
-    settings: Mapping[str, Any] = {}
+    platform: str  # NAME or NAME:INDEX
+    settings: Mapping[str, Any] = {}  # further keywords of `Conformance`
     require_device = False  # whether a machine without the device fails the tests; otherwise they are skipped
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -23,10 +23,13 @@ class ConformanceTests:
     @classmethod
     def conformance(cls) -> Conformance:
         kit = Conformance(cls.platform, **cls.settings)
-        if not cls.require_device and (reason := kit.why_unusable()):
-            pytest.skip(reason)
+        if not cls.require_device:
+            reason = kit.why_unusable()
+            if reason:
+                pytest.skip(reason)
         return kit
 
     def test_conformance(self, conformance: Conformance, check: str) -> None:
-        if not (result := conformance.run(check)).passed:
+        result = conformance.run(check)
+        if not result.passed:
             pytest.fail(result.detail, pytrace=False)

@@ -1,54 +1,82 @@
-"""Checks each runner on a tiny model, by comparing its outputs with the plain CPU's."""
+"""Checks each runner on a tiny model, by comparing its outputs on the device with those on the untuned CPU."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
 from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
-from omni_core.testing.subject import Subject, require
+from omni_core.testing.subject import CheckFailure, Subject
 from omni_core.testing.tiny_model import TinyModel
 
 _FIX = "the ops that fail above; if none does, `omni parity run` finds the place"
 
 
-def check_runner(model: TinyModel, subject: Subject) -> None:
-    on_device = {**subject.keywords, "dtype": "float32"}
-    on_cpu = {"plugins": subject.keywords["plugins"], "platform": "cpu", "tuned": False}
+def check_runner(model: TinyModel, subject: Subject) -> str:
+    """The model's outputs agree with the CPU's, in float32. The kind of request says what to compare, and how closely.
+
+    The detail names the arrays that were compared. An output that has none passes, since the model did run.
+    """
+    keywords = {**subject.keywords, "dtype": "float32"}
     with TemporaryDirectory() as folder:
         model.save(Path(folder))
-        kind, outputs = _generate(folder, model, on_device)
-        _, expected_outputs = _generate(folder, model, on_cpu)
+        with Omni(folder, plugins=subject.plugins, **keywords) as on_device:
+            kind = on_device.engine.kind
+            outputs = _generate(on_device, model)
+        with Omni(folder, plugins=subject.plugins, platform="cpu", tuned=False) as on_cpu:
+            expected_outputs = _generate(on_cpu, model)
+
+    compared: set[str] = set()
+    texts_differ = False
     for number, (output, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
-        _compare(kind, f"output {number}", output, expected)
-        require(output.warnings == expected.warnings, f"it warns: {output.warnings}", "the global generators")
+        compared.update(_compare_outputs(kind, f"output {number}", output, expected))
+        if output.text != expected.text:
+            texts_differ = True
+
+    if compared:
+        detail = f"compared {', '.join(sorted(compared))}"
+    else:
+        detail = "it runs, but its outputs have nothing to compare; `RequestKind.arrays` says what to compare"
+    if texts_differ:  # it may only print a number that differs by rounding, so the kind's arrays decide
+        detail += "; its text is not the CPU's, which counts only if `RequestKind.arrays` includes it"
+    return detail
 
 
-def _generate(folder: str, model: TinyModel, keywords: dict[str, Any]) -> tuple[RequestKind, list[Output]]:
-    with Omni(folder, **keywords) as omni:
-        results = omni.generate(model.requests)
-        return omni.engine.kind, [output for result in results for output in result.outputs]
+def _generate(omni: Omni, model: TinyModel) -> list[Output]:
+    outputs = []
+    for result in omni.generate(model.requests):
+        outputs += result.outputs
+    return outputs
 
 
-def _compare(kind: RequestKind, label: str, output: Output, expected: Output) -> None:
-    require(output.text == expected.text, f"{label} reads {output.text!r}, and the CPU's reads {expected.text!r}", _FIX)
+def _compare_outputs(kind: RequestKind, label: str, output: Output, expected: Output) -> list[str]:
+    """Fail unless an output agrees with the CPU's. Return the names of the arrays that had values to compare."""
     arrays = kind.arrays(output)
     expected_arrays = kind.arrays(expected)
-    if not expected_arrays and expected.text is None:
-        require(False, f"{label} has nothing to compare", f"`arrays` of the kind {kind.name!r}")
+    if arrays.keys() != expected_arrays.keys():
+        raise CheckFailure(f"{label} has {sorted(arrays)}, and the CPU's has {sorted(expected_arrays)}", _FIX)
 
-    for name, expected_array in expected_arrays.items():
-        require(name in arrays, f"{label} has no {name}, and the CPU's has", _FIX)
-        array = arrays[name]
-        seen = f"{label} has {name} of shape {array.shape}, and the CPU's is {expected_array.shape}"
-        require(array.shape == expected_array.shape, seen, _FIX)
-
-        # Unsigned and boolean values cannot be subtracted as they are.
-        wide = np.promote_types(array.dtype, np.float64)
-        is_equal = (array == expected_array) | (np.isnan(array) & np.isnan(expected_array))
-        gap = np.abs(array[~is_equal].astype(wide) - expected_array[~is_equal]).max(initial=0)
+    for name, array in arrays.items():
+        expected_array = expected_arrays[name]
+        if array.shape != expected_array.shape:
+            seen = f"{label} has {name} of shape {array.shape}, and the CPU's is {expected_array.shape}"
+            raise CheckFailure(seen, _FIX)
+        gap = _largest_gap(array, expected_array)
         tolerance = kind.tolerance(name, expected_array)
-        require(gap <= tolerance, f"{label} is {gap:.3g} from the CPU's in its {name}; {tolerance:g} is allowed", _FIX)
+        if not gap <= tolerance:  # written so that NaN fails too
+            raise CheckFailure(f"{label} is {gap:.3g} from the CPU's in its {name}; {tolerance:g} is allowed", _FIX)
+
+    if output.warnings != expected.warnings:
+        raise CheckFailure(f"it warns: {output.warnings}", fix="the global generators")
+    return [name for name, array in arrays.items() if array.size]
+
+
+def _largest_gap(array: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference between two arrays. A NaN or an infinity that both have in one place is no difference."""
+    both_nan = np.isnan(array) & np.isnan(expected)
+    differs = (array != expected) & ~both_nan
+    wide = np.promote_types(array.dtype, np.float64)  # unsigned and boolean values cannot be subtracted as they are
+    gaps = np.abs(array[differs].astype(wide) - expected[differs])
+    return float(gaps.max(initial=0))

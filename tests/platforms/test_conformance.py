@@ -8,17 +8,19 @@ from omni_core import DeviceLostError, DeviceOutOfMemoryError, GeneratorNoise, M
 from omni_core.testing import Conformance
 from omni_sim import backend
 from omni_sim.platform import SimPlatform
-from support.helpers import omni
+from support.helpers import omni, python
 
 aten = torch.ops.aten
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda", "npu"])  # sim's own suite runs the kit on it
-def test_the_command(name, tmp_path, monkeypatch):
-    if reason := get_platform(name).status()[1]:
-        refused = omni("conformance", "--platform", name)
-        assert (refused.returncode, reason in refused.stderr) == (2, True)
+def test_the_command(name, tmp_path, monkeypatch, capsys, exit_status_of):
+    _, reason = get_platform(name).status()
+    if reason:
+        assert exit_status_of("conformance", "--platform", name) == 2
+        assert reason in capsys.readouterr().err
         pytest.skip(f"no {name} device: {reason}")
+    # It has a process of its own, with no hub and an empty cache, to show that it needs no download.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     done = omni("conformance", "--platform", name, "--json", tmp_path / "report.json")
@@ -28,16 +30,27 @@ def test_the_command(name, tmp_path, monkeypatch):
     assert {"out of memory", "op: attention", "runner: flux"} < {check["name"] for check in report["checks"]}
 
 
-@pytest.mark.slow
-def test_a_failure_exits_with_1():
-    done = omni("conformance", "--platform", "sim", "--sim-memory", "64KiB")
-    assert done.returncode == 1
-    assert "FAIL" in done.stdout
-    assert "failed: memory;" in done.stdout
+def test_a_failure_exits_with_1(monkeypatch, capsys, tmp_path, exit_status_of):
+    monkeypatch.setattr(Conformance, "names", ["pickling", "memory"])
+    assert exit_status_of("conformance", "--platform", "sim", "--sim-memory", "64KiB", "--json", "report.json") == 1
+    printed = capsys.readouterr().out
+    assert "memory    FAIL" in printed
+    assert "1 of 2 checks pass on sim; failed: memory" in printed
+    assert not json.loads((tmp_path / "report.json").read_text())["passed"]
+
+
+def test_importing_tiny_model_loads_no_torch():
+    loaded = python("import sys; from omni_core.testing import TinyModel; print(*sys.modules)").stdout.split()
+    assert "torch" not in loaded
+    assert "pytest" not in loaded
 
 
 class Sibling(SimPlatform):
-    name, OMNI_INTERFACE, module = "broken", 1, backend.driver
+    """A second platform on sim's devices, in which each test breaks one method."""
+
+    OMNI_INTERFACE = 1
+    name = "broken"
+    module = backend.driver
 
     def device(self, index):
         return torch.device("sim", index)
