@@ -1,4 +1,4 @@
-"""Times contenders against each other. Each has its own process, and they take turns, so noise hits all alike."""
+"""Times contenders against each other. Each has its own process, and they take turns, so noise affects all alike."""
 
 import multiprocessing
 import resource
@@ -10,28 +10,36 @@ from rich.console import Console
 from rich.table import Table
 
 
-def _serve(connection, build, arguments):
-    run = build(*arguments)
-    for job in iter(connection.recv, None):
+def peak_memory_mib():
+    """The most memory that this process has had resident so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _time_on_request(connection, build, build_arguments):
+    """The loop of a contender's process. Each message is the arguments of one run, and None ends it."""
+    run = build(*build_arguments)
+    for run_arguments in iter(connection.recv, None):
         started = time.perf_counter()
-        value = run(*job)
+        value = run(*run_arguments)
         seconds = time.perf_counter() - started
-        connection.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, value))
+        connection.send((seconds, peak_memory_mib(), value))
 
 
 class Contender:
-    """`build(*arguments)` runs once in a new process, and returns the function to time."""
+    """Something to time. `build(*build_arguments)` runs once in a new process, and returns the function to time."""
 
-    def __init__(self, build, *arguments):
+    def __init__(self, build, *build_arguments):
         context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, build, arguments))
+        self._connection, childs_end = context.Pipe()
+        self._process = context.Process(target=_time_on_request, args=(childs_end, build, build_arguments))
         self._process.start()
-        theirs.close()
-        self.peak_mib = self.value = None
+        childs_end.close()
+        self.peak_mib = None  # of its process, after the last run
+        self.value = None  # what the last run returned
 
-    def time(self, *job):
-        self._connection.send(job)
+    def time(self, *run_arguments):
+        """Run the function once, and return the seconds that it took."""
+        self._connection.send(run_arguments)
         seconds, self.peak_mib, self.value = self._connection.recv()
         return seconds
 
@@ -44,51 +52,74 @@ class Contender:
 
 
 def race(entries, rounds):
-    """`entries` maps a label to (build, arguments, job). Returns the contenders and each one's time in each round."""
+    """Time each contender once in each round, after one round to warm up.
+
+    `entries` maps a label to (build, its arguments, the arguments of each run). Two dicts come back, both by label: the
+    contenders, and their times in each round.
+    """
+    contenders = {}
+    times = {label: [] for label in entries}
     with ExitStack() as stack:
-        contenders = {
-            label: stack.enter_context(Contender(build, *args)) for label, (build, args, _) in entries.items()
-        }
-        times = {label: [] for label in entries}
-        for _ in range(rounds + 1):
-            for label, (_, _, job) in entries.items():
-                times[label].append(contenders[label].time(*job))
-    return contenders, {label: seconds[1:] for label, seconds in times.items()}  # the first round warms up
+        for label, (build, build_arguments, _) in entries.items():
+            contenders[label] = stack.enter_context(Contender(build, *build_arguments))
+        for round_number in range(rounds + 1):
+            for label, (_, _, run_arguments) in entries.items():
+                seconds = contenders[label].time(*run_arguments)
+                if round_number > 0:
+                    times[label].append(seconds)
+    return contenders, times
 
 
-def speedup(baseline, ours):
-    """The median of the rounds' ratios, and their range."""
-    ratios = [theirs / mine for theirs, mine in zip(baseline, ours, strict=True)]
+def speedup(baseline_times, our_times):
+    """The median over the rounds of the baseline's time divided by ours, and the range of that ratio as text."""
+    ratios = [baseline / ours for baseline, ours in zip(baseline_times, our_times, strict=True)]
     return statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
 def matmul_peak():
-    """GFLOP/s of the best float32 matmul that torch has here, by MKL or by oneDNN."""
+    """The GFLOP/s of the fastest float32 matmul that torch has on this machine, by MKL or by oneDNN."""
     import torch
 
     size = 2048
     matrix = torch.randn(size, size)
     packed = torch.ops.mkldnn._reorder_linear_weight(matrix, size)
-    ways = [lambda: matrix @ matrix, lambda: torch.ops.mkldnn._linear_pointwise(matrix, packed, None, "none", [], "")]
+
+    def by_mkl():
+        return matrix @ matrix
+
+    def by_onednn():
+        return torch.ops.mkldnn._linear_pointwise(matrix, packed, None, "none", [], "")
+
     times = []
-    for way in ways * 15:
-        started = time.perf_counter()
-        way()
-        times.append(time.perf_counter() - started)
+    for _ in range(15):
+        for multiply in (by_mkl, by_onednn):
+            started = time.perf_counter()
+            multiply()
+            times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times) / 1e9
 
 
 class Report:
+    """A table of results, each with the target that it should meet."""
+
     def __init__(self):
         self._table = Table("Measure", "Result", "Target", "Notes")
-        self._missed = False
+        self._has_missed = False
 
     def add(self, measure, value, *, at_least=None, at_most=None, notes=""):
-        missed = (at_least is not None and value < at_least) or (at_most is not None and value > at_most)
-        target = f">= {at_least}" if at_least is not None else f"<= {at_most}" if at_most is not None else ""
-        self._table.add_row(measure, f"{value:.3g}", f"{target} MISSED" if missed else target, notes)
-        self._missed |= missed
+        target = ""
+        if at_least is not None:
+            target = f">= {at_least}"
+        elif at_most is not None:
+            target = f"<= {at_most}"
+        is_too_low = at_least is not None and value < at_least
+        is_too_high = at_most is not None and value > at_most
+        if is_too_low or is_too_high:
+            target += " MISSED"
+            self._has_missed = True
+        self._table.add_row(measure, f"{value:.3g}", target, notes)
 
     def finish(self):
+        """Print the table and exit, with status 1 if a target was missed."""
         Console(width=140).print(self._table)
-        raise SystemExit(int(self._missed))
+        raise SystemExit(int(self._has_missed))

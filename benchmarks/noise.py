@@ -1,37 +1,38 @@
-"""A GPU's noise, computed on the host, beside `torch.randn`."""
+"""Measures the time and memory of computing a GPU's noise on the host, against `torch.randn`."""
 
-import resource
-
-from harness import Report, race, speedup
+from harness import Report, peak_memory_mib, race, speedup
 
 COUNT = 10_000_000
 
 
-def drawer(stream):
+def drawer(generator_device):
+    """Return a function that draws values, and says how many MiB that took beyond the values themselves."""
     from omni_core import get_platform
 
-    source = get_platform("cpu").noise(0, stream)
-    source.randn([1000])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    source = get_platform("cpu").noise(0, generator_device)
+    source.randn([1000])  # so that what the first draw imports is not counted
+    mib_before = peak_memory_mib()
 
     def run(count):
         source.randn([count])
-        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**10 - count * 4 / 2**20
+        result_mib = count * 4 / 2**20
+        return peak_memory_mib() - mib_before - result_mib
 
     return run
 
 
 def main():
     entries = {
-        "torch": ("host", COUNT),
-        "ours": ("cuda-h100", COUNT),
-        "ours, 10 times as many": ("cuda-h100", 10 * COUNT),
+        "torch": (drawer, ("host",), (COUNT,)),
+        "ours": (drawer, ("cuda-h100",), (COUNT,)),
+        "ours, 10 times as many": (drawer, ("cuda-h100",), (10 * COUNT,)),
     }
-    sides, times = race({label: (drawer, (stream,), (count,)) for label, (stream, count) in entries.items()}, rounds=7)
-    report, (ratio, spread) = Report(), speedup(times["ours"], times["torch"])
-    report.add("Time for 10 million values, cuda-h100 / torch.randn", ratio, at_most=10, notes=spread)
-    for label in list(entries)[1:]:
-        report.add(f"MiB beyond the result, {label}", sides[label].value, at_most=16)
+    contenders, times = race(entries, rounds=7)
+    report = Report()
+    slowdown, spread = speedup(times["ours"], times["torch"])
+    report.add("Time for 10 million values, cuda-h100 / torch.randn", slowdown, at_most=10, notes=spread)
+    for label in ("ours", "ours, 10 times as many"):
+        report.add(f"MiB beyond the result, {label}", contenders[label].value, at_most=16)
     report.finish()
 
 
