@@ -1,3 +1,5 @@
+"""The hooks of the simulated accelerator."""
+
 import omni_core
 
 OMNI_INTERFACE = 1

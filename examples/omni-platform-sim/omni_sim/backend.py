@@ -1,7 +1,6 @@
-"""Makes `torch.device("sim")` real. A vendor has this already: it is what torch_npu is to Ascend.
+"""Registers `torch.device("sim")` with torch, when it is imported. A vendor has this already, as Ascend has torch_npu.
 
-A sim tensor is a plain `torch.Tensor` whose storage is labelled with the device and lies in host memory. Each
-kernel checks its arguments as an accelerator would, and then runs the CPU's kernel on that memory.
+Each kernel checks its arguments as an accelerator would, and then runs the CPU's kernel on the tensors' memory.
 """
 
 import os
@@ -10,158 +9,184 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from omni_sim import driver
-from omni_sim.faults import FAULTS
+from omni_sim.faults import FAULTS, Kernels
+from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
 aten = torch.ops.aten
-kernels: dict[Any, Callable[..., Any]] = {}  # by op: runs on the host tensors, in place of the CPU's kernel
+# Replacements for the CPU's kernels, by op. Each runs on host tensors. Faults are planted here.
+kernels: Kernels = {}
 
-_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_SET_STORAGE = aten.set_.source_Storage_storage_offset
-_INDEXING = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
-# torch would break these up for a device that it does not know.
-_WHOLE = ["aten::convolution", "aten::copy_", "aten::native_group_norm", "aten::native_layer_norm"]
-_WHOLE += ["aten::linear", "aten::scaled_dot_product_attention"]
-
-
-@cache
-def _blank(index: int, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor on a device. Only a subclass can be made there from Python, but its alias is plain."""
-    seed: Any = type("Seed", (torch.Tensor,), {"__torch_dispatch__": classmethod(lambda *args: NotImplemented)})
-    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
-        tensor = torch.Tensor._make_wrapper_subclass(seed, (0,), dtype=dtype, device=torch.device("sim", index))
-        return aten.view.default.redispatch(_CPU_KEYS, tensor, (0,))
-
-
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
-    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    memory = getattr(tensor.untyped_storage(), "memory", None)
-    return host if memory is None else host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _label(memory: torch.UntypedStorage, index: int) -> torch.UntypedStorage:
-    device = torch.device("sim", index)
-    storage: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
-    driver.charge(index, storage)
-    storage.memory = memory
-    storage.clone = lambda: _label(memory.clone(), index)  # for deepcopy: torch has no allocator for this device
-    return storage
-
-
-def _to_device(host: torch.Tensor, index: int, into: torch.Tensor | None = None) -> torch.Tensor:
-    memory = host.untyped_storage()
-    storage: Any = None if into is None else into.untyped_storage()
-    if getattr(storage, "memory", None) is not memory or storage.nbytes() != memory.nbytes():
-        storage = _label(memory, index)
-    if into is None:
-        with torch.inference_mode(False):
-            into = aten.view.default.redispatch(_CPU_KEYS, _blank(index, host.dtype), (0,))
-    return _SET_STORAGE.redispatch(_CPU_KEYS, into, storage, host.storage_offset(), host.shape, host.stride())
-
-
-def _each(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_each(item, convert) for item in value]
-    return convert(value) if isinstance(value, torch.Tensor) else value
-
-
-def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    devices, originals = set(), {}
-
-    def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-        is_index = op in _INDEXING and tensor is not args[0] and not tensor.is_floating_point()
-        if not (tensor.is_cpu and (tensor.dim() == 0 or is_index)):
-            devices.add(tensor.device)
-        host = tensor if tensor.is_cpu else _to_host(tensor)
-        originals[id(host)] = tensor
-        return host
-
-    def wrap(host: torch.Tensor) -> torch.Tensor:
-        original = originals.get(id(host))
-        return host if original is host else _to_device(host, index, original)
-
-    host_args, host_kwargs = _each(args, unwrap), {name: _each(value, unwrap) for name, value in kwargs.items()}
-    if kwargs.get("device") is not None:
-        devices.add(torch.device("sim", _index(kwargs["device"])))
-        host_kwargs["device"] = torch.device("cpu")
-    if len(devices) > 1 and op is not aten.copy_.default:
-        raise RuntimeError(f"SIM-E200 {op} has tensors on {' and '.join(sorted(map(str, devices)))}")
-    for index in (device.index for device in devices if device.type == "sim"):
-        driver.check(index)
-    if _takes_generator(op):
-        if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
-            raise RuntimeError(f"SIM-E201 {op} got a host generator")
-        host_kwargs["generator"] = driver.generator(index)
-    result = kernels.get(op, op)(*host_args, **host_kwargs)
-    if op is aten.copy_.default:
-        return args[0]
-    return tuple(_each(result, wrap)) if isinstance(result, tuple) else _each(result, wrap)
-
-
-@cache
-def _takes_generator(op: Any) -> bool:
-    return any(argument.name == "generator" for argument in op._schema.arguments)
-
-
-def _index(device: torch.device) -> int:
-    return driver.current_device() if device.index is None else device.index
-
-
-def _allocate(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Refuses before the host is asked, whose own error would come first."""
-    outline = op(*args, **{**kwargs, "device": "meta"})
-    driver.check(index := _index(kwargs["device"]))
-    driver.check_room(index, outline.untyped_storage().nbytes())
-    return _run(op, *args, **kwargs)
-
-
-def _dropout(x: torch.Tensor, rate: float, train: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    kept = torch.rand_like(x) >= (rate if train else 0)
-    return x * kept / (1 - rate if train else 1), kept
-
-
-def _histogram(x: torch.Tensor, *options: Any, **named: Any) -> torch.Tensor:
-    return aten.histc.default(x.double(), *options, **named).to(x.dtype)  # accelerators count integers too
+_INDEXING_OPS = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
+# For a device that it does not know, torch would break these up into smaller ops. Real accelerators run them whole.
+_WHOLE_OPS = {
+    "aten::convolution",
+    "aten::copy_",
+    "aten::linear",
+    "aten::native_group_norm",
+    "aten::native_layer_norm",
+    "aten::scaled_dot_product_attention",
+}
+_CHOOSES_CPU_ATTENTION = "aten::_fused_sdp_choice"  # it is left out, so that torch picks no kernel of the CPU's
 
 
 def plant(names: str | None) -> None:
-    """Switch on these faults, and no others."""
+    """Switch on the faults in a comma-separated list, and switch off all others."""
     wanted = names.split(",") if names else []
-    if unknown := [name for name in wanted if name not in FAULTS]:
-        raise ValueError(f"sim_faults has no {unknown[0]!r}; it has: {', '.join(FAULTS)}")
-    for name, faulty in FAULTS.items():
-        for op, kernel in faulty.items():
+    for name in wanted:
+        if name not in FAULTS:
+            raise ValueError(f"sim_faults has no {name!r}; it has: {', '.join(FAULTS)}")
+    for name, faulty_kernels in FAULTS.items():
+        for op, kernel in faulty_kernels.items():
             if name in wanted:
                 kernels[op] = kernel
             elif kernels.get(op) is kernel:
                 del kernels[op]
 
 
+# Running an op
+
+
+def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
+    """The kernel of nearly every op: move the arguments to the host, compute there, and move the results back."""
+    devices: set[torch.device] = set()
+    originals: dict[int, Tensor] = {}  # each argument, by the id of its host tensor
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            host = tensor
+            is_index = op in _INDEXING_OPS and tensor is not args[0] and not tensor.is_floating_point()
+            if tensor.dim() > 0 and not is_index:  # as on a GPU, scalars and indices may come from the host
+                devices.add(tensor.device)
+        else:
+            host = to_host(tensor)
+            devices.add(tensor.device)
+        originals[id(host)] = tensor
+        return host
+
+    def wrap(host: Tensor) -> Tensor:
+        original = originals.get(id(host))  # an op in place returns one of its arguments
+        if original is host:
+            return host
+        return to_device(host, index, into=original)
+
+    host_args = _map_tensors(unwrap, args)
+    host_kwargs = {name: _map_tensors(unwrap, value) for name, value in kwargs.items()}
+    if kwargs.get("device") is not None:
+        devices.add(torch.device("sim", _index_of(kwargs["device"])))
+        host_kwargs["device"] = torch.device("cpu")
+    index = _check_devices(op, devices)
+    if _takes_generator(op):
+        if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            raise RuntimeError(f"SIM-E201 {op} got a host generator")
+        host_kwargs["generator"] = driver.generator(index)
+
+    kernel = kernels.get(op, op)
+    result = kernel(*host_args, **host_kwargs)
+    if op is aten.copy_.default:
+        return args[0]
+    if isinstance(result, tuple):
+        return tuple(_map_tensors(wrap, result))
+    return _map_tensors(wrap, result)
+
+
+def _map_tensors(convert: Callable[[Tensor], Tensor], value: object) -> Any:
+    """Convert a tensor, or each tensor in a nested sequence. This is much quicker than torch's `tree_map`."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return [_map_tensors(convert, item) for item in value]
+    return value
+
+
+def _check_devices(op: OpOverload, devices: set[torch.device]) -> int:
+    """Raise if an op other than a copy mixes devices, or if one is lost. Return the index of the op's sim device."""
+    if len(devices) > 1 and op is not aten.copy_.default:
+        names = sorted(str(device) for device in devices)
+        raise RuntimeError(f"SIM-E200 {op} has tensors on {' and '.join(names)}")
+    index = 0
+    for device in devices:
+        if device.type == "sim":
+            index = device.index
+            driver.check_not_lost(index)
+    return index
+
+
+@cache
+def _takes_generator(op: OpOverload) -> bool:
+    return any(argument.name == "generator" for argument in op._schema.arguments)
+
+
+def _index_of(device: torch.device) -> int:
+    if device.index is None:
+        return driver.current_device()
+    return device.index
+
+
+# Ops that need a kernel of their own
+
+
+def _allocate(op: OpOverload, *args: Any, **kwargs: Any) -> object:
+    """Check for room before allocating. Otherwise a huge request would get the host's error, and not the device's."""
+    on_meta = op(*args, **{**kwargs, "device": "meta"})
+    index = _index_of(kwargs["device"])
+    driver.check_not_lost(index)
+    driver.check_room(index, on_meta.untyped_storage().nbytes())
+    return _run(op, *args, **kwargs)
+
+
+def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
+    """The CPU's kernel takes no generator, so it would draw from the host's."""
+    if not train:
+        rate = 0
+    kept = torch.rand_like(x) >= rate
+    return x * kept / (1 - rate), kept
+
+
+def _histogram(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """Accelerators count integers too, which the CPU's kernel refuses."""
+    return aten.histc.default(x.double(), *args, **kwargs).to(x.dtype)
+
+
+# Registering
+
+
+def _ops_to_register() -> list[OpOverload]:
+    """Every op that has a CPU kernel, and those that are to run whole. torch builds the others out of these."""
+    ops = []
+    for name in torch._C._dispatch_get_all_op_names():
+        if not name.startswith("aten::") or name == _CHOOSES_CPU_ATTENTION:
+            continue
+        if name in _WHOLE_OPS or torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            ops.append(getattr(getattr(aten, packet), overload or "default"))
+    return ops
+
+
+def _kernel_for(op: OpOverload) -> Callable[..., object]:
+    if op.is_view or op.overloadpacket is aten.set_:  # these touch no data, so the CPU's kernel serves as it is
+        return partial(op.redispatch, CPU_KEYS)
+    if op in (aten.empty.memory_format, aten.empty_strided.default):
+        return partial(_allocate, op)
+    if op is aten.native_dropout.default:
+        return _dropout
+    return partial(_run, op)
+
+
 def _register() -> torch.library.Library:
     _setup_privateuseone_for_python_backend(rename="sim", backend_module=driver)
     kernels[aten.histc.default] = _histogram
     library = torch.library.Library("aten", "IMPL")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    for name in {*_WHOLE, *(name for name in names if has_kernel(name, "CPU"))}:
-        packet, _, overload = name.removeprefix("aten::").partition(".")
-        op = getattr(getattr(aten, packet), overload or "default")
-        kernel: Callable[..., Any] = partial(_run, op)
-        if op.is_view or packet == "set_":  # these touch no data, so the CPU's kernel serves as it is
-            kernel = partial(op.redispatch, _CPU_KEYS)
-        elif op in (aten.empty.memory_format, aten.empty_strided.default):
-            kernel = partial(_allocate, op)
-        elif op is aten.native_dropout.default:  # it takes no generator
-            kernel = _dropout
-        elif op is aten._fused_sdp_choice.default:
-            continue
-        library.impl(op, kernel, "PrivateUse1")
-    # Lets `parameter.data = ...` move a weight between the host and the device, as offloading does.
+    for op in _ops_to_register():
+        library.impl(op, _kernel_for(op), "PrivateUse1")
+    # This lets `parameter.data = ...` move a weight between the host and the device, as offloading does.
     library.impl("_has_compatible_shallow_copy_type", lambda first, second: True, "PrivateUse1")
     return library
 
 
-_library = _register()  # the kernels stay registered while this lives
+_library = _register()  # the kernels stay registered for as long as this lives
 plant(os.environ.get("OMNI_SIM_FAULTS"))  # for a script that uses the device with torch alone

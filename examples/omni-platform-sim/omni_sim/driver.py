@@ -1,9 +1,11 @@
-"""The module `torch.sim`: what a vendor's driver knows of its devices."""
+"""The module `torch.sim`, which keeps the state of the simulated devices, as a vendor's driver does.
+
+Most of its functions are those of `torch.cuda`, under the same names. For an index, None means the current device.
+"""
 
 import hashlib
 import threading
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,33 +15,58 @@ import torch
 @dataclass
 class _Device:
     capacity: int = 4 * 2**30
-    live: int = 0
-    peak: int = 0
-    lost: bool = False
+    allocated: int = 0
+    peak_allocated: int = 0
+    is_lost: bool = False
     generator: torch.Generator = field(default_factory=torch.Generator)
 
 
 _devices = (_Device(), _Device())
 _this_thread = threading.local()
-_counting = threading.RLock()  # a storage can be freed by the collector, in the middle of an allocation
+# It is re-entrant because the garbage collector can free a storage in the middle of an allocation.
+_memory_lock = threading.RLock()
 _kill_switch: Path | None = None
 
 
+def _device(index: int | torch.device | None) -> _Device:
+    if isinstance(index, torch.device):
+        index = index.index
+    if index is None:
+        index = current_device()
+    if not 0 <= index < len(_devices):
+        raise RuntimeError(f"SIM-E001 no such unit: {index}")
+    return _devices[index]
+
+
+# Controls that only a simulation has
+
+
 def configure(capacity: int, kill_switch: Path | None) -> None:
+    """Set the bytes that each device has, and the file whose appearance makes `synchronize` lose a device."""
     global _kill_switch
     _kill_switch = kill_switch
     for device in _devices:
         device.capacity = capacity
 
 
+def lose_device(index: int = 0, lost: bool = True) -> None:
+    """Make every op on a device fail from now on. `lost=False` stands for a restart of the process."""
+    _device(index).is_lost = lost
+
+
+# Devices
+
+
 def is_available() -> bool:
     return True
 
 
-is_initialized = is_available
+def is_initialized() -> bool:
+    return True
 
 
 def _is_in_bad_fork() -> bool:
+    """`torch.manual_seed` asks every backend this."""
     return False
 
 
@@ -56,89 +83,98 @@ def current_device() -> int:
 
 
 def set_device(index: int) -> None:
-    check(index)
+    check_not_lost(index)
     _this_thread.index = index
 
 
-def _device(index: int | torch.device | None) -> _Device:
-    index = index.index if isinstance(index, torch.device) else index
-    index = current_device() if index is None else index
-    if not 0 <= index < len(_devices):
-        raise RuntimeError(f"SIM-E001 no such unit: {index}")
-    return _devices[index]
-
-
-def check(index: int | None) -> None:
-    if _device(index).lost:
+def check_not_lost(index: int | None) -> None:
+    if _device(index).is_lost:
         raise RuntimeError("SIM-E900 the unit has fallen off the bus, and its memory pool is gone")
 
 
-def lose_device(index: int = 0, lost: bool = True) -> None:
-    """Every op on the device fails from now on. `lost=False` stands for a restart of the process."""
-    _device(index).lost = lost
-
-
 def synchronize(index: int | None = None) -> None:
-    if _kill_switch:
-        with suppress(FileNotFoundError):
-            _kill_switch.unlink()  # so that it takes one device only, and a new process finds a working one
-            _device(index).lost = True
-    check(index)
+    """There is never any work to wait for. But as on real hardware, this is where the loss of a device shows."""
+    if _take_kill_switch():
+        _device(index).is_lost = True
+    check_not_lost(index)
+
+
+def _take_kill_switch() -> bool:
+    """Whether the file was there. It is removed, so that only one device is lost and a new process finds none."""
+    if _kill_switch is None:
+        return False
+    try:
+        _kill_switch.unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+# Memory
 
 
 def mem_get_info(index: int | None = None) -> tuple[int, int]:
+    """The free and the total bytes of a device."""
     device = _device(index)
-    return max(device.capacity - device.live, 0), device.capacity
+    return max(device.capacity - device.allocated, 0), device.capacity
 
 
 def memory_allocated(index: int | None = None) -> int:
-    return _device(index).live
+    return _device(index).allocated
 
 
 def max_memory_allocated(index: int | None = None) -> int:
-    return _device(index).peak
+    return _device(index).peak_allocated
 
 
 def reset_peak_memory_stats(index: int | None = None) -> None:
-    _device(index).peak = _device(index).live
+    device = _device(index)
+    device.peak_allocated = device.allocated
 
 
 def empty_cache() -> None:
-    """The allocator has no cache."""
+    """Do nothing, because the allocator has no cache."""
 
 
 def check_room(index: int, size: int) -> None:
-    left, pool = mem_get_info(index)
-    if size > left:
-        raise RuntimeError(f"SIM-E100 pool exhausted on unit {index}: want={size} left={left} pool={pool}")
+    """Raise the device's out-of-memory error unless it has this many bytes free."""
+    free, total = mem_get_info(index)
+    if size > free:
+        raise RuntimeError(f"SIM-E100 pool exhausted on unit {index}: want={size} left={free} pool={total}")
 
 
 def charge(index: int, storage: torch.UntypedStorage) -> None:
-    """Count a storage's bytes for as long as it lives."""
-    device, size = _device(index), storage.nbytes()
-    with _counting:
+    """Count a storage's bytes against a device for as long as the storage lives."""
+    device = _device(index)
+    size = storage.nbytes()
+    with _memory_lock:
         check_room(index, size)
-        _count(device, size)
-    weakref.finalize(storage, _count, device, -size).atexit = False
+        _add_allocated(device, size)
+    refund = weakref.finalize(storage, _add_allocated, device, -size)
+    refund.atexit = False
 
 
-def _count(device: _Device, size: int) -> None:
-    with _counting:
-        device.live += size
-        device.peak = max(device.peak, device.live)
+def _add_allocated(device: _Device, size: int) -> None:
+    with _memory_lock:
+        device.allocated += size
+        device.peak_allocated = max(device.peak_allocated, device.allocated)
+
+
+# Random numbers
 
 
 def native_seed(seed: int) -> int:
-    """The seed of the host generator that plays the device's: one seed gives other numbers here than on the CPU."""
+    """The seed for the host generator that stands in for a device's. It is scrambled, so the noise is not the CPU's."""
     return int.from_bytes(hashlib.sha256(f"sim {seed}".encode()).digest()[:4])
 
 
 def generator(index: int) -> torch.Generator:
+    """A device's global generator."""
     return _device(index).generator
 
 
 def manual_seed(seed: int) -> None:
-    _device(None).generator.manual_seed(native_seed(seed))
+    generator(current_device()).manual_seed(native_seed(seed))
 
 
 def manual_seed_all(seed: int) -> None:

@@ -1,81 +1,175 @@
-"""Faults of kinds that real devices have had. The setting `sim_faults` switches them on, to try out parity."""
+"""Faults of kinds that real devices have had. The setting `sim_faults` switches them on, to try out parity.
+
+Each function here replaces the kernel of one op, and takes that op's arguments.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+
+Kernels = dict[OpOverload, Callable[..., object]]
 
 aten = torch.ops.aten
-Kernels = dict[Any, Callable[..., Any]]
-_attention, _linear = aten.scaled_dot_product_attention.default, aten.linear.default
-_layer_norm, _group_norm = aten.native_layer_norm.default, aten.native_group_norm.default
+_attention = aten.scaled_dot_product_attention.default
+_convolution = aten.convolution.default
+_group_norm = aten.native_group_norm.default
+_layer_norm = aten.native_layer_norm.default
+_linear = aten.linear.default
+_silu = aten.silu.default
+
+_BITS_THAT_TF32_DROPS = 13
+_BITS_THAT_BFLOAT16_DROPS = 16
+_WRONG_EPS = 1e-2
 
 
-def _cut(x: Tensor | None, dropped_bits: int) -> Any:
-    if x is None:
-        return None
-    return (x.float().contiguous().view(torch.int32) >> dropped_bits << dropped_bits).view(torch.float32).to(x.dtype)
+def _drop_low_bits(x: Tensor, count: int) -> Tensor:
+    """Set the lowest bits of each value's float32 form to zero."""
+    bits = x.float().contiguous().view(torch.int32)
+    return (bits >> count << count).view(torch.float32).to(x.dtype)
+
+
+# Too little precision or range
 
 
 def _tf32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _linear(_cut(x, 13), _cut(weight, 13), bias)
+    """A linear layer keeps only 10 bits of each input's mantissa."""
+    return _linear(_drop_low_bits(x, _BITS_THAT_TF32_DROPS), _drop_low_bits(weight, _BITS_THAT_TF32_DROPS), bias)
 
 
-def _truncation(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    exact = _linear(x.float(), weight.float(), None if bias is None else bias.float())
-    return _cut(exact, 16 if x.dtype == torch.bfloat16 else 0).to(x.dtype)
+def _bf16_positions(x: Tensor) -> Tensor:
+    """A cosine rounds its angle to bfloat16, which spoils the embeddings of positions and timesteps."""
+    return x.bfloat16().to(x.dtype).cos()
+
+
+def _overflow(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer passes its result through float16 at a large scale, so that values from 4 up are infinite."""
+    scale = 2**14
+    scaled = _linear(x, weight, bias) * scale
+    return scaled.half().to(x.dtype) / scale
+
+
+def _saturation(*args: object) -> Tensor:
+    """A convolution clips its result."""
+    return _convolution(*args).clamp(-4, 4)
 
 
 def _bf16_accumulator(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer keeps its running sum in bfloat16."""
     total = torch.zeros((), dtype=torch.bfloat16)
-    for part, weights in zip(x.split(8, -1), weight.split(8, -1), strict=True):
-        total = total + _linear(part, weights).bfloat16()
-    return total.to(x.dtype) + (0 if bias is None else bias)
+    for x_part, weight_part in zip(x.split(8, -1), weight.split(8, -1), strict=True):
+        total = total + _linear(x_part, weight_part).bfloat16()
+    if bias is None:
+        return total.to(x.dtype)
+    return total.to(x.dtype) + bias
 
 
-def _strides_ignored(x: Tensor, *rest: Any) -> Tensor:
-    in_memory_order = x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride()[axis]))
-    return _linear(in_memory_order.reshape(x.shape), *rest)
+def _truncation(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer in bfloat16 rounds its result towards zero, and not to the nearest."""
+    if bias is not None:
+        bias = bias.float()
+    result = _linear(x.float(), weight.float(), bias)
+    if x.dtype == torch.bfloat16:
+        result = _drop_low_bits(result, _BITS_THAT_BFLOAT16_DROPS)
+    return result.to(x.dtype)
 
 
-def _last_tile(*arguments: Any) -> Tensor:
-    result = aten.convolution.default(*arguments)
+# Arguments that are misread
+
+
+def _visible_keys(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor | None:
+    """Attention's mask as flags that are true where a query may see a key, or None if there is no mask."""
+    if is_causal:
+        return torch.ones(q.shape[-2], k.shape[-2]).tril() > 0
+    if mask is None or mask.dtype == torch.bool:
+        return mask
+    return mask == 0
+
+
+def _mask_inverted(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    **options: object,
+) -> Tensor:
+    """Attention sees exactly the keys that it should not."""
+    visible = _visible_keys(q, k, mask, is_causal)
+    if visible is not None:
+        visible = ~visible
+    return _attention(q, k, v, visible, dropout, **options)
+
+
+def _mask_ignored(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    **options: object,
+) -> Tensor:
+    """Attention sees every key."""
+    return _attention(q, k, v, None, dropout, **options)
+
+
+def _scale_omitted(*args: object, **options: object) -> Tensor:
+    """Attention does not scale its scores."""
+    options["scale"] = 1.0
+    return _attention(*args, **options)
+
+
+def _layer_norm_eps(*args: object) -> tuple[Tensor, ...]:
+    """Layer norm uses a fixed eps in place of its last argument."""
+    return _layer_norm(*args[:-1], _WRONG_EPS)
+
+
+def _group_norm_eps(*args: object) -> tuple[Tensor, ...]:
+    """Group norm uses a fixed eps in place of its last argument."""
+    return _group_norm(*args[:-1], _WRONG_EPS)
+
+
+# Memory that is mishandled
+
+
+def _strides_ignored(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer reads its input in the order of memory, as if it were contiguous."""
+    strides = x.stride()
+    axes_by_stride = sorted(range(x.dim()), key=lambda axis: -strides[axis])
+    in_memory_order = x.permute(axes_by_stride).reshape(x.shape)
+    return _linear(in_memory_order, weight, bias)
+
+
+def _last_tile(*args: object) -> Tensor:
+    """A convolution leaves the last corner of a large picture unwritten."""
+    result = _convolution(*args)
     if result.shape[-1] >= 16:
         result[..., -2:, -2:] = 0
     return result
 
 
 def _input_overwritten(x: Tensor) -> Tensor:
-    return x.copy_(aten.silu.default(x)).clone()
-
-
-def _masked(change: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor]:
-    """`change` gets the mask as flags: true where a query may see a key."""
-
-    def attention(
-        q: Tensor, k: Tensor, v: Tensor, mask: Any = None, p: float = 0, causal: bool = False, **rest: Any
-    ) -> Tensor:
-        mask = torch.ones(q.shape[-2], k.shape[-2]).tril() > 0 if causal else mask
-        flags = mask if mask is None or mask.dtype == torch.bool else mask == 0
-        return _attention(q, k, v, None if flags is None else change(flags), p, **rest)
-
-    return attention
+    """SiLU gives the right result, and also writes it over its input."""
+    x.copy_(_silu(x))
+    return x.clone()
 
 
 FAULTS: dict[str, Kernels] = {
     "tf32": {_linear: _tf32},
-    "bf16_positions": {aten.cos.default: lambda x: x.bfloat16().to(x.dtype).cos()},
-    "overflow": {_linear: lambda *a: (_linear(*a) * 2**14).half().to(a[0].dtype) / 2**14},
-    "saturation": {aten.convolution.default: lambda *a: aten.convolution.default(*a).clamp(-4, 4)},
-    "mask_inverted": {_attention: _masked(lambda mask: ~mask)},
-    "mask_ignored": {_attention: _masked(lambda mask: None)},
-    "scale_omitted": {_attention: lambda *a, **options: _attention(*a, **{**options, "scale": 1.0})},
-    "layer_norm_eps": {_layer_norm: lambda *a: _layer_norm(*a[:-1], 1e-2)},
-    "group_norm_eps": {_group_norm: lambda *a: _group_norm(*a[:-1], 1e-2)},
+    "bf16_positions": {aten.cos.default: _bf16_positions},
+    "overflow": {_linear: _overflow},
+    "saturation": {_convolution: _saturation},
+    "mask_inverted": {_attention: _mask_inverted},
+    "mask_ignored": {_attention: _mask_ignored},
+    "scale_omitted": {_attention: _scale_omitted},
+    "layer_norm_eps": {_layer_norm: _layer_norm_eps},
+    "group_norm_eps": {_group_norm: _group_norm_eps},
     "strides_ignored": {_linear: _strides_ignored},
-    "last_tile": {aten.convolution.default: _last_tile},
+    "last_tile": {_convolution: _last_tile},
     "bf16_accumulator": {_linear: _bf16_accumulator},
     "truncation": {_linear: _truncation},
-    "input_overwritten": {aten.silu.default: _input_overwritten},
+    "input_overwritten": {_silu: _input_overwritten},
 }

@@ -1,3 +1,6 @@
+"""The platform of the simulated accelerator. This is the file that a vendor writes."""
+
+import re
 from pathlib import Path
 
 from pydantic import ByteSize, Field
@@ -30,24 +33,27 @@ class SimPlatform(Platform):
         return ["Simulated accelerator 0", "Simulated accelerator 1"]
 
     def activate(self, settings: Settings) -> None:
-        from omni_sim import backend  # as importing torch_npu does, this claims torch's PrivateUse1 slot
+        from omni_sim import backend, driver  # importing the backend registers the device with torch
 
-        own = settings.section(SimSettings)
-        backend.driver.configure(own.sim_memory, own.sim_kill_switch)
-        backend.plant(own.sim_faults)
+        sim_settings = settings.section(SimSettings)
+        driver.configure(sim_settings.sim_memory, sim_settings.sim_kill_switch)
+        backend.plant(sim_settings.sim_faults)
 
     def memory(self, index: int) -> Memory:
-        return Memory(*self.module.mem_get_info(index))
+        free, total = self.module.mem_get_info(index)  # `self.module` is `torch.sim`
+        return Memory(free, total)
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         text = str(error)
         if "SIM-E900" in text:  # test for a dead device first: its message may speak of memory too
             return DeviceLostError(text)
-        if "SIM-E100" in text:
-            full = DeviceOutOfMemoryError(text)
-            sizes = dict(field.split("=") for field in text.split() if "=" in field)
-            full.requested_bytes, full.free_bytes, full.total_bytes = (int(sizes[k]) for k in ("want", "left", "pool"))
-            return full
+        sizes = re.search(r"SIM-E100 .* want=(\d+) left=(\d+) pool=(\d+)", text)
+        if sizes:
+            out_of_memory = DeviceOutOfMemoryError(text)
+            out_of_memory.requested_bytes = int(sizes[1])
+            out_of_memory.free_bytes = int(sizes[2])
+            out_of_memory.total_bytes = int(sizes[3])
+            return out_of_memory
         return super().translate_error(error)
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
