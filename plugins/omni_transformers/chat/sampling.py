@@ -131,7 +131,7 @@ def sample_from_probs(probs: Tensor, exponential_noise: Tensor, top_p: float, mi
         is_likelier = probs > probs[token]
         if float((probs * is_likelier).sum()) < top_p:
             return token
-        scores = scores * is_likelier  # on a CPU, this is several times as fast as `masked_fill`
+        scores = scores * is_likelier
     return best_token
 
 

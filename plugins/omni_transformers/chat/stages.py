@@ -67,7 +67,7 @@ def load_stage(spec: RunnerSpec) -> ModelStage:
     last_layer = layers[own[-1]]
     failure = trial_failure(spec, partial(_try_split, model, first_layer, last_layer, spec))
     if failure:
-        raise cannot_split(model, failure)
+        raise cannot_split(model, f"a stage of it cannot run by itself ({failure})")
     return ModelStage(
         model,
         entry_layer=first_layer if index > 0 else None,
