@@ -61,7 +61,7 @@ def switch_to_packed_attention(model: PreTrainedModel, spec: RunnerSpec, trial: 
     stock_attention = model.config._attn_implementation
 
     def switch_and_try() -> None:
-        _require_packable(model, spec)
+        require_packable(model, spec)
         model.set_attn_implementation(PACKED_ATTENTION)
         trial()
 
@@ -76,7 +76,7 @@ def warn_of_plain_path(model: PreTrainedModel, reason: str) -> None:
     _log.warning("%s takes the plain, slower path: %s", type(model).__name__, reason)
 
 
-def _require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:
+def require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:
     """Raise `TrialError` for a trait that rules out packing, and that a short trial could miss."""
     config = model.config.get_text_config()
     if not model._supports_attention_backend:

@@ -13,7 +13,7 @@ from omni_core import RunnerSpec, SetupError
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.cache_size import cache_size
 from omni_transformers.chat.decoders import Decoder, PackedDecoder, PlainDecoder
-from omni_transformers.chat.stages import cannot_split
+from omni_transformers.chat.stages import split_needs_packing
 from omni_transformers.limits import context_length
 from omni_transformers.trials import (
     TrialError,
@@ -55,7 +55,7 @@ def choose_decoder(model: PreTrainedModel, spec: RunnerSpec) -> Decoder:
     if not failure:
         return _full_size_packed_decoder(model, spec, trial_decoder.cache.bytes_per_token, replies[0].tokens)
     if spec.stage[1] > 1:
-        raise cannot_split(model, f"a stage computes many requests in one pass, and this model cannot, as {failure}")
+        raise split_needs_packing(model, failure)
     warn_of_plain_path(model, failure)
     return _plain_decoder(model, spec, replies)
 

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from omni_core import RunnerSpec, SetupError
 from omni_transformers.loading import deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import TrialError, trial_failure
+from omni_transformers.trials import TrialError, require_packable, trial_failure
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,15 @@ def load_stage(spec: RunnerSpec) -> ModelStage:
     model = deploy(model, spec)
     layers = _layers(model)  # a transform may have replaced them
     if len(layers) != num_layers:
-        raise cannot_split(model, "a transform has changed the number of its layers")
+        raise _cannot_split(model, "a transform has changed the number of its layers")
+    failure = trial_failure(spec, partial(require_packable, model, spec))
+    if failure:  # checked first, because such a model may fail the next trial with a far less helpful error
+        raise split_needs_packing(model, failure)
     first_layer = layers[own[0]]
     last_layer = layers[own[-1]]
     failure = trial_failure(spec, partial(_try_split, model, first_layer, last_layer, spec))
     if failure:
-        raise cannot_split(model, f"a stage of it cannot run by itself ({failure})")
+        raise _cannot_split(model, f"a stage of it cannot run by itself ({failure})")
     return ModelStage(
         model,
         entry_layer=first_layer if index > 0 else None,
@@ -75,7 +78,12 @@ def load_stage(spec: RunnerSpec) -> ModelStage:
     )
 
 
-def cannot_split(model: PreTrainedModel, reason: str) -> SetupError:
+def split_needs_packing(model: PreTrainedModel, reason: str) -> SetupError:
+    """Return the error for a model that cannot run as a pipeline, because its sequences cannot be packed."""
+    return _cannot_split(model, f"a stage computes many requests in one pass, and this model cannot, as {reason}")
+
+
+def _cannot_split(model: PreTrainedModel, reason: str) -> SetupError:
     """Return the error for a model that cannot run as a pipeline."""
     return SetupError(
         f"{type(model).__name__} cannot be split into pipeline stages: {reason}; leave pipeline_parallel_size at 1, "
@@ -182,7 +190,7 @@ def _layers(model: PreTrainedModel) -> nn.ModuleList:
     for module in model.modules():
         if isinstance(module, nn.ModuleList) and len(module) == num_layers:
             return module
-    raise cannot_split(model, "it has no list of layers")
+    raise _cannot_split(model, "it has no list of layers")
 
 
 def _layer_counts(model: PreTrainedModel, spec: RunnerSpec) -> list[int]:
