@@ -131,7 +131,7 @@ class StagedExecutor(oc.Executor):
 
     def __init__(self, spec, observer):
         super().__init__(spec, observer)
-        spec.family.plugin.executors.append(self)
+        self.instances.append(self)
         stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
         self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]
         self.cache_tokens = self.workers[0][0].runner.cache_tokens
@@ -164,9 +164,11 @@ class ToyPlugin:
     OMNI_INTERFACE = 1
 
     def __init__(self, stages=1, replicas=1, largest_batch=1000, cache_tokens=None):
-        self.executor = type("Staged", (StagedExecutor,), {"depth": stages, "replicas": replicas})
+        self.executors = []
+        attributes = {"depth": stages, "replicas": replicas, "instances": self.executors}
+        self.executor = type("Staged", (StagedExecutor,), attributes)
         self.largest_batch, self.cache_tokens = largest_batch, cache_tokens
-        self.runners, self.executors, self.gate = [], [], threading.Event()
+        self.runners, self.gate = [], threading.Event()
 
     @oc.hookimpl
     def omni_runners(self):
