@@ -1,4 +1,4 @@
-"""omni-core beside stock diffusers on google/ddpm-cifar10-32, both in float32."""
+"""Compares omni-core's speed, memory and pictures with stock diffusers' on google/ddpm-cifar10-32, both in float32."""
 
 import argparse
 import statistics
@@ -11,6 +11,7 @@ GFLOP_PER_STEP = 12.1  # of one picture, with direct convolutions
 
 
 def stock(steps):
+    """Load stock diffusers. Return a function that makes `count` pictures, in batches of `batch_size`."""
     import torch
     from diffusers import DiffusionPipeline
 
@@ -27,6 +28,7 @@ def stock(steps):
 
 
 def ours(steps):
+    """Load omni-core. Return a function that makes `count` pictures, as that many requests at once."""
     from omni_core import ImageRequest, Omni
 
     omni = Omni(MODEL, platform="cpu", dtype="float32")
@@ -54,22 +56,25 @@ def main():
         },
         options.rounds,
     )
-    report, peak = Report(), matmul_peak()
+    report = Report()
+    peak = matmul_peak()
     for baseline, label, target in [
         ("stock 1", "ours 1", 1.5),
         ("stock 8 in turn", "ours 8", 1.8),
         ("stock 8", "ours 8", 1.15),
     ]:
         ratio, spread = speedup(times[baseline], times[label])
-        theirs, mine = (statistics.median(times[side]) / options.steps * 1e3 for side in (baseline, label))
+        stock_ms = statistics.median(times[baseline]) / options.steps * 1e3
+        our_ms = statistics.median(times[label]) / options.steps * 1e3
         report.add(
             f"Speed, {label} / {baseline}",
             ratio,
             at_least=target,
-            notes=f"{spread}; {mine:.0f} / {theirs:.0f} ms a step",
+            notes=f"{spread}; {our_ms:.0f} / {stock_ms:.0f} ms a step",
         )
     for count in (1, 8):
-        mine, theirs = sides[f"ours {count}"], sides[f"stock {count}"]
+        mine = sides[f"ours {count}"]
+        theirs = sides[f"stock {count}"]
         notes = f"{mine.peak_mib:.0f} / {theirs.peak_mib:.0f} MiB"
         report.add(f"Peak memory, batch of {count}", mine.peak_mib / theirs.peak_mib, at_most=1.2, notes=notes)
         report.add(f"Grey levels off, batch of {count}", np.abs(mine.value.astype(int) - theirs.value).max(), at_most=1)

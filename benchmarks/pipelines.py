@@ -1,4 +1,4 @@
-"""Flux and Wan with random weights at a middle size, against stock diffusers."""
+"""Compares omni-core's speed with stock diffusers' on Flux and Wan, at a middle size with random weights."""
 
 import argparse
 import statistics
@@ -29,6 +29,7 @@ def wan():
 
 
 def stock(folder, name):
+    """Load stock diffusers. Return a function that makes `count` outputs, one after another."""
     import diffusers
     import torch
 
@@ -43,9 +44,11 @@ def stock(folder, name):
 
 
 def ours(folder, name, tuned):
+    """Load omni-core. Return a function that makes `count` outputs, as that many requests at once."""
     from omni_core import Omni
 
-    omni, fields = Omni(folder, platform="cpu", tuned=tuned), {**SHARED, **FIELDS[name], "extra_params": TEXT_LENGTH}
+    omni = Omni(folder, platform="cpu", tuned=tuned)
+    fields = {**SHARED, **FIELDS[name], "extra_params": TEXT_LENGTH}
     return lambda count: len(omni.generate([{"seed": seed} for seed in range(count)], **fields))
 
 
@@ -54,7 +57,8 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds, report = parser.parse_args().rounds, Report()
+    rounds = parser.parse_args().rounds
+    report = Report()
     for build in (flux, wan):
         with tempfile.TemporaryDirectory() as folder:
             model = (save_tiny(build, Path(folder)), build.__name__)
@@ -65,12 +69,14 @@ def main():
                 "4 at once, for each": (ours, (*model, True), (4,)),
             }
             _, times = race(entries, rounds)
-        for label, (_, _, (count,)) in list(entries.items())[1:]:
+        for label, count, target in [
+            ("one request", 1, 0.97),
+            ("one request, tuned=False", 1, None),
+            ("4 at once, for each", 4, None),
+        ]:
             ratio, spread = speedup(times["stock"], [seconds / count for seconds in times[label]])
             notes = f"{spread}; stock takes {statistics.median(times['stock']):.1f} s"
-            report.add(
-                f"{build.__name__}, {label}", ratio, at_least=0.97 if label == "one request" else None, notes=notes
-            )
+            report.add(f"{build.__name__}, {label}", ratio, at_least=target, notes=notes)
     report.finish()
 
 

@@ -1,4 +1,8 @@
-"""The hooks of the runner for stock diffusers pipelines."""
+"""Runs stock diffusers pipelines, which make pictures and video. This module holds only the plugin's hooks.
+
+To follow a request, read `prepare/preparer.py`, which checks it beside the engine, and then `run/runner.py`, which
+computes it in a worker.
+"""
 
 import os
 

@@ -1,13 +1,20 @@
-"""`omni generate`."""
+"""The command `omni generate`, which writes pictures or video to files."""
 
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from PIL import Image
 
-from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Result, SetupError, VideoRequest
+from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Output, Result, SetupError, VideoRequest
 from omni_core.sdk import ModelArgument, check_writable, describe, input_file, progress_bar, with_flags, without_alpha
+from omni_diffusers.payload import VisualRequest
+
+Flags = dict[str, Any]  # the flags that the user gave, by the names of their fields
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".mp4")
+_SUFFIXES_WITH_ALPHA = (".png", ".webp")
 
 
 @with_flags(ImageRequest, VideoRequest)
@@ -16,69 +23,99 @@ def generate(
     output: Annotated[
         Path, typer.Option("-o", "--output", help="The picture or video. With -n: NAME-0.png, NAME-1.png, ...")
     ],
-    request: dict[str, Any],
-    settings: dict[str, Any],
+    request: Flags,
+    settings: Flags,
     file: Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines: NAME-LINE.png.")] = None,
 ) -> None:
-    if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".mp4"):
-        raise SetupError(f"cannot write {output}: end its name in .png, .jpg, .webp or .mp4")
-    kind = VideoRequest if output.suffix.lower() == ".mp4" else ImageRequest
-    if unfit := [name for name in request if name not in kind.model_fields]:
-        raise InvalidRequestError(f"--{unfit[0].replace('_', '-')} does not go with a {output.suffix} file")
-    wanted = kind(**request)
-    for path in _paths(output, wanted.n):
+    # Whatever can be refused is refused before the model loads.
+    checked_request = _request_for(output, request)
+    for path in _numbered_paths(output, checked_request.n):
         check_writable(path)
     if file:
-        return _generate_file(model, file, output, request, settings)
+        _generate_from_file(model, file, output, request, settings)
+        return
     with Omni(model, **settings) as omni, progress_bar("Denoising") as on_progress:
-        _check_kind(omni.engine, output)
-        [result] = omni.generate(wanted, on_progress=on_progress)
-    _save(result, output, omni.engine)
+        _check_model_makes(output, omni.engine)
+        [result] = omni.generate(checked_request, on_progress=on_progress)
+    _save_result(result, output, omni.engine)
 
 
-def _generate_file(model: str, file: Path, output: Path, fields: dict[str, Any], settings: dict[str, Any]) -> None:
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() == ".mp4"
+
+
+def _request_for(output: Path, fields: Flags) -> VisualRequest:
+    """The request that the flags describe. The name of the output file says whether it is for a video."""
+    if output.suffix.lower() not in _SUFFIXES:
+        raise SetupError(f"cannot write {output}: end its name in .png, .jpg, .webp or .mp4")
+    request_type = VideoRequest if _is_video(output) else ImageRequest
+    for name in fields:
+        if name not in request_type.model_fields:
+            raise InvalidRequestError(f"--{name.replace('_', '-')} does not go with a {output.suffix} file")
+    return request_type(**fields)
+
+
+def _generate_from_file(model: str, file: Path, output: Path, fields: Flags, settings: Flags) -> None:
+    """Run each line of a file, and name its outputs by the line's number."""
     if "prompt" in fields:
         raise InvalidRequestError("--prompt does not go with --file")
     with input_file(file, "prompt") as inputs, Engine(model, **settings) as engine:
-        _check_kind(engine, output)
+        _check_model_makes(output, engine)
         inputs.validate(engine, fields)
         for line, result in inputs.run(engine, fields):
             if result.error:
                 print(f"omni: line {line.number}: {describe(result.error)}", file=sys.stderr)
             else:
-                _save(result, output.with_stem(f"{output.stem}-{line.number}"), engine)
+                _save_result(result, output.with_stem(f"{output.stem}-{line.number}"), engine)
 
 
-def _check_kind(engine: Engine, output: Path) -> None:
-    if engine.request_type is not VideoRequest:
-        engine.expect(ImageRequest)
-    if (engine.request_type is VideoRequest) != (output.suffix.lower() == ".mp4"):
-        made = "video, so end its name in .mp4" if engine.request_type is VideoRequest else "pictures"
-        raise SetupError(f"cannot write {output}: this model makes {made}")
+def _check_model_makes(output: Path, engine: Engine) -> None:
+    """Raise unless the model makes what a file of this name holds."""
+    if engine.request_type is VideoRequest:
+        if not _is_video(output):
+            raise SetupError(f"cannot write {output}: this model makes video, so end its name in .mp4")
+        return
+    engine.expect(ImageRequest)
+    if _is_video(output):
+        raise SetupError(f"cannot write {output}: this model makes pictures, so end its name in .png, .jpg or .webp")
 
 
-def _paths(output: Path, count: int) -> list[Path]:
-    return [output.with_stem(f"{output.stem}-{index}") for index in range(count)] if count > 1 else [output]
+def _numbered_paths(output: Path, count: int) -> list[Path]:
+    """A path for each of a request's outputs."""
+    if count == 1:
+        return [output]
+    return [output.with_stem(f"{output.stem}-{index}") for index in range(count)]
 
 
-def _save(result: Result, output: Path, engine: Engine) -> None:
+def _save_result(result: Result, output: Path, engine: Engine) -> None:
+    """Write each output to its file, and print a line about it."""
     assert result.seed is not None
-    images = result.images
-    for index, (path, made) in enumerate(zip(_paths(output, len(result.outputs)), result.outputs, strict=True)):
-        picture = images[index] if images else made.frames[0]
+    images = result.images  # unlike `Output.image`, these keep their metadata when they are saved
+    for index, path in enumerate(_numbered_paths(output, len(result.outputs))):
+        made = result.outputs[index]
         if made.frames:
             made.save_video(path)
         else:
-            (picture if path.suffix.lower() in (".png", ".webp") else without_alpha(picture)).save(path, quality=95)
-        facts = [
-            f"{picture.width}x{picture.height}",
-            *[f"{len(made.frames)} frames"] * bool(made.frames),
-            *made.measures,
-        ]
+            _save_picture(images[index], path)
         print(
-            f"{path}: {', '.join(facts)}, seed {result.seed + index}, {result.generator_device} noise, "
+            f"{path}: {_summary(made)}, seed {result.seed + index}, {result.generator_device} noise, "
             f"on {engine.platform.name}/{engine.settings.dtype}",
             flush=True,
         )
     for warning in result.warnings:
         print(f"omni: warning: {warning}", file=sys.stderr)
+
+
+def _save_picture(picture: Image.Image, path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES_WITH_ALPHA:
+        picture = without_alpha(picture)
+    picture.save(path, quality=95)
+
+
+def _summary(made: Output) -> str:
+    """An output's size and length, and what was done to fit it in memory."""
+    picture = made.image or made.frames[0]
+    facts = [f"{picture.width}x{picture.height}"]
+    if made.frames:
+        facts.append(f"{len(made.frames)} frames")
+    return ", ".join(facts + made.measures)

@@ -1,5 +1,7 @@
+"""The settings of diffusers pipelines."""
+
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
@@ -9,28 +11,37 @@ from omni_core import AffectsNumbers, SettingsSection
 DEFAULT_MAX_INPUT_PIXELS = 50_000_000
 
 
-def _pairs(value: Any) -> Any:
-    """A table, as a flag or a variable gives it: NAME=VALUE,NAME=VALUE, or JSON."""
-    if not isinstance(value, str) or value.startswith("{"):
-        return json.loads(value) if isinstance(value, str) else value
-    if not all("=" in pair for pair in value.split(",")):
+def _parse_table(value: object) -> object:
+    """Parse a table that a flag or a variable gives as text, which is either JSON or NAME=VALUE,NAME=VALUE."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("{"):
+        return json.loads(value)
+    pairs = value.split(",")
+    if not all("=" in pair for pair in pairs):
         raise ValueError("write it as NAME=VALUE,NAME=VALUE")
-    return dict(pair.strip().split("=", 1) for pair in value.split(","))
+    return dict(pair.strip().split("=", 1) for pair in pairs)
 
 
 class PipelineSettings(SettingsSection):
+    """How a pipeline is fitted in memory, which LoRA adapters it has, and how large its input pictures may be."""
+
     enable_cpu_offload: bool = Field(False, description="Keep one component of a pipeline on the device at a time.")
-    enable_layerwise_offload: bool = Field(False, description="Keep one block of that component there at a time.")
+    enable_layerwise_offload: bool = Field(
+        False, description="Keep one of a component's repeated blocks on the device at a time."
+    )
     vae_use_tiling: AffectsNumbers[bool] = Field(
         False, description="Always encode and decode in tiles, which changes the output."
     )
     allow_vae_tiling: AffectsNumbers[bool] = Field(
         False, description="Use tiles for a request that fits in no other way."
     )
-    component_devices: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_pairs)] = Field(
+    component_devices: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_parse_table)] = Field(
         None, description="Device indexes for components, such as text_encoder=1,vae=1."
     )
-    lora_modules: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(_pairs)] = Field(
+    lora_modules: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(_parse_table)] = Field(
         None, description="The adapters that requests may name: NAME=PATH,NAME=PATH."
     )
-    max_input_pixels: int = Field(DEFAULT_MAX_INPUT_PIXELS, ge=1, description="Of all the input pictures of a request.")
+    max_input_pixels: int = Field(
+        DEFAULT_MAX_INPUT_PIXELS, ge=1, description="The most pixels in all the input pictures of a request."
+    )

@@ -1,16 +1,16 @@
-"""Real pipeline classes at tiny sizes with random weights, text encoders and tokenizers included. No network."""
+"""Builds real pipeline classes at tiny sizes, with random weights, text encoders and tokenizers, offline."""
 
 import string
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers import DiffusionPipeline
 
-from omni_core import switched
+from omni_core.sdk import switched
 from omni_core.testing import TinyModel
 
 _T5_PIECES = ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)
@@ -25,7 +25,8 @@ VIDEO_VAE_SIZES = {
 }
 
 
-def save_tiny(build: Callable[[], Any], folder: Path) -> Path:
+def save_tiny(build: Callable[[], DiffusionPipeline], folder: Path) -> Path:
+    """Build a pipeline, with the same random weights each time, and save it in a folder. Return that folder."""
     with torch.random.fork_rng(devices=[]), switched(transformers.utils.logging, _tqdm_active=False):
         torch.default_generator.manual_seed(0)
         build().save_pretrained(folder)
@@ -33,23 +34,24 @@ def save_tiny(build: Callable[[], Any], folder: Path) -> Path:
 
 
 def conformance_models() -> list[TinyModel]:
+    """The pipelines that the conformance kit runs on a platform."""
     prompted = {"prompt": "a cat", "width": 16, "height": 16}
     return [
-        TinyModel(
-            build.__name__,
-            partial(save_tiny, build),
-            [{**fields, "seed": seed, "num_inference_steps": steps} for seed, steps in [(1, 2), (2, 3)]],
-        )
-        for build, fields in [
-            (ddpm, {}),
-            (stable_diffusion, prompted),
-            (flux, prompted),
-            (wan, prompted | {"num_frames": 5}),
-        ]
+        _conformance_model(ddpm),
+        _conformance_model(stable_diffusion, **prompted),
+        _conformance_model(flux, **prompted),
+        _conformance_model(wan, **prompted, num_frames=5),
     ]
 
 
-def ddpm() -> Any:
+def _conformance_model(build: Callable[[], DiffusionPipeline], **fields: object) -> TinyModel:
+    """A pipeline with two requests. Their step counts differ, so that they are joined at different timesteps."""
+    requests = [fields | {"seed": 1, "num_inference_steps": 2}, fields | {"seed": 2, "num_inference_steps": 3}]
+    return TinyModel(build.__name__, partial(save_tiny, build), requests)
+
+
+def ddpm() -> DiffusionPipeline:
+    """A UNet that denoises 16x16 pixels, with no prompt."""
     unet = diffusers.UNet2DModel(
         sample_size=16,
         block_out_channels=(32, 64),
@@ -61,7 +63,8 @@ def ddpm() -> Any:
     return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
 
 
-def stable_diffusion() -> Any:
+def stable_diffusion() -> DiffusionPipeline:
+    """Stable Diffusion, with a scheduler that draws noise at every step."""
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
         block_out_channels=(32, 64),
@@ -79,7 +82,8 @@ def stable_diffusion() -> Any:
     )
 
 
-def flux() -> Any:
+def flux() -> DiffusionPipeline:
+    """Flux, with both its text encoders and with distilled guidance."""
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,
         num_layers=1,
@@ -102,11 +106,12 @@ def flux() -> Any:
     )
 
 
-def wan(kind: Any = None, in_channels: int = 4, **sizes: Any) -> Any:
-    """With two transformers, as Wan2.2 has."""
+def wan(kind: type[DiffusionPipeline] | None = None, in_channels: int = 4, **sizes: int) -> DiffusionPipeline:
+    """Wan with two transformers, as Wan2.2 has. `kind` is another pipeline class, and `sizes` are the transformers'."""
+    pipeline_class = kind or diffusers.WanPipeline
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 32, "num_layers": 2, **sizes}
     shared = {"in_channels": in_channels, "out_channels": 4, "text_dim": 32, "freq_dim": 32, "rope_max_seq_len": 64}
-    return (kind or diffusers.WanPipeline)(
+    return pipeline_class(
         tokenizer=t5_tokenizer(),
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5_SIZES)),
         vae=diffusers.AutoencoderKLWan(**VIDEO_VAE_SIZES),
@@ -119,11 +124,13 @@ def wan(kind: Any = None, in_channels: int = 4, **sizes: Any) -> Any:
     )
 
 
-def t5_tokenizer() -> Any:
+def t5_tokenizer() -> transformers.T5Tokenizer:
+    """A tokenizer that has a token for each letter."""
     return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in _T5_PIECES], extra_ids=0, model_max_length=512)
 
 
-def image_vae(**options: Any) -> Any:
+def image_vae(**options: object) -> diffusers.AutoencoderKL:
+    """A VAE that scales each side by 2."""
     return diffusers.AutoencoderKL(
         block_out_channels=(8, 16),
         norm_num_groups=4,
@@ -133,13 +140,15 @@ def image_vae(**options: Any) -> Any:
     )
 
 
-def clip_tokenizer() -> Any:
+def clip_tokenizer() -> transformers.CLIPTokenizer:
+    """A tokenizer that has two tokens for each letter: within a word, and at its end."""
     letters = [letter + ending for letter in string.ascii_lowercase for ending in ("", "</w>")]
     vocabulary = {token: index for index, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
     return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77)
 
 
-def clip_encoder() -> Any:
+def clip_encoder() -> transformers.CLIPTextModel:
+    """A text encoder of one layer, for the tokens of `clip_tokenizer`."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53, "pad_token_id": 53}
     return transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, **tokens))

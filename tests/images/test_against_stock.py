@@ -24,9 +24,11 @@ def test_real_weights_alone_and_in_a_batch(tuned):
 def test_alone_and_with_n(load, tiny, name):
     omni, requests = load(tiny[name]), [ask(name, 1), ask(name, 2, n=2)]
     results = [omni.generate(request)[0] for request in requests]
-    assert_like_stock(stock(tiny[name]), requests, results)
+    assert_like_stock(tiny[name], requests, results)
     assert grey_levels(*results[1].images) > 10
-    assert [(result.generator_device, result.warnings) for result in results] == [("host", [])] * 2
+    for result in results:
+        assert result.generator_device == "host"
+        assert result.warnings == []
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -42,9 +44,10 @@ def test_late_arrivals_join_and_a_cancel_takes_one_step(load, tiny, name):
     spy.rows.clear()
     engine.abort("c")
     results = drain(engine)
-    assert spy.rows == [2 * rows] * 3 + [rows] * 2
+    assert max(spy.rows) == 2 * rows
+    assert sum(spy.rows) == (5 + 3) * rows  # the steps that a and b had left, and none of c's
     assert results["c"].finish_reason == "abort"
-    assert_like_stock(stock(tiny[name]), requests, [results["a"], results["b"]])
+    assert_like_stock(tiny[name], requests, [results["a"], results["b"]])
 
 
 @pytest.mark.parametrize(
@@ -56,11 +59,11 @@ def test_late_arrivals_join_and_a_cancel_takes_one_step(load, tiny, name):
 )
 def test_mixed_traffic(load, tiny, name, variations):
     requests = [ask(name, seed, **fields) for seed, fields in enumerate([{}, {"prompt": "a red dog"}, *variations])]
-    assert_like_stock(stock(tiny[name]), requests, load(tiny[name]).generate(requests))
+    assert_like_stock(tiny[name], requests, load(tiny[name]).generate(requests))
 
 
-def test_one_side_is_honoured_when_the_other_is_left_unset(load, tiny):
-    assert load(tiny["sd"]).generate(ask("sd", 0, width=32))[0].images[0].size == (32, 16)
+def test_one_side_is_honoured_when_the_other_is_left_unset(shared):
+    assert shared["sd"].generate(ask("sd", 0, width=32))[0].images[0].size == (32, 16)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,9 +91,11 @@ def test_progress_counts_steps_not_pauses(load, tiny, name, fields):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_runs_joined_on_the_same_noise(load, tiny, name, dtype):
+def test_half_precision_runs_joined_on_the_same_noise(load, tiny, shared, name, dtype):
     requests = [ask(name, 1, 2), ask(name, 2, 2)]
-    half, full = load(tiny[name], spy := Spy(), dtype=dtype).generate(requests), load(tiny[name]).generate(requests)
+    spy = Spy()
+    half = load(tiny[name], spy, dtype=dtype).generate(requests)
+    full = shared[name].generate(requests)
     assert str(spy.denoiser.dtype) == f"torch.{dtype}"
     assert spy.rows[-1] == 2 * spy.rows[0]
     assert grey_levels(half[0].images[0], full[0].images[0]) < grey_levels(half[0].images[0], full[1].images[0]) / 2

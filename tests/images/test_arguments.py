@@ -14,7 +14,7 @@ SIZE = {"width": 16, "height": 16}
 def test_an_empty_negative_prompt_is_not_none(name, fields, shared, tiny):
     requests = [ask("sd", 0, negative_prompt="", **SIZE, **fields), ask("sd", 0, **SIZE)]
     empty, none = shared[name].generate(requests)
-    assert_like_stock(stock(tiny[name]), requests, [empty, none])
+    assert_like_stock(tiny[name], requests, [empty, none])
     assert grey_levels(empty.images[0], none.images[0]) > 0
 
 
@@ -101,7 +101,7 @@ def test_extra_params_that_cannot_work_are_refused_before_queueing(name, fields,
 )
 def test_extra_params_at_the_edge_still_work(name, fields, shared, tiny):
     request = ask("sd", 0, **SIZE, **fields)
-    assert_like_stock(stock(tiny[name]), [request], shared[name].generate(request))
+    assert_like_stock(tiny[name], [request], shared[name].generate(request))
 
 
 @pytest.mark.parametrize("extra_params", [{"original_size": [10**400, 1]}, {"guidance_rescale": 1e39}])

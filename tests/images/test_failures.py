@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core import DeviceOutOfMemoryError, GenerationError
-from support.pictures import Spy, ask, assert_like_stock, stock
+from support.pictures import Spy, ask, assert_like_stock
 
 
 class Poison(Spy):
@@ -14,11 +14,15 @@ class Poison(Spy):
 
     def __init__(self, ticket, value, edit=None):
         super().__init__(edit)
-        self.ticket, self.value, self.steps = ticket, value, 0
+        self.ticket = ticket
+        self.value = value
+        self.steps = 0
 
     def on_step_input(self, ticket, inputs):
-        self.steps += ticket == self.ticket
-        if ticket == self.ticket and self.steps == 2:
+        if ticket != self.ticket:
+            return inputs
+        self.steps += 1
+        if self.steps == 2:
             return {**inputs, "sample": torch.full_like(inputs["sample"], self.value)}
         return inputs
 
@@ -55,12 +59,15 @@ def test_a_real_allocation_failure_fails_one_of_eight(load, tiny, where):
     if not joined:
         requests[3] = ask("sd", 3, width=2**24, height=2**24)
     results = omni.generate(requests, on_error="return")
-    failed, _ = results.pop(3), requests.pop(3)
-    assert (failed.finish_reason, type(failed.error)) == ("error", DeviceOutOfMemoryError)
+    failed = results.pop(3)
+    del requests[3]
+    assert failed.finish_reason == "error"
+    assert isinstance(failed.error, DeviceOutOfMemoryError)
     assert failed.error.requested_bytes == 2**50
     [after] = omni.generate(requests[0])
-    assert (live_tensors(), request_threads()) == (before, [])
-    assert_like_stock(stock(tiny["sd"]), [*requests, requests[0]], [*results, after])
+    assert live_tensors() == before
+    assert request_threads() == []
+    assert_like_stock(tiny["sd"], [*requests, requests[0]], [*results, after])
 
 
 def test_a_cancelled_request_is_freed_without_the_collector(load, tiny):
@@ -88,7 +95,7 @@ def test_nan_fails_its_own_request_with_a_dtype_hint(load, tiny):
     results = load(tiny["sd"], Poison(1, float("nan"))).generate(requests, on_error="return")
     assert isinstance(results[1].error, GenerationError)
     assert "step 2 holds NaN" in str(results[1].error)
-    assert_like_stock(stock(tiny["sd"]), requests[::2], results[::2])
+    assert_like_stock(tiny["sd"], requests[::2], results[::2])
 
 
 def test_an_overflow_in_decoding_is_no_black_picture(load, tiny):

@@ -29,12 +29,20 @@ def assert_same_steps(result, expected):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=3e-5 * np.abs(theirs).max())
 
 
-def together_as_alone(load, model, requests, edit=None, **settings):
-    """Checks a crowd against each request on a fresh engine. Returns the crowd's results and forward sizes."""
-    results = load(model, spy := Spy(edit), Outputs(), **settings).generate(requests)
+def together_as_alone(load, model, requests, edit=None, has_state=False):
+    """Check requests that run together against each one alone. Return their results, and each forward pass's rows.
+
+    If the model keeps state, each lone request gets a new engine, so that it can inherit nothing.
+    """
+    spy = Spy(edit)
+    omni = load(model, spy, Outputs())
+    results = omni.generate(requests)
+    rows = list(spy.rows)
     for request, result in zip(requests, results, strict=True):
-        assert_same_steps(result, load(model, Spy(edit), Outputs(), **settings).generate(request)[0])
-    return results, spy.rows
+        if has_state:
+            omni = load(model, Spy(edit), Outputs())
+        assert_same_steps(result, omni.generate(request)[0])
+    return results, rows
 
 
 def test_portrait_does_not_join_landscape(load, tiny):
@@ -71,13 +79,13 @@ def test_a_model_that_reads_only_the_first_timestep(load, tiny):
     omni.generate([ask("ddpm", 1), ask("ddpm", 2)])
     assert spy.rows[-1] == 2  # in step with each other, it looks safe
     requests = [ask("ddpm", 1, 3), ask("ddpm", 2, 5)]
-    assert_like_stock(stock(tiny["ddpm"]), requests, omni.generate(requests))
+    assert_like_stock(tiny["ddpm"], requests, omni.generate(requests))
 
 
 def test_a_pipeline_that_edits_the_denoiser_runs_exclusively_and_is_cleaned_up_after(load, altered):
     folder = altered("sd", _class_name="StableDiffusionPAGPipeline")
     requests = [ask("sd", 1), ask("sd", 2, 2, prompt="a dog"), ask("sd", 3, guidance_scale=1)]
-    results, _ = together_as_alone(load, folder, requests)
+    results, _ = together_as_alone(load, folder, requests, has_state=True)
     assert_like_stock(stock(folder), requests, results)
 
     omni = load(folder, spy := Spy(), Outputs())
@@ -116,6 +124,8 @@ def test_requests_under_way_start_over_when_a_newcomer_edits_the_denoiser(load, 
     engine.add(plain := ask("ddpm", 1, 5, request_id="plain"))
     engine.step()
     engine.add(ask("ddpm", 2, 2))
+    engine.step()
+    assert [job.request_id for job in engine.scheduler.waiting] == ["plain"]
     assert_same_steps(drain(engine)["plain"], load(folder, Outputs(), trust_remote_code=True).generate(plain)[0])
 
 
@@ -148,7 +158,7 @@ def test_a_step_cache_is_neither_shared_nor_inherited(load, tiny, config):
         denoiser.enable_cache(config)
 
     requests = [ask("flux", 1, 4), ask("flux", 2, 4, prompt="a dog")]
-    results, _ = together_as_alone(load, tiny["flux"], requests, edit)
+    results, _ = together_as_alone(load, tiny["flux"], requests, edit, has_state=True)
     with pytest.raises(AssertionError):  # the cache does change the result
         assert_same_steps(results[1], load(tiny["flux"], Outputs()).generate(requests[1])[0])
 
@@ -180,13 +190,13 @@ def test_torchsdes_private_generators_are_left_alone_and_reported(load, altered,
 @pytest.mark.parametrize(
     ("noisy", "warned"), [(lambda x: x + torch.randn_like(x), False), (torch.nn.functional.dropout, True)]
 )
-def test_a_denoiser_that_draws_gets_each_requests_own_noise(load, tiny, noisy, warned):
+def test_a_denoiser_that_draws_gets_each_requests_own_noise(load, tiny, shared, noisy, warned):
     def edit(denoiser):
         denoiser.conv_in.register_forward_hook(lambda module, args, output: noisy(output))
 
     results, _ = together_as_alone(load, tiny["ddpm"], [ask("ddpm", 1), ask("ddpm", 2)], edit)
     assert bool(results[0].warnings) == warned
-    assert grey_levels(results[0].images[0], load(tiny["ddpm"]).generate(ask("ddpm", 1))[0].images[0]) > 1
+    assert grey_levels(results[0].images[0], shared["ddpm"].generate(ask("ddpm", 1))[0].images[0]) > 1
 
 
 def test_rounding_to_tf32_does_not_stop_joining_where_it_is_allowed(tiny):
@@ -217,6 +227,9 @@ def test_requests_that_are_absent_from_some_batches_all_finish(tiny, exclusive):
             results += omni.engine.step()
             most_running = max(most_running, omni.engine.status().running)
         assert not omni.engine.has_unfinished()
-    assert most_running > 2
+    if exclusive:
+        assert most_running == 1
+    else:
+        assert most_running > 2
     by_name = {result.request_id: result for result in results}
-    assert_like_stock(stock(tiny["flux"]), requests, [by_name[name] for name in names])
+    assert_like_stock(tiny["flux"], requests, [by_name[name] for name in names])

@@ -4,6 +4,7 @@ import pickle
 import struct
 import threading
 import zlib
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -93,8 +94,9 @@ def test_a_pipeline_that_needs_all_the_pixels_gets_them(shared, tiny):
 @pytest.mark.parametrize("name", ["sd", "flux"])
 def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, tiny, shared, monkeypatch):
     request = ImageRequest(**FIELDS, image=UPLOAD, seed=0)
-    prepared = shared[name].engine._admission.preparer.prepare(request)
-    assert len(pickle.dumps(prepared)) < len(UPLOAD) + 10_000
+    with closing(shared[name].engine.new_call(request, {})) as call:
+        call.prepare()
+        assert len(pickle.dumps(call.requests[0].prepared)) < len(UPLOAD) + 10_000
 
     decodings, decode = [], lazy.decode
     monkeypatch.setattr(lazy, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))

@@ -47,14 +47,15 @@ def test_offload_as_a_setting_holds_less_and_changes_nothing(uncapped):
 @pytest.mark.parametrize("level", ["model", "group"])
 def test_a_video_that_fits_only_with_offload_completes_unasked(level, uncapped, tiny):
     expected, _, cap = uncapped[level]
+    before = live_bytes()
     with Omni(tiny["wan"], platform="sim", sim_memory=cap + 1024, probes=[spy := Spy()]) as omni:
-        before = live_bytes()
-        [first], passes = omni.generate(VIDEO), len(spy.rows)
+        [first] = omni.generate(VIDEO)
+        passes = len(spy.rows)
         [second] = omni.generate(VIDEO)
         assert first.frames == second.frames == expected.frames
         assert first.outputs[0].measures == second.outputs[0].measures == [f"{level} offload"]
         assert len(spy.rows) - passes == 2 <= passes  # what fitted is remembered
-        wait_until(lambda: live_bytes() == before)
+        wait_until(lambda: live_bytes() == before)  # the weights stay on the host for the next such video
 
 
 def test_weights_that_do_not_fit_are_offloaded_from_the_start(tiny):
@@ -77,9 +78,11 @@ def test_200_failures_leave_nothing_behind(uncapped, tiny):
         assert "fewer frames, dtype='bfloat16', allow_vae_tiling" in str(errors[-1])
         assert errors[0].requested_bytes > errors[0].total_bytes == cap
         wait_until(lambda: (live_bytes(), threading.active_count()) == before)
-        assert (omni.engine.has_unfinished(), omni.engine.scheduler.running) == (False, [])
+        assert not omni.engine.has_unfinished()
+        assert omni.engine.scheduler.running == []
         [after] = omni.generate(VIDEO)
-        assert (after.frames, after.outputs[0].measures) == (expected.frames, [])
+        assert after.frames == expected.frames
+        assert after.outputs[0].measures == []
 
 
 def test_requests_that_fit_only_apart_take_turns(tiny):
@@ -109,7 +112,8 @@ def test_tiling_is_taken_only_if_allowed_and_the_result_says_so(tiny, load):
     [tiled] = omni.generate(large)
     assert len(spy.rows) == 1  # decoding was tried again, not the denoising
     assert "VAE tiling" in tiled.warnings[0]
-    assert tiled.images == load(tiny["sd"], vae_use_tiling=True).generate(large)[0].images
+    [always_tiled] = load(tiny["sd"], vae_use_tiling=True).generate(large)
+    assert grey_levels(tiled.images, always_tiled.images) == 0
     assert omni.generate(ask("sd", 0, 1))[0].warnings == []
 
 
@@ -122,7 +126,8 @@ def test_components_on_two_devices(name, offload, tiny):
         assert spy.modules["vae"].device == torch.device("cpu" if offload else "sim:1")
         [split] = omni.generate(request)
     whole, _, _ = measured(tiny[name], request)
-    assert (split.images, split.frames) == (whole.images, whole.frames)
+    assert split.images == whole.images
+    assert split.frames == whole.frames
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,13 @@ PICTURE = noise_picture(0)
         ("flux", {"size": "24x8", "width": None, "height": None}, (24, 8)),
     ],
 )
-def test_the_size_is_honoured_and_stated(name, fields, size, tiny, load):
-    [result] = load(tiny[name]).generate(ask(name, 0, **fields))
+def test_the_size_is_honoured_and_stated(name, fields, size, shared):
+    [result] = shared[name].generate(ask(name, 0, **fields))
     assert result.images[0].size == (result.request.width, result.request.height) == size
 
 
-def test_an_unset_strength_is_each_pipelines_own(tiny, load):
-    results = load(tiny["sd"]).generate([ask("sd", 0, image=PICTURE), ask("sd", 0, image=PICTURE, mask=PICTURE)])
+def test_an_unset_strength_is_each_pipelines_own(shared):
+    results = shared["sd"].generate([ask("sd", 0, image=PICTURE), ask("sd", 0, image=PICTURE, mask=PICTURE)])
     assert [result.request.strength for result in results] == [0.8, 1.0]
 
 
@@ -64,7 +64,7 @@ def test_a_sampler_is_its_requests_own(name, fields, scheduler, changes, tiny, l
 
 def test_extra_params_reach_the_pipeline(tiny, load):
     request = ask("sd", 1, extra_params={"guidance_rescale": 0.7, "original_size": (64, 32)})
-    assert_like_stock(stock(tiny["sdxl"]), [request], load(tiny["sdxl"]).generate(request))
+    assert_like_stock(tiny["sdxl"], [request], load(tiny["sdxl"]).generate(request))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_extra_params_reach_the_pipeline(tiny, load):
         ("flux", {"sampler": "ddim"}, "use one of: euler, FlowMatchEulerDiscreteScheduler$"),
     ],
 )
-def test_refusals(name, fields, cause, tiny):
-    with Omni(tiny[name], platform="cpu") as omni, pytest.raises(InvalidRequestError, match=cause):
-        omni.generate(ask(name, 0, **fields))
+def test_refusals(name, fields, cause, shared):
+    with pytest.raises(InvalidRequestError, match=cause):
+        shared[name].engine.validate(ask(name, 0, **fields))
 
 
 def test_a_lora_at_scale_zero_changes_nothing_now_or_later(tiny, load, tmp_path):

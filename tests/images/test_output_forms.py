@@ -14,7 +14,7 @@ PLAIN_CAPTION = {"clean_caption": False}
 
 def test_kandinsky_3_whose_tensors_run_from_minus_one(shared, tiny):
     request = ImageRequest(**KANDINSKY, seed=0)
-    assert_like_stock(stock(tiny["kandinsky3"]), [request], shared["kandinsky3"].generate(request))
+    assert_like_stock(tiny["kandinsky3"], [request], shared["kandinsky3"].generate(request))
 
 
 def test_the_inner_pipelines_of_kandinsky_2_have_a_scheduler_for_each_request(shared, tiny):
@@ -25,7 +25,7 @@ def test_the_inner_pipelines_of_kandinsky_2_have_a_scheduler_for_each_request(sh
         ImageRequest(**fields, seed=2, sampler="ddpm"),
     ]
     results = shared["kandinsky22"].generate(requests)
-    assert_like_stock(stock(tiny["kandinsky22"]), requests[:2], results[:2])
+    assert_like_stock(tiny["kandinsky22"], requests[:2], results[:2])
     ddpm = diffusers.DDPMScheduler.from_pretrained(tiny["kandinsky22"], subfolder="scheduler")
     assert_like_stock(stock(tiny["kandinsky22"], scheduler=ddpm), requests[2:], results[2:])
 
@@ -73,7 +73,7 @@ def test_padding_mask_crop_pastes_into_the_picture_at_its_own_size(side, shared,
 def test_pixart_scales_back_from_its_bins(sides, size, shared, tiny):
     request = ImageRequest(prompt="a cat", num_inference_steps=1, seed=0, extra_params=PLAIN_CAPTION, **sides)
     [result] = shared["pixart"].generate(request)
-    assert_like_stock(stock(tiny["pixart"]), [request], [result])
+    assert_like_stock(tiny["pixart"], [request], [result])
     assert (result.request.width, result.request.height) == size
 
 

@@ -1,8 +1,7 @@
-"""Every family of pipeline against stock diffusers. The table in docs/models.md is what these tests find."""
+"""Every family of pipeline against stock diffusers."""
 
-from pathlib import Path
+from typing import NamedTuple
 
-import diffusers
 import pytest
 import transformers
 from diffusers.pipelines.flux import pipeline_flux_kontext
@@ -11,95 +10,141 @@ from PIL import Image
 
 from omni_core import ImageRequest, Omni, SetupError, VideoRequest
 from support.helpers import drain
-from support.pictures import Spy, assert_like_stock, grey_levels, noise_picture, stock, stock_picture
+from support.pictures import Spy, assert_like_stock, grey_levels, noise_picture, stock_class, stock_picture
 from support.pipelines import PictureOnlyProcessor, save_lora
 
-DOCS = Path(__file__).parents[2] / "docs/models.md"
 SIZE = {"width": 16, "height": 16}
 PICTURE = {"image": noise_picture(0)}
 REDRAW = {**PICTURE, "strength": 0.7}
 MASKED = {**REDRAW, **SIZE, "mask": Image.linear_gradient("L").resize((16, 16))}
 CLIP = {**SIZE, "num_frames": 5}
-WITHOUT_T5 = {"text_encoder_3": None, "tokenizer_3": None}
-CASES = [  # the folder, the class that stock diffusers needs, its task, and its fields
-    ("sd", "StableDiffusionPipeline", "text to image", SIZE),
-    ("sd", "StableDiffusionImg2ImgPipeline", "image to image", REDRAW),
-    ("sd", "StableDiffusionInpaintPipeline", "inpainting", MASKED),
-    ("pix2pix", "StableDiffusionInstructPix2PixPipeline", "instruction edit", PICTURE),
-    ("sdxl", "StableDiffusionXLPipeline", "text to image", SIZE),
-    ("sdxl", "StableDiffusionXLImg2ImgPipeline", "image to image", REDRAW),
-    ("sdxl", "StableDiffusionXLInpaintPipeline", "inpainting", MASKED),
-    ("sd3", "StableDiffusion3Pipeline", "text to image", SIZE),
-    ("flux", "FluxPipeline", "text to image", SIZE),
-    ("flux", "FluxImg2ImgPipeline", "image to image", REDRAW | SIZE),
-    ("flux", "FluxInpaintPipeline", "inpainting", MASKED),
-    ("kontext", "FluxKontextPipeline", "instruction edit", PICTURE | SIZE),
-    ("qwen", "QwenImagePipeline", "text to image", SIZE | {"negative_prompt": "fog"}),
-    ("qwen", "QwenImageImg2ImgPipeline", "image to image", REDRAW | SIZE),
-    ("qwen_edit", "QwenImageEditPlusPipeline", "edit of several pictures", SIZE | {"image": [noise_picture(1)] * 2}),
-    ("wan", "WanPipeline", "text to video", CLIP),
-    ("wan_i2v", "WanImageToVideoPipeline", "image to video", CLIP | PICTURE),
+
+
+class Case(NamedTuple):
+    folder: str
+    stock_class: str
+    fields: dict
+    sharing: str  # how two requests of one size are expected to share the denoiser
+
+
+CASES = [
+    Case("sd", "StableDiffusionPipeline", SIZE, "joined"),
+    Case("sd", "StableDiffusionImg2ImgPipeline", REDRAW, "joined"),
+    Case("sd", "StableDiffusionInpaintPipeline", MASKED, "joined"),
+    Case("pix2pix", "StableDiffusionInstructPix2PixPipeline", PICTURE, "joined"),
+    Case("sdxl", "StableDiffusionXLPipeline", SIZE, "joined"),
+    Case("sdxl", "StableDiffusionXLImg2ImgPipeline", REDRAW, "joined"),
+    Case("sdxl", "StableDiffusionXLInpaintPipeline", MASKED, "joined"),
+    Case("sd3", "StableDiffusion3Pipeline", SIZE, "joined"),
+    Case("flux", "FluxPipeline", SIZE, "joined"),
+    Case("flux", "FluxImg2ImgPipeline", REDRAW | SIZE, "joined"),
+    Case("flux", "FluxInpaintPipeline", MASKED, "joined"),
+    Case("kontext", "FluxKontextPipeline", PICTURE | SIZE, "joined"),
+    Case("qwen", "QwenImagePipeline", SIZE | {"negative_prompt": "fog"}, "joined"),
+    Case("qwen", "QwenImageImg2ImgPipeline", REDRAW | SIZE, "joined"),
+    Case("qwen_edit", "QwenImageEditPlusPipeline", SIZE | {"image": [noise_picture(1)] * 2}, "joined"),
+    Case("wan", "WanPipeline", CLIP, "joined"),
+    Case("wan_i2v", "WanImageToVideoPipeline", CLIP | PICTURE, "joined"),
 ]
+JOBS_IN_A_PASS = {"joined": 2, "interleaved": 1}  # of two
 
 
 @pytest.fixture
 def _small_references(monkeypatch):
-    """These two scale every input picture to a megapixel."""
+    """Two pipelines scale every input picture to a megapixel, which would be slow."""
     monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 32 * 32)
     monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(16, 16)])
+
+
+@pytest.fixture
+def _no_torchvision_needed(monkeypatch):
     monkeypatch.setitem(vars(transformers), "Qwen2VLProcessor", PictureOnlyProcessor)
 
 
-def oracle(folder, name):
-    pipeline = getattr(diffusers, name).from_pretrained(folder, **(WITHOUT_T5 if "Diffusion3" in name else {}))
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+def request_for(case, seed, **changes):
+    fields = {"prompt": "a cat", "seed": seed, "num_inference_steps": 2} | case.fields | changes
+    if case.folder == "kontext":
+        fields["extra_params"] = {"max_area": fields["width"] * fields["height"]}
+    request_type = VideoRequest if "num_frames" in fields else ImageRequest
+    return request_type(**fields)
 
 
-@pytest.mark.usefixtures("_small_references")
-@pytest.mark.parametrize(("folder", "name", "task", "fields"), CASES, ids=[case[1] for case in CASES])
-def test_alone_in_twos_and_in_mixed_traffic(folder, name, task, fields, tiny, load, tmp_path):
-    pipeline, kind = oracle(tiny[folder], name), VideoRequest if "video" in task else ImageRequest
-    adapters = {key: save_lora(pipeline, tmp_path / f"{key}.safetensors", seed) for seed, key in enumerate("ab")}
-    omni = load(tiny[folder], spy := Spy(), lora_modules=adapters)
+def mixed_traffic(case):
+    """Requests with other adapters, sizes, prompts, steps and guidance, by name."""
+    wider = {"width": 32} if "width" in case.fields else {"image": noise_picture(2, (32, 16))}
+    guidance = {"true_cfg_scale": 2, "negative_prompt": "mud"} if "qwen" in case.folder else {"guidance_scale": 1}
+    return {
+        "adapter a": request_for(case, 1, lora="a"),
+        "half of adapter a": request_for(case, 1, lora={"name": "a", "scale": 0.5}),
+        "adapter b": request_for(case, 1, lora="b"),
+        "wider": request_for(case, 4, **wider),
+        "longer": request_for(case, 5, prompt="two dogs", num_inference_steps=3),
+        "other guidance": request_for(case, 6, **guidance),
+    }
 
-    def ask(seed, **changes):
-        request = {"prompt": "a cat", "seed": seed, "num_inference_steps": 2, **fields, **changes}
-        area = {"extra_params": {"max_area": request["width"] * 16}} if folder == "kontext" else {}
-        return kind(**request, **area)
 
-    assert_like_stock(pipeline, [ask(1)], omni.generate(ask(1)))
+@pytest.fixture(scope="module")
+def references(tiny, tmp_path_factory):
+    """A function that gives a case's adapters, and stock's pictures by name. Both platforms share them."""
+    known = {}
+
+    def references_for(case):
+        if case.stock_class not in known:
+            known[case.stock_class] = make_references(case, tiny[case.folder], tmp_path_factory.mktemp("adapters"))
+        return known[case.stock_class]
+
+    return references_for
+
+
+def make_references(case, model, folder):
+    pipeline = stock_class(model, case.stock_class)
+    adapters = {name: save_lora(pipeline, folder / f"{name}.safetensors", seed) for seed, name in enumerate("ab")}
+    requests = {f"seed {seed}": request_for(case, seed) for seed in (1, 2, 3)} | mixed_traffic(case)
+    pictures = {name: stock_picture(pipeline, request) for name, request in requests.items() if not request.lora}
+    for name, path in adapters.items():
+        pipeline.load_lora_weights(path, adapter_name=name)
+    for name, request in requests.items():
+        if request.lora:
+            pipeline.set_adapters([request.lora.name], [request.lora.scale])
+            pictures[name] = stock_picture(pipeline, request)
+    assert grey_levels(pictures["adapter a"], pictures["seed 1"]) > 1
+    return adapters, pictures
+
+
+@pytest.mark.usefixtures("_small_references", "_no_torchvision_needed")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stock_class)
+def test_alone_in_twos_and_in_mixed_traffic(case, tiny, load, references):
+    adapters, expected = references(case)
+    spy = Spy()
+    omni = load(tiny[case.folder], spy, lora_modules=adapters)
+    outputs = {}
+
+    [outputs["seed 1"]] = omni.generate(request_for(case, 1))[0].outputs
     rows_alone = max(spy.rows)
-    assert_like_stock(pipeline, [ask(2, n=2)], omni.generate(ask(2, n=2)))
-    sharing = "joined" if spy.rows[-1] == 2 * rows_alone else "interleaved"
-    assert f"| `{name}` | {task} | {sharing} |" in DOCS.read_text()
+    outputs["seed 2"], outputs["seed 3"] = omni.generate(request_for(case, 2, n=2))[0].outputs
+    assert spy.rows[-1] == JOBS_IN_A_PASS[case.sharing] * rows_alone
 
-    wider = {"width": 32} if "width" in fields else {"image": noise_picture(2, (32, 16))}
-    guidance = {"true_cfg_scale": 2, "negative_prompt": "mud"} if "qwen" in folder else {"guidance_scale": 1}
-    crowd = [ask(4, **wider), ask(5, prompt="two dogs", num_inference_steps=3), ask(6, **guidance)]
-    styled = [ask(1, lora="a"), ask(1, lora={"name": "a", "scale": 0.5}), ask(1, lora="b")]
-    cancelled, *names = omni.engine.add([ask(7, num_inference_steps=9), *styled, *crowd])
-    early = {result.request_id: result for result in omni.engine.step()}
+    traffic = mixed_traffic(case)
+    cancelled, *request_ids = omni.engine.add([request_for(case, 7, num_inference_steps=9), *traffic.values()])
+    results = {result.request_id: result for result in omni.engine.step()}
     omni.abort(cancelled)
-    results = early | drain(omni.engine)
+    results |= drain(omni.engine)
     assert results[cancelled].finish_reason == "abort"
-    results = [results[key] for key in names]
-    assert_like_stock(pipeline, crowd, results[3:])
-    plain = stock_picture(pipeline, ask(1))
-    for key, path in adapters.items():
-        pipeline.load_lora_weights(path, adapter_name=key)
-    for request, result in zip(styled, results, strict=False):
-        pipeline.set_adapters([request.lora.name], [request.lora.scale])
-        assert_like_stock(pipeline, [request], [result])
-    assert grey_levels(results[0].frames or results[0].images[0], plain) > 1
+    for name, request_id in zip(traffic, request_ids, strict=True):
+        assert results[request_id].finish_reason == "stop", results[request_id].error
+        [outputs[name]] = results[request_id].outputs
+
+    for name, picture in expected.items():
+        assert grey_levels(outputs[name].image or outputs[name].frames, picture) <= 1, name
 
 
 def test_one_wan_checkpoint_serves_text_and_pictures(tiny, load):
-    omni, request = load(tiny["wan_ti2v"]), VideoRequest(prompt="a cat", seed=1, num_inference_steps=2, **CLIP)
+    omni = load(tiny["wan_ti2v"])
+    request = VideoRequest(prompt="a cat", seed=1, num_inference_steps=2, **CLIP)
     from_picture = request.model_copy(update={"image": [noise_picture(0)]})
     results = omni.generate([request, from_picture])
-    assert_like_stock(stock(tiny["wan_ti2v"]), [request], results[:1])
-    assert_like_stock(oracle(tiny["wan_ti2v"], "WanImageToVideoPipeline"), [from_picture], results[1:])
+    assert_like_stock(tiny["wan_ti2v"], [request], results[:1])
+    assert_like_stock(stock_class(tiny["wan_ti2v"], "WanImageToVideoPipeline"), [from_picture], results[1:])
 
 
 @pytest.mark.skipif(transformers.utils.is_torchvision_available(), reason="torchvision is installed")

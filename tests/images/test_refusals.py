@@ -1,7 +1,7 @@
 import pytest
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, SetupError
-from support.pictures import Spy, ask, assert_like_stock, stock
+from support.pictures import ask, assert_like_stock, stock
 
 
 @pytest.mark.parametrize(
@@ -25,18 +25,16 @@ from support.pictures import Spy, ask, assert_like_stock, stock
         ("flux", {"generator_device": "dice"}, "not one of: host"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_before_queueing(tiny, name, fields, cause):
-    with (
-        Omni(tiny[name], platform="cpu", probes=[spy := Spy()]) as omni,
-        pytest.raises(InvalidRequestError, match=cause),
-    ):
-        omni.generate([ask(name, 0), ask(name, 1, **fields)])
-    assert spy.rows == []
+def test_what_cannot_be_honoured_is_refused_before_queueing(shared, name, fields, cause):
+    engine = shared[name].engine
+    with pytest.raises(InvalidRequestError, match=cause):
+        engine.add([ask(name, 0), ask(name, 1, **fields)])
+    assert not engine.has_unfinished()
 
 
-def test_what_looks_odd_and_is_fine(load, tiny):
-    assert load(tiny["ddpm"]).generate(ask("ddpm", 0, prompt="", width=16))[0].images[0].size == (16, 16)
-    assert load(tiny["flux"]).generate(ask("flux", 0, prompt="a " * 100))[0].images  # too long for CLIP alone
+def test_what_looks_odd_and_is_fine(shared):
+    assert shared["ddpm"].generate(ask("ddpm", 0, prompt="", width=16))[0].images[0].size == (16, 16)
+    assert shared["flux"].generate(ask("flux", 0, prompt="a " * 100))[0].images  # too long for CLIP alone
 
 
 def test_guidance_on_a_model_that_has_none(altered):
@@ -45,8 +43,8 @@ def test_guidance_on_a_model_that_has_none(altered):
         omni.generate(ask("flux", 0, guidance_scale=4))
 
 
-def test_defaults_are_the_pipelines_own(load, tiny):
-    request = load(tiny["sd"]).generate(ImageRequest(prompt="a cat", num_inference_steps=1))[0].request
+def test_defaults_are_the_pipelines_own(shared):
+    request = shared["sd"].generate(ImageRequest(prompt="a cat", num_inference_steps=1))[0].request
     assert (request.width, request.height, request.guidance_scale) == (16, 16, 7.5)
 
 

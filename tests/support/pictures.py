@@ -2,6 +2,9 @@
 
 import io
 import json
+import pickle
+from functools import cache
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -17,12 +20,13 @@ BASE["wan"] = {**BASE["flux"], "num_frames": 5}
 
 
 def ask(name, seed, steps=3, **fields):
-    return (VideoRequest if name == "wan" else ImageRequest)(
-        **{**BASE[name], "seed": seed, "num_inference_steps": steps, **fields}
-    )
+    """A small request for the tiny pipeline of this name, which is a key of `BASE`."""
+    request_type = VideoRequest if name == "wan" else ImageRequest
+    return request_type(**BASE[name] | {"seed": seed, "num_inference_steps": steps} | fields)
 
 
 def stock(model, **options):
+    """A new stock pipeline, which the test may change."""
     pipeline = DiffusionPipeline.from_pretrained(model, **options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -43,7 +47,7 @@ def stock_call(pipeline, seed=0, **arguments):
 
 
 def stock_picture(pipeline, request, offset=0):
-    """Or the frames of a video."""
+    """The picture, or the video's frames, that a stock pipeline makes for output `offset` of a request."""
     ours_only = {"seed", "n", "request_id", "generator_device", "image", "mask", "lora", "sampler", "flow_shift", "fps"}
     arguments = request.model_dump(exclude_defaults=True, exclude=ours_only)
     arguments |= arguments.pop("extra_params", {})
@@ -56,21 +60,41 @@ def stock_picture(pipeline, request, offset=0):
 
 
 def grey_levels(first, second):
-    first, second = np.asarray(first, int), np.asarray(second, int)
+    """The largest difference between two pictures, or two lists of frames, in any channel of any pixel."""
+    first = np.asarray(first, int)
+    second = np.asarray(second, int)
     assert first.shape == second.shape
     return np.abs(first - second).max()
 
 
-def assert_like_stock(pipeline, requests, results):
+_shared_stock = cache(stock)
+
+
+@cache
+def _shared_stock_picture(folder, pickled_request, offset):
+    return stock_picture(_shared_stock(folder), pickle.loads(pickled_request), offset)
+
+
+def assert_like_stock(reference, requests, results):
+    """Check that each output is within one grey level of stock's.
+
+    `reference` is a stock pipeline, or a model's folder that no test changes. For a folder, all tests share the
+    pipeline and its pictures.
+    """
     for request, result in zip(requests, results, strict=True):
         assert result.finish_reason == "stop", result.error
         assert len(result.outputs) == request.n
         for offset, output in enumerate(result.outputs):
-            assert grey_levels(output.image or output.frames, stock_picture(pipeline, request, offset)) <= 1
+            if isinstance(reference, Path):
+                expected = _shared_stock_picture(reference, pickle.dumps(request), offset)
+            else:
+                expected = stock_picture(reference, request, offset)
+            assert grey_levels(output.image or output.frames, expected) <= 1
 
 
 def noise_picture(seed, size=(16, 16)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
+    width, height = size
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
 
 def saved(picture, kind="PNG", **options):
@@ -84,7 +108,8 @@ class Spy(Probe):
     """Notes the rows of each forward pass of the denoiser. `edit` gets the denoiser before any request does."""
 
     def __init__(self, edit=None):
-        self.rows, self.edit = [], edit
+        self.rows = []
+        self.edit = edit
 
     def attach(self, modules):
         self.modules = modules

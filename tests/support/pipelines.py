@@ -13,6 +13,11 @@ from omni_diffusers import tiny
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 
 
+def config_of(model):
+    """The arguments that a model of diffusers was built with."""
+    return {name: value for name, value in model.config.items() if not name.startswith("_")}
+
+
 def projecting_clip():
     config = tiny.clip_encoder().config
     config.projection_dim = 32
@@ -22,7 +27,7 @@ def projecting_clip():
 def sdxl():
     base = tiny.stable_diffusion()
     unet = diffusers.UNet2DConditionModel.from_config(
-        {key: value for key, value in base.unet.config.items() if not key.startswith("_")},
+        config_of(base.unet),
         cross_attention_dim=64,
         addition_embed_type="text_time",
         addition_time_embed_dim=8,
@@ -35,7 +40,7 @@ def sdxl():
 
 def pix2pix():
     base = tiny.stable_diffusion()
-    config = {key: value for key, value in base.unet.config.items() if not key.startswith("_")}
+    config = config_of(base.unet)
     parts = base.components | {"unet": diffusers.UNet2DConditionModel.from_config(config, in_channels=8)}
     return diffusers.StableDiffusionInstructPix2PixPipeline(**parts, requires_safety_checker=False)
 
@@ -142,14 +147,14 @@ def with_adapters(*channels):
 
 def sd3_controlnet(kind=diffusers.StableDiffusion3ControlNetPipeline, **options):
     base = sd3()
-    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    config = config_of(base.transformer)
     controlnet = randomised(diffusers.SD3ControlNetModel.from_config(config | {"num_layers": 1} | options))
     return kind(**base.components, controlnet=controlnet)
 
 
 def flux_controlnet():
     base = tiny.flux()
-    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    config = config_of(base.transformer)
     del config["out_channels"]
     controlnet = randomised(diffusers.FluxControlNetModel(**config))
     return diffusers.FluxControlNetPipeline(**base.components, controlnet=controlnet)
@@ -157,7 +162,7 @@ def flux_controlnet():
 
 def flux_control():
     base = tiny.flux()
-    config = {key: value for key, value in base.transformer.config.items() if not key.startswith("_")}
+    config = config_of(base.transformer)
     transformer = diffusers.FluxTransformer2DModel(**config | {"in_channels": 32, "out_channels": 16})
     return diffusers.FluxControlPipeline.from_pipe(base, transformer=transformer)
 
@@ -289,8 +294,9 @@ BUILDERS = {
 
 def save_lora(pipeline, path, seed, components=("unet", "transformer", "text_encoder")):
     """Random updates of rank 2 to the attention's values, in diffusers' format."""
-    generator, weights = torch.Generator().manual_seed(seed), {}
-    for prefix in set(components) & set(pipeline._lora_loadable_modules) & set(pipeline.components):
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for prefix in sorted(set(components) & set(pipeline._lora_loadable_modules) & set(pipeline.components)):
         for name, layer in pipeline.components[prefix].named_modules():
             if name.endswith(("to_v", "v_proj")):
                 for part, shape in {"A": (2, layer.in_features), "B": (layer.out_features, 2)}.items():

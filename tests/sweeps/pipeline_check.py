@@ -1,15 +1,13 @@
 """Runs one pipeline class through `Omni` and through stock diffusers, and says how the two compare."""
 
-import json
 from dataclasses import dataclass, field
 
-import diffusers
 import numpy as np
 import torch
 
 from omni_core import Omni, SetupError
 from omni_diffusers.tiny import save_tiny
-from support.pictures import grey_levels
+from support.pictures import grey_levels, stock_class
 from sweeps.pipeline_classes import build_named
 from sweeps.pipeline_inputs import FRAME_COUNTS, NEIGHBOUR, inputs_for, is_video, request_for
 
@@ -36,7 +34,7 @@ def check_folder(folder):
     except SetupError as error:
         return Verdict(refused_at_load=str(error))
     with omni:
-        pipeline = load_stock(folder)
+        pipeline = stock_class(folder, "DiffusionPipeline")
         calls = inputs_for(pipeline)
         seeds = dict.fromkeys(calls, SEED) | {NEIGHBOUR: SEED + 1}
         requests = [request_for(pipeline, calls[name], seeds[name]) for name in calls]
@@ -58,14 +56,6 @@ def check_folder(folder):
     if verdict.matched and not _could_differ(expected["plain"], run_stock(pipeline, calls["plain"], SEED + 1)):
         verdict.faults["the tiny model"] = f"its pictures say too little: {_describe(expected['plain'])}"
     return verdict
-
-
-def load_stock(folder):
-    index = json.loads((folder / "model_index.json").read_text())
-    absent = {name: None for name, entry in index.items() if entry == [None, None]}
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **absent)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
 
 
 def run_stock(pipeline, arguments, seed):

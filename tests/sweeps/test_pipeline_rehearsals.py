@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, Settings, VideoRequest
-from omni_diffusers.model.loading import load_skeleton
-from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.model.loading import load_without_weights
+from omni_diffusers.prepare.meta_pipeline import MetaPipeline
 from omni_diffusers.prepare.rehearsal import Forecast, Rehearsals
 from omni_diffusers.prepare.shapes_only import ShapesOnly, Undecidable
 from omni_diffusers.tiny import save_tiny
@@ -105,8 +105,10 @@ def test_small_tensors_keep_their_values_and_large_ones_take_no_memory():
 
 
 def test_a_model_that_compiles_a_part_of_itself_is_left_to_the_real_run(upscaler):
-    pipeline = load_skeleton(str(upscaler), Settings())
+    pipeline = load_without_weights(str(upscaler), Settings())
     compiled = torch.compile(lambda sample: sample + 1, backend="eager", fullgraph=True)
     pipeline.unet.conv_in.register_forward_hook(lambda module, inputs, output: compiled(output))
     rehearsals = Rehearsals(pipeline, vae_tiling=False)
-    assert rehearsals.forecast(Outline(pipeline), ImageRequest(), {"image": noise_picture(0, (32, 32))}) == Forecast()
+    assert (
+        rehearsals.forecast(MetaPipeline(pipeline), ImageRequest(), {"image": noise_picture(0, (32, 32))}) == Forecast()
+    )

@@ -1,114 +1,91 @@
-"""Sends the compatible denoiser calls of several requests through one forward pass, once that is shown to be safe."""
+"""Joins the denoiser calls of several jobs into one forward pass, and splits its output among them."""
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from omni_core import Platform
-from omni_diffusers.batching.arguments import Leaves, Path, cloned, equal, flatten, is_plain, rebuild, tensors_in
-from omni_diffusers.run.pausing import Call
+from omni_diffusers.batching.arguments import ArgumentPath, Leaves, are_equal, flatten, is_plain, tensors_in, unflatten
+from omni_diffusers.batching.denoiser_call import DenoiserCall
 
-_TIMESTEP = ("timestep",)  # many pipelines pass one number, and diffusers' models also take one for each row
-_REMEMBERED_SIGNATURES = 256
-_TF32_EPSILON = 2**-10
+_TIMESTEP: ArgumentPath = ("timestep",)
 
 
-class Joinable:
-    """A call, split into the arguments that carry the batch and those that all its rows share."""
+class JoinableCall:
+    """A denoiser call whose arguments are sorted into those that carry the batch and those that all its rows share."""
 
-    def __init__(self, call: Call, batched: frozenset[Path]) -> None:
+    def __init__(self, call: DenoiserCall, batched_paths: frozenset[ArgumentPath]) -> None:
         self.call = call
-        leaves = flatten(call.arguments, batched)
-        self.own: Leaves = {path: leaf for path, leaf in leaves.items() if path in batched and leaf is not None}
-        counts = {len(leaf) for leaf in self.own.values()}
-        self.rows = counts.pop() if len(counts) == 1 and is_plain(call.arguments) else 0  # 0 never joins
-        timestep = leaves.get(_TIMESTEP)
-        if _TIMESTEP not in self.own and isinstance(timestep, torch.Tensor) and timestep.numel() == 1:
-            # A lone number may stay on the host, but one for each row must be where the rows are.
-            device = next(iter(tensors_in(self.own)), timestep).device
-            self.own[_TIMESTEP] = timestep.to(device).reshape(1).expand(self.rows)
-        self.shared: Leaves = {path: leaf for path, leaf in leaves.items() if path not in self.own}
-        outline = tuple(
-            (path, (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else type(leaf))
-            for path, leaf in leaves.items()
-        )
-        self.signature: Any = (call.module, call.autocast, self.rows, outline)
+        leaves = flatten(call.arguments, keep_whole=batched_paths)
+        self.batched: Leaves = {
+            path: leaf for path, leaf in leaves.items() if path in batched_paths and leaf is not None
+        }
+        self.num_rows = self._count_rows()
+        self._give_each_row_a_timestep(leaves.get(_TIMESTEP))
+        self.shared: Leaves = {path: leaf for path, leaf in leaves.items() if path not in self.batched}
+        forms = tuple((path, _form_of(leaf)) for path, leaf in leaves.items())
+        self.signature: Hashable = (call.module, call.autocast, self.num_rows, forms)
 
-    def matches(self, other: "Joinable") -> bool:
-        """Equal shapes are not enough: portrait and landscape differ only in the values of their position ids."""
-        return self.rows > 0 and self.signature == other.signature and equal(self.shared, other.shared)
+    def can_join(self, other: "JoinableCall") -> bool:
+        """Whether the two calls differ only in the values of their batched arguments.
+
+        Equal shapes are not enough: portrait and landscape differ only in the values of their position ids.
+        """
+        return self.num_rows > 0 and self.signature == other.signature and are_equal(self.shared, other.shared)
+
+    def _count_rows(self) -> int:
+        """The length of the batched arguments, or 0 for a call that can never be joined."""
+        lengths = {len(leaf) for leaf in self.batched.values()}
+        if len(lengths) == 1 and is_plain(self.call.arguments):
+            return lengths.pop()
+        return 0
+
+    def _give_each_row_a_timestep(self, timestep: object) -> None:
+        """Turn one timestep for the whole call into one for each row, so that jobs at different steps can join."""
+        if _TIMESTEP in self.batched or not isinstance(timestep, torch.Tensor) or timestep.numel() != 1:
+            return
+        # A single number may stay on the host, but one for each row must be where the rows are.
+        rows = tensors_in(self.batched)
+        if rows:
+            timestep = timestep.to(rows[0].device)
+        self.batched[_TIMESTEP] = timestep.reshape(1).expand(self.num_rows)
 
 
-def forward_joined(calls: Sequence[Joinable]) -> list[Any]:
-    first, joined = calls[0], {}
-    for path, leaf in first.own.items():
-        parts = [call.own[path] for call in calls]
-        joined[path] = torch.cat(parts) if isinstance(leaf, torch.Tensor) else type(leaf)(itertools.chain(*parts))
-    outputs, structure = tree_flatten(first.call.forward(rebuild(first.call.arguments, first.shared | joined)))
-    if not all(leaf is None or len(leaf) == first.rows * len(calls) for leaf in outputs):
+def _form_of(leaf: object) -> object:
+    """What two arguments must have in common, whatever their values, to go in one forward pass."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.shape, leaf.dtype, leaf.device
+    return type(leaf)
+
+
+def forward_joined(calls: Sequence[JoinableCall]) -> list[object]:
+    """Make one forward pass for calls that can join, and return the output of each."""
+    first = calls[0]
+    joined: Leaves = {}
+    for path, leaf in first.batched.items():
+        parts = [call.batched[path] for call in calls]
+        if isinstance(leaf, torch.Tensor):
+            joined[path] = torch.cat(parts)
+        else:
+            joined[path] = type(leaf)(itertools.chain.from_iterable(parts))
+    output = first.call.forward(unflatten(first.call.arguments, first.shared | joined))
+    return _split_output(output, len(calls), first.num_rows)
+
+
+def _split_output(output: object, num_calls: int, rows_per_call: int) -> list[object]:
+    leaves, structure = tree_flatten(output)
+    num_rows = num_calls * rows_per_call
+    if any(leaf is not None and len(leaf) != num_rows for leaf in leaves):
         raise ValueError("the denoiser's output does not have a row for each row of its input")
-    return [  # cloned, since a slice would pin the whole batch
-        tree_unflatten([leaf if leaf is None else leaf[row : row + first.rows].clone() for leaf in outputs], structure)
-        for row in range(0, first.rows * len(calls), first.rows)
-    ]
+    outputs = []
+    for start in range(0, num_rows, rows_per_call):
+        own_leaves = [_copy_rows(leaf, start, rows_per_call) for leaf in leaves]
+        outputs.append(tree_unflatten(own_leaves, structure))
+    return outputs
 
 
-class JoinCheck:
-    """Finds out by experiment whether a model treats its rows apart, and remembers the answer for each signature."""
-
-    def __init__(self, platform: Platform, allow_tf32: bool) -> None:
-        self._platform, self._allow_tf32 = platform, allow_tf32
-        self._varied: dict[Hashable, set[Path] | None] = {}  # arguments that differed in a check; None: it failed
-
-    def allows(self, calls: Sequence[Joinable]) -> bool:
-        first = calls[0]
-        for other in calls[1:]:
-            varied = self._varied.get(first.signature, set())
-            if varied is None:
-                return False
-            # A check says nothing of an argument that was the same in both calls.
-            fresh = {path for path in first.own if path not in varied and not equal(first.own[path], other.own[path])}
-            if varied and not fresh:
-                continue
-            verdict = self._rows_are_independent(first, other)
-            if verdict is not None:
-                if len(self._varied) >= _REMEMBERED_SIGNATURES:
-                    self._varied.clear()
-                self._varied[first.signature] = varied | fresh | {()} if verdict else None
-            if not verdict:
-                return False
-        return True
-
-    def _rows_are_independent(self, a: Joinable, b: Joinable) -> bool | None:
-        """None if these calls cannot tell, because one of them is broken by itself."""
-        alone = []
-        for call in (a.call, b.call):
-            arguments = cloned(call.arguments)
-            outputs = tensors_in(call.forward(arguments))
-            if not all(tensor.isfinite().all() for tensor in outputs):
-                return None
-            if not equal(arguments, call.arguments):  # it fills a cache, so it must see its own tensors, once
-                return False
-            alone += outputs
-        try:
-            mixed = tensors_in(forward_joined([a, b]))
-            beside_itself = tensors_in([forward_joined([a, a])[0], forward_joined([b, b])[1]])
-        except Exception as error:
-            if self._platform.translate_error(error):  # the device's trouble, not the model's
-                raise
-            return False
-        return all(
-            torch.equal(joined, twin) and self._close(joined, solo, a.call.autocast)
-            for joined, twin, solo in zip(mixed, beside_itself, alone, strict=True)
-        )
-
-    def _close(self, joined: torch.Tensor, solo: torch.Tensor, autocast: torch.dtype | None) -> bool:
-        """Loosely, since another batch size rounds differently."""
-        epsilon = torch.finfo(autocast or solo.dtype).eps
-        if self._allow_tf32:  # the tensors say float32, but their products are rounded to 10 bits
-            epsilon = max(epsilon, _TF32_EPSILON)
-        tolerance = max(1e-4, 8 * epsilon)
-        return joined.shape == solo.shape and bool((joined - solo).float().norm() <= tolerance * solo.float().norm())
+def _copy_rows(tensor: torch.Tensor | None, start: int, count: int) -> torch.Tensor | None:
+    if tensor is None:
+        return None
+    return tensor[start : start + count].clone()  # a view would keep the whole batch in memory

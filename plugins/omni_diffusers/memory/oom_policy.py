@@ -1,79 +1,143 @@
-"""What to try when a request runs out of memory, and what has fitted before. Plain data."""
+"""Decides what to try when a job runs out of memory, and remembers what has fitted. It holds only plain data."""
 
 import math
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from omni_core import DeviceOutOfMemoryError, Prepared, Settings, SetupError
+from omni_core import DeviceOutOfMemoryError, Settings, SetupError
 from omni_diffusers.memory.offload import Offload
+from omni_diffusers.payload import PreparedRequest, Task, num_frames_of
 from omni_diffusers.settings import PipelineSettings
 
 
 @dataclass(frozen=True)
-class Measures:
+class MemoryPlan:
+    """The measures that are taken to fit one job in memory."""
+
     offload: Offload = Offload.NONE
-    tiling: bool = False
-    crowd: float = math.inf  # requests that may be under way with it, itself included
-    alone: bool = False  # for this try only
+    tiling: bool = False  # whether the VAE works in tiles
+    max_jobs: int | None = None  # how many jobs may run at once with this one, itself included
+    alone: bool = False  # whether it runs alone this time; later jobs of its size only keep within `max_jobs`
 
     @property
-    def room(self) -> float:
-        return 1 if self.alone or self.offload else self.crowd
+    def max_concurrency(self) -> int | None:
+        """How many jobs may run while this plan is in effect. None means any number."""
+        if self.alone or self.offload:  # jobs that took turns under offload would move the weights at every step
+            return 1
+        return self.max_jobs
 
-    def names(self) -> list[str]:
-        return [*(f"{self.offload.name.lower()} offload",) * bool(self.offload), *("VAE tiling",) * self.tiling]
+    def combined_with(self, other: "MemoryPlan") -> "MemoryPlan":
+        """The plan that takes the stricter of the two plans' choices for each measure."""
+        limits = [plan.max_jobs for plan in (self, other) if plan.max_jobs is not None]
+        return MemoryPlan(
+            offload=max(self.offload, other.offload),
+            tiling=self.tiling or other.tiling,
+            max_jobs=min(limits, default=None),
+            alone=self.alone or other.alone,
+        )
+
+    def measures(self) -> list[str]:
+        """The words for this plan in `Output.measures`."""
+        measures = []
+        if self.offload:
+            measures.append(f"{self.offload.name.lower()} offload")
+        if self.tiling:
+            measures.append("VAE tiling")
+        return measures
 
 
-class Fitting:
+class _Workload(NamedTuple):
+    """What decides how much memory a job needs."""
+
+    task: Task
+    pixels: int  # of the output, times its frames, times the number of input pictures
+
+
+class OomPolicy:
+    """Gives each job its first memory plan, and a stricter one each time that it runs out of memory."""
+
     def __init__(self, settings: Settings, can_offload: bool, can_tile: bool) -> None:
-        self._settings, own = settings, settings.section(PipelineSettings)
-        offload = Offload.GROUP if own.enable_layerwise_offload else Offload(own.enable_cpu_offload)
+        section = settings.section(PipelineSettings)
+        offload = Offload.NONE
+        if section.enable_layerwise_offload:
+            offload = Offload.GROUP
+        elif section.enable_cpu_offload:
+            offload = Offload.MODEL
         if offload and not can_offload:
             raise SetupError("offload moves weights to the host's memory, and this platform computes there already")
-        if own.vae_use_tiling and not can_tile:
+        if section.vae_use_tiling and not can_tile:
             raise SetupError("vae_use_tiling is set, and this pipeline has no VAE that works in tiles")
-        self.usual = Measures(offload, own.vae_use_tiling)
-        self._can_offload, self._can_tile, self._may_tile = can_offload, can_tile, own.allow_vae_tiling
-        self._fitted: dict[tuple[str, int], Measures] = {}
 
-    def recall(self, prepared: Prepared) -> Measures:
-        """A request needs at least what a smaller one needed."""
-        task, pixels = _size(prepared)
-        known = [self.usual, *(m for (kind, size), m in self._fitted.items() if kind == task and size <= pixels)]
-        return Measures(max(m.offload for m in known), any(m.tiling for m in known), min(m.crowd for m in known))
+        self.default_plan = MemoryPlan(offload, section.vae_use_tiling)
+        self._dtype = settings.dtype
+        self._can_offload = can_offload
+        self._can_tile = can_tile
+        self._allows_tiling = section.allow_vae_tiling
+        self._fitted: dict[_Workload, MemoryPlan] = {}
 
-    def remember(self, prepared: Prepared, measures: Measures) -> None:
-        if (measures := replace(measures, alone=False)) != self.recall(prepared):
-            self._fitted[_size(prepared)] = measures
+    def offload_by_default(self) -> None:
+        """Give every job model offload from now on, because the weights alone do not fit on the device."""
+        self.default_plan = replace(self.default_plan, offload=Offload.MODEL)
 
-    def next_try(self, measures: Measures, crowd: int, error: DeviceOutOfMemoryError) -> Measures | None:
-        room_would_help = (error.requested_bytes or 0) <= (error.total_bytes or math.inf)
-        if room_would_help and crowd > 1:
-            return replace(measures, alone=True, crowd=crowd // 2)
-        if room_would_help and self._can_offload and measures.offload < Offload.GROUP:
-            return replace(measures, offload=Offload(measures.offload + 1))
-        if self._can_tile and self._may_tile and not measures.tiling:
-            return replace(measures, tiling=True, crowd=1)
+    def first_plan(self, prepared: PreparedRequest) -> MemoryPlan:
+        """The plan to start a job with. It takes every measure that a job of its size, or a smaller one, has needed."""
+        workload = _workload_of(prepared)
+        plan = self.default_plan
+        for earlier, fitted in self._fitted.items():
+            if earlier.task == workload.task and earlier.pixels <= workload.pixels:
+                plan = plan.combined_with(fitted)
+        return plan
+
+    def remember(self, prepared: PreparedRequest, plan: MemoryPlan) -> None:
+        """Note that a job has finished under this plan."""
+        plan = replace(plan, alone=False)
+        if plan != self.first_plan(prepared):
+            self._fitted[_workload_of(prepared)] = plan
+
+    def next_plan(self, plan: MemoryPlan, num_running: int, error: DeviceOutOfMemoryError) -> MemoryPlan | None:
+        """The plan to try after this one has failed with `num_running` jobs on the device, or None if none is left.
+
+        The order is: alone, model offload, group offload, and last tiling, since that changes the output.
+        """
+        # Only tiling can help with an allocation that is larger than the whole device.
+        could_fit = (error.requested_bytes or 0) <= (error.total_bytes or math.inf)
+        if could_fit and num_running > 1:
+            return replace(plan, alone=True, max_jobs=num_running // 2)
+        if could_fit and self._can_offload and plan.offload < Offload.GROUP:
+            return replace(plan, offload=Offload(plan.offload + 1))
+        if self._can_tile and self._allows_tiling and not plan.tiling:
+            return replace(plan, tiling=True, max_jobs=1)
         return None
 
     def explain(
-        self, error: DeviceOutOfMemoryError, prepared: Prepared, measures: Measures, weight_bytes: int
+        self, error: DeviceOutOfMemoryError, prepared: PreparedRequest, plan: MemoryPlan, weight_bytes: int
     ) -> DeviceOutOfMemoryError:
-        request, frames = prepared.request, getattr(prepared.request, "num_frames", None)
-        size = f"{request.width}x{request.height}" if request.width else "the request"
-        helps = ["a smaller size" + " or fewer frames" * bool(frames)]
-        helps += ["dtype='bfloat16'"] * (self._settings.dtype == "float32")
-        helps += ["allow_vae_tiling"] * (self._can_tile and not measures.tiling)
+        """The error of a job that no plan fits. It says what was tried, and what would help."""
+        request = prepared.request
+        num_frames = num_frames_of(request)
+        subject = "the request"
+        if request.width:
+            subject = f"{request.width}x{request.height}"
+        remedies = ["a smaller size"]
+        if num_frames:
+            subject += f" with {num_frames} frames"
+            remedies = ["a smaller size or fewer frames"]
+        if self._dtype == "float32":
+            remedies.append("dtype='bfloat16'")
+        if self._can_tile and not plan.tiling:
+            remedies.append("allow_vae_tiling")
+
+        tried = " and with ".join(["alone", *plan.measures()])
         explained = copy(error)
         explained.args = (
-            f"{size}{f' with {frames} frames' if frames else ''} does not fit, even "
-            f"{' and with '.join(['alone', *measures.names()])} (the weights take {weight_bytes / 2**20:.1f} MiB). "
-            f"What would help: {', '.join(helps)}. The device said: {error}",
+            f"{subject} does not fit, even {tried} (the weights take {weight_bytes / 2**20:.1f} MiB). "
+            f"What would help: {', '.join(remedies)}. The device said: {error}",
         )
         return explained
 
 
-def _size(prepared: Prepared) -> tuple[str, int]:
+def _workload_of(prepared: PreparedRequest) -> _Workload:
     request = prepared.request
-    sides = (request.width, request.height, getattr(request, "num_frames", 1), len(request.image or ()))
-    return prepared.payload.task, math.prod(side or 1 for side in sides)
+    factors = (request.width, request.height, num_frames_of(request), len(request.image or ()))
+    return _Workload(prepared.payload.task, math.prod(factor or 1 for factor in factors))

@@ -1,136 +1,128 @@
-"""Loads a pipeline, with or without its weights. The model's own code and pickles stay out unless allowed."""
+"""Loads a pipeline: with its weights for a worker, or without them for the preparer."""
 
-import copy
-import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
+from diffusers import DiffusionPipeline, ModelMixin
+from diffusers.pipelines.pipeline_loading_utils import ALL_IMPORTABLE_CLASSES, get_class_obj_and_candidates
+from torch import nn
 
-from omni_core import Settings, SetupError, switched
-from omni_core.sdk import hub_revision, model_file
+from omni_core import Settings, SetupError
+from omni_core.sdk import Transforms, switched
+from omni_diffusers.model.files import PipelineFiles, fetch_pipeline, find_library, safety_options, use_safetensors
 
-_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-_GROUPS = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}  # and the class of their members
-
-
-def load_pipeline(model: str, settings: Settings) -> Any:
-    folder, _ = _fetch(model, settings)
-    return _from_folder(folder, settings, dtype=getattr(torch, settings.dtype))
+# The classes that hold several models, and the class of their members.
+_MEMBER_CLASSES = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}
 
 
-def load_skeleton(model: str, settings: Settings) -> Any:
-    """The pipeline with its tokenizers and scheduler, and its models on the meta device."""
-    folder, components = _fetch(model, settings)
-    empty = {}
-    for name, (library, class_name) in components.items():
-        kind: Any = getattr(_library(library), class_name, object)
-        reads_video = issubclass(kind, transformers.ProcessorMixin) and "video_processor" in kind.get_attributes()
-        if reads_video and not transformers.utils.is_torchvision_available():
-            raise SetupError(f"the {name} of {model}, {class_name}, needs torchvision: pip install torchvision")
-        place = folder / name if (folder / name).is_dir() else folder
+def load_pipeline(model: str, settings: Settings, transforms: Transforms) -> DiffusionPipeline:
+    """Load the pipeline and its weights on the host.
+
+    A pipeline's `from_pretrained` passes no unknown keyword on to a component. So a module for which a transform has
+    load options is loaded first, by its own class, and handed to the pipeline.
+    """
+    files = fetch_pipeline(model, settings)
+    with _without_progress_bars():
+        preloaded = {}
+        for name in files.components:
+            options = transforms.load_options(name)
+            if not options:
+                continue
+            component_class = _class_of(name, files, settings)
+            if issubclass(component_class, nn.Module):
+                preloaded[name] = _load_module(component_class, files.folder_of(name), settings, options)
+        return _assemble(files, settings, preloaded, dtype=getattr(torch, settings.dtype))
+
+
+def load_without_weights(model: str, settings: Settings) -> DiffusionPipeline:
+    """Load the pipeline with its tokenizers and its scheduler, and with its models on the meta device."""
+    files = fetch_pipeline(model, settings)
+    empty_modules = {}
+    for name, component in files.components.items():
+        component_class = getattr(find_library(component.library), component.name, object)
+        if _needs_missing_torchvision(component_class):
+            raise SetupError(f"the {name} of {model}, {component.name}, needs torchvision: pip install torchvision")
         with init_empty_weights():
-            if class_name in _GROUPS:
-                empty[name] = _empty_group(kind, place)
-            elif diffusers.ModelMixin in kind.__mro__:
-                empty[name] = kind.from_config(kind.load_config(place))
-            elif transformers.PreTrainedModel in kind.__mro__:
-                empty[name] = kind._from_config(kind.config_class.from_pretrained(place))
-    return _from_folder(folder, settings, **empty)
+            module = _build_from_config(component_class, files.folder_of(name))
+        if module is not None:
+            empty_modules[name] = module
+    with _without_progress_bars():
+        return _assemble(files, settings, empty_modules)
 
 
-def _empty_group(kind: Any, first_place: Path) -> Any:
-    """Several ControlNets or adapters, which diffusers saves in the folders NAME, NAME_1, NAME_2 and so on."""
-    member = getattr(diffusers, _GROUPS[kind.__name__])
-    members: list[Any] = []
-    place = first_place
-    while place.is_dir():
-        members.append(member.from_config(member.load_config(place)))
-        place = first_place.with_name(f"{first_place.name}_{len(members)}")
-    return kind(members)
-
-
-def modules_of(pipeline: Any) -> dict[str, Any]:
-    return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
-
-
-def denoisers_of(pipeline: Any) -> dict[str, Any]:
-    return {name: part for name, part in modules_of(pipeline).items() if name.startswith(("unet", "transformer"))}
-
-
-def private_copy(pipeline: Any) -> Any:
-    """Shares the weights and tokenizers. Schedulers and guiders hold the state of one run, so each gets its own."""
-    duplicate = copy.copy(pipeline)
-    for name, value in vars(pipeline).items():
-        if isinstance(value, diffusers.DiffusionPipeline):
-            vars(duplicate)[name] = copy.copy(value)
-    for name, part in pipeline.components.items():
-        holds_state = isinstance(part, diffusers.SchedulerMixin) or "scheduler" in name or "guider" in name
-        if holds_state and part is not None:
-            replace_component(duplicate, name, copy.deepcopy(part))
-    return duplicate
-
-
-def with_inner_pipelines(pipeline: Any) -> list[Any]:
-    """The pipeline, and those that it hands its work to, as Kandinsky's do to a prior and a decoder."""
-    return [pipeline, *(value for value in vars(pipeline).values() if isinstance(value, diffusers.DiffusionPipeline))]
-
-
-def replace_component(pipeline: Any, name: str, replacement: Any) -> None:
-    """Replace a component of a private copy, also in its inner pipelines, which may have another name for it."""
-    replaced = vars(pipeline)[name]
-    vars(pipeline)[name] = replacement
-    for inner in with_inner_pipelines(pipeline)[1:]:
-        for inner_name, value in vars(inner).items():
-            if value is replaced:
-                vars(inner)[inner_name] = replacement
-
-
-def _library(name: str) -> Any:
-    return _LIBRARIES.get(name) or getattr(diffusers.pipelines, name, None)
-
-
-def _fetch(model: str, settings: Settings) -> tuple[Path, dict[str, list[str]]]:
-    """The local folder, and the library and class of each component."""
-    path = model_file(model, "model_index.json")
-    assert path is not None
-    try:
-        index = json.loads(path.read_text(encoding="utf-8"))
-        pipeline_class = index["_class_name"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"{path} is not a pipeline's index: {error!r}") from None
-    components = {
-        name: entry
-        for name, entry in index.items()
-        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-    }
-    own_code = [name for name, (library, _) in components.items() if _library(library) is None]
-    own_code += [] if isinstance(pipeline_class, str) else ["the pipeline"]
-    if own_code and not settings.trust_remote_code:
-        raise SetupError(f"{model} brings its own code for {own_code[0]}; set trust_remote_code if you trust it")
-    if Path(model).is_dir():
-        return Path(model), components
-    folder = diffusers.DiffusionPipeline.download(model, revision=hub_revision(model), **_permissions(settings))
-    return Path(folder), components
-
-
-def _permissions(settings: Settings) -> dict[str, Any]:
-    return {"use_safetensors": None if settings.allow_pickle else True, "trust_remote_code": settings.trust_remote_code}
-
-
-def _from_folder(folder: Path, settings: Settings, **arguments: Any) -> Any:
-    index = json.loads((folder / "model_index.json").read_bytes())
-    arguments |= {name: None for name, entry in index.items() if entry == [None, None]}  # such as SD3 without T5
-    if not settings.allow_pickle:
-        for weights in (*folder.glob("*.bin"), *folder.glob("*/*.bin")):
-            if (weights.parent / "config.json").exists() and not any(weights.parent.glob("*.safetensors")):
-                raise SetupError(f"{weights} is a pickle, which can run code; set allow_pickle if you trust it")
-    # Their public switch would also hide the hub's download bars, for good.
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Hide the libraries' loading bars. Their public switch would also hide the hub's download bars, for good."""
     with (
         switched(diffusers.utils.logging, _tqdm_active=False),
         switched(transformers.utils.logging, _tqdm_active=False),
     ):
-        return diffusers.DiffusionPipeline.from_pretrained(folder, **_permissions(settings), **arguments)
+        yield
+
+
+def _assemble(
+    files: PipelineFiles, settings: Settings, ready: Mapping[str, nn.Module], **options: object
+) -> DiffusionPipeline:
+    """Build the pipeline from the modules that are `ready`, and from the files of its other components."""
+    absent = dict.fromkeys(files.absent_components)
+    return DiffusionPipeline.from_pretrained(files.folder, **safety_options(settings), **absent, **ready, **options)
+
+
+def _class_of(name: str, files: PipelineFiles, settings: Settings) -> type:
+    """The class that diffusers would load a component with. It may be the model's own code, if that is trusted."""
+    component = files.components[name]
+    component_class, _ = get_class_obj_and_candidates(
+        component.library,
+        component.name,
+        ALL_IMPORTABLE_CLASSES,
+        diffusers.pipelines,
+        is_pipeline_module=hasattr(diffusers.pipelines, component.library),
+        component_name=name,
+        cache_dir=files.folder,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    return component_class
+
+
+def _load_module(
+    module_class: type[ModelMixin], folder: Path, settings: Settings, options: dict[str, object]
+) -> nn.Module:
+    """Load one module as its pipeline would, but with further keywords. Those may choose another dtype."""
+    keywords: dict[str, object] = {"use_safetensors": use_safetensors(settings)}
+    if "dtype" not in options and "torch_dtype" not in options:
+        keywords["dtype"] = getattr(torch, settings.dtype)
+    return module_class.from_pretrained(str(folder), **keywords | options)  # a MultiControlNetModel takes no Path
+
+
+def _needs_missing_torchvision(component_class: type[transformers.ProcessorMixin]) -> bool:
+    """Whether the class is a processor with a video part, and torchvision is not installed."""
+    if not issubclass(component_class, transformers.ProcessorMixin):
+        return False
+    return "video_processor" in component_class.get_attributes() and not transformers.utils.is_torchvision_available()
+
+
+def _build_from_config(component_class: type[ModelMixin], folder: Path) -> nn.Module | None:
+    """Build a model from its configuration alone. This returns None for a component that is no model."""
+    if component_class.__name__ in _MEMBER_CLASSES:
+        return _build_group_from_configs(component_class, folder)
+    if issubclass(component_class, ModelMixin):
+        return component_class.from_config(component_class.load_config(folder))
+    if issubclass(component_class, transformers.PreTrainedModel):
+        return component_class._from_config(component_class.config_class.from_pretrained(folder))
+    return None
+
+
+def _build_group_from_configs(group_class: type[ModelMixin], first_folder: Path) -> nn.Module:
+    """Build several ControlNets or adapters, which diffusers saves in the folders NAME, NAME_1, NAME_2 and so on."""
+    member_class = getattr(diffusers, _MEMBER_CLASSES[group_class.__name__])
+    members: list[nn.Module] = []
+    folder = first_folder
+    while folder.is_dir():
+        members.append(member_class.from_config(member_class.load_config(folder)))
+        folder = first_folder.with_name(f"{first_folder.name}_{len(members)}")
+    return group_class(members)

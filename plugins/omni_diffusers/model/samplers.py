@@ -1,15 +1,20 @@
-"""The choice of sampler: diffusers' schedulers, as far as they suit the model and its pipeline."""
+"""Chooses and checks a request's sampler, which diffusers calls a scheduler. It must suit the pipeline."""
 
 import inspect
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
 from typing import Any
 
 import diffusers
+from diffusers import DiffusionPipeline, SchedulerMixin
 from diffusers.schedulers import KarrasDiffusionSchedulers
 
 from omni_core import InvalidRequestError
 
+SchedulerClass = Any  # a subclass of `SchedulerMixin`, or diffusers' stand-in for one whose library is missing
+
+# The classes that each short name can stand for. If several of them suit a model, the last is used.
 _SHORT_NAMES = {
     "euler": ("EulerDiscreteScheduler", "FlowMatchEulerDiscreteScheduler"),
     "euler_a": ("EulerAncestralDiscreteScheduler",),
@@ -19,7 +24,7 @@ _SHORT_NAMES = {
     "ddim": ("DDIMScheduler",),
     "ddpm": ("DDPMScheduler",),
 }
-# They fit the same models as diffusers' Karras schedulers do, but its list of those leaves them out.
+# These fit the same models as diffusers' Karras schedulers do, but its list of those leaves them out.
 _ALSO_FOR_KARRAS_MODELS = (
     "LCMScheduler",
     "TCDScheduler",
@@ -29,77 +34,46 @@ _ALSO_FOR_KARRAS_MODELS = (
 )
 
 
-def make_scheduler(pipeline: Any, sampler: str | None, flow_shift: float | None) -> Any:
-    """A new scheduler, for one run."""
-    own, config = pipeline.scheduler, pipeline.scheduler.config
+def make_scheduler(pipeline: DiffusionPipeline, sampler: str | None, flow_shift: float | None) -> SchedulerMixin:
+    """A new scheduler for one run, given a request's `sampler` and `flow_shift`."""
+    own = pipeline.scheduler
+    config = own.config
     if sampler is None and flow_shift is None:
         return deepcopy(own)
-    kind = _find(pipeline, sampler) if sampler else type(own)
-    follows_flow = config.get("use_flow_sigmas") or ("shift" in config and not hasattr(own, "alphas_cumprod"))
+    scheduler_class = type(own)
+    if sampler:
+        scheduler_class = _find_class(pipeline, sampler)
+
+    follows_flow = config.get("use_flow_sigmas") or ("shift" in config and not has_noise_schedule(own))
     if flow_shift is not None and (not follows_flow or config.get("use_dynamic_shifting")):
-        raise InvalidRequestError("this model's scheduler would ignore flow_shift")
-    changes = {}
+        raise InvalidRequestError("this model's scheduler would ignore flow_shift; leave it unset")
     shift = flow_shift or config.get("flow_shift") or config.get("shift")
-    if follows_flow and shift:
-        changes["flow_shift" if _takes(kind, "flow_shift") else "shift"] = shift
-    return kind.from_config(config, **changes)
+    if not follows_flow or not shift:
+        return scheduler_class.from_config(config)
+    if _takes(scheduler_class, "flow_shift"):
+        return scheduler_class.from_config(config, flow_shift=shift)
+    return scheduler_class.from_config(config, shift=shift)
 
 
-def _takes(function: Any, name: str) -> bool:
-    return name in inspect.signature(function).parameters
+def has_noise_schedule(scheduler: SchedulerMixin) -> bool:
+    """Whether the scheduler picks its steps from a table of noise levels, as all but pure flow matching do."""
+    return hasattr(scheduler, "alphas_cumprod")
 
 
-def _find(pipeline: Any, sampler: str) -> Any:
-    own = pipeline.scheduler
-    relatives = _relatives(pipeline)
-    # Where a scheduler's library is missing, diffusers has a stand-in that raises at any use.
-    stand_ins = {kind.__name__: kind for kind in relatives if isinstance(kind, diffusers.utils.DummyObject)}
-    if sampler in stand_ins:
-        packages = " ".join(name for name in stand_ins[sampler]._backends if name != "torch")
-        raise InvalidRequestError(f"sampler {sampler!r} needs a package that is missing: pip install {packages}")
-    installed = [kind for kind in relatives if kind.__name__ not in stand_ins]
-
-    if own.config.get("use_flow_sigmas"):
-        kinds = [kind for kind in installed if _takes(kind, "use_flow_sigmas")]
-        kinds.append(diffusers.FlowMatchEulerDiscreteScheduler)
-    else:
-        kinds = [kind for kind in installed if _suits(kind, pipeline.__class__)]
-    by_name = {kind.__name__: kind for kind in (type(own), *kinds)}
-    short = {alias: by_name[name] for alias, names in _SHORT_NAMES.items() for name in names if name in by_name}
-    choices = short | dict(sorted(by_name.items()))
-    if sampler not in choices:
-        raise InvalidRequestError(
-            f"sampler {sampler!r:.100} does not suit this model; use one of: {', '.join(choices)}"
-        )
-    return choices[sampler]
+def check_steps(scheduler: SchedulerMixin, steps: int) -> None:
+    """Raise unless the scheduler can take this many steps. The error names the nearest count that it can take."""
+    limit = scheduler.config.get("num_train_timesteps", 1000)
+    if steps <= limit and _can_schedule(scheduler, steps):
+        return
+    message = f"the scheduler cannot take num_inference_steps={steps}"
+    for count in sorted(range(1, limit + 1), key=lambda count: abs(count - steps)):
+        if _can_schedule(scheduler, count):
+            raise InvalidRequestError(f"{message}; {count} would do")
+    raise InvalidRequestError(f"{message}; choose another sampler")
 
 
-def _relatives(pipeline: Any) -> list[Any]:
-    """The scheduler classes that read the same kind of prediction as the pipeline's own does."""
-    own = pipeline.scheduler
-    names = {kind.__name__ for kind in own.compatibles}
-    # A latent consistency pipeline needs its own scheduler, but Stable Diffusion that was saved with one does not.
-    declared = inspect.signature(type(pipeline)).parameters["scheduler"].annotation
-    if type(own).__name__ in _ALSO_FOR_KARRAS_MODELS and KarrasDiffusionSchedulers.__name__ in str(declared):
-        names.update(KarrasDiffusionSchedulers.__members__)
-    if names >= KarrasDiffusionSchedulers.__members__.keys():
-        names.update(_ALSO_FOR_KARRAS_MODELS)
-    return [getattr(diffusers, name) for name in names if hasattr(diffusers, name)]
-
-
-@cache
-def _suits(kind: Any, pipeline_class: Any) -> bool:
-    """A pipeline that does not let the scheduler scale its input would be silently wrong with one that must."""
-    source = inspect.getsource(pipeline_class.__call__)
-    if "use_clipped_model_output=" in source and not _takes(kind.step, "use_clipped_model_output"):
-        return False
-    if "scale_model_input" in source:
-        return True
-    return _takes(kind.step, "generator") and getattr(kind(), "init_noise_sigma", None) == 1
-
-
-def check_custom_schedule(scheduler: Any, name: str, values: list[float]) -> None:
-    """Raise unless the scheduler takes these `timesteps` or `sigmas`."""
+def check_custom_schedule(scheduler: SchedulerMixin, name: str, values: list[float]) -> None:
+    """Raise unless the scheduler takes these values, whose `name` is "timesteps" or "sigmas"."""
     scheduler_name = type(scheduler).__name__
     if not _takes(scheduler.set_timesteps, name):
         raise InvalidRequestError(f"extra_params: {scheduler_name} takes no {name}; choose another sampler")
@@ -113,24 +87,85 @@ def check_custom_schedule(scheduler: Any, name: str, values: list[float]) -> Non
         pass  # it needs more from its pipeline, so only the run can tell
 
 
-def _shift_arguments(scheduler: Any) -> dict[str, float]:
-    """What a pipeline would work out from the picture's size."""
-    return {"mu": 1.0} if scheduler.config.get("use_dynamic_shifting") else {}
+def _can_schedule(scheduler: SchedulerMixin, steps: int) -> bool:
+    if not has_noise_schedule(scheduler):  # flow matching takes any count
+        return True
+    trial = deepcopy(scheduler)
+    try:
+        trial.set_timesteps(steps, **_shift_arguments(trial))
+    except (ValueError, IndexError):
+        return False
+    return bool(trial.timesteps.max() < len(trial.alphas_cumprod))
 
 
-def check_steps(scheduler: Any, steps: int) -> None:
-    limit = scheduler.config.get("num_train_timesteps", 1000)
+def _shift_arguments(scheduler: SchedulerMixin) -> dict[str, float]:
+    """A stand-in for the argument of `set_timesteps` that a pipeline would work out from the picture's size."""
+    if scheduler.config.get("use_dynamic_shifting"):
+        return {"mu": 1.0}
+    return {}
 
-    def can_schedule(count: int) -> bool:
-        if not hasattr(scheduler, "alphas_cumprod"):  # flow matching, which needs the size and takes any count
-            return True
-        trial = deepcopy(scheduler)
-        try:
-            trial.set_timesteps(count, **_shift_arguments(trial))
-        except (ValueError, IndexError):
-            return False
-        return bool(trial.timesteps.max() < len(trial.alphas_cumprod))
 
-    if steps > limit or not can_schedule(steps):
-        would_do = next(filter(can_schedule, sorted(range(1, limit + 1), key=lambda count: abs(count - steps))), None)
-        raise InvalidRequestError(f"the scheduler cannot take num_inference_steps={steps}; {would_do} would do")
+def _takes(function: Callable[..., object], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
+def _find_class(pipeline: DiffusionPipeline, sampler: str) -> SchedulerClass:
+    """The class that a short name or a class's name stands for, if it suits the pipeline."""
+    installed = []
+    for candidate in _compatible_classes(pipeline):
+        # Where a scheduler's library is missing, diffusers has a stand-in that raises at any use.
+        if not isinstance(candidate, diffusers.utils.DummyObject):
+            installed.append(candidate)
+        elif candidate.__name__ == sampler:
+            packages = " ".join(name for name in candidate._backends if name != "torch")
+            raise InvalidRequestError(f"sampler {sampler!r} needs a package that is missing: pip install {packages}")
+
+    choices = _choices(pipeline, installed)
+    if sampler not in choices:
+        names = ", ".join(choices)
+        raise InvalidRequestError(f"sampler {sampler!r:.100} does not suit this model; use one of: {names}")
+    return choices[sampler]
+
+
+def _choices(pipeline: DiffusionPipeline, candidates: list[SchedulerClass]) -> dict[str, SchedulerClass]:
+    """The pipeline's own scheduler class and the candidates that suit it, by short name and then by class name."""
+    if pipeline.scheduler.config.get("use_flow_sigmas"):
+        suitable = [candidate for candidate in candidates if _takes(candidate, "use_flow_sigmas")]
+        suitable.append(diffusers.FlowMatchEulerDiscreteScheduler)
+    else:
+        suitable = [candidate for candidate in candidates if _suits(candidate, pipeline.__class__)]
+    by_name = {candidate.__name__: candidate for candidate in (type(pipeline.scheduler), *suitable)}
+
+    choices = {}
+    for short_name, class_names in _SHORT_NAMES.items():
+        for class_name in class_names:
+            if class_name in by_name:
+                choices[short_name] = by_name[class_name]
+    return choices | dict(sorted(by_name.items()))
+
+
+def _compatible_classes(pipeline: DiffusionPipeline) -> list[SchedulerClass]:
+    """The scheduler classes that read the same kind of prediction as the pipeline's own does."""
+    own = pipeline.scheduler
+    names = {compatible.__name__ for compatible in own.compatibles}
+    # A latent consistency pipeline needs its own scheduler, but Stable Diffusion that was saved with one does not.
+    declared = inspect.signature(type(pipeline)).parameters["scheduler"].annotation
+    if type(own).__name__ in _ALSO_FOR_KARRAS_MODELS and KarrasDiffusionSchedulers.__name__ in str(declared):
+        names.update(KarrasDiffusionSchedulers.__members__)
+    if names.issuperset(KarrasDiffusionSchedulers.__members__):
+        names.update(_ALSO_FOR_KARRAS_MODELS)
+    return [getattr(diffusers, name) for name in names if hasattr(diffusers, name)]
+
+
+@cache
+def _suits(scheduler_class: SchedulerClass, pipeline_class: type[DiffusionPipeline]) -> bool:
+    """Whether a pipeline's loop calls a scheduler in the way that this class needs.
+
+    If a scheduler must scale the model's input and the pipeline never asks it to, the picture is silently wrong.
+    """
+    source = inspect.getsource(pipeline_class.__call__)
+    if "use_clipped_model_output=" in source and not _takes(scheduler_class.step, "use_clipped_model_output"):
+        return False
+    if "scale_model_input" in source:
+        return True
+    return _takes(scheduler_class.step, "generator") and getattr(scheduler_class(), "init_noise_sigma", None) == 1

@@ -1,4 +1,4 @@
-"""Decodes pictures as people have them into the upright 8-bit RGB that pipelines expect.
+"""Decodes a picture of any common format and mode into the upright 8-bit RGB that pipelines expect.
 
 A photo of 49 megapixels takes 200 MB, so conversions go strip by strip, and in place where they can. That also keeps
 them from holding the GIL for long.
@@ -15,11 +15,12 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from omni_core import InvalidRequestError
 from omni_core.sdk import without_alpha
+from omni_diffusers.payload import Size
 
-Size = tuple[int, int]
-Box = tuple[int, int, int, int]
+PictureSource = bytes | Image.Image  # a file's bytes, or the caller's own picture
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some others run programs to decode
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow runs other programs for some of the rest
 _STRIP_PIXELS = 2**19
 _TRANSPOSITIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,14 +31,14 @@ _TRANSPOSITIONS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _PNG_ORIENTATION_MARKERS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_changing_warning_filters = threading.Lock()
+_warning_filters_lock = threading.Lock()  # the filters belong to the whole process
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Turn Pillow's errors into a refusal that names the input."""
+def refusing_bad_picture(name: str) -> Iterator[None]:
+    """Turn Pillow's errors into an `InvalidRequestError` that calls the picture by this name."""
     try:
         yield
     except InvalidRequestError:
@@ -51,9 +52,9 @@ def reading(name: str) -> Iterator[None]:
 
 
 def open_header(file: bytes | str) -> Image.Image:
-    """Open a file's bytes or its path without decoding any pixels."""
+    """Open a file, given its bytes or its path, without decoding any pixels."""
     source = io.BytesIO(file) if isinstance(file, bytes) else file
-    with _changing_warning_filters, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+    with _warning_filters_lock, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         return Image.open(source, formats=_FORMATS)
 
 
@@ -69,24 +70,25 @@ def upright_size(picture: Image.Image) -> Size:
     if picture.format == "TIFF":  # Pillow turns these itself
         return picture.size
     exif = Image.Image.getexif(picture)  # a PNG's own method would decode it
-    if exif.get(ExifTags.Base.Orientation) in _SIDEWAYS:
+    if exif.get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS:
         return picture.height, picture.width
     return picture.size
 
 
-def decode(
-    source: bytes | Image.Image, mode: str, size: Size | None = None, resample: int | None = None
-) -> Image.Image:
-    """The upright picture, scaled if a size is given. The mode is "RGB" for a picture and "L" for a mask."""
+def decode(source: PictureSource, mode: str, size: Size | None = None, resample: int | None = None) -> Image.Image:
+    """A new, upright picture, scaled if a size is given. The mode is "RGB" for a picture and "L" for a mask."""
     picture = open_header(source) if isinstance(source, bytes) else source
+    is_file = picture is not source
     picture.load()
     transposition = _TRANSPOSITIONS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    picture = _to_stencil(picture) if mode == "L" else _onto_white(picture, may_overwrite=isinstance(source, bytes))
+    picture = _to_mask(picture) if mode == "L" else _onto_white(picture, may_overwrite=is_file)
 
     def turn_and_scale(part: Image.Image) -> Image.Image:
         if transposition is not None:
             part = part.transpose(transposition)
-        return part.resize(size, resample) if size else part
+        if size:
+            part = part.resize(size, resample)
+        return part
 
     if picture.mode == "RGBA" or (picture.mode == "RGB" and transposition is not None):
         # One colour at a time gives the same pixels, and its copies take a quarter of the memory.
@@ -99,41 +101,47 @@ def decode(
 
 
 def _without_metadata(picture: Image.Image) -> Image.Image:
-    """A plain picture on the same pixels. A library that found an orientation in it would turn it again."""
+    """A plain picture on the same pixels. A library that found an orientation in its metadata would turn it again."""
     plain = picture._new(picture.im)
     plain.info = {}
     return plain
 
 
 def _onto_white(picture: Image.Image, may_overwrite: bool) -> Image.Image:
-    """An RGB picture, or an RGBA one whose alpha no longer counts."""
+    """The picture on a white background. If it was changed in place, it may still have an alpha channel to ignore."""
     if picture.mode == "RGB" and not picture.has_transparency_data:
         return picture
     in_place = may_overwrite and picture.mode in ("RGB", "RGBA")
-    flat = picture if in_place else Image.new("RGB", picture.size, None)
+    flattened = picture if in_place else Image.new("RGB", picture.size, None)
     for box, strip in _rgba_strips(picture):
-        if strip.getchannel("A").getextrema() != (255, 255):
-            flat.paste(without_alpha(strip), box)
+        if not _is_opaque(strip):
+            flattened.paste(without_alpha(strip), box)
         elif not in_place:
-            flat.paste(strip, box)
-    return flat
+            flattened.paste(strip, box)
+    return flattened
 
 
-def _to_stencil(mask: Image.Image) -> Image.Image:
-    """White where to repaint. A mask with any transparency marks that by its transparent part, as OpenAI's do."""
-    has_holes = mask.has_transparency_data and any(
-        strip.getchannel("A").getextrema() != (255, 255) for _, strip in _rgba_strips(mask)
-    )
-    stencil = Image.new("L", mask.size, None)
-    for box, strip in _rgba_strips(mask):
+def _to_mask(picture: Image.Image) -> Image.Image:
+    """A grey picture that is white where to repaint.
+
+    A picture with any transparency marks that area by its transparent part, as the masks of OpenAI's API do.
+    """
+    has_holes = picture.has_transparency_data and not all(_is_opaque(strip) for _, strip in _rgba_strips(picture))
+    mask = Image.new("L", picture.size, None)
+    for box, strip in _rgba_strips(picture):
         if has_holes:
-            stencil.paste(ImageOps.invert(strip.getchannel("A")), box)
+            mask.paste(ImageOps.invert(strip.getchannel("A")), box)
         else:
-            stencil.paste(strip.convert("L"), box)
-    return stencil
+            mask.paste(strip.convert("L"), box)
+    return mask
+
+
+def _is_opaque(strip: Image.Image) -> bool:
+    return strip.getchannel("A").getextrema() == (255, 255)
 
 
 def _channel(picture: Image.Image, colour: str) -> Image.Image:
+    """One channel of the picture, copied a strip at a time."""
     channel = Image.new("L", picture.size, None)
     for box in _strip_boxes(picture):
         channel.paste(picture.crop(box).getchannel(colour), box)
@@ -147,36 +155,43 @@ def _strip_boxes(picture: Image.Image) -> list[Box]:
 
 def _rgba_strips(picture: Image.Image) -> Iterator[tuple[Box, Image.Image]]:
     """Each horizontal strip of the picture as 8-bit RGBA, with its place."""
-    boxes = _strip_boxes(picture)
-    white = 65535
-    if picture.mode == "F":
-        is_brighter_than_one = any((np.asarray(picture.crop(box)) > 1).any() for box in boxes)
-        white = 255 if is_brighter_than_one else 1
+    white_level = _white_level(picture)
     to_srgb = None
     if picture.mode == "CMYK" and picture.info.get("icc_profile"):
-        to_srgb = _cmyk_transform(io.BytesIO(picture.info["icc_profile"]))
-    for box in boxes:
+        to_srgb = _cmyk_transform(picture.info["icc_profile"])
+    for box in _strip_boxes(picture):
         strip = picture.crop(box)
         if strip.mode.startswith(("I", "F")):
-            strip = _from_deep_grey(strip, white)
-        elif strip.mode == "La":
+            strip = _from_deep_grey(strip, white_level)
+        elif strip.mode == "La":  # Pillow cannot convert this mode straight to RGBA
             strip = strip.convert("LA")
         elif to_srgb:
             strip = to_srgb.apply(strip)
         yield box, strip.convert("RGBA")
 
 
-def _cmyk_transform(profile: io.BytesIO) -> ImageCms.ImageCmsTransform:
+def _white_level(picture: Image.Image) -> int:
+    """The value that stands for white in a grey picture of over 8 bits. Floats run either to 1 or to 255."""
+    if picture.mode != "F":
+        return 65535
+    for box in _strip_boxes(picture):
+        if (np.asarray(picture.crop(box)) > 1).any():
+            return 255
+    return 1
+
+
+def _cmyk_transform(profile: bytes) -> ImageCms.ImageCmsTransform:
     try:
-        return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "CMYK", "RGB")
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
     except ImageCms.PyCMSError as error:
         raise ValueError(f"its colour profile cannot be used: {error}") from None
 
 
-def _from_deep_grey(picture: Image.Image, white: int) -> Image.Image:
-    """Pillow would clip these at 255 instead of scaling them."""
+def _from_deep_grey(picture: Image.Image, white_level: int) -> Image.Image:
+    """Scale a grey picture of over 8 bits down to RGBA. Pillow's own conversion would clip its values at 255."""
     values = np.asarray(picture)
-    grey = Image.fromarray((np.nan_to_num(values / white).clip(0, 1) * 255).round().astype(np.uint8)).convert("RGBA")
+    brightness = np.nan_to_num(values / white_level).clip(0, 1)
+    grey = Image.fromarray((brightness * 255).round().astype(np.uint8)).convert("RGBA")
     if "transparency" in picture.info:
         grey.putalpha(Image.fromarray(values != picture.info["transparency"]))
     return grey

@@ -13,50 +13,69 @@ from typing import Any
 
 from PIL import Image
 
-from omni_diffusers.pictures.decoding import Size, decode, reading
+from omni_diffusers.payload import Size
+from omni_diffusers.pictures.decoding import PictureSource, decode, refusing_bad_picture
 
-Decoding = Callable[[], Image.Image]
+Decoding = Callable[[], Image.Image]  # the work of decoding a picture, ready to be run on any thread
+DecodingRunner = Callable[[Decoding], Image.Image]
 ScaledCopies = dict[tuple[Size, int | None], Image.Image]  # by size and resampling filter
 
 SMALL_PIXELS = 2**20  # a picture up to this size is decoded at once, and kept that way
-_decoding_large_picture = threading.Lock()
+_large_picture_lock = threading.Lock()
 
 
-def decoding_turn(size: Size) -> AbstractContextManager[object]:
-    """Hold this while decoding. A process decodes one large picture at a time, and small ones wait for none."""
-    if size[0] * size[1] <= SMALL_PIXELS:
+def decoding_lock(size: Size) -> AbstractContextManager[object]:
+    """The lock to hold while decoding. A process decodes one large picture at a time, and a small one never waits."""
+    width, height = size
+    if width * height <= SMALL_PIXELS:
         return nullcontext()
-    return _decoding_large_picture
+    return _large_picture_lock
 
 
-def _decode_here(decoding: Decoding) -> Image.Image:
+def _run_on_this_thread(decoding: Decoding) -> Image.Image:
     return decoding()
 
 
 class LazyPicture(Image.Image):
+    """A picture whose mode and upright size are known, and whose pixels are decoded on demand."""
+
     def __init__(
-        self, name: str, source: bytes | Image.Image, mode: str, size: Size, scaled: ScaledCopies | None = None
+        self,
+        name: str,
+        source: PictureSource,
+        mode: str,
+        size: Size,
+        scaled_copies: ScaledCopies | None = None,
+        run_decoding: DecodingRunner = _run_on_this_thread,
     ) -> None:
+        """`name` is what error messages call the picture."""
         super().__init__()
-        self.name, self.source = name, source
-        self._mode, self._size = mode, size
-        self._scaled: ScaledCopies = {} if scaled is None else scaled
-        self._run_decoding: Callable[[Decoding], Image.Image] = _decode_here
+        self.name = name
+        self.source = source
+        self._mode = mode
+        self._size = size
+        self._scaled_copies: ScaledCopies = {} if scaled_copies is None else scaled_copies
+        self._run_decoding = run_decoding
         self._is_loaded = False
 
-    def view(self, run_decoding: Callable[[Decoding], Image.Image]) -> "LazyPicture":
-        """The same picture, sharing the scaled copies, whose decoding is handed to `run_decoding`."""
-        view = LazyPicture(self.name, self.source, self.mode, self.size, self._scaled)
-        view._run_decoding = run_decoding
-        return view
+    def view(self, run_decoding: DecodingRunner) -> "LazyPicture":
+        """The same picture, which shares the scaled copies and hands its decoding to `run_decoding`."""
+        return LazyPicture(self.name, self.source, self.mode, self.size, self._scaled_copies, run_decoding)
 
     def without_scaled_copies(self) -> "LazyPicture":
         return LazyPicture(self.name, self.source, self.mode, self.size)
 
     def decode(self, size: Size | None = None, resample: int | None = None) -> Image.Image:
         """A new plain picture, scaled if a size is given."""
-        with decoding_turn(self.size), reading(self.name):
+        with decoding_lock(self.size), refusing_bad_picture(self.name):
             return decode(self.source, self.mode, size, resample)
+
+    def unload(self) -> None:
+        """Free the pixels. They are decoded again if they are needed again."""
+        self._im = None
+        self._is_loaded = False
+
+    # The methods below override Pillow's.
 
     def load(self) -> Any:
         if not self._is_loaded:
@@ -64,25 +83,23 @@ class LazyPicture(Image.Image):
             self._is_loaded = True
         return super().load()
 
-    def unload(self) -> None:
-        """Free the pixels. They are decoded again if they are needed again."""
-        self._im = None
-        self._is_loaded = False
-
     def resize(
         self, size: Any, resample: int | None = None, box: Any = None, reducing_gap: float | None = None
     ) -> Image.Image:
+        """Scale the picture without keeping it whole in memory, and keep the result for the next such call."""
         if self._is_loaded or box is not None or reducing_gap is not None:
             return super().resize(size, resample, box, reducing_gap)
-        key = (tuple(size), resample)
-        if key not in self._scaled:
-            self._scaled[key] = self._run_decoding(partial(self.decode, *key))
-        return self._scaled[key].copy()
+        size = tuple(size)
+        if (size, resample) not in self._scaled_copies:
+            self._scaled_copies[size, resample] = self._run_decoding(partial(self.decode, size, resample))
+        return self._scaled_copies[size, resample].copy()
 
     def __eq__(self, other: object) -> bool:
+        """Compare the pixels. Pillow's own comparison would also require the two classes to be the same."""
         if isinstance(other, LazyPicture):
             other = other.copy()
         return self.copy() == other
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LazyPicture, (self.name, self.source, self.mode, self.size, self._scaled)
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the file and the scaled copies, and not the pixels."""
+        return LazyPicture, (self.name, self.source, self.mode, self.size, self._scaled_copies)

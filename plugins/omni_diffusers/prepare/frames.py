@@ -1,9 +1,8 @@
-"""Settles a video's frame count and frame rate."""
-
-from typing import Any
+"""Resolves a video's frame count and frame rate."""
 
 from omni_core import InvalidRequestError, VideoRequest
-from omni_diffusers.prepare.meta_pipeline import Outline
+from omni_diffusers.payload import Arguments
+from omni_diffusers.prepare.meta_pipeline import MetaPipeline
 from omni_diffusers.prepare.sizes import nearest_valid
 
 _USUAL_FPS = 24
@@ -24,42 +23,49 @@ _FAMILY_FPS = {
 }
 
 
-def settle_frames(outline: Outline, request: VideoRequest, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The `num_frames` and `fps` that will come out. `arguments` gains whatever makes it so."""
-    assert outline.frames_parameter is not None
-    rate_parameter = next((name for name in ("fps", "frame_rate") if name in outline.parameters), "")
-    fps = request.fps or outline.default(rate_parameter) or outline.default("target_fps") or _family_fps(outline)
-    if rate_parameter and request.fps:
+def resolve_frames(meta: MetaPipeline, request: VideoRequest, arguments: Arguments) -> dict[str, object]:
+    """Return the `num_frames` and `fps` that the video will have, and add to `arguments` what makes it so."""
+    assert meta.frames_parameter is not None
+    rate_parameter = "fps" if "fps" in meta.parameters else "frame_rate"
+    fps = request.fps or meta.default(rate_parameter) or meta.default("target_fps") or _family_fps(meta)
+    if request.fps and rate_parameter in meta.parameters:
         arguments[rate_parameter] = request.fps
 
-    step = _frame_step(outline)
-    frames = request.num_frames
-    if frames is None and request.seconds:
-        frames = max(round((request.seconds * fps - 1) / step) * step + 1, 1)
-    if frames is None:
-        return {"num_frames": outline.default(outline.frames_parameter), "fps": fps}
-    arguments[outline.frames_parameter] = frames
-    return {"num_frames": frames, "fps": fps}
+    num_frames = request.num_frames
+    if num_frames is None and request.seconds:
+        step = _frame_step(meta)
+        num_steps = round((request.seconds * fps - 1) / step)
+        num_frames = max(num_steps * step + 1, 1)
+    if num_frames is None:
+        return {"num_frames": meta.default(meta.frames_parameter), "fps": fps}
+    arguments[meta.frames_parameter] = num_frames
+    return {"num_frames": num_frames, "fps": fps}
 
 
-def check_frame_grid(outline: Outline, arguments: dict[str, Any]) -> None:
+def check_frame_grid(meta: MetaPipeline, arguments: Arguments) -> None:
     """Refuse a frame count that the VAE would round."""
-    if outline.frames_parameter not in arguments:
+    if meta.frames_parameter not in arguments:
         return
-    frames, step = arguments[outline.frames_parameter], _frame_step(outline)
-    if (frames - 1) % step:
-        options = nearest_valid(frames, step, offset=1)
-        raise InvalidRequestError(f"{outline.name} makes {step}k + 1 frames; use num_frames {options}")
+    num_frames = arguments[meta.frames_parameter]
+    step = _frame_step(meta)
+    if (num_frames - 1) % step:
+        options = nearest_valid(num_frames, step, offset=1)
+        raise InvalidRequestError(f"{meta.name} makes {step}k + 1 frames; use num_frames {options}")
 
 
-def _frame_step(outline: Outline) -> int:
+def _frame_step(meta: MetaPipeline) -> int:
+    """How many frames the VAE makes of each latent frame after the first."""
     names = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
-    return outline.attribute(*names) or 1
+    return meta.first_attribute(*names) or 1
 
 
-def _family_fps(outline: Outline) -> int:
-    if outline.name.startswith("Wan") and outline.pipeline.config.get("expand_timesteps"):  # Wan2.2 TI2V
+def _family_fps(meta: MetaPipeline) -> int:
+    """The frame rate that the model was trained for, which its files do not state."""
+    if meta.name.startswith("Wan") and meta.pipeline.config.get("expand_timesteps"):  # Wan2.2 TI2V
         return 24
-    if outline.name.startswith("CogVideoX") and outline.config.get("patch_size_t"):  # CogVideoX 1.5
+    if meta.name.startswith("CogVideoX") and meta.denoiser_config.get("patch_size_t"):  # CogVideoX 1.5
         return 16
-    return next((fps for family, fps in _FAMILY_FPS.items() if outline.name.startswith(family)), _USUAL_FPS)
+    for family, fps in _FAMILY_FPS.items():
+        if meta.name.startswith(family):
+            return fps
+    return _USUAL_FPS

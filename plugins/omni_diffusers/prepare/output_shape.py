@@ -1,32 +1,37 @@
-"""Settles the size and frame count of a request's output: by a rehearsal where that can tell, else by the grid."""
+"""Resolves the shape of a request's output, which is its size and its frame count.
+
+The rules of the grid in `sizes.py` and `frames.py` are known to be right for a few classes. For any other class, a
+rehearsal decides, and the grid is the fallback for a call that a rehearsal cannot judge.
+"""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_diffusers.pictures.decoding import Size
+from omni_diffusers.payload import Arguments, Size, VisualRequest, num_frames_of
 from omni_diffusers.prepare.frames import check_frame_grid
-from omni_diffusers.prepare.meta_pipeline import Outline
-from omni_diffusers.prepare.rehearsal import Rehearsals, with_blank_pictures
-from omni_diffusers.prepare.sizes import asked_sides, settle_size
+from omni_diffusers.prepare.meta_pipeline import MetaPipeline
+from omni_diffusers.prepare.rehearsal import Rehearsals, Shape, with_blank_pictures
+from omni_diffusers.prepare.sizes import agrees_with, requested_sides, resolve_size, size_text
 
-# The rules of the grid are known to be right for these, so their requests are spared the time that a rehearsal takes.
-_WELL_KNOWN = re.compile(
+# The grid is known to be right for these classes, so their requests are spared the time that a rehearsal takes.
+_KNOWN_GRID = re.compile(
     r"(DDPM|StableDiffusionInstructPix2Pix|FluxKontext|QwenImageEditPlus|Wan|WanImageToVideo"
     r"|(StableDiffusion|StableDiffusionXL|StableDiffusion3|Flux|QwenImage)(Img2Img|Inpaint)?)Pipeline"
 )
-_COARSE_GRID = 64
+_COARSE_STEP = 64  # nearly every model takes sizes that are multiples of this
 
-CheckLimits = Callable[[dict[str, int]], None]  # raises if the request would be too costly with these fields
+CheckShape = Callable[[Shape], None]  # raises if the request would be over a limit with this shape
 
 
 @dataclass(frozen=True)
 class OutputShape:
-    fields: dict[str, int]  # the request's width, height and num_frames, as far as they are known
-    arguments: dict[str, Any]  # the pipeline's, with whatever makes it so
+    """The shape that a request's output will have, and how to get it."""
+
+    fields: Shape  # as far as it is known
+    arguments: Arguments  # the pipeline's, with those that set the shape
     input_size: Size | None = None  # what to scale the input pictures to, for a pipeline that takes its size from them
 
     def size(self) -> Size | None:
@@ -35,121 +40,146 @@ class OutputShape:
         return None
 
 
-class OutputShapes:
-    def __init__(self, outlines: list[Outline], vae_tiling: bool) -> None:
-        self._rehearsals: Rehearsals | None = None
-        if not all(_WELL_KNOWN.fullmatch(outline.name) for outline in outlines):
-            self._rehearsals = Rehearsals(outlines[0].pipeline, vae_tiling)
+class ShapeResolver:
+    """Resolves shapes for all the pipelines of one model."""
 
-    def settle(
-        self, outline: Outline, request: Any, picture: Size | None, arguments: dict[str, Any], check_limits: CheckLimits
+    def __init__(self, pipelines: list[MetaPipeline], vae_tiling: bool) -> None:
+        self._rehearsals: Rehearsals | None = None
+        if not all(_KNOWN_GRID.fullmatch(meta.name) for meta in pipelines):
+            self._rehearsals = Rehearsals(pipelines[0].pipeline, vae_tiling)
+
+    def resolve(
+        self,
+        meta: MetaPipeline,
+        request: VisualRequest,
+        picture: Size | None,
+        arguments: Arguments,
+        check_shape: CheckShape,
     ) -> OutputShape:
-        """Raise if the pipeline would fail, or make another shape than the request spells out."""
-        rehearsals = self._rehearsals_for(outline)
+        """Return the output's shape, given the size of the first input picture.
+
+        This raises if the pipeline would fail, or would make another shape than the request gives.
+        """
+        rehearsals = self._rehearsals_for(meta)
         if rehearsals:
             with suppress(InvalidRequestError):  # the grid's message says more
-                shape = _as_given(rehearsals, outline, request, picture, dict(arguments), check_limits)
+                shape = _shape_as_given(rehearsals, meta, request, picture, dict(arguments), check_shape)
                 if shape:
                     return shape
-        shape = _on_the_grid(outline, request, picture, dict(arguments))
-        check_limits(shape.fields)
+        shape = _shape_on_grid(meta, request, picture, dict(arguments))
+        check_shape(shape.fields)
         if rehearsals:
-            return _confirmed(rehearsals, outline, request, shape)
+            return _confirm(rehearsals, meta, request, shape)
         return shape
 
-    def may_run_without_image(self, outline: Outline) -> bool:
-        return "image" not in outline.required and self._rehearsals_for(outline) is not None
+    def may_run_without_image(self, meta: MetaPipeline) -> bool:
+        """Whether a pipeline that takes an image might do without one. `runs_without_image` can then tell."""
+        return "image" not in meta.required_parameters and self._rehearsals_for(meta) is not None
 
-    def runs_without_image(self, outline: Outline, request: Any, arguments: dict[str, Any]) -> bool:
-        """Many pipelines that need an image still have None as its default, so it takes a rehearsal to tell."""
+    def runs_without_image(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> bool:
+        """Whether a rehearsal with no image succeeds. Many pipelines that need one still have None as its default."""
         assert self._rehearsals is not None
-        own_shape = {name: value for name, value in arguments.items() if name != outline.frames_parameter}
-        for trial in (arguments | asked_sides(request), own_shape):
-            if self._rehearsals.forecast(outline, request, trial).shape:
-                return True
-        return False
+        as_requested = arguments | requested_sides(request)
+        with_default_shape = _without(arguments, meta.frames_parameter)
+        return any(
+            self._rehearsals.forecast(meta, request, trial).shape for trial in (as_requested, with_default_shape)
+        )
 
-    def _rehearsals_for(self, outline: Outline) -> Rehearsals | None:
-        return None if _WELL_KNOWN.fullmatch(outline.name) else self._rehearsals
+    def _rehearsals_for(self, meta: MetaPipeline) -> Rehearsals | None:
+        if _KNOWN_GRID.fullmatch(meta.name):
+            return None
+        return self._rehearsals
 
 
-def _as_given(
+def _shape_as_given(
     rehearsals: Rehearsals,
-    outline: Outline,
-    request: Any,
+    meta: MetaPipeline,
+    request: VisualRequest,
     picture: Size | None,
-    arguments: dict[str, Any],
-    check_limits: CheckLimits,
+    arguments: Arguments,
+    check_shape: CheckShape,
 ) -> OutputShape | None:
-    """The shape, if the pipeline makes what was asked for from the pictures as they are, on its grid or off it."""
-    size_follows_picture = picture is not None and "width" not in outline.parameters
+    """The shape, if the pipeline makes what was requested from the pictures as they are, on its grid or off it."""
+    size_follows_picture = picture is not None and "width" not in meta.parameters
     if size_follows_picture and request.size == "auto":
         return None
-    size = settle_size(outline, request, picture, arguments, on_grid=False)
-    check_limits(size)
-    forecast = rehearsals.forecast(outline, request, arguments)
-    if forecast.shape and _asked_shape(request).items() <= forecast.shape.items():
+    size = resolve_size(meta, request, picture, arguments, on_grid=False)
+    check_shape(size)
+
+    requested = _requested_shape(request)
+    forecast = rehearsals.forecast(meta, request, arguments)
+    if forecast.shape and agrees_with(requested, forecast.shape):
         return OutputShape(forecast.shape, arguments)
-    if size_follows_picture and not (forecast.failure or _asked_shape(request)):
+    if size_follows_picture and not forecast.failure and not requested:
         return OutputShape(size, arguments)
     return None
 
 
-def _on_the_grid(outline: Outline, request: Any, picture: Size | None, arguments: dict[str, Any]) -> OutputShape:
-    check_frame_grid(outline, arguments)
-    size = settle_size(outline, request, picture, arguments)
-    if picture is None or "width" in outline.parameters:
+def _shape_on_grid(
+    meta: MetaPipeline, request: VisualRequest, picture: Size | None, arguments: Arguments
+) -> OutputShape:
+    check_frame_grid(meta, arguments)
+    size = resolve_size(meta, request, picture, arguments)
+    if picture is None or "width" in meta.parameters:
         return OutputShape(size, arguments)
-    return OutputShape(size, arguments, (size["width"], size["height"]))
+    return OutputShape(size, arguments, input_size=(size["width"], size["height"]))
 
 
-def _asked_shape(request: Any) -> dict[str, int]:
-    shape = asked_sides(request)
-    if getattr(request, "num_frames", None):
-        shape["num_frames"] = request.num_frames
+def _requested_shape(request: VisualRequest) -> Shape:
+    shape = requested_sides(request)
+    num_frames = num_frames_of(request)
+    if num_frames:
+        shape["num_frames"] = num_frames
     return shape
 
 
-def _confirmed(rehearsals: Rehearsals, outline: Outline, request: Any, shape: OutputShape) -> OutputShape:
+def _confirm(rehearsals: Rehearsals, meta: MetaPipeline, request: VisualRequest, shape: OutputShape) -> OutputShape:
+    """Rehearse a shape that is on the grid. Raise if that fails or makes another shape than was requested."""
     arguments = shape.arguments
     if shape.input_size:
-        arguments = _with_size(outline, arguments, shape.input_size)
-    forecast = rehearsals.forecast(outline, request, arguments)
+        arguments = _with_size(meta, arguments, shape.input_size)
+    forecast = rehearsals.forecast(meta, request, arguments)
     if forecast.failure:
-        message = f"{outline.name} would fail on this request ({forecast.failure})"
-        for remedy, trial in _remedies(outline, arguments, shape.size()).items():
-            if rehearsals.works(outline, request, trial):
+        message = f"{meta.name} would fail on this request ({forecast.failure})"
+        for remedy, trial in _remedies(meta, arguments, shape.size()).items():
+            if rehearsals.works(meta, request, trial):
                 raise InvalidRequestError(f"{message}; it works {remedy}")
         raise InvalidRequestError(message)
 
-    made = _asked_shape(request) | forecast.shape
-    asked = made | _asked_shape(request)
-    if made.get("num_frames") != asked.get("num_frames"):
-        raise InvalidRequestError(f"{outline.name} would make {made['num_frames']} frames, not {asked['num_frames']}")
-    if made != asked:
-        sizes = "{width}x{height}".format(**made), "{width}x{height}".format(**asked)
-        raise InvalidRequestError(f"{outline.name} would make {sizes[0]}, not {sizes[1]}")
+    # Each of the two is completed from the other, so that only what both of them state can differ.
+    requested = _requested_shape(request)
+    made = requested | forecast.shape
+    wanted = forecast.shape | requested
+    if made.get("num_frames") != wanted.get("num_frames"):
+        raise InvalidRequestError(f"{meta.name} would make {made['num_frames']} frames, not {wanted['num_frames']}")
+    if made != wanted:
+        raise InvalidRequestError(f"{meta.name} would make {size_text(made)}, not {size_text(wanted)}")
     return OutputShape(shape.fields | forecast.shape, shape.arguments, shape.input_size)
 
 
-def _remedies(outline: Outline, arguments: dict[str, Any], size: Size | None) -> dict[str, dict[str, Any]]:
-    """Changed calls that are worth trying after a failure, by the words that describe the change."""
-
-    def without(*names: str) -> dict[str, Any]:
-        return {name: value for name, value in arguments.items() if name not in names}
-
-    remedies = {f"without {name}": without(name) for name in ("timesteps", "sigmas") if name in arguments}
-    if outline.frames_parameter in arguments:
-        remedies["with its default num_frames"] = without(outline.frames_parameter)
+def _remedies(meta: MetaPipeline, arguments: Arguments, size: Size | None) -> dict[str, Arguments]:
+    """The changed calls that are worth trying after a failure, by the words that describe the change."""
+    remedies = {}
+    for name in ("timesteps", "sigmas"):
+        if name in arguments:
+            remedies[f"without {name}"] = _without(arguments, name)
+    if meta.frames_parameter in arguments:
+        remedies["with its default num_frames"] = _without(arguments, meta.frames_parameter)
     if size:
-        width, height = (max(side - side % _COARSE_GRID, _COARSE_GRID) for side in size)
-        remedies[f"at {width}x{height}"] = _with_size(outline, arguments, (width, height))
+        width, height = (max(side - side % _COARSE_STEP, _COARSE_STEP) for side in size)
+        remedies[f"at {width}x{height}"] = _with_size(meta, arguments, (width, height))
     if "width" in arguments:
-        remedies["at its default size"] = without("width", "height")
+        remedies["at its default size"] = _without(arguments, "width", "height")
     return remedies
 
 
-def _with_size(outline: Outline, arguments: dict[str, Any], size: Size) -> dict[str, Any]:
-    if "width" in outline.parameters:
-        return arguments | {"width": size[0], "height": size[1]}
+def _without(arguments: Arguments, *names: str | None) -> Arguments:
+    return {name: value for name, value in arguments.items() if name not in names}
+
+
+def _with_size(meta: MetaPipeline, arguments: Arguments, size: Size) -> Arguments:
+    """The arguments for a rehearsal at another size. A pipeline that takes no width gets pictures of that size."""
+    if "width" in meta.parameters:
+        width, height = size
+        return arguments | {"width": width, "height": height}
     return {name: with_blank_pictures(value, size) for name, value in arguments.items()}

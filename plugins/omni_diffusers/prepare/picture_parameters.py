@@ -1,75 +1,84 @@
-"""Which parameters of a pipeline take a request's `image`, `mask` and `control_image`."""
+"""Finds the parameters of a pipeline that take a request's `image`, `mask` and `control_image`."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
+from diffusers import DiffusionPipeline
 from PIL import Image
 
 from omni_core import InvalidRequestError
 from omni_diffusers.model.tasks import control_model_of, control_parameter_of, mask_parameter_of, parameters_of
+from omni_diffusers.payload import Arguments
 from omni_diffusers.pictures.inputs import Pictures
 
-# These read a list of pictures as one instruction's references. To the others it is a batch, and no signature says so.
-_SEVERAL_PICTURES = ("QwenImageEditPlusPipeline", "Flux2Pipeline", "Flux2KleinPipeline")
+# These read a list of pictures as the references of one instruction. To the others a list is a batch, and no signature
+# tells the two apart.
+_TAKE_SEVERAL_IMAGES = ("QwenImageEditPlusPipeline", "Flux2Pipeline", "Flux2KleinPipeline")
 
 
 class PictureParameters:
-    def __init__(self, pipeline: Any) -> None:
+    """The names that one pipeline has for a request's pictures, and how many pictures it takes."""
+
+    def __init__(self, pipeline: DiffusionPipeline) -> None:
         self._pipeline_name = type(pipeline).__name__
         self.control = control_parameter_of(pipeline)
         self.mask = mask_parameter_of(pipeline)
-        takes = parameters_of(pipeline)
-        candidates = ["image", "last_image"]
-        self.images = [name for name in candidates if name in takes and name != self.control]
+        parameters = parameters_of(pipeline)
+        self.images: list[str] = [
+            name for name in ("image", "last_image") if name in parameters and name != self.control
+        ]
         if self.mask == "control_mask":  # an inpainting ControlNet, which is guided by the picture to repaint
             self.images = ["control_image"]
 
-        model = control_model_of(pipeline)
-        parts = getattr(model, "nets", None) or getattr(model, "adapters", None)
-        self._has_several_models = parts is not None
-        self._control_models = list(parts or [model])
+        control_model = control_model_of(pipeline)
+        members = getattr(control_model, "nets", None) or getattr(control_model, "adapters", None)
+        self._has_several_models = members is not None
+        self._control_models = list(members or [control_model])
 
     def names(self) -> set[str]:
+        """The names of all the parameters that take pictures."""
         return {name for name in (*self.images, self.control, self.mask) if name}
 
-    def check_counts(self, images: int, controls: int) -> None:
-        """Refuse a request with too many pictures, or too few."""
+    def check_counts(self, num_images: int, num_controls: int) -> None:
+        """Refuse a request that has too many pictures, or too few."""
         name = self._pipeline_name
-        if name not in _SEVERAL_PICTURES and images > len(self.images):
-            raise InvalidRequestError(f"{name} takes {len(self.images)} image at most, not {images}")
+        if name not in _TAKE_SEVERAL_IMAGES and num_images > len(self.images):
+            raise InvalidRequestError(f"{name} takes {len(self.images)} image at most, not {num_images}")
         if self.control is None:
-            if controls:
+            if num_controls:
                 raise InvalidRequestError(f"{name} takes no control_image")
             return
-        if not controls:
+        if not num_controls:
             raise InvalidRequestError(f"{name} needs a control_image")
         expected = len(self._control_models)
-        if controls != expected and not self._takes_any_count():
-            raise InvalidRequestError(f"{name} takes {expected} control_image with this model, not {controls}")
+        if num_controls != expected and not self._takes_any_number_of_controls():
+            raise InvalidRequestError(f"{name} takes {expected} control_image with this model, not {num_controls}")
 
-    def arguments(self, pictures: Pictures) -> dict[str, Any]:
-        """The pictures under the pipeline's own names for them."""
-        arguments: dict[str, Any] = dict(zip(self.images, pictures.image, strict=False))
-        if pictures.image and self._pipeline_name in _SEVERAL_PICTURES:
+    def arguments(self, pictures: Pictures, to_grey: Callable[[Image.Image], Image.Image]) -> Arguments:
+        """The pictures under the pipeline's own names for them. `to_grey` converts those that must be grey."""
+        pictures = self._with_grey_controls(pictures, to_grey)
+        arguments: Arguments = dict(zip(self.images, pictures.image, strict=False))
+        if pictures.image and self._pipeline_name in _TAKE_SEVERAL_IMAGES:
             arguments["image"] = pictures.image
         if self.mask and pictures.mask is not None:
             arguments[self.mask] = pictures.mask
         if self.control:
-            takes_list = self._has_several_models or self._takes_any_count()
-            arguments[self.control] = pictures.control_image if takes_list else pictures.control_image[0]
+            if self._has_several_models or self._takes_any_number_of_controls():
+                arguments[self.control] = pictures.control_image
+            else:
+                arguments[self.control] = pictures.control_image[0]
         return arguments
 
-    def with_grey_controls(self, pictures: Pictures, to_grey: Callable[[Image.Image], Image.Image]) -> Pictures:
+    def _with_grey_controls(self, pictures: Pictures, to_grey: Callable[[Image.Image], Image.Image]) -> Pictures:
         """Make a control picture grey if its adapter reads one channel, as those for sketches and edges do."""
         controls = list(pictures.control_image)
         for index, model in enumerate(self._control_models):
-            if type(model).__name__ == "T2IAdapter" and model.config.in_channels == 1:
+            if model is not None and type(model).__name__ == "T2IAdapter" and model.config.in_channels == 1:
                 controls[index] = to_grey(controls[index])
         return replace(pictures, control_image=controls)
 
-    def _takes_any_count(self) -> bool:
-        """A video takes a picture for each frame, and a union ControlNet one for each `control_mode`."""
+    def _takes_any_number_of_controls(self) -> bool:
+        """A video takes a control picture for each frame, and a union ControlNet one for each `control_mode`."""
         if self.control == "conditioning_frames":
             return True
         return len(self._control_models) == 1 and "Union" in type(self._control_models[0]).__name__

@@ -1,34 +1,59 @@
-"""A torch function mode under which a pipeline without weights runs to its end, computing shapes only.
+"""A torch function mode under which a pipeline without weights runs to its end, and computes only shapes.
 
 Whatever depends on weights or noise, or is large, is a meta tensor. The rest, such as timesteps, token ids and masks,
 is computed as usual, since pipelines branch on its values. Every tensor claims to be on the CPU.
 """
 
 import re
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-_CPU, _META = torch.device("cpu"), torch.device("meta")
-_LARGE = 2**16  # elements
-_MAX_OPS = 100_000
-_MAX_ARRAY = 2**24  # elements
-_REMEMBERED_OPS = 50_000
-_DRAWS = re.compile(r"(rand\w*|normal|uniform|exponential|bernoulli|multinomial)_?")
+_CPU = torch.device("cpu")
+_META = torch.device("meta")
+_MAX_COMPUTED_ELEMENTS = 2**16  # a larger result becomes a meta tensor
+_MAX_ARRAY_ELEMENTS = 2**24  # of a NumPy array that stands in for a meta tensor
+_MAX_OPS = 100_000  # in one rehearsal
+_MAX_LAYOUTS = 50_000  # that are remembered
+
+_RANDOM_OPS = re.compile(r"(rand\w*|normal|uniform|exponential|bernoulli|multinomial)_?")
 _QUERIES = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous", "stride"}
+_FACTORIES = ("zeros", "ones", "full", "empty")
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _ABOUT_SHAPES = re.compile(r"shape|size|dimension|broadcast|channels|out of bounds", re.IGNORECASE)
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.memory_format, type(...))
+_PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.memory_format, type(...))
 
-# The shape, strides and dtype of results. Meta kernels are slow, and a model's blocks repeat.
-_results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
+class _Layout(NamedTuple):
+    """All that there is to a meta tensor."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+# The results of ops, by the op and the signature of its arguments. Meta kernels are slow, and a model's blocks repeat.
+_layouts: dict[Hashable, _Layout] = {}
+
+
+@dataclass
+class _OpCall:
+    """A call of a torch function."""
+
+    op: Callable[..., object]
+    args: Sequence[object]
+    kwargs: dict[str, object]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return _tensors_in(self.args) + _tensors_in(self.kwargs.values())
 
 
 class Finished(BaseException):
-    """The pipeline has decoded its output, and was about to turn it into pictures."""
+    """The pipeline has decoded its output, which has this shape, and was about to turn it into pictures."""
 
     def __init__(self, shape: torch.Size) -> None:
         self.shape = shape
@@ -39,18 +64,23 @@ class Undecidable(BaseException):
 
 
 class ShapesOnly(TorchFunctionMode):
+    """The mode for one rehearsal. It ends the pipeline's call by raising `Finished` or `Undecidable`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._ops_left = _MAX_OPS
         self.has_denoised = False  # until the caller sets this, no tensor is taken for the output
+        self._ops_left = _MAX_OPS
 
     @torch.compiler.disable  # some models compile their attention, and tracing this method would never end
-    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         name = getattr(op, "__name__", "")
         if name in _QUERIES:
             answer = op(*args, **kwargs)
-            return _CPU if isinstance(answer, torch.device) else answer
+            if isinstance(answer, torch.device):
+                return _CPU
+            return answer
+
         self._ops_left -= 1
         if self._ops_left < 0:
             raise Undecidable
@@ -59,69 +89,81 @@ class ShapesOnly(TorchFunctionMode):
         if op is torch.Tensor.numpy and args[0].is_meta:
             return self._to_numpy(args[0])
 
-        inputs = _tensors_in([*args, *kwargs.values()])
-        if _DRAWS.fullmatch(name) or any(tensor.is_meta for tensor in inputs):
-            try:
-                return _on_meta(op, args, kwargs)
-            except Exception as error:
-                if _would_happen_in_a_real_run(error):
-                    raise
-                raise Undecidable from error
-        if inputs or "device" in kwargs or name in ("zeros", "ones", "full", "empty"):
-            large = _if_large(op, args, kwargs)
-            if large is not None:
-                return large
+        call = _OpCall(op, args, kwargs)
+        inputs = call.tensors()
+        if _RANDOM_OPS.fullmatch(name) or any(tensor.is_meta for tensor in inputs):
+            return _run_without_values(call)
+        if inputs or "device" in kwargs or name in _FACTORIES:
+            large_result = _result_if_large(call)
+            if large_result is not None:
+                return large_result
         return op(*args, **kwargs)
 
     def _to_numpy(self, tensor: torch.Tensor) -> np.ndarray:
         if self.has_denoised and tensor.dim() == 4:
             raise Finished(tensor.shape)
-        if self.has_denoised or tensor.numel() > _MAX_ARRAY:
+        if self.has_denoised or tensor.numel() > _MAX_ARRAY_ELEMENTS:
             raise Undecidable
-        return np.zeros(tensor.shape, np.float32)  # an input picture, on its way to an image processor
+        return np.zeros(tensor.shape, np.float32)  # it is an input picture, on its way to an image processor
+
+
+def _run_without_values(call: _OpCall) -> object:
+    """Run an op whose inputs have no values. It raises only what a real run would, and otherwise `Undecidable`."""
+    try:
+        return _run_on_meta(call)
+    except Exception as error:
+        if _would_happen_in_a_real_run(error):
+            raise
+        raise Undecidable from error
 
 
 def _would_happen_in_a_real_run(error: Exception) -> bool:
-    """Only a complaint about shapes is sure to. The others may be about meta tensors."""
+    """Whether an error is about shapes. Any other may come only from the use of meta tensors."""
     if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
         return False
     return bool(_ABOUT_SHAPES.search(str(error)))
 
 
-def _if_large(op: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """The result as a meta tensor, if it is too large to be worth computing."""
+def _result_if_large(call: _OpCall) -> torch.Tensor | None:
+    """The op's result as a meta tensor, if it is too large to be worth computing."""
     try:
-        result = _on_meta(op, args, kwargs)
-    except Exception:  # it needs the values
+        result = _run_on_meta(call)
+    except Exception:  # the op needs the values
         return None
-    if isinstance(result, torch.Tensor) and result.numel() > _LARGE:
+    if isinstance(result, torch.Tensor) and result.numel() > _MAX_COMPUTED_ELEMENTS:
         return result
     return None
 
 
-def _on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    signature = _signature((args, tuple(kwargs.items())))
-    if op in _INDEXING and _tensors_in([args[1]]):  # an index's values may decide the shape
+def _run_on_meta(call: _OpCall) -> object:
+    """Run an op with meta tensors in place of all its tensors, or take its result's layout from an earlier call."""
+    is_indexing = call.op in _INDEXING
+    signature = _signature((call.args, tuple(call.kwargs.items())))
+    if is_indexing and _tensors_in([call.args[1]]):  # the values of an index may decide the result's shape
         signature = None
-    remembered = _results.get((op, signature))
-    if remembered:
-        shape, stride, dtype = remembered
-        return torch.empty_strided(shape, stride, dtype=dtype, device=_META)
+    layout = _layouts.get((call.op, signature))
+    if layout:
+        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_META)
 
-    meta_args, meta_kwargs = _to_meta(list(args)), _to_meta(kwargs)
-    if op in _INDEXING:
-        meta_args[1] = args[1]
-    if "device" in kwargs or not _tensors_in([*args, *kwargs.values()]):
-        meta_kwargs["device"] = _META
-    result = op(*meta_args, **meta_kwargs)
+    args = [_to_meta(value) for value in call.args]
+    kwargs = {name: _to_meta(value) for name, value in call.kwargs.items()}
+    if is_indexing:
+        args[1] = call.args[1]
+    if "device" in kwargs or not call.tensors():
+        kwargs["device"] = _META
+    result = call.op(*args, **kwargs)
+
     if signature is not None and type(result) is torch.Tensor and result.is_meta:
-        if len(_results) >= _REMEMBERED_OPS:
-            _results.clear()
-        _results[op, signature] = (result.shape, result.stride(), result.dtype)
+        if len(_layouts) >= _MAX_LAYOUTS:
+            _layouts.clear()
+        _layouts[call.op, signature] = _Layout(result.shape, result.stride(), result.dtype)
     return result
 
 
-def _tensors_in(values: Any) -> list[torch.Tensor]:
+# These run for every op of a rehearsal, so they are written out: `torch.utils._pytree` is several times slower.
+
+
+def _tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -131,27 +173,32 @@ def _tensors_in(values: Any) -> list[torch.Tensor]:
     return found
 
 
-def _to_meta(value: Any) -> Any:
+def _to_meta(value: object) -> object:
+    """The value with its tensors on the meta device, and with that device in place of any other."""
     if isinstance(value, torch.Tensor):
         return value.to(_META)
     if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
         return _META
-    if type(value) in (list, tuple):
-        return type(value)(_to_meta(item) for item in value)
+    if type(value) is list:
+        return [_to_meta(item) for item in value]
+    if type(value) is tuple:
+        return tuple(_to_meta(item) for item in value)
     if type(value) is dict:
         return {name: _to_meta(item) for name, item in value.items()}
     return value
 
 
-def _signature(value: Any) -> Hashable | None:
-    """What decides the shape of an op's result, or None if the arguments hold something unknown."""
+def _signature(value: object) -> Hashable | None:
+    """What in an op's arguments decides the layout of its result, or None if they hold something unknown."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _PLAIN_TYPES):
         return type(value).__name__, value
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
     if not isinstance(value, list | tuple):
         return None
     parts = tuple(_signature(item) for item in value)
-    return None if None in parts else parts
+    if None in parts:
+        return None
+    return parts

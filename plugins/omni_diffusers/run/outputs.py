@@ -1,72 +1,111 @@
-"""From what a pipeline returns to an `Output`."""
+"""Turns what a pipeline returns into an `Output`, with its warnings and its PNG metadata."""
 
 import json
-from typing import Any
 
 import numpy as np
+from diffusers.utils import BaseOutput
 from PIL import Image
 
-from omni_core import GenerationError, Output, Prepared, RunnerSpec, VideoRequest
-from omni_diffusers.memory.oom_policy import Measures
-from omni_diffusers.run.pipeline_run import Run
+from omni_core import GenerationError, Output, RunnerSpec, VideoRequest
+from omni_diffusers.memory.oom_policy import MemoryPlan
+from omni_diffusers.model.lora import adapter_names
+from omni_diffusers.payload import PreparedRequest, num_frames_of
+from omni_diffusers.run.pipeline_run import PipelineRun
+from omni_diffusers.settings import PipelineSettings
+
+_METADATA_FORMAT = 1  # readers ignore the keys that they do not know, so a new key needs no new format
 
 
-def make_output(run: Run, spec: RunnerSpec, measures: Measures) -> Output:
-    request, plan = run.prepared.request, run.prepared.payload
-    is_video = isinstance(request, VideoRequest)
-    pictures = _pictures(run.returned[0], is_video)
+def describe_setup(spec: RunnerSpec) -> dict[str, object]:
+    """The part of a picture's metadata that is the same for every request: what made it, besides the request."""
+    settings = spec.settings.affecting_numbers()
+    # People share pictures, and the adapters' paths would tell of their own machine.
+    settings["lora_modules"] = adapter_names(spec.settings.section(PipelineSettings))
+    return {
+        "model": spec.model,
+        "platform": spec.platform.name,
+        "dtype": spec.settings.dtype,
+        "settings": settings,
+        "transforms": [transform.describe() for transform in spec.transforms],
+    }
 
-    output = Output(generator_device=run.noise.source.name, warnings=run.noise.warnings(), measures=measures.names())
-    output.untracked_noise = sorted(run.noise.untracked_sources)
+
+def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object]) -> Output:
+    """The output of a run whose pipeline has returned. `setup` is from `describe_setup`."""
+    request = run.prepared.request
+    output = Output(
+        generator_device=run.noise.source.name,
+        warnings=run.noise.warnings(),
+        measures=plan.measures(),
+        untracked_noise=sorted(run.noise.untracked_sources),
+    )
+    if isinstance(request, VideoRequest):
+        pictures = _first_video(run.returned)
+        output.frames = pictures
+        output.fps = request.fps
+    else:
+        pictures = [_as_picture(run.returned[0][0])]
+        fields = run.prepared.payload.given_fields | {"seed": request.seed, "generator_device": output.generator_device}
+        output.image = pictures[0]
+        output.image.info["omni"] = json.dumps({"format": _METADATA_FORMAT, **setup, "request": fields})
+
     output.warnings += _check_shape(run.prepared, pictures)
     if getattr(run.returned, "audio", None) is not None:
         output.warnings.append("the pipeline also made sound, which is left out")
     if any(getattr(run.returned, "nsfw_content_detected", None) or ()):
         output.warnings.append("the model's safety checker blacked out a picture")
-    if measures.tiling:
+    if plan.tiling:
         output.warnings.append("VAE tiling was on, so the output may differ from one that is made without it")
-    if is_video:
-        output.frames, output.fps = pictures, request.fps
-        return output
-    fields = {**plan.asked, "seed": request.seed, "generator_device": output.generator_device}
-    setup = {"model": spec.model, "platform": spec.platform.name, "dtype": spec.settings.dtype}
-    output.image = pictures[0]
-    output.image.info["omni"] = json.dumps({"format": 1, **setup, "request": fields})
     return output
 
 
-def _check_shape(prepared: Prepared, pictures: list[Image.Image]) -> list[str]:
-    """Raise if the output lacks the shape that the request spelled out. If that was only expected, return a warning."""
-    request, asked = prepared.request, prepared.payload.asked
+def _check_shape(prepared: PreparedRequest, pictures: list[Image.Image]) -> list[str]:
+    """Compare the output's size and length with the request's, and return a warning for each that differs.
+
+    If the caller gave that size or length, and it was not merely expected, this raises instead.
+    """
+    request = prepared.request
+    given = prepared.payload.given_fields
     warnings = []
+
     width, height = pictures[0].size
     expected_size = (request.width or width, request.height or height)
     if (width, height) not in (expected_size, prepared.payload.overlay_size):
-        warnings.append(f"the pipeline made {width}x{height}, not {request.width}x{request.height}")
-        if "width" in asked or "height" in asked or asked.get("size", "auto") != "auto":
-            raise GenerationError(warnings[-1])
-    if getattr(request, "num_frames", None) not in (None, len(pictures)):
-        warnings.append(f"the pipeline made {len(pictures)} frames, not {request.num_frames}")
-        if "num_frames" in asked:
-            raise GenerationError(warnings[-1])
+        message = f"the pipeline made {width}x{height}, not {request.width}x{request.height}"
+        if "width" in given or "height" in given or given.get("size", "auto") != "auto":
+            raise GenerationError(message)
+        warnings.append(message)
+
+    num_frames = num_frames_of(request)
+    if num_frames not in (None, len(pictures)):
+        message = f"the pipeline made {len(pictures)} frames, not {num_frames}"
+        if "num_frames" in given:
+            raise GenerationError(message)
+        warnings.append(message)
     return warnings
 
 
-def _pictures(batch: Any, is_video: bool) -> list[Image.Image]:
-    """The first output of a batch: its frames, or its one picture."""
-    if not is_video:
-        return [_picture(batch[0])]
-    if isinstance(batch, np.ndarray) and batch.ndim == 4:  # a pipeline that makes one video may leave out the batch
-        batch = [batch]
-    return [_picture(frame) for frame in batch[0]]
+def _first_video(returned: BaseOutput) -> list[Image.Image]:
+    """The frames of the first video that a pipeline returned."""
+    videos = returned[0]
+    if isinstance(videos, np.ndarray) and videos.ndim == 4:  # a pipeline that makes one video may leave out the batch
+        videos = [videos]
+    return [_as_picture(frame) for frame in videos[0]]
 
 
-def _picture(made: Any) -> Image.Image:
-    """A pipeline that has no PIL output gives an array from 0 to 1, with its channels last."""
+def _as_picture(made: object) -> Image.Image:
+    """A PIL picture, given one or an array from 0 to 1 with its channels last, which some pipelines return instead."""
     if isinstance(made, Image.Image):
         return made
-    is_array_picture = isinstance(made, np.ndarray) and made.ndim == 3 and made.shape[2] in (1, 3, 4)
-    if not is_array_picture or made.min() < 0 or made.max() > 1:
+    if not isinstance(made, np.ndarray) or not _holds_a_picture(made):
         raise GenerationError(f"the pipeline returned a {type(made).__name__} that is not a picture")
     pixels = (made * 255).round().astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    return Image.fromarray(pixels)
+
+
+def _holds_a_picture(array: np.ndarray) -> bool:
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
+        return False
+    return not (array.min() < 0 or array.max() > 1)

@@ -1,102 +1,107 @@
-"""Runs a stock pipeline in its own thread, and suspends it at each call of a denoiser. One thread runs at a time."""
+"""Runs a stock pipeline on a thread of its own, and pauses it at each call of a denoiser.
+
+The thread and the worker take turns, so only one of them runs at any time.
+"""
 
 import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
 
 import torch
 
-_this_thread = threading.local()
+from omni_diffusers.batching.denoiser_call import DenoiserCall
+
+_current = threading.local()  # on a `PausableThread`, its attribute `thread` is that object
 
 
 class _Cancelled(BaseException):
     """Unwinds a paused pipeline, past its `except Exception` clauses."""
 
 
-@dataclass(eq=False)
-class Call:
-    """A call of a denoiser that has not been made yet."""
-
-    module: torch.nn.Module
-    arguments: dict[str, Any]
-    device_type: str
-    autocast: torch.dtype | None  # it is thread-local, so it must travel with the call
-
-    def forward(self, arguments: dict[str, Any] | None = None) -> Any:
-        arguments = self.arguments if arguments is None else arguments
-        # A UNet empties its list of an adapter's residuals, and a call may be made more than once.
-        arguments = {name: _copy_if_list(value) for name, value in arguments.items()}
-        if self.autocast is None:
-            return self.module(**arguments)
-        with torch.autocast(self.device_type, self.autocast):
-            return self.module(**arguments)
+def positional_names(module: torch.nn.Module) -> list[str] | None:
+    """The names of a module's parameters, in order, or None if it takes `*args`, as a wrapper does."""
+    parameters = inspect.signature(module.forward).parameters
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+        return None
+    return list(parameters)
 
 
-def _copy_if_list(value: object) -> object:
-    return list(value) if type(value) is list and value else value
+def make_pausable(denoiser: torch.nn.Module, parameter_names: list[str], device_type: str) -> None:
+    """Make a denoiser pause a `PausableThread` that calls it. On any other thread it works as before.
 
+    The denoiser gets a subclass with its own `__call__`. Patching `forward` would not do: diffusers' hooks replace that
+    method, and `compile` skips a patched one.
+    """
+    stock_class = type(denoiser)
 
-def make_pausable(module: torch.nn.Module, device_type: str) -> None:
-    """Pause in `__call__`: offload hooks replace `forward`, and `compile` skips a patched one."""
-    stock = type(module)
-    names = list(inspect.signature(module.forward).parameters)
-
-    def __call__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        thread = getattr(_this_thread, "pausable", None)
+    def __call__(self: torch.nn.Module, *args: object, **kwargs: object) -> object:
+        thread = getattr(_current, "thread", None)
         if thread is None:
-            return stock.__call__(self, *args, **kwargs)
-        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-        return thread.pause(Call(self, dict(zip(names, args, strict=False), **kwargs), device_type, autocast))
+            return stock_class.__call__(self, *args, **kwargs)
+        arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
+        autocast = None
+        if torch.is_autocast_enabled(device_type):
+            autocast = torch.get_autocast_dtype(device_type)
+        return thread.pause(DenoiserCall(self, arguments, device_type, autocast))
 
-    module.__class__ = type(stock.__name__, (stock,), {"__call__": __call__, "__module__": stock.__module__})
+    attributes = {"__call__": __call__, "__module__": stock_class.__module__}
+    denoiser.__class__ = type(stock_class.__name__, (stock_class,), attributes)
 
 
 class PausableThread:
-    """After `start` or `resume`, the thread is paused or its work has ended. It usually pauses at a `call`."""
+    """A thread that runs only while its owner waits in `start`, `resume` or `cancel`.
+
+    When one of those returns, the thread has either paused or ended.
+    """
 
     def __init__(self, on_pause: Callable[[], None]) -> None:
-        self.call: Call | None = None
-        self.paused = False
+        """`on_pause` is called on the thread, each time before it pauses."""
+        self.is_paused = False
+        self.call: DenoiserCall | None = None  # the call that it is paused at, if it is paused at one
         self._on_pause = on_pause
-        self._replies: SimpleQueue[Any] = SimpleQueue()
-        self._turn_over: SimpleQueue[None] = SimpleQueue()
+        self._replies: SimpleQueue[object] = SimpleQueue()
+        self._turn_ended: SimpleQueue[None] = SimpleQueue()
 
     def start(self, work: Callable[[], None]) -> None:
+        """Run `work` until its first pause. It must handle its own exceptions."""
         self._thread = threading.Thread(target=self._main, args=(work,), name="omni-request", daemon=True)
         self._thread.start()
-        self._wait()
+        self._wait_for_turn_to_end()
 
-    def resume(self, reply: Any) -> None:
-        self.call, self.paused = None, False
+    def resume(self, reply: object) -> None:
+        """Make the thread's `pause` return `reply`, and run the thread until its next pause."""
+        self.call = None
+        self.is_paused = False
         self._replies.put(reply)
-        self._wait()
+        self._wait_for_turn_to_end()
 
     def cancel(self) -> None:
-        while self.paused:
+        """End the thread, if it is paused, by raising an exception in it."""
+        while self.is_paused:
             self.resume(_Cancelled)
 
-    def pause(self, call: Call | None) -> Any:
+    def pause(self, call: DenoiserCall | None) -> object:
+        """Give the turn back to the owner, and return its reply. Only the thread itself calls this."""
         self._on_pause()
-        self.call, self.paused = call, True
-        self._turn_over.put(None)
+        self.call = call
+        self.is_paused = True
+        self._turn_ended.put(None)
         reply = self._replies.get()
         if reply is _Cancelled:
             raise _Cancelled
         return reply
 
-    def _wait(self) -> None:
-        self._turn_over.get()
-        if not self.paused:
+    def _wait_for_turn_to_end(self) -> None:
+        self._turn_ended.get()
+        if not self.is_paused:
             self._thread.join()
 
     def _main(self, work: Callable[[], None]) -> None:
-        _this_thread.pausable = self
+        _current.thread = self
         try:
             with suppress(_Cancelled):
                 work()
         finally:
-            self._turn_over.put(None)
+            self._turn_ended.put(None)

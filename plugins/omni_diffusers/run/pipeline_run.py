@@ -1,93 +1,92 @@
-"""One output on its way through a pipeline."""
+"""One job on its way through a stock pipeline."""
 
-from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any
 
-import torch
+from diffusers import DiffusionPipeline
+from diffusers.utils import BaseOutput
 from PIL import Image
 
-from omni_core import GenerationError, InvalidRequestError, OmniError, Prepared, RunnerSpec
-from omni_core.sdk import Probes, not_finite
+from omni_core import GenerationError, InvalidRequestError, OmniError, RunnerSpec
+from omni_core.sdk import Probes, compute_context, not_finite
 from omni_diffusers.batching.arguments import tensors_in
-from omni_diffusers.model.loading import denoisers_of, private_copy, replace_component, with_inner_pipelines
+from omni_diffusers.batching.denoiser_call import DenoiserCall
+from omni_diffusers.model.components import denoisers_of, private_copy, replace_component, with_inner_pipelines
 from omni_diffusers.model.samplers import make_scheduler
+from omni_diffusers.payload import Arguments, PreparedRequest
 from omni_diffusers.pictures.lazy import Decoding, LazyPicture
-from omni_diffusers.run.pausing import Call, PausableThread
+from omni_diffusers.run.pausing import PausableThread
 from omni_diffusers.run.pipeline_scope import PipelineScope
+from omni_diffusers.run.step_counter import StepCounter
 
 
-class StepCounter:
-    """Stands in for the pipeline's progress bar, which counts steps. Pauses do not: guidance can make two a step."""
+class PipelineRun:
+    """One call of a pipeline, with its own thread, scheduler and noise.
 
-    def __init__(self, total: int) -> None:
-        self.done, self.total = 0, total
-        self._items: Iterable[Any] = ()
-
-    def __call__(self, iterable: Any = None, total: int | None = None, **looks: object) -> "StepCounter":
-        self._items, self.done = iterable, 0
-        self.total = len(iterable) if hasattr(iterable, "__len__") else total or self.total
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        for item in self._items:
-            yield item
-            self.update()
-
-    def update(self, steps: int = 1) -> None:
-        self.done += steps
-
-    def __enter__(self) -> "StepCounter":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-
-class Run:
-    """Paused at `call` or for `decoding`, or ended with `returned` or `error`."""
+    After `start` or `resume`, the run is in one of four states. It is paused at a denoiser's `call`, or paused while an
+    input picture is decoded, or it has ended with what the pipeline `returned`, or it has an `error`.
+    """
 
     def __init__(
-        self, ticket: int, prepared: Prepared, spec: RunnerSpec, probes: Probes, decoder: Executor | None = None
+        self,
+        ticket: int,
+        prepared: PreparedRequest,
+        spec: RunnerSpec,
+        probes: Probes,
+        picture_decoder: Executor | None = None,
     ) -> None:
-        """With a `decoder`, large input pictures are decoded there while other runs go on."""
-        self.ticket, self.prepared, self._spec, self._probes = ticket, prepared, spec, probes
-        request, platform = prepared.request, spec.platform
-        source = platform.noise(request.seed, request.generator_device, spec.device_index)
-        on_draw = partial(probes.filter, "on_draw", ticket)
-        self.noise = PipelineScope(source, request.seed, spec, on_draw)
+        """With a `picture_decoder`, large input pictures are decoded there while other runs go on."""
+        request = prepared.request
+        assert request.seed is not None
+        source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
+
+        self.ticket = ticket
+        self.prepared = prepared
         self.lora = request.lora
+        self.noise = PipelineScope(source, request.seed, spec, on_draw=partial(probes.filter, "on_draw", ticket))
         self.steps = StepCounter(prepared.cost.steps)
-        self.reply: Any = None  # the denoiser's answer to `call`, kept if the batch is retried
-        self.decoding: Future[Image.Image] | None = None
-        self.returned: Any = None
+        self.reply: object = None  # the denoiser's output for `call`; a retried batch does not compute it again
+        self.decoding: Future[Image.Image] | None = None  # the input picture that the run waits for
+        self.returned: BaseOutput = None
         self.error: OmniError | None = None
-        self._decoder = decoder
+
+        self._spec = spec
+        self._probes = probes
+        self._picture_decoder = picture_decoder
         self._lazy_pictures: list[LazyPicture] = []
-        self._thread = PausableThread(on_pause=platform.park_thread)
+        self._thread = PausableThread(on_pause=spec.platform.park_thread)
 
     @property
-    def call(self) -> Call | None:
+    def call(self) -> DenoiserCall | None:
+        """The denoiser call that the run is paused at, if it is paused at one."""
         return self._thread.call
 
     @property
-    def paused(self) -> bool:
-        return self._thread.paused
+    def is_paused(self) -> bool:
+        return self._thread.is_paused
 
-    def start(self, pipeline: Any, **overrides: Any) -> None:
-        pipeline, request = private_copy(pipeline), self.prepared.request
+    @property
+    def is_waiting_for_picture(self) -> bool:
+        """Whether the run cannot be resumed yet, because an input picture is still being decoded."""
+        return self.decoding is not None and not self.decoding.done()
+
+    def start(self, pipeline: DiffusionPipeline, **overrides: object) -> None:
+        """Run a private copy of the pipeline until its first pause. `overrides` replace some of its arguments."""
+        request = self.prepared.request
+        pipeline = private_copy(pipeline)
         for part in with_inner_pipelines(pipeline):
-            counts_denoising = bool(denoisers_of(part))
-            part.progress_bar = self.steps if counts_denoising else StepCounter(0)
+            # The steps of an inner pipeline that has no denoiser, such as a prior, do not count as progress.
+            part.progress_bar = self.steps if denoisers_of(part) else StepCounter(0)
         if request.sampler or request.flow_shift:
             replace_component(pipeline, "scheduler", make_scheduler(pipeline, request.sampler, request.flow_shift))
         with self.noise.own_global_state():
-            self._thread.start(partial(self._main, pipeline, overrides))
+            self._thread.start(partial(self._call_pipeline, pipeline, overrides))
         self._after_turn()
 
     def resume(self) -> None:
-        reply, self.reply = self.reply, None
+        """Give the pipeline the denoiser's `reply`, and run it until its next pause."""
+        reply = self.reply
+        self.reply = None
         if self.call:
             reply = self._probes.filter("on_step_output", self.ticket, reply)
         if not all(tensor.isfinite().all() for tensor in tensors_in(reply)):
@@ -97,6 +96,7 @@ class Run:
         self._after_turn()
 
     def cancel(self) -> None:
+        """End the pipeline's thread, and let go of its tensors and pictures."""
         self.reply = None
         if self.decoding:
             self.decoding.cancel()
@@ -104,50 +104,56 @@ class Run:
         self._lazy_pictures.clear()
 
     def fail(self, cause: Exception) -> None:
-        """End the run with an error. It is the request's own if its `extra_params` are the likely cause."""
+        """Set `error`. It is an `InvalidRequestError` if the request's `extra_params` are the likely cause."""
         self.error = self._spec.platform.core_error(cause)
         extra_params = self.prepared.request.extra_params
         if extra_params and isinstance(self.error, GenerationError) and self._arguments_can_cause(cause):
-            self.error = InvalidRequestError(
-                f"extra_params: the pipeline failed with this {', '.join(extra_params)}: {self.error}"
-            )
+            names = ", ".join(extra_params)
+            self.error = InvalidRequestError(f"extra_params: the pipeline failed with this {names}: {self.error}")
 
     def _arguments_can_cause(self, cause: Exception) -> bool:
-        if isinstance(cause, GenerationError):  # NaN, which float16 makes unaided
+        if isinstance(cause, GenerationError):  # an output holds NaN, which float16 can cause by itself
             return self._spec.settings.dtype != "float16"
-        if isinstance(cause, RuntimeError):  # torch's: after one whole step, the shapes are known to fit
+        if isinstance(cause, RuntimeError):  # torch raised it, and after one whole step the shapes are known to fit
             return self.steps.done == 0
         return True
 
     def _after_turn(self) -> None:
-        if self.call:
-            for picture in self._lazy_pictures:
-                picture.unload()
-            self.call.arguments = self._probes.filter("on_step_input", self.ticket, self.call.arguments)
+        if not self.call:
+            return
+        for picture in self._lazy_pictures:  # the pipeline has encoded its input pictures by now
+            picture.unload()
+        self.call.arguments = self._probes.filter("on_step_input", self.ticket, self.call.arguments)
 
-    def _main(self, pipeline: Any, overrides: dict[str, Any]) -> None:
+    # The methods below run on the pipeline's thread.
+
+    def _call_pipeline(self, pipeline: DiffusionPipeline, overrides: Arguments) -> None:
+        payload = self.prepared.payload
         try:
             self._spec.platform.set_device(self._spec.device_index)
-            plan = self.prepared.payload
-            arguments = {name: self._with_own_pictures(value) for name, value in plan.arguments.items()} | overrides
-            with torch.no_grad(), self._probes.context(), self.noise:
-                self.returned = pipeline(**arguments, generator=self.noise.generator, output_type=plan.output_type)
+            arguments = {name: self._with_own_pictures(value) for name, value in payload.arguments.items()}
+            arguments.update(overrides)
+            with compute_context(self._spec), self.noise:
+                self.returned = pipeline(**arguments, generator=self.noise.generator, output_type=payload.output_type)
         except Exception as error:
             self.fail(error)
 
-    def _with_own_pictures(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._with_own_pictures(item) for item in value]
-        if isinstance(value, LazyPicture):
-            value = value.view(self._decode)
-            self._lazy_pictures.append(value)
-        return value
+    def _with_own_pictures(self, argument: object) -> object:
+        """The argument with this run's own view of each lazy picture, since the jobs of a request share them."""
+        if isinstance(argument, list):
+            return [self._with_own_pictures(item) for item in argument]
+        if not isinstance(argument, LazyPicture):
+            return argument
+        view = argument.view(self._decode_picture)
+        self._lazy_pictures.append(view)
+        return view
 
-    def _decode(self, decoding: Decoding) -> Image.Image:
-        """Called on the pipeline's thread, which gives up its turn until the picture is there."""
-        if self._decoder is None:
+    def _decode_picture(self, decoding: Decoding) -> Image.Image:
+        """Decode a picture on the decoder's thread, and pause until it is there."""
+        if self._picture_decoder is None:
             return decoding()
-        future = self.decoding = self._decoder.submit(decoding)
+        future = self._picture_decoder.submit(decoding)
+        self.decoding = future
         self._thread.pause(None)
         self.decoding = None
         return future.result()

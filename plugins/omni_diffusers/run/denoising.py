@@ -1,0 +1,144 @@
+"""Answers the denoiser calls of paused runs: in one forward pass where that is safe, and otherwise one at a time."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from diffusers import DiffusionPipeline
+
+from omni_core import DeviceOutOfMemoryError, RunnerSpec
+from omni_core.sdk import Probes, global_rng_state
+from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
+from omni_diffusers.batching.join_check import JoinCheck
+from omni_diffusers.batching.joining import JoinableCall, forward_joined
+from omni_diffusers.model.tasks import first_parameter
+from omni_diffusers.run.loaded_pipeline import LoadedPipeline
+from omni_diffusers.run.pipeline_run import PipelineRun
+
+T = TypeVar("T")
+
+_BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
+
+
+@dataclass
+class _JoinGroup:
+    """Runs that have the same LoRA adapter, and their calls, which can all be joined."""
+
+    runs: list[PipelineRun]
+    calls: list[JoinableCall]
+
+
+class Denoising:
+    """Makes the forward passes of a step. It runs on the worker's own thread."""
+
+    def __init__(self, model: LoadedPipeline, spec: RunnerSpec) -> None:
+        self._model = model
+        self._spec = spec
+        self._join_check = JoinCheck(spec.platform, spec.settings.allow_tf32)
+        self._batched_paths: dict[Hashable, frozenset[ArgumentPath]] = {}
+
+    def answer(self, runs: Sequence[PipelineRun], is_exclusive: bool) -> None:
+        """Set `reply` or `error` on each run, all of which are paused at a call.
+
+        If a joined pass fails, this raises, because no one run is known to be the cause. The engine then retries the
+        step in smaller batches.
+        """
+        if len(runs) > 1 and not is_exclusive and not self._spec.settings.deterministic:
+            for group in self._group_joinable(runs):
+                if len(group.runs) > 1:
+                    self._answer_joined(group)
+        for run in runs:
+            if run.reply is None:
+                self._answer_alone(run, is_exclusive)
+
+    def _answer_joined(self, group: _JoinGroup) -> None:
+        """Answer a group's calls with one forward pass, or leave them unanswered if that turns out not to be safe."""
+        self._model.adapters.use(group.runs[0].lora)
+        replies = self._unless_random(lambda: self._forward_if_safe(group.calls))
+        if replies:
+            for run, reply in zip(group.runs, replies, strict=True):
+                run.reply = reply
+
+    def _forward_if_safe(self, calls: list[JoinableCall]) -> list[object] | None:
+        if not self._join_check.allows(calls):
+            return None
+        replies = forward_joined(calls)
+        self._spec.platform.synchronize(self._spec.device_index)
+        return replies
+
+    def _answer_alone(self, run: PipelineRun, is_exclusive: bool) -> None:
+        try:
+            self._model.adapters.use(run.lora)
+            run.reply = self._forward_alone(run, is_exclusive)
+            self._spec.platform.synchronize(self._spec.device_index)
+        except Exception as error:
+            run.fail(error)
+
+    def _forward_alone(self, run: PipelineRun, is_exclusive: bool) -> object:
+        assert run.call is not None
+        # The noise scope slows every op, and few denoisers draw noise. So try without it if the call can be repeated.
+        if not is_exclusive and is_plain(run.call.arguments):
+            reply = self._unless_random(run.call.forward)
+            if reply is not None:
+                return reply
+        with run.noise.own_global_state(), run.noise:
+            return run.call.forward()
+
+    def _unless_random(self, forward: Callable[[], T]) -> T | None:
+        """The result of `forward`, or None if it drew random numbers, since those must come from each job's seed."""
+        before = global_rng_state(self._spec.platform, self._spec.device_index)
+        result = forward()
+        after = global_rng_state(self._spec.platform, self._spec.device_index)
+        if all(map(torch.equal, before, after)):
+            return result
+        return None
+
+    def _group_joinable(self, runs: Sequence[PipelineRun]) -> list[_JoinGroup]:
+        groups: list[_JoinGroup] = []
+        for run in runs:
+            assert run.call is not None
+            call = JoinableCall(run.call, self._batched_paths_of(run))
+            for group in groups:
+                if group.runs[0].lora == run.lora and call.can_join(group.calls[0]):
+                    group.runs.append(run)
+                    group.calls.append(call)
+                    break
+            else:
+                groups.append(_JoinGroup([run], [call]))
+        return groups
+
+    def _batched_paths_of(self, run: PipelineRun) -> frozenset[ArgumentPath]:
+        """Which arguments of the run's call carry the batch. It is found once for each pipeline and set of names."""
+        assert run.call is not None
+        pipeline = self._model.by_task[run.prepared.payload.task]
+        given_names = frozenset(name for name, value in run.call.arguments.items() if value is not None)
+        key = (pipeline, given_names)
+        if key not in self._batched_paths:
+            paths = self._find_by_trial(run, pipeline)
+            if paths is None:
+                return frozenset()  # it is not remembered, since a smaller request may yet tell
+            self._batched_paths[key] = paths
+        return self._batched_paths[key]
+
+    def _find_by_trial(self, run: PipelineRun, pipeline: DiffusionPipeline) -> frozenset[ArgumentPath] | None:
+        """Start the run's request for two outputs and for three, and see which arguments of the first call grow.
+
+        A tensor's first dimension alone can mislead, as it may equal the batch size by chance. This returns None if a
+        trial runs out of memory.
+        """
+        parameter = first_parameter(pipeline, *_BATCH_SIZE_PARAMETERS)
+        if parameter is None:
+            return frozenset()
+        arguments = []
+        for num_outputs in (2, 3):
+            trial = PipelineRun(run.ticket, run.prepared, replace(self._spec, probes=()), Probes(()))
+            with warnings.catch_warnings(action="ignore"):  # they would be about a call that the user never made
+                trial.start(pipeline, **{parameter: num_outputs})
+            arguments.append(trial.call.arguments if trial.call else None)
+            trial.cancel()
+            if isinstance(trial.error, DeviceOutOfMemoryError):
+                return None
+        for_two, for_three = arguments
+        return frozenset(find_batched_paths(for_two, for_three))
