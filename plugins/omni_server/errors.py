@@ -137,6 +137,7 @@ def _as_field_error(error: InvalidRequestError, name: str) -> FieldError:
     attributed = FieldError(str(error))
     attributed.param = name
     attributed.index = error.index
+    attributed.results = error.results
     return attributed
 
 

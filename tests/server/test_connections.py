@@ -3,6 +3,7 @@
 import json
 import select
 import signal
+import socket
 import sqlite3
 import subprocess
 import urllib.error
@@ -12,6 +13,8 @@ from contextlib import closing
 import psutil
 import pytest
 
+from omni_core import SetupError
+from omni_server.http_server import bind
 from support.helpers import OMNI, wait_until
 from support.serving import Server
 
@@ -46,7 +49,9 @@ def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server):
             received += connection.recv(4096)
     wait_until(lambda: counts()[2] > before[2])
     finished, left, read, written = (after - earlier for after, earlier in zip(counts(), before, strict=True))
-    assert (finished, left, read) == (0, 1, 3)
+    assert finished == 0
+    assert left == 1
+    assert read == 3
     assert 5 <= written < 16 * 250
 
     list(server.client.completions.create(model="llama", stream=True, **SMALL))
@@ -60,14 +65,18 @@ def test_large_bodies_share_a_budget_which_a_slow_sender_cannot_keep(server):
     with server.begin_post("/v1/completions", 900_000) as silent:
         assert status_of(LARGE) == 200  # a size that is only stated holds nothing
         with server.begin_post("/v1/completions", 900_000, b" " * 800_000) as slow:
-            wait_until(lambda: status_of(LARGE) == 503)
+            # This route reads no body, so asking it cannot take the budget before the slow sender does.
+            wait_until(lambda: server.http.post("/v1/models", json=LARGE).status_code == 503)
+            assert status_of(LARGE) == 503
             pieces = iter([json.dumps(LARGE).encode()])  # of no stated size
             refused = server.http.post("/v1/completions", content=pieces, headers={"content-type": "application/json"})
-            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert refused.status_code == 503
+            assert refused.headers["retry-after"] == "1"
             assert status_of(SMALL) == 200
             while not select.select([slow], [], [], 0.5)[0]:
                 slow.send(b" ")
-            assert (status_on(slow), status_on(silent)) == (408, 408)
+            assert status_on(slow) == 408
+            assert status_on(silent) == 408
     assert status_of(LARGE) == 200
     assert status_of(SMALL | {"user": "x" * 2_000_000}) == 200  # alone, a body may pass the budget
 
@@ -84,7 +93,9 @@ def test_sigterm_with_half_a_body(server):
     with server.begin_post("/v1/completions", 99, b"{") as half:
         assert server.http.get("/health").status_code == 200
         server.process.terminate()
-        assert (status_on(half), server.process.wait(60), "Traceback" in server.log()) == (503, 0, False)
+        assert status_on(half) == 503
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
 
 
 def test_ctrl_c_twice_with_queued_jobs(tiny, tmp_path):
@@ -101,9 +112,16 @@ def test_ctrl_c_twice_with_queued_jobs(tiny, tmp_path):
             assert status_on(half) == 503
         assert server.process.poll() is None  # it waits for the job in progress
         server.process.send_signal(signal.SIGINT)
-        assert (server.process.wait(60), "Traceback" in server.log(), worker.is_running()) == (130, False, False)
+        assert server.process.wait(60) == 130
+        assert "Traceback" not in server.log()
+        assert not worker.is_running()
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         assert database.execute("SELECT expires_at, starts FROM jobs").fetchall() == [(None, 0)] * 3
+
+
+def test_a_port_in_use_is_a_setup_error():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SetupError, match="cannot listen"):
+        bind(*taken.getsockname())
 
 
 def test_ctrl_c_while_loading(llama):
@@ -115,4 +133,5 @@ def test_ctrl_c_while_loading(llama):
             output, _ = process.communicate(timeout=60)  # a worker that was left would keep the pipe open
         finally:
             process.kill()
-    assert (process.returncode, output) == (130, "")
+    assert process.returncode == 130
+    assert output == ""

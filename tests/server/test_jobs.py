@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 import omni_core as oc
-from support.serving import data_url, eventually, frames_of, in_process, png
+from omni_server.jobs.store import JobStore
+from support.serving import ExecutorControl, data_url, eventually, frames_of, in_process, png
 
 OTHER_ID = "video_" + "ab" * 16
 
@@ -24,6 +25,7 @@ class ToyVideos(oc.RunnerFamily):
     priority = 1
 
     def __init__(self):
+        self.control = ExecutorControl()
         self.held = set()
         self.started = []  # the requests, as the runner gets them
         self.stepping = []  # the prompts of the step under way
@@ -112,23 +114,23 @@ class Videos:
         await eventually(reached)
 
     def lose_the_worker(self):
-        self.engine._executor.observer(0, oc.DeviceLostError("killed"))
+        self.toy.control.observer(0, oc.DeviceLostError("killed"))
 
     def fail_to_start_one(self):
-        self.engine._executor.observer(0, oc.EngineDeadError("no worker can be started"))
+        self.toy.control.observer(0, oc.EngineDeadError("no worker can be started"))
 
     def start_one(self):
-        self.engine._executor.observer(0, None)
+        self.toy.control.observer(0, None)
 
 
 @asynccontextmanager
-async def serving(folder, held=(), models="a", **settings):
+async def serving(folder, held=(), models="a", video_expiry=600, **settings):
     toys = {name: ToyVideos() for name in models}
-    omnis = {name: oc.AsyncOmni("toy", plugins=[toy], platform="cpu", **settings) for name, toy in toys.items()}
+    omnis = {name: toy.control.open("toy", toy, **settings) for name, toy in toys.items()}
     for toy in toys.values():
         toy.held.update(held)
     try:
-        async with in_process(omnis, folder) as http:
+        async with in_process(omnis, folder, video_expiry=video_expiry) as http:
             yield Videos(http, toys, omnis)
     finally:
         for name, omni in omnis.items():
@@ -195,7 +197,8 @@ def test_no_video_goes_because_the_database_does_not_know_it(tmp_path, database)
             (tmp_path / "jobs.sqlite").write_bytes({"empty": b"", "older": older}[database])
         for _ in range(2):  # at the second start, the database is no longer new
             await complete_jobs(tmp_path, 1)
-        assert (len(made), set(made) <= set(files_in(tmp_path))) == (2, True)
+        assert len(made) == 2
+        assert set(made) <= set(files_in(tmp_path))
 
     asyncio.run(scenario())
 
@@ -223,12 +226,14 @@ def test_jobs_wait_through_an_outage(tmp_path):
             await eventually(lambda: starts(tmp_path) == [1, 1, 0, 0])
             videos.lose_the_worker()
             assert await videos.statuses() == ["queued"] * 4
+            assert (await videos.http.get("/health")).status_code == 503
             videos.fail_to_start_one()
             videos.toy.let_go()
             await eventually(lambda: starts(tmp_path) == [0] * 4)
             assert await videos.statuses() == ["queued"] * 4
             refused = await videos.http.post("/v1/videos", json={"prompt": "new"})
-            assert (refused.status_code, refused.json()["error"]["code"]) == (503, "engine_dead")
+            assert refused.status_code == 503
+            assert refused.json()["error"]["code"] == "engine_dead"
             videos.start_one()
             await videos.until(*["completed"] * 4)
 
@@ -291,6 +296,52 @@ def test_a_clean_stop_counts_against_no_job(tmp_path):
     asyncio.run(scenario())
 
 
+def test_jobs_start_in_order_after_a_restart_however_slow_the_disk_is_for_the_first(tmp_path, monkeypatch):
+    add_to_starts = JobStore.add_to_starts
+    second_was_counted = threading.Event()
+
+    async def scenario():
+        async with serving(tmp_path, held=["0"]) as videos:
+            first, *_ = [await videos.submit(str(index)) for index in range(3)]
+
+        def delay_the_first(store, job, change):
+            if job == first:
+                second_was_counted.wait(0.3)  # it times out, unless the second job overtakes
+            add_to_starts(store, job, change)
+            second_was_counted.set()
+
+        monkeypatch.setattr(JobStore, "add_to_starts", delay_the_first)
+        async with serving(tmp_path) as videos:
+            await videos.until(*["completed"] * 3)
+            return [request.prompt for request in videos.toy.started]
+
+    assert asyncio.run(scenario()) == ["0", "1", "2"]
+
+
+def test_a_burst_of_jobs_fills_the_engine_and_the_queue_and_no_more(tmp_path):
+    async def scenario():
+        async with serving(tmp_path, held=["a cat"], max_num_seqs=1, max_waiting_queue_length=2) as videos:
+            await videos.submit("a cat")
+            await eventually(lambda: videos.toy.stepping)
+            replies = await asyncio.gather(*(videos.http.post("/v1/videos", json={"prompt": "x"}) for _ in range(6)))
+            assert 'omni_waiting{model="a"} 2' in (await videos.http.get("/metrics")).text
+            return sorted(reply.status_code for reply in replies)
+
+    assert asyncio.run(scenario()) == [200, 200, 503, 503, 503, 503]
+
+
+def test_a_finished_job_expires_with_its_video(tmp_path):
+    async def scenario():
+        [kept] = await complete_jobs(tmp_path, 1)
+        async with serving(tmp_path, video_expiry=0.1) as videos:
+            await videos.submit("a cat")
+            await videos.until("completed")
+            assert (await videos.get(kept))["status"] == "completed"
+        assert files_in(tmp_path) == [f"{kept}.mp4"]
+
+    asyncio.run(scenario())
+
+
 DAMAGE = ["{", "[]", "null", "{}", '{"id": 1, "seed": "x"}', "[" * 5000, b"\xff\xfe\x00", 7]
 
 
@@ -311,7 +362,8 @@ def test_a_damaged_row_fails_that_job_alone(tmp_path, column, is_finished):
             await videos.until(*[expected] * len(DAMAGE), "completed")
             for job in damaged:
                 shown = await videos.get(job)
-                assert (shown["id"], shown["status"]) == (job, expected)
+                assert shown["id"] == job
+                assert shown["status"] == expected
                 if expected == "failed":
                     assert shown["error"]["code"] == "job_damaged"
                     assert (await videos.http.get(f"/v1/videos/{job}/content")).status_code == 422
@@ -349,8 +401,11 @@ def test_a_job_keeps_its_pictures_and_its_empty_negative_prompt_through_a_restar
             return videos.toy.started
 
     both, control_only = asyncio.run(scenario())
-    assert (both.image, both.control_image, both.negative_prompt) == ([png(image)], list(map(png, controls)), "")
-    assert (control_only.image, control_only.control_image) == (None, [png(controls[0])])
+    assert both.image == [png(image)]
+    assert both.control_image == list(map(png, controls))
+    assert both.negative_prompt == ""
+    assert control_only.image is None
+    assert control_only.control_image == [png(controls[0])]
     assert control_only.negative_prompt == ""
 
 
@@ -367,4 +422,6 @@ def test_the_released_database_runs_its_queued_job(tmp_path, request):
             return videos.toy.started
 
     [ran] = asyncio.run(scenario())
-    assert (ran.prompt, ran.seed, ran.image) == ("a cat'; --", 7, [b"first", b"last"])
+    assert ran.prompt == "a cat'; --"
+    assert ran.seed == 7
+    assert ran.image == [b"first", b"last"]

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import tracemalloc
-from concurrent.futures import Future
 from urllib.parse import urlencode
 
 import numpy as np
@@ -12,10 +11,10 @@ import pytest
 import tokenizers
 from PIL import Image
 
-from omni_core import AsyncOmni, BatchResult, QueueFullError
+from omni_core import AsyncOmni, InvalidRequestError, QueueFullError
 from omni_transformers.tiny import save_encoder
 from support.pictures import grey_levels, noise_picture
-from support.serving import count_in, data_url, decoded, eventually, in_process, png
+from support.serving import ExecutorControl, count_in, data_url, decoded, eventually, in_process, png
 from support.texts import user
 
 pytestmark = pytest.mark.xdist_group("limits")
@@ -61,7 +60,8 @@ def post(models):
 
 
 def assert_refused(reply, cause):
-    assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+    assert reply.status_code == 400, reply.text
+    assert cause in reply.text, reply.text
 
 
 OVER_A_LIMIT = {
@@ -95,6 +95,41 @@ OVER_A_LIMIT = {
 def test_a_body_over_a_limit_is_refused_with_that_limit(post, cause):
     path, body = OVER_A_LIMIT[cause]()
     assert_refused(post(path, json=body), cause)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("chat/completions", CHAT | {"top_logprobs": 21}, "top_logprobs"),  # a route's option
+        ("chat/completions", CHAT | {"max_tokens": 0}, "max_tokens"),  # validated by the server
+        ("chat/completions", CHAT | {"stop": [""]}, "stop"),  # validated by the engine
+        ("chat/completions", CHAT | {"n": 17}, "n"),  # refused by the policy
+        ("chat/completions", CHAT | {"max_tokens": 999}, None),  # the preparer names no field
+        ("images/generations", PICTURE | {"seed": [1] * 17, "n": 17}, "n"),
+        ("images/generations", PICTURE | {"seed": [], "n": 0}, "seed"),
+        ("embeddings", {"input": ["a", {}]}, "input"),
+        ("embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side"),
+    ],
+)
+def test_param_is_the_field_at_fault(post, path, body, param):
+    reply = post(path, json=body)
+    assert reply.status_code == 400
+    assert reply.json()["error"]["param"] == param
+
+
+def test_param_is_never_a_word_that_is_no_field(post, models, monkeypatch):
+    async def refuse(items, on_progress):
+        raise InvalidRequestError("ValueError: the library did not like it")
+
+    monkeypatch.setattr(models["llama"], "generate", refuse)
+    assert post("chat/completions", json=CHAT).json()["error"]["param"] is None
+
+
+def test_unseeded_prompts_share_one_seed_that_gives_them_again(post):
+    body = {"prompt": ["a", "b"], "n": 2, "max_tokens": 4}
+    first = post("completions", json=body).json()
+    again = post("completions", json=body | {"seed": first["seed"]}).json()
+    assert again["choices"] == first["choices"]
 
 
 def test_a_form_has_a_limit_on_its_parts(post):
@@ -162,9 +197,8 @@ def test_a_control_image_gives_the_python_apis_picture_on_every_route(post, mode
     assert grey_levels(picture_from("images/edits", data=fields, files=uploads), guided) <= 1
     assert grey_levels(picture_from("images/edits", data=fields, files=uploads | {"image": png(image)}), edited) <= 1
     del body["prompt"]
-    [part] = post("chat/completions", json=body | {"messages": user("a cat")}).json()["choices"][0]["message"][
-        "content"
-    ]
+    chat = post("chat/completions", json=body | {"messages": user("a cat")}).json()
+    [part] = chat["choices"][0]["message"]["content"]
     assert grey_levels(decoded(part["image_url"]["url"]), guided) <= 1
 
 
@@ -207,7 +241,8 @@ def test_logprobs_keep_the_bytes_of_half_characters(post, models):
     table = post("completions", json=fields | {"prompt": "a", "logprobs": 20}).json()["choices"][0]["logprobs"]
     assert any(token.startswith("bytes:\\x") for token in table["tokens"])
     for token, logprob, top in zip(table["tokens"], table["token_logprobs"], table["top_logprobs"], strict=True):
-        assert (len(top) >= 20, top[token]) == (True, logprob)
+        assert len(top) >= 20
+        assert top[token] == logprob
 
 
 def test_full_collections_resume_after_a_reply_with_many_logprobs(post, models, monkeypatch):
@@ -220,36 +255,29 @@ def test_full_collections_resume_after_a_reply_with_many_logprobs(post, models, 
 
     monkeypatch.setattr(models["llama"], "generate", note)
     post("completions", json={"prompt": ["a"] * 2048, "logprobs": 5})
-    assert (during[0][2] > before[2], gc.get_threshold()) == (True, before)
+    assert during[0][2] > before[2]
+    assert gc.get_threshold() == before
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_work_that_is_cut_short_has_its_errors_status_in_the_metrics_and_its_tokens(models, streams, monkeypatch):
-    executor = models["llama"].engine._executor
-    submit = executor.submit
-    stuck = Future()
-    batches = []
+def test_work_that_is_cut_short_has_its_errors_status_in_the_metrics_and_its_tokens(llama, streams):
+    control = ExecutorControl()
+    control.stall_after = 3
 
-    def submit_three(replica, batch):
-        batches.append(batch)
-        return submit(replica, batch) if len(batches) <= 3 else stuck
-
-    async def scenario():
-        async with in_process(models) as http:
+    async def scenario(omni):
+        async with in_process({"llama": omni}) as http:
             body = {"prompt": [5, 6], "max_tokens": 200, "ignore_eos": True, "stream": streams, "logprobs": 0}
             asking = asyncio.create_task(http.post("/v1/completions", json=body))
-            await eventually(lambda: len(batches) > 3)
+            await eventually(lambda: control.num_batches > 3)
             http.service.shutdown.out_of_time.set()
             reply = await asking
-            assert (reply.status_code, "shutting_down" in reply.text) == (200 if streams else 503, True)
-            await eventually(lambda: not models["llama"].engine.has_unfinished())
+            assert reply.status_code == (200 if streams else 503)
+            assert "shutting_down" in reply.text
+            await eventually(lambda: not omni.engine.has_unfinished())
             return (await http.get("/metrics")).text
 
-    monkeypatch.setattr(executor, "submit", submit_three)
-    try:
-        metrics = asyncio.run(scenario())
-    finally:
-        stuck.set_result(BatchResult())
+    with control.open(llama) as omni:
+        metrics = asyncio.run(scenario(omni))
     assert [count_in(metrics, "requests", route="/v1/completions", status=code) for code in (200, 503)] == [0, 1]
     assert [count_in(metrics, "tokens", model="llama", kind=kind) for kind in ("prompt", "completion")] == [2, 3]
 

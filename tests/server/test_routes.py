@@ -50,7 +50,8 @@ def test_models_health_metrics_and_the_page(server):
 @pytest.mark.parametrize("key", ["", "Bearer wrong", "Basic s3cret", "Bearer s3crét".encode()])
 def test_the_key(server, key):
     reply = httpx.get(f"{server.url}/v1/models", headers={"Authorization": key})
-    assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+    assert reply.status_code == 401
+    assert reply.json()["error"]["code"] == "invalid_api_key"
 
 
 def test_chat_gives_what_the_python_api_gives(server, offline):
@@ -59,10 +60,14 @@ def test_chat_gives_what_the_python_api_gives(server, offline):
     extras = {"max_completion_tokens": 9, "logprobs": True, "top_logprobs": 2, "extra_body": {"top_k": 20}, "user": "x"}
     reply = server.client.chat.completions.create(model="llama", **fields, **extras)
     assert [choice.message.content for choice in reply.choices] == [output.text for output in expected.outputs]
-    assert (reply.seed, reply.generator_device, reply.choices[1].seed) == (0, "host", 1)
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (expected.outputs[0].prompt_tokens, 18)
+    assert reply.seed == 0
+    assert reply.generator_device == "host"
+    assert reply.choices[1].seed == 1
+    assert reply.usage.prompt_tokens == expected.outputs[0].prompt_tokens
+    assert reply.usage.completion_tokens == 18
     entry = reply.choices[0].logprobs.content[0]
-    assert (entry.logprob, len(entry.top_logprobs)) == (pytest.approx(expected.logprobs[0].logprob, abs=1e-4), 2)
+    assert entry.logprob == pytest.approx(expected.logprobs[0].logprob, abs=1e-4)
+    assert len(entry.top_logprobs) == 2
     with server.client.chat.completions.stream(
         model="llama", **fields, **extras, stream_options={"include_usage": True}
     ) as stream:
@@ -71,16 +76,17 @@ def test_chat_gives_what_the_python_api_gives(server, offline):
     assert [(c.message.role, c.message.content) for c in joined.choices] == [
         ("assistant", o.text) for o in expected.outputs
     ]
-    assert (chunks[-1].choices, chunks[-1].usage, chunks[-2].choices[0].finish_reason) == ([], reply.usage, "length")
+    assert chunks[-1].choices == []
+    assert chunks[-1].usage == reply.usage
+    assert chunks[-2].choices[0].finish_reason == "length"
 
 
 def test_a_stream_breaks_no_character_and_leaks_no_stop_string(server):
     def both(**fields):
         create = server.client.completions.create
         fields = {"model": "llama", "prompt": "a", "seed": 5, "extra_body": {"ignore_eos": True}, **fields}
-        return "".join(chunk.choices[0].text for chunk in create(stream=True, **fields)), create(**fields).choices[
-            0
-        ].text
+        streamed = "".join(chunk.choices[0].text for chunk in create(stream=True, **fields))
+        return streamed, create(**fields).choices[0].text
 
     for limit in range(1, 12):
         streamed, plain = both(max_tokens=limit)
@@ -123,7 +129,8 @@ def test_one_seed_gives_one_picture_on_every_route(server, tiny, stream):
         [expected] = omni.generate(ask("sd", 42, 2, n=2, generator_device=stream))
     extra = {"seed": 42, "generator_device": stream, **FAST}
     reply = server.client.images.generate(model="sd", prompt="a cat", n=2, size="auto", extra_body=extra)
-    assert (reply.size, [item.seed for item in reply.data]) == ("16x16", [42, 43])
+    assert reply.size == "16x16"
+    assert [item.seed for item in reply.data] == [42, 43]
     assert reply.generator_device == expected.generator_device
     assert (
         max(grey_levels(decoded(item.b64_json), one) for item, one in zip(reply.data, expected.images, strict=True))
@@ -132,7 +139,8 @@ def test_one_seed_gives_one_picture_on_every_route(server, tiny, stream):
     for body in (extra, {"extra_body": extra}):
         chat = server.http.post("/v1/chat/completions", json={"model": "sd", "messages": user("a cat"), **body}).json()
         [part] = chat["choices"][0]["message"]["content"]
-        assert (chat["seed"], grey_levels(decoded(part["image_url"]["url"]), expected.images[0]) <= 1) == (42, True)
+        assert chat["seed"] == 42
+        assert grey_levels(decoded(part["image_url"]["url"]), expected.images[0]) <= 1
 
 
 def test_output_forms(server):
@@ -149,9 +157,11 @@ def test_output_forms(server):
 
 
 def test_edits(server, tiny):
-    picture, holed = noise_picture(0, (24, 16)), noise_picture(0, (24, 16)).convert("RGBA")
+    picture = noise_picture(0, (24, 16))
+    holed = picture.convert("RGBA")
     holed.paste((0, 0, 0, 0), (0, 0, 12, 16))
-    (white := Image.new("L", (24, 16))).paste(255, (0, 0, 12, 16))
+    white = Image.new("L", (24, 16))
+    white.paste(255, (0, 0, 12, 16))
     with Omni(tiny["sd"]) as omni:
         plain, masked = omni.generate(
             [ask("sd", 1, 2, image=picture, size="auto", mask=mask) for mask in (None, white)]
@@ -159,20 +169,16 @@ def test_edits(server, tiny):
     fields = {"model": "sd", "prompt": "a cat", "extra_body": {"seed": 1, **FAST}}
     edit = server.client.images.edit
     assert grey_levels(decoded(edit(image=[png(picture)], **fields).data[0].b64_json), plain.images[0]) <= 1
-    assert (
-        grey_levels(decoded(edit(image=png(picture), mask=png(holed), **fields).data[0].b64_json), masked.images[0])
-        <= 1
-    )
+    reply = edit(image=png(picture), mask=png(holed), **fields)
+    assert grey_levels(decoded(reply.data[0].b64_json), masked.images[0]) <= 1
     body = {"prompt": "a cat", "seed": 1, **FAST, "images": [{"image_url": data_url(picture)}]}
-    assert (
-        grey_levels(
-            decoded(server.http.post("/v1/images/edits", json=body).json()["data"][0]["b64_json"]), plain.images[0]
-        )
-        <= 1
-    )
+    [item] = server.http.post("/v1/images/edits", json=body).json()["data"]
+    assert grey_levels(decoded(item["b64_json"]), plain.images[0]) <= 1
     assert edit(image=png(holed), size="48x32", output_format="jpeg", **fields).size == "48x32"
-    (exif := Image.Exif())[0x0112] = 6
-    picture.save(turned := io.BytesIO(), "JPEG", exif=exif)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turned by a quarter
+    turned = io.BytesIO()
+    picture.save(turned, "JPEG", exif=exif)
     assert edit(image=turned.getvalue(), **fields).size == "16x24"
     deep, grey = (edit(image=png(Image.new(*form)), **fields) for form in (("I;16", (8, 8), 32768), ("L", (8, 8), 128)))
     assert grey_levels(decoded(deep.data[0].b64_json), decoded(grey.data[0].b64_json)) == 0
@@ -183,13 +189,11 @@ def test_videos(server, tiny, tmp_path):
         omni.generate(ask("wan", 3, 2, image=noise_picture(0)))[0].outputs[0].save_video(tmp_path / "expected.mp4")
     expected, videos = frames_of((tmp_path / "expected.mp4").read_bytes()), server.client.videos
     job = videos.create_and_poll(input_reference=png(noise_picture(0)), **CLIP)
-    assert (job.status, job.progress, job.size, job.seed, job.generator_device) == (
-        "completed",
-        100,
-        "16x16",
-        3,
-        "host",
-    )
+    assert job.status == "completed"
+    assert job.progress == 100
+    assert job.size == "16x16"
+    assert job.seed == 3
+    assert job.generator_device == "host"
     assert grey_levels(frames_of(videos.download_content(job.id).read()), expected) <= 2
     form = {
         "prompt": "a cat",
@@ -198,7 +202,8 @@ def test_videos(server, tiny, tmp_path):
         "image_reference": json.dumps({"image_url": data_url(noise_picture(0))}),
     }
     direct = server.http.post("/v1/videos/sync", data=form)
-    assert (direct.headers["x-seed"], grey_levels(frames_of(direct.content), expected) <= 2) == ("3", True)
+    assert direct.headers["x-seed"] == "3"
+    assert grey_levels(frames_of(direct.content), expected) <= 2
 
     ids = [job.id, *(videos.create(**CLIP).id for _ in range(4))]
     assert [one.id for one in videos.list(limit=2, order="asc") if one.id in ids] == ids
@@ -244,7 +249,8 @@ VIDEO = {**PICTURE, "size": "16x16", "num_frames": 5}
 )
 def test_refusals_name_their_cause(server, path, body, status, cause):
     reply = server.http.post(f"/v1/{path}", content=json.dumps(body), headers={"content-type": "application/json"})
-    assert (reply.status_code, cause in reply.json()["error"]["message"]) == (status, True), reply.text
+    assert reply.status_code == status, reply.text
+    assert cause in reply.json()["error"]["message"], reply.text
     assert reply.headers["x-request-id"]
 
 

@@ -1,3 +1,5 @@
+"""The folder and the database of video jobs."""
+
 import shutil
 import sqlite3
 from contextlib import closing
@@ -7,6 +9,7 @@ import pytest
 
 from omni_core import SetupError, VideoRequest
 from omni_server.jobs.store import JobStore
+from omni_server.settings import ServerSettings
 
 SCHEMA_1 = Path(__file__).parents[1] / "fixtures/jobs_schema_1.sqlite"
 
@@ -17,7 +20,17 @@ def test_jobs_of_schema_1_open_whole(tmp_path):
         assert [job.status for job in store.page(None, 9, True)] == ["completed", "queued"]
         [(job, starts)] = store.unfinished()
         request = VideoRequest(**store.request_fields(job.id))
-        assert (starts, request.prompt, request.seed, request.image) == (1, "a cat'; --", 7, [b"first", b"last"])
+        assert starts == 1
+        assert request.prompt == "a cat'; --"
+        assert request.seed == 7
+        assert request.image == [b"first", b"last"]
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    assert ServerSettings().job_folder() == Path.home() / ".local/share/omni-core"
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert ServerSettings().job_folder() == tmp_path / "omni-core"
 
 
 def test_a_folder_that_cannot_be_used(tmp_path):

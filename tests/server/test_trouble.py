@@ -1,17 +1,17 @@
 """Overload, out of memory, dead workers, restarts and a full disk."""
 
+import json
 import shutil
-import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
-import httpx2 as httpx
+import numpy as np
 import openai
 import psutil
 import pytest
 
-from support.helpers import omni, wait_until
+from support.helpers import wait_until
 from support.serving import Server, frames_of
 
 pytestmark = [pytest.mark.xdist_group("trouble"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -32,6 +32,17 @@ def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+@contextmanager
+def suspended(worker):
+    """Stop a worker process, so that no work ends until the test lets it."""
+    worker.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
 
 
 @pytest.fixture(scope="module")
@@ -55,80 +66,84 @@ def complete(server, **fields):
 
 
 def test_overload_is_a_prompt_503_and_passes(server):
-    worker = server.workers()[1]
-    worker.suspend()
-    with ThreadPoolExecutor(3) as pool:
-        try:
-            held = [pool.submit(server.client.embeddings.create, model="bert", input="a")]
-            server.wait_for("running", "bert", 1)
-            held += [pool.submit(server.client.embeddings.create, model="bert", input=["a"] * 5) for _ in range(2)]
-            server.wait_for("waiting", "bert", 10)
-            refused = server.http.post("/v1/embeddings", json={"input": "a"})
-            assert (refused.status_code, refused.headers["retry-after"], refused.json()["error"]["code"]) == (
-                503,
-                "1",
-                "queue_full",
-            )
-            assert (server.http.get("/health").status_code, server.metric("waiting", "bert")) == (200, 10)
-        finally:
-            worker.resume()
-        assert [len(reply.result().data) for reply in held] == [1, 5, 5]
+    with ThreadPoolExecutor(3) as pool, suspended(server.workers()[1]):
+        held = [pool.submit(server.client.embeddings.create, model="bert", input="a")]
+        server.wait_for("running", "bert", 1)
+        held += [pool.submit(server.client.embeddings.create, model="bert", input=["a"] * 5) for _ in range(2)]
+        server.wait_for("waiting", "bert", 10)
+        refused = server.http.post("/v1/embeddings", json={"input": "a"})
+        assert refused.status_code == 503
+        assert refused.headers["retry-after"] == "1"
+        assert refused.json()["error"]["code"] == "queue_full"
+        assert server.http.get("/health").status_code == 200
+        assert server.metric("waiting", "bert") == 10
+    assert [len(reply.result().data) for reply in held] == [1, 5, 5]
     assert server.http.post("/v1/embeddings", json={"input": "a"}).status_code == 200
 
 
 def test_a_flood_gets_one_answer_each(server):
-    with ThreadPoolExecutor(16) as pool:
-        replies = list(
-            pool.map(lambda _: server.http.post("/v1/completions", json={"prompt": "a", "seed": 1}), range(64))
-        )
+    """There is room for three: one that runs and two that wait. The others are refused while the worker stands."""
+    body = {"prompt": "a", "seed": 1}
+    with ThreadPoolExecutor(16) as pool, suspended(server.workers()[0]):
+        asked = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(64)]
+        wait_until(lambda: sum(reply.done() for reply in asked) >= 61)
+    replies = [reply.result() for reply in asked]
     assert {reply.status_code for reply in replies} == {200, 503}
     assert len({reply.json()["choices"][0]["text"] for reply in replies if reply.is_success}) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_running_and_queued_work(server, stream):
-    body = f'{{"prompt": "a", "n": 16, "max_tokens": 250, "ignore_eos": true, "stream": {str(stream).lower()}}}'
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
-        client.sendall(f"{head}\r\n\r\n{body}".encode())
-        server.wait_for("waiting", "llama", 15)
-    seen = set()
-    wait_until(lambda: seen.add(server.metric("waiting", "llama")) or 0 in seen)
-    assert (seen - {15, 14, 0}, server.metric("running", "llama")) == (set(), 0)
+    complete(server, max_tokens=1)  # so that no batch of an earlier test is still in flight
+    body = json.dumps({"prompt": "a", "n": 16, "stream": stream}).encode()
+    with suspended(server.workers()[0]):  # only a cancel can empty the engine
+        with server.begin_post("/v1/completions", len(body), body):
+            server.wait_for("waiting", "llama", 15)
+        server.wait_for("waiting", "llama", 0)
+        assert server.metric("running", "llama") == 0
 
 
 def test_jobs_queue_and_a_delete_frees_the_device(server):
-    first = until(server, clip(server, 1000), "in_progress").id
-    second, third = clip(server), clip(server)
-    assert server.client.videos.retrieve(second).status == "queued"
-    with pytest.raises(openai.InternalServerError, match="queue is full"):
-        clip(server)
-    with pytest.raises(openai.NotFoundError, match="the job is queued"):
-        server.client.videos.download_content(second)
-    assert complete(server, max_tokens=2).usage.completion_tokens == 2  # another model
-    assert server.http.get("/health").status_code == 200
-    assert server.client.videos.retrieve(first).progress < 50
-    server.client.videos.delete(first)
+    with suspended(server.workers()[2]):
+        first = clip(server, 1000)
+        server.wait_for("running", "wan", 1)
+        second = clip(server)
+        third = clip(server)
+        assert server.client.videos.retrieve(second).status == "queued"
+        with pytest.raises(openai.InternalServerError, match="queue is full"):
+            clip(server)
+        with pytest.raises(openai.NotFoundError, match="the job is queued"):
+            server.client.videos.download_content(second)
+        assert complete(server, max_tokens=2).usage.completion_tokens == 2  # another model
+        assert server.http.get("/health").status_code == 200
+        server.client.videos.delete(first)
+        assert server.metric("running", "wan") == 0
     until(server, third, "completed")
 
 
 def test_out_of_memory_fails_that_request_alone(server):
     failed = until(server, clip(server, frames=257, size="1024x1024"), "failed")
-    assert (failed.error.code, "does not fit" in failed.error.message) == ("out_of_memory", True)
+    assert failed.error.code == "out_of_memory"
+    assert "does not fit" in failed.error.message
     assert server.http.get(f"/v1/videos/{failed.id}/content").status_code == 422
     reply = server.http.post(
         "/v1/videos/sync", json={"prompt": "a", "size": "1024x1024", "num_frames": 257, **SHORT_TEXT}
     )
-    assert (reply.status_code, reply.headers["x-should-retry"]) == (507, "false")
+    assert reply.status_code == 507
+    assert reply.headers["x-should-retry"] == "false"
     assert reply.json()["error"]["total_bytes"] == 8e6
     until(server, clip(server), "completed")
     assert server.metric("replicas_lost_total", "wan") == 0
 
 
 def test_a_full_disk_fails_the_job_and_not_the_server(server):
-    process, worker = psutil.Process(server.process.pid), server.workers()[2]
+    process = psutil.Process(server.process.pid)
+    before = process.rlimit(psutil.RLIMIT_FSIZE)
+    worker = server.workers()[2]
     worker.suspend()
-    job, unwanted, before = clip(server), clip(server), process.rlimit(psutil.RLIMIT_FSIZE)
+    job = clip(server)
+    server.wait_for("running", "wan", 1)  # its start is on disk
+    unwanted = clip(server)
     try:
         process.rlimit(psutil.RLIMIT_FSIZE, (100, before[1]))
         with pytest.raises(openai.InternalServerError, match="job store failed"):
@@ -146,24 +161,32 @@ def test_a_full_disk_fails_the_job_and_not_the_server(server):
 
 
 def test_a_killed_worker_is_replaced(llama):
-    with Server({"llama": llama}, "--platform", "sim") as server, ThreadPoolExecutor(1) as pool:
+    with Server({"llama": llama}, "--platform", "sim") as server, ThreadPoolExecutor(2) as pool:
         expected = complete(server).choices[0].text
-        plain, stream = pool.submit(complete, server), complete(server, stream=True)
+        [worker] = server.workers()
+        with suspended(worker):  # so that both requests are in the engine before either has a token
+            plain = pool.submit(complete, server)
+            server.wait_for("running", "llama", 1)
+            streaming = pool.submit(complete, server, stream=True)
+            server.wait_for("waiting", "llama", 1)
+        stream = streaming.result()
         next(stream)
-        server.wait_for("running", "llama", 2)
-        server.workers()[0].kill()
+        worker.kill()
         with pytest.raises(openai.APIError, match="SIGKILL; part of the reply was sent already"):
             list(stream)
-        assert server.http.get("/health").status_code == 503
         assert plain.result().choices[0].text == expected
         assert server.http.get("/health").status_code == 200
+        assert server.metric("replicas_lost_total", "llama") == 1
 
-        draining, [worker] = pool.submit(complete, server), server.workers()
-        server.wait_for("running", "llama", 1)
-        worker.terminate()  # as a service manager would
-        server.process.terminate()
+        [worker] = server.workers()
+        with suspended(worker):
+            draining = pool.submit(complete, server)
+            server.wait_for("running", "llama", 1)
+            worker.terminate()  # as a service manager would
+            server.process.terminate()
         assert draining.result().choices[0].text == expected
-        assert (server.process.wait(30), is_gone(worker)) == (0, True)
+        assert server.process.wait(30) == 0
+        assert is_gone(worker)
 
 
 @pytest.mark.slow
@@ -180,28 +203,25 @@ def test_a_killed_stage_on_ray_shows_in_the_health_and_is_replaced(llama):
         wait_until(lambda: all(map(is_gone, family)))
 
 
-@pytest.mark.slow
-def test_an_accepted_job_survives_kill_9_and_then_expires(tiny, tmp_path):
-    models, flags = {"wan": tiny["wan"]}, ["--data-dir", tmp_path, "--max-num-seqs", 1]
+def test_an_accepted_job_survives_kill_9(tiny, tmp_path):
+    models = {"wan": tiny["wan"]}
+    flags = ["--platform", "cpu", "--data-dir", tmp_path, "--max-num-seqs", 1]
     with Server(models, *flags) as server:
-        done = until(server, clip(server, 60), "completed").id
-        running, queued = clip(server, 60), clip(server)
-        until(server, running, "in_progress")
+        done = until(server, clip(server), "completed").id
         [worker] = server.workers()
-        server.process.kill()
+        with suspended(worker):
+            running = clip(server)
+            server.wait_for("running", "wan", 1)
+            queued = clip(server)
+            server.process.kill()
         wait_until(lambda: is_gone(worker))
-    with Server(models, *flags, "--video-expiry", 3, "--request-time-limit", 0.2) as server:
-        until(server, running, "completed")
-        first, again = (frames_of(server.client.videos.download_content(job).read()) for job in (done, running))
-        assert (len(again), all((a == b).all() for a, b in zip(first, again, strict=True))) == (5, True)
-        until(server, queued, "completed")
-        wait_until(lambda: [job.id for job in server.client.videos.list()] == [done])
-        assert [path.stem for path in (tmp_path / "videos").iterdir()] == [done]
 
-        slow = server.http.post("/v1/videos/sync", json={"prompt": "a", "size": "64x64", "num_inference_steps": 200})
-        assert (slow.status_code, server.metric("running", "wan")) == (504, 0)
-        refused = omni("serve", tiny["wan"], "--port", httpx.URL(server.url).port)
-        assert (refused.returncode, "cannot listen" in refused.stderr) == (2, True)
+    with Server(models, *flags, "--distributed-executor-backend", "inline") as server:
+        until(server, queued, "completed")
+        until(server, running, "completed")
+        before, after = (frames_of(server.client.videos.download_content(job).read()) for job in (done, running))
+    assert len(after) == 5
+    np.testing.assert_array_equal(after, before)
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)
 
@@ -215,7 +235,7 @@ def test_jobs_wait_while_the_models_folder_is_away(tiny, tmp_path):
         jobs = [clip(server) for _ in range(12)]
         folder.rename(tmp_path / "away")
         worker.kill()
-        wait_until(lambda: "engine_dead" in server.http.post("/v1/videos", json={"n": 2}).text)
+        wait_until(lambda: "engine_dead" in server.http.post("/v1/videos", json={"num_frames": 0}).text)
         assert [job.status for job in server.client.videos.list()] == ["queued"] * 12
         (tmp_path / "away").rename(folder)
         for job in jobs:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 
 import av
@@ -16,6 +17,7 @@ import openai
 import psutil
 from PIL import Image
 
+import omni_core as oc
 from omni_server.app import make_app
 from omni_server.jobs.manager import JobManager
 from omni_server.jobs.store import JobStore
@@ -75,6 +77,48 @@ class Server:
         self.process.kill()
         self.process.communicate()
         self._log.close()
+
+
+class ExecutorControl:
+    """A plugin whose executor, "controlled", runs the worker on a thread. A test can stall it, or report a loss."""
+
+    OMNI_INTERFACE = 1
+
+    def __init__(self):
+        self.observer = None  # call it to tell the engine what has become of the replica
+        self.num_batches = 0
+        self.stall_after = None  # batches; later ones are never answered
+
+    @oc.hookimpl
+    def omni_executors(self):
+        control = self
+
+        class ControlledExecutor(oc.Executor):
+            name = "controlled"
+
+            def __init__(self, spec, observer):
+                control.observer = observer
+                self._thread = ThreadPoolExecutor(1)
+                self._worker = self._thread.submit(oc.Worker, spec).result()
+                self.cache_tokens = self._worker.runner.cache_tokens
+
+            def submit(self, replica, batch):
+                control.num_batches += 1
+                if control.stall_after is not None and control.num_batches > control.stall_after:
+                    return Future()
+                return self._thread.submit(self._worker.handle, batch)
+
+            def release(self, replica, message):
+                self._thread.submit(self._worker.handle, message)
+
+            def close(self):
+                self._thread.shutdown()
+
+        return [ControlledExecutor]
+
+    def open(self, model, *plugins, **settings):
+        settings |= {"platform": "cpu", "distributed_executor_backend": "controlled"}
+        return oc.AsyncOmni(model, plugins=[self, *plugins], **settings)
 
 
 def service_for(models, store=None, **settings):

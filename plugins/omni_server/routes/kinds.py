@@ -104,7 +104,7 @@ class _KindEndpoint:
         if name is None:
             return Body(parts)
         one_input = self._input_info.annotation if self._input_info else Any
-        return Body(parts, other_fields={name: one_input | GenericAlias(list, one_input)})  # type: ignore[operator]
+        return Body(parts, other_fields={name: one_input | GenericAlias(list, one_input)})
 
     async def respond(self, request: HttpRequest) -> Response:
         inputs_field = self._route.inputs_field
