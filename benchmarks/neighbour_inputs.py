@@ -19,6 +19,8 @@ PICTURE = {"prompt": "a cat", "num_inference_steps": 2, "size": "16x16"}
 
 @dataclass(frozen=True)
 class Row:
+    """One costly request, which is a row of the benchmark's table."""
+
     model: str  # a key of `neighbours.MODELS`
     path: str
     body: Callable[[], object]  # gives bytes, or what becomes JSON

@@ -31,16 +31,18 @@ from serving import omni_serve
 from omni_diffusers import tiny as tiny_pipelines
 from omni_transformers.tiny import save_language_model
 
-MOST_EXTRA_WAIT = 1.0  # seconds, beyond one step
-MOST_HEALTH_SECONDS = 0.25
-MOST_GROWTH_MIB = 500
+MAX_EXTRA_WAIT = 1.0  # seconds, beyond one step
+MAX_HEALTH_SECONDS = 0.25
+MAX_GROWTH_MIB = 500
 # Growth is measured from the server's start, so what one row leaves behind counts against the next, up to this.
-MOST_LEFT_OVER_MIB = 150
+MAX_LEFT_OVER_MIB = 150
 SETTLING_SECONDS = 1  # of measuring after the last answer, as freeing a request takes time too
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
+    """A model, and two bodies for its route: a small request, and one that fills a batch."""
+
     locate: Callable[[Path], object]  # gives a hub name, or fills the folder and gives that
     path: str
     small: dict
@@ -49,17 +51,19 @@ class Model:
 
 def chat_model(locate, full_prompts):
     small = {"prompt": "Hello", "max_tokens": 1}
-    return Model(locate, "/v1/completions", small, {"prompt": full_prompts, "max_tokens": 1})
+    return ServedModel(locate, "/v1/completions", small, {"prompt": full_prompts, "max_tokens": 1})
 
 
 def picture_model(build):
     small = {"prompt": "a cat", "size": "16x16", "num_inference_steps": 1}
-    return Model(partial(tiny_pipelines.save_tiny, build), "/v1/images/generations", small, small | {"n": 8})
+    return ServedModel(partial(tiny_pipelines.save_tiny, build), "/v1/images/generations", small, small | {"n": 8})
 
 
 MODELS = {
     "chat": chat_model(lambda folder: chat.MODEL, [[100] * 512]),
-    "embed": Model(lambda folder: embeddings.MODEL, "/v1/embeddings", {"input": "Hello"}, {"input": ["a " * 254] * 8}),
+    "embed": ServedModel(
+        lambda folder: embeddings.MODEL, "/v1/embeddings", {"input": "Hello"}, {"input": ["a " * 254] * 8}
+    ),
     "tiny-chat": chat_model(partial(save_language_model, "llama"), [[100] * 128] * 4),
     "pictures": picture_model(tiny_pipelines.stable_diffusion),
     "flux": picture_model(tiny_pipelines.flux),
@@ -68,6 +72,8 @@ MODELS = {
 
 @dataclass
 class Measurement:
+    """What one row did to the server. Times are in seconds."""
+
     answers: Counter
     step: float
     wait: float
@@ -76,11 +82,12 @@ class Measurement:
     neighbour_failures: int
 
     def misses(self, row):
+        """The names of the targets that were missed."""
         checks = {
             "answer": set(self.answers) <= set(row.answers),
-            "wait": self.wait <= self.step + MOST_EXTRA_WAIT,
-            "health": self.health <= MOST_HEALTH_SECONDS,
-            "memory": self.growth_mib < MOST_GROWTH_MIB,
+            "wait": self.wait <= self.step + MAX_EXTRA_WAIT,
+            "health": self.health <= MAX_HEALTH_SECONDS,
+            "memory": self.growth_mib < MAX_GROWTH_MIB,
             "neighbour failed": not self.neighbour_failures,
         }
         return [name for name, is_met in checks.items() if not is_met]
@@ -184,7 +191,7 @@ def measure_rows(model, names):
                 while names and is_fresh:
                     name = names.pop(0)
                     yield name, asyncio.run(bench.measure(ROWS[name]))
-                    is_fresh = bench.growth_mib() < MOST_LEFT_OVER_MIB
+                    is_fresh = bench.growth_mib() < MAX_LEFT_OVER_MIB
 
 
 def main():
@@ -195,8 +202,8 @@ def main():
         parser.error(f"there is no row named {name}")
 
     targets = (
-        f"Targets: a wait of one step and {MOST_EXTRA_WAIT:g} s, /health in {MOST_HEALTH_SECONDS} s, "
-        f"and growth under {MOST_GROWTH_MIB} MiB."
+        f"Targets: a wait of one step and {MAX_EXTRA_WAIT:g} s, /health in {MAX_HEALTH_SECONDS} s, "
+        f"and growth under {MAX_GROWTH_MIB} MiB."
     )
     columns = ("Input", "Model", "Answers", "Step, s", "Worst wait, s", "/health, s", "Growth, MiB", "Missed")
     table = Table(*columns, caption=targets)
@@ -210,7 +217,8 @@ def main():
             answers = ", ".join(f"{count} x {answer}" for answer, count in found.answers.items())
             seconds = (f"{value:.2f}" for value in (found.step, found.wait, found.health))
             table.add_row(name, key, answers, *seconds, f"{found.growth_mib:.0f}", ", ".join(misses))
-            has_missed |= bool(misses)
+            if misses:
+                has_missed = True
             print(f"measured {name}", file=sys.stderr)
     Console(width=140).print(table)
     raise SystemExit(int(has_missed))

@@ -1,4 +1,4 @@
-"""`omni serve` against other ways to serve the same models in float32, and its latency under a flood."""
+"""Compares `omni serve` with other ways to serve the same models in float32, and measures its latency under a flood."""
 
 import argparse
 import asyncio
@@ -6,6 +6,8 @@ import json
 import statistics
 import sys
 import time
+from contextlib import closing, contextmanager
+from functools import partial
 
 import chat
 import embeddings
@@ -13,19 +15,30 @@ import psutil
 from harness import Contender, Report, speedup
 from loopback import BIN, Client, running, share
 
-PICTURES, STEPS = "google/ddpm-cifar10-32", 10
+PICTURE_MODEL = "google/ddpm-cifar10-32"
+PICTURE_STEPS = 10
 
 
 def omni_serve(model, *flags):
     return running(BIN / "omni", "serve", model, "--platform", "cpu", *flags)
 
 
-def plain_route(port):
+def transformers_serve(model):
+    flags = ["--continuous-batching", "--dtype", "float32", "--device", "cpu", "--host", "127.0.0.1"]
+    return running(BIN / "transformers", "serve", model, *flags)
+
+
+def serve_plain_route(port):
+    """Serve embeddings as one would by hand: a FastAPI route that calls sentence-transformers."""
     import fastapi
     import uvicorn
 
-    app, encode = fastapi.FastAPI(), embeddings.stock("float32")
-    app.get("/health")(lambda: {})
+    app = fastapi.FastAPI()
+    encode = embeddings.stock("float32")
+
+    @app.get("/health")
+    def health():
+        return {}
 
     @app.post("/v1/embeddings")
     def embed(body: dict):
@@ -34,30 +47,47 @@ def plain_route(port):
     uvicorn.run(app, host="127.0.0.1", port=port, log_level="warning")
 
 
-def seconds_for(port, clients, path, bodies, units=lambda reply: 1):
-    """For each unit of work."""
-    done = []
+def seconds_per_unit(port, num_clients, path, bodies, count_units=lambda reply: 1):
+    """Send all the bodies, and return the time for each unit of work. By default a reply is one unit."""
+    units = []
 
-    async def do(client, body):
-        status, content = await client.call(path, body)
-        assert status == 200, content
-        done.append(units(content))
+    async def ask(client, body):
+        status, reply = await client.call(path, body)
+        assert status == 200, reply
+        units.append(count_units(reply))
 
     started = time.perf_counter()
-    asyncio.run(share(port, clients, bodies, do))
-    return (time.perf_counter() - started) / sum(done)
+    asyncio.run(share(port, num_clients, bodies, ask))
+    return (time.perf_counter() - started) / sum(units)
 
 
-def compare(report, label, target, rounds, theirs, ours):
-    times = [(theirs(), ours()) for _ in range(rounds + 1)][1:]
-    ratio, spread = speedup(*zip(*times, strict=True))
-    rates = " / ".join(f"{1 / statistics.median(column):.3g}" for column in list(zip(*times, strict=True))[::-1])
-    report.add(label, ratio, at_least=target, notes=f"{spread}; {rates} a second")
+def compare(report, label, target, rounds, time_theirs, time_ours):
+    """Time both sides in turns, after a round that warms them up, and report how much faster ours is."""
+    time_theirs()
+    time_ours()
+    theirs = []
+    ours = []
+    for _ in range(rounds):
+        theirs.append(time_theirs())
+        ours.append(time_ours())
+    ratio, spread = speedup(theirs, ours)
+    rates = f"{1 / statistics.median(ours):.3g} / {1 / statistics.median(theirs):.3g} a second"
+    report.add(label, ratio, at_least=target, notes=f"{spread}; {rates}")
 
 
 def gib_of(process):
+    """The memory of a server and its workers."""
     parent = psutil.Process(process.pid)
-    return sum(one.memory_info().rss for one in (parent, *parent.children())) / 2**30
+    return sum(member.memory_info().rss for member in (parent, *parent.children())) / 2**30
+
+
+@contextmanager
+def suspended(process):
+    psutil.Process(process.pid).suspend()
+    try:
+        yield
+    finally:
+        psutil.Process(process.pid).resume()
 
 
 def completion_tokens(reply):
@@ -69,111 +99,97 @@ def measure_chat(report, rounds):
         {"model": chat.MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": length, "temperature": 0}
         for prompt, length in chat.MANY
     ]
-    stock = (
-        BIN / "transformers",
-        "serve",
-        chat.MODEL,
-        "--continuous-batching",
-        "--dtype",
-        "float32",
-        "--device",
-        "cpu",
-    )
 
-    def timed(port, other):
-        def run():
-            psutil.Process(other.pid).suspend()  # transformers serve keeps a core busy while it is idle
-            try:
-                return seconds_for(port, 16, "/v1/chat/completions", bodies, completion_tokens)
-            finally:
-                psutil.Process(other.pid).resume()
+    def time_server(port, other_server):
+        with suspended(other_server):  # transformers serve keeps a core busy while it is idle
+            return seconds_per_unit(port, 16, "/v1/chat/completions", bodies, completion_tokens)
 
-        return run
-
-    with omni_serve(chat.MODEL) as (ours, process), running(*stock, "--host", "127.0.0.1") as (theirs, rival):
-        label = "Chat, 16 clients, against transformers serve"
-        compare(report, label, 4, rounds, timed(theirs, process), timed(ours, rival))
-        report.add("Its memory, GiB", gib_of(process), at_most=3, notes=f"transformers serve: {gib_of(rival):.1f}")
+    with omni_serve(chat.MODEL) as (our_port, ours), transformers_serve(chat.MODEL) as (their_port, theirs):
+        time_theirs = partial(time_server, their_port, other_server=ours)
+        time_ours = partial(time_server, our_port, other_server=theirs)
+        compare(report, "Chat, 16 clients, against transformers serve", 4, rounds, time_theirs, time_ours)
+        report.add("Its memory, GiB", gib_of(ours), at_most=3, notes=f"transformers serve: {gib_of(theirs):.1f}")
 
 
 def measure_embeddings(report, rounds):
     bodies = [{"input": text} for text in embeddings.texts(640)]
-
-    def timed(port):
-        return lambda: seconds_for(port, 32, "/v1/embeddings", bodies)
-
-    with omni_serve(embeddings.MODEL) as (ours, _), running(sys.executable, __file__) as (theirs, _):
-        compare(report, "Embeddings, 32 clients, against a plain route", 3, rounds, timed(theirs), timed(ours))
+    with omni_serve(embeddings.MODEL) as (our_port, _), running(sys.executable, __file__) as (their_port, _):
+        time_theirs = partial(seconds_per_unit, their_port, 32, "/v1/embeddings", bodies)
+        time_ours = partial(seconds_per_unit, our_port, 32, "/v1/embeddings", bodies)
+        compare(report, "Embeddings, 32 clients, against a plain route", 3, rounds, time_theirs, time_ours)
 
 
-def offline():
+def offline_pictures():
+    """Load the picture model without a server, and return the function to time."""
     from omni_core import Omni
 
-    omni = Omni(PICTURES, platform="cpu")
+    omni = Omni(PICTURE_MODEL, platform="cpu")
     return lambda bodies: len(omni.generate(bodies))
 
 
+def picture_body(seed):
+    return {"seed": seed, "num_inference_steps": PICTURE_STEPS}
+
+
 def measure_pictures(report, rounds):
-    bodies = [{"seed": seed, "num_inference_steps": STEPS} for seed in range(16)]
-    with omni_serve(PICTURES) as (port, _), Contender(offline) as alone:
-        served = lambda: seconds_for(port, 8, "/v1/images/generations", bodies)  # noqa: E731
-        compare(
-            report,
-            "Pictures, 8 clients, against offline",
-            0.9,
-            rounds,
-            lambda: alone.time(bodies) / len(bodies),
-            served,
-        )
+    bodies = [picture_body(seed) for seed in range(16)]
+    with omni_serve(PICTURE_MODEL) as (port, _), Contender(offline_pictures) as offline:
+
+        def time_offline():
+            return offline.time(bodies) / len(bodies)
+
+        time_served = partial(seconds_per_unit, port, 8, "/v1/images/generations", bodies)
+        compare(report, "Pictures, 8 clients, against offline", 0.9, rounds, time_offline, time_served)
 
 
 def measure_flood(report, rounds):
-    with omni_serve(PICTURES, "--max-waiting-queue-length", 8) as (port, _):
-        for name, times in asyncio.run(flood(port)).items():
-            worst = statistics.quantiles(times, n=100)[98] * 1000
-            report.add(
-                f"Under a flood of 64 clients: {name}, 99th percentile, ms",
-                worst,
-                at_most=100,
-                notes=f"of {len(times)}",
-            )
+    with omni_serve(PICTURE_MODEL, "--max-waiting-queue-length", 8) as (port, _):
+        latencies = asyncio.run(flood(port))
+    for name, seconds in latencies.items():
+        milliseconds = 1000 * statistics.quantiles(seconds, n=100)[98]
+        label = f"Under a flood of 64 clients: {name}, 99th percentile, ms"
+        report.add(label, milliseconds, at_most=100, notes=f"of {len(seconds)}")
 
 
 async def flood(port):
-    times = {"a rejection": [], "/health": []}
+    """Ask for far more pictures than the queue holds. Returns the times of the rejections and of `/health`."""
+    rejections = []
+    health_checks = []
 
-    async def do(client, seed):
+    async def ask(client, seed):
         started = time.perf_counter()
-        if (await client.call("/v1/images/generations", {"seed": seed, "num_inference_steps": STEPS}))[0] == 503:
-            times["a rejection"].append(time.perf_counter() - started)
+        status, _ = await client.call("/v1/images/generations", picture_body(seed))
+        if status == 503:
+            rejections.append(time.perf_counter() - started)
 
-    flooding, watcher = asyncio.ensure_future(share(port, 64, range(10_000), do)), Client(port)
-    while not flooding.done():
-        started = time.perf_counter()
-        assert (await watcher.call("/health"))[0] == 200
-        times["/health"].append(time.perf_counter() - started)
-        await asyncio.sleep(0.01)
-    watcher.close()
+    flooding = asyncio.create_task(share(port, 64, range(10_000), ask))
+    with closing(Client(port)) as watcher:
+        while not flooding.done():
+            started = time.perf_counter()
+            status, _ = await watcher.call("/health")
+            assert status == 200
+            health_checks.append(time.perf_counter() - started)
+            await asyncio.sleep(0.01)
     await flooding
-    return times
+    return {"a rejection": rejections, "/health": health_checks}
+
+
+PARTS = {"chat": measure_chat, "embeddings": measure_embeddings, "pictures": measure_pictures, "flood": measure_flood}
 
 
 def main():
-    parts = {
-        "chat": measure_chat,
-        "embeddings": measure_embeddings,
-        "pictures": measure_pictures,
-        "flood": measure_flood,
-    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
-    parser.add_argument("--port", type=int, help="Be the plain route.")
-    options, report = parser.parse_args(), Report()
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
+    parser.add_argument("--port", type=int, help="Serve the plain route for embeddings on this port, and measure none.")
+    options = parser.parse_args()
     if options.port:
-        return plain_route(options.port)
+        serve_plain_route(options.port)
+        return
+
+    report = Report()
     for name in options.parts:
-        parts[name](report, options.rounds)
+        PARTS[name](report, options.rounds)
     report.finish()
 
 

@@ -1,4 +1,8 @@
-"""Mixed traffic on the simulated device, with disconnects, bad input, out-of-memory errors and killed workers."""
+"""Sends mixed traffic to a server on the simulated device, with disconnects, bad input, oversized work and kills.
+
+Every request must get exactly one outcome, every answer must equal the one that the request got alone, no accepted
+video job may be lost, and the server's memory, threads and file handles must not grow.
+"""
 
 import argparse
 import asyncio
@@ -9,6 +13,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -20,147 +25,215 @@ from PIL import Image
 from omni_diffusers import tiny
 from omni_transformers.tiny import save_encoder, save_language_model
 
-CHAT, EMBED, DRAW, VIDEOS = "/v1/chat/completions", "/v1/embeddings", "/v1/images/generations", "/v1/videos"
-SHORT = {"prompt": "a cat", "num_inference_steps": 1, "extra_params": {"max_sequence_length": 8}}
-VARIANTS = 8
-KINDS = {  # its share of the traffic, and its request for a variant
-    "chat": (25, lambda v: (CHAT, {"messages": [{"role": "user", "content": "a" * v}], "seed": v, "max_tokens": 4})),
-    "stream": (10, lambda v: (CHAT, KINDS["chat"][1](v)[1] | {"stream": True})),
-    "embedding": (42, lambda v: (EMBED, {"input": ["text " * v + "."] * (1 + v % 2)})),
-    "picture": (6, lambda v: (DRAW, {**SHORT, "size": "8x8", "seed": v})),
-    "video": (0.5, lambda v: (VIDEOS, {**SHORT, "size": "16x16", "num_frames": 1, "seed": v})),
-    "too large": (1.5, lambda v: (DRAW, {**SHORT, "size": "4096x4096"})),
-    "bad": (
-        10,
-        lambda v: [(CHAT, {"messages": 1}), (EMBED, {"input": "a" * 999}), (DRAW, {**SHORT, "size": "9x9"})][v % 3],
-    ),
-    "disconnect": (5, lambda v: (CHAT, KINDS["chat"][1](v)[1] | {"max_tokens": 200, "stream": bool(v % 2)})),
+CHAT = "/v1/chat/completions"
+EMBEDDINGS = "/v1/embeddings"
+PICTURES = "/v1/images/generations"
+VIDEOS = "/v1/videos"
+ONE_STEP = {"prompt": "a cat", "num_inference_steps": 1, "extra_params": {"max_sequence_length": 8}}
+BAD_REQUESTS = [(CHAT, {"messages": 1}), (EMBEDDINGS, {"input": "a" * 999}), (PICTURES, ONE_STEP | {"size": "9x9"})]
+NUM_VARIANTS = 8  # of each case
+NUM_CLIENTS = 64
+NUM_WARM_UP_REQUESTS = 600
+# Each case's share of the traffic, in percent.
+SHARES = {
+    "chat": 25,
+    "stream": 10,
+    "embedding": 42,
+    "picture": 6,
+    "video": 0.5,
+    "too large": 1.5,
+    "bad": 10,
+    "disconnect": 5,
 }
+EXPECTED_ERRORS = {"bad": "invalid_request", "too large": "out_of_memory"}
+ALLOWED_ERRORS = ("queue_full", "device_lost")  # any request may meet these
 
 
-def value_of(kind, content):
-    if kind == "stream":
-        assert content.endswith(b"data: [DONE]\n\n")
-        events = [json.loads(line[6:]) for line in content.split(b"\n\n")[:-2]]
-        return None if "error" in events[-1] else "".join(event["choices"][0]["delta"]["content"] for event in events)
+def request_for(case, variant):
+    """The path and the body of one variant of a case."""
+    chat = {"messages": [{"role": "user", "content": "a" * variant}], "seed": variant, "max_tokens": 4}
+    requests = {
+        "chat": (CHAT, chat),
+        "stream": (CHAT, chat | {"stream": True}),
+        "embedding": (EMBEDDINGS, {"input": ["text " * variant + "."] * (1 + variant % 2)}),
+        "picture": (PICTURES, ONE_STEP | {"size": "8x8", "seed": variant}),
+        "video": (VIDEOS, ONE_STEP | {"size": "16x16", "num_frames": 1, "seed": variant}),
+        "too large": (PICTURES, ONE_STEP | {"size": "4096x4096"}),
+        "bad": BAD_REQUESTS[variant % len(BAD_REQUESTS)],
+        "disconnect": (CHAT, chat | {"max_tokens": 200, "stream": variant % 2 == 1}),
+    }
+    return requests[case]
+
+
+def traffic(count, seed):
+    """A random list of requests, each as its case and its variant."""
+    generator = random.Random(seed)
+    cases = generator.choices(list(SHARES), list(SHARES.values()), k=count)
+    return [(case, generator.randrange(NUM_VARIANTS)) for case in cases]
+
+
+def answer_in(case, content):
+    """The text, pixels or vectors in a successful response. It is None for a stream that ended in an error."""
+    if case == "stream":
+        return streamed_text(content)
     reply = json.loads(content)
-    if kind == "picture":
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["data"][0]["b64_json"]))), int)
-    return (
-        reply["choices"][0]["message"]["content"]
-        if kind == "chat"
-        else np.array([i["embedding"] for i in reply["data"]])
-    )
+    if case == "chat":
+        return reply["choices"][0]["message"]["content"]
+    if case == "picture":
+        file = base64.b64decode(reply["data"][0]["b64_json"])
+        return np.asarray(Image.open(io.BytesIO(file)), int)
+    return np.array([item["embedding"] for item in reply["data"]])
+
+
+def streamed_text(content):
+    *events, last_event = content.removesuffix(b"\n\n").split(b"\n\n")
+    assert last_event == b"data: [DONE]"
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    if "error" in chunks[-1]:
+        return None
+    return "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
 
 
 class Soak:
-    def __init__(self, port, process):
-        self.port, self.process = port, psutil.Process(process.pid)
-        self.solo, self.jobs, self.outcomes, self.wrong = {}, [], Counter(), []
+    """Sends requests to one server, and keeps count of what became of them."""
 
-    async def ask(self, client, job):
-        kind, variant = job
-        path, body = KINDS[kind][1](variant)
-        if kind == "disconnect":
+    def __init__(self, port, process):
+        self.port = port
+        self.outcomes = Counter()
+        self.wrong = []  # the requests whose answer or error was not the expected one
+        self.jobs = []  # the id and the variant of each accepted video job that has not been checked
+        self._server = psutil.Process(process.pid)
+        self._first_answers = {}  # by case and variant
+
+    async def ask(self, client, request):
+        case, variant = request
+        path, body = request_for(case, variant)
+        if case == "disconnect":
             await client.send(path, body)
             await asyncio.sleep(0.02 * variant)
+            client.close()
             self.outcomes["left"] += 1
-            return client.close()
+            return
+
         status, content = await client.call(path, body)
-        outcome = "ok" if status == 200 else json.loads(content)["error"]["code"]
-        if status == 200 and kind == "video":
-            self.jobs.append((json.loads(content)["id"], variant))
-        elif status == 200 and kind not in ("bad", "too large"):
-            if (value := value_of(kind, content)) is None:
-                outcome = "device_lost"
-            elif not self.is_like_solo(kind, variant, value):
-                self.wrong.append(job)
-        expected = {"bad": "invalid_request", "too large": "out_of_memory"}.get(kind, "ok")
-        if outcome not in (expected, "queue_full", "device_lost"):
-            self.wrong.append((job, content))
+        outcome = self._check_response(case, variant, status, content)
+        if outcome != EXPECTED_ERRORS.get(case, "ok") and outcome not in ALLOWED_ERRORS:
+            self.wrong.append((request, content))
         self.outcomes[outcome] += 1
         if outcome == "queue_full":
             await asyncio.sleep(1)  # as Retry-After asks
 
-    def is_like_solo(self, kind, variant, value):
-        solo = self.solo.setdefault(("chat" if kind == "stream" else kind, variant), value)
-        return (
-            np.abs(solo - value).max() <= (1 if kind == "picture" else 1e-4)
-            if isinstance(value, np.ndarray)
-            else solo == value
-        )
+    def _check_response(self, case, variant, status, content):
+        """Check the answer in a response, and return the request's outcome: "ok", or an error's code."""
+        if status != 200:
+            return json.loads(content)["error"]["code"]
+        if case == "video":
+            self.jobs.append((json.loads(content)["id"], variant))
+        elif case not in EXPECTED_ERRORS:
+            answer = answer_in(case, content)
+            if answer is None:
+                return "device_lost"
+            if not self._is_like_the_first(case, variant, answer):
+                self.wrong.append((case, variant))
+        return "ok"
+
+    def _is_like_the_first(self, case, variant, answer):
+        """Whether an answer equals the first one to the same request, which ran alone."""
+        if case == "stream":
+            case = "chat"
+        first = self._first_answers.setdefault((case, variant), answer)
+        if case == "picture":
+            return np.abs(first - answer).max() <= 1
+        if case == "embedding":
+            return np.abs(first - answer).max() <= 1e-4
+        return first == answer
 
     async def settle(self):
-        """Wait for every job and every worker. Returns the jobs that did not complete."""
-        client, failed = Client(self.port), []
-        while self.jobs:
-            name, variant = self.jobs.pop(0)
-            while (job := json.loads((await client.call(f"{VIDEOS}/{name}"))[1])).get("status") in (
-                "queued",
-                "in_progress",
-            ):
-                await asyncio.sleep(0.2)
-            if job.get("status") != "completed":
-                failed.append(job)
-            elif not self.is_like_solo("video", variant, (await client.call(f"{VIDEOS}/{name}/content"))[1]):
-                self.wrong.append(job)
-        client.close()
-        await self.until_healthy()
-        return failed
+        """Wait for every video job and every worker. Returns the jobs that did not complete."""
+        incomplete = []
+        with closing(Client(self.port)) as client:
+            while self.jobs:
+                job_id, variant = self.jobs.pop(0)
+                job = await wait_for_job(client, job_id)
+                if job.get("status") != "completed":
+                    incomplete.append(job)
+                    continue
+                _, video = await client.call(f"{VIDEOS}/{job_id}/content")
+                if not self._is_like_the_first("video", variant, video):
+                    self.wrong.append(job)
+        await self._wait_until_healthy()
+        return incomplete
 
-    async def until_healthy(self):
-        client = Client(self.port)
-        async with asyncio.timeout(120):
-            while json.loads((await client.call("/health"))[1])["status"] != "ok":
-                await asyncio.sleep(0.2)
-        client.close()
+    async def _wait_until_healthy(self):
+        with closing(Client(self.port)) as client:
+            async with asyncio.timeout(120):
+                while True:
+                    _, content = await client.call("/health")
+                    if json.loads(content)["status"] == "ok":
+                        return
+                    await asyncio.sleep(0.2)
 
-    async def kill_workers(self, count, total):
-        chance = random.Random(1)
-        for kill in range(count):
-            while self.outcomes.total() < total * (kill + 1) / (count + 2):
+    async def kill_workers(self, num_kills, num_requests):
+        """Kill a random worker again and again, at even intervals of the traffic."""
+        generator = random.Random(1)
+        for kill in range(1, num_kills + 1):
+            while self.outcomes.total() < num_requests * kill / (num_kills + 2):
                 await asyncio.sleep(0.05)
-            await self.until_healthy()  # so that it is a serving worker that dies
-            chance.choice(self.process.children()).kill()
+            await self._wait_until_healthy()  # so that it is a serving worker that dies
+            generator.choice(self._server.children()).kill()
             await asyncio.sleep(1)
 
-    async def levels(self):
+    async def resources(self):
+        """What the server and its workers hold once they are idle."""
         await asyncio.sleep(1)
-        family = [self.process, *self.process.children()]
-        measures = {
-            "Memory": lambda p: p.memory_info().rss,
-            "Threads": psutil.Process.num_threads,
-            "File handles": psutil.Process.num_fds,
+        processes = [self._server, *self._server.children()]
+        return {
+            "Memory": sum(process.memory_info().rss for process in processes),
+            "Threads": sum(process.num_threads() for process in processes),
+            "File handles": sum(process.num_fds() for process in processes),
         }
-        return {name: sum(map(measure, family)) for name, measure in measures.items()}
 
 
-def traffic(count, seed):
-    chance = random.Random(seed)
-    return [
-        (kind, chance.randrange(VARIANTS))
-        for kind in chance.choices(list(KINDS), [w for w, _ in KINDS.values()], k=count)
-    ]
+async def wait_for_job(client, job_id):
+    """Return the job once it has ended, or the server's error if it does not know the job."""
+    while True:
+        _, content = await client.call(f"{VIDEOS}/{job_id}")
+        job = json.loads(content)
+        if job.get("status") not in ("queued", "in_progress"):
+            return job
+        await asyncio.sleep(0.2)
 
 
-async def soak(run, count, kills):
-    for job in [(kind, variant) for kind in ("chat", "embedding", "picture", "video") for variant in range(VARIANTS)]:
-        await share(run.port, 1, [job], run.ask)
-        assert not await run.settle()
-    await share(run.port, 64, traffic(600, 0), run.ask)
-    assert not await run.settle()
-    warm, started = await run.levels(), time.monotonic()
-    run.outcomes.clear()
-    await asyncio.gather(share(run.port, 64, traffic(count, 1), run.ask), run.kill_workers(kills, count))
-    report, accepted, unfinished = Report(), len(run.jobs), await run.settle()
-    lost = [job for job in unfinished if job.get("status") != "failed"]
-    notes = f"{dict(run.outcomes)} in {time.monotonic() - started:.0f} s"
-    report.add("Requests without exactly one outcome", abs(count - run.outcomes.total()), at_most=0, notes=notes)
-    report.add("Wrong answers", len(run.wrong), at_most=0, notes=str(run.wrong[:2])[:200] if run.wrong else "")
-    report.add(
-        "Jobs lost", len(lost), at_most=0, notes=f"of {accepted}; {len(unfinished) - len(lost)} failed with a cause"
-    )
-    for name, level in (await run.levels()).items():
+async def warm_up(soak):
+    """Get each request's answer alone, and then bring the server's resources to their level under load."""
+    for case in ("chat", "embedding", "picture", "video"):
+        for variant in range(NUM_VARIANTS):
+            await share(soak.port, 1, [(case, variant)], soak.ask)
+            assert not await soak.settle()
+    await share(soak.port, NUM_CLIENTS, traffic(NUM_WARM_UP_REQUESTS, seed=0), soak.ask)
+    assert not await soak.settle()
+    soak.outcomes.clear()
+
+
+async def measure(soak, num_requests, num_kills):
+    await warm_up(soak)
+    warm = await soak.resources()
+    started = time.monotonic()
+    sending = share(soak.port, NUM_CLIENTS, traffic(num_requests, seed=1), soak.ask)
+    await asyncio.gather(sending, soak.kill_workers(num_kills, num_requests))
+    num_jobs = len(soak.jobs)
+    incomplete = await soak.settle()
+    num_failed = sum(1 for job in incomplete if job.get("status") == "failed")
+
+    report = Report()
+    miscounted = abs(num_requests - soak.outcomes.total())
+    outcomes = f"{dict(soak.outcomes)} in {time.monotonic() - started:.0f} s"
+    report.add("Requests without exactly one outcome", miscounted, at_most=0, notes=outcomes)
+    examples = ", ".join(str(request) for request in soak.wrong[:2])
+    report.add("Wrong answers", len(soak.wrong), at_most=0, notes=examples[:200])
+    jobs = f"of {num_jobs}; {num_failed} failed with a cause"
+    report.add("Jobs lost", len(incomplete) - num_failed, at_most=0, notes=jobs)
+    for name, level in (await soak.resources()).items():
         report.add(f"{name}, over the warm level", level / warm[name], at_most=1.05, notes=f"{level} / {warm[name]}")
     return report
 
@@ -172,20 +245,16 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        models = [save_language_model("llama", folder / "chat"), save_encoder("bert", folder / "embedding")]
-        models += [tiny.save_tiny(build, folder / build.__name__) for build in (tiny.flux, tiny.wan)]
-        flags = [
-            "--platform",
-            "sim",
-            "--sim-memory",
-            "24MB",
-            "--max-waiting-queue-length",
-            48,
-            "--data-dir",
-            folder / "data",
+        models = [
+            save_language_model("llama", folder / "chat"),
+            save_encoder("bert", folder / "embedding"),
+            tiny.save_tiny(tiny.flux, folder / "flux"),
+            tiny.save_tiny(tiny.wan, folder / "wan"),
         ]
-        with running(BIN / "omni", "serve", *models, *flags, "--max-generated-image-size", 4096**2) as server:
-            report = asyncio.run(soak(Soak(*server), options.requests, options.kills))
+        flags = ["--platform", "sim", "--sim-memory", "24MB", "--data-dir", folder / "data"]
+        flags += ["--max-waiting-queue-length", 48, "--max-generated-image-size", 4096**2]
+        with running(BIN / "omni", "serve", *models, *flags) as (port, process):
+            report = asyncio.run(measure(Soak(port, process), options.requests, options.kills))
     report.finish()
 
 
