@@ -44,7 +44,8 @@ def make_app(service: Service) -> FastAPI:
 
     own_routers = [chat.router, images.router, videos.router]
     taken = [*app.routes, *_routes_of([*own_routers, meta.router])]
-    app.model_routers = [*own_routers, kinds.make_router(_kinds_to_serve(service), taken)]
+    # Routes are tried in order. The kinds' come first, as embeddings are the requests that take the least time.
+    app.model_routers = [kinds.make_router(_kinds_to_serve(service), taken), *own_routers]
 
     queued_types = {}
     for router in app.model_routers:

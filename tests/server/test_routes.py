@@ -310,7 +310,7 @@ def test_schemathesis_finds_no_5xx(server):
     for operation in (found.ok() for found in schema.get_all_operations()):
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
     # Schemathesis raises when it checks a wrong body that has an upload, so those bodies get texts in their place.
-    page = server.http.get("/openapi.json").text.replace(',"format":"binary"', "")
+    page = server.http.get("/openapi.json").text.replace('"format":"binary",', "")
     without_uploads = schemathesis.openapi.from_dict(json.loads(page))
     for operation in (found.ok() for found in without_uploads.get_all_operations()):
         if operation.body:
