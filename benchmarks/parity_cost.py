@@ -17,8 +17,8 @@ def plain():
 
 
 def record(path):
-    from omni_parity._recording import save
-    from omni_parity._side import Side
+    from omni_parity.capture.recording import save
+    from omni_parity.target import Side
 
     side = Side(MODEL, platform="cpu")
     return lambda: save(side.record([(REQUEST, {})], 2e8), path, 2 * 10**8) or path.stat().st_size
@@ -27,8 +27,8 @@ def record(path):
 def check(path):
     from torch.nn import functional as F
 
-    from omni_parity._recording import load
-    from omni_parity._side import Side
+    from omni_parity.capture.recording import load
+    from omni_parity.target import Side
 
     side, own = Side(MODEL, platform="cpu"), F.group_norm
     F.group_norm = lambda x, groups, weight, bias, eps: own(x, groups, weight, bias, 1e-3)

@@ -12,8 +12,8 @@ from harness import Report
 from parity_trials import REAL, REQUESTS, TINY
 
 from omni_diffusers.tiny import save_tiny
-from omni_parity._host import tensors_in
-from omni_parity._side import Side
+from omni_parity.ops.op_call import tensors_in
+from omni_parity.target import Side
 
 GROUPS = ("faults", "held_out", "harmless")
 _scratch = tempfile.TemporaryDirectory()

@@ -9,9 +9,9 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch.nn import functional as F
 
 from omni_core import Omni, Probe, SetupError
-from omni_parity._metrics import psnr, ssim
-from omni_parity._side import Side
-from omni_parity._sketch import sketch, sketch_distance
+from omni_parity.capture.sketch import sketch, sketch_distance
+from omni_parity.compare.metrics import psnr, ssim
+from omni_parity.target import Side
 from support.pictures import CIFAR, ask, grey_levels, noise_picture
 from support.texts import MINILM, SMOL, user
 

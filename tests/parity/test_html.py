@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from omni_parity._html import as_html
-from omni_parity._side import Side
+from omni_parity.report.html import as_html
+from omni_parity.target import Side
 
 ATTACK = "a<img src=x onerror=\"document.title='run'\"></pre><b id=x>"
 

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omni_core import SetupError
-from omni_parity._recording import load, save
-from omni_parity._side import Side
+from omni_parity.capture.recording import load, save
+from omni_parity.target import Side
 from support.pictures import noise_picture
 from support.texts import MINILM
 

@@ -10,9 +10,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from omni_core import ChatRequest, EmbedRequest, ImageRequest, InvalidRequestError, SetupError, VideoRequest
 from omni_core.sdk import ModelArgument, check_writable, input_file, with_flags
-from omni_parity._html import as_html
-from omni_parity._processes import check_file, in_own_process, record_to, target_settings
-from omni_parity._report import as_text, side_by_side
+from omni_parity.processes import check_file, in_own_process, record_to, target_settings
+from omni_parity.report.html import as_html
+from omni_parity.report.text import as_text, side_by_side
 
 _EXIT_STATUS = {"identical": 0, "rounding": 0, "differs": 1, "inconclusive": 3}
 _REQUESTS = (ChatRequest, EmbedRequest, ImageRequest, VideoRequest)

@@ -14,12 +14,12 @@ import torch
 from torch.utils._pytree import tree_map
 
 from omni_core import Probe
-from omni_parity._audit import Auditor
-from omni_parity._host import Call, Interceptor, plain_torch, run_on_host, tensors_in
-from omni_parity._jitter import Jitter
-from omni_parity._patches import captured_patches_as_ops
-from omni_parity._sketch import sketch, sketch_distance
-from omni_parity._trace import NOISE, SKETCHES, Pass, Trace, Value, new_trace, thinning_rank
+from omni_parity.capture.sketch import sketch, sketch_distance
+from omni_parity.capture.trace import NOISE, SKETCHES, Pass, Trace, Value, new_trace, thinning_rank
+from omni_parity.ops.audit import Auditor
+from omni_parity.ops.jitter import Jitter
+from omni_parity.ops.op_call import Call, Interceptor, plain_torch, run_on_host, tensors_in
+from omni_parity.ops.patches import captured_patches_as_ops
 
 PassKey = tuple[str, int]
 

@@ -22,8 +22,8 @@ class HostOps(Probe):
         self._names = names
 
     def attach(self, modules: Mapping[str, Any]) -> None:
-        from omni_parity._host import is_op
-        from omni_parity._patches import captured_patches_as_ops
+        from omni_parity.ops.op_call import is_op
+        from omni_parity.ops.patches import captured_patches_as_ops
 
         if unknown := sorted(name for name in self._names if not is_op(name)):
             raise SetupError(f"host_ops names {unknown[0]!r}, which is not an op of torch that computes values")
@@ -32,7 +32,7 @@ class HostOps(Probe):
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        from omni_parity._host import Interceptor, run_on_host
+        from omni_parity.ops.op_call import Interceptor, run_on_host
 
         with Interceptor(lambda call: run_on_host(call) if call.name in self._names else call.run()):
             yield

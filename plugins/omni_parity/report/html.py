@@ -5,14 +5,16 @@ from typing import Any
 
 import jinja2
 
-from omni_parity import _report
+from omni_parity.report import text as _report
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 900, 220, 50, 24
 _MOST_ROWS, _MOST_COLUMNS = 48, 60
 
 
 def as_html(report: dict[str, Any]) -> str:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("omni_parity", "."), autoescape=True, trim_blocks=True)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("omni_parity.report", "."), autoescape=True, trim_blocks=True
+    )
     return pages.get_template("report.html").render(report=report, words=_report, chart=_chart, grid=_grid)
 
 

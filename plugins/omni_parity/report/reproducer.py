@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import resolve_name
 
-from omni_parity._audit import Finding
-from omni_parity._diagnosis import higher
+from omni_parity.ops.audit import Finding
+from omni_parity.ops.diagnosis import higher
 
 _SCRIPT = '''\
 """Calls one op on the inputs for which it was wrong. Exits with 1 if it still is."""

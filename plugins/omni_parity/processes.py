@@ -32,8 +32,8 @@ def in_own_process(label: str, work: Callable[..., T], *arguments: Any) -> T:
 
 def record_to(path: Path, model: str, settings: dict[str, Any], cases: list[tuple[Any, Any]], budget: int) -> None:
     load_plugins()  # its hooks come before torch
-    from omni_parity._recording import save
-    from omni_parity._side import Side
+    from omni_parity.capture.recording import save
+    from omni_parity.target import Side
 
     with Side(model, **settings) as side:
         save(side.record(cases, budget), path, budget)
@@ -41,8 +41,8 @@ def record_to(path: Path, model: str, settings: dict[str, Any], cases: list[tupl
 
 def check_file(path: Path, model: str | None, settings: dict[str, Any], reproducers: Path) -> dict[str, Any]:
     load_plugins()
-    from omni_parity._recording import load
-    from omni_parity._side import Side
+    from omni_parity.capture.recording import load
+    from omni_parity.target import Side
 
     recording = load(path)
     if recording.kind == "script":

@@ -11,9 +11,9 @@ import torch
 
 from omni_core import SetupError, model_file
 from omni_core.sdk import UncachedFileError
-from omni_parity._host import plain_torch
-from omni_parity._recording import Setup
-from omni_parity._sketch import sketch, sketch_distance
+from omni_parity.capture.recording import Setup
+from omni_parity.capture.sketch import sketch, sketch_distance
+from omni_parity.ops.op_call import plain_torch
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")
 _FILES = ("model_index.json", "scheduler/scheduler_config.json", "1_Pooling/config.json", "sentence_bert_config.json")

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from omni_parity._patches import patches_as_ops
+from omni_parity.ops.patches import patches_as_ops
 
 HOST = torch.device("cpu")
 DRAWS = re.compile(r"rand\w*|\w*normal_?|uniform_|bernoulli_?|multinomial|poisson|exponential_|cauchy_|geometric_")

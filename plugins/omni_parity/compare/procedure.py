@@ -6,16 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from omni_parity._audit import Auditor, Finding
-from omni_parity._causes import Cause, noise_cause, not_checked, op_cause, other_causes, setup_cause
-from omni_parity._deviations import Comparison, compare_passes
-from omni_parity._jitter import Jitter, epsilon, rounding_step
-from omni_parity._outputs import compare_outputs, first_other_token, output_gap, positions, step_errors, tokens_of
-from omni_parity._recording import Recording
-from omni_parity._setup import row
-from omni_parity._sketch import UNLIKE
-from omni_parity._trace import Trace
-from omni_parity._watch import Plan, sample_passes
+from omni_parity.capture.recording import Recording
+from omni_parity.capture.setup import row
+from omni_parity.capture.sketch import UNLIKE
+from omni_parity.capture.trace import Trace
+from omni_parity.capture.watcher import Plan, sample_passes
+from omni_parity.compare.causes import Cause, noise_cause, not_checked, op_cause, other_causes, setup_cause
+from omni_parity.compare.deviations import Comparison, compare_passes
+from omni_parity.compare.outputs import (
+    compare_outputs,
+    first_other_token,
+    output_gap,
+    positions,
+    step_errors,
+    tokens_of,
+)
+from omni_parity.ops.audit import Auditor, Finding
+from omni_parity.ops.jitter import Jitter, epsilon, rounding_step
 
 Runner = Callable[[str, Plan, dict[str, Any]], Trace]  # a label, a plan, and fields that replace the request's
 _ROUNDS = 3

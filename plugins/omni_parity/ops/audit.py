@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_parity._diagnosis import diagnose, errors, higher, truncates
-from omni_parity._host import Call, plain_torch, tensors_in
-from omni_parity._sketch import signs
+from omni_parity.capture.sketch import signs
+from omni_parity.ops.diagnosis import diagnose, errors, higher, truncates
+from omni_parity.ops.op_call import Call, plain_torch, tensors_in
 
 _MOST_ELEMENTS = 2**29
 _BREAKS_TIES = ("sort", "argsort", "topk", "argmax", "argmin", "max", "min", "median", "mode", "kthvalue", "unique")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from omni_parity._host import plain_torch
-from omni_parity._metrics import relative_error
-from omni_parity._sketch import UNLIKE, sketch, sketch_distance, without_mask
+from omni_parity.capture.sketch import UNLIKE, sketch, sketch_distance, without_mask
+from omni_parity.compare.metrics import relative_error
+from omni_parity.ops.op_call import plain_torch
 
 # What is given up last. Passes rank below these, in an order that thins them out evenly.
 ESSENTIAL, NOISE, SKETCHES = 300, 200, 100

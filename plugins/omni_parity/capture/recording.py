@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from omni_core import SetupError
-from omni_parity._trace import Model, Trace, digest_of
+from omni_parity.capture.trace import Model, Trace, digest_of
 
 FORMAT = 1
 _FORMAT_KEY, _INDEX = "omni_parity_format", "index"

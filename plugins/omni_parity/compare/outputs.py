@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from omni_parity._metrics import psnr, ssim
-from omni_parity._trace import Trace, distance
+from omni_parity.capture.trace import Trace, distance
+from omni_parity.compare.metrics import psnr, ssim
 
 _SHOWN_SIDE = 768
 

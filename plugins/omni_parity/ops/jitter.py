@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from omni_parity._host import Call, plain_torch
-from omni_parity._sketch import signs
+from omni_parity.capture.sketch import signs
+from omni_parity.ops.op_call import Call, plain_torch
 
 _ROUNDS = re.compile(
     r"(__[ri]?)?(add|sub|mul|div|truediv|pow|matmul)(_|__)?|linear|conv\w+|\w*mm|einsum|\w+_norm|normalize|\w*softmax|"

@@ -10,20 +10,20 @@ import torch
 
 from omni_core import SetupError
 from omni_core.sdk import check_writable
-from omni_parity import _recording
-from omni_parity._audit import Auditor
-from omni_parity._causes import noise_cause, not_checked, op_cause, other_causes
-from omni_parity._deviations import compare_passes
-from omni_parity._host import DRAWS, Call, Interceptor, plain_torch
-from omni_parity._html import as_html
-from omni_parity._jitter import Jitter, epsilon
-from omni_parity._procedure import module_map
-from omni_parity._recording import Recording, Setup
-from omni_parity._report import as_text
-from omni_parity._setup import compare_setups, describe_setup
-from omni_parity._side import summarise
-from omni_parity._trace import Trace
-from omni_parity._watch import Plan, Watcher, sample_passes
+from omni_parity.capture import recording as _recording
+from omni_parity.capture.recording import Recording, Setup
+from omni_parity.capture.setup import compare_setups, describe_setup
+from omni_parity.capture.trace import Trace
+from omni_parity.capture.watcher import Plan, Watcher, sample_passes
+from omni_parity.compare.causes import noise_cause, not_checked, op_cause, other_causes
+from omni_parity.compare.deviations import compare_passes
+from omni_parity.compare.procedure import module_map
+from omni_parity.ops.audit import Auditor
+from omni_parity.ops.jitter import Jitter, epsilon
+from omni_parity.ops.op_call import DRAWS, Call, Interceptor, plain_torch
+from omni_parity.report.html import as_html
+from omni_parity.report.text import as_text
+from omni_parity.target import summarise
 
 
 class Report(dict[str, Any]):

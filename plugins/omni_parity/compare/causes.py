@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from omni_parity._audit import Auditor, Finding
-from omni_parity._deviations import Comparison, Deviation
-from omni_parity._sketch import sketch_distance
-from omni_parity._trace import Trace
+from omni_parity.capture.sketch import sketch_distance
+from omni_parity.capture.trace import Trace
+from omni_parity.compare.deviations import Comparison, Deviation
+from omni_parity.ops.audit import Auditor, Finding
 
 Cause = dict[str, Any]
 _BEYOND_DOUBT = 3  # times the limit, for a deviation that nothing explains

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from omni_parity._jitter import rounding_step
-from omni_parity._sketch import sketch_distance
-from omni_parity._trace import Pass, Trace, distance
-from omni_parity._watch import PassKey, Plan, numbered
+from omni_parity.capture.sketch import sketch_distance
+from omni_parity.capture.trace import Pass, Trace, distance
+from omni_parity.capture.watcher import PassKey, Plan, numbered
+from omni_parity.ops.jitter import rounding_step
 
 _MARGIN = 4  # times the band; it also covers the sketches' own scatter over thousands of comparisons
 _NEIGHBOURS = 3  # a module's band is the widest of those around it

@@ -11,13 +11,13 @@ from PIL import Image
 
 from omni_core import ChatRequest, EmbedRequest, GenerationError, Omni, Result, SetupError, VideoRequest
 from omni_core.sdk import describe, progress_bar
-from omni_parity._jitter import epsilon
-from omni_parity._procedure import CaseCheck
-from omni_parity._recording import Recording
-from omni_parity._reproducer import write_reproducer
-from omni_parity._setup import compare_setups, config_files, describe_setup
-from omni_parity._trace import ESSENTIAL, Trace
-from omni_parity._watch import Plan, Watcher
+from omni_parity.capture.recording import Recording
+from omni_parity.capture.setup import compare_setups, config_files, describe_setup
+from omni_parity.capture.trace import ESSENTIAL, Trace
+from omni_parity.capture.watcher import Plan, Watcher
+from omni_parity.compare.procedure import CaseCheck
+from omni_parity.ops.jitter import epsilon
+from omni_parity.report.reproducer import write_reproducer
 
 VERDICTS = ("differs", "inconclusive", "rounding", "identical")  # worst first
 _KINDS: dict[type, Any] = {ChatRequest: "chat", EmbedRequest: "embedding", VideoRequest: "video"}

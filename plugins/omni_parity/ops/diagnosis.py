@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from omni_parity._host import Call
+from omni_parity.ops.op_call import Call
 
 
 def higher(tensor: torch.Tensor) -> torch.Tensor:
