@@ -6,7 +6,9 @@ from pathlib import Path
 
 from harness import Report, race, speedup
 
-MODEL, REQUEST = "google/ddpm-cifar10-32", {"seed": 0, "num_inference_steps": 20}
+MODEL = "google/ddpm-cifar10-32"
+BUDGET = 2 * 10**8
+REQUEST = {"seed": 0, "num_inference_steps": 20}
 
 
 def plain():
@@ -18,21 +20,28 @@ def plain():
 
 def record(path):
     from omni_parity.capture.recording import save
-    from omni_parity.target import Side
+    from omni_parity.target import Target
 
-    side = Side(MODEL, platform="cpu")
-    return lambda: save(side.record([(REQUEST, {})], 2e8), path, 2 * 10**8) or path.stat().st_size
+    target = Target(MODEL, platform="cpu")
+
+    def record_to_file():
+        save(target.record([(REQUEST, {})], BUDGET), path, BUDGET)
+        return path.stat().st_size
+
+    return record_to_file
 
 
 def check(path):
     from torch.nn import functional as F
 
     from omni_parity.capture.recording import load
-    from omni_parity.target import Side
+    from omni_parity.target import Target
 
-    side, own = Side(MODEL, platform="cpu"), F.group_norm
-    F.group_norm = lambda x, groups, weight, bias, eps: own(x, groups, weight, bias, 1e-3)
-    return lambda: [cause["op"] for cause in side.check(load(path))["causes"]]
+    target = Target(MODEL, platform="cpu")
+    original = F.group_norm
+    # With a fault planted, the check does all of its work.
+    F.group_norm = lambda x, groups, weight, bias, eps: original(x, groups, weight, bias, 1e-3)
+    return lambda: [cause.op for cause in target.check(load(path)).causes]
 
 
 def main():
@@ -45,9 +54,9 @@ def main():
         contenders, times = race(entries, parser.parse_args().rounds)
     assert contenders["check"].value == ["group_norm"]
     report.add("The recording, MB", contenders["record"].value / 1e6, at_most=20)
-    for name, target in (("record", 3), ("check", 15)):
+    for name, limit in (("record", 3), ("check", 15)):
         ratio, spread = speedup(times[name], times["plain"])
-        report.add(f"Time to {name}", ratio, at_most=target, notes=spread)
+        report.add(f"Time to {name}", ratio, at_most=limit, notes=spread)
         report.add(f"Memory to {name}", contenders[name].peak_mib / contenders["plain"].peak_mib, at_most=2)
     report.finish()
 

@@ -1,9 +1,14 @@
-"""Plants faults and harmless changes, and counts what parity and two usual tests make of them."""
+"""Plants faults and harmless changes, and counts what parity and two usual tests make of them.
+
+One usual test wants the final picture's SSIM to reach 0.97. The other wants every module's output to have a cosine
+over 0.99 and no error over 1e-3.
+"""
 
 import argparse
 import importlib
 import tempfile
 import time
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -13,10 +18,24 @@ from parity_trials import REAL, REQUESTS, TINY
 
 from omni_diffusers.tiny import save_tiny
 from omni_parity.ops.op_call import tensors_in
-from omni_parity.target import Side
+from omni_parity.target import Target
 
 GROUPS = ("faults", "held_out", "harmless")
 _scratch = tempfile.TemporaryDirectory()
+_last_reference = {}  # it holds one entry, as a reference's module outputs are large
+
+
+def trials_of(group):
+    return importlib.import_module(f"parity_trials.{group}").TRIALS
+
+
+def reference_key(trial):
+    return trial.model, trial.reference, str(trial.request)
+
+
+def in_order_of_reference(trials):
+    """The trials in an order in which each reference is recorded only once."""
+    return sorted(trials, key=reference_key)
 
 
 @cache
@@ -24,82 +43,122 @@ def folder(model):
     return REAL.get(model) or str(save_tiny(TINY[model], Path(_scratch.name, model)))
 
 
-def open_side(model, target, **settings):
+def open_target(model, target, **settings):
     platform, dtype = target.split("/")
-    return Side(model, platform=platform, dtype=dtype, **settings)
+    return Target(model, platform=platform, dtype=dtype, **settings)
 
 
-def module_outputs(side, request):
-    """Every module's output in a free run, as the tools that dump them have it."""
-    outputs, handles = [], []
-    for root in side._watcher.modules.values():
-        for module in root.modules():
-            keep = lambda _, args, output: outputs.extend(t.cpu().float().flatten() for t in tensors_in(output)[:1])  # noqa: E731
-            handles.append(module.register_forward_hook(keep))
-    side.omni.generate([request], on_error="return")
-    for handle in handles:
-        handle.remove()
+def module_outputs(target, request):
+    """Every module's output in a plain run, as the tools that dump them have it."""
+    outputs = []
+
+    def keep(module, args, output):
+        for tensor in tensors_in(output)[:1]:
+            outputs.append(tensor.cpu().float().flatten())
+
+    roots = target.watcher.modules.values()
+    hooks = [module.register_forward_hook(keep) for root in roots for module in root.modules()]
+    target.omni.generate([request], on_error="return")
+    for hook in hooks:
+        hook.remove()
     return outputs
 
 
-def fails_cosine(ours, theirs):
-    return len(ours) != len(theirs) or any(
-        a.shape != b.shape
-        or not ((a - b).abs().max() < 1e-3 and (a.equal(b) or torch.cosine_similarity(a, b, 0) > 0.99))
-        for a, b in zip(ours, theirs, strict=True)
-    )
+def passes_module_test(reference_outputs, candidate_outputs):
+    if len(reference_outputs) != len(candidate_outputs):
+        return False
+    for first, second in zip(reference_outputs, candidate_outputs, strict=True):
+        if first.shape != second.shape or not (first - second).abs().max() < 1e-3:
+            return False
+        if not (first.equal(second) or torch.cosine_similarity(first, second, 0) > 0.99):
+            return False
+    return True
 
 
-_references = {}
+def run(trial, with_module_test=False):
+    """Parity's report and, if asked for, whether the usual test of each module's output raises an alarm."""
+    request = REQUESTS[trial.model] | trial.request
+    key = (reference_key(trial), with_module_test)
+    if key not in _last_reference:
+        _last_reference.clear()
+        with open_target(folder(trial.model), trial.reference) as reference:
+            recording = reference.record([(request, {})], 2e8)
+            outputs = module_outputs(reference, request) if with_module_test else None
+        _last_reference[key] = recording, outputs
+    recording, outputs = _last_reference[key]
+
+    with (
+        trial.plant(folder(trial.model)) as (model, settings),
+        open_target(model, trial.candidate, **settings) as candidate,
+    ):
+        report = candidate.check(recording)
+        if not with_module_test:
+            return report, None
+        return report, not passes_module_test(outputs, module_outputs(candidate, request))
 
 
-def run(trial, usual_tests=False):
-    """Parity's report and, if asked for, whether the per-module test raises an alarm."""
-    request, key = (
-        REQUESTS[trial.model] | trial.request,
-        repr((trial.model, trial.reference, trial.request, usual_tests)),
-    )
-    if key not in _references:
-        _references.clear()
-        with open_side(folder(trial.model), trial.reference) as side:
-            _references[key] = side.record([(request, {})], 2e8), usual_tests and module_outputs(side, request)
-    recording, dumps = _references[key]
-    with trial.plant(folder(trial.model)) as (model, settings), open_side(model, trial.candidate, **settings) as side:
-        return side.check(recording), usual_tests and fails_cosine(dumps, module_outputs(side, request))
+@dataclass
+class Tally:
+    """The counts for one group of trials."""
+
+    alarms: int = 0
+    named_first: int = 0
+    module_test_alarms: int = 0
+    pictures: int = 0
+    ssim_alarms: int = 0
+
+
+def run_and_count(trial, tally):
+    started = time.monotonic()
+    report, fails_module_test = run(trial, with_module_test=True)
+    [case] = report.cases
+    is_named = bool(report.causes) and trial.is_named_by(report.causes[0])
+    if trial.kind:
+        is_alarm = report.verdict == "differs"
+        is_right = is_named
+    else:
+        is_alarm = report.verdict not in ("identical", "rounding")
+        is_right = not is_alarm
+
+    tally.alarms += int(is_alarm)
+    tally.named_first += int(is_named)
+    tally.module_test_alarms += int(fails_module_test)
+    if report.kind in ("image", "video"):
+        tally.pictures += 1
+        if (case.output.ssim or 0) < 0.97:
+            tally.ssim_alarms += 1
+
+    details = case.notes
+    if report.causes:
+        first = report.causes[0]
+        details = [first.kind, first.op, first.module, first.step, first.evidence]
+    mark = "ok" if is_right else "WRONG"
+    title = f"{trial.name}, {trial.model}, {trial.candidate}"
+    print(f"{mark:<5} {title}: {report.verdict} {details} ({time.monotonic() - started:.0f} s)", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", default=GROUPS, choices=GROUPS)
     parser.add_argument("--only", default="", help="Trials whose name or model has this text.")
-    options, table = parser.parse_args(), Report()
+    options = parser.parse_args()
+    table = Report()
     for group in options.groups:
-        trials = importlib.import_module(f"parity_trials.{group}").TRIALS
-        trials = [trial for trial in trials if options.only in f"{trial.name} {trial.model}"]
-        rows = []
-        for trial in sorted(trials, key=lambda trial: (trial.model, trial.reference, str(trial.request))):
-            started, (report, by_cosine) = time.monotonic(), run(trial, usual_tests=True)
-            [case], first = report["cases"], next(iter(report["causes"]), None)
-            alarm = report["verdict"] == "differs" if trial.kind else report["verdict"] not in ("identical", "rounding")
-            named = bool(first and trial.is_named_by(first))
-            by_ssim = case["output"].get("ssim", 0) < 0.97 if report["kind"] in ("image", "video") else None
-            rows.append((alarm, named, by_cosine, by_ssim))
-            mark = "ok" if (named if trial.kind else not alarm) else "WRONG"
-            said = [first[key] for key in ("kind", "op", "module", "step", "evidence")] if first else case["notes"]
-            seconds = time.monotonic() - started
-            title = f"{trial.name}, {trial.model}, {trial.candidate}"
-            print(f"{mark:<5} {title}: {report['verdict']} {said} ({seconds:.0f} s)", flush=True)
-        if not rows:
+        trials = [trial for trial in trials_of(group) if options.only in f"{trial.name} {trial.model}"]
+        if not trials:
             continue
-        alarms, named, by_cosine, by_ssim = (
-            [value for value in column if value is not None] for column in zip(*rows, strict=True)
-        )
-        usual = f"SSIM: {sum(by_ssim)} of {len(by_ssim)} pictures; cosine and max error: {sum(by_cosine)}"
+        tally = Tally()
+        for trial in in_order_of_reference(trials):
+            run_and_count(trial, tally)
+
+        count = len(trials)
+        usual = f"SSIM: {tally.ssim_alarms} of {tally.pictures} pictures; "
+        usual += f"cosine and max error: {tally.module_test_alarms}"
         if group == "harmless":
-            table.add(f"False alarms in {len(rows)} harmless runs", sum(alarms), at_most=0, notes=usual)
+            table.add(f"False alarms in {count} harmless runs", tally.alarms, at_most=0, notes=usual)
         else:
-            table.add(f"{group}: share of {len(rows)} detected", sum(alarms) / len(rows), at_least=0.95, notes=usual)
-            table.add(f"{group}: right kind and place first", sum(named) / len(rows), at_least=0.9)
+            table.add(f"{group}: share of {count} detected", tally.alarms / count, at_least=0.95, notes=usual)
+            table.add(f"{group}: right kind and place first", tally.named_first / count, at_least=0.9)
     table.finish()
 
 

@@ -39,6 +39,8 @@ def unchanged(model):
 
 @dataclass
 class Trial:
+    """One comparison. The last four fields describe the cause that the report should name first."""
+
     name: str
     model: str
     plant: Callable = unchanged  # a context manager, from the model's path to another path and settings
@@ -51,17 +53,18 @@ class Trial:
     step: int | None = None
 
     def is_named_by(self, cause):
-        place = self.where is None or self.where in f"{cause['module']} {cause['evidence']}"
-        return (
-            cause["kind"] == self.kind
-            and place
-            and self.op in (None, cause["op"])
-            and self.step in (None, cause["step"])
-        )
+        """Whether a report's cause is the fault that was planted."""
+        if self.where is not None and self.where not in f"{cause.module} {cause.evidence}":
+            return False
+        return cause.kind == self.kind and self.op in (None, cause.op) and self.step in (None, cause.step)
 
 
 def settings(**chosen):
-    return contextmanager(lambda model: (yield model, chosen))
+    @contextmanager
+    def plant(model):
+        yield model, chosen
+
+    return plant
 
 
 def sim_fault(names):
@@ -99,10 +102,16 @@ def edited(file, edit):
         source = (oc.model_file(model, "config.json") or oc.model_file(model, "model_index.json")).parent
         with TemporaryDirectory() as folder:
             shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
-            is_json = file.endswith(".json")
-            edit(content := json.loads((source / file).read_bytes()) if is_json else load_file(source / file))
-            (path := Path(folder, file)).unlink()
-            path.write_text(json.dumps(content)) if is_json else save_file(content, path, {"format": "pt"})
+            path = Path(folder, file)
+            path.unlink()
+            if file.endswith(".json"):
+                content = json.loads((source / file).read_bytes())
+                edit(content)
+                path.write_text(json.dumps(content))
+            else:
+                content = load_file(source / file)
+                edit(content)
+                save_file(content, path, {"format": "pt"})
             yield folder, {}
 
     return plant

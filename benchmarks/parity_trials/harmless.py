@@ -31,7 +31,8 @@ def by_unfolding(x, weight, bias, stride, padding, dilation, *rest):
 def plain_attention(q, k, v, mask=None, dropout=0.0, causal=False, scale=None, enable_gqa=False):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-    mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if causal else mask
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     return scores.softmax(-1) @ v
@@ -45,9 +46,9 @@ def plain_layer_norm(x, shape, weight, bias, eps):
 
 
 def large_negative_mask(q, k, v, mask=None, *rest, **options):
-    return _attention(
-        q, k, v, mask.clamp_min(-3e4) if mask is not None and mask.is_floating_point() else mask, *rest, **options
-    )
+    if mask is not None and mask.is_floating_point():
+        mask = mask.clamp_min(-3e4)
+    return _attention(q, k, v, mask, *rest, **options)
 
 
 def in_float64(x, weight, bias=None):
@@ -73,12 +74,12 @@ def three_threads(model):
     torch.set_num_threads(before)
 
 
-ORDER, BATCH = (
-    sim_kernel(aten.linear.default, backwards_in_chunks),
-    sim_kernel(aten.convolution.default, in_a_larger_batch),
-)
-ATTENTION, NORM = sim_kernel(_attention, plain_attention), sim_kernel(aten.native_layer_norm.default, plain_layer_norm)
-UNFOLD, EXACT = sim_kernel(aten.convolution.default, by_unfolding), sim_kernel(aten.linear.default, in_float64)
+ORDER = sim_kernel(aten.linear.default, backwards_in_chunks)
+BATCH = sim_kernel(aten.convolution.default, in_a_larger_batch)
+ATTENTION = sim_kernel(_attention, plain_attention)
+NORM = sim_kernel(aten.native_layer_norm.default, plain_layer_norm)
+UNFOLD = sim_kernel(aten.convolution.default, by_unfolding)
+EXACT = sim_kernel(aten.linear.default, in_float64)
 MASK = sim_kernel(_attention, large_negative_mask)
 SAME_GELU = patched(F, "gelu", lambda own, x, **options: x * 0.5 * (1 + torch.erf(x * 0.5**0.5)))
 FLIPS = {"messages": [{"role": "user", "content": "Tell me about the moon."}], "max_tokens": 24}
@@ -104,5 +105,9 @@ CHANGES = [  # the name, how, the models, the candidate, the reference
     ("a large negative mask for -inf", MASK, ["smol"], "sim/float32", "cpu/float32"),
     ("the last bit of host noise", other_noise(last_bit), ["ddpm", "flux"], "cpu/float32", "cpu/float32"),
 ]
-TRIALS = [Trial(name, model, plant, *sides) for name, plant, models, *sides in CHANGES for model in models]
+TRIALS = [
+    Trial(name, model, plant, candidate, reference)
+    for name, plant, models, candidate, reference in CHANGES
+    for model in models
+]
 TRIALS.append(Trial("a near-tie token flip", "smol", candidate="cpu/bfloat16", request=FLIPS))

@@ -1,4 +1,8 @@
-"""Says why two devices disagree. `record`, `check` and `assert_parity` serve a script that does not use the runtime."""
+"""Compares a model's results on two devices or dtypes, and says why they differ.
+
+The plugin supplies `omni parity` and the `host_ops` setting. `record`, `check` and `assert_parity` do the same
+comparison for a script that does not use the runtime.
+"""
 
 import lazy_loader
 
@@ -24,7 +28,10 @@ def omni_settings() -> "list[type[omni_core.SettingsSection]]":
 
 @hookimpl
 def omni_probes(settings: "omni_core.Settings") -> "list[omni_core.Probe]":
-    from omni_parity.settings import HostOps, ParitySettings
+    from omni_parity.ops.host_ops import HostOps
+    from omni_parity.settings import ParitySettings
 
     names = settings.section(ParitySettings).host_ops
-    return [HostOps(frozenset(name.strip() for name in names.split(",")))] if names else []
+    if not names:
+        return []
+    return [HostOps(frozenset(name.strip() for name in names.split(",")))]

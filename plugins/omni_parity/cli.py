@@ -1,25 +1,38 @@
-"""`omni parity`."""
+"""The commands `omni parity record`, `check` and `run`."""
 
-import json
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NoReturn
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from omni_core import ChatRequest, EmbedRequest, ImageRequest, InvalidRequestError, SetupError, VideoRequest
-from omni_core.sdk import ModelArgument, check_writable, input_file, with_flags
-from omni_parity.processes import check_file, in_own_process, record_to, target_settings
+from omni_core import SetupError
+from omni_core.sdk import ModelArgument, check_writable, with_flags
+from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
+from omni_parity.processes import ONE_INLINE_WORKER, check_file, in_own_process, record_to_file, target_settings
 from omni_parity.report.html import as_html
-from omni_parity.report.text import as_text, side_by_side
+from omni_parity.report.picture import side_by_side
+from omni_parity.report.schema import Report
+from omni_parity.report.text import as_text
 
 _EXIT_STATUS = {"identical": 0, "rounding": 0, "differs": 1, "inconclusive": 3}
-_REQUESTS = (ChatRequest, EmbedRequest, ImageRequest, VideoRequest)
-_SET_BY_TARGET = ("platform", "dtype", "distributed_executor_backend", "data_parallel_size", "pipeline_parallel_size")
-_NO_FLAG = ("n", "messages", "input", "chat_template_kwargs", "logit_bias", "logprobs", *_SET_BY_TARGET)
+_DEFAULT_BUDGET = "200MB"
+_DEFAULT_REPRODUCERS = Path("parity-reproducers")
 
-Target = Annotated[str, typer.Option(metavar="TARGET", help="PLATFORM[:INDEX][/DTYPE], such as npu:1/bfloat16.")]
+_SET_BY_TARGET = {"platform", "dtype", *ONE_INLINE_WORKER}
+# These fields of the built-in kinds come from --prompt or --file, or make no sense as flags.
+_FIELDS_WITHOUT_FLAGS = {"messages", "input", "chat_template_kwargs", "logit_bias", "logprobs"}
+# The commands use these names themselves. A request field of such a name can be given in the JSON Lines of --file.
+_RESERVED_NAMES = {
+    *("model", "on", "reference", "candidate", "request", "settings", "seeds", "file", "max_size", "steps", "n"),
+    *("output", "json", "json_file", "html", "html_file", "reproducers", "help"),
+}
+
+TargetOption = Annotated[str, typer.Option(metavar="TARGET", help="PLATFORM[:INDEX][/DTYPE], such as npu:1/bfloat16.")]
 Seeds = Annotated[str | None, typer.Option(help="Several seeds, such as 0,1,2.")]
 Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")]
 Budget = Annotated[str, typer.Option(help="The recording's size budget.")]
@@ -27,110 +40,129 @@ JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the report 
 HtmlFile = Annotated[Path | None, typer.Option("--html", help="Write the report as one HTML file.")]
 Picture = Annotated[Path | None, typer.Option("-o", "--output", help="Write the pictures side by side, as PNG.")]
 Reproducers = Annotated[Path, typer.Option(help="The folder for scripts that reproduce a faulty op.")]
-_REPRODUCERS = Path("parity-reproducers")
 
 
-@with_flags(*_REQUESTS, omit=_NO_FLAG)
 def record(
     model: ModelArgument,
-    on: Target,
+    on: TargetOption,
     output: Annotated[Path, typer.Option("-o", "--output", help="The recording.")],
-    request: dict[str, Any],
-    settings: dict[str, Any],
+    request: dict[str, object],
+    settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
-    max_size: Budget = "200MB",
+    max_size: Budget = _DEFAULT_BUDGET,
 ) -> None:
     """Record a request on the reference, in one file."""
     check_writable(output)
-    cases = _cases(request, seeds, file)
-    record_to(output, model, target_settings(on, settings), cases, _bytes(max_size))
+    cases = cases_from_flags(request, seeds, file)
+    record_to_file(output, model, target_settings(on, settings), cases, _parse_size(max_size))
     print(f"{output}: {len(cases)} of {model} on {on}, {output.stat().st_size / 1e6:.1f} MB")
 
 
-@with_flags(omit=_SET_BY_TARGET)
 def check(
     recording: Annotated[Path, typer.Argument(metavar="FILE", help="A recording.")],
-    on: Target,
-    settings: dict[str, Any],
+    on: TargetOption,
+    settings: dict[str, object],
     model: Annotated[str | None, typer.Option(help="Where the model is here. Default: as recorded.")] = None,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
     output: Picture = None,
-    reproducers: Reproducers = _REPRODUCERS,
+    reproducers: Reproducers = _DEFAULT_REPRODUCERS,
 ) -> None:
     """Check a target against a recording, and say why they differ."""
-    _check_outputs(json_file, html_file, output, recording)
-    _finish(check_file(recording, model, target_settings(on, settings), reproducers), json_file, html_file, output)
+    files = _ReportFiles(json_file, html_file, output)
+    files.check_writable(input_file=recording)
+    report = check_file(recording, model, target_settings(on, settings), reproducers)
+    _show_and_exit(report, files)
 
 
-@with_flags(*_REQUESTS, omit=_NO_FLAG)
 def run(
     model: ModelArgument,
-    reference: Target,
-    candidate: Target,
-    request: dict[str, Any],
-    settings: dict[str, Any],
+    reference: TargetOption,
+    candidate: TargetOption,
+    request: dict[str, object],
+    settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
-    max_size: Budget = "200MB",
+    max_size: Budget = _DEFAULT_BUDGET,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
     output: Picture = None,
-    reproducers: Reproducers = _REPRODUCERS,
+    reproducers: Reproducers = _DEFAULT_REPRODUCERS,
 ) -> None:
     """Record on one target and check on another, each in its own process."""
-    _check_outputs(json_file, html_file, output, file)
-    cases, budget = _cases(request, seeds, file), _bytes(max_size)
-    ours, theirs = (target_settings(target, settings) for target in (reference, candidate))
+    files = _ReportFiles(json_file, html_file, output)
+    files.check_writable(input_file=file)
+    cases = cases_from_flags(request, seeds, file)
+    budget = _parse_size(max_size)
+    reference_settings = target_settings(reference, settings)
+    candidate_settings = target_settings(candidate, settings)
     with tempfile.TemporaryDirectory() as folder:
-        in_own_process(reference, record_to, path := Path(folder, "recording"), model, ours, cases, budget)
-        report = in_own_process(candidate, check_file, path, model, theirs, reproducers)
-    _finish(report, json_file, html_file, output)
+        recording = Path(folder, "recording")
+        in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, budget))
+        report = in_own_process(candidate, partial(check_file, recording, model, candidate_settings, reproducers))
+    _show_and_exit(report, files)
 
 
-def _cases(fields: dict[str, Any], seeds: str | None, file: Path | None) -> list[tuple[Any, dict[str, Any]]]:
-    """Each input with each seed. A bare text is whatever the model takes a text for."""
-    if (seeds and "seed" in fields) or (file and "prompt" in fields):
-        raise InvalidRequestError("--seeds does not go with --seed, nor --file with --prompt")
-    items: list[tuple[Any, dict[str, Any]]] = [(fields.pop("prompt", None) or {}, {})]
-    if file:
-        with input_file(file, "messages") as inputs:
-            known = {name for kind in _REQUESTS for name in kind.model_fields}
-            items = [line.as_input(known) for line in inputs]
-    seed_fields = [{"seed": seed} for seed in seeds.split(",")] if seeds else [{}]
-    return [(item, fields | seed | own) for item, own in items for seed in seed_fields]
-
-
-def _bytes(size: str) -> int:
+def _parse_size(size: str) -> int:
     try:
         return int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:
         raise SetupError(f"--max-size is a size such as 200MB, not {size!r}") from None
 
 
-def _check_outputs(json_file: Path | None, html_file: Path | None, picture: Path | None, source: Path | None) -> None:
-    if picture and picture.suffix.lower() != ".png":
-        raise SetupError(f"cannot write {picture}: end its name in .png")
-    for path in filter(None, (json_file, html_file, picture)):
-        check_writable(path)
-        if source and path.resolve() == source.resolve():
-            raise SetupError(f"cannot write {path}: it is the input")
+@dataclass(frozen=True)
+class _ReportFiles:
+    """The files to which the user wants the report written."""
+
+    json: Path | None
+    html: Path | None
+    picture: Path | None
+
+    def check_writable(self, input_file: Path | None) -> None:
+        if self.picture and self.picture.suffix.lower() != ".png":
+            raise SetupError(f"cannot write {self.picture}: end its name in .png")
+        for path in (self.json, self.html, self.picture):
+            if path is None:
+                continue
+            check_writable(path)
+            if input_file and path.resolve() == input_file.resolve():
+                raise SetupError(f"cannot write {path}: it is the input; choose another name")
+
+    def write(self, report: Report) -> None:
+        if self.json:
+            self.json.write_text(report.as_json())
+        if self.html:
+            self.html.write_text(as_html(report), encoding="utf-8")
+        if self.picture:
+            sheet = side_by_side(report)
+            if sheet:
+                sheet.save(self.picture)
+            else:
+                print(f"{self.picture} is not written, as there are not two pictures to show")
 
 
-def _finish(report: dict[str, Any], json_file: Path | None, html_file: Path | None, picture: Path | None) -> None:
+def _show_and_exit(report: Report, files: _ReportFiles) -> NoReturn:
     print(as_text(report))
-    if html_file:
-        html_file.write_text(as_html(report), encoding="utf-8")
-    if picture and "pictures" in report["cases"][0]["output"]:
-        side_by_side(report).save(picture)
-    elif picture:
-        print(f"{picture} is not written, as there are not two pictures to show")
-    if json_file:
-        for case in report["cases"]:
-            case["output"].pop("pictures", None)
-        json_file.write_text(json.dumps(report, indent=1) + "\n")
-    raise typer.Exit(_EXIT_STATUS[report["verdict"]])
+    files.write(report)
+    raise typer.Exit(_EXIT_STATUS[report.verdict])
 
 
-COMMANDS = {"run": run, "record": record, "check": check}
+def _make_commands() -> dict[str, Callable[..., None]]:
+    """The three commands, with a flag for each setting and for each field of the installed kinds of request."""
+    plugin_requests = plugin_request_types()
+    without_flags = _SET_BY_TARGET | _RESERVED_NAMES | (_FIELDS_WITHOUT_FLAGS - field_names(plugin_requests))
+    # Where two kinds have a field of the same name, the later one shapes the flag. So the built-in kinds come last.
+    with_request_flags = with_flags(*plugin_requests, *built_in_request_types(), omit=without_flags)
+    return {
+        "run": with_request_flags(run),
+        "record": with_request_flags(record),
+        "check": with_flags(omit=_SET_BY_TARGET)(check),
+    }
+
+
+def __getattr__(name: str) -> dict[str, Callable[..., None]]:
+    """Make `COMMANDS` when `omni` asks for it, since its flags depend on the plugins that are installed by then."""
+    if name != "COMMANDS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _make_commands()

@@ -1,4 +1,8 @@
-"""The two halves of the work, and running each in a process of its own: torch has room for one accelerator."""
+"""The two halves of a comparison, recording and checking, as functions that can each run in a fresh process.
+
+Torch has room for only one out-of-tree accelerator in a process, so two targets may not be able to share one.
+Importing this module loads no torch.
+"""
 
 import multiprocessing
 from collections.abc import Callable
@@ -9,45 +13,55 @@ from typing import Any, TypeVar
 
 from omni_core import DeviceLostError, SetupError
 from omni_core.sdk import choose_platform, load_plugins, resolve_settings
+from omni_parity.cases import Case
+from omni_parity.report.schema import Report
 
 T = TypeVar("T")
+GivenSettings = dict[str, Any]  # keywords of `Omni`
+# The watcher must be in the same process as the whole model.
+ONE_INLINE_WORKER = {"distributed_executor_backend": "inline", "data_parallel_size": 1, "pipeline_parallel_size": 1}
 
 
-def target_settings(target: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings for `PLATFORM[:INDEX][/DTYPE]`, checked now so that a typo costs no run."""
+def target_settings(target: str, given: GivenSettings) -> GivenSettings:
+    """The settings for a target, `PLATFORM[:INDEX][/DTYPE]`. They are checked now, so that a typo costs no run."""
     platform, slash, dtype = target.partition("/")
-    alone = {"distributed_executor_backend": "inline", "data_parallel_size": 1, "pipeline_parallel_size": 1}
-    settings = {**settings, "platform": platform, **alone} | ({"dtype": dtype} if slash else {})
+    settings = {**given, **ONE_INLINE_WORKER, "platform": platform}
+    if slash:
+        settings["dtype"] = dtype
     choose_platform(resolve_settings(settings).platform)
     return settings
 
 
-def in_own_process(label: str, work: Callable[..., T], *arguments: Any) -> T:
+def in_own_process(target: str, work: Callable[[], T]) -> T:
+    """Call a picklable function in a new process, and return its result. `target` names it in an error."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(work, *arguments).result()
+            return process.submit(work).result()
         except BrokenProcessPool:
-            raise DeviceLostError(f"the process that ran {label} died") from None
+            raise DeviceLostError(f"the process that ran {target} died") from None
 
 
-def record_to(path: Path, model: str, settings: dict[str, Any], cases: list[tuple[Any, Any]], budget: int) -> None:
-    load_plugins()  # its hooks come before torch
+def record_to_file(path: Path, model: str, settings: GivenSettings, cases: list[Case], budget: int) -> None:
+    """Load a model, run the cases, and write the recording."""
+    load_plugins()  # some of their hooks must run before torch is imported
     from omni_parity.capture.recording import save
-    from omni_parity.target import Side
+    from omni_parity.target import Target
 
-    with Side(model, **settings) as side:
-        save(side.record(cases, budget), path, budget)
+    with Target(model, **settings) as reference:
+        save(reference.record(cases, budget), path, budget)
 
 
-def check_file(path: Path, model: str | None, settings: dict[str, Any], reproducers: Path) -> dict[str, Any]:
+def check_file(path: Path, model: str | None, settings: GivenSettings, reproducer_folder: Path) -> Report:
+    """Load a model, by default the one that a recording names, and check it against the recording."""
     load_plugins()
-    from omni_parity.capture.recording import load
-    from omni_parity.target import Side
+    from omni_parity.capture.recording import SCRIPT_KIND, load
+    from omni_parity.target import Target
 
     recording = load(path)
-    if recording.kind == "script":
+    if recording.kind == SCRIPT_KIND:
         raise SetupError(f"{path} was recorded in a script; check it there, with omni_parity.check")
-    if model is None and Path(recording.model).is_absolute() and not Path(recording.model).is_dir():
+    recorded_folder = Path(recording.model)
+    if model is None and recorded_folder.is_absolute() and not recorded_folder.is_dir():
         raise SetupError(f"the recording's model was at {recording.model}; say where it is here with --model")
-    with Side(model or recording.model, **settings) as side:
-        return side.check(recording, reproducers)
+    with Target(model or recording.model, **settings) as candidate:
+        return candidate.check(recording, reproducer_folder)

@@ -1,4 +1,7 @@
-"""Parity for a script that does not use the runtime. Its block runs once, so there is no free run and no proof."""
+"""Parity for a script that does not use the runtime: `record`, `check` and `assert_parity` wrap a block of its code.
+
+The block runs only once. So a check is one run that is forced along the recording, with no proof and no reproducer.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,131 +13,191 @@ import torch
 
 from omni_core import SetupError
 from omni_core.sdk import check_writable
-from omni_parity.capture import recording as _recording
-from omni_parity.capture.recording import Recording, Setup
-from omni_parity.capture.setup import compare_setups, describe_setup
+from omni_parity.capture.options import Inspection, RunOptions, sample_passes
+from omni_parity.capture.recording import SCRIPT_KIND, Recording, load, save
+from omni_parity.capture.setup import Setup, describe_setup
 from omni_parity.capture.trace import Trace
-from omni_parity.capture.watcher import Plan, Watcher, sample_passes
-from omni_parity.compare.causes import noise_cause, not_checked, op_cause, other_causes
-from omni_parity.compare.deviations import compare_passes
-from omni_parity.compare.procedure import module_map
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.jitter import Jitter, epsilon
-from omni_parity.ops.op_call import DRAWS, Call, Interceptor, plain_torch
+from omni_parity.capture.watcher import Watcher
+from omni_parity.compare import coverage
+from omni_parity.compare.causes import explain_deviations, noise_cause, op_cause
+from omni_parity.compare.deviations import compare_modules
+from omni_parity.compare.setups import compare_setups
+from omni_parity.ops.intercept import Interceptor
+from omni_parity.ops.jitter import Jitter, coarsest_epsilon
+from omni_parity.ops.op_call import OpCall, dtype_name, plain_torch
 from omni_parity.report.html import as_html
+from omni_parity.report.schema import CaseReport, Report, SetupDifference, Verdict, summarise
 from omni_parity.report.text import as_text
-from omni_parity.target import summarise
+
+_SPARE_BYTES = 2**24
 
 
-class Report(dict[str, Any]):
-    """The report's JSON, filled in when the block ends. Printed, it is what the command prints."""
+class ScriptReport(dict[str, Any]):
+    """The report's JSON as a dict, which is filled in when the block ends. It prints as the command's text."""
 
     def __str__(self) -> str:
-        return as_text(self) if self else "the block has not ended"
+        if not self:
+            return "the block has not ended"
+        return as_text(Report.model_validate(self))
 
     def save_html(self, path: str | PathLike[str]) -> None:
-        Path(path).write_text(as_html(self), encoding="utf-8")
+        Path(path).write_text(as_html(Report.model_validate(self)), encoding="utf-8")
 
 
-class _Subject:
+@contextmanager
+def record(path: str | PathLike[str], model: object, *, max_bytes: int = 200_000_000) -> Iterator[None]:
+    """Record what the block does with a torch module, a dict of them, or a diffusers pipeline."""
+    check_writable(Path(path))
+    watched = _WatchedModel(model)
+    setup = watched.setup()
+    with watched.watch(RunOptions(max_bytes, record_passes=True)) as trace:
+        yield
+    recording = Recording(
+        kind=SCRIPT_KIND,
+        model=type(model).__name__,
+        target=watched.target(trace),
+        dtype=watched.dtype(trace),
+        setup=setup,
+        cases=[trace],
+    )
+    save(recording, Path(path), max_bytes)
+
+
+@contextmanager
+def check(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
+    """Check the block against a recording. Inside the block, the model's calls return the recorded outputs."""
+    recording = load(Path(path))
+    watched = _WatchedModel(model)
+    if recording.kind != SCRIPT_KIND:
+        raise SetupError(f"{path} was made by `omni parity record`; check it with `omni parity check`")
+    [reference] = recording.cases
+    epsilon = coarsest_epsilon(recording.dtype, watched.dtype())
+    setup = compare_setups(recording.setup, watched.setup(), epsilon, recording.model)
+
+    inspection = Inspection(sample_passes(reference), Jitter(recording.dtype, watched.dtype()))
+    budget = 2 * Path(path).stat().st_size + _SPARE_BYTES
+    script_report = ScriptReport()
+    with watched.watch(RunOptions(budget, reference, record_passes=True, inspection=inspection)) as trace:
+        yield script_report
+
+    epsilon = coarsest_epsilon(recording.dtype, watched.dtype(trace))  # the block may have turned autocast on
+    case = _judge(reference, trace, inspection, setup, epsilon)
+    report = summarise(
+        [case], kind=recording.kind, model=recording.model, reference=recording.target, candidate=watched.target(trace)
+    )
+    script_report.update(report.model_dump())
+
+
+@contextmanager
+def assert_parity(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
+    """Do as `check` does, and then raise `AssertionError` unless the verdict is `identical` or `rounding`."""
+    with check(path, model) as report:
+        yield report
+    if report["verdict"] not in ("identical", "rounding"):
+        raise AssertionError(str(report))
+
+
+def _judge(
+    reference: Trace, forced: Trace, inspection: Inspection, setup: list[SetupDifference], epsilon: float
+) -> CaseReport:
+    """The report on a block that has been forced along a recording."""
+    modules = compare_modules(reference, forced, inspection, epsilon)
+    explanation = explain_deviations(modules.deviations, inspection.auditor.hazards, setup, untracked_noise=[])
+    causes = []
+    noise = noise_cause(reference, forced, epsilon)
+    if noise:
+        causes.append(noise)
+    causes += [op_cause(finding) for finding in inspection.auditor.findings.values()]
+    causes += explanation.causes
+
+    notes = []
+    if _called_modules(reference) != _called_modules(forced):
+        counts = f"{len(forced.passes)}, where the recording has {len(reference.passes)}"
+        notes.append(f"the block made other calls of the model: {counts}")
+    elif explanation.doubt:
+        notes.append(explanation.doubt)
+
+    verdict: Verdict = "rounding"
+    if causes:
+        verdict = "differs"
+    elif notes:
+        verdict = "inconclusive"
+    elif _have_equal_passes(reference, forced):
+        verdict = "identical"
+
+    not_checked = ["how errors add up from one call to the next, as the block runs only once"]
+    not_checked += coverage.not_inspected(reference, modules, inspection)
+    return CaseReport(
+        verdict=verdict,
+        causes=sorted(causes, key=lambda cause: cause.kind != "setup"),
+        gap=max((deviation.error for deviation in modules.deviations), default=0.0),
+        map=coverage.module_map(modules, inspection),
+        notes=notes,
+        not_checked=not_checked,
+        setup=setup,
+        checked=coverage.count_checked(modules, inspection),
+    )
+
+
+def _called_modules(trace: Trace) -> list[str]:
+    return [model_pass.module for model_pass in trace.passes]
+
+
+def _have_equal_passes(reference: Trace, candidate: Trace) -> bool:
+    pairs = zip(reference.passes, candidate.passes, strict=True)
+    return all(first.inputs == second.inputs and first.outputs == second.outputs for first, second in pairs)
+
+
+class _WatchedModel:
+    """A script's model. It stands in for the runner, which would show the modules and the noise to the watcher."""
+
     def __init__(self, model: Any) -> None:
-        parts = {"model": model} if isinstance(model, torch.nn.Module) else getattr(model, "components", model)
-        self.modules = {name: part for name, part in dict(parts).items() if isinstance(part, torch.nn.Module)}
-        weights = [
-            weight for module in self.modules.values() for weight in module.parameters() if weight.is_floating_point()
-        ]
+        if isinstance(model, torch.nn.Module):
+            components = {"model": model}
+        else:
+            components = dict(getattr(model, "components", model))
+        self._modules = {name: part for name, part in components.items() if isinstance(part, torch.nn.Module)}
+        self._configs = {name: part.config for name, part in components.items() if hasattr(part, "config")}
+
+        weights = []
+        for module in self._modules.values():
+            weights += [weight for weight in module.parameters() if weight.is_floating_point()]
         if not weights:
             raise SetupError("parity needs a torch module, a dict of them or a diffusers pipeline, with weights")
-        self.name, self._device = type(model).__name__, weights[0].device
-        self._dtypes = {str(weight.dtype).removeprefix("torch.") for weight in weights}
-        self._configs = {name: part.config for name, part in dict(parts).items() if hasattr(part, "config")}
+        self._device = weights[0].device
+        self._weight_dtypes = {dtype_name(weight.dtype) for weight in weights}
 
     def setup(self) -> Setup:
-        facts = {"setting.allow_tf32": torch.get_float32_matmul_precision() != "highest", "device": str(self._device)}
-        return describe_setup(self.modules, self._configs, facts)
+        settings = {"allow_tf32": torch.get_float32_matmul_precision() != "highest"}
+        return describe_setup(self._modules, self._configs, settings, str(self._device))
 
     def dtype(self, trace: Trace | None = None) -> str:
-        """The coarsest. Autocast shows only where it is on already, or in the outputs."""
-        seen = {value.dtype for one in trace.passes for value in one.outputs} if trace else set()
+        """The least precise dtype in use. Autocast counts if it is on now, or shows in the outputs of a trace."""
+        dtypes = set(self._weight_dtypes)
+        if trace:
+            for model_pass in trace.passes:
+                dtypes.update(output.dtype for output in model_pass.outputs)
         if torch.is_autocast_enabled(self._device.type):
-            seen.add(str(torch.get_autocast_dtype(self._device.type)).removeprefix("torch."))
-        return max(self._dtypes | seen, key=epsilon)
+            dtypes.add(dtype_name(torch.get_autocast_dtype(self._device.type)))
+        return max(dtypes, key=coarsest_epsilon)
 
     def target(self, trace: Trace) -> str:
         return f"{self._device}/{self.dtype(trace)}"
 
     @contextmanager
-    def watched(self, plan: Plan) -> Iterator[Trace]:
-        watcher = Watcher(counts_passes=True)
-        watcher.attach(self.modules)
+    def watch(self, options: RunOptions) -> Iterator[Trace]:
+        """Watch the block's calls of the model, and its random draws."""
+        watcher = Watcher(passes_are_steps=True)
+        watcher.attach(self._modules)
 
-        def on_op(call: Call) -> Any:
+        def show_draws_to_watcher(call: OpCall) -> object:
             result = call.run()
-            if DRAWS.fullmatch(call.name) and isinstance(result, torch.Tensor):
+            if call.is_draw and isinstance(result, torch.Tensor):
                 with plain_torch():
                     result.copy_(watcher.on_draw(0, result))
             return result
 
-        with watcher.watching(plan) as trace, watcher.context(), Interceptor(on_op):
+        with watcher.watch(options) as trace, watcher.context(), Interceptor(show_draws_to_watcher):
             yield trace
         if not trace.passes:
-            raise SetupError("the block called none of the model's modules")
-
-
-@contextmanager
-def record(path: str | PathLike[str], model: Any, *, max_bytes: int = 200_000_000) -> Iterator[None]:
-    """Record what the block does with a torch module, a dict of them, or a diffusers pipeline."""
-    check_writable(Path(path))
-    subject = _Subject(model)
-    setup = subject.setup()
-    with subject.watched(Plan(max_bytes, sketches=True)) as trace:
-        yield
-    names = {"model": subject.name, "target": subject.target(trace), "dtype": subject.dtype(trace)}
-    _recording.save(Recording(kind="script", setup=setup, cases=[trace], **names), Path(path), max_bytes)
-
-
-@contextmanager
-def check(path: str | PathLike[str], model: Any) -> Iterator[Report]:
-    """Check the block against a recording. Inside it, the model's calls return the recorded outputs."""
-    recording, subject, report = _recording.load(Path(path)), _Subject(model), Report()
-    if recording.kind != "script":
-        raise SetupError(f"{path} was made by `omni parity record`; check it with `omni parity check`")
-    [guide], auditor = recording.cases, Auditor()
-    setup = compare_setups(recording.setup, subject.setup(), epsilon(recording.dtype, subject.dtype()), recording.model)
-    budget = 2 * Path(path).stat().st_size + 2**24
-    jitter, sampled = Jitter(recording.dtype, subject.dtype()), sample_passes(guide)
-    plan = Plan(budget, guide, sketches=True, jitter=jitter, auditor=auditor, sampled=sampled)
-    with subject.watched(plan) as trace:
-        yield report
-    eps = epsilon(recording.dtype, subject.dtype(trace))
-    comparison, findings = compare_passes(guide, trace, plan, eps), list(auditor.findings.values())
-    others, doubt = other_causes(comparison, auditor, setup, [])
-    causes = [*filter(None, [noise_cause(guide, trace, eps)]), *map(op_cause, findings), *others]
-    if [one.module for one in guide.passes] != [one.module for one in trace.passes]:
-        doubt = (
-            f"the block made other calls of the model: {len(trace.passes)}, where the recording has {len(guide.passes)}"
-        )
-    pairs = list(zip(guide.passes, trace.passes, strict=False))
-    is_equal = all((ours.inputs, ours.outputs) == (theirs.inputs, theirs.outputs) for ours, theirs in pairs)
-    case = {
-        "verdict": "differs" if causes else "inconclusive" if doubt else "identical" if is_equal else "rounding",
-        "causes": sorted(causes, key=lambda cause: cause["kind"] != "setup"),
-        "gap": max((one.error for one in comparison.deviations), default=0.0),
-        "map": module_map(comparison, findings),
-        "notes": [doubt] if doubt else [],
-        "checked": {"ops": auditor.checked, "module_outputs": comparison.compared},
-        "not_checked": ["a free run, as the block runs once", *not_checked(guide, comparison, auditor, len(sampled))],
-        "setup": setup,
-    }
-    report.update(
-        summarise([{"seed": None, "request": {}, "output": {}, "steps": [], **case}], recording, subject.target(trace))
-    )
-
-
-@contextmanager
-def assert_parity(path: str | PathLike[str], model: Any) -> Iterator[Report]:
-    """As `check`, and the block fails with the report unless the verdict is `identical` or `rounding`."""
-    with check(path, model) as report:
-        yield report
-    if report["verdict"] not in ("identical", "rounding"):
-        raise AssertionError(str(report))
+            raise SetupError("the block called none of the model's modules; call the model inside the block")

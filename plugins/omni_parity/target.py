@@ -1,42 +1,50 @@
-"""One target with its model loaded: records requests, or checks a recording."""
+"""A target is a device and a dtype. With a model loaded on it, it records requests or checks a recording."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-import torch
-from PIL import Image
-
-from omni_core import ChatRequest, EmbedRequest, GenerationError, Omni, Result, SetupError, VideoRequest
+from omni_core import GenerationError, Omni, Probe, Result, SetupError
 from omni_core.sdk import describe, progress_bar
+from omni_parity.capture.options import RunOptions
 from omni_parity.capture.recording import Recording
-from omni_parity.capture.setup import compare_setups, config_files, describe_setup
-from omni_parity.capture.trace import ESSENTIAL, Trace
-from omni_parity.capture.watcher import Plan, Watcher
+from omni_parity.capture.requests import recorded_case, store_output, store_request
+from omni_parity.capture.setup import describe_setup, read_config_files
+from omni_parity.capture.trace import Trace
+from omni_parity.capture.watcher import Watcher
+from omni_parity.cases import CHAT, Case
 from omni_parity.compare.procedure import CaseCheck
-from omni_parity.ops.jitter import epsilon
+from omni_parity.compare.setups import compare_setups
+from omni_parity.ops.findings import Finding
+from omni_parity.ops.jitter import coarsest_epsilon
 from omni_parity.report.reproducer import write_reproducer
+from omni_parity.report.schema import CaseReport, Report, summarise
 
-VERDICTS = ("differs", "inconclusive", "rounding", "identical")  # worst first
-_KINDS: dict[type, Any] = {ChatRequest: "chat", EmbedRequest: "embedding", VideoRequest: "video"}
-_PICTURE_FIELDS = ("image", "control_image", "mask")
-_FRAMES = 8  # of a video, evenly spaced
-_REPLY_TOKENS = 32
+_DEFAULT_MAX_TOKENS = 32
 
 
-class Side:
-    def __init__(self, model: str, probes: Sequence[Any] = (), **settings: Any) -> None:
-        self._model, self._watcher, self._given = model, Watcher(), settings
-        self.omni = Omni(model, probes=[*probes, self._watcher], **{"max_num_seqs": 1, **settings})
+class Target:
+    """An engine with the watcher attached. It runs one request at a time."""
+
+    def __init__(self, model: str, probes: Sequence[Probe] = (), **settings: Any) -> None:
+        """Load a model. The keywords are those of `Omni`."""
+        self._model = model
+        self._given_settings = settings
+        self.watcher = Watcher()
+        self.omni = Omni(model, probes=[*probes, self.watcher], **{"max_num_seqs": 1, **settings})
+
         engine = self.omni.engine
-        self.kind, self.dtype = _KINDS.get(engine.request_type, "image"), engine.settings.dtype
-        self.target = f"{engine.platform.name}{''.join(engine.settings.platform.partition(':')[1:])}/{self.dtype}"
-        index = int(engine.settings.platform.partition(":")[2] or 0)
-        facts = {f"setting.{name}": value for name, value in engine.settings.affecting_numbers().items()}
-        facts["device"] = engine.platform.discover()[index]
-        self._setup = describe_setup(self._watcher.modules, config_files(model), facts)
+        self.kind = engine.kind
+        self.dtype: str = engine.settings.dtype
+        _, colon, device_index = engine.settings.platform.partition(":")
+        self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}"
+        self._setup = describe_setup(
+            self.watcher.modules,
+            configs=read_config_files(model, engine.family.config_files),
+            settings=engine.settings.affecting_numbers(),
+            device=engine.platform.discover()[int(device_index or 0)],
+            transforms=engine.transforms,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -44,99 +52,92 @@ class Side:
     def __exit__(self, *exception: object) -> None:
         self.omni.close()
 
-    def record(self, cases: Sequence[tuple[Any, dict[str, Any]]], budget: float) -> Recording:
-        """A case is a text or a dict of fields, with further fields."""
-        requests = [(item, self._fitted(fields)) for item, fields in cases]
-        for item, fields in requests:
-            self.omni.engine.validate([item], **fields)
-        traces = []
-        for item, fields in requests:
-            trace, result = self._run(self.target, Plan(budget / len(cases), sketches=True), item, fields)
-            if result.error:
-                raise result.error
-            if len(result.outputs) > 1:
-                raise SetupError("parity compares one output at a time; give several seeds in place of n")
-            _note_request(
-                trace, result, {**fields, **item} if isinstance(item, dict) else fields, isinstance(item, str)
-            )
-            traces.append(trace)
-        model = str(Path(self._model).resolve()) if Path(self._model).is_dir() else self._model
+    # As the reference
+
+    def record(self, cases: Sequence[Case], budget: float) -> Recording:
+        """Run each case, and keep at most `budget` bytes of tensors in all."""
+        cases = [Case(item, self._adapt_fields(fields)) for item, fields in cases]
+        for case in cases:
+            self.omni.engine.validate([case.input], **case.fields)
+        traces = [self._record_case(case, budget / len(cases)) for case in cases]
+
+        model = self._model
+        if Path(model).is_dir():
+            model = str(Path(model).resolve())
         return Recording(
-            kind=self.kind, model=model, target=self.target, dtype=self.dtype, setup=self._setup, cases=traces
+            kind=self.kind.name, model=model, target=self.name, dtype=self.dtype, setup=self._setup, cases=traces
         )
 
-    def check(self, recording: Recording, reproducers: Path | None = None) -> dict[str, Any]:
-        if recording.kind != self.kind:
-            raise SetupError(f"the recording is for another model, {recording.model}, whose kind is {recording.kind}")
-        setup = compare_setups(recording.setup, self._setup, epsilon(recording.dtype, self.dtype), recording.model)
-        cases, scripts = [], {}
-        for guide in recording.cases:
-            check = CaseCheck(recording, guide, self.dtype, setup, partial(self._replay, guide))
-            cases.append(check.report())
-            for finding in check.findings if reproducers else ():
-                if finding.op not in scripts:
-                    extension = self.omni.engine.platform.torch_extension
-                    scripts[finding.op] = write_reproducer(finding, Path(str(reproducers)), extension, self._given)
-        for cause in (cause for case in cases for cause in case["causes"] if "gap_closed" in cause):
-            cause |= scripts.get(cause["op"], {})
-        return summarise(cases, recording, self.target)
+    def _adapt_fields(self, given: dict[str, object]) -> dict[str, object]:
+        """Fit the flags, which all kinds share, to this model's kind of request."""
+        fields = dict(given)
+        if self.kind.name == CHAT:
+            fields.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        # `--steps` is short for `--num-inference-steps`, but a plugin's request may have a field of just that name.
+        known = self.omni.engine.request_type.model_fields
+        if "num_inference_steps" in fields and "num_inference_steps" not in known and "steps" in known:
+            fields["steps"] = fields.pop("num_inference_steps")
+        return fields
 
-    def _fitted(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"max_tokens": _REPLY_TOKENS, **fields} if self.kind == "chat" else fields
+    def _record_case(self, case: Case, budget: float) -> Trace:
+        trace, result = self._run(case, self.name, RunOptions(budget, record_passes=True))
+        if result.error:
+            raise result.error
+        if len(result.outputs) > 1:
+            raise SetupError("parity compares one output at a time; give several seeds in place of n")
+        assert result.request is not None
+        store_request(trace, self.kind.name, case, result.request)
+        return trace
 
-    def _replay(self, guide: Trace, label: str, plan: Plan, changes: dict[str, Any]) -> Trace:
-        pictures: dict[str, Any] = {}
-        for name, values in guide.pictures.items():
-            loaded = [Image.fromarray(np.asarray(guide.array(value))) for value in values]
-            pictures[name] = loaded[0] if name == "mask" else loaded
-        trace, result = self._run(f"{self.target}, {label}", plan, {**guide.request, **pictures, **changes}, {})
+    # As the candidate
+
+    def check(self, recording: Recording, reproducer_folder: Path | None = None) -> Report:
+        """Check every case of a recording. If a folder is given, write a script there for each faulty op."""
+        if recording.kind != self.kind.name:
+            raise SetupError(
+                f"the recording is for another model, {recording.model}: its kind is {recording.kind}, "
+                f"and this model's is {self.kind.name}"
+            )
+        epsilon = coarsest_epsilon(recording.dtype, self.dtype)
+        setup = compare_setups(recording.setup, self._setup, epsilon, recording.model)
+
+        reports = []
+        faulty_ops: dict[str, Finding] = {}
+        for reference in recording.cases:
+            check = CaseCheck(reference, recording.dtype, self, setup)
+            reports.append(check.run())
+            for finding in check.faulty_ops:
+                faulty_ops.setdefault(finding.op, finding)
+        if reproducer_folder:
+            for finding in faulty_ops.values():
+                self._add_reproducer(finding, reproducer_folder, reports)
+        return summarise(
+            reports, kind=recording.kind, model=recording.model, reference=recording.target, candidate=self.name
+        )
+
+    def replay(self, recorded: Trace, label: str, options: RunOptions, changed_fields: dict[str, object]) -> Trace:
+        """Run a recorded request. If the model fails, the trace says so; any other error is raised."""
+        trace, result = self._run(recorded_case(recorded, changed_fields), f"{self.name}, {label}", options)
         if result.error and not isinstance(result.error, GenerationError):
             raise result.error
         return trace
 
-    def _run(self, label: str, plan: Plan, item: Any, fields: dict[str, Any]) -> tuple[Trace, Result]:
-        with self._watcher.watching(plan) as trace, progress_bar(label) as on_progress:
-            [result] = self.omni.generate([item], on_error="return", on_progress=on_progress, **fields)
+    def _add_reproducer(self, finding: Finding, folder: Path, reports: list[CaseReport]) -> None:
+        torch_extension = self.omni.engine.platform.torch_extension
+        reproducer = write_reproducer(finding, folder, torch_extension, self._given_settings)
+        if reproducer is None:
+            return
+        for report in reports:
+            for cause in report.causes:
+                if cause.op == finding.op and cause.gap_closed is not None:
+                    cause.reproducer = str(reproducer.script)
+                    cause.reproduces = reproducer.reproduces
+
+    def _run(self, case: Case, label: str, options: RunOptions) -> tuple[Trace, Result]:
+        with self.watcher.watch(options) as trace, progress_bar(label) as on_progress:
+            [result] = self.omni.generate([case.input], on_error="return", on_progress=on_progress, **case.fields)
         if result.error:
             trace.failure = describe(result.error)
-            return trace, result
-        output = result.outputs[0]
-        frames = [output.image] if output.image else output.frames
-        if frames:
-            shown = np.unique(np.linspace(0, len(frames) - 1, _FRAMES).round().astype(int))
-            made = np.stack([np.asarray(frames[index].convert("RGB")) for index in shown])
         else:
-            made = np.asarray(output.token_ids if output.embedding is None else output.embedding)
-        trace.output, trace.text = trace.keep(torch.from_numpy(made), ESSENTIAL), output.text
-        trace.stream, trace.warnings = output.generator_device, output.warnings
+            store_output(trace, self.kind, result.outputs[0])
         return trace, result
-
-
-def _note_request(trace: Trace, result: Result, given: dict[str, Any], is_text: bool) -> None:
-    """As resolved, but for a pipeline only what was asked: a default that is spelled out may be refused."""
-    request: Any = result.request
-    kept = None if not hasattr(request, "image") else {*given, "seed", *["prompt"] * is_text}
-    trace.request = request.model_dump(
-        mode="json", include=kept, exclude={"request_id", *_PICTURE_FIELDS}, exclude_none=True
-    )
-    for name in _PICTURE_FIELDS:
-        if pictures := getattr(request, name, None):
-            arrays = [np.array(picture) for picture in ([pictures] if name == "mask" else pictures)]
-            trace.pictures[name] = [trace.keep(torch.from_numpy(array), ESSENTIAL) for array in arrays]
-
-
-def summarise(cases: list[dict[str, Any]], recording: Recording, candidate: str) -> dict[str, Any]:
-    """The worst case's verdict, every case's causes once, and the cases, worst first."""
-    cases = sorted(cases, key=lambda case: (VERDICTS.index(case["verdict"]), -case["gap"]))
-    causes: dict[Any, Any] = {}
-    for cause in (cause for case in cases for cause in case["causes"]):
-        causes.setdefault((cause["kind"], cause["op"]), cause)
-    names = {"kind": recording.kind, "model": recording.model, "reference": recording.target, "candidate": candidate}
-    unchecked = list(dict.fromkeys(line for case in cases for line in case["not_checked"]))
-    return {
-        "verdict": cases[0]["verdict"],
-        "causes": list(causes.values()),
-        **names,
-        "not_checked": unchecked,
-        "cases": cases,
-    }

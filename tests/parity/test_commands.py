@@ -6,36 +6,78 @@ import sys
 import pytest
 from PIL import Image
 
-from support.helpers import omni
+from omni_core.cli import main
 
 
-def test_run_finds_a_fault_proves_it_and_reproduces_it(tiny, tmp_path):
-    flags = ["--reference", "cpu", "--candidate", "sim:1/float32", "--sim-faults", "group_norm_eps", "--steps", 2]
-    files = ["--seeds", "0,1", "--json", "report.json", "--html", "report.html", "-o", "sheet.png"]
-    done = omni("parity", "run", tiny["ddpm"], *flags, *files, cwd=tmp_path)
-    assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("differs: sim:1/float32 against cpu/float32")
-    assert len(done.stdout.splitlines()) <= 24
-    report = json.loads((tmp_path / "report.json").read_text())
-    [cause], gaps = report["causes"], [case["gap"] for case in report["cases"]]
-    named = [cause[key] for key in ("kind", "op", "module", "step", "reproduces")]
-    assert named == ["kernel", "group_norm", "unet.down_blocks.0.resnets.0.norm1", 1, True]
-    assert (cause["gap_closed"] > 0.99, len(gaps), gaps[0] >= gaps[1]) == (True, 2, True)
+@pytest.fixture
+def parity(tmp_path, monkeypatch, capsys):
+    """Runs `omni parity` in this process, and gives its exit status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["omni", "parity", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, capsys.readouterr()
+
+    return run
+
+
+def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_path):
+    status, printed = parity("record", tiny["ddpm"], "--on", "cpu", "--steps", 2, "--seeds", "0,1", "-o", "recording")
+    assert status == 0, printed.err
+    files = ["--json", "report.json", "--html", "report.html", "-o", "sheet.png"]
+    status, printed = parity("check", "recording", "--on", "sim:1/float32", "--sim-faults", "group_norm_eps", *files)
+    assert status == 1, printed.err
+    assert printed.out.startswith("differs: sim:1/float32 against cpu/float32")
+    assert len(printed.out.splitlines()) <= 24
     with Image.open(tmp_path / "sheet.png") as sheet:
         assert sheet.width > 3 * 256
-    for faults, status in (("group_norm_eps", 1), ("", 0)):
-        script = subprocess.run(
-            [sys.executable, cause["reproducer"]], cwd=tmp_path, env=os.environ | {"OMNI_SIM_FAULTS": faults}
-        )
-        assert script.returncode == status
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    [cause] = report["causes"]
+    expected = {"kind": "kernel", "op": "group_norm", "module": "unet.down_blocks.0.resnets.0.norm1", "step": 1}
+    assert cause.items() >= expected.items()
+    assert cause["gap_closed"] > 0.99
+    worst, other = report["cases"]
+    assert worst["gap"] >= other["gap"]
+
+    # Users' programs read these keys.
+    assert set(report) == {"verdict", "causes", "kind", "model", "reference", "candidate", "not_checked", "cases"}
+    assert set(cause) == {
+        *("kind", "module", "op", "step", "evidence", "calls", "modules", "steps"),
+        *("gap_before", "gap_after", "gap_closed", "reproducer", "reproduces"),
+    }
+    assert set(worst) == {
+        *("verdict", "causes", "seed", "request", "gap", "output"),
+        *("steps", "map", "notes", "not_checked", "setup", "checked"),
+    }
+    assert set(worst["output"]) == {"psnr", "ssim", "largest_difference"}
+    assert set(worst["steps"][0]) == {"step", "error", "mended_error", "band"}
+    assert set(worst["setup"][0]) == {"name", "reference", "candidate", "material"}
+
+    assert cause["reproduces"]
+    without_the_fault = subprocess.run([sys.executable, cause["reproducer"]], env=os.environ | {"OMNI_SIM_FAULTS": ""})
+    assert without_the_fault.returncode == 0
 
 
-@pytest.mark.slow
-def test_record_here_and_check_there(llama, tmp_path):
+def test_record_here_and_check_there(parity, llama, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi\nWhy?\n")
-    flags = ["--file", "prompts.txt", "--max-tokens", 3, "-o", "chat.parity"]
-    assert omni("parity", "record", llama, "--on", "cpu", *flags, cwd=tmp_path).returncode == 0
-    done = omni("parity", "check", "chat.parity", "--on", "cpu/bfloat16", "--model", llama, cwd=tmp_path)
-    assert (done.returncode, done.stdout.count("\nrounding ")) == (0, 2), done.stdout + done.stderr
-    refused = omni("parity", "check", "prompts.txt", "--on", "cpu", cwd=tmp_path)
-    assert (refused.returncode, refused.stderr.count("\n"), "not a parity recording" in refused.stderr) == (2, 1, True)
+    (tmp_path / "here").symlink_to(llama)
+    flags = ["--file", "prompts.txt", "--max-tokens", 3, "--seed", 0, "-o", "chat.parity"]
+    status, printed = parity("record", "here", "--on", "cpu", *flags)
+    assert status == 0, printed.err
+    (tmp_path / "here").rename("there")
+
+    status, printed = parity("check", "chat.parity", "--on", "cpu/bfloat16", "--model", "there")
+    assert status == 0, printed.out + printed.err
+    assert printed.out.count("\nrounding ") == 2
+
+
+def test_a_file_that_is_no_recording_is_refused_in_one_line(parity, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hi\n")
+    status, printed = parity("check", "prompts.txt", "--on", "cpu")
+    [line] = printed.err.splitlines()
+    assert status == 2
+    assert "not a parity recording" in line

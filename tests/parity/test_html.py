@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from omni_parity.report.html import as_html
-from omni_parity.target import Side
+from parity.comparing import check, record
 
 ATTACK = "a<img src=x onerror=\"document.title='run'\"></pre><b id=x>"
 
@@ -22,26 +22,22 @@ def page():
         yield chromium.new_page(viewport={"width": 1000, "height": 800})
 
 
-def show(page, model, cases, path):
-    with Side(str(model), platform="cpu") as side:
-        recording = side.record(cases, 2e8)
-    with Side(str(model), platform="sim", sim_faults="tf32") as side:
-        path.write_text(as_html(side.check(recording) | {"model": ATTACK}), encoding="utf-8")
+def show(page, model, requests, path):
+    report = check(record(model, *requests), platform="sim", sim_faults="tf32")
+    report.model = ATTACK
+    path.write_text(as_html(report), encoding="utf-8")
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(path.as_uri())
     assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
-    assert (page.locator("#x").count(), page.title()) == (0, f"differs: {ATTACK}")
+    assert page.locator("#x").count() == 0
+    assert page.title() == f"differs: {ATTACK}"
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_a_picture_report(page, tiny, tmp_path):
-    show(
-        page,
-        tiny["sd"],
-        [({"prompt": ATTACK, "seed": seed, "num_inference_steps": 2}, {}) for seed in (0, 1)],
-        tmp_path / "r.html",
-    )
+    requests = [{"prompt": ATTACK, "seed": seed, "num_inference_steps": 2} for seed in (0, 1)]
+    show(page, tiny["sd"], requests, tmp_path / "r.html")
     assert "precision linear in text_encoder" in page.locator(".cause").inner_text()
     assert page.locator("details[open] img").evaluate_all("all => all.map(one => one.naturalWidth)") == [16] * 3
     assert page.locator("details[open] circle").count() == 4
@@ -54,6 +50,6 @@ def test_a_picture_report(page, tiny, tmp_path):
 
 
 def test_a_chat_report(page, llama, tmp_path):
-    show(page, llama, [(ATTACK, {"seed": 0, "max_tokens": 3})], tmp_path / "r.html")
+    show(page, llama, [{"prompt": ATTACK, "seed": 0, "max_tokens": 3}], tmp_path / "r.html")
     assert page.locator("pre").count() == 2
     assert page.get_by_text("Under the recorded tokens").is_visible()

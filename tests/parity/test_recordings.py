@@ -1,3 +1,4 @@
+import json
 import zlib
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_core import SetupError
 from omni_parity.capture.recording import load, save
-from omni_parity.target import Side
+from omni_parity.target import Target
 from support.pictures import noise_picture
 from support.texts import MINILM
 
@@ -16,8 +17,21 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1.parity"
 
 def test_a_recording_of_format_1_opens_and_still_finds_a_fault():
     for faults, verdict in ((None, "rounding"), ("layer_norm_eps", "differs")):
-        with Side(MINILM, platform="sim", sim_faults=faults) as side:
-            assert side.check(load(FORMAT_1))["verdict"] == verdict
+        with Target(MINILM, platform="sim", sim_faults=faults) as target:
+            assert target.check(load(FORMAT_1)).verdict == verdict
+
+
+def test_a_built_in_kind_is_written_with_only_the_fields_that_format_1_began_with(tmp_path):
+    def index_of(path):
+        return json.loads(zlib.decompress(load_file(path)["index"].numpy().tobytes()))
+
+    with Target(MINILM, platform="cpu") as target:
+        save(target.record([("a cat", {})], 10**7), tmp_path / "recording", 10**7)
+    new = index_of(tmp_path / "recording")
+    old = index_of(FORMAT_1)
+    assert new.keys() == old.keys()
+    assert new["setup"].keys() == old["setup"].keys()
+    assert new["cases"][0].keys() <= old["cases"][0].keys()
 
 
 def with_header(path, header):
@@ -39,25 +53,26 @@ def with_header(path, header):
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(damage, cause, tmp_path):
-    damage(path := tmp_path / "recording")
+    path = tmp_path / "recording"
+    damage(path)
     with pytest.raises(SetupError, match=cause):
         load(path)
 
 
 def test_a_recording_for_another_model(bert, llama):
     for model in (bert, llama):
-        with Side(str(model), platform="cpu") as side, pytest.raises(SetupError, match="for another model.*MiniLM"):  # noqa: RUF043
-            side.check(load(FORMAT_1))
+        with Target(str(model), platform="cpu") as target, pytest.raises(SetupError, match="for another model.*MiniLM"):  # noqa: RUF043
+            target.check(load(FORMAT_1))
 
 
 def test_the_file_keeps_to_its_budget(tiny, tmp_path):
-    with Side(str(tiny["ddpm"]), platform="cpu") as side:
+    with Target(str(tiny["ddpm"]), platform="cpu") as target:
         for budget in (10**6, 120_000):
-            save(side.record([({"seed": 0, "num_inference_steps": 12}, {})], budget), tmp_path / "r", budget)
+            save(target.record([({"seed": 0, "num_inference_steps": 12}, {})], budget), tmp_path / "r", budget)
             assert 60_000 < (tmp_path / "r").stat().st_size <= budget
-            assert side.check(load(tmp_path / "r"))["verdict"] == "identical"
+            assert target.check(load(tmp_path / "r")).verdict == "identical"
         with pytest.raises(SetupError, match="do not fit in 1000 bytes"):
-            save(side.record([({"num_inference_steps": 1}, {})], 1000), tmp_path / "r", 1000)
+            save(target.record([({"num_inference_steps": 1}, {})], 1000), tmp_path / "r", 1000)
     assert load(tmp_path / "r").cases
 
 
@@ -71,17 +86,17 @@ def test_an_index_that_expands_is_refused_at_a_stated_limit(filling, tmp_path):
 
 def test_the_settings_that_affect_numbers_are_recorded(tiny):
     case = ({"prompt": "a cat", "seed": 0, "num_inference_steps": 1}, {})
-    with Side(str(tiny["sd"]), platform="cpu", vae_use_tiling=True, host_ops="silu") as side:
-        recording = side.record([case], 10**7)
+    with Target(str(tiny["sd"]), platform="cpu", vae_use_tiling=True, host_ops="silu") as target:
+        recording = target.record([case], 10**7)
     assert recording.setup.facts["setting.host_ops"] == "silu"
     assert "setting.lora_modules" in recording.setup.facts
-    with Side(str(tiny["sd"]), platform="cpu") as side:
-        [report] = side.check(recording)["cases"]
-    assert [row["name"] for row in report["setup"] if row["material"]] == ["setting.vae_use_tiling"]
+    with Target(str(tiny["sd"]), platform="cpu") as target:
+        [report] = target.check(recording).cases
+    assert [row.name for row in report.setup if row.material] == ["setting.vae_use_tiling"]
 
 
 def test_a_control_image_is_recorded_and_replayed(tiny, tmp_path):
     fields = {"prompt": "a cat", "seed": 0, "num_inference_steps": 1, "control_image": noise_picture(0)}
-    with Side(str(tiny["sd_controlnet"]), platform="cpu") as side:
-        save(side.record([(fields, {})], 10**7), tmp_path / "recording", 10**7)
-        assert side.check(load(tmp_path / "recording"))["verdict"] == "identical"
+    with Target(str(tiny["sd_controlnet"]), platform="cpu") as target:
+        save(target.record([(fields, {})], 10**7), tmp_path / "recording", 10**7)
+        assert target.check(load(tmp_path / "recording")).verdict == "identical"

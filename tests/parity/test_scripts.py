@@ -1,6 +1,7 @@
 """Parity without the runtime."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from support.texts import Stock
 
 def test_a_plain_torch_script(tmp_path):
     torch.manual_seed(0)
-    model, path = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.ReLU(inplace=True)), tmp_path / "r"
+    model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.ReLU(inplace=True))
+    path = tmp_path / "r"
 
     def script(model, device="cpu", seed=1):
         torch.manual_seed(seed)
@@ -25,12 +27,14 @@ def test_a_plain_torch_script(tmp_path):
         script(model)
     with omni_parity.assert_parity(path, model) as report:
         script(model)
-    assert report["verdict"] == "identical"
+    assert isinstance(report, dict)
+    assert json.loads(json.dumps(report))["verdict"] == "identical"
     with omni_parity.check(path, model) as report:
         script(model, seed=2)
     assert [cause["kind"] for cause in report["causes"]] == ["noise"]
     with omni_parity.check(path, model) as report:
-        script(model), script(model)
+        script(model)
+        script(model)
     assert report["verdict"] != "identical"
 
     backend.plant("layer_norm_eps")
@@ -49,7 +53,8 @@ def test_a_diffusers_script(tiny, tmp_path):
     def script(pipeline):
         pipeline("a cat", num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="pt")
 
-    with omni_parity.record(tmp_path / "r", pipeline := stock(tiny["sd"])):
+    pipeline = stock(tiny["sd"])
+    with omni_parity.record(tmp_path / "r", pipeline):
         script(pipeline)
     with omni_parity.assert_parity(tmp_path / "r", pipeline.to("sim")):
         script(pipeline)
@@ -67,4 +72,5 @@ def test_a_transformers_script(llama, tmp_path):
         tokens = oracle.tokens("Hi", 5, seed=3)
     with omni_parity.assert_parity(tmp_path / "r", oracle.model.bfloat16()) as report:
         assert oracle.tokens("Hi", 5, seed=3) == tokens
-    assert (report["verdict"], report["cases"][0]["checked"]["module_outputs"] > 100) == ("rounding", True)
+    assert report["verdict"] == "rounding"
+    assert report["cases"][0]["checked"]["module_outputs"] > 100

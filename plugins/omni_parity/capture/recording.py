@@ -1,9 +1,12 @@
-"""The file: safetensors, with the format's number in its header and one tensor that holds compressed JSON."""
+"""A recording holds the reference's setup and traces. This module writes it to a file and reads it back.
+
+The file is safetensors, with the format's number in its header. Each tensor is stored under its digest. One more
+tensor, the index, holds everything else as compressed JSON.
+"""
 
 import os
 import zlib
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
@@ -11,45 +14,52 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from omni_core import SetupError
-from omni_parity.capture.trace import Model, Trace, digest_of
+from omni_parity.capture.setup import Setup
+from omni_parity.capture.tensor_store import TensorStore, digest_of
+from omni_parity.capture.trace import Stored, Trace
 
 FORMAT = 1
-_FORMAT_KEY, _INDEX = "omni_parity_format", "index"
+SCRIPT_KIND = "script"  # the kind of a recording that `omni_parity.record` made
+
+_FORMAT_KEY = "omni_parity_format"
+_INDEX_KEY = "index"
+_HEADER_BYTES = 1024
 _HEADER_BYTES_PER_TENSOR = 128
 # A small file must not fill the memory. Its index may expand to the larger of these sizes.
 _INDEX_BYTES = 32 * 2**20
 _INDEX_BYTES_PER_FILE_BYTE = 20
-# An index that large may have an object or list, and a comma, for every so many bytes. Each takes memory once parsed.
+# Once parsed, each object or list, and each item after a comma, counts as so many bytes of that size.
 _BYTES_PER_CONTAINER = 128
 _BYTES_PER_COMMA = 8
 
 
-class Setup(Model):
-    facts: dict[str, Any]  # versions, switches and config values, by dotted name
-    weights: dict[str, list[float]]  # a sketch of each
+class Recording(Stored):
+    """What one model did on the reference target."""
 
-
-class Recording(Model):
-    kind: Literal["image", "video", "chat", "embedding", "script"]
+    kind: str  # the name of the kind of request, or `SCRIPT_KIND`
     model: str
     target: str
     dtype: str
     setup: Setup
-    cases: list[Trace]
+    cases: list[Trace]  # one for each request
 
 
 def save(recording: Recording, path: Path, budget: int) -> None:
-    index = zlib.compress(recording.model_dump_json().encode())
-    for case in recording.cases:
-        overhead = (len(index) + 1024) / len(recording.cases) + _HEADER_BYTES_PER_TENSOR * len(case._tensors)
-        if not case.make_room(overhead):
+    """Write a file of at most `budget` bytes. To make room for the index, this may drop tensors from the traces."""
+    # Readers refuse fields that they do not know. Without the empty ones, earlier releases can read most files.
+    index = zlib.compress(recording.model_dump_json(exclude_defaults=True).encode())
+    shared_bytes = (len(index) + _HEADER_BYTES) / len(recording.cases)
+    tensors = {}
+    for trace in recording.cases:
+        if not trace.store.reserve(shared_bytes + _HEADER_BYTES_PER_TENSOR * len(trace.store.tensors)):
             raise SetupError(f"the outputs and the index alone do not fit in {budget} bytes; raise the size budget")
-    tensors = {digest: tensor for case in recording.cases for digest, tensor in case._tensors.items()}
-    tensors[_INDEX] = torch.frombuffer(bytearray(index), dtype=torch.uint8)
+        tensors.update(trace.store.tensors)
+    tensors[_INDEX_KEY] = torch.frombuffer(bytearray(index), dtype=torch.uint8)
+
     draft = path.with_name(f".{path.name}.{os.getpid()}")  # a full disk must not cost the last recording
     try:
         save_file(tensors, draft, {_FORMAT_KEY: str(FORMAT)})
-        _check_readable(tensors[_INDEX], draft)
+        _check_readable(tensors[_INDEX_KEY], draft)
         draft.replace(path)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
@@ -65,33 +75,41 @@ def _check_readable(index: torch.Tensor, path: Path) -> None:
 
 
 def load(path: Path) -> Recording:
+    """Read a recording, or raise a `SetupError` that says what is wrong with the file."""
     if not path.is_file():
         raise SetupError(f"cannot read {path}: there is no such file")
     try:
-        with safe_open(path, "pt") as file:
-            number = (file.metadata() or {}).get(_FORMAT_KEY, "")
-            if not number.isdecimal():
-                raise SetupError(f"{path} holds tensors, but it is not a parity recording")
-            if int(number) > FORMAT:
-                raise SetupError(f"{path} has format {number}, and this omni-core reads up to {FORMAT}; upgrade it")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        recording = Recording.model_validate_json(_expand_index(tensors.pop(_INDEX), path))
+        tensors = _read_tensors(path)
+        recording = Recording.model_validate_json(_expand_index(tensors.pop(_INDEX_KEY), path))
         if any(digest_of(tensor) != digest for digest, tensor in tensors.items()):
             raise ValueError("a tensor does not match its checksum")
     except (SafetensorError, OSError, KeyError, ValueError, zlib.error) as error:
         cause = "its index is malformed" if isinstance(error, ValidationError) else error
         raise SetupError(f"{path} is truncated, damaged or not a parity recording: {cause}") from None
-    for case in recording.cases:
-        case._tensors = tensors
+    store = TensorStore(tensors=tensors)
+    recording.cases = [trace.with_store(store) for trace in recording.cases]
     return recording
 
 
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with safe_open(path, "pt") as file:
+        header = file.metadata() or {}
+        number = header.get(_FORMAT_KEY, "")
+        if not number.isdecimal():
+            raise SetupError(f"{path} holds tensors, but it is not a parity recording")
+        if int(number) > FORMAT:
+            raise SetupError(f"{path} has format {number}, and this omni-core reads up to {FORMAT}; upgrade it")
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}
+
+
 def _expand_index(compressed: torch.Tensor, path: Path) -> bytes:
+    """Decompress the index. Raise `ValueError` if it is incomplete, or too large for the size of the file."""
     limit = max(_INDEX_BYTES, _INDEX_BYTES_PER_FILE_BYTE * path.stat().st_size)
     inflater = zlib.decompressobj()
     index = inflater.decompress(compressed.numpy().tobytes(), limit + 1)
-    containers = index.count(b"{") + index.count(b"[")
-    size = max(len(index), containers * _BYTES_PER_CONTAINER, index.count(b",") * _BYTES_PER_COMMA)
+    num_containers = index.count(b"{") + index.count(b"[")
+    size = max(len(index), num_containers * _BYTES_PER_CONTAINER, index.count(b",") * _BYTES_PER_COMMA)
     if size > limit:
         raise ValueError(f"its index expands past {limit // 2**20} MiB, which is the limit for a file of its size")
     if not inflater.eof:

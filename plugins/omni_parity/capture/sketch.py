@@ -1,60 +1,63 @@
-"""A few numbers from which the distance between two large tensors can be estimated.
+"""A sketch is a few numbers that stand for a large tensor. Two sketches give an estimate of the tensors' distance.
 
-They are sums of all the elements under fixed signs. A norm or a mean would not notice elements that trade places.
+The numbers are sums of the elements under a fixed pattern of signs. Unlike a norm or a mean, such sums notice
+elements that trade places. After the sums come the tensor's norm and its number of elements.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-SUMS = 17  # a prime, so that one bad channel or row reaches them all
-UNLIKE = 2.0  # the distance of tensors that cannot be compared
-_signs: dict[torch.device, torch.Tensor] = {}
+from omni_parity.ops.signs import fixed_signs
 
-
-def signs(count: int, device: torch.device) -> torch.Tensor:
-    """From an integer hash of the index (SplitMix64), so they are the same with any library on any machine."""
-    if device not in _signs or len(_signs[device]) < count:
-        bits = np.arange(1, max(count, 2**16) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-        with torch.inference_mode(False):
-            _signs[device] = torch.from_numpy((bits >> np.uint64(63)).astype(np.float32) * 2 - 1).to(device)
-    return _signs[device][:count]
+NUM_SUMS = 17  # a prime, so that one bad channel or row reaches every sum
+NORM = NUM_SUMS  # the index of the norm
+NUM_ELEMENTS = NUM_SUMS + 1  # the index of the number of elements
+MAX_DISTANCE = 2.0  # the largest relative distance; tensors that cannot be compared get it too
 
 
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:
-    """Minus infinity and the dtype's lowest number mean the same."""
-    return tensor.masked_fill(tensor <= torch.finfo(tensor.dtype).min / 2, 0) if tensor.is_floating_point() else tensor
+    """The tensor with 0 for each masked element. Libraries mask with minus infinity or with a very low number."""
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.masked_fill(tensor <= torch.finfo(tensor.dtype).min / 2, 0)
 
 
 def sketch(tensors: Iterable[torch.Tensor]) -> np.ndarray:
-    """The sums, then the norm and the number of elements."""
-    total = np.zeros(SUMS + 2, dtype=np.float32)
+    """One sketch for all of the tensors. It is computed on their device, so only the sketch is copied to the host."""
+    total = np.zeros(NUM_SUMS + 2, dtype=np.float32)
     for tensor in tensors:
-        part = _sketch(tensor)
-        if not np.isfinite(part).all():
-            part = _sketch(without_mask(tensor))
-        total += np.append(part, tensor.numel())
+        numbers = _sums_and_norm(tensor)
+        if not np.isfinite(numbers).all():
+            numbers = _sums_and_norm(without_mask(tensor))
+        total += np.append(numbers, tensor.numel())
     return total
 
 
-def _sketch(tensor: torch.Tensor) -> np.ndarray:
-    count, rows = tensor.numel(), tensor.numel() // SUMS + 1
-    table = torch.empty(rows * SUMS, dtype=torch.float32, device=tensor.device)
-    table[count:] = 0
-    table[:count].view(tensor.shape).copy_(tensor)
-    norm = torch.linalg.vector_norm(table)
-    sums = table.view(rows, SUMS).mul_(signs(rows, tensor.device)[:, None]).sum(0)
+def _sums_and_norm(tensor: torch.Tensor) -> np.ndarray:
+    """Lay the elements out in rows of `NUM_SUMS`, give each row a sign, and sum the columns."""
+    count = tensor.numel()
+    num_rows = count // NUM_SUMS + 1
+    padded = torch.empty(num_rows * NUM_SUMS, dtype=torch.float32, device=tensor.device)
+    padded[count:] = 0
+    padded[:count].view(tensor.shape).copy_(tensor)
+    norm = torch.linalg.vector_norm(padded)
+    signs = fixed_signs(num_rows, tensor.device)[:, None]
+    sums = padded.view(num_rows, NUM_SUMS).mul_(signs).sum(0)
     return torch.cat([sums, norm[None]]).cpu().numpy()
 
 
-def sketch_distance(first: Any, second: Any) -> np.ndarray:
-    """Of two sketches, or two tables of them: about the norm of the difference over that of the larger tensor."""
-    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+def sketch_distance(first_sketch: ArrayLike, second_sketch: ArrayLike) -> float:
+    """An estimate of the norm of two tensors' difference, over the norm of the larger tensor."""
+    first = np.asarray(first_sketch, np.float64)
+    second = np.asarray(second_sketch, np.float64)
     with np.errstate(all="ignore"):
-        gap = np.linalg.norm((first - second)[..., :SUMS], axis=-1)
-        share = np.where(gap == 0, 0, gap / np.maximum(first[..., SUMS], second[..., SUMS]))
-    return np.nan_to_num(share, nan=UNLIKE).clip(max=UNLIKE)
+        difference = np.linalg.norm((first - second)[:NUM_SUMS], axis=-1)
+        if difference == 0:
+            return 0.0
+        distance = difference / np.maximum(first[NORM], second[NORM])
+    if np.isnan(distance):
+        return MAX_DISTANCE
+    return min(float(distance), MAX_DISTANCE)

@@ -1,27 +1,26 @@
-"""What one run did: plain data, and the tensors that fit its budget."""
+"""A trace is what one run of one request did. The names of its fields are part of the recording format."""
 
-import hashlib
-import heapq
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from omni_parity.capture.sketch import UNLIKE, sketch, sketch_distance, without_mask
-from omni_parity.compare.metrics import relative_error
-from omni_parity.ops.op_call import plain_torch
-
-# What is given up last. Passes rank below these, in an order that thins them out evenly.
-ESSENTIAL, NOISE, SKETCHES = 300, 200, 100
+from omni_parity.capture.sketch import sketch, without_mask
+from omni_parity.capture.tensor_store import TensorStore
+from omni_parity.ops.op_call import HOST, dtype_name, plain_torch
 
 
-class Model(BaseModel):
+class Stored(BaseModel):
+    """The base of everything in a recording's index."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants", extra="forbid")
 
 
-class Value(Model):
-    """A tensor. Its elements are in the trace's store under `digest`, unless the budget had no room."""
+class TensorInfo(Stored):
+    """Describes a tensor. Its elements are in the trace's store under `digest`, unless the budget had no room."""
 
     shape: list[int]
     dtype: str
@@ -29,94 +28,129 @@ class Value(Model):
     sketch: list[float]
 
 
-class Pass(Model):
-    """One outermost call of a watched module."""
+class PassKey(NamedTuple):
+    """Names the same pass in two runs."""
 
     module: str
-    ordinal: int  # among that module's passes
+    ordinal: int
+
+
+class Pass(Stored):
+    """One outermost call of a module, such as a forward pass of the denoiser."""
+
+    module: str
+    ordinal: int  # how many passes of that module came before
     step: int
-    inputs: dict[str, Value] = {}
-    outputs: list[Value] = []
+    inputs: dict[str, TensorInfo] = {}  # by the argument's position or name
+    outputs: list[TensorInfo] = []
     inner: list[str] = []  # the modules that it called, and itself, in the order in which they returned
-    sketches: str = ""  # the digest of a table with a row for each of those
+    sketches: str = ""  # the digest of a table that has the sketch of each of their outputs as a row
+
+    @property
+    def key(self) -> PassKey:
+        return PassKey(self.module, self.ordinal)
 
 
-class Trace(Model):
+class Draw(NamedTuple):
+    """One draw of random numbers."""
+
+    after_step: int
+    noise: TensorInfo
+
+
+class GivenRequest(Stored):
+    """A request as the user gave it, with its seed."""
+
+    text: str | None = None  # a bare text, which the model's preparer turns into fields
+    fields: dict[str, Any] = {}
+
+
+class Trace(Stored):
+    """The request, what the runner showed to probes while it ran, and the output."""
+
     request: dict[str, Any] = {}
-    pictures: dict[str, list[Value]] = {}  # the request's, by field
+    pictures: dict[str, list[TensorInfo]] = {}  # the request's, by field
+    given: GivenRequest | None = None  # for a plugin's kind, this is replayed, and `request` is only shown
+
     prompt_ids: list[int] = []
-    draws: list[tuple[int, Value]] = []  # each with the step that it came after
-    steps: list[Value] = []  # a denoiser's output, logits, or a vector
+    draws: list[Draw] = []
+    steps: list[TensorInfo] = []  # the model's output at each, such as predicted noise or logits
     passes: list[Pass] = []
-    output: Value | None = None  # frames of pixels, token ids, or a vector
+
+    output: TensorInfo | None = None  # of a built-in kind: frames of pixels, token ids, or an embedding
+    arrays: dict[str, TensorInfo] = {}  # of a plugin's kind, from `RequestKind.arrays`
+    other_data: list[str] = []  # the names in `Output.data` that are not among those arrays
     text: str | None = None
-    stream: str | None = None
+    stream: str | None = None  # the noise stream
     warnings: list[str] = []
-    failure: str | None = None
+    untracked_noise: list[str] = []  # where noise came from, other than that stream
+    failure: str | None = None  # the error, if the run ended with one
 
-    _tensors: dict[str, torch.Tensor] = PrivateAttr(default_factory=dict)
-    _ranks: dict[str, int] = PrivateAttr(default_factory=dict)
-    _by_rank: list[tuple[int, int, str]] = PrivateAttr(default_factory=list)
-    _room: float = PrivateAttr(default=np.inf)
+    _store: TensorStore = PrivateAttr(default_factory=TensorStore)
 
-    def keep(self, tensor: torch.Tensor, rank: int) -> Value:
+    @property
+    def store(self) -> TensorStore:
+        return self._store
+
+    @property
+    def has_output(self) -> bool:
+        """Whether the run made anything that can be compared."""
+        return self.output is not None or bool(self.arrays) or self.text is not None
+
+    def with_store(self, store: TensorStore) -> Self:
+        """A copy of the trace that has its tensors in this store."""
+        trace = self.model_copy()
+        trace._store = store
+        return trace
+
+    def keep(self, tensor: torch.Tensor, priority: int) -> TensorInfo:
+        """Copy a tensor to the store, and describe it."""
         with plain_torch():
-            host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            host = torch.view_as_real(host) if host.is_complex() else host
-            digest, summary = digest_of(host), sketch([without_mask(host)]).tolist()
-        if digest not in self._tensors:
-            self._tensors[digest], self._ranks[digest] = host, -1
-            self._room -= host.nbytes
-        if rank > self._ranks[digest]:
-            self._ranks[digest] = rank
-            heapq.heappush(self._by_rank, (rank, -host.nbytes, digest))
-        self.make_room(0)
-        return Value(
-            shape=list(host.shape), dtype=str(host.dtype).removeprefix("torch."), digest=digest, sketch=summary
-        )
+            copy = tensor.detach().to(HOST, copy=True, memory_format=torch.contiguous_format)
+            if copy.is_complex():
+                copy = torch.view_as_real(copy)
+            return TensorInfo(
+                shape=list(copy.shape),
+                dtype=dtype_name(copy.dtype),
+                digest=self.store.add(copy, priority),
+                sketch=sketch([without_mask(copy)]).tolist(),
+            )
 
-    def make_room(self, taken: float) -> bool:
-        """Give up tensors until the rest fits. False if only essential ones are left, and it still does not."""
-        self._room -= taken
-        while self._room < 0 and self._by_rank and self._by_rank[0][0] < ESSENTIAL:
-            rank, _, digest = heapq.heappop(self._by_rank)
-            if self._ranks.get(digest) == rank:
-                del self._ranks[digest]
-                self._room += self._tensors.pop(digest).nbytes
-        return self._room >= 0
+    def tensor(self, info: TensorInfo | None) -> torch.Tensor | None:
+        """The tensor that `info` describes, or None if it was not kept."""
+        if info is None:
+            return None
+        return self.store.tensors.get(info.digest)
 
-    def tensor(self, value: Value | str | None) -> torch.Tensor | None:
-        return self._tensors.get(value.digest if isinstance(value, Value) else value or "")
+    def array(self, info: TensorInfo | None) -> np.ndarray | None:
+        """The same as `tensor`, as a NumPy array. Floats become float64, since NumPy has no bfloat16."""
+        tensor = self.tensor(info)
+        if tensor is None:
+            return None
+        if tensor.is_floating_point():
+            tensor = tensor.double()
+        return tensor.numpy()
 
-    def array(self, value: Value | str | None) -> np.ndarray | None:
-        tensor = self.tensor(value)
-        return None if tensor is None else (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    def module_sketches(self, model_pass: Pass) -> dict[tuple[str, int], np.ndarray] | None:
+        """The sketch of each module's output in a pass, keyed by `number_calls`, or None if they were not kept."""
+        table = self.store.tensors.get(model_pass.sketches)
+        if table is None:
+            return None
+        return dict(zip(number_calls(model_pass.inner), table.double().numpy(), strict=True))
 
-
-def new_trace(budget: float) -> Trace:
-    trace = Trace()
-    trace._room = budget
-    return trace
-
-
-def digest_of(tensor: torch.Tensor) -> str:
-    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:24]
+    def token_ids(self) -> list[int]:
+        """The reply of a chat run. It is empty if the run failed."""
+        tokens = self.array(self.output)
+        if tokens is None:
+            return []
+        return tokens.tolist()
 
 
-def thinning_rank(ordinal: int) -> int:
-    """Odd passes go first, then every other one of the rest, and so on. The first goes last."""
-    return (ordinal & -ordinal).bit_length() or 64
-
-
-def distance(first: Trace, ours: Value | None, second: Trace, theirs: Value | None) -> float:
-    """Exact where both tensors were kept, and else from their sketches."""
-    if ours is None or theirs is None or ours.shape != theirs.shape:
-        return UNLIKE
-    if ours.digest == theirs.digest:
-        return 0.0
-    a, b = first.tensor(ours), second.tensor(theirs)
-    if a is None or b is None:
-        return float(sketch_distance(ours.sketch, theirs.sketch))
-    return relative_error(without_mask(a).double().numpy(), without_mask(b).double().numpy())
+def number_calls(modules: Iterable[str]) -> list[tuple[str, int]]:
+    """Pair each module's name with how often it came before, since a pass may call a module several times."""
+    counts: Counter[str] = Counter()
+    calls = []
+    for module in modules:
+        calls.append((module, counts[module]))
+        counts[module] += 1
+    return calls

@@ -1,103 +1,136 @@
-"""From what was measured to causes and a verdict, in the shape of the report's JSON."""
+"""Turns what was measured into the causes of a report."""
 
-from typing import Any
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from omni_parity.capture.sketch import sketch_distance
-from omni_parity.capture.trace import Trace
-from omni_parity.compare.deviations import Comparison, Deviation
-from omni_parity.ops.audit import Auditor, Finding
+from omni_parity.capture.trace import Draw, Trace
+from omni_parity.compare.deviations import Deviation
+from omni_parity.ops.findings import Finding
+from omni_parity.ops.hazards import Hazards
+from omni_parity.report.schema import Cause, SetupDifference
 
-Cause = dict[str, Any]
-_BEYOND_DOUBT = 3  # times the limit, for a deviation that nothing explains
-_LIBRARIES = ("version.diffusers", "version.transformers")
-
-
-def cause(kind: str, evidence: str, module: str | None = None, op: str | None = None, step: int | None = None) -> Cause:
-    return {"kind": kind, "module": module, "op": op, "step": step, "evidence": evidence}
+_BEYOND_DOUBT = 3  # a deviation that nothing explains is a cause only at this many times its limit
+_MODEL_LIBRARIES = ("version.diffusers", "version.transformers")
+_DIFFERENCES_NAMED = 3
 
 
-def noise_cause(reference: Trace, candidate: Trace, eps: float, last_step: float = np.inf) -> Cause | None:
-    """Draws after `last_step` do not count, as the runs had parted by then."""
-    ours, theirs = ([draw for draw in side.draws if draw[0] <= last_step] for side in (reference, candidate))
-    streams = f" (streams {reference.stream!r} and {candidate.stream!r})" if reference.stream else ""
-    for number, ((step, a), (other_step, b)) in enumerate(zip(ours, theirs, strict=False), 1):
-        if (step, a.shape) != (other_step, b.shape):
-            sides = f"{a.shape} after step {step} in the reference, and {b.shape} after step {other_step} here"
-            return cause("noise", f"draw {number} is {sides}", step=min(step, other_step))
-        first, second = reference.array(a), candidate.array(b)
-        if first is None or second is None:
-            if sketch_distance(a.sketch, b.sketch) > max(1e-4, 2 * eps):
-                return cause("noise", f"draw {number} differs{streams}", step=step)
-        elif len(apart := np.flatnonzero(~np.isclose(first, second, rtol=max(1e-4, eps), atol=1e-4))):
-            where = f"{len(apart)} of {first.size} values, from value {apart[0]} on"
-            return cause("noise", f"draw {number} differs in {where}{streams}", step=step)
-    if len(ours) != len(theirs):
-        step = max(ours, theirs, key=len)[min(len(ours), len(theirs))][0]
-        return cause("noise", f"the reference made {len(ours)} draws, and the candidate {len(theirs)}", step=step)
-    return None
+def noise_cause(reference: Trace, candidate: Trace, epsilon: float, last_step: float = math.inf) -> Cause | None:
+    """The first difference between two runs' random draws up to `last_step`, or None if they agree."""
+    reference_draws = [draw for draw in reference.draws if draw.after_step <= last_step]
+    candidate_draws = [draw for draw in candidate.draws if draw.after_step <= last_step]
+    for number, (recorded, own) in enumerate(zip(reference_draws, candidate_draws, strict=False), 1):
+        difference = _describe_draw_difference(reference, recorded, candidate, own, epsilon)
+        if difference:
+            step = min(recorded.after_step, own.after_step)
+            return Cause(kind="noise", evidence=f"draw {number} {difference}", step=step)
+
+    num_shared = min(len(reference_draws), len(candidate_draws))
+    extra_draws = reference_draws[num_shared:] + candidate_draws[num_shared:]
+    if not extra_draws:
+        return None
+    evidence = f"the reference made {len(reference_draws)} draws, and the candidate {len(candidate_draws)}"
+    return Cause(kind="noise", evidence=evidence, step=extra_draws[0].after_step)
+
+
+def _describe_draw_difference(
+    reference: Trace, recorded: Draw, candidate: Trace, own: Draw, epsilon: float
+) -> str | None:
+    if recorded.after_step != own.after_step or recorded.noise.shape != own.noise.shape:
+        return (
+            f"is {recorded.noise.shape} after step {recorded.after_step} in the reference, "
+            f"and {own.noise.shape} after step {own.after_step} here"
+        )
+    streams = ""
+    if reference.stream:
+        streams = f" (streams {reference.stream!r} and {candidate.stream!r})"
+    recorded_values = reference.array(recorded.noise)
+    own_values = candidate.array(own.noise)
+    if recorded_values is None or own_values is None:
+        if sketch_distance(recorded.noise.sketch, own.noise.sketch) > max(1e-4, 2 * epsilon):
+            return f"differs{streams}"
+        return None
+    differing = np.flatnonzero(~np.isclose(recorded_values, own_values, rtol=max(1e-4, epsilon), atol=1e-4))
+    if len(differing) == 0:
+        return None
+    return f"differs in {len(differing)} of {recorded_values.size} values, from value {differing[0]} on{streams}"
 
 
 def op_cause(finding: Finding) -> Cause:
-    modules = list(dict.fromkeys(module for module, _ in finding.places))
-    found = cause(finding.kind, finding.evidence, finding.module, finding.op, finding.step)
-    if hasattr(getattr(finding.call, "op", None), "path"):
-        found["evidence"] += "; something has replaced torch's function"
-    return found | {"calls": finding.count, "modules": modules, "steps": sorted({step for _, step in finding.places})}
+    """The cause for a faulty op or a hazard."""
+    evidence = finding.fault.evidence
+    if finding.call and finding.call.replaced_function:
+        evidence += "; something has replaced torch's function"
+    return Cause(
+        kind=finding.fault.kind,
+        module=finding.place.module,
+        op=finding.op,
+        step=finding.place.step,
+        evidence=evidence,
+        calls=finding.num_calls,
+        modules=list(dict.fromkeys(place.module for place in finding.error_ratios)),
+        steps=sorted({place.step for place in finding.error_ratios}),
+    )
 
 
-def other_causes(
-    comparison: Comparison, auditor: Auditor, setup: list[dict[str, Any]], strays: list[str]
-) -> tuple[list[Cause], str | None]:
-    """What explains the deviations that remain with all faulty ops replaced; or else why that is in doubt."""
-    material = [entry for entry in setup if entry["material"]]
-    first = next(iter(comparison.deviations), None)
-    certain = [entry for entry in material if first or entry["name"].startswith(("weight.", "input."))]
-    causes = [setup_cause(certain, first)] if certain else []
-    if first and "draw" in auditor.hazards:
-        causes.append(op_cause(auditor.hazards["draw"]))
-    elif first and strays:
-        causes.append(cause("noise", f"{strays[0]}; {_describe(first)}", first.module, step=first.step))
-    if first and "overflow" in auditor.hazards:
-        causes.append(op_cause(auditor.hazards["overflow"]))
-    if causes or not first:
-        return causes, None
-    if "cast" in auditor.hazards:
-        return [op_cause(auditor.hazards["cast"])], None
-    if max(one.error / one.limit for one in comparison.deviations) < _BEYOND_DOUBT:
-        return [], f"{_describe(first)}, which is too close to call"
-    if libraries := [entry for entry in setup if entry["name"] in _LIBRARIES]:
-        return [setup_cause(libraries, first)], None
+def setup_cause(differences: list[SetupDifference], deviation: Deviation | None = None) -> Cause:
+    """One cause that names the first few differences, and the deviation that they led to if there is one."""
+    named = differences[:_DIFFERENCES_NAMED]
+    evidence = "; ".join(f"{entry.name} is {entry.candidate!s:.80}, not {entry.reference!s:.80}" for entry in named)
+    if len(differences) > len(named):
+        evidence += f", and {len(differences) - len(named)} more"
+    if deviation:
+        evidence += f"; {deviation.describe()}"
+        return Cause(kind="setup", evidence=evidence, module=deviation.module, step=deviation.step)
+    module = None
+    if differences[0].name.startswith("weight."):
+        module, _, _ = differences[0].name.removeprefix("weight.").rpartition(".")
+    return Cause(kind="setup", evidence=evidence, module=module)
+
+
+class Explanation(NamedTuple):
+    causes: list[Cause]
+    doubt: str | None = None  # why a deviation has no cause, and yet cannot be called rounding
+
+
+def explain_deviations(
+    deviations: list[Deviation], hazards: Hazards, setup: list[SetupDifference], untracked_noise: list[str]
+) -> Explanation:
+    """Explain the deviations that remain once every faulty op has been corrected."""
+    if not deviations:
+        certain = [difference for difference in setup if difference.is_always_a_cause]
+        return Explanation([setup_cause(certain)] if certain else [])
+
+    first = deviations[0]
+    causes = []
+    material = [difference for difference in setup if difference.material]
+    if material:
+        causes.append(setup_cause(material, first))
+    if hazards.unseeded_draw:
+        causes.append(op_cause(hazards.unseeded_draw))
+    elif untracked_noise:
+        evidence = f"some noise came from {untracked_noise[0]}, not from the request's stream; {first.describe()}"
+        causes.append(Cause(kind="noise", evidence=evidence, module=first.module, step=first.step))
+    if hazards.overflow:
+        causes.append(op_cause(hazards.overflow))
+    if causes:
+        return Explanation(causes)
+
+    # The remaining explanations are weaker, so only the first that applies is given.
+    if hazards.lossy_cast:
+        return Explanation([op_cause(hazards.lossy_cast)])
+    if max(deviation.error / deviation.limit for deviation in deviations) < _BEYOND_DOUBT:
+        return Explanation([], f"{first.describe()}, which is too close to the limit to be sure of a fault")
+    libraries = [difference for difference in setup if difference.name in _MODEL_LIBRARIES]
+    if libraries:
+        return Explanation([setup_cause(libraries, first)])
     if first.argument:
-        return [cause("setup", _describe(first) + "; the code before it differs", first.module, step=first.step)], None
-    suspects = "its torch ops are right here, so it is its own code, a kernel outside torch, or the reference"
-    return [cause("kernel", f"{_describe(first)}; {suspects}", first.module, step=first.step)], None
-
-
-def _describe(deviation: Deviation) -> str:
-    what = f"the input {deviation.argument!r}" if deviation.argument else "the output"
-    allowed = f"rounding allows {deviation.limit:.1e}" if deviation.limit > 1e-9 else "it should be equal"
-    return f"{what} of {deviation.module} is off by {deviation.error:.1e}, where {allowed}"
-
-
-def setup_cause(entries: list[dict[str, Any]], first: Deviation | None) -> Cause:
-    named = [f"{entry['name']} is {entry['candidate']!s:.80}, not {entry['reference']!s:.80}" for entry in entries[:3]]
-    evidence = "; ".join(named) + (f", and {len(entries) - 3} more" if len(entries) > 3 else "")
-    if first:
-        return cause("setup", f"{evidence}; {_describe(first)}", first.module, step=first.step)
-    owner = entries[0]["name"].removeprefix("weight.").rpartition(".")[0]
-    return cause("setup", evidence, owner if entries[0]["name"].startswith("weight.") else None)
-
-
-def not_checked(guide: Trace, comparison: Comparison, auditor: Auditor, sampled: int) -> list[str]:
-    lines = ["the reference's own ops"]
-    if sampled < len(guide.passes):
-        lines.append(f"single ops in {len(guide.passes) - sampled} of {len(guide.passes)} passes (their modules were)")
-    if comparison.left_out:
-        lines.append(f"the modules of {comparison.left_out} passes, which were not recorded whole or had other shapes")
-    if auditor.skipped:
-        lines.append(f"ops that the host could not repeat: {', '.join(sorted(auditor.skipped))}")
-    if dropped := sum(guide.tensor(value) is None for _, value in guide.draws):
-        lines.append(f"{dropped} draws were compared but not replayed, as the size budget had no room")
-    return lines
+        evidence = f"{first.describe()}; the code that computes this input differs"
+        return Explanation([Cause(kind="setup", evidence=evidence, module=first.module, step=first.step)])
+    evidence = (
+        f"{first.describe()}; its torch ops are right here, so the fault is in the module's own code, "
+        "in a kernel outside torch, or in the reference"
+    )
+    return Explanation([Cause(kind="kernel", evidence=evidence, module=first.module, step=first.step)])

@@ -1,92 +1,83 @@
-"""Compares what two runs made: pictures, frames, replies or vectors."""
+"""Compares what two runs made: pictures, replies, embeddings, or the named arrays of a plugin's kind."""
 
 import base64
 import io
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from omni_parity.capture.trace import Trace, distance
-from omni_parity.compare.metrics import psnr, ssim
+from omni_parity.capture.sketch import MAX_DISTANCE
+from omni_parity.capture.trace import Trace
+from omni_parity.cases import CHAT, EMBEDDING
+from omni_parity.compare.arrays import compare_arrays
+from omni_parity.compare.metrics import first_difference, psnr, ssim, tensor_distance
+from omni_parity.report.schema import OutputComparison
 
-_SHOWN_SIDE = 768
-
-
-def step_errors(reference: Trace, candidate: Trace) -> list[float]:
-    """One for each of the reference's steps."""
-    theirs = [*candidate.steps, *[None] * len(reference.steps)]
-    return [distance(reference, ours, candidate, other) for ours, other in zip(reference.steps, theirs, strict=False)]
-
-
-def tokens_of(trace: Trace) -> list[int]:
-    tokens = trace.array(trace.output)
-    return [] if tokens is None else tokens.tolist()
-
-
-def first_other_token(reference: Trace, candidate: Trace) -> int | None:
-    ours, theirs = tokens_of(reference), tokens_of(candidate)
-    pairs = enumerate(zip([*ours, None], [*theirs, None], strict=False))
-    return next((index for index, (a, b) in pairs if a != b), None)
+_MAX_PICTURE_SIDE = 768  # in a report
 
 
 def output_gap(kind: str, reference: Trace, candidate: Trace) -> float:
-    if kind != "chat":
-        return distance(reference, reference.output, candidate, candidate.output)
-    parted = first_other_token(reference, candidate)
-    return 0.0 if parted is None else 1 - parted / (len(tokens_of(reference)) + 1)
+    """How far apart two outputs are, from 0 for equal ones up to `MAX_DISTANCE`."""
+    if reference.output is None:
+        if reference.text != candidate.text:
+            return MAX_DISTANCE
+        return max((array.relative_error for array in compare_arrays(kind, reference, candidate)), default=0.0)
+    if kind != CHAT:
+        return tensor_distance(reference, reference.output, candidate, candidate.output)
+
+    reference_tokens = reference.token_ids()
+    num_equal = first_difference(reference_tokens, candidate.token_ids())
+    if num_equal is not None:
+        return 1 - num_equal / (len(reference_tokens) + 1)
+    if not reference_tokens and reference.text != candidate.text:  # the runner gives a text and no tokens
+        return MAX_DISTANCE
+    return 0.0
 
 
-def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> dict[str, Any]:
-    ours, theirs = reference.array(reference.output), candidate.array(candidate.output)
-    if kind == "chat":
-        return {"texts": [reference.text, candidate.text]}
-    if ours is None or theirs is None or ours.shape != theirs.shape:
-        return {}
-    if kind == "embedding":
-        cosine = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) or 1))
-        return {"cosine": cosine, "largest_difference": float(np.abs(ours - theirs).max())}
-    difference = np.abs(ours.astype(int) - theirs)
-    worst, largest = int(difference.sum((1, 2, 3)).argmax()), int(difference.max())
-    return {
-        "psnr": psnr(ours, theirs),
-        "ssim": float(np.mean([ssim(a, b) for a, b in zip(ours, theirs, strict=True)])),
-        "largest_difference": largest,
-        "pictures": [_png(ours[worst]), _png(theirs[worst]), _png(difference[worst] * 255 // max(largest, 1))],
-    }
+def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> OutputComparison:
+    """The figures that suit this kind of output. There are none if the candidate's is missing or of another shape."""
+    texts = [reference.text, candidate.text]
+    if kind == CHAT:
+        return OutputComparison(texts=texts)
+    if reference.output is None:
+        comparison = OutputComparison(arrays=compare_arrays(kind, reference, candidate))
+        if any(text is not None for text in texts):
+            comparison.texts = texts
+        return comparison
+
+    reference_values = reference.array(reference.output)
+    candidate_values = candidate.array(candidate.output)
+    if reference_values is None or candidate_values is None or reference_values.shape != candidate_values.shape:
+        return OutputComparison()
+    if kind == EMBEDDING:
+        return _compare_embeddings(reference_values, candidate_values)
+    return _compare_frames(reference_values, candidate_values)
 
 
-def _png(pixels: np.ndarray) -> str:
+def _compare_embeddings(reference: np.ndarray, candidate: np.ndarray) -> OutputComparison:
+    norms = np.linalg.norm(reference) * np.linalg.norm(candidate)
+    cosine = reference @ candidate / (norms or 1)
+    return OutputComparison(cosine=float(cosine), largest_difference=float(np.abs(reference - candidate).max()))
+
+
+def _compare_frames(reference: np.ndarray, candidate: np.ndarray) -> OutputComparison:
+    """The figures are over all frames. The pictures are of the frame that differs most."""
+    difference = np.abs(reference.astype(int) - candidate)
+    largest = int(difference.max())
+    worst = int(difference.sum(axis=(1, 2, 3)).argmax())
+    stretched_difference = difference[worst] * 255 // max(largest, 1)
+    similarities = [ssim(first, second) for first, second in zip(reference, candidate, strict=True)]
+    return OutputComparison(
+        psnr=psnr(reference, candidate),
+        ssim=float(np.mean(similarities)),
+        largest_difference=largest,
+        pictures=[_base64_png(reference[worst]), _base64_png(candidate[worst]), _base64_png(stretched_difference)],
+    )
+
+
+def _base64_png(pixels: np.ndarray) -> str:
     picture = Image.fromarray(pixels.astype(np.uint8))
-    picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
-    picture.save(file := io.BytesIO(), "PNG")
+    picture.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
+    file = io.BytesIO()
+    picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def positions(reference: Trace, free: Trace, forced: Trace, bands: list[float]) -> dict[str, Any]:
-    """The two distributions at each position under the recorded tokens, and the token at which the replies part."""
-    rows = []
-    for step, (token, a, b) in enumerate(zip(tokens_of(reference), reference.steps, forced.steps, strict=False), 1):
-        ours, theirs = reference.array(a), forced.array(b)
-        if ours is not None and theirs is not None and np.isfinite(theirs).all():
-            p, q = _softmax(ours), _softmax(theirs)
-            rows.append(
-                {"step": step, "token": token, "chances": [p[token], q[token]], "moved": np.abs(p - q).sum() / 2}
-            )
-    found: dict[str, Any] = {"positions": rows}
-    if (parted := first_other_token(reference, free)) is None or parted >= min(len(tokens_of(free)), len(bands)):
-        return found
-    found["first_other_token"] = parted + 1
-    if (logits := reference.array(reference.steps[parted])) is not None:
-        scores, temperature = logits, reference.request.get("temperature") or 0
-        times = reference.array(next((value for step, value in reference.draws if step == parted + 1), None))
-        if temperature and times is not None:  # sampling is a race of these scores
-            scores = logits - temperature * np.log(times)
-        found["margin"] = float(abs(scores[tokens_of(reference)[parted]] - scores[tokens_of(free)[parted]]))
-        found["near_tie"] = bool(found["margin"] <= bands[parted] * np.sqrt(np.mean(logits**2)))
-    return found
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()

@@ -1,168 +1,117 @@
-"""Checks ops on their live inputs: against the host in higher precision, and by the error of a correct kernel."""
+"""Checks ops as a model runs, by computing each again on the host from the same inputs."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 import torch
 
-from omni_parity.capture.sketch import signs
-from omni_parity.ops.diagnosis import diagnose, errors, higher, truncates
-from omni_parity.ops.op_call import Call, plain_torch, tensors_in
+from omni_parity.ops.faults import are_equal, find_fault
+from omni_parity.ops.findings import Fault, Finding, Layout, Place
+from omni_parity.ops.hazards import Hazards
+from omni_parity.ops.op_call import OpCall, plain_torch
 
-_MOST_ELEMENTS = 2**29
-_BREAKS_TIES = ("sort", "argsort", "topk", "argmax", "argmin", "max", "min", "median", "mode", "kthvalue", "unique")
-# In epsilons, and then in yardsticks, each for the RMS error and the largest. Float32 kernels differ by much more
-# than one rounding, as their sums do; half-precision ones sum in float32.
-_CLOSE_TO_HOST = {"float32": np.array([32, 64]), "half": np.array([1 / 8, 2])}
-_MARGIN = {"float32": np.array([32, 64]), "half": np.array([3, 6])}
-
-
-@dataclass
-class Finding:
-    """All of one op's faulty calls. The rest is of the first."""
-
-    kind: str
-    op: str
-    module: str | None
-    step: int
-    evidence: str
-    error: float
-    limit: float
-    call: Call | None = None  # on the host
-    layouts: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # its tensors' devices and strides
-    places: dict[tuple[str | None, int], float] = field(default_factory=dict)  # error over limit, by module and step
-    count: int = 0
+_MAX_INPUT_ELEMENTS = 2**29  # a larger call is not copied to the host
+_MAX_ERROR_RATIO = 1e6
+# These return indices, and a correct kernel may choose any of several equal values.
+_TIE_BREAKING_OPS = frozenset(
+    ["sort", "argsort", "topk", "argmax", "argmin", "max", "min", "median", "mode", "kthvalue", "unique"]
+)
 
 
 class Auditor:
-    """A faulty result is replaced by the host's, so that what follows it is judged by itself."""
+    """Checks the op calls that it is given, and collects what it finds.
+
+    It replaces a wrong result with the host's. So each later op is judged by itself, and one run finds several faults.
+    """
 
     def __init__(self, suspects: frozenset[str] = frozenset()) -> None:
-        self.suspects = set(suspects)  # checked in every pass
-        self.findings: dict[str, Finding] = {}
-        self.hazards: dict[str, Finding] = {}  # no kernel's fault: the first overflow, lossy cast and hidden draw
-        self.checked = 0
-        self.skipped: set[str] = set()
+        self.suspects = set(suspects)  # the ops that have been wrong, in this run or an earlier one
+        self.findings: dict[str, Finding] = {}  # by the op's name
+        self.hazards = Hazards()
+        self.num_checked = 0  # calls
+        self.skipped_ops: set[str] = set()  # the host could not repeat these
 
-    def check(self, call: Call, module: str | None, step: int) -> Any:
+    def run_and_check(self, call: OpCall, place: Place) -> object:
+        """Run an op on its device and return its result, corrected if it was wrong."""
         with plain_torch():
-            inputs = tensors_in((call.args, call.kwargs))
-            is_small = sum(tensor.numel() for tensor in inputs) <= _MOST_ELEMENTS
-            host = call.on_host() if is_small and not any(tensor.is_meta for tensor in inputs) else None
+            inputs = call.inputs()
+            host_call = None
+            if _can_copy_to_host(inputs):
+                host_call = call.host_copy()  # now, as the op may write into its inputs
         result = call.run()
-        autocast = any(torch.is_autocast_enabled(tensor.device.type) for tensor in inputs[:1] if not tensor.is_meta)
+        # `plain_torch` turns autocast off, so ask outside it.
+        uses_autocast = bool(inputs) and not inputs[0].is_meta and torch.is_autocast_enabled(inputs[0].device.type)
+
         with plain_torch():
-            outputs = tensors_in(call.args[0] if result is None and call.writes else result)
-            if outputs and not outputs[0].is_meta:
-                if host and autocast and outputs[0].element_size() == 2:
-                    host = host.on_host(lambda tensor: tensor.to(outputs[0].dtype))
-                self._judge(call, host, outputs, module, step)
+            outputs = call.outputs(result)
+            if not outputs or outputs[0].is_meta:
+                return result
+            if host_call is None:
+                self.skipped_ops.add(call.name)
+                return result
+            if uses_autocast and outputs[0].element_size() == 2:
+                host_call = host_call.host_copy(lambda tensor: tensor.to(outputs[0].dtype))
+            self._check(call, host_call, outputs, place)
         return result
 
-    def note_draw(self, call: Call, module: str | None, step: int) -> None:
-        evidence = "it draws from the device's global generator, which no seed of a request governs"
-        self.hazards.setdefault("draw", Finding("noise", call.name, module, step, evidence, 1, 1))
-
-    def _judge(self, call: Call, host: Call | None, outputs: list[torch.Tensor], module: str | None, step: int) -> None:
-        try:
-            expected = (host.on_host() if call.writes else host).results() if host else []
-        except (RuntimeError, TypeError, NotImplementedError):  # a vendor's own op
-            expected = []
-        if not host or [(t.shape, t.dtype) for t in expected if t.is_cpu] != [(t.shape, t.dtype) for t in outputs]:
-            self.skipped.add(call.name)
+    def _check(self, call: OpCall, host_call: OpCall, outputs: list[torch.Tensor], place: Place) -> None:
+        expected_outputs = _repeat_on_host(host_call, outputs, call.is_in_place)
+        if expected_outputs is None:
+            self.skipped_ops.add(call.name)
             return
-        self.checked += 1
-        verdict = self._restore_inputs(call, host)
-        for index, (output, right) in enumerate(zip(outputs, expected, strict=True)):
-            if output.numel() and (output.is_floating_point() or call.name not in _BREAKS_TIES):
-                got = output.detach().cpu()
-                self._note_hazards(host, index, right, module, step)
-                if fault := self._fault(host, index, got, right):
-                    verdict = verdict or fault
-                    output.detach().copy_(right)
-        if verdict:
-            kind, evidence, error, limit = verdict
-            if call.name not in self.findings:
-                layouts = [(str(tensor.device), tensor.stride()) for tensor in tensors_in((call.args, call.kwargs))]
-                kept = Call(call.op, host.args, host.kwargs)
-                self.findings[call.name] = Finding(kind, call.name, module, step, evidence, error, limit, kept, layouts)
-            finding = self.findings[call.name]
-            finding.count += 1
-            finding.places[module, step] = max(finding.places.get((module, step), 0), min(error / limit, 1e6))
-            self.suspects.add(call.name)
+        self.num_checked += 1
 
-    def _restore_inputs(self, call: Call, host: Call) -> tuple[str, str, float, float] | None:
-        pairs = list(zip(tensors_in((call.args, call.kwargs)), tensors_in((host.args, host.kwargs)), strict=True))
-        for live, before in pairs[call.writes :]:
-            if (
-                not isinstance(live, torch.nn.Parameter)
-                and live.dtype == before.dtype
-                and not _same(live.cpu(), before)
-            ):
-                live.detach().copy_(before)
-                return "kernel", "it overwrites one of its inputs", 1.0, 1e-6
+        first_fault = _restore_overwritten_input(call, host_call)
+        for index, (output, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
+            may_differ = call.name in _TIE_BREAKING_OPS and not output.is_floating_point()
+            if may_differ or not output.numel():
+                continue
+            self.hazards.inspect(host_call, index, expected, place)
+            fault = find_fault(host_call, index, output.detach().cpu(), expected, self.findings.get(host_call.name))
+            if fault:
+                first_fault = first_fault or fault
+                output.detach().copy_(expected)
+        if first_fault:
+            self._add_fault(call, host_call, first_fault, place)
+
+    def _add_fault(self, call: OpCall, host_call: OpCall, fault: Fault, place: Place) -> None:
+        if call.name not in self.findings:
+            saved_call = OpCall(call.op, host_call.args, host_call.kwargs)
+            layouts = [Layout(str(tensor.device), tensor.stride()) for tensor in call.inputs()]
+            self.findings[call.name] = Finding(call.name, fault, place, saved_call, layouts)
+        finding = self.findings[call.name]
+        finding.num_calls += 1
+        ratio = min(fault.error / fault.limit, _MAX_ERROR_RATIO)
+        finding.error_ratios[place] = max(finding.error_ratios.get(place, 0), ratio)
+        self.suspects.add(call.name)
+
+
+def _can_copy_to_host(inputs: list[torch.Tensor]) -> bool:
+    if any(tensor.is_meta for tensor in inputs):
+        return False
+    return sum(tensor.numel() for tensor in inputs) <= _MAX_INPUT_ELEMENTS
+
+
+def _repeat_on_host(host_call: OpCall, outputs: list[torch.Tensor], is_in_place: bool) -> list[torch.Tensor] | None:
+    """The host's version of the outputs, or None if the host cannot make tensors like them."""
+    if is_in_place:
+        host_call = host_call.host_copy()  # the inputs are needed again
+    try:
+        expected = host_call.compute_outputs()
+    except (RuntimeError, TypeError, NotImplementedError):  # such as a vendor's own op
         return None
-
-    def _fault(self, host: Call, index: int, got: Any, right: Any) -> tuple[str, str, float, float] | None:
-        if _same(got, right):
-            return None
-        if not (got.is_floating_point() or got.is_complex()):
-            kind, how = diagnose(host, index, got.double(), right.double())
-            return kind, f"{int((got != right).sum())} of its {got.numel()} integers are wrong{how}", 1.0, 1e-6
-        eps = torch.finfo(got.dtype).eps
-        width, gap = "half" if eps > 1e-6 else "float32", errors(got, right)
-        eps = max(eps, torch.finfo(torch.float32).eps)  # some devices have no float64
-        if (gap <= _CLOSE_TO_HOST[width] * eps).all():
-            return None
-        if (known := self.findings.get(host.name)) and known.count >= 3 and gap[0] > known.limit:
-            return known.kind, known.evidence, gap[0], known.limit
-        truth = host.on_host(higher).results()[index]
-        nudged = host.on_host(lambda tensor: _nudge(higher(tensor), eps / 4)).results()[index]
-        yardstick = np.nan_to_num(
-            np.max([errors(right, truth), errors(nudged, truth), np.array([eps / 4, eps / 2])], 0), posinf=0
-        )
-        error, limit = errors(got, truth), np.maximum(yardstick, eps / 4) * _MARGIN[width]
-        if truncates(got, right, truth):
-            return "kernel", "it truncates its result, where it should round", error[0], 0.75 * error[0]
-        if (error <= limit).all():
-            return None
-        kind, how = diagnose(host, index, got, truth)
-        which = int(error[0] <= limit[0])
-        size = f"its {('error', 'largest error')[which]} is {error[which]:.1e}" if np.isfinite(error[0]) else None
-        evidence = (
-            f"{size}, where a correct kernel makes {yardstick[which]:.1e}" if size else "its result is not finite"
-        )
-        return kind, evidence + how, error[which], limit[which]
-
-    def _note_hazards(self, host: Call, index: int, right: torch.Tensor, module: str | None, step: int) -> None:
-        if right.dtype not in (torch.float16, torch.bfloat16) or not (inputs := tensors_in((host.args, host.kwargs))):
-            return
-        dtype, source = str(right.dtype).removeprefix("torch."), inputs[0]
-        if "overflow" not in self.hazards and right.isinf().any():
-            lowest = torch.finfo(right.dtype).min / 2
-            if all(t.isfinite().all() and not (t <= lowest).any() for t in inputs if t.is_floating_point()):
-                truth = host.on_host(higher).results()[index]
-                peak = float((source if host.name in ("to", "half") else truth).abs().max())
-                if np.isfinite(peak):
-                    evidence = f"the first overflow: {peak:.3g} does not fit in {dtype}"
-                    self.hazards["overflow"] = Finding("precision", host.name, module, step, evidence, 1, 1)
-        if (
-            "cast" not in self.hazards
-            and host.name in ("to", "type_as", "half", "bfloat16")
-            and source.shape == right.shape
-        ):
-            whole = source.double()
-            if (lost := whole != right.double()).any() and (whole == whole.round()).all() and right.isfinite().all():
-                evidence = f"the first lossy cast: {whole[lost][0]:.0f} becomes {right[lost][0]:.0f} in {dtype}"
-                self.hazards["cast"] = Finding("precision", host.name, module, step, evidence, 1, 1)
+    host_forms = [(tensor.shape, tensor.dtype) for tensor in expected if tensor.is_cpu]
+    if host_forms != [(tensor.shape, tensor.dtype) for tensor in outputs]:
+        return None
+    return expected
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _nudge(tensor: torch.Tensor, share: float) -> torch.Tensor:
-    """What rounding its inputs does to an op, an unfused kernel's own roundings do too."""
-    pattern = signs(2**16, tensor.device).repeat(tensor.numel() // 2**16 + 1)[: tensor.numel()]
-    return tensor * (1 + share * pattern.view(tensor.shape).to(tensor.dtype))
+def _restore_overwritten_input(call: OpCall, host_call: OpCall) -> Fault | None:
+    """If the op changed an input that it should only read, put the values back and return that fault."""
+    pairs = list(zip(call.inputs(), host_call.inputs(), strict=True))
+    if call.is_in_place:
+        pairs = pairs[1:]
+    for tensor, original in pairs:
+        if isinstance(tensor, torch.nn.Parameter) or tensor.dtype != original.dtype:
+            continue
+        if not are_equal(tensor.cpu(), original):
+            tensor.detach().copy_(original)
+            return Fault("kernel", "it overwrites one of its inputs")
+    return None

@@ -1,81 +1,116 @@
-"""Says what kind of wrong a wrong result is, by trying to make the same one on the host."""
+"""Measures how wrong an op's result is, and explains it by trying to make the same wrong result on the host."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 
-from omni_parity.ops.op_call import Call
+from omni_parity.ops.findings import FaultKind
+from omni_parity.ops.op_call import Convert, OpCall
+
+RMS = 0  # the two indices of what `relative_errors` returns
+LARGEST = 1
+
+_FRACTION_BITS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
 
 
-def higher(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.element_size() < 4 else tensor.double()
+def higher_precision(tensor: torch.Tensor) -> torch.Tensor:
+    """A half-precision tensor in float32, or any other in float64."""
+    if tensor.element_size() < 4:
+        return tensor.float()
+    return tensor.double()
 
 
-def errors(got: torch.Tensor, truth: torch.Tensor) -> np.ndarray:
-    """The RMS error and the largest, relative to the same of the truth. What is masked in both does not count."""
-    if got.is_complex():
-        got, truth = torch.view_as_real(got), torch.view_as_real(truth)
-    lowest = torch.finfo(got.dtype).min / 2
-    got = got.to(wide := torch.promote_types(truth.dtype, torch.float32))
-    truth = truth.to(wide)
-    if not (truth.abs().max() < -lowest):
-        moot = truth.isnan() | (truth.isinf() & (got == truth)) | ((got <= lowest) & (truth <= lowest))
-        got, truth = got.masked_fill(moot, 0), truth.masked_fill(moot, 0)
-    gap = (got - truth).abs()
-    if not (peak := float(gap.max())) < np.inf:
+def relative_errors(actual: torch.Tensor, exact: torch.Tensor) -> np.ndarray:
+    """The root mean square error and the largest error, each over the same measure of the exact values.
+
+    An element that is masked in both tensors, with minus infinity or a very low number, does not count.
+    """
+    if actual.is_complex():
+        actual = torch.view_as_real(actual)
+        exact = torch.view_as_real(exact)
+    mask_level = torch.finfo(actual.dtype).min / 2
+    wide_dtype = torch.promote_types(exact.dtype, torch.float32)
+    actual = actual.to(wide_dtype)
+    exact = exact.to(wide_dtype)
+
+    is_ordinary = exact.abs().max() < -mask_level
+    if not is_ordinary:
+        same_infinity = exact.isinf() & (actual == exact)
+        both_masked = (actual <= mask_level) & (exact <= mask_level)
+        ignored = exact.isnan() | same_infinity | both_masked
+        actual = actual.masked_fill(ignored, 0)
+        exact = exact.masked_fill(ignored, 0)
+
+    difference = (actual - exact).abs()
+    largest = float(difference.max())
+    if not np.isfinite(largest):
         return np.array([np.inf, np.inf])
-    scale = max(float(truth.abs().max()), peak, 1e-30)  # also keeps the squares in range
-    return np.array([float((gap / scale).norm() / (truth / scale).norm().clamp_min(1e-6)), peak / scale])
+    scale = max(float(exact.abs().max()), largest, 1e-30)  # dividing by it keeps the squares in range
+    rms = (difference / scale).norm() / (exact / scale).norm().clamp_min(1e-6)
+    return np.array([float(rms), largest / scale])
 
 
-def _fraction_bits(bits: int, rounds: bool, tensor: torch.Tensor) -> torch.Tensor:
-    dropped = 23 - bits
-    words = tensor.float().contiguous().view(torch.int32) + (1 << dropped - 1 if rounds else 0)
-    return (words >> dropped << dropped).view(torch.float32).to(tensor.dtype)
+def is_truncated(actual: torch.Tensor, expected: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Whether a half-precision result is the exact one with its last bits cut off, where `expected` has them rounded.
 
-
-def truncates(got: torch.Tensor, right: torch.Tensor, truth: torch.Tensor) -> bool:
-    """Its error is only twice that of rounding, so no bound on the size would tell."""
-    if got.dtype not in (torch.bfloat16, torch.float16):
+    The error of truncation is only twice that of rounding, so no limit on its size could tell the two apart.
+    """
+    if actual.dtype not in (torch.bfloat16, torch.float16):
         return False
-    cut = _fraction_bits(7 if got.dtype == torch.bfloat16 else 10, False, truth).to(got.dtype)
-    telling = cut != right
-    return int(telling.sum()) >= 64 and float((got == cut)[telling].float().mean()) > 0.95 and _share(got == cut) > 0.95
+    truncated = _keep_fraction_bits(exact, _FRACTION_BITS[actual.dtype], rounds=False).to(actual.dtype)
+    rounds_up = truncated != expected
+    if int(rounds_up.sum()) < 64:
+        return False
+    matches = (actual == truncated).float()
+    return float(matches[rounds_up].mean()) > 0.95 and float(matches.mean()) > 0.95
 
 
-def _share(flags: torch.Tensor) -> float:
-    return float(flags.float().mean())
+def _keep_fraction_bits(tensor: torch.Tensor, bits: int, rounds: bool) -> torch.Tensor:
+    """The tensor with only so many bits in each fraction. The rest are rounded or cut off."""
+    dropped = _FRACTION_BITS[torch.float32] - bits
+    words = tensor.float().contiguous().view(torch.int32)
+    if rounds:
+        words = words + (1 << (dropped - 1))
+    return ((words >> dropped) << dropped).view(torch.float32).to(tensor.dtype)
 
 
-_CASTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "rounded to 10 fraction bits, as TF32 and float16 do": partial(_fraction_bits, 10, True),
-    "cut to 10 fraction bits, as TF32 does": partial(_fraction_bits, 10, False),
+# The usual ways in which a kernel loses precision, by the words for each in a report.
+_LOSSES: dict[str, Convert] = {
+    "rounded to 10 fraction bits, as TF32 and float16 do": partial(_keep_fraction_bits, bits=10, rounds=True),
+    "cut to 10 fraction bits, as TF32 does": partial(_keep_fraction_bits, bits=10, rounds=False),
     "cast to bfloat16": lambda tensor: tensor.bfloat16().to(tensor.dtype),
     "cast to float16": lambda tensor: tensor.half().to(tensor.dtype),
 }
 
 
-def diagnose(host: Call, index: int, got: torch.Tensor, truth: torch.Tensor) -> tuple[str, str]:
-    """The kind of cause, and a clause for its evidence."""
-    if got.is_complex():
-        return "kernel", ""
-    if (overflowed := got.isinf() & truth.isfinite()).any():
-        return "precision", f": it overflows, from {float(truth[overflowed].abs().min()):.3g} on"
-    if got.isnan().any():
-        return "kernel", ": it makes NaN from numbers"
-    error, peak = errors(got, truth)[0], float(got.abs().max())
+def diagnose(host_call: OpCall, index: int, actual: torch.Tensor, exact: torch.Tensor) -> tuple[FaultKind, str | None]:
+    """The kind of fault that made output `index` of a call wrong, and an explanation if one is found."""
+    if actual.is_complex():
+        return "kernel", None
+    overflowed = actual.isinf() & exact.isfinite()
+    if overflowed.any():
+        return "precision", f"it overflows, from {float(exact[overflowed].abs().min()):.3g} on"
+    if actual.isnan().any():
+        return "kernel", "it makes NaN from numbers"
 
-    def explains(attempt: torch.Tensor) -> bool:
-        return bool(errors(got, attempt)[0] < error / 3)
+    error = relative_errors(actual, exact)[RMS]
 
-    if peak and explains(truth.clamp(-peak, peak)):
-        return "precision", f": it saturates at {peak:.3g}"
-    for how, cast in _CASTS.items():
-        if explains(cast(truth)):
-            return "precision", f": its result is {how}"
-        narrowed = host.on_host(lambda tensor, cast=cast: cast(higher(tensor))).results()[index]  # type: ignore[misc]
-        if explains(narrowed) or (narrowed.is_floating_point() and explains(cast(narrowed))):
-            return "precision", f": its inputs are {how}"
-    return "kernel", ""
+    def explains(imitation: torch.Tensor) -> bool:
+        return bool(relative_errors(actual, imitation)[RMS] < error / 3)
+
+    peak = float(actual.abs().max())
+    if peak and explains(exact.clamp(-peak, peak)):
+        return "precision", f"it saturates at {peak:.3g}"
+    for description, lose_precision in _LOSSES.items():
+        if explains(lose_precision(exact)):
+            return "precision", f"its result is {description}"
+        imitation = _with_lossy_inputs(host_call, lose_precision)[index]
+        if explains(imitation) or (imitation.is_floating_point() and explains(lose_precision(imitation))):
+            return "precision", f"its inputs are {description}"
+    return "kernel", None
+
+
+def _with_lossy_inputs(host_call: OpCall, lose_precision: Convert) -> list[torch.Tensor]:
+    """The outputs of a call whose inputs have lost precision, and which is otherwise exact."""
+    return host_call.host_copy(lambda tensor: lose_precision(higher_precision(tensor))).compute_outputs()

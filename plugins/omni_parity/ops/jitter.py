@@ -1,58 +1,93 @@
-"""Harmless rounding, on purpose. How far it moves a model's values on its real input is their tolerance."""
+"""Jitter moves every op's result by one rounding error, on purpose.
+
+A correct device may round each op differently. So the distance by which jitter moves a model's values, on its real
+input, shows how far apart two correct devices can be. Parity takes its tolerances from that.
+"""
 
 import re
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 
-from omni_parity.capture.sketch import signs
-from omni_parity.ops.op_call import Call, plain_torch
+from omni_parity.ops.op_call import OpCall, plain_torch
+from omni_parity.ops.signs import fixed_signs
 
-_ROUNDS = re.compile(
+T = TypeVar("T")
+FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+_OPS_THAT_ROUND = re.compile(
     r"(__[ri]?)?(add|sub|mul|div|truediv|pow|matmul)(_|__)?|linear|conv\w+|\w*mm|einsum|\w+_norm|normalize|\w*softmax|"
     r"\w+_attention|exp|sin|cos|r?sqrt|silu|gelu|tanh|sigmoid|mean|sum|var|interpolate|to|type_as"
 )
-_HALVES = (torch.bfloat16, torch.float16)
-_BLOCK = 2**20
+_MAX_PATTERN_LENGTH = 2**20
+_NUM_OFFSETS = 1024
 
 
-def epsilon(*dtypes: str) -> float:
-    """Of the coarsest."""
+def coarsest_epsilon(*dtypes: str) -> float:
+    """The machine epsilon of the least precise of the named dtypes."""
     return max(torch.finfo(getattr(torch, name)).eps for name in dtypes)
 
 
-def rounding_step(eps: float) -> float:
-    """Half precision sums in float32, so it rounds once an op. In float32, the order of a sum shows as well."""
-    return eps / 2 if eps > 1e-6 else 16 * torch.finfo(torch.float32).eps
+def is_half_precision(epsilon: float) -> bool:
+    """Whether a machine epsilon is that of bfloat16 or float16."""
+    return epsilon > 1e-6
+
+
+def rounding_error(epsilon: float) -> float:
+    """The relative error that one correct op may make, in a dtype with this machine epsilon."""
+    if is_half_precision(epsilon):
+        return epsilon / 2  # it sums in float32, and rounds only its result
+    return 16 * FLOAT32_EPSILON  # the order of a sum shows as well
 
 
 class Jitter:
+    """Perturbs tensors by the rounding error of the less precise of two dtypes."""
+
     def __init__(self, reference_dtype: str, candidate_dtype: str) -> None:
-        self._coarse = rounding_step(epsilon(reference_dtype, candidate_dtype))
-        # What a half-precision model does in float32, it does so on both sides.
-        self._in_float32 = rounding_step(0) if epsilon(candidate_dtype) > 1e-6 else self._coarse
+        self._error = rounding_error(coarsest_epsilon(reference_dtype, candidate_dtype))
+        self._error_in_float32 = self._error
+        if is_half_precision(coarsest_epsilon(candidate_dtype)):
+            # What a half-precision model chooses to compute in float32, it computes so on both sides.
+            self._error_in_float32 = rounding_error(FLOAT32_EPSILON)
         self._offset = 0
 
-    def after(self, call: Call, result: Any) -> Any:
-        is_exact_cast = call.name in ("to", "type_as") and getattr(result, "dtype", None) not in _HALVES
-        if (
-            not _ROUNDS.fullmatch(call.name)
-            or is_exact_cast
-            or (any(result is x for x in call.args) and not call.writes)
-        ):
+    def perturb_result(self, call: OpCall, result: object) -> object:
+        """The result of an op, perturbed if the op is one that rounds."""
+        if not isinstance(result, torch.Tensor) or not _OPS_THAT_ROUND.fullmatch(call.name):
             return result
-        shaken = self.shake(result)
-        return result.copy_(shaken) if call.writes and shaken is not result else shaken
+        is_exact_cast = call.name in ("to", "type_as") and result.dtype not in HALF_DTYPES
+        did_nothing = any(result is argument for argument in call.args) and not call.is_in_place
+        if is_exact_cast or did_nothing:
+            return result
+        perturbed = self.perturb(result)
+        if call.is_in_place and perturbed is not result:
+            return result.copy_(perturbed)
+        return perturbed
 
-    def shake(self, value: Any) -> Any:
+    def perturb(self, value: T) -> T:
+        """A copy of a float tensor with each element moved up or down. Any other value is returned as it is."""
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
             return value
         with plain_torch():
-            count, self._offset = value.numel(), (self._offset + 1) % 1024
-            pattern = signs(min(count, _BLOCK) + 1024, value.device)[self._offset :][: min(count, _BLOCK)]
-            pattern = (pattern.repeat(count // _BLOCK + 1)[:count] if count > _BLOCK else pattern).view(value.shape)
-            if value.dtype in _HALVES:
-                wide = value.float()
-                return torch.addcmul(wide, wide, pattern, value=self._coarse * 1.01).to(value.dtype)
-            shaken = torch.addcmul(value, value, pattern, value=self._in_float32)
-            return torch.where(value.bfloat16() == value, value, shaken)  # a round number was most likely exact
+            return cast(T, self._perturb_tensor(value))
+
+    def _perturb_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        signs = self._next_signs(tensor)
+        if tensor.dtype in HALF_DTYPES:
+            wide = tensor.float()
+            # With exactly half a unit, the cast back could undo the move.
+            return torch.addcmul(wide, wide, signs, value=self._error * 1.01).to(tensor.dtype)
+        perturbed = torch.addcmul(tensor, tensor, signs, value=self._error_in_float32)
+        is_round_number = tensor.bfloat16() == tensor  # such as a position, which every device gets exactly
+        return torch.where(is_round_number, tensor, perturbed)
+
+    def _next_signs(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Signs in the tensor's shape. Each call starts one further into the pattern, so that moves do not line up."""
+        self._offset = (self._offset + 1) % _NUM_OFFSETS
+        count = tensor.numel()
+        length = min(count, _MAX_PATTERN_LENGTH)
+        signs = fixed_signs(length + _NUM_OFFSETS, tensor.device)[self._offset : self._offset + length]
+        if count > length:
+            signs = signs.repeat(count // length + 1)[:count]
+        return signs.view(tensor.shape)

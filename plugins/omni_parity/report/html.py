@@ -1,61 +1,116 @@
-"""A report as one HTML file, with no scripts and nothing to fetch."""
+"""Renders a report as one HTML file, which has no scripts and fetches nothing."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jinja2
 
-from omni_parity.report import text as _report
+from omni_parity.report import text
+from omni_parity.report.schema import ModuleMap, Report, StepError
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 900, 220, 50, 24
-_MOST_ROWS, _MOST_COLUMNS = 48, 60
+# The chart, in SVG units.
+_WIDTH = 900
+_HEIGHT = 220
+_LEFT = 50
+_TOP = 8
+_FLOOR = _HEIGHT - 24
+_MAX_X_TICKS = 25
+# The grid of modules by step.
+_MAX_ROWS = 48
+_MAX_COLUMNS = 60
+_MAX_NAME_DEPTH = 11
+
+Point = tuple[float, float]
+Tick = tuple[float, str]  # a position on an axis, and its label
 
 
-def as_html(report: dict[str, Any]) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("omni_parity.report", "."), autoescape=True, trim_blocks=True
-    )
-    return pages.get_template("report.html").render(report=report, words=_report, chart=_chart, grid=_grid)
+def as_html(report: Report) -> str:
+    loader = jinja2.PackageLoader("omni_parity.report", ".")
+    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
+    return template.render(report=report, words=text, make_chart=_make_chart, make_grid=_make_grid)
 
 
-def _chart(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """Points for SVG, on a scale of powers of ten."""
-    series = {name: [step[name] for step in steps] for name in ("error", "mended_error", "band")}
-    positive = [value for values in series.values() for value in values if value > 0]
-    low, high = math.floor(math.log10(min(positive)) - 0.2), math.ceil(math.log10(max(positive)) + 0.2)
-    floor = _HEIGHT - _BOTTOM
+@dataclass(frozen=True)
+class _Chart:
+    """The error at each step, on a logarithmic scale."""
 
-    def x(index: float) -> float:
+    errors: list[Point]
+    errors_with_host_ops: list[Point]  # empty if they are the same
+    tolerance_area: list[Point]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    width: int = _WIDTH
+    height: int = _HEIGHT
+    left: int = _LEFT
+
+
+def _make_chart(steps: list[StepError]) -> _Chart:
+    errors = [step.error for step in steps]
+    errors_with_host_ops = [step.mended_error for step in steps]
+    tolerances = [step.band for step in steps]
+    positive = [value for value in errors + errors_with_host_ops + tolerances if value > 0]
+    lowest_power = math.floor(math.log10(min(positive)) - 0.2)
+    highest_power = math.ceil(math.log10(max(positive)) + 0.2)
+
+    def x_of(index: int) -> float:
         return round(_LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(steps), 1)
 
-    def y(value: float) -> float:
-        return round(floor - (floor - 8) * (math.log10(value) - low) / (high - low), 1) if value > 0 else floor
+    def y_of(value: float) -> float:
+        if value <= 0:
+            return _FLOOR
+        fraction = (math.log10(value) - lowest_power) / (highest_power - lowest_power)
+        return round(_FLOOR - (_FLOOR - _TOP) * fraction, 1)
 
-    points = {name: [(x(index), y(value)) for index, value in enumerate(values)] for name, values in series.items()}
-    band = points["band"]
-    return {
-        **points,
-        "band": [(_LEFT, floor), (_LEFT, band[0][1]), *band, (_WIDTH, band[-1][1]), (_WIDTH, floor)],
-        "is_mended": series["error"] != series["mended_error"],
-        "levels": [(y(10.0**power), f"1e{power}") for power in range(low, high + 1)],
-        "ticks": [(x(index), index + 1) for index in range(0, len(steps), math.ceil(len(steps) / 25))],
-        "size": (_WIDTH, _HEIGHT, _LEFT),
-    }
+    def points(values: list[float]) -> list[Point]:
+        return [(x_of(index), y_of(value)) for index, value in enumerate(values)]
+
+    if errors_with_host_ops == errors:
+        errors_with_host_ops = []
+    left_edge = [(_LEFT, _FLOOR), (_LEFT, y_of(tolerances[0]))]
+    right_edge = [(_WIDTH, y_of(tolerances[-1])), (_WIDTH, _FLOOR)]
+    tick_stride = math.ceil(len(steps) / _MAX_X_TICKS)
+    return _Chart(
+        errors=points(errors),
+        errors_with_host_ops=points(errors_with_host_ops),
+        tolerance_area=[*left_edge, *points(tolerances), *right_edge],
+        x_ticks=[(x_of(index), str(index + 1)) for index in range(0, len(steps), tick_stride)],
+        y_ticks=[(y_of(10.0**power), f"1e{power}") for power in range(lowest_power, highest_power + 1)],
+    )
 
 
-def _grid(table: dict[str, dict[int, float]]) -> dict[str, Any]:
-    """Modules are merged into their parents, and steps into ranges, until the map fits. A cell shows its worst."""
+class _Cell(NamedTuple):
+    """The worst of the modules and steps that were merged into one cell."""
 
-    def shortened(name: str, depth: int) -> str:
-        return ".".join(name.split(".")[:depth])
+    error_ratio: float
+    module: str
 
-    depth = max((d for d in range(1, 12) if len({shortened(name, d) for name in table}) <= _MOST_ROWS), default=1)
-    steps = sorted({step for cells in table.values() for step in cells})
-    stride = math.ceil(len(steps) / _MOST_COLUMNS)
-    columns = {step: steps[index - index % stride] for index, step in enumerate(steps)}
-    rows: dict[str, dict[int, tuple[float, str]]] = {}
-    for name, cells in table.items():
-        row = rows.setdefault(shortened(name, depth), {})
-        for step, share in cells.items():
-            row[columns[step]] = max(row.get(columns[step], (0, name)), (share, name))
-    return {"steps": steps[::stride], "rows": rows}
+
+@dataclass(frozen=True)
+class _Grid:
+    steps: list[int]  # the first of each column
+    rows: dict[str, dict[int, _Cell]]
+
+
+def _make_grid(module_map: ModuleMap) -> _Grid:
+    """Merge modules into their parents, and steps into ranges, until the map fits on the page."""
+    depth = 1
+    for deeper in range(2, _MAX_NAME_DEPTH + 1):
+        if len({_parent_at(module, deeper) for module in module_map}) <= _MAX_ROWS:
+            depth = deeper
+    steps = sorted({step for ratios in module_map.values() for step in ratios})
+    stride = math.ceil(len(steps) / _MAX_COLUMNS)
+    column_of = {step: steps[index - index % stride] for index, step in enumerate(steps)}
+
+    rows: dict[str, dict[int, _Cell]] = {}
+    for module, ratios in module_map.items():
+        row = rows.setdefault(_parent_at(module, depth), {})
+        for step, ratio in ratios.items():
+            cell = _Cell(ratio, module)
+            column = column_of[step]
+            row[column] = max(row.get(column, cell), cell)
+    return _Grid(steps[::stride], rows)
+
+
+def _parent_at(module: str, depth: int) -> str:
+    return ".".join(module.split(".")[:depth])

@@ -1,109 +1,166 @@
-"""A report for the terminal: one screen, conclusion first."""
+"""Puts a report into words. The terminal gets one screen, conclusion first; the HTML page uses the same sentences."""
 
-import base64
-import io
-from typing import Any
+from collections.abc import Mapping
 
-from PIL import Image, ImageDraw
+from omni_parity.report.schema import ArrayComparison, CaseReport, Cause, OutputComparison, Report
 
 _MEANINGS = {
-    "identical": "every step is equal to the bit",
+    "identical": "their results are equal to the bit",
     "rounding": "they differ by no more than harmless rounding",
     "differs": "they differ by more than rounding",
-    "inconclusive": "no cause was found, and rounding does not explain it",
+    "inconclusive": "no cause was found, and parity cannot show that they agree",
 }
-_MOST_LINES = 4  # of causes, cases and setup, each
-_PANEL_PIXELS, _MARGIN, _CAPTION = 256, 8, 22
+_MAX_ENTRIES = 4  # of causes, of cases, of arrays and of setup differences
 
 
-def headline(report: dict[str, Any]) -> str:
-    return f"{report['candidate']} against {report['reference']}: {_MEANINGS[report['verdict']]}"
-
-
-def place(cause: dict[str, Any]) -> str:
-    parts = [cause["op"], cause["module"] and f"in {cause['module']}", cause["step"] and f"from step {cause['step']}"]
-    repeats = f" ({cause['calls']} calls in {len(cause['modules'])} modules)" if cause.get("calls", 0) > 1 else ""
-    return " ".join(filter(None, parts)) + repeats
-
-
-def follow_ups(cause: dict[str, Any]) -> list[str]:
-    lines = []
-    if "gap_closed" in cause:
-        action = f"{cause['op']} on the host" if cause["op"] else "the recorded noise"
-        change = f"{cause['gap_before']:.1e} to {cause['gap_after']:.1e}"
-        lines.append(f"proof: {action} closes {cause['gap_closed']:.1%} of the gap, from {change}")
-        lines += [f"until it is fixed: --host-ops {cause['op']}"] if cause["op"] else []
-    if "reproducer" in cause:
-        outcome = "fails in a fresh process" if cause["reproduces"] else "does not fail with torch alone"
-        lines.append(f"reproducer: {cause['reproducer']} ({outcome})")
-    return lines
-
-
-def outcome(case: dict[str, Any]) -> str:
-    output = case["output"]
-    if "ssim" in output:
-        return f"PSNR {output['psnr']:.1f} dB, SSIM {output['ssim']:.4f}" if output["psnr"] else "equal pictures"
-    if "cosine" in output:
-        return f"cosine {output['cosine']:.6f}, largest difference {output['largest_difference']:.1e}"
-    if "texts" not in output:
-        return "no output to compare"
-    moved = max((position["moved"] for position in output.get("positions", ())), default=0)
-    tie = {True: ", a near-tie", False: ", not a near-tie", None: ""}[output.get("near_tie")]
-    parted = f"the replies part at token {output['first_other_token']}{tie}" if "first_other_token" in output else None
-    replies = "equal replies" if output["texts"][0] == output["texts"][1] else parted or "other replies"
-    return f"{replies}; at most {moved:.2%} of a token's probability moves"
-
-
-def label(case: dict[str, Any]) -> str:
-    request = case["request"]
-    text = request.get("prompt") or request.get("input") or request.get("messages", [{}])[-1].get("content")
-    return ", ".join(filter(None, [None if case["seed"] is None else f"seed {case['seed']}", text and f"{text!r:.40}"]))
-
-
-def _few(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LINES
-    return lines[:_MOST_LINES] + [f"  and {more} more, in --json and --html"] * (more > 0)
-
-
-def as_text(report: dict[str, Any]) -> str:
-    worst, causes = report["cases"][0], []
-    for number, cause in enumerate(report["causes"], 1):
-        title = f"{number}. {cause['kind']}: {place(cause)}".rstrip(": ")
-        causes.append("\n   ".join([title, cause["evidence"], *follow_ups(cause)]))
-    lines = [
-        f"{report['verdict']}: {headline(report)}",
-        *_few(causes),
-        *(f"note: {note}" for note in worst["notes"]),
-        "",
-    ]
-    if report["kind"] != "script":
-        lines += _few([f"{case['verdict']:<12} {label(case)}: {outcome(case)}" for case in report["cases"]])
-    lines += _few(
-        [f"setup: {row['name']}: {row['reference']!s:.40} -> {row['candidate']!s:.40}" for row in worst["setup"]]
+def as_text(report: Report) -> str:
+    worst_case = report.cases[0]
+    lines = [f"{report.verdict}: {headline(report)}"]
+    lines += _first_few([_describe_cause(number, cause) for number, cause in enumerate(report.causes, 1)])
+    lines += [f"note: {note}" for note in worst_case.notes]
+    lines.append("")
+    if report.kind != "script":
+        lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
+    lines += _first_few(
+        [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
     )
-    if checked := worst.get("checked"):
-        lines.append(f"checked: {checked['ops']} op calls and {checked['module_outputs']} module outputs")
-    lines.append(f"not checked: {'; '.join(report['not_checked'])}")
+    checked = worst_case.checked
+    if checked:
+        lines.append(f"checked: {checked.ops} op calls and {checked.module_outputs} module outputs")
+    lines.append(f"not checked: {'; '.join(report.not_checked)}")
     return "\n".join(lines)
 
 
-def captions(report: dict[str, Any], case: dict[str, Any]) -> list[str]:
-    largest = case["output"]["largest_difference"]
-    return [
-        report["reference"],
-        report["candidate"],
-        f"difference (white = {largest} of 255)" if largest else "no difference",
-    ]
+def _first_few(lines: list[str]) -> list[str]:
+    if len(lines) <= _MAX_ENTRIES:
+        return lines
+    return [*lines[:_MAX_ENTRIES], f"  and {len(lines) - _MAX_ENTRIES} more, in --json and --html"]
 
 
-def side_by_side(report: dict[str, Any]) -> Image.Image:
-    case = report["cases"][0]
-    panels = [Image.open(io.BytesIO(base64.b64decode(png))) for png in case["output"]["pictures"]]
-    zoom = -(-_PANEL_PIXELS // panels[0].width)
-    width, height = (side * zoom for side in panels[0].size)
-    sheet = Image.new("RGB", (3 * width + 4 * _MARGIN, height + _CAPTION + 2 * _MARGIN), "white")
-    for index, (caption, panel) in enumerate(zip(captions(report, case), panels, strict=True)):
-        left = _MARGIN + index * (width + _MARGIN)
-        sheet.paste(panel.resize((width, height), Image.Resampling.NEAREST), (left, _MARGIN + _CAPTION))
-        ImageDraw.Draw(sheet).text((left, _MARGIN), caption, fill="black", font_size=14)
-    return sheet
+def headline(report: Report) -> str:
+    return f"{report.candidate} against {report.reference}: {_MEANINGS[report.verdict]}"
+
+
+def _describe_cause(number: int, cause: Cause) -> str:
+    title = f"{number}. {cause.kind}"
+    place = describe_place(cause)
+    if place:
+        title += f": {place}"
+    return "\n   ".join([title, cause.evidence, *follow_ups(cause)])
+
+
+def describe_place(cause: Cause) -> str:
+    """The op, the module and the step at which a cause first showed. It is empty if none is known."""
+    parts = []
+    if cause.op:
+        parts.append(cause.op)
+    if cause.module:
+        parts.append(f"in {cause.module}")
+    if cause.step:
+        parts.append(f"from step {cause.step}")
+    if cause.modules and cause.calls and cause.calls > 1:
+        modules = "module" if len(cause.modules) == 1 else "modules"
+        parts.append(f"({cause.calls} calls in {len(cause.modules)} {modules})")
+    return " ".join(parts)
+
+
+def follow_ups(cause: Cause) -> list[str]:
+    """The lines about a cause's proof, its workaround and its reproducer."""
+    lines = []
+    if cause.gap_closed is not None:
+        effect = f"removes {cause.gap_closed:.1%} of the error, from {cause.gap_before:.1e} to {cause.gap_after:.1e}"
+        if cause.op:
+            lines.append(f"proof: computing {cause.op} on the host {effect}")
+            lines.append(f"until it is fixed, use: --host-ops {cause.op}")
+        else:
+            lines.append(f"proof: using the recorded noise {effect}")
+    if cause.reproduces:
+        lines.append(f"reproducer: {cause.reproducer} (fails in a fresh process)")
+    elif cause.reproducer:
+        lines.append(f"reproducer: {cause.reproducer} (does not fail with torch alone)")
+    return lines
+
+
+def describe_case(case: CaseReport) -> str:
+    """The case's seed and the start of its text, and then how its outputs differ."""
+    labels = []
+    if case.seed is not None:
+        labels.append(f"seed {case.seed}")
+    text = _text_of(case.request)
+    if text:
+        labels.append(f"{text!r:.40}")
+    if not labels:
+        return _describe_outputs(case.output)
+    return f"{', '.join(labels)}: {_describe_outputs(case.output)}"
+
+
+def _text_of(request: Mapping[str, object]) -> object:
+    messages = request.get("messages")
+    if isinstance(messages, list) and messages and isinstance(messages[-1], dict):
+        return messages[-1].get("content")
+    return request.get("prompt") or request.get("input")
+
+
+def _describe_outputs(output: OutputComparison) -> str:
+    if output.arrays is not None:
+        return _describe_arrays_and_texts(output.arrays, output.texts)
+    if output.psnr:
+        return f"PSNR {output.psnr:.1f} dB, SSIM {output.ssim:.4f}"
+    if output.ssim is not None:
+        return "equal pictures"
+    if output.cosine is not None:
+        return f"cosine {output.cosine:.6f}, largest difference {output.largest_difference:.1e}"
+    if output.texts:
+        return _describe_replies(output, output.texts)
+    return "no output to compare"
+
+
+def _describe_replies(output: OutputComparison, texts: list[str | None]) -> str:
+    if texts[0] == texts[1]:
+        description = "equal replies"
+    elif output.first_other_token is None:
+        description = "different replies"
+    else:
+        description = f"the replies first differ at token {output.first_other_token}"
+        if output.near_tie:
+            description += ", a near-tie"
+        elif output.near_tie is not None:
+            description += ", not a near-tie"
+    if output.positions:
+        most_moved = max(position.moved for position in output.positions)
+        description += f"; at each position, at most {most_moved:.2%} of the probability goes to other tokens"
+    return description
+
+
+def _describe_arrays_and_texts(arrays: list[ArrayComparison], texts: list[str | None] | None) -> str:
+    worst_first = sorted(arrays, key=lambda array: -array.relative_error)
+    parts = [f"{array.name}: {describe_array(array)}" for array in worst_first[:_MAX_ENTRIES]]
+    if len(arrays) > _MAX_ENTRIES:
+        parts.append(f"{len(arrays) - _MAX_ENTRIES} more arrays")
+    if texts:
+        parts.append("equal texts" if texts[0] == texts[1] else "different texts")
+    return "; ".join(parts) or "no output to compare"
+
+
+def describe_array(array: ArrayComparison) -> str:
+    reference_shape, candidate_shape = array.shapes
+    if reference_shape is None:
+        return "only the candidate has it"
+    if candidate_shape is None:
+        return "only the reference has it"
+    if reference_shape != candidate_shape:
+        return f"its shape is {candidate_shape}, not {reference_shape}"
+    if not array.differing:
+        return "equal"
+    count = f"{array.differing} of {array.size} values differ"
+    if array.largest_difference is None:
+        return f"{count}, and some are not finite"
+    return f"{count}, by at most {array.largest_difference:.3g} (relative error {array.relative_error:.1e})"
+
+
+def picture_captions(report: Report, case: CaseReport) -> list[str]:
+    """A caption for each of `OutputComparison.pictures`."""
+    difference = "no difference"
+    if case.output.largest_difference:
+        difference = f"difference (white = {case.output.largest_difference} of 255)"
+    return [report.reference, report.candidate, difference]

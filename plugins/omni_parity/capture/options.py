@@ -1,0 +1,50 @@
+"""What the watcher can do to a run, besides recording its noise and its steps."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from omni_parity.capture.trace import PassKey, Trace
+from omni_parity.ops.audit import Auditor
+from omni_parity.ops.jitter import Jitter
+
+
+@dataclass
+class Inspection:
+    """A close look at one run: which passes to examine, and what was found.
+
+    In a sampled pass, every op is checked. The pass is also calibrated: it is run with and without jitter, to measure
+    how far rounding moves each module's output.
+    """
+
+    sampled_passes: frozenset[PassKey]
+    jitter: Jitter
+    auditor: Auditor = field(default_factory=Auditor)
+    # How far jitter moved each module's output, by the pass's module and then by the inner one.
+    jitter_distances: dict[str, dict[str, float]] = field(default_factory=dict)
+    # The passes that ran on their own inputs, because the recorded ones were not kept or had other shapes.
+    unforced_passes: set[PassKey] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """With the defaults, no module is hooked and no op is touched, so the model runs as it is deployed."""
+
+    budget: float  # the bytes of tensors that the trace may keep
+    reference: Trace | None = None  # its noise replaces the run's own
+    tokens: list[int] | None = None  # the reply is made to follow these
+    # Record the inputs and outputs of each pass, and a sketch of each module's output. With a reference, each pass is
+    # also forced: it gets the reference's inputs, and hands on the reference's outputs.
+    record_passes: bool = False
+    host_ops: frozenset[str] = frozenset()  # these ops are computed on the host
+    jitter: Jitter | None = None  # perturbs every op inside a module, for the whole run
+    inspection: Inspection | None = None  # needs `record_passes`
+
+
+def sample_passes(trace: Trace) -> frozenset[PassKey]:
+    """The first, the middle and the last pass of each module."""
+    counts = Counter(model_pass.module for model_pass in trace.passes)
+    sampled = set()
+    for module, count in counts.items():
+        for ordinal in (0, count // 2, count - 1):
+            sampled.add(PassKey(module, ordinal))
+    return frozenset(sampled)

@@ -1,0 +1,59 @@
+"""Tells the report how much of a run was checked, and what was not."""
+
+from omni_parity.capture.options import Inspection
+from omni_parity.capture.trace import Trace
+from omni_parity.compare.deviations import ModuleComparison
+from omni_parity.report.schema import Checked, ModuleMap
+
+
+def count_checked(modules: ModuleComparison, inspection: Inspection) -> Checked:
+    return Checked(ops=inspection.auditor.num_checked, module_outputs=modules.num_outputs_compared)
+
+
+def module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
+    """The worst error over its limit for each module and step, whether of the module's output or of an op inside."""
+    ratios = list(modules.error_ratios.items())
+    for finding in inspection.auditor.findings.values():
+        ratios += finding.error_ratios.items()
+    table: ModuleMap = {}
+    for place, ratio in ratios:
+        row = table.setdefault(place.module or "(between modules)", {})
+        row[place.step] = max(row.get(place.step, 0), float(f"{ratio:.2g}"))
+    return table
+
+
+def not_inspected(reference: Trace, modules: ModuleComparison, inspection: Inspection) -> list[str]:
+    """What the inspection of a forced run left out."""
+    lines = ["the reference's own ops"]
+    num_passes = len(reference.passes)
+    num_unsampled = num_passes - len(inspection.sampled_passes)
+    if num_unsampled > 0:
+        lines.append(f"single ops in {num_unsampled} of {num_passes} passes, where only module outputs were compared")
+    if modules.num_passes_left_out:
+        count = modules.num_passes_left_out
+        lines.append(f"the modules of {count} passes, which were not recorded whole or had other shapes")
+    if inspection.auditor.skipped_ops:
+        lines.append(f"ops that the host could not repeat: {', '.join(sorted(inspection.auditor.skipped_ops))}")
+    if not inspection.auditor.num_checked:
+        lines.append("single ops, as no torch op was seen")
+    dropped_draws = [draw for draw in reference.draws if reference.tensor(draw.noise) is None]
+    if dropped_draws:
+        lines.append(f"{len(dropped_draws)} draws were compared but not replayed, as the size budget had no room")
+    return lines
+
+
+def not_shown(reference: Trace) -> list[str]:
+    """What could not be checked because the runner does not show it to probes, or its kind gives no array for it."""
+    lines = []
+    if not reference.passes:
+        lines.append("weights and module outputs, as the runner shows probes no module that it calls")
+    if not reference.steps:
+        lines.append("single steps, as the runner shows probes none")
+    shows_all_else = reference.passes and reference.steps
+    if not shows_all_else and not reference.draws and "seed" in reference.request:
+        lines.append("the noise, as the runner shows probes no draw")
+    if not reference.has_output:
+        lines.append("the output, which has neither arrays nor a text")
+    if reference.other_data:
+        lines.append(f"values of Output.data that the kind gives no array for: {', '.join(reference.other_data)}")
+    return lines

@@ -1,0 +1,52 @@
+"""A torch function mode that hands each op to a function, which decides how to run it."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from omni_parity.ops.op_call import OpCall
+from omni_parity.ops.patches import patches_as_ops
+
+
+class Interceptor(TorchFunctionMode):
+    """While this is entered, the thread's torch ops go to `handle`, which returns each op's result.
+
+    If `only` names some ops, all others run as usual, at less cost.
+    """
+
+    def __init__(self, handle: Callable[[OpCall], object], only: Collection[str] | None = None) -> None:
+        super().__init__()
+        self._handle = handle
+        self._only = only
+        self._patches = ExitStack()
+
+    def __enter__(self) -> "Interceptor":
+        self._patches.enter_context(patches_as_ops())
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self._patches.close()
+
+    def __torch_function__(
+        self,
+        op: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if self._only is not None and getattr(op, "__name__", "") not in self._only:
+            return op(*args, **kwargs)
+        if op is torch.Tensor.to:
+            args = [_as_device(value) for value in args]
+        return self._handle(OpCall(op, tuple(args), kwargs))
+
+
+def _as_device(argument: object) -> object:
+    """Turn an argument of `Tensor.to` that names or numbers a device into a `torch.device`."""
+    if isinstance(argument, str | int) and not isinstance(argument, bool):
+        return torch.device(argument)
+    return argument
