@@ -78,7 +78,7 @@ class RequestKind:
 
     def tolerance(self, name: str, array: np.ndarray) -> float:
         """How far a value of one of the `arrays` may be from the CPU's, in float32, for conformance to pass."""
-        if name == "pixels" and array.dtype == np.uint8:
+        if name == "pixels" and np.issubdtype(array.dtype, np.integer):
             return 1
         if np.issubdtype(array.dtype, np.inexact):
             return 1e-4
