@@ -1,7 +1,6 @@
 """Prepares the inputs of a call: validates each, reserves its memory, and fills in its id, seed and defaults."""
 
 import math
-import secrets
 import threading
 import time
 import uuid
@@ -18,6 +17,7 @@ from omni_core.request import Request, SeededRequest
 from omni_core.result import Result
 from omni_core.runner import Prepared, Preparer
 from omni_core.sdk.error_text import describe
+from omni_core.sdk.seeds import fresh_seed
 from omni_core.settings import Settings
 
 
@@ -47,7 +47,7 @@ class Admission:
             self._check_generator_device(request.generator_device)
             filled["seed"] = request.seed
             if request.seed is None:
-                filled["seed"] = secrets.randbelow(2**32)
+                filled["seed"] = fresh_seed()
         prepared = self.preparer.prepare(request.model_copy(update=filled))
         self._policy(prepared.request)
         return prepared

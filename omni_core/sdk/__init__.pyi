@@ -21,6 +21,7 @@ from .remote_workers import (
     SupervisedExecutor as SupervisedExecutor,
     run_worker as run_worker,
 )
+from .seeds import fresh_seed as fresh_seed
 from .tokenizing import (
     character_limit as character_limit,
     is_far_too_long as is_far_too_long,

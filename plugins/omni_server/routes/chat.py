@@ -1,7 +1,6 @@
 """The routes of language models: `/v1/chat/completions` and `/v1/completions`."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from omni_core import ChatRequest, ImageRequest, Progress, Result, RouteOptions
+from omni_core.sdk import fresh_seed
 from omni_server.context import context_of, wait_for
 from omni_server.errors import attributing_to_fields, field_error
 from omni_server.protocol.bodies import read_body
@@ -158,7 +158,7 @@ def _read_text_order(service: Service, model: str, fields: Fields, inputs: list[
     # An engine would give each prompt a seed of its own, and tell it only at the end. Here all prompts share one, which
     # the first chunk already carries. vLLM's clients send -1 for no seed.
     if fields.get("seed", -1) == -1:
-        fields["seed"] = secrets.randbelow(2**32)
+        fields["seed"] = fresh_seed()
     adapt_noise(fields)
 
     with attributing_to_fields(_SIZE_FIELDS):  # the engine validates the other fields, which may be large
