@@ -50,7 +50,7 @@ def test_generate(tiny, tmp_path):
 )
 def test_a_failure_is_one_line_and_a_status(tiny, tmp_path, monkeypatch, capsys, arguments, status, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["omni", *(word.format(**tiny) for word in arguments.split())])
+    monkeypatch.setattr(sys, "argv", ["omni", *(word.format_map(tiny) for word in arguments.split())])
     with pytest.raises(SystemExit) as stop:
         main()
     [line] = capsys.readouterr().err.splitlines()
