@@ -23,7 +23,7 @@ from .kinds.embedding import EmbedRequest as EmbedRequest
 from .kinds.visual import ImageRequest as ImageRequest, Lora as Lora, VideoRequest as VideoRequest
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream
 from .omni import AsyncOmni as AsyncOmni, Omni as Omni
-from .platform import Memory as Memory, Platform as Platform
+from .platform import Memory as Memory, Platform as Platform, SideStream as SideStream
 from .probe import Probe as Probe
 from .request import Request as Request, SeededRequest as SeededRequest
 from .result import (
@@ -35,6 +35,7 @@ from .result import (
 )
 from .runner import (
     Batch as Batch,
+    Checkpoint as Checkpoint,
     Outcome as Outcome,
     Prepared as Prepared,
     Preparer as Preparer,

@@ -98,7 +98,7 @@ class Engine:
             self.scheduler = loader.scheduler_type(self.limits)
             self._admission = Admission(preparer, self.platform, self._apply_policy, self.settings)
             on_failure.pop_all()
-        loader.warn_of_problems()
+        loader.report_ready(preparer, self.limits)
 
     # Asking about the engine
 

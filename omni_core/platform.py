@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +31,17 @@ class Memory(NamedTuple):
 
     free: int
     total: int
+
+
+class SideStream(ABC):
+    """A queue of a device on which copies from the host run beside its computation."""
+
+    @abstractmethod
+    def start_copy(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Begin to copy host tensors to the device, and return at once, with a function that gives the copies.
+
+        That function makes the device's later work wait until the copies are complete. It does not block the host.
+        """
 
 
 class Platform(ABC):
@@ -80,6 +91,10 @@ class Platform(ABC):
         """Whether it computes with the host's cores and memory, so that all its workers share one device."""
         return self.resource == "CPU"
 
+    def has_hardware(self) -> bool:
+        """Whether this machine seems to have such a device, usable or not. `auto` warns if it must pass one over."""
+        return False
+
     def activate(self, settings: Settings) -> None:  # noqa: B027
         """Register the device with torch. Each worker calls this once, before it loads a model."""
 
@@ -106,6 +121,14 @@ class Platform(ABC):
     def empty_cache(self) -> None:
         """Give the allocator's unused memory back to the device."""
         self.module.empty_cache()
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        """A page-locked copy of a host tensor, which the device reads faster, or else the tensor itself."""
+        return tensor
+
+    def side_stream(self, index: int) -> SideStream | None:
+        """A new queue for copies to a device, or None if the platform cannot copy while it computes."""
+        return None
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         """The values of the `dtype` setting that a device supports."""

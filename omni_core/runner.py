@@ -14,7 +14,7 @@ from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
 from omni_core.result import Logprob, Output
-from omni_core.scheduler import Cost
+from omni_core.scheduler import Cost, Limits
 from omni_core.settings import Settings
 from omni_core.transform import ModelTransform
 
@@ -113,6 +113,10 @@ class Preparer(ABC, Generic[RequestT, PayloadT]):
         """
         return 0
 
+    def describe_capacity(self, limits: Limits) -> str:
+        """How many requests one replica can run at once, in a few words for the log."""
+        return f"up to {limits.max_num_seqs * limits.depth} outputs run at once"
+
     @abstractmethod
     def prepare(self, request: RequestT) -> Prepared[RequestT, PayloadT]:
         """Accept a request, whose seed is set already, or raise an `InvalidRequestError` that says what to change."""
@@ -155,6 +159,15 @@ class RunnerSpec:
     transforms: tuple[ModelTransform, ...] = ()
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a family knows about a model's weights before it loads them. None stands for unknown."""
+
+    variant: str | None = None  # the one that will be loaded, or None for the plain files
+    dtype: str | None = None  # in which most of the weights are stored
+    num_parameters: int | None = None
+
+
 class RunnerFamily(ABC):
     """Makes the preparer and the runners for the models that it serves. `omni_runners` supplies these.
 
@@ -169,6 +182,14 @@ class RunnerFamily(ABC):
     @abstractmethod
     def serves(self, model: str) -> bool:
         """Whether this family can run the model, which is a folder or a name."""
+
+    def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint | None:
+        """Choose the variant of a model's weights, and describe them, without loading or downloading them.
+
+        The engine resolves `dtype="auto"` and `variant` from the answer, before it builds a preparer or a runner.
+        A family that returns None cannot be given a `variant` or a `revision`.
+        """
+        return None
 
     def preparer(self, model: str, settings: Settings) -> Preparer:
         """Build the preparer. Write either this method or `make_preparer`."""

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import ByteSize, Field, PrivateAttr
+from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from omni_core._moved import moved_names
@@ -16,6 +16,17 @@ _T = TypeVar("_T")
 _AFFECTS_NUMBERS = "affects numbers"
 # Declare a setting as `AffectsNumbers[int]` if it can change an output. Results and parity recordings then list it.
 AffectsNumbers = Annotated[_T, _AFFECTS_NUMBERS]
+
+# vLLM's spellings, and the short ones that name variants.
+_DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+def _usual_dtype_name(value: object) -> str:
+    name = str(value).removeprefix("torch.")  # so that a `torch.dtype` will do
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+Dtype = Annotated[Literal["float32", "bfloat16", "float16", "auto"], BeforeValidator(_usual_dtype_name)]
 
 
 class EnvironmentSource(EnvSettingsSource):
@@ -54,9 +65,15 @@ class Settings(SettingsSection):
 
     config: Path | None = Field(None, description="A TOML file of settings.")
     platform: str = Field("auto", description="NAME or NAME:INDEX. auto takes an accelerator before the CPU.")
-    dtype: AffectsNumbers[Literal["float32", "bfloat16", "float16"]] = Field(
-        "float32", description="float32, bfloat16 or float16."
+    dtype: AffectsNumbers[Dtype] = Field(
+        "float32", description="float32, bfloat16, float16, or auto: the checkpoint's own on an accelerator."
     )
+    variant: AffectsNumbers[str | None] = Field(
+        None,
+        min_length=1,
+        description="Which files of the weights to load, such as fp16. Default: the plain or only ones.",
+    )
+    revision: str | None = Field(None, min_length=1, description="A branch, tag or commit of a model on the hub.")
     max_num_seqs: int | None = Field(None, ge=1, description="Outputs in one batch. Default: the runner's choice.")
     max_num_batched_tokens: int | None = Field(None, ge=1, description="Tokens in one batch of a text model.")
     max_waiting_queue_length: int | None = Field(None, ge=1, description="Refuse calls while this many are waiting.")

@@ -11,6 +11,7 @@ import typer
 from omni_core.errors import InvalidRequestError, OmniError, SetupError
 from omni_core.hookspecs import Command
 from omni_core.sdk.error_text import describe
+from omni_core.sdk.logs import log_to_stderr
 from omni_core.startup.registry import Registry
 
 _HELP = "Run diffusers and transformers models: one seed, one result, on any device."
@@ -47,6 +48,7 @@ def _build_app(chosen: str) -> typer.Typer:
     """The command with all its subcommands. Only the chosen one is imported; the others are there for the help."""
     registry = Registry()
     registry.collect("before_command")
+    log_to_stderr()
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help=_HELP)(_do_nothing)
     for command in registry.named("command").values():

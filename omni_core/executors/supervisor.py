@@ -101,7 +101,7 @@ class SupervisedExecutor(Executor):
         """The first argument of `run_worker`, for one stage on one device."""
         spec = replace(self.spec, stage=(stage, self.depth), device_index=device_index, cache_tokens=self.cache_tokens)
         try:
-            return pickle.dumps((spec, dict(resolved_revisions)))
+            return pickle.dumps((spec, dict(resolved_revisions), _log.getEffectiveLevel()))
         except Exception as error:
             message = f"a plugin, a probe or a transform cannot be sent to a worker: {describe(error)}"
             raise SetupError(message) from None

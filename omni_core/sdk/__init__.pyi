@@ -1,8 +1,18 @@
+from .checkpoints import (
+    choose_variant as choose_variant,
+    measure_weights as measure_weights,
+    weight_files as weight_files,
+)
 from .compute import compute_context as compute_context
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
 from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
 from .host import usable_cores as usable_cores
-from .hub import UncachedFileError as UncachedFileError, hub_revision as hub_revision, model_file as model_file
+from .hub import (
+    UncachedFileError as UncachedFileError,
+    hub_revision as hub_revision,
+    list_model_files as list_model_files,
+    model_file as model_file,
+)
 from .input_files import InputFile as InputFile, input_file as input_file, piped_text as piped_text
 from .input_formats import Line as Line
 from .installed import (
@@ -11,6 +21,7 @@ from .installed import (
     load_plugins as load_plugins,
     resolve_settings as resolve_settings,
 )
+from .logs import format_bytes as format_bytes, log_to_stderr as log_to_stderr, wants_loading_bars as wants_loading_bars
 from .media import without_alpha as without_alpha, write_mp4 as write_mp4
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched

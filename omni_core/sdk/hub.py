@@ -23,8 +23,31 @@ class UncachedFileError(SetupError):
     """The hub is switched off, and its cache does not say whether the model has a certain file."""
 
 
+class _PinnedModel(str):
+    """The name of a hub model, which also knows the commit that the `revision` setting stands for.
+
+    As a string it can go wherever a model's name goes, so every file is of that commit, in every worker.
+    """
+
+    revision: huggingface_hub.ResolvedRevision
+
+
+def pin_revision(model: str, revision: str) -> str:
+    """Resolve a branch, tag or commit now. `hub_revision` gives that commit for the name that this returns."""
+    if _is_path(model):
+        raise SetupError(f"revision applies to a model on the hub, and {model!r} is a local path")
+    pinned = _PinnedModel(model)
+    try:
+        pinned.revision = huggingface_hub.resolve_revision(model, revision=revision)
+    except Exception as error:
+        raise SetupError(f"the hub did not give revision {revision!r} of {model}: {describe(error)}") from None
+    return pinned
+
+
 def hub_revision(model: str) -> huggingface_hub.ResolvedRevision:
     """The commit of a hub model to load. The hub is asked once, so an update cannot mix two versions' files."""
+    if isinstance(model, _PinnedModel):
+        return model.revision
     if model not in resolved_revisions:
         resolved_revisions.setdefault(model, huggingface_hub.resolve_revision(model))
     return resolved_revisions[model]
@@ -40,8 +63,10 @@ def model_file(model: str, name: str) -> Path | None:
         if path.is_symlink() and not path.exists():
             raise SetupError(f"{path} is a link to a file that is not there; download or copy the model again")
         return path if path.is_file() else None
-    if Path(model).exists() or model.startswith((".", "/")):
-        raise SetupError(f"model {model!r} is not a folder")
+    if Path(model).is_file():
+        return None  # a checkpoint in one file has no others
+    if _is_path(model):
+        raise SetupError(f"model {model!r} is not a folder or a file")
     try:
         return Path(huggingface_hub.hf_hub_download(model, name, revision=hub_revision(model)))
     except RemoteEntryNotFoundError:
@@ -63,6 +88,31 @@ def model_file(model: str, name: str) -> Path | None:
         ) from None
     except Exception as error:
         raise SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}") from None
+
+
+def list_model_files(model: str) -> list[str]:
+    """The names of a model's files, such as "unet/config.json". If the hub cannot tell, this raises `SetupError`."""
+    if Path(model).is_dir():
+        return _files_under(Path(model))
+    revision = hub_revision(model)
+    with suppress(CachedRepoTreeNotFoundError):  # a commit's list never changes
+        return sorted(file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=revision.resolved))
+    try:
+        if huggingface_hub.is_offline_mode():  # with a cache that has no list, only what it holds can be loaded
+            return _files_under(Path(huggingface_hub.snapshot_download(model, revision=revision)))
+        return sorted(huggingface_hub.list_repo_files(model, revision=revision.resolved))
+    except Exception as error:
+        raise SetupError(f"the hub did not give the list of the files of {model}: {describe(error)}") from None
+
+
+def _files_under(folder: Path) -> list[str]:
+    """The files of a folder and of its subfolders, to two levels down, which is as deep as any model goes."""
+    paths = [path for pattern in ("*", "[!.]*/*", "[!.]*/*/*") for path in folder.glob(pattern)]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
+
+
+def _is_path(model: str) -> bool:
+    return Path(model).exists() or model.startswith((".", "/"))
 
 
 def _cache_file_list(model: str) -> None:

@@ -1,17 +1,22 @@
 """Chooses the parts of an engine from the plugins and the settings, and builds its preparer and its executor."""
 
 import inspect
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 
 from omni_core.errors import OmniError, SetupError
 from omni_core.executor import Executor, ReplicaObserver
 from omni_core.kind import RequestKind
+from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
-from omni_core.runner import Preparer, PreparerSpec, RunnerSpec
+from omni_core.runner import Checkpoint, Preparer, PreparerSpec, RunnerFamily, RunnerSpec
 from omni_core.scheduler import Limits, SchedulerInterface
 from omni_core.sdk.error_text import describe
+from omni_core.sdk.hub import pin_revision
+from omni_core.settings import Settings
+from omni_core.startup.announcements import announce_loading, announce_ready
 from omni_core.startup.checkpoint_files import find_damage
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
@@ -29,17 +34,24 @@ class ModelLoader:
         transforms: Iterable[ModelTransform],
         given: Mapping[str, object],
     ) -> None:
+        self._began = time.monotonic()
         self._registry = registry = Registry(plugins)
         settings = load_settings(registry.sections(), given)
-        registry.collect("check_settings", required=True, settings=settings)
         self.scheduler_type: type[SchedulerInterface] = registry.find("scheduler", settings.scheduler)
         self._executor_type: type[Executor] = registry.find("executor", settings.distributed_executor_backend)
         platform, device_index = registry.choose_platform(settings.platform, self._executor_type.is_local)
 
+        if settings.revision:
+            model = pin_revision(model, settings.revision)
+        family = registry.family_for(model)
+        self._checkpoint = _inspect_checkpoint(family, model, settings)
+        settings = _settle(settings, self._checkpoint, platform)
+
+        registry.collect("check_settings", required=True, settings=settings)
         plugin_probes = [probe for _, probe in registry.collect("probes", required=True, settings=settings)]
         plugin_transforms = [item for _, item in registry.collect("transforms", required=True, settings=settings)]
         self.spec = RunnerSpec(
-            registry.family_for(model),
+            family,
             model,
             settings,
             platform,
@@ -61,6 +73,7 @@ class ModelLoader:
         try:
             # The preparer comes first, as it finds most faults of a model without loading any weights.
             preparer = self._make_preparer(PreparerSpec(spec.model, spec.settings, spec.platform, policy, cache_tokens))
+            announce_loading(spec, self._checkpoint, self._executor_type.is_local)
             executor = self._start_executor(observer)
         except SetupError as error:
             damage = find_damage(spec.model)
@@ -106,8 +119,35 @@ class ModelLoader:
             cache_tokens=executor.cache_tokens,
         )
 
-    def warn_of_problems(self) -> None:
+    def report_ready(self, preparer: Preparer, limits: Limits) -> None:
+        """Log what the engine can hold, and any plugin that it runs without."""
+        announce_ready(preparer, limits, time.monotonic() - self._began)
         self._registry.warn_of_problems()
+
+
+def _inspect_checkpoint(family: RunnerFamily, model: str, settings: Settings) -> Checkpoint:
+    try:
+        checkpoint = family.inspect_checkpoint(model, settings)
+    except OmniError:
+        raise
+    except Exception as error:
+        raise SetupError(f"cannot load {model}: {find_damage(model) or describe(error)}") from error
+    if checkpoint is not None:
+        return checkpoint
+    for name in ("variant", "revision"):
+        if getattr(settings, name):
+            raise SetupError(f"the {family.name} runner cannot choose a {name}; leave {name} unset")
+    return Checkpoint()
+
+
+def _settle(settings: Settings, checkpoint: Checkpoint, platform: Platform) -> Settings:
+    """The settings with the variant that will be loaded, and with a real dtype in place of "auto"."""
+    changes: dict[str, object] = {"variant": checkpoint.variant}
+    if settings.dtype == "auto":
+        changes["dtype"] = "float32"
+        if checkpoint.dtype and not platform.is_host:
+            changes["dtype"] = checkpoint.dtype
+    return settings.model_copy(update=changes)
 
 
 class _UnregisteredKind(RequestKind):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -170,8 +169,11 @@ class Registry:
     def _best_platform(self) -> tuple[Platform, int]:
         candidates = [platform for platform in self.platforms.values() if platform.auto_priority is not None]
         for platform in sorted(candidates, key=lambda platform: -(platform.auto_priority or 0)):
-            with suppress(SetupError):
+            try:
                 return self.choose_platform(platform.name)
+            except SetupError as error:
+                if platform.has_hardware():
+                    _log.warning("this machine has %s hardware, which is not used: %s", platform.name, error)
         raise self._not_found("no platform is usable; `omni platforms` says why")
 
     def family_for(self, model: str) -> RunnerFamily:

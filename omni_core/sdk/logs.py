@@ -1,0 +1,35 @@
+"""Tells users what the runtime is doing. Plugins write to the log "omni_core" too, at the level INFO."""
+
+import logging
+import sys
+
+from rich.filesize import decimal
+
+_log = logging.getLogger("omni_core")
+
+
+class _ToStandardError(logging.Handler):
+    """Prints a line for each record, to whatever `sys.stderr` is at that time, such as a progress bar's proxy."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "omni: warning: " if record.levelno >= logging.WARNING else "omni: "
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+_handler = _ToStandardError()
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    """Print the runtime's log on standard error, as the `omni` command does."""
+    _log.addHandler(_handler)
+    _log.setLevel(level)
+
+
+def wants_loading_bars() -> bool:
+    """Whether a library may draw its progress bars while a model loads: at a terminal, if the log is being shown."""
+    return _log.isEnabledFor(logging.INFO) and sys.stderr is not None and sys.stderr.isatty()
+
+
+def format_bytes(size: int) -> str:
+    """A size for people to read, such as "16.1 GB"."""
+    return decimal(size)
