@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from omni_sim import driver
+from omni_sim import counting, driver, transfers
 from omni_sim.faults import FAULTS, Kernels
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
@@ -24,6 +24,7 @@ kernels: Kernels = {}
 _INDEXING_OPS = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
 # For a device that it does not know, torch would break these up into smaller ops. Real accelerators run them whole.
 _WHOLE_OPS = {
+    "aten::_to_copy",
     "aten::convolution",
     "aten::copy_",
     "aten::linear",
@@ -85,10 +86,9 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
             raise RuntimeError(f"SIM-E201 {op} got a host generator")
         host_kwargs["generator"] = driver.generator(index)
 
+    _count_waits(op, args, kwargs)
     kernel = kernels.get(op, op)
     result = kernel(*host_args, **host_kwargs)
-    if op is aten.copy_.default:
-        return args[0]
     if isinstance(result, tuple):
         return tuple(_map_tensors(wrap, result))
     return _map_tensors(wrap, result)
@@ -104,8 +104,8 @@ def _map_tensors(convert: Callable[[Tensor], Tensor], value: object) -> Any:
 
 
 def _check_devices(op: OpOverload, devices: set[torch.device]) -> int:
-    """Raise if an op other than a copy mixes devices, or if one is lost. Return the index of the op's sim device."""
-    if len(devices) > 1 and op is not aten.copy_.default:
+    """Raise if an op mixes devices, or if one is lost. Return the index of the op's sim device."""
+    if len(devices) > 1:
         names = sorted(str(device) for device in devices)
         raise RuntimeError(f"SIM-E200 {op} has tensors on {' and '.join(names)}")
     index = 0
@@ -114,6 +114,26 @@ def _check_devices(op: OpOverload, devices: set[torch.device]) -> int:
             index = device.index
             driver.check_not_lost(index)
     return index
+
+
+def _count_waits(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Count the times that this op makes the host wait for a real device."""
+    if op in _INDEXING_OPS:
+        for indices in args[1]:
+            if indices is None:
+                continue
+            if indices.is_cpu:
+                counting.count_copy_to_device(indices, pinned=False, blocking=True)
+            elif indices.dtype == torch.bool:
+                counting.count_sync("nonzero")  # torch turns a mask into indices
+    elif _host_needs_values(op) and kwargs.get("output_size") is None:
+        counting.count_sync(op.overloadpacket.__name__)
+
+
+@cache
+def _host_needs_values(op: OpOverload) -> bool:
+    """Whether the op gives a Python number, as `item` does, or a shape that depends on values, as `nonzero` does."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
 @cache
@@ -137,6 +157,37 @@ def _allocate(op: OpOverload, *args: Any, **kwargs: Any) -> object:
     driver.check_not_lost(index)
     driver.check_room(index, on_meta.untyped_storage().nbytes())
     return _run(op, *args, **kwargs)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Every copy ends here, whether it is between two devices or within one. It needs no memory in between."""
+    host_views = []
+    for tensor in (target, source):
+        if tensor.is_cpu or tensor.is_meta:
+            host_views.append(tensor)
+        else:
+            driver.check_not_lost(tensor.device.index)
+            host_views.append(to_host(tensor))
+    kernel = kernels.get(aten.copy_.default, aten.copy_.default)
+    kernel(*host_views)
+
+    if target.numel() == 0 or target.device == source.device:
+        return target
+    if source.is_cpu:
+        counting.count_copy_to_device(target, pinned=transfers.is_pinned(source), blocking=not non_blocking)
+    elif target.is_cpu:
+        counting.count_copy_to_host(target, blocking=not non_blocking)
+    else:
+        counting.count_copy_between_devices(target)
+    return target
+
+
+def _to_copy(source: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
+    """The kernel of `Tensor.to`. For a non-blocking copy to the host, torch's own would ask for a pinned allocator."""
+    target = torch.empty_like(source, **options)
+    if target.is_meta:
+        return target
+    return target.copy_(source, non_blocking)
 
 
 def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
@@ -172,6 +223,10 @@ def _kernel_for(op: OpOverload) -> Callable[..., object]:
         return partial(op.redispatch, CPU_KEYS)
     if op in (aten.empty.memory_format, aten.empty_strided.default):
         return partial(_allocate, op)
+    if op is aten.copy_.default:
+        return _copy
+    if op is aten._to_copy.default:
+        return _to_copy
     if op is aten.native_dropout.default:
         return _dropout
     return partial(_run, op)

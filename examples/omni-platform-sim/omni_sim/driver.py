@@ -11,6 +11,10 @@ from pathlib import Path
 
 import torch
 
+from omni_sim.counting import count_sync
+from omni_sim.counting import counters as counters  # so that a test can call `torch.sim.counters()`
+from omni_sim.counting import reset_counters as reset_counters
+
 
 @dataclass
 class _Device:
@@ -94,6 +98,7 @@ def check_not_lost(index: int | None) -> None:
 
 def synchronize(index: int | None = None) -> None:
     """There is never any work to wait for. But as on real hardware, this is where the loss of a device shows."""
+    count_sync("synchronize")
     if _take_kill_switch():
         _device(index).is_lost = True
     check_not_lost(index)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ByteSize, Field
 
@@ -15,7 +16,11 @@ from omni_core import (
     Platform,
     Settings,
     SettingsSection,
+    SideStream,
 )
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class SimSettings(SettingsSection):
@@ -59,3 +64,13 @@ class SimPlatform(Platform):
     def device_noise(self, seed: int, index: int) -> NoiseSource:
         # The default is torch.Generator("sim"), which a device that is written in Python cannot have.
         return GeneratorNoise(self.name, self.module.native_seed(seed), "cpu")
+
+    def pin(self, tensor: "Tensor") -> "Tensor":
+        from omni_sim.transfers import pin
+
+        return pin(tensor)
+
+    def side_stream(self, index: int) -> SideStream:
+        from omni_sim.transfers import SimSideStream
+
+        return SimSideStream(index)
