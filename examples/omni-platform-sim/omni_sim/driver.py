@@ -11,9 +11,11 @@ from pathlib import Path
 
 import torch
 
-from omni_sim.counting import count_sync
-from omni_sim.counting import counters as counters  # so that a test can call `torch.sim.counters()`
-from omni_sim.counting import reset_counters as reset_counters
+from omni_sim.counting import (
+    count_sync,
+    counters as counters,  # so that a test can call `torch.sim.counters()`
+    reset_counters as reset_counters,
+)
 
 
 @dataclass
