@@ -69,12 +69,13 @@ class Engine:
         defaults are filled in, and may refuse it by raising `InvalidRequestError`.
         """
         loader = ModelLoader(os.fspath(model), plugins, probes, transforms, given)
+        self.model = loader.spec.model  # give this to `sdk.model_file`, to get the files of the engine's commit
         self.settings = loader.spec.settings
         self.platform = loader.spec.platform
         self.family = loader.spec.family
         self.transforms = loader.transform_info
         self.policy = policy
-        self._numeric_settings = self.settings.affecting_numbers()
+        self._numeric_settings = {**self.settings.affecting_numbers(), "revision": self.settings.revision}
         self._process_id = os.getpid()
 
         self._changed = threading.Condition()  # guards the scheduler and all below; it is free while a batch runs

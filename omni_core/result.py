@@ -93,7 +93,7 @@ class Result:
     steps_done: int = 0  # summed over its outputs; a step of a reply is a token
     tokens_read: int = 0  # of a text model's input
     # What shaped the numbers, besides the request and the weights.
-    settings: dict[str, object] = field(default_factory=dict)  # those that are marked `AffectsNumbers`
+    settings: dict[str, object] = field(default_factory=dict)  # those marked `AffectsNumbers`, and the `revision`
     transforms: tuple[TransformInfo, ...] = ()
 
     frames = _of_first_output("frames")

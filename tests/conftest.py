@@ -1,5 +1,6 @@
 import gc
 import json
+import logging
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ import torch
 from omni_core import Omni
 from omni_diffusers.tiny import save_tiny
 from omni_transformers.tiny import save_encoder, save_language_model
+from support.mock_hub import MockHub
 from support.pipelines import BUILDERS
 
 
@@ -27,6 +29,15 @@ def pytest_collection_finish():
 def _no_outside_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("OMNI_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _a_quiet_log():
+    """A command that a test runs in this process switches the log on, for good."""
+    yield
+    log = logging.getLogger("omni_core")
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +74,13 @@ def altered(tiny, tmp_path):
         return folder
 
     return alter
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """A hub on loopback and an empty cache, which this process and its children use in place of the real ones."""
+    with MockHub(tmp_path_factory.mktemp("hub_caches")) as hub:
+        yield hub
 
 
 @pytest.fixture(params=["cpu", "sim"])

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -25,7 +26,10 @@ omni_core.cli.main()
 def test_generate(tiny, tmp_path):
     flags = ["--prompt", "a cat", "--seed", 4, "--steps", 3, "-n", 2, "--no-tuned"]
     done = omni("generate", tiny["sd"], *flags, "-o", tmp_path / "cat.png")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    loading, ready = done.stderr.splitlines()
+    assert re.match(rf"omni: loading {tiny['sd']} on cpu:0 \(.+\), in float32", loading)
+    assert re.match(r"omni: ready in [\d.]+ s: up to 8 ", ready)
     assert "cat-1.png: 16x16, seed 5" in done.stdout
     with Image.open(tmp_path / "cat-1.png") as saved:
         assert grey_levels(saved, stock_picture(stock(tiny["sd"]), ask("sd", 5))) <= 1
@@ -48,12 +52,13 @@ def test_generate(tiny, tmp_path):
         ("parity run {sd} --reference cpu:3 --candidate cpu", 2, "no device"),
     ],
 )
-def test_a_failure_is_one_line_and_a_status(tiny, tmp_path, monkeypatch, capsys, arguments, status, cause):
+def test_a_failure_is_one_last_line_and_a_status(tiny, tmp_path, monkeypatch, capsys, arguments, status, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["omni", *(word.format_map(tiny) for word in arguments.split())])
     with pytest.raises(SystemExit) as stop:
         main()
-    [line] = capsys.readouterr().err.splitlines()
+    *start_up, line = capsys.readouterr().err.splitlines()
+    assert all(earlier.startswith(("omni: loading ", "omni: ready ")) for earlier in start_up)
     assert cause in line
     assert stop.value.code == status
     assert list(tmp_path.iterdir()) == []

@@ -1,6 +1,7 @@
 from .checkpoints import (
     choose_variant as choose_variant,
     measure_weights as measure_weights,
+    open_without_mapping as open_without_mapping,
     weight_files as weight_files,
 )
 from .compute import compute_context as compute_context
@@ -9,6 +10,7 @@ from .flags import ModelArgument as ModelArgument, check_writable as check_writa
 from .host import usable_cores as usable_cores
 from .hub import (
     UncachedFileError as UncachedFileError,
+    fetch_model_files as fetch_model_files,
     hub_revision as hub_revision,
     list_model_files as list_model_files,
     model_file as model_file,

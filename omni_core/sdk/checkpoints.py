@@ -1,25 +1,30 @@
-"""Finds out which weights a model has, and how large they are, without reading or downloading them."""
+"""Looks into a model's weight files: which there are, how large they are, and what they hold."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from safetensors import safe_open
+from huggingface_hub.errors import SafetensorsParsingError
+from safetensors import SafetensorError, safe_open
 
 from omni_core.errors import SetupError
 from omni_core.runner import Checkpoint
-from omni_core.sdk.hub import hub_revision
+from omni_core.sdk.error_text import describe
+from omni_core.sdk.hub import hub_failure, hub_revision
 
 # The libraries' own names for weights, such as model.safetensors, model.fp16-00001-of-00002.safetensors and the older
-# model-00001-of-00002.fp16.safetensors.
+# model-00001-of-00002.fp16.safetensors. Some of Qwen's shards are named model.safetensors-00001-of-00002.safetensors.
 _WEIGHT_FILE = re.compile(
-    r"(?:diffusion_pytorch_model|pytorch_model|model)"
+    r"(?:diffusion_pytorch_model|pytorch_model|model)(?:\.safetensors)?"
     r"(?:-\d+-of-\d+)?(?:\.(?P<variant>[^.]+?))?(?:-\d+-of-\d+)?\.(?P<format>safetensors|bin)"
 )
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_HEADERS_AT_ONCE = 8  # a large model on the hub has dozens of shards
 
 
 def choose_variant(model: str, files: Iterable[str], wanted: str | None) -> str | None:
@@ -73,32 +78,53 @@ def weight_files(files: Iterable[str], variant: str | None) -> list[str]:
 def measure_weights(model: str, names: Iterable[str], variant: str | None = None) -> Checkpoint:
     """Count the parameters in a model's weight files, and find the dtype that most of them have.
 
-    Only the files' headers are read, on the hub too. If one is a pickle or cannot be read, both values are unknown.
+    Only the files' headers are read, on the hub too. If one is a pickle or is damaged, both values are unknown. If
+    the hub cannot be reached, this raises `SetupError`, because `dtype="auto"` must not depend on the network.
     """
-    counts: Counter[str] = Counter()
-    for name in names:
-        try:
-            counts.update(_count_parameters(model, name))
-        except Exception:  # loading the file will give a better message, or may even succeed
-            return Checkpoint(variant)
+    names = list(names)
+    if not all(name.endswith(".safetensors") for name in names):
+        return Checkpoint(variant)
+    try:
+        with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+            counts = sum(pool.map(partial(_count_parameters, model), names), Counter[str]())
+    except (OSError, SafetensorError):  # loading the file will give a better message
+        return Checkpoint(variant)
     if not counts:
         return Checkpoint(variant)
     [(commonest, _)] = counts.most_common(1)
     return Checkpoint(variant, _DTYPES.get(commonest), counts.total())
 
 
+def open_without_mapping(filename: str | Path, framework: str, device: str = "cpu", backend: str = "") -> safe_open:
+    """Open a file as `safetensors.safe_open` does, except that each tensor is read into memory of its own.
+
+    The pages of a mapped file count as the process's memory until it is closed. So use this for weights that go on to
+    a device: the host then holds only the tensors that are on their way. `backend` is there to be overruled, so that
+    `switched(module, safe_open=open_without_mapping)` changes how a library reads.
+    """
+    return safe_open(filename, framework, device, backend="pread")
+
+
 def _count_parameters(model: str, name: str) -> Counter[str]:
     """The number of values in one safetensors file, by that format's names for dtypes."""
-    path: object = Path(model, name)
-    if not Path(model).exists():
-        revision = hub_revision(model)
-        path = huggingface_hub.try_to_load_from_cache(model, name, revision=revision.resolved)
-        if not isinstance(path, str):
-            header = huggingface_hub.parse_safetensors_file_metadata(model, name, revision=revision.resolved)
-            return Counter({str(dtype): count for dtype, count in header.parameter_count.items()})
+    if Path(model).exists():
+        return _count_in_file(Path(model, name))
+    commit = hub_revision(model).resolved
+    cached = huggingface_hub.try_to_load_from_cache(model, name, revision=commit)
+    if isinstance(cached, str):
+        return _count_in_file(Path(cached))
+    try:
+        header = huggingface_hub.parse_safetensors_file_metadata(model, name, revision=commit)
+    except SafetensorsParsingError as error:
+        raise SetupError(f"{name} of {model} is not a safetensors file: {describe(error)}") from None
+    except Exception as error:
+        raise hub_failure(model, name, error) from None
+    return Counter({str(dtype): count for dtype, count in header.parameter_count.items()})
 
+
+def _count_in_file(path: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
-    with safe_open(str(path), "numpy") as file:
+    with open_without_mapping(path, "numpy") as file:
         for key in file.keys():  # noqa: SIM118
             tensor = file.get_slice(key)
             counts[tensor.get_dtype()] += math.prod(tensor.get_shape())

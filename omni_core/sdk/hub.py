@@ -1,7 +1,8 @@
 """Finds a model's files, in a folder or on the hub."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -9,6 +10,8 @@ from huggingface_hub.errors import (
     HfHubHTTPError,
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.utils import disable_progress_bars
 
@@ -49,8 +52,18 @@ def hub_revision(model: str) -> huggingface_hub.ResolvedRevision:
     if isinstance(model, _PinnedModel):
         return model.revision
     if model not in resolved_revisions:
-        resolved_revisions.setdefault(model, huggingface_hub.resolve_revision(model))
+        try:
+            resolved_revisions.setdefault(model, huggingface_hub.resolve_revision(model))
+        except Exception as error:
+            raise _not_given(model, error) from None
     return resolved_revisions[model]
+
+
+def known_commit(model: str) -> str | None:
+    """The commit that a model's files have come from, or None if none came from the hub. The hub is not asked."""
+    if isinstance(model, _PinnedModel) or (model in resolved_revisions and not _is_path(model)):
+        return hub_revision(model).resolved
+    return None
 
 
 def model_file(model: str, name: str) -> Path | None:
@@ -67,42 +80,90 @@ def model_file(model: str, name: str) -> Path | None:
         return None  # a checkpoint in one file has no others
     if _is_path(model):
         raise SetupError(f"model {model!r} is not a folder or a file")
-    try:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=hub_revision(model)))
-    except RemoteEntryNotFoundError:
-        return None
-    except LocalEntryNotFoundError as error:
-        if _is_cached_as_absent(model, name):
-            return None
-        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
-            _cache_file_list(model)  # a mirror's plain 404, of which the cache takes no note
-            return None
-        if huggingface_hub.is_offline_mode():
-            raise UncachedFileError(
-                f"the hub is offline, and its cache does not say whether {model} has {name}; load the model once "
-                "online or, if the cache holds all of it, give the path of its snapshot folder"
-            ) from None
-        raise SetupError(
-            f"the hub could not be reached for {name} of {model}; try again, or set HF_HUB_OFFLINE=1 to use only "
-            f"the cache. The cause: {describe(error.__cause__ or error)}"
-        ) from None
-    except Exception as error:
-        raise SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}") from None
+    return _hub_file(model, name)
+
+
+def fetch_model_files(model: str, names: Sequence[str]) -> Path:
+    """Fetch one or more files that a model must have, and return the local folder that their names start from.
+
+    Give that folder to a library, not the hub name. The libraries take some failed downloads for absent files.
+    """
+    paths = []
+    for name in names:
+        path = model_file(model, name)
+        if path is None:
+            raise SetupError(f"{model} lacks {name}; download or copy the model again")
+        paths.append(path)
+    depth = len(PurePosixPath(names[0]).parts)
+    return paths[0].parents[depth - 1]
 
 
 def list_model_files(model: str) -> list[str]:
-    """The names of a model's files, such as "unet/config.json". If the hub cannot tell, this raises `SetupError`."""
+    """The names of a model's files, such as "unet/config.json". If the hub cannot tell, this raises `SetupError`.
+
+    Offline, with a cache that holds no list of the model's files, they are the files that the cache holds.
+    """
     if Path(model).is_dir():
         return _files_under(Path(model))
+    if Path(model).is_file():
+        return []
     revision = hub_revision(model)
-    with suppress(CachedRepoTreeNotFoundError):  # a commit's list never changes
-        return sorted(file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=revision.resolved))
+    if _cached_file_list(model) is None:
+        _cache_file_list(model)
+    names = _cached_file_list(model)
+    if names is not None:
+        return names
     try:
-        if huggingface_hub.is_offline_mode():  # with a cache that has no list, only what it holds can be loaded
+        if huggingface_hub.is_offline_mode():
             return _files_under(Path(huggingface_hub.snapshot_download(model, revision=revision)))
         return sorted(huggingface_hub.list_repo_files(model, revision=revision.resolved))
     except Exception as error:
-        raise SetupError(f"the hub did not give the list of the files of {model}: {describe(error)}") from None
+        raise hub_failure(model, "the list of the files", error) from None
+
+
+def hub_failure(model: str, what: str, error: BaseException) -> SetupError:
+    """The error for a request to the hub that failed. `what` is the part of the model that was asked for."""
+    if huggingface_hub.is_offline_mode():
+        return SetupError(f"the hub is offline, and its cache lacks {what} of {model}; load the model once online")
+    return SetupError(
+        f"the hub could not be reached for {what} of {model}; try again, or set HF_HUB_OFFLINE=1 to use only the "
+        f"cache. The cause: {describe(error)}"
+    )
+
+
+def _hub_file(model: str, name: str) -> Path | None:
+    """Fetch one file of a hub model, or return None if it is certain that there is no such file."""
+    revision = hub_revision(model)
+    if _is_cached_as_absent(model, name):
+        return None
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
+    except (RepositoryNotFoundError, RevisionNotFoundError) as error:  # a gated model is among these
+        raise _not_given(model, error) from None
+    except LocalEntryNotFoundError as error:
+        cause = error.__cause__ or error
+    except Exception as error:
+        raise SetupError(f"the download of {name} of {model} failed; try again. The cause: {describe(error)}") from None
+
+    is_plain_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+    if is_plain_404:
+        _cache_file_list(model)  # a mirror answers so for an absent file, and the cache takes no note of it
+    names = _cached_file_list(model)
+    is_listed = names is not None and name in names
+    if is_plain_404 and not is_listed:
+        return None
+    if huggingface_hub.is_offline_mode() and not is_listed:
+        raise UncachedFileError(
+            f"the hub is offline, and its cache does not say whether {model} has {name}; load the model once "
+            "online or, if the cache holds all of it, give the path of its snapshot folder"
+        )
+    raise hub_failure(model, name, cause)
+
+
+def _not_given(model: str, error: Exception) -> SetupError:
+    return SetupError(f"model {model!r} is not a folder, and the hub did not give it: {describe(error)}")
 
 
 def _files_under(folder: Path) -> list[str]:
@@ -117,19 +178,24 @@ def _is_path(model: str) -> bool:
 
 def _cache_file_list(model: str) -> None:
     """Store the list of a model's files, so that it also loads offline. Any snapshot download stores that list."""
+    small_files = ["config.json", "model_index.json", ".gitattributes"]  # the hub's library warns if none matches
     with suppress(Exception), disable_progress_bars():
-        huggingface_hub.snapshot_download(
-            model, revision=hub_revision(model), allow_patterns=["config.json", "*index.json"]
-        )
+        huggingface_hub.snapshot_download(model, revision=hub_revision(model), allow_patterns=small_files)
+
+
+def _cached_file_list(model: str) -> list[str] | None:
+    """The names of a model's files, if the cache has stored them. A commit's list never changes."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(model, revision=hub_revision(model).resolved)
+    except CachedRepoTreeNotFoundError:
+        return None
+    return sorted(file.path for file in files)
 
 
 def _is_cached_as_absent(model: str, name: str) -> bool:
-    """Whether the cache knows that the model has no such file, from an earlier miss or from the list of files."""
-    commit = hub_revision(model).resolved
-    if huggingface_hub.try_to_load_from_cache(model, name, revision=commit) is huggingface_hub._CACHED_NO_EXIST:
-        return True
-    try:
-        files = huggingface_hub.get_cached_repo_tree(model, revision=commit)
-    except CachedRepoTreeNotFoundError:
-        return False
-    return all(file.path != name for file in files)
+    """Whether the cache knows that the model has no such file, from the list of files or from an earlier miss."""
+    names = _cached_file_list(model)
+    if names is not None:
+        return name not in names
+    cached = huggingface_hub.try_to_load_from_cache(model, name, revision=hub_revision(model).resolved)
+    return cached is huggingface_hub._CACHED_NO_EXIST

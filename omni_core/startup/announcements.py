@@ -11,19 +11,18 @@ _log = logging.getLogger("omni_core")
 
 
 def announce_loading(spec: RunnerSpec, checkpoint: Checkpoint, is_local: bool) -> None:
-    """Log the platform, device, dtype and size, and warn if the default dtype doubles the memory of an accelerator."""
-    settings = spec.settings
-    if _log.isEnabledFor(logging.INFO):
-        _log.info(
-            "loading %s on %s, in %s%s", spec.model, _device(spec, is_local), settings.dtype, _size(spec, checkpoint)
-        )
+    """Log the model, the device, the dtype and the size of the weights, and warn if they take too much memory."""
+    weight_bytes = (checkpoint.num_parameters or 0) * _BYTES_PER_VALUE[spec.settings.dtype]
+    if _log.isEnabledFor(logging.INFO):  # some platforms are slow to name a device
+        line = f"loading {_describe_model(spec)} on {_describe_device(spec, is_local)}, in {spec.settings.dtype}"
+        if weight_bytes:
+            line += f": {format_bytes(weight_bytes)} of weights"
+        _log.info("%s", line)
 
-    has_half_weights = checkpoint.dtype in ("bfloat16", "float16")
-    if has_half_weights and "dtype" not in settings.model_fields_set and not spec.platform.is_host:
-        advice = f"dtype='auto' would keep them in {checkpoint.dtype}, in half the memory"
-        if checkpoint.num_parameters:
-            advice += f" ({format_bytes(2 * checkpoint.num_parameters)})"
-        _log.warning("the weights of %s are loaded in float32, which is the default; %s", spec.model, advice)
+    if not spec.platform.is_host:
+        _warn_of_default_dtype(spec, checkpoint)
+    elif is_local and weight_bytes:
+        _warn_of_full_host(spec, weight_bytes)
 
 
 def announce_ready(preparer: Preparer, limits: Limits, seconds: float) -> None:
@@ -34,17 +33,41 @@ def announce_ready(preparer: Preparer, limits: Limits, seconds: float) -> None:
     _log.info("ready in %.1f s: %s", seconds, capacity)
 
 
-def _device(spec: RunnerSpec, is_local: bool) -> str:
+def _describe_model(spec: RunnerSpec) -> str:
+    details = []
+    if spec.settings.revision:
+        details.append(f"commit {spec.settings.revision}")
+    if spec.settings.variant:
+        details.append(f"variant {spec.settings.variant}")
+    if not details:
+        return spec.model
+    return f"{spec.model} ({', '.join(details)})"
+
+
+def _describe_device(spec: RunnerSpec, is_local: bool) -> str:
     if not is_local:
         return f"the {spec.platform.name} devices that the executor chooses"
     return f"{spec.platform.name}:{spec.device_index} ({spec.platform.discover()[spec.device_index]})"
 
 
-def _size(spec: RunnerSpec, checkpoint: Checkpoint) -> str:
-    text = ""
-    if checkpoint.variant:
-        text += f", from its {checkpoint.variant} variant"
+def _warn_of_default_dtype(spec: RunnerSpec, checkpoint: Checkpoint) -> None:
+    """Warn if the user has chosen no dtype, and the default doubles the size of the weights."""
+    if checkpoint.dtype not in ("bfloat16", "float16") or "dtype" in spec.settings.model_fields_set:
+        return
+    advice = f"dtype='auto' would keep them in {checkpoint.dtype}, in half the memory"
     if checkpoint.num_parameters:
-        size = checkpoint.num_parameters * _BYTES_PER_VALUE[spec.settings.dtype]
-        text += f": {format_bytes(size)} of weights"
-    return text
+        advice += f" ({format_bytes(checkpoint.num_parameters * _BYTES_PER_VALUE[checkpoint.dtype])})"
+    _log.warning("the weights of %s are loaded in float32, which is the default; %s", spec.model, advice)
+
+
+def _warn_of_full_host(spec: RunnerSpec, weight_bytes: int) -> None:
+    """Warn if the weights are larger than the host's free memory. They may still load, as mapped files or into swap."""
+    free_bytes = spec.platform.memory(spec.device_index).free
+    if weight_bytes > free_bytes:
+        _log.warning(
+            "the weights of %s take %s in %s, and the host has %s free, so the system may kill this process",
+            spec.model,
+            format_bytes(weight_bytes),
+            spec.settings.dtype,
+            format_bytes(free_bytes),
+        )

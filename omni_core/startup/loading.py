@@ -14,7 +14,7 @@ from omni_core.request import Request
 from omni_core.runner import Checkpoint, Preparer, PreparerSpec, RunnerFamily, RunnerSpec
 from omni_core.scheduler import Limits, SchedulerInterface
 from omni_core.sdk.error_text import describe
-from omni_core.sdk.hub import pin_revision
+from omni_core.sdk.hub import known_commit, pin_revision
 from omni_core.settings import Settings
 from omni_core.startup.announcements import announce_loading, announce_ready
 from omni_core.startup.checkpoint_files import find_damage
@@ -45,7 +45,7 @@ class ModelLoader:
             model = pin_revision(model, settings.revision)
         family = registry.family_for(model)
         self._checkpoint = _inspect_checkpoint(family, model, settings)
-        settings = _settle(settings, self._checkpoint, platform)
+        settings = _settle(settings, self._checkpoint, platform, known_commit(model))
 
         registry.collect("check_settings", required=True, settings=settings)
         plugin_probes = [probe for _, probe in registry.collect("probes", required=True, settings=settings)]
@@ -128,10 +128,11 @@ class ModelLoader:
 def _inspect_checkpoint(family: RunnerFamily, model: str, settings: Settings) -> Checkpoint:
     try:
         checkpoint = family.inspect_checkpoint(model, settings)
-    except OmniError:
-        raise
     except Exception as error:
-        raise SetupError(f"cannot load {model}: {find_damage(model) or describe(error)}") from error
+        damage = find_damage(model)
+        if isinstance(error, OmniError) and damage is None:
+            raise
+        raise SetupError(f"cannot load {model}: {damage or describe(error)}") from error
     if checkpoint is not None:
         return checkpoint
     for name in ("variant", "revision"):
@@ -140,9 +141,9 @@ def _inspect_checkpoint(family: RunnerFamily, model: str, settings: Settings) ->
     return Checkpoint()
 
 
-def _settle(settings: Settings, checkpoint: Checkpoint, platform: Platform) -> Settings:
-    """The settings with the variant that will be loaded, and with a real dtype in place of "auto"."""
-    changes: dict[str, object] = {"variant": checkpoint.variant}
+def _settle(settings: Settings, checkpoint: Checkpoint, platform: Platform, commit: str | None) -> Settings:
+    """The settings with the variant and the commit that will be loaded, and with a real dtype in place of "auto"."""
+    changes: dict[str, object] = {"variant": checkpoint.variant, "revision": commit}
     if settings.dtype == "auto":
         changes["dtype"] = "float32"
         if checkpoint.dtype and not platform.is_host:

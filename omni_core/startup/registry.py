@@ -178,7 +178,9 @@ class Registry:
 
     def family_for(self, model: str) -> RunnerFamily:
         """The runner family of the highest priority that serves a model."""
-        from omni_core.sdk.hub import UncachedFileError  # it imports the hub's library, which `omni --help` need not
+        # These import the hub's library, which `omni --help` need not.
+        from omni_core.sdk.hub import UncachedFileError
+        from omni_core.startup.unserved import why_unserved
 
         families = self.named("runner")
         undecided: dict[str, UncachedFileError] = {}  # this happens offline, with a cache that another library filled
@@ -194,7 +196,11 @@ class Registry:
                 return family
         if undecided:
             raise next(iter(undecided.values()))
-        raise self._not_found(f"no runner serves {model!r} (installed: {', '.join(families)})")
+        message = f"no runner serves {model!r} (installed: {', '.join(families)})"
+        reason = why_unserved(model)
+        if reason:
+            message += f": {reason}"
+        raise self._not_found(message)
 
 
 def get_platform(name: str) -> Platform:
