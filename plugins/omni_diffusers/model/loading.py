@@ -20,8 +20,10 @@ from omni_diffusers.model.files import PipelineFiles, fetch_pipeline, find_libra
 _MEMBER_CLASSES = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}
 
 
-def load_pipeline(model: str, settings: Settings, transforms: Transforms) -> DiffusionPipeline:
-    """Load the pipeline and its weights on the host.
+def load_pipeline(
+    model: str, settings: Settings, transforms: Transforms, *, devices: Mapping[str, torch.device] | None = None
+) -> DiffusionPipeline:
+    """Load the pipeline and its weights. The components in `devices` go to their devices, and the others to the host.
 
     A pipeline's `from_pretrained` passes no unknown keyword on to a component. So a module for which a transform has
     load options is loaded first, by its own class, and handed to the pipeline.
@@ -36,7 +38,10 @@ def load_pipeline(model: str, settings: Settings, transforms: Transforms) -> Dif
             component_class = _class_of(name, files, settings)
             if issubclass(component_class, nn.Module):
                 preloaded[name] = _load_module(component_class, files.folder_of(name), settings, options)
-        return _assemble(files, settings, preloaded, dtype=getattr(torch, settings.dtype))
+        pipeline = _assemble(files, settings, preloaded, dtype=getattr(torch, settings.dtype))
+    for name, device in (devices or {}).items():
+        pipeline.components[name].to(device)
+    return pipeline
 
 
 def load_without_weights(model: str, settings: Settings) -> DiffusionPipeline:
