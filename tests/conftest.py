@@ -46,6 +46,7 @@ def _a_sound_simulated_device():
     yield
     if backend := sys.modules.get("omni_sim.backend"):
         backend.plant(None)
+        backend.ascend.enable(False)
         backend.driver.configure(4 * 2**30, None)
         for index in range(backend.driver.device_count()):
             backend.driver.lose_device(index, lost=False)

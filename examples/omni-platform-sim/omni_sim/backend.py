@@ -5,6 +5,7 @@ Each kernel checks its arguments as an accelerator would, and then runs the CPU'
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from omni_sim import counting, driver, transfers
+from omni_sim import ascend, counting, driver, transfers
 from omni_sim.faults import FAULTS, Kernels
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
@@ -73,6 +74,8 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
         original = originals.get(id(host))  # an op in place returns one of its arguments
         if original is host:
             return host
+        if ascend.is_enabled:
+            ascend.finish_result(op, host)
         return to_device(host, index, into=original)
 
     host_args = _map_tensors(unwrap, args)
@@ -190,6 +193,16 @@ def _to_copy(source: Tensor, *, non_blocking: bool = False, **options: Any) -> T
     return target.copy_(source, non_blocking)
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> object:
+    workspace: AbstractContextManager[None] = nullcontext()
+    if ascend.is_enabled:
+        workspace = ascend.attention_workspace(query.get_device(), query, key, mask)
+    with workspace:
+        return _run(aten.scaled_dot_product_attention.default, query, key, value, mask, *args, **kwargs)
+
+
 def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
     """The CPU's kernel takes no generator, so it would draw from the host's."""
     if not train:
@@ -201,6 +214,14 @@ def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
 def _histogram(x: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Accelerators count integers too, which the CPU's kernel refuses."""
     return aten.histc.default(x.double(), *args, **kwargs).to(x.dtype)
+
+
+_OWN_KERNELS: Kernels = {
+    aten._to_copy.default: _to_copy,
+    aten.copy_.default: _copy,
+    aten.native_dropout.default: _dropout,
+    aten.scaled_dot_product_attention.default: _attention,
+}
 
 
 # Registering
@@ -223,13 +244,7 @@ def _kernel_for(op: OpOverload) -> Callable[..., object]:
         return partial(op.redispatch, CPU_KEYS)
     if op in (aten.empty.memory_format, aten.empty_strided.default):
         return partial(_allocate, op)
-    if op is aten.copy_.default:
-        return _copy
-    if op is aten._to_copy.default:
-        return _to_copy
-    if op is aten.native_dropout.default:
-        return _dropout
-    return partial(_run, op)
+    return _OWN_KERNELS.get(op) or partial(_run, op)
 
 
 def _register() -> torch.library.Library:
@@ -244,4 +259,6 @@ def _register() -> torch.library.Library:
 
 
 _library = _register()  # the kernels stay registered for as long as this lives
-plant(os.environ.get("OMNI_SIM_FAULTS"))  # for a script that uses the device with torch alone
+# These are for a script that uses the device with torch alone.
+plant(os.environ.get("OMNI_SIM_FAULTS"))
+ascend.enable(os.environ.get("OMNI_SIM_PROFILE") == "ascend")

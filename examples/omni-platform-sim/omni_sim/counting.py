@@ -33,6 +33,9 @@ class Counters:
     blocking: Copies = field(default_factory=Copies)
     # The times that the host waited for a device, by the name of the op that made it wait.
     syncs: Counter[str] = field(default_factory=Counter)
+    # Calls of attention. They are counted only under the Ascend profile, which has a rule for fusing.
+    fused_attention: int = 0
+    unfused_attention: int = 0
 
 
 _counters = Counters()
@@ -78,3 +81,11 @@ def count_copy_to_host(copy: Tensor, *, blocking: bool) -> None:
 def count_copy_between_devices(copy: Tensor) -> None:
     with _lock:
         _counters.between_devices.add(copy)
+
+
+def count_attention(is_fused: bool) -> None:
+    with _lock:
+        if is_fused:
+            _counters.fused_attention += 1
+        else:
+            _counters.unfused_attention += 1

@@ -6,6 +6,8 @@ Most of its functions are those of `torch.cuda`, under the same names. For an in
 import hashlib
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -159,6 +161,19 @@ def charge(index: int, storage: torch.UntypedStorage) -> None:
         _add_allocated(device, size)
     refund = weakref.finalize(storage, _add_allocated, device, -size)
     refund.atexit = False
+
+
+@contextmanager
+def workspace(index: int, size: int) -> Iterator[None]:
+    """Count bytes against a device for the length of a block, as a kernel's scratch memory is."""
+    device = _device(index)
+    with _memory_lock:
+        check_room(index, size)
+        _add_allocated(device, size)
+    try:
+        yield
+    finally:
+        _add_allocated(device, -size)
 
 
 def _add_allocated(device: _Device, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import ByteSize, Field
 
@@ -27,6 +27,7 @@ class SimSettings(SettingsSection):
     sim_memory: ByteSize = Field(ByteSize(4 * 2**30), gt=0, description="Of each simulated device, such as 64MiB.")
     sim_kill_switch: Path | None = Field(None, description="A simulated device is lost when this file appears.")
     sim_faults: str | None = Field(None, description="Faults to plant in the simulated device: A,B.")
+    sim_profile: Literal["ascend"] | None = Field(None, description="Give the simulated device a real one's limits.")
 
 
 class SimPlatform(Platform):
@@ -38,11 +39,12 @@ class SimPlatform(Platform):
         return ["Simulated accelerator 0", "Simulated accelerator 1"]
 
     def activate(self, settings: Settings) -> None:
-        from omni_sim import backend, driver  # importing the backend registers the device with torch
+        from omni_sim import ascend, backend, driver  # importing the backend registers the device with torch
 
         sim_settings = settings.section(SimSettings)
         driver.configure(sim_settings.sim_memory, sim_settings.sim_kill_switch)
         backend.plant(sim_settings.sim_faults)
+        ascend.enable(sim_settings.sim_profile == "ascend")
 
     def memory(self, index: int) -> Memory:
         free, total = self.module.mem_get_info(index)  # `self.module` is `torch.sim`
