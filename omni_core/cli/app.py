@@ -60,7 +60,10 @@ def _build_app(chosen: str) -> typer.Typer:
 
 
 def _add_command(app: typer.Typer, command: Command) -> None:
-    target = pkgutil.resolve_name(command.target)
+    try:
+        target = pkgutil.resolve_name(command.target)
+    except ImportError as error:
+        raise SetupError(f"`omni {command.name}` needs a package that cannot be imported: {error}") from None
     if not isinstance(target, dict):
         app.command(command.name, help=command.help)(target)
         return

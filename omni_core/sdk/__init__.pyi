@@ -24,7 +24,7 @@ from .installed import (
     resolve_settings as resolve_settings,
 )
 from .logs import format_bytes as format_bytes, log_to_stderr as log_to_stderr, wants_loading_bars as wants_loading_bars
-from .media import without_alpha as without_alpha, write_mp4 as write_mp4
+from .media import require_mp4_writer as require_mp4_writer, without_alpha as without_alpha, write_mp4 as write_mp4
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op

@@ -6,9 +6,20 @@ from os import PathLike, fspath
 
 from PIL import Image, PngImagePlugin
 
+from omni_core.errors import SetupError
+
+
+def require_mp4_writer() -> None:
+    """Raise `SetupError` unless MP4 files can be written. Call this before making a video that must be saved."""
+    try:
+        import av  # noqa: F401
+    except ImportError as error:
+        raise SetupError(f"writing MP4 needs PyAV, which cannot be imported ({error}): pip install av") from None
+
 
 def write_mp4(frames: Sequence[Image.Image], fps: float, path: str | PathLike[str]) -> None:
     """Write a video as H.264 in 4:2:0, with its index first, which is the form that browsers play."""
+    require_mp4_writer()
     import av
     from av.video.reformatter import Colorspace, VideoReformatter
 

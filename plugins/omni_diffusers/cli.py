@@ -8,7 +8,16 @@ import typer
 from PIL import Image
 
 from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Output, Result, SetupError, VideoRequest
-from omni_core.sdk import ModelArgument, check_writable, describe, input_file, progress_bar, with_flags, without_alpha
+from omni_core.sdk import (
+    ModelArgument,
+    check_writable,
+    describe,
+    input_file,
+    progress_bar,
+    require_mp4_writer,
+    with_flags,
+    without_alpha,
+)
 from omni_diffusers.payload import VisualRequest
 
 Flags = dict[str, Any]  # the flags that the user gave, by the names of their fields
@@ -31,6 +40,8 @@ def generate(
     checked_request = _request_for(output, request)
     for path in _numbered_paths(output, checked_request.n):
         check_writable(path)
+    if _is_video(output):
+        require_mp4_writer()
     if file:
         _generate_from_file(model, file, output, request, settings)
         return

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from omni_core import AsyncOmni, Settings, SetupError, VideoRequest
-from omni_core.sdk import resolve_settings, with_flags
+from omni_core.sdk import require_mp4_writer, resolve_settings, with_flags
 from omni_server.garbage import tune_collector
 from omni_server.http_server import HttpServer, bind
 from omni_server.jobs.manager import JobManager
@@ -44,6 +44,7 @@ def serve(
 
         jobs = None
         if any(issubclass(omni.engine.request_type, VideoRequest) for omni in loaded.values()):
+            require_mp4_writer()
             store = stack.enter_context(closing(JobStore(server_settings.job_folder())))
             jobs = JobManager(loaded, store, server_settings.video_expiry)
         server = HttpServer(Service(loaded, server_settings, limits, jobs))
