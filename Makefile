@@ -3,8 +3,15 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study
+# The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
+ifeq ($(origin PYTHON),file)
+REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+else
+REPORT_PYTHON := $(PYTHON)
+endif
 
-.PHONY: demo test test-all test-install test-oldest supported-models lint benchmark
+.PHONY: demo test test-all test-install test-oldest test-torch supported-models lint benchmark hardware-report \
+	hardware-wheels
 
 demo: .venv/installed
 	mkdir -p out
@@ -24,6 +31,14 @@ test-install:
 test-oldest:
 	$(PYTHON) tests/install/run.py --oldest
 
+# The tests with another torch, in an environment of its own. On Linux that is PyPI's CUDA build, of several GB.
+test-torch:
+	$(if $(TORCH),,$(error name a version, as in: make test-torch TORCH=2.11))
+	$(PYTHON) -m venv .venv-torch$(TORCH)
+	.venv-torch$(TORCH)/bin/pip install --quiet 'torch==$(TORCH).*' --editable '.[dev,vision]' \
+		--editable examples/omni-platform-sim
+	.venv-torch$(TORCH)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
 supported-models: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -m sweeps.text_table
 	PYTHONPATH=tests $(BIN)/python -m sweeps.pipeline_table
@@ -36,6 +51,18 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+hardware-report:
+	$(if $(PLATFORM),,$(error name a device, as in: make hardware-report PLATFORM=cuda))
+	$(REPORT_PYTHON) benchmarks/hardware.py $(PLATFORM) $(FLAGS)
+
+# What a common CUDA image lacks, for a machine that has no network.
+hardware-wheels:
+	rm -rf out/wheels
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir out/wheels .
+	$(PYTHON) -m pip download --quiet --no-deps --dest out/wheels --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
+		--requirement benchmarks/hardware_report/wheels.txt
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

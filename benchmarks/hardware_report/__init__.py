@@ -1,0 +1,1 @@
+"""The hardware report, which `benchmarks/hardware.py` runs. It uses only public names of omni-core."""

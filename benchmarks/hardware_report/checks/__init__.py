@@ -1,0 +1,25 @@
+"""The list of checks, in the order in which they run. To add one, write a function and list it here.
+
+The report's own process imports these modules, so they import torch and the model libraries only inside functions.
+"""
+
+from functools import partial
+
+from hardware_report.checks import conformance, environment, noise, parity, speed
+from hardware_report.context import Check
+from hardware_report.models.workloads import MODELS
+
+CHECKS = [
+    Check("environment", "The device, the host and the libraries.", environment.describe_environment),
+    Check("conformance", "Whether the platform does all that the runtime asks of it.", conformance.check_conformance),
+    Check("noise-host", "Whether a seed gives the same noise here as on any other machine.", noise.check_host_noise),
+    Check("noise-device", "Whether the device's own generator is emulated correctly.", noise.check_device_noise),
+    *[
+        Check(f"parity-{name}", f"{title}, compared with the CPU in float32.", partial(parity.check_parity, name))
+        for name, title in MODELS.items()
+    ],
+    *[
+        Check(f"speed-{name}", f"{title}, timed beside the stock library.", partial(speed.measure_speed, name))
+        for name, title in MODELS.items()
+    ],
+]

@@ -1,0 +1,76 @@
+"""What a check is, and what it is given. Importing this module loads no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hardware_report.results import Row
+from omni_core import Platform, SetupError
+from omni_core.sdk import choose_platform, resolve_settings
+
+
+class SkipError(Exception):
+    """Raised by a check that cannot run here. Its message is the reason."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user has chosen for the whole report."""
+
+    platform: str  # NAME or NAME:INDEX
+    size: str  # of the models: "full" or "small"
+    dtype: str
+    time_limit: float  # in seconds, for each check
+
+
+@dataclass(frozen=True)
+class Context:
+    """A check's view of the report."""
+
+    options: Options
+    folder: Path  # the check's own, which is removed after it
+
+    def add(self, name: str, text: str = "", passed: bool | None = None, **figures: float) -> None:
+        """Add a row to the check's results. It is kept even if the check then crashes. A failed row fails the check."""
+        row = Row(name=name, text=text, passed=passed, figures=figures)
+        with self._rows_file.open("a", encoding="utf-8") as file:
+            file.write(row.model_dump_json() + "\n")
+
+    def rows(self) -> list[Row]:
+        """The rows that have been added so far."""
+        if not self._rows_file.exists():
+            return []
+        *whole_lines, _ = self._rows_file.read_bytes().split(b"\n")  # a crash may have cut the last one short
+        return [Row.model_validate_json(line) for line in whole_lines]
+
+    def open_device(self) -> tuple[Platform, int]:
+        """Make the device ready, and return its platform and index. The check is skipped if the device is unusable.
+
+        Call this before importing diffusers, which decides as it is imported whether to use a vendor's ops.
+        """
+        try:
+            platform, index = choose_platform(self.options.platform)
+        except SetupError as error:
+            raise SkipError(str(error)) from None
+        platform.activate(resolve_settings({"platform": self.options.platform}))
+        platform.set_device(index)
+        return platform, index
+
+    def require_dtype(self, platform: Platform, index: int) -> None:
+        """Skip the check if the device lacks the report's dtype."""
+        dtypes = platform.dtypes(index)
+        if self.options.dtype not in dtypes:
+            raise SkipError(f"the device has no {self.options.dtype}; give --dtype one of: {', '.join(dtypes)}")
+
+    @property
+    def _rows_file(self) -> Path:
+        return self.folder / "rows.jsonl"
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of the report. `run` is called in a new process, so it must be picklable. It returns a summary."""
+
+    name: str  # GROUP or GROUP-PART
+    about: str
+    run: Callable[[Context], str]

@@ -1,0 +1,1 @@
+"""The models of the report: their sizes, how they are built, what they are asked, and how stock runs them."""
