@@ -1,6 +1,8 @@
 """The two families of text models. Each imports transformers only when it has a model to serve."""
 
-from omni_core import Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, model_file
+from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings, model_file
+from omni_transformers.checkpoint import inspect_checkpoint
+from omni_transformers.embed.sentence_folder import SentenceFolder
 
 
 class ChatFamily(RunnerFamily):
@@ -12,6 +14,9 @@ class ChatFamily(RunnerFamily):
 
     def serves(self, model: str) -> bool:
         return model_file(model, "config.json") is not None
+
+    def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
+        return inspect_checkpoint(model, settings)
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.chat.preparer import ChatPreparer
@@ -33,6 +38,14 @@ class EmbeddingFamily(RunnerFamily):
 
     def serves(self, model: str) -> bool:
         return model_file(model, "modules.json") is not None
+
+    def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
+        folder = SentenceFolder(model)
+        checkpoint = inspect_checkpoint(model, settings, folder.encoder.subfolder)
+        for part in folder.after_pooling:
+            if part.has_weights:
+                part.weights(model, settings, checkpoint.variant)  # so that a pickle is refused before any download
+        return checkpoint
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.embed.preparer import EmbedPreparer

@@ -1,67 +1,87 @@
 """Loads a model's config, tokenizer and weights. The model's own code and pickles are used only if allowed."""
 
-import json
-from pathlib import Path
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
-from omni_core import RunnerSpec, Settings, SetupError, model_file, switched
-from omni_core.sdk import Transforms, hub_revision
+from omni_core import RunnerSpec, Settings, SetupError, switched
+from omni_core.sdk import Transforms, open_without_mapping, wants_loading_bars
+from omni_transformers.checkpoint import usable_weights
+from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, path_in, read_json
+from omni_transformers.placement import require_fit, weight_bytes
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
-_SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
-
-
-def read_json(model: str, name: str) -> Any:
-    """Parse one of a model's JSON files. A file that the model lacks reads as an empty dict."""
-    path = model_file(model, name)
-    if path is None:
-        return {}
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise SetupError(f"{path} is not JSON: {error}") from None
+_NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable that transformers reads
 
 
 def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrainedConfig:
     """Load the config. An architecture that only the model's own code defines needs `trust_remote_code`."""
-    stored = read_json(model, Path(subfolder, "config.json").as_posix())
+    stored = read_json(model, path_in(subfolder, "config.json"))
     is_known = stored.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in stored and not is_known and not settings.trust_remote_code:
         raise SetupError(f"{model} brings its own code; set trust_remote_code if you trust it")
-    return transformers.AutoConfig.from_pretrained(model, **_source_options(model, settings, subfolder))
+    folder = fetch_config(model, settings, subfolder)
+    config = transformers.AutoConfig.from_pretrained(str(folder), **_source_options(settings, subfolder))
+    config.name_or_path = model  # transformers corrects the tokenizers of a few models, which it knows by this name
+    return config
 
 
 def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> PreTrainedTokenizerBase:
     """Load the tokenizer, in a state in which several threads can use it at once."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, **_source_options(model, settings, subfolder))
+    config = load_config(model, settings, subfolder)
+    folder = fetch_tokenizer(model, subfolder)
+    options = _source_options(settings, subfolder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one rather than fail
         raise SetupError(f"{model} has no tokenizer files; save its tokenizer into the same folder")
     tokenizer.encode("")  # the first call turns off any padding and truncation that the tokenizer was saved with
     return tokenizer
 
 
-def load_model(
-    model_class: type[PreTrainedModel], spec: RunnerSpec, subfolder: str = "", optional_weights: tuple[str, ...] = ()
-) -> PreTrainedModel:
-    """Load the weights onto the host. Only those whose names start with one of `optional_weights` may be missing."""
-    settings = spec.settings
-    has_safetensors = (model_file(spec.model, Path(subfolder, name).as_posix()) for name in _SAFETENSORS_FILES)
-    if not settings.allow_pickle and not any(has_safetensors):
-        raise SetupError(
-            f"{spec.model} has no safetensors weights; if it has a pickle that you trust, set allow_pickle"
-        )
+def build_skeleton(model_class: type[PreTrainedModel], config: PreTrainedConfig, settings: Settings) -> PreTrainedModel:
+    """Build a model on the meta device, where its weights have their shapes and their dtype, and no memory."""
+    config = deepcopy(config)  # building a model writes to its config
+    dtype = getattr(torch, settings.dtype)
+    with torch.device("meta"):
+        if issubclass(model_class, PreTrainedModel):
+            return model_class._from_config(config, dtype=dtype)
+        return model_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
 
-    options = _source_options(spec.model, settings, subfolder)
-    options["dtype"] = getattr(torch, settings.dtype)
-    options["use_safetensors"] = None if settings.allow_pickle else True  # None takes either format
-    options["output_loading_info"] = True
-    options.update(_transform_options(spec, reserved={*options, "revision", "torch_dtype"}))
-    with switched(transformers.utils.logging, _tqdm_active=False):
-        model, report = model_class.from_pretrained(spec.model, **options)
+
+def load_model(
+    model_class: type[PreTrainedModel],
+    spec: RunnerSpec,
+    subfolder: str = "",
+    optional_weights: tuple[str, ...] = (),
+    skipped_weights: tuple[str, ...] = (),
+    skeleton: PreTrainedModel | None = None,
+) -> PreTrainedModel:
+    """Load the weights straight onto the device or, if there are transforms, onto the host. Call `deploy` next.
+
+    Only weights whose names start with one of `optional_weights` may be missing. Those whose names start with one of
+    `skipped_weights` need not be downloaded. `skeleton` is the model on the meta device, if the caller has built it.
+    """
+    config = load_config(spec.model, spec.settings, subfolder)
+    options = _model_options(spec, subfolder)
+    weights = usable_weights(spec.model, spec.settings, subfolder, options.get("variant"))
+
+    with ExitStack() as stack:
+        if not spec.platform.is_host and not spec.transforms:
+            skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
+            require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
+            options["device_map"] = spec.platform.device(spec.device_index)
+            stack.enter_context(_one_tensor_at_a_time())
+        if not wants_loading_bars():
+            stack.enter_context(switched(transformers.utils.logging, _tqdm_active=False))
+        extra_files = getattr(config, "extra_files", ())
+        folder = stack.enter_context(fetched_weights(spec.model, subfolder, weights, extra_files, skipped_weights))
+        model, report = model_class.from_pretrained(str(folder), **options)
 
     missing = sorted(name for name in report["missing_keys"] if not name.startswith(optional_weights))
     if missing:
@@ -72,24 +92,67 @@ def load_model(
 def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     """Apply the transforms on the host, move the model to its device and tune it. Use the model that this returns."""
     if spec.transforms:
-        model = Transforms(spec.transforms).apply(COMPONENT, model)
-        if not hasattr(model, "config"):
-            raise SetupError(
-                f"a transform returned a {type(model).__name__}, which cannot stand in for a transformers model; "
-                "change the model in place, or return a wrapper that passes its attributes on"
-            )
-        model.eval()  # a module that a transform has added starts in training mode
+        model = _transform(model, spec)
     model.to(spec.platform.device(spec.device_index))
     if spec.settings.tuned:
         spec.platform.tune(model)
     return model
 
 
-def _source_options(model: str, settings: Settings, subfolder: str) -> dict[str, object]:
+def _transform(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
+    """Apply the transforms. They may shrink the weights, so only then is it known whether these fit the device."""
+    max_stages = _max_stages(model)
+    model = Transforms(spec.transforms).apply(COMPONENT, model)
+    if not hasattr(model, "config"):
+        raise SetupError(
+            f"a transform returned a {type(model).__name__}, which cannot stand in for a transformers model; "
+            "change the model in place, or return a wrapper that passes its attributes on"
+        )
+    model.eval()  # a module that a transform has added starts in training mode
+    is_on_host = all(weight.is_cpu for weight in model.parameters())  # a transform's options may have placed them
+    if is_on_host and not spec.platform.is_host:
+        require_fit(weight_bytes(model), spec, max_stages)
+    return model
+
+
+def _max_stages(model: PreTrainedModel) -> int:
+    """Return the most pipeline stages that the model could have. An embedding model cannot be split."""
+    if not model.can_generate():
+        return 1
+    return getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+
+
+@contextmanager
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """Make transformers read, cast and move each tensor before the next, so that the host holds only that one.
+
+    It then also works on this thread, whose current device is set, and not on threads of its own.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(switched(modeling_utils, safe_open=open_without_mapping))
+        if _NO_LOADING_THREADS not in os.environ:
+            os.environ[_NO_LOADING_THREADS] = "1"
+            stack.callback(os.environ.pop, _NO_LOADING_THREADS, None)
+        yield
+
+
+def _source_options(settings: Settings, subfolder: str) -> dict[str, Any]:
     """Return the keywords of `from_pretrained` that say which files to read."""
-    options: dict[str, object] = {"subfolder": subfolder, "trust_remote_code": settings.trust_remote_code}
-    if not Path(model).is_dir():
-        options["revision"] = hub_revision(model)
+    return {"subfolder": subfolder, "trust_remote_code": settings.trust_remote_code}
+
+
+def _model_options(spec: RunnerSpec, subfolder: str) -> dict[str, Any]:
+    """Return the keywords of a model's `from_pretrained`, with those of the transforms."""
+    settings = spec.settings
+    options = _source_options(settings, subfolder)
+    options["dtype"] = getattr(torch, settings.dtype)
+    options["use_safetensors"] = None if settings.allow_pickle else True  # None takes either format
+    options["output_loading_info"] = True
+    if settings.variant:
+        options["variant"] = settings.variant
+    options.update(_transform_options(spec, reserved={*options, "revision", "torch_dtype"}))
+    # By default, transformers downloads compiled kernels from the hub. That is remote code, and other arithmetic.
+    options.setdefault("use_kernels", False)
     return options
 
 

@@ -131,4 +131,4 @@ def test_models_that_would_load_wrongly(llama, bert, tmp_path):
     refused(folder, "allow_pickle")
     Omni(folder, platform="cpu", allow_pickle=True).close()
     (folder / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
-    refused(folder, "trust_remote_code")
+    refused(folder, "trust_remote_code", allow_pickle=True)

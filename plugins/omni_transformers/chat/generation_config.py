@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from omni_core import model_file
 from omni_core.sdk import describe
 from omni_transformers.chat.logit_rules import NEUTRAL_RULES, LogitRules
-from omni_transformers.loading import read_json
+from omni_transformers.files import read_json
 
 # In the dicts below, each field comes with the value at which it has no effect.
 

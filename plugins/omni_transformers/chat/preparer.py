@@ -8,7 +8,7 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from omni_core import ChatRequest, Cost, InvalidRequestError, Prepared, Preparer, PreparerSpec, SetupError
+from omni_core import ChatRequest, Cost, InvalidRequestError, Limits, Prepared, Preparer, PreparerSpec, SetupError
 from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
 from omni_transformers.chat.generation_config import GenerationDefaults
 from omni_transformers.chat.prompt import Prompt
@@ -67,6 +67,20 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         for message in (request.messages or [])[:_MAX_MESSAGES]:
             num_characters += _length_of_content(message.get("content"))
         return BYTES_PER_LISTED_TOKEN * min(num_characters, self._context_length)
+
+    def describe_capacity(self, limits: Limits) -> str:
+        """Say how many tokens the KV cache holds, and how many replies can run at once."""
+        max_replies = limits.max_num_seqs * limits.depth
+        capacity = f"up to {max_replies} replies run at once"
+        if not limits.cache_tokens:
+            return capacity
+        capacity = f"the KV cache holds {limits.cache_tokens:,} tokens; {capacity}"
+        num_full = limits.cache_tokens // self._context_length
+        if num_full == 0:
+            return f"{capacity}, but none can fill the model's context of {self._context_length:,} tokens"
+        if num_full < max_replies:
+            return f"{capacity}, or {num_full} if each may fill the context of {self._context_length:,} tokens"
+        return capacity
 
     def prepare(self, request: ChatRequest) -> Prepared[ChatRequest, Prompt]:
         tokens = self._tokenize(request)

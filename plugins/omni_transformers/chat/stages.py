@@ -11,12 +11,11 @@ from functools import partial
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
-from omni_transformers.loading import deploy, load_config, load_model
+from omni_transformers.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
 from omni_transformers.trials import TrialError, require_packable, trial_failure
 
@@ -52,7 +51,10 @@ def load_stage(spec: RunnerSpec) -> ModelStage:
             raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
         return ModelStage(deploy(load_model(transformers.AutoModelForCausalLM, spec), spec))
 
-    model = load_model(_stage_class(spec), spec)
+    whole = build_skeleton(transformers.AutoModelForCausalLM, load_config(spec.model, spec.settings), spec.settings)
+    stage_class = _stage_class(type(whole), spec)
+    stage_skeleton = build_skeleton(stage_class, whole.config, spec.settings)
+    model = load_model(stage_class, spec, skeleton=stage_skeleton, skipped_weights=_skipped_prefixes(stage_skeleton))
     embedding = model.get_input_embeddings()
     if isinstance(embedding, _SkippedEmbedding):
         embedding.to(getattr(torch, spec.settings.dtype))
@@ -152,13 +154,14 @@ class _SkippedEmbedding(nn.Module):
         return (ids[..., None] * frequencies).float().cos().to(self.weight.dtype)
 
 
-def _stage_class(spec: RunnerSpec) -> type[PreTrainedModel]:
+def _skipped_prefixes(stage: PreTrainedModel) -> tuple[str, ...]:
+    """Return how the names of the other stages' weights begin."""
+    placeholders = (_Skipped, _SkippedEmbedding)
+    return tuple(f"{name}." for name, module in stage.named_modules() if isinstance(module, placeholders))
+
+
+def _stage_class(stock_class: type[PreTrainedModel], spec: RunnerSpec) -> type[PreTrainedModel]:
     """Return a subclass of the stock model that drops the other stages' parts, so their weights are never read."""
-    with init_empty_weights():
-        skeleton = transformers.AutoModelForCausalLM.from_config(
-            load_config(spec.model, spec.settings), trust_remote_code=spec.settings.trust_remote_code
-        )
-    stock_class = type(skeleton)
     index, count = spec.stage
     is_first = index == 0
     is_last = index == count - 1

@@ -1,7 +1,6 @@
 """Makes one vector from a text's token vectors: first pooling, then the folder's small layers. All is in float32."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_core import RunnerSpec, SetupError, model_file
+from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import fetch_model_files
 from omni_transformers.embed.sentence_folder import Part, SentenceFolder
 
 
@@ -127,11 +127,9 @@ def _load_layer(part: Part, spec: RunnerSpec) -> nn.Module:
 
 
 def _read_weights(part: Part, spec: RunnerSpec) -> dict[str, Tensor]:
-    path = model_file(spec.model, Path(part.subfolder, "model.safetensors").as_posix())
-    if path:
-        return load_file(path)
-    if spec.settings.allow_pickle:
-        path = model_file(spec.model, f"{part.subfolder}/pytorch_model.bin")
-        if path:
-            return torch.load(path, map_location="cpu", weights_only=True)
-    raise SetupError(f"{part.subfolder} of {spec.model} has no safetensors; set allow_pickle if you trust its pickle")
+    weights = part.weights(spec.model, spec.settings, spec.settings.variant)
+    [name] = weights.names  # sentence-transformers does not shard these small parts
+    path = fetch_model_files(spec.model, [name]) / name
+    if weights.is_pickled:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    return load_file(path)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from omni_core import Cost, EmbedRequest, InvalidRequestError, Prepared, Preparer, Settings, SetupError
+from omni_core import Cost, EmbedRequest, InvalidRequestError, Limits, Prepared, Preparer, Settings, SetupError
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import encoder_class, first_position, has_position_table
 from omni_transformers.embed.passage import Passage
@@ -46,6 +46,10 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
     def memory_needed(self, request: EmbedRequest) -> int:
         """Estimate the size of the list of tokens, at one token for each character."""
         return BYTES_PER_LISTED_TOKEN * min(len(request.input), self._max_length)
+
+    def describe_capacity(self, limits: Limits) -> str:
+        batch = f"up to {limits.max_num_seqs} texts or {limits.max_num_batched_tokens:,} tokens"
+        return f"a batch holds {batch}, and a text may have {self._max_length:,} tokens"
 
     def prepare(self, request: EmbedRequest) -> Prepared[EmbedRequest, Passage]:
         truncate_to = self._truncation_length(request)

@@ -1,11 +1,12 @@
 """Reads what a sentence-transformers folder says about its model."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from omni_core import SetupError
+from omni_core import Settings, SetupError
 from omni_core.sdk import UncachedFileError
-from omni_transformers.loading import read_json
+from omni_transformers.checkpoint import usable_weights
+from omni_transformers.files import WeightFiles, find_weights, path_in, read_json
 
 _KINDS_AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
 _KINDS_THAT_NEED_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors
@@ -27,6 +28,16 @@ class Part(NamedTuple):
     kind: str  # the name of its class in sentence-transformers, such as "Pooling"
     subfolder: str
     config: dict[str, Any]  # as read from its JSON file
+
+    @property
+    def has_weights(self) -> bool:
+        return self.kind in ("Transformer", "Dense", "LayerNorm")
+
+    def weights(self, model: str, settings: Settings, variant: str | None) -> WeightFiles:
+        """Return the part's weight files. Most models have a variant only of the encoder, so the plain ones will do."""
+        if find_weights(model, self.subfolder, variant) is None:
+            variant = None
+        return usable_weights(model, settings, self.subfolder, variant)
 
 
 class SentenceFolder:
@@ -55,7 +66,7 @@ def _read_part(model: str, entry: dict[str, str]) -> Part:
         kind = kind.rpartition(".")[2]
 
     file_name = "sentence_bert_config.json" if kind == "Transformer" else "config.json"
-    path = Path(subfolder, file_name).as_posix()
+    path = path_in(subfolder, file_name)
     try:
         config = read_json(model, path)
     except UncachedFileError:  # the hub is offline, and its cache cannot tell whether there is such a file
