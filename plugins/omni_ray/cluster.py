@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import site
 import socket
 import sys
 import tempfile
@@ -155,10 +156,11 @@ def private_environment(home: Path) -> dict[str, str]:
     Without them, Ray listens on the machine's network address, and asks cloud metadata services where it is running.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # when this exists, Ray asks no metadata service
-    # The workers inherit the new home, and must still find the user's caches.
+    # The workers inherit the new home, and must still find the user's caches, and what `pip install --user` installed.
     caches = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     return {
         "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": caches,
         "HF_HOME": os.environ.get("HF_HOME") or f"{caches}/huggingface",
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 import threading
@@ -10,7 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omni_core import ReplicaObserver, RunnerSpec, SetupError
+from omni_core import Platform, ReplicaObserver, RunnerSpec, SetupError
 from omni_core.sdk import ReplicaHandle, SupervisedExecutor, describe, usable_cores
 from omni_ray.actor import INBOX, OUTBOX, ActorLocation, WorkerActor, connect
 from omni_ray.cluster import connected
@@ -28,6 +29,9 @@ _LONGEST_EXIT_REASON = 300
 _NOMINAL_CPUS = 0.01
 # Ray makes only an actor's own device of these resources visible to it. Of any other resource it keeps just a count.
 _RESOURCES_THAT_RAY_ASSIGNS = ("GPU", "NPU")
+_MOST_THREADS_BESIDE_A_DEVICE = 8  # they cast weights while a model loads, which is limited by the speed of memory
+
+_log = logging.getLogger("omni_core")
 
 
 class RayExecutor(SupervisedExecutor):
@@ -54,8 +58,24 @@ class RayExecutor(SupervisedExecutor):
         with ExitStack() as cleanup:
             local_resources = {platform.resource: len(local_devices)}
             self._ray = cleanup.enter_context(connected(address, self._settings.ray_placement_timeout, local_resources))
+            if address and spec.settings.platform == "auto":
+                self._check_automatic_choice(platform)
             super().__init__(spec, observer)
             self._disconnect = cleanup.pop_all().close
+
+    def _check_automatic_choice(self, platform: Platform) -> None:
+        """`auto` has seen only this node. Say so, and refuse to leave a cluster's accelerators idle for its CPUs."""
+        resources = self._ray.cluster_resources()
+        accelerators = [f"{resources[name]:g} {name}" for name in _RESOURCES_THAT_RAY_ASSIGNS if resources.get(name)]
+        if platform.is_host and accelerators:
+            raise SetupError(
+                f"platform 'auto' chose {platform.name!r}, as it sees only this node, but the Ray cluster has "
+                f"{' and '.join(accelerators)}; name the platform, even if you do want {platform.name!r}"
+            )
+        _log.warning(
+            "platform 'auto' chose %r from this node's devices, which may not be the Ray cluster's; name the platform",
+            platform.name,
+        )
 
     def close(self) -> None:
         super().close()
@@ -83,7 +103,8 @@ class RayExecutor(SupervisedExecutor):
             next_stage = None
             if stage + 1 < self.depth:
                 next_stage = locations[stage + 1].address
-            runs.append(actor.run.remote(self.pickled_spec(stage, device_index), self._threads_per_worker, next_stage))
+            threads = self._threads_on(locations[stage].node_id)
+            runs.append(actor.run.remote(self.pickled_spec(stage, device_index), threads, next_stage))
 
         first = connect(locations[0].address, key, INBOX)
         last = connect(locations[-1].address, key, OUTBOX)
@@ -124,6 +145,19 @@ class RayExecutor(SupervisedExecutor):
         actor = actor_class.remote(key)
         cleanup.callback(self._ray.kill, actor)
         return actor
+
+    def _threads_on(self, node_id: str) -> int:
+        """The threads of a worker on a node. On a cluster, one with a device gets that device's share of the CPUs.
+
+        It reserves only one of them, since it needs the others for little but loading.
+        """
+        platform = self.spec.platform
+        if platform.is_host or self._settings.ray_cpus_per_worker or not self._settings.ray_address:
+            return self._threads_per_worker
+        [resources] = [node["Resources"] for node in self._ray.nodes() if node["NodeID"] == node_id]
+        # A node that has just died has no resources. Its actor fails soon after this.
+        share = int(resources.get("CPU", 1) / resources.get(platform.resource, 1))
+        return min(max(share, 1), _MOST_THREADS_BESIDE_A_DEVICE)
 
     def _claim_device(self, node_id: str, cleanup: ExitStack) -> int:
         """The device index for a worker on a node. Where Ray does not assign devices, it is the lowest that is free."""

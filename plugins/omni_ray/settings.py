@@ -13,5 +13,5 @@ class RaySettings(SettingsSection):
     ray_address: str | None = Field(None, description="A Ray cluster to join. Default: a private one on loopback.")
     ray_placement_timeout: float = Field(30, gt=0, description="Seconds to wait for a cluster, and for its resources.")
     ray_cpus_per_worker: int | None = Field(
-        None, ge=1, description="Default: 1 on a cluster, else a share of the cores."
+        None, ge=1, description="Default: a share of the cores, or 1 on a cluster of CPUs."
     )

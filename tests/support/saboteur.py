@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from omni_core import Probe
@@ -80,7 +81,7 @@ class SlowStart(Probe):
 
 
 class Diary(Probe):
-    """Writes down each worker's device, the size of its weights, and the tickets that it is told to forget."""
+    """Writes down each worker's device, threads and size of weights, and the tickets that it is told to forget."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -89,6 +90,7 @@ class Diary(Probe):
         weights = list(modules["model"].parameters())
         self._note("device", str(weights[0].device))
         self._note("weights", sum(weight.numel() for weight in weights))
+        self._note("threads", torch.get_num_threads())
 
     def finish(self, ticket):
         self._note("freed", ticket)
