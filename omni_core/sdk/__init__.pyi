@@ -27,6 +27,7 @@ from .logs import format_bytes as format_bytes, log_to_stderr as log_to_stderr, 
 from .media import require_mp4_writer as require_mp4_writer, without_alpha as without_alpha, write_mp4 as write_mp4
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
+from .pci import PciDevice as PciDevice, pci_devices as pci_devices
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar
 from .remote_workers import (
@@ -42,4 +43,5 @@ from .tokenizing import (
     suffix_over_limit as suffix_over_limit,
     too_many_characters as too_many_characters,
 )
+from .transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from .transforms import Transforms as Transforms

@@ -1,10 +1,14 @@
 """The platform for NVIDIA GPUs. Importing this module loads no torch."""
 
+from __future__ import annotations
+
 import os
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from omni_core import (
     DeviceLostError,
@@ -16,9 +20,19 @@ from omni_core import (
     Platform,
     Settings,
     SetupError,
+    SideStream,
     switched,
 )
+from omni_core.sdk import TorchSideStream, pci_devices, pin_if_possible
 from omni_cuda.cards import Card
+from omni_cuda.tf32 import TF32_OFF, TF32_ON, tf32_switches
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DRIVER_NODE = Path("/dev/nvidiactl")
+_NVIDIA_VENDOR_ID = 0x10DE
+_DISPLAY_CONTROLLER = 3  # the PCI class of every GPU, with or without a display; NVIDIA makes other devices too
 
 # After one of these errors, the CUDA context is unusable until the process ends. The pattern needs the whole of
 # "device-side assert triggered", because torch's advice after any error mentions "device-side assertions".
@@ -30,6 +44,9 @@ _DEVICE_LOST = re.compile(
 # The values of `cudaError_t` for such errors. `torch.AcceleratorError` carries one as its `error_code`.
 _DEVICE_LOST_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _OUT_OF_MEMORY = re.compile(r"out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED")
+# cuBLAS and cuDNN say these things when they have no room for a handle or a workspace, and for other reasons too.
+_PERHAPS_OUT_OF_MEMORY = re.compile(r"CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|unable to find an engine")
+_NEARLY_FULL = 0.95  # of a device's memory
 
 
 class CudaPlatform(Platform):
@@ -53,6 +70,14 @@ class CudaPlatform(Platform):
             raise SetupError("; ".join(reasons))
         return [self.module.get_device_name(index) for index in range(self.module.device_count())]
 
+    def has_hardware(self) -> bool:
+        if _DRIVER_NODE.exists():
+            return True
+        return any(
+            device.vendor_id == _NVIDIA_VENDOR_ID and device.base_class == _DISPLAY_CONTROLLER
+            for device in pci_devices()
+        )
+
     def activate(self, settings: Settings) -> None:
         if settings.deterministic:
             # Older versions of torch refuse deterministic cuBLAS calls without this.
@@ -62,8 +87,14 @@ class CudaPlatform(Platform):
         free, total = self.module.mem_get_info(index)
         return Memory(free, total)
 
+    def pin(self, tensor: Tensor) -> Tensor:
+        return pin_if_possible(tensor)
+
+    def side_stream(self, index: int) -> SideStream:
+        return TorchSideStream(self.module, self.device(index))
+
     def dtypes(self, index: int) -> tuple[str, ...]:
-        if self.module.is_bf16_supported():
+        if self.module.is_bf16_supported(including_emulation=False):  # by default, even a T4 says yes
             return super().dtypes(index)
         return ("float32", "float16")
 
@@ -77,12 +108,11 @@ class CudaPlatform(Platform):
     def precision(self, settings: Settings) -> Iterator[None]:
         import torch
 
-        cudnn_switches = {"allow_tf32": settings.allow_tf32}
+        cudnn_switches = {}
         if settings.deterministic:
-            cudnn_switches.update(deterministic=True, benchmark=False)
-        # This sets the `allow_tf32` flags, not the newer `fp32_precision`. Once that is set, reading the flags raises.
+            cudnn_switches = {"deterministic": True, "benchmark": False}
         with (
-            switched(torch.backends.cuda.matmul, allow_tf32=settings.allow_tf32),
+            switched(tf32_switches, state=TF32_ON if settings.allow_tf32 else TF32_OFF),
             switched(torch.backends.cudnn, **cudnn_switches),
         ):
             yield
@@ -93,7 +123,19 @@ class CudaPlatform(Platform):
             return DeviceLostError(text)
         if _OUT_OF_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
             return DeviceOutOfMemoryError.from_text(text)
+        if _PERHAPS_OUT_OF_MEMORY.search(text) and self._is_nearly_full():
+            return DeviceOutOfMemoryError(f"{text} (the device is nearly full, which is the likely cause)")
         return super().translate_error(error)
+
+    def _is_nearly_full(self) -> bool:
+        """Whether this thread's device has little memory left. It is False where no device has been used."""
+        if not self.module.is_initialized():
+            return False
+        try:
+            free, total = self.module.mem_get_info()
+        except RuntimeError:
+            return False
+        return total - free > _NEARLY_FULL * total
 
 
 def _why_no_device() -> str:

@@ -2,7 +2,7 @@
 
 import omni_core
 from omni_core import hookimpl
-from omni_npu import import_guard
+from omni_npu import host_kernels, import_guard
 
 OMNI_INTERFACE = 1
 
@@ -17,3 +17,4 @@ def omni_platforms(streams: "tuple[omni_core.NoiseStream, ...]") -> "list[omni_c
 @hookimpl
 def omni_before_torch() -> None:
     import_guard.hide()
+    host_kernels.install()  # every engine runs this hook, so one on the CPU has them whoever imported torch_npu

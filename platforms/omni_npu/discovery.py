@@ -5,9 +5,16 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
+from typing import Any
 
 from omni_core import SetupError
+from omni_core.sdk import pci_devices
 from omni_npu import import_guard
+
+_DRIVER_NODE = Path("/dev/davinci_manager")
+_HUAWEI_VENDOR_ID = 0x19E5  # Huawei's network cards and management chips have it too
+_ASCEND_DEVICE_IDS = {0xD100, 0xD500, 0xD801, 0xD802, 0xD803}  # the 310, 310P, 910, 910B and 910C
 
 _LISTING_SCRIPT = """
 import json, torch, torch_npu
@@ -16,6 +23,23 @@ print(json.dumps([torch.npu.get_device_name(index) for index in range(torch.npu.
 _LISTING_TIMEOUT_SECONDS = 120
 # The script's own line of output. CANN writes its log to standard output too.
 _LIST_OF_NAMES = re.compile(r'^\[(?:".*")?\]$', re.MULTILINE)
+
+
+def has_hardware() -> bool:
+    """Whether the machine has Ascend's driver or a card, or has been set up for one by installing torch-npu."""
+    if _DRIVER_NODE.exists() or import_guard.is_installed():
+        return True
+    return any(
+        device.vendor_id == _HUAWEI_VENDOR_ID and device.device_id in _ASCEND_DEVICE_IDS for device in pci_devices()
+    )
+
+
+def list_devices_here(npu: Any) -> list[str]:
+    """The same as `list_devices`, for a process that has `torch.npu` already. This is quick."""
+    devices = [npu.get_device_name(index) for index in range(npu.device_count())]
+    if not devices:
+        raise SetupError(_why_no_device())
+    return devices
 
 
 def list_devices() -> list[str]:

@@ -14,6 +14,11 @@ def is_installed() -> bool:
     return bool(list(distributions(name="torch-npu")))
 
 
+def is_imported() -> bool:
+    """Whether this process has imported torch_npu."""
+    return sys.modules.get("torch_npu") is not None
+
+
 def hide() -> None:
     """Make torch_npu look as if it were not installed, unless the program has imported it already."""
     if "torch_npu" not in sys.modules and is_installed():

@@ -1,12 +1,29 @@
 """The platform for Huawei's Ascend NPUs. Importing this module loads neither torch nor torch_npu."""
 
+from __future__ import annotations
+
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from omni_core import DeviceLostError, DeviceOutOfMemoryError, Memory, OmniError, Platform, Settings, switched
-from omni_npu import import_guard
-from omni_npu.discovery import list_devices
+from omni_core import (
+    DeviceLostError,
+    DeviceOutOfMemoryError,
+    Memory,
+    OmniError,
+    Platform,
+    Settings,
+    SideStream,
+    switched,
+)
+from omni_core.sdk import TorchSideStream, pin_if_possible
+from omni_npu import discovery, host_kernels, import_guard
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # After an "Inner error" the task queue has stopped and drops work silently, even if the cause was a lack of memory.
 # Not every code from 507000 on belongs here: 507008 and 507033 are failures to start.
@@ -28,17 +45,39 @@ class NpuPlatform(Platform):
 
     def discover(self) -> list[str]:
         if self._devices is None:
-            self._devices = list_devices()
+            self._devices = self._list_devices()
         import_guard.reveal()
         return list(self._devices)
+
+    def _list_devices(self) -> list[str]:
+        if import_guard.is_imported():  # there is nothing left to keep out of this process
+            return discovery.list_devices_here(self.module)
+        return discovery.list_devices()
+
+    def has_hardware(self) -> bool:
+        return discovery.has_hardware()
 
     def activate(self, settings: Settings) -> None:
         import_guard.reveal()
         import torch_npu  # noqa: F401  # importing it registers the device with torch
 
+        host_kernels.install()
+        # With either of these on, convolutions go through a compiler, once for each new shape.
+        self.module.set_compile_mode(jit_compile=False)
+        self.module.config.allow_internal_format = False
+        # Otherwise every GELU is the tanh form. Each kernel reads this only once, so it must precede the first op.
+        if "TORCH_NPU_USE_COMPATIBLE_IMPL" not in os.environ:
+            self.module.use_compatible_impl(True)
+
     def memory(self, index: int) -> Memory:
         free, total = self.module.mem_get_info(index)
         return Memory(free, total)
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        return pin_if_possible(tensor)
+
+    def side_stream(self, index: int) -> SideStream:
+        return TorchSideStream(self.module, self.device(index))
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         if self.module.is_bf16_supported():
@@ -53,8 +92,8 @@ class NpuPlatform(Platform):
         `set_deterministic_level`.
         """
         with (
-            switched(self.module.matmul, allow_hf32=settings.allow_tf32),
-            switched(self.module.conv, allow_hf32=settings.allow_tf32),
+            switched(_hf32_switch(self.module.matmul), allow_hf32=settings.allow_tf32),
+            switched(_hf32_switch(self.module.conv), allow_hf32=settings.allow_tf32),
         ):
             yield
 
@@ -65,3 +104,25 @@ class NpuPlatform(Platform):
         if _OUT_OF_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
             return DeviceOutOfMemoryError.from_text(text)
         return super().translate_error(error)
+
+
+class _Hf32Switch:
+    """Stands for `torch.npu.matmul` or `torch.npu.conv`. It skips a write that changes nothing, as each calls CANN."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    @property
+    def allow_hf32(self) -> bool:
+        return self._owner.allow_hf32
+
+    @allow_hf32.setter
+    def allow_hf32(self, value: bool) -> None:
+        if value != self._owner.allow_hf32:
+            self._owner.allow_hf32 = value
+
+
+@cache
+def _hf32_switch(owner: object) -> _Hf32Switch:
+    """One object for each owner, since that is how `switched` knows the blocks of other threads."""
+    return _Hf32Switch(owner)

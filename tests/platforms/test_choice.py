@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
+from omni_core.sdk import pci
 from omni_core.startup.registry import Registry
 from omni_cpu.platform import CpuPlatform
 from omni_cuda.streams import CudaStreams
@@ -38,6 +39,37 @@ def test_auto_takes_a_usable_accelerator_first():
     assert platform.name == "card"
     platform, _ = Registry([Card([])]).choose_platform("auto")
     assert platform.name != "card"
+
+
+@pytest.mark.parametrize(
+    ("ids", "node", "name"),
+    [
+        (("0x10de", "0x2330", "0x030200"), None, "cuda"),  # an H100
+        (("0x19e5", "0xd802", "0x120000"), None, "npu"),  # a 910B
+        (("0x10de", "0x22a3", "0x068000"), None, None),  # an NVSwitch
+        (("0x19e5", "0x1711", "0x030000"), None, None),  # the display of a Huawei server's management chip
+        (("", "", ""), "nvidiactl", "cuda"),
+        (("", "", ""), "davinci_manager", "npu"),
+    ],
+)
+def test_auto_warns_of_hardware_that_it_cannot_use(tmp_path, monkeypatch, caplog, ids, node, name):
+    card = tmp_path / "pci/0000:01:00.0"
+    card.mkdir(parents=True)
+    for file, number in zip(("vendor", "device", "class"), ids, strict=True):
+        (card / file).write_text(f"{number}\n")
+    if node:
+        (tmp_path / node).touch()
+    monkeypatch.setattr(pci, "_PCI_DEVICES", card.parent)
+    monkeypatch.setattr("omni_cuda.platform._DRIVER_NODE", tmp_path / "nvidiactl")
+    monkeypatch.setattr("omni_npu.discovery._DRIVER_NODE", tmp_path / "davinci_manager")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(import_guard, "is_installed", lambda: False)
+    monkeypatch.setattr(import_guard, "is_imported", lambda: False)
+
+    platform, _ = Registry().choose_platform("auto")
+    assert platform.name == "cpu"
+    reasons = {"cuda": "built without CUDA", "npu": "torch-npu is not installed"}
+    assert [vendor for vendor, reason in reasons.items() if reason in caplog.text] == ([name] if name else [])
 
 
 def test_an_index_chooses_the_device():
@@ -88,4 +120,6 @@ def test_torch_npu_without_cann_leaves_the_cpu_usable(tmp_path, tiny):
     rows = {row["name"]: row for row in json.loads(omni("platforms", "--json", env=env).stdout)["platforms"]}
     assert rows["cpu"]["usable"]
     assert "CANN is not installed" in rows["npu"]["reason"]
-    assert omni("generate", tiny["ddpm"], "--steps", 1, "-o", tmp_path / "a.png", env=env).returncode == 0
+    done = omni("generate", tiny["ddpm"], "--steps", 1, "-o", tmp_path / "a.png", env=env)
+    assert done.returncode == 0
+    assert "CANN is not installed" in done.stderr
