@@ -56,7 +56,13 @@ class Conformance:
 
     def run_all(self) -> Iterator[CheckResult]:
         """Run the checks one at a time, as their results are asked for."""
-        return map(self.run, self.names)
+        yield from map(self.run, self.names)
+        self.close()
+
+    def close(self) -> None:
+        """End the process that computes the CPU's outputs, if there is one. A later check starts it again."""
+        if "_subject" in vars(self):
+            self._subject.reference.close()
 
     def run(self, name: str) -> CheckResult:
         """Run one check. Whatever the device does wrong, even raising an exception, comes back as a failed result."""
@@ -84,6 +90,7 @@ class Conformance:
     @cached_property
     def _subject(self) -> Subject:
         """The device, which is activated when the first check needs it."""
+        from omni_core.testing.reference import CpuReference
         from omni_core.testing.subject import Subject
 
         platform, index = self._registry.choose_platform(self._settings.platform)
@@ -91,17 +98,28 @@ class Conformance:
             platform.activate(self._settings)
         except Exception as error:
             raise SetupError(f"`activate` of platform {platform.name!r} raised {describe(error)}") from error
-        return Subject(platform, index, self._settings, self._plugins, self._keywords)
+        reference = CpuReference(platform.torch_extension, self._plugins)
+        return Subject(platform, index, self._settings, self._plugins, self._keywords, reference)
 
     @cached_property
     def _checks(self) -> dict[str, Check]:
-        from omni_core.testing import device_checks, error_checks, noise_checks, op_checks, op_table, runner_checks
+        from omni_core.testing import (
+            device_checks,
+            error_checks,
+            noise_checks,
+            op_checks,
+            op_table,
+            runner_checks,
+            transfer_checks,
+        )
 
         checks: dict[str, Check] = {
             "devices": device_checks.check_devices,
             "pickling": device_checks.check_pickling,
             "memory": device_checks.check_memory,
             "transfers": device_checks.check_transfers,
+            "pinned memory": transfer_checks.check_pinned_memory,
+            "side stream": transfer_checks.check_side_stream,
             "dtypes": device_checks.check_dtypes,
             "health probe": error_checks.check_health_probe,
             "host noise": noise_checks.check_host_noise,

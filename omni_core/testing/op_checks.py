@@ -15,6 +15,7 @@ from omni_core.testing.subject import CheckFailure, Subject, sample
 _FLOAT32_TOLERANCE = 2e-5  # enough for any order of summation, and too little for TF32
 _HALF_PRECISION_EPSILONS = 4
 _LARGEST_TF32_ERROR = 2e-3  # a float32 error below this suggests reduced precision, rather than a wrong kernel
+_TF32_HINT = "turn reduced precision (TF32, HF32) off in `precision`"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def check_op(name: str, subject: Subject) -> str:
                 result = op.run(*[case.view(tensor) for tensor in on_device]).cpu()
             except Exception as error:
                 raise CheckFailure(f"{where}, it raises {describe(error)}", fix) from error
-            worst = max(worst, _check_close(result, expected, dtype, where, fix))
+            worst = max(worst, _check_close(result, expected, dtype, where, fix, op.hint))
             for tensor, original in zip(on_device, case.tensors, strict=True):
                 if not torch.equal(tensor.cpu(), original):
                     raise CheckFailure(f"{where}, it overwrites an input", fix)
@@ -71,7 +72,9 @@ def _reverse_axes(tensor: Tensor) -> Tensor:
     return tensor.permute(*reversed(range(tensor.dim())))
 
 
-def _check_close(result: Tensor, expected: Tensor, dtype: torch.dtype, where: str, fix: str) -> float:
+def _check_close(
+    result: Tensor, expected: Tensor, dtype: torch.dtype, where: str, fix: str, hint: str | None = None
+) -> float:
     """Fail unless a result is within rounding of the float64 one. Return the share of the tolerance that it uses."""
     if result.shape != expected.shape or result.dtype != dtype:
         raise CheckFailure(f"{where}, it gives {tuple(result.shape)} of {result.dtype}", fix)
@@ -81,7 +84,7 @@ def _check_close(result: Tensor, expected: Tensor, dtype: torch.dtype, where: st
     if error <= tolerance:
         return error / tolerance
     if dtype == torch.float32 and error < _LARGEST_TF32_ERROR:
-        fix = f"turn reduced precision (TF32, HF32) off in `precision`, or else {fix}"
+        fix = f"{hint or _TF32_HINT}, or else {fix}"
     raise CheckFailure(f"{where}, it is off by {error:.1e}, where rounding allows {tolerance:.0e}", fix)
 
 

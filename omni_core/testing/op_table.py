@@ -21,6 +21,7 @@ class Op:
     # tables above. So "bmk nk" is two inputs, of shapes [b, m, k] and [n, k].
     shapes: str
     run: Callable[..., Tensor]
+    hint: str | None = None  # a known cause of a small error in float32, if it is not TF32
 
     def input_shapes(self, sizes: dict[str, int]) -> list[list[int]]:
         shapes = []
@@ -36,6 +37,11 @@ def _baddbmm_with_beta_0(ignored: Tensor, left: Tensor, right: Tensor) -> Tensor
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask > -1, scale=0.2)
+
+
+def _padded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """The mask has one row for all queries, as Qwen-Image's has. Some fused kernels cannot broadcast it."""
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask > -1)
 
 
 def _rotary(x: Tensor, angle: Tensor) -> Tensor:
@@ -93,6 +99,7 @@ OPS = {
     "attention": Op("b2md b2nd b2nd", F.scaled_dot_product_attention),
     "attention, causal": Op("b2md b2md b2md", partial(F.scaled_dot_product_attention, is_causal=True)),
     "attention, masked": Op("b2md b2nd b2nd mn", _masked_attention),
+    "attention, padded": Op("b2md b2nd b2nd b11n", _padded_attention),
     "attention, biased": Op("b2md b2nd b2nd 2mn", F.scaled_dot_product_attention),
     "attention, grouped": Op("b4md b2nd b2nd", partial(F.scaled_dot_product_attention, enable_gqa=True)),
     "softmax": Op("bmk", lambda x: (x * 4).softmax(-1)),
@@ -103,7 +110,7 @@ OPS = {
     "rms_norm": Op("bmk k", lambda x, w: F.rms_norm(x / 8, w.shape, w, eps=1e-2)),
     "normalize": Op("mk", F.normalize),
     # Element by element
-    "gelu": Op("mk", F.gelu),
+    "gelu": Op("mk", F.gelu, hint="compute the exact GELU, not its tanh form"),
     "gelu, tanh": Op("mk", lambda x: F.gelu(x, approximate="tanh")),
     "silu": Op("mk", F.silu),
     "sigmoid, tanh, exp": Op("mk", lambda x: torch.stack([x.sigmoid(), x.tanh(), (x / 4).exp()])),

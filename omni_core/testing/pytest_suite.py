@@ -1,6 +1,6 @@
 """Makes the checks into tests in a vendor's own pytest suite."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pytest
@@ -21,13 +21,14 @@ class ConformanceTests:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def conformance(cls) -> Conformance:
+    def conformance(cls) -> Iterator[Conformance]:
         kit = Conformance(cls.platform, **cls.settings)
         if not cls.require_device:
             reason = kit.why_unusable()
             if reason:
                 pytest.skip(reason)
-        return kit
+        yield kit
+        kit.close()
 
     def test_conformance(self, conformance: Conformance, check: str) -> None:
         result = conformance.run(check)

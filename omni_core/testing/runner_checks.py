@@ -8,6 +8,8 @@ import numpy as np
 from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
+from omni_core.sdk.error_text import describe
+from omni_core.testing.reference import generate
 from omni_core.testing.subject import CheckFailure, Subject
 from omni_core.testing.tiny_model import TinyModel
 
@@ -24,9 +26,12 @@ def check_runner(model: TinyModel, subject: Subject) -> str:
         model.save(Path(folder))
         with Omni(folder, plugins=subject.plugins, **keywords) as on_device:
             kind = on_device.engine.kind
-            outputs = _generate(on_device, model)
-        with Omni(folder, plugins=subject.plugins, platform="cpu", tuned=False) as on_cpu:
-            expected_outputs = _generate(on_cpu, model)
+            outputs = generate(on_device, model.requests)
+        try:
+            expected_outputs, remark = subject.reference.generate(folder, model.requests)
+        except Exception as error:
+            fix = "the runner or the installation, since the device had no part in this"
+            raise CheckFailure(f"the model failed on the CPU: {describe(error)}", fix) from error
 
     compared: set[str] = set()
     texts_differ = False
@@ -41,14 +46,9 @@ def check_runner(model: TinyModel, subject: Subject) -> str:
         detail = "it runs, but its outputs have nothing to compare; `RequestKind.arrays` says what to compare"
     if texts_differ:  # it may only print a number that differs by rounding, so the kind's arrays decide
         detail += "; its text is not the CPU's, which counts only if `RequestKind.arrays` includes it"
+    if remark:
+        detail += f"; {remark}"
     return detail
-
-
-def _generate(omni: Omni, model: TinyModel) -> list[Output]:
-    outputs = []
-    for result in omni.generate(model.requests):
-        outputs += result.outputs
-    return outputs
 
 
 def _compare_outputs(kind: RequestKind, label: str, output: Output, expected: Output) -> list[str]:

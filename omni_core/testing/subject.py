@@ -8,6 +8,7 @@ import torch
 
 from omni_core.platform import Platform
 from omni_core.settings import Settings
+from omni_core.testing.reference import CpuReference
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Subject:
     settings: Settings
     plugins: list[object]  # those that were given, besides the installed ones
     keywords: dict[str, Any]  # the settings as they were given, with which an `Omni` opens on this device
+    reference: CpuReference
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,13 @@ import sys
 import pytest
 
 from omni_core.cli import main
+from omni_sim.platform import SimPlatform
+
+
+@pytest.fixture(autouse=True)
+def _the_cpu_runs_beside_sim(monkeypatch):
+    """Conformance would start a process for the CPU's outputs in each test. sim's own suite lets it do that once."""
+    monkeypatch.setattr(SimPlatform, "torch_extension", None)
 
 
 @pytest.fixture

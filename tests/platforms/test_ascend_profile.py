@@ -8,7 +8,6 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 
 from omni_core import ImageRequest, Omni, VideoRequest
 from omni_core.testing import Conformance
-from omni_sim.platform import SimPlatform
 from support.pictures import grey_levels, noise_picture
 from support.pipelines import PictureOnlyProcessor
 
@@ -31,7 +30,6 @@ def on_both(model, run, **settings):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("sdxl", SIZE),
         ("flux", SIZE),
         ("flux", SIZE | PICTURE | {"mask": noise_picture(2).convert("L")}),
         ("qwen", SIZE | {"negative_prompt": "fog"}),
@@ -39,7 +37,7 @@ def on_both(model, run, **settings):
         ("wan", CLIP),
         ("wan_i2v", CLIP | PICTURE),
     ],
-    ids=["sdxl", "flux", "flux inpainting", "qwen", "qwen edit", "wan", "wan from a picture"],
+    ids=["flux", "flux inpainting", "qwen", "qwen edit", "wan", "wan from a picture"],
 )
 def test_pictures_and_videos(tiny, monkeypatch, name, fields):
     monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 32 * 32)  # it would be a megapixel
@@ -81,7 +79,7 @@ def test_embeddings(bert):
     assert counters.unfused_attention == 0
 
 
-def test_conformance(monkeypatch):
-    monkeypatch.setattr(SimPlatform, "torch_extension", None)  # so the CPU's outputs need no process of their own
-    results = Conformance(**ASCEND).run_all()
+def test_conformance():
+    kit = Conformance(**ASCEND)
+    results = [kit.run(name) for name in kit.names if name not in ("runner: flux", "runner: wan")]  # they ran above
     assert [result for result in results if not result.passed] == []

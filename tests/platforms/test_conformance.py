@@ -8,6 +8,7 @@ from omni_core import DeviceLostError, DeviceOutOfMemoryError, GeneratorNoise, M
 from omni_core.testing import Conformance
 from omni_sim import backend
 from omni_sim.platform import SimPlatform
+from omni_sim.transfers import SimSideStream
 from support.helpers import omni, python
 
 aten = torch.ops.aten
@@ -88,6 +89,28 @@ def die_when_full(self):
     raise RuntimeError("the queue has stopped")
 
 
+class Hasty(SimSideStream):
+    """Gives the copies without waiting for them."""
+
+    def start_copy(self, tensors):
+        copies = [self._allocate(tensor) for tensor in tensors]
+        return lambda: copies
+
+
+class Overtaking(SimSideStream):
+    """Writes each large copy into the memory of the one before it, while that is still being read."""
+
+    memory = None
+
+    def start_copy(self, tensors):
+        if len(tensors) != 1:
+            return super().start_copy(tensors)
+        if self.memory is None:
+            self.memory = self._allocate(tensors[0])
+        self.memory.copy_(tensors[0])
+        return lambda: [self.memory]
+
+
 @pytest.mark.parametrize(
     ("methods", "check", "cause"),
     [
@@ -96,6 +119,10 @@ def die_when_full(self):
         ({"__init__": lambda self: setattr(self, "lock", threading.Lock())}, "pickling", "locks"),
         ({"memory": lambda self, index: Memory(2**32, 2**31)}, "memory", "Memory(free, total)"),
         ({"memory": lambda self, index: Memory(4096, 4096)}, "memory", "in bytes"),
+        ({"pin": lambda self, tensor: tensor.float()}, "pinned memory", "changed a tensor of torch.bfloat16"),
+        ({"side_stream": lambda self, index: SimSideStream(1)}, "side stream", "not all on sim:0"),
+        ({"side_stream": lambda self, index: Hasty(index)}, "side stream", "differs from its source"),
+        ({"side_stream": lambda self, index: Overtaking(index)}, "side stream", "only 1 was read as 2 to 2"),
         ({"translate_error": lambda self, error: None}, "out of memory", "return DeviceOutOfMemoryError"),
         ({"translate_error": in_mebibytes}, "out of memory", "sizes in bytes"),
         ({"empty_cache": die_when_full}, "out of memory", "the queue has stopped"),
@@ -146,6 +173,7 @@ def narrow_integers(target, source, non_blocking=False):
         (aten.linear.default, lambda x, w, *bias: aten.linear(tf32(x), tf32(w), *bias), "op: linear, one row", "TF32"),
         (aten.silu.default, ignore_strides, "op: silu", "transposed inputs"),
         (aten.silu.default, lambda x: aten.silu_(x).clone(), "op: silu", "overwrites an input"),
+        (aten.gelu.default, lambda x: aten.gelu(x, approximate="tanh"), "op: gelu", "Fix: compute the exact GELU"),
         (aten.bmm.default, skip_last_tile, "op: matmul", "odd-sized inputs"),
         (aten.baddbmm.default, lambda c, a, b, beta, alpha: c * beta + a @ b * alpha, "op: baddbmm, beta 0", "nan"),
         (aten.native_layer_norm.default, lambda *a: aten.native_layer_norm(*a[:4], 1e-5), "op: layer_norm", "off by"),

@@ -1,6 +1,7 @@
 """What conformance compares for a plugin's runner: the arrays of its kind of request, within the kind's tolerance."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ import torch
 from PIL import Image
 
 import omni_core as oc
-from omni_core.testing import Conformance, TinyModel
+from omni_core.testing import Conformance, TinyModel, reference
 from omni_sim import backend
+from omni_sim.platform import SimPlatform
 
 aten = torch.ops.aten
 
@@ -161,3 +163,26 @@ def test_a_runner_that_registers_no_kind_passes_and_says_what_was_compared(check
     result = check(make_output, error=error)
     assert result.passed, result.detail
     assert detail in result.detail
+
+
+def test_a_plugin_that_cannot_be_pickled_has_its_reference_computed_here(check, monkeypatch):
+    monkeypatch.setattr(SimPlatform, "torch_extension", "omni_sim.backend")
+    result = check(lambda wave: as_data(wave), WaveKind())
+    assert result.passed
+    assert "the CPU ran beside omni_sim.backend" in result.detail
+
+
+@pytest.mark.slow
+def test_so_has_a_plugin_that_needs_the_hidden_extension(check, monkeypatch):
+    monkeypatch.setattr(SimPlatform, "torch_extension", "omni_sim.backend")  # this module imports it
+    result = check(as_data, WaveKind())
+    assert result.passed
+    assert "the CPU ran beside omni_sim.backend" in result.detail
+
+
+def test_a_reference_process_that_dies_is_not_blamed_on_the_device(check, monkeypatch):
+    monkeypatch.setattr(SimPlatform, "torch_extension", "omni_sim.backend")
+    monkeypatch.setattr(reference, "_COMMAND", [sys.executable, "-c", "raise SystemExit(3)"])
+    result = check(as_data, WaveKind())
+    assert not result.passed
+    assert "the model failed on the CPU: its process ended with exit status 3" in result.detail
