@@ -1,6 +1,7 @@
 """Requests for pictures and for video."""
 
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -9,6 +10,9 @@ from omni_core.kind import RequestKind
 from omni_core.request import SeededRequest, Text, as_list_field
 
 Prompt = Annotated[Text | None, AfterValidator(lambda text: text or None)]  # an empty prompt is no prompt
+
+_MAX_LORAS = 16  # each one adds two matrix products to every layer that it adapts
+_JSON_LIST = re.compile(r'\s*\[\s*[{"\]]')  # an adapter's name may start with a bracket too
 
 
 class Lora(BaseModel):
@@ -27,12 +31,44 @@ def _parse_json_object(value: object) -> object:
     return value
 
 
-def _parse_lora(value: object) -> object:
-    """Let an adapter's name stand for the adapter at full weight."""
+def _parse_loras(value: object) -> Lora | list[Lora] | None:
+    """Parse the `lora` field. One adapter gives a `Lora`, even if it came in a list, and several give a list."""
+    items = _lora_items(value)
+    if len(items) > _MAX_LORAS:
+        raise ValueError(f"it has {len(items)} adapters; give at most {_MAX_LORAS}")
+    loras = [_parse_lora(item) for item in items]
+    names = [lora.name for lora in loras]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"{name!r} is given twice; give it once, with the scale that you want")
+    if not loras:
+        return None
+    if len(loras) == 1:
+        return loras[0]
+    return loras
+
+
+def _lora_items(value: object) -> list[object]:
+    """The adapters of the `lora` field, not yet parsed. A flag or a form may give a list of them as JSON text."""
+    if value is None:
+        return []
+    if not isinstance(value, list | tuple):
+        value = [value]
+    items = []
+    for item in value:
+        if isinstance(item, str) and _JSON_LIST.match(item):
+            items += json.loads(item)
+        else:
+            items.append(item)
+    return items
+
+
+def _parse_lora(value: object) -> Lora:
+    """Parse one adapter. Its name alone stands for the adapter at full weight."""
     value = _parse_json_object(value)
     if isinstance(value, str):
-        return {"name": value}
-    return value
+        return Lora(name=value)
+    return Lora.model_validate(value)
 
 
 class _VisualRequest(SeededRequest):
@@ -56,8 +92,8 @@ class _VisualRequest(SeededRequest):
     true_cfg_scale: float | None = Field(None, ge=0, le=100, description="The negative prompt's weight, as in Flux.")
     sampler: str | None = Field(None, description="Such as euler, dpmpp_2m, or a scheduler class of diffusers.")
     flow_shift: float | None = Field(None, ge=0.01, le=100, description="The shift of a flow-matching scheduler.")
-    lora: Annotated[Lora | None, BeforeValidator(_parse_lora)] = Field(
-        None, description='A name from lora_modules, or {"name": ..., "scale": ...}.'
+    lora: Annotated[Lora | list[Lora] | None, BeforeValidator(_parse_loras)] = Field(
+        None, description='A name from lora_modules, or {"name": ..., "scale": ...}, or several of these.'
     )
     extra_params: Annotated[dict[str, Any] | None, BeforeValidator(_parse_json_object)] = Field(
         None, description="Further arguments of the pipeline, as a JSON object."

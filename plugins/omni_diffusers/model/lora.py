@@ -1,4 +1,4 @@
-"""Gives each request its own LoRA adapter. All adapters stay loaded and unmerged, and one at a time is switched on."""
+"""Gives each request its own LoRA adapters. All stay loaded and unmerged, and a request's own are switched on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from omni_core import Lora, Settings, SetupError
 from omni_diffusers.model.components import modules_of
-from omni_diffusers.model.files import use_safetensors
 from omni_diffusers.settings import PipelineSettings
 
 if TYPE_CHECKING:
@@ -27,6 +26,13 @@ def adapter_names(settings: PipelineSettings) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def listed_loras(lora: Lora | list[Lora] | None) -> list[Lora]:
+    """The adapters in a request's `lora` field, which holds none, one or a list."""
+    if isinstance(lora, Lora):
+        return [lora]
+    return list(lora or ())
+
+
 class LoraAdapters:
     """The adapters of the `lora_modules` setting, loaded into one pipeline."""
 
@@ -39,25 +45,21 @@ class LoraAdapters:
             _load_adapter(pipeline, key, source, peft_name, settings)
             _check_adapter(pipeline, key, peft_name)
         self._layers = _lora_layers(pipeline)
-        self._active: Lora | None = None
-        self._switch_off()
+        self._activate([])
 
-    def use(self, lora: Lora | None) -> None:
-        """Make this adapter, at its scale, the only one that is on. None switches all of them off."""
-        if lora == self._active:
-            return
-        self._active = lora
-        if lora is None:
-            self._switch_off()
-            return
-        name = self._peft_names[lora.name]
-        for layer in self._layers:
-            layer.set_adapter([name], inference_mode=True)
-            layer.set_scale(name, lora.scale)
+    def use(self, lora: Lora | list[Lora] | None) -> None:
+        """Make the adapters of a request's `lora` field, at their scales, the only ones that are on."""
+        loras = listed_loras(lora)
+        if loras != self._active:
+            self._activate(loras)
 
-    def _switch_off(self) -> None:
+    def _activate(self, loras: list[Lora]) -> None:
+        scales = {self._peft_names[lora.name]: lora.scale for lora in loras}
         for layer in self._layers:
-            layer.set_adapter([], inference_mode=True)
+            layer.set_adapter(list(scales), inference_mode=True)
+            for name, scale in scales.items():
+                layer.set_scale(name, scale)
+        self._active = loras
 
 
 def _load_adapter(pipeline: DiffusionPipeline, key: str, source: str, peft_name: str, settings: Settings) -> None:
@@ -68,7 +70,9 @@ def _load_adapter(pipeline: DiffusionPipeline, key: str, source: str, peft_name:
     if source.startswith((".", "/")) and not path.exists():
         raise SetupError(f"the LoRA {key!r} is not at {source}")
 
-    options: dict[str, object] = {"use_safetensors": use_safetensors(settings)}
+    options: dict[str, object] = {}
+    if not settings.allow_pickle:  # without this keyword, diffusers falls back on a pickle
+        options["use_safetensors"] = True
     if path.is_file():
         if not source.endswith(".safetensors") and not settings.allow_pickle:
             raise SetupError(f"{source} is a pickle, which can run code; set allow_pickle if you trust it")

@@ -6,7 +6,7 @@ from PIL import Image, ImageOps
 
 from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, PreparerSpec, VideoRequest
 from omni_diffusers.model.loading import load_without_weights
-from omni_diffusers.model.lora import adapter_names
+from omni_diffusers.model.lora import adapter_names, listed_loras
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.payload import Arguments, PipelinePayload, PreparedRequest, Task, VisualRequest, mask_of
 from omni_diffusers.pictures.inputs import check_scaling, decode_pictures, estimate_memory, open_pictures
@@ -157,9 +157,10 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
 
     def _check_lora(self, request: VisualRequest) -> None:
         known = adapter_names(self._settings)
-        if request.lora and request.lora.name not in known:
-            names = ", ".join(known) or "none"
-            raise InvalidRequestError(f"no LoRA named {request.lora.name!r}; lora_modules has: {names}")
+        for lora in listed_loras(request.lora):
+            if lora.name not in known:
+                names = ", ".join(known) or "none"
+                raise InvalidRequestError(f"no LoRA named {lora.name!r}; lora_modules has: {names}")
 
 
 def _swap_picture_fields(request: VisualRequest) -> VisualRequest:

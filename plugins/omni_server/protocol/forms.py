@@ -19,16 +19,22 @@ _MAX_NAME_LENGTH = 256
 _MAX_JSON_PART_LENGTH = 100_000  # characters of a part such as extra_params[eta] that is parsed as JSON
 _SLICE = 2**16  # bytes
 _PART_NAME = re.compile(r"(\w+)\[(\w*)\]")
+_ITEM_PART_NAME = re.compile(r"(\w+)\[\]\[(\w+)\]")  # as OpenAI's client names the parts of a list of objects
 _OBJECTS_OF_JSON = ("extra_params", "extra_body", "diffusers_kwargs")  # their values may be numbers or lists
 
 Part = tuple[str, str | bytes]  # a name, and a text or an upload
 
 
 def parse_form(media_type: str, content_type: str, body: bytearray) -> dict[str, object]:
-    """Return the fields of a form. `name[]` and a repeated name make a list, and `name[key]` makes an object."""
+    """Return the fields of a form.
+
+    `name[]` and a repeated name make a list, `name[key]` makes an object, and `name[][key]` makes a list of objects.
+    """
     parts = _multipart_parts(content_type, body) if media_type == MULTIPART else _urlencoded_parts(body)
-    fields: dict[str, object] = {}
+    fields = _lists_of_objects(parts)
     for part_name, value in parts:
+        if _ITEM_PART_NAME.fullmatch(part_name):
+            continue
         name, key = _split_part_name(part_name)
         if value == "" and "negative_prompt" not in (name, key):  # browsers send each box that was left empty
             continue
@@ -50,6 +56,25 @@ def as_list(value: object) -> list[object]:
     if isinstance(value, list):
         return value
     return [value]
+
+
+def _lists_of_objects(parts: list[Part]) -> dict[str, object]:
+    """Return the fields whose parts are named `name[][key]`. A key's first value is the first object's, and so on."""
+    values: dict[str, dict[str, list[str | bytes]]] = {}
+    for part_name, value in parts:
+        match = _ITEM_PART_NAME.fullmatch(part_name)
+        if match:
+            values.setdefault(match[1], {}).setdefault(match[2], []).append(value)
+
+    fields: dict[str, object] = {}
+    for name, by_key in values.items():
+        # OpenAI's client sorts the parts by key, so their order does not show which object has left a key out.
+        if len({len(column) for column in by_key.values()}) > 1:
+            raise InvalidRequestError(
+                f"{name}: in a form, give each object of the list the same keys, or use JSON text"
+            )
+        fields[name] = [dict(zip(by_key, row, strict=True)) for row in zip(*by_key.values(), strict=True)]
+    return fields
 
 
 def _split_part_name(part_name: str) -> tuple[str, str | None]:

@@ -6,7 +6,7 @@ from omni_server.errors import field_error
 from omni_server.protocol.field_limits import PICTURE_FIELDS, check_field
 from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, rename, validate_field
 from omni_server.protocol.forms import as_list
-from omni_server.protocol.json_parser import parse_object
+from omni_server.protocol.json_parser import json_or_text, parse_object
 from omni_server.protocol.pictures import picture_bytes
 
 _UNSUPPORTED = {
@@ -62,10 +62,25 @@ def _adapt_extra_params(fields: Fields) -> None:
 
 
 def _adapt_lora(fields: Fields) -> None:
-    """Parse `lora` if it is JSON text, and refuse one that is given by its path."""
-    lora = fields.get("lora")
-    if isinstance(lora, str) and lora.lstrip().startswith("{"):
-        lora = parse_object("lora", lora)
-        fields["lora"] = lora
-    if isinstance(lora, dict) and "path" in lora:
+    """Parse the JSON texts in `lora` within the server's limits, and refuse an adapter that is given by its path."""
+    if "lora" not in fields:
+        return
+    loras = []
+    for value in as_list(fields["lora"]):
+        loras += as_list(_parse_lora_text(value))
+    check_field("lora", loras)
+    loras = [_parse_lora_text(lora) for lora in loras]  # a list that came as text may hold texts itself
+    if any(isinstance(lora, dict) and "path" in lora for lora in loras):
         raise field_error("lora", "a request can name no file; give the name of one of the server's --lora-modules")
+    fields["lora"] = loras
+
+
+def _parse_lora_text(value: object) -> object:
+    """Parse the JSON text of one adapter or of a list of them. An adapter's name stays as it is."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return parse_object("lora", value)
+    if value.lstrip().startswith("["):
+        return json_or_text("lora", value)
+    return value
