@@ -1,11 +1,13 @@
-"""The runner family of every model that has a `model_index.json`."""
+"""The runner family of every model that has a `model_index.json`, and of pipelines that come as one file."""
 
 from pathlib import Path
 
-from omni_core import Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings
+from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings
 from omni_core.sdk import model_file
 from omni_diffusers.payload import PipelinePayload, VisualRequest
 from omni_diffusers.settings import PipelineSettings
+
+_SINGLE_FILE_SUFFIXES = (".safetensors", ".ckpt")
 
 
 class DiffusersFamily(RunnerFamily):
@@ -16,7 +18,14 @@ class DiffusersFamily(RunnerFamily):
     config_files = ("model_index.json", "scheduler/scheduler_config.json")
 
     def serves(self, model: str) -> bool:
+        if Path(model).is_file():
+            return model.endswith(_SINGLE_FILE_SUFFIXES)
         return model_file(model, "model_index.json") is not None
+
+    def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
+        from omni_diffusers.model.checkpoint import find_checkpoint
+
+        return find_checkpoint(model, settings).measure()
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer[VisualRequest, PipelinePayload]:
         from omni_diffusers.prepare.preparer import PipelinePreparer
@@ -29,5 +38,8 @@ class DiffusersFamily(RunnerFamily):
         return PipelineRunner(spec)
 
     def extra_files(self, settings: Settings) -> list[Path]:
-        sources = settings.section(PipelineSettings).lora_modules or {}
-        return [Path(source) for source in sources.values() if Path(source).exists()]  # the others are hub names
+        section = settings.section(PipelineSettings)
+        sources = list((section.lora_modules or {}).values())
+        if section.base_pipeline:
+            sources.append(section.base_pipeline)
+        return [Path(source) for source in sources if Path(source).exists()]  # the others are hub names

@@ -42,6 +42,11 @@ class PipelineSettings(SettingsSection):
     lora_modules: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(_parse_table)] = Field(
         None, description="The adapters that requests may name: NAME=PATH,NAME=PATH."
     )
+    base_pipeline: AffectsNumbers[str | None] = Field(
+        None,
+        min_length=1,
+        description="For a checkpoint in one file: the folder or hub name that has its configs and what else it lacks.",
+    )
     max_input_pixels: int = Field(
         DEFAULT_MAX_INPUT_PIXELS, ge=1, description="The most pixels in all the input pictures of a request."
     )

@@ -13,7 +13,12 @@ def modules_of(pipeline: DiffusionPipeline) -> dict[str, nn.Module]:
 
 def denoisers_of(pipeline: DiffusionPipeline) -> dict[str, ModelMixin]:
     """The modules that the pipeline calls at each step, by name. Wan2.2 has two."""
-    return {name: part for name, part in modules_of(pipeline).items() if name.startswith(("unet", "transformer"))}
+    return {name: part for name, part in modules_of(pipeline).items() if is_denoiser(name)}
+
+
+def is_denoiser(component: str) -> bool:
+    """Whether a module of this name is one that the pipeline calls at each step."""
+    return component.startswith(("unet", "transformer"))
 
 
 def inner_pipelines(pipeline: DiffusionPipeline) -> list[DiffusionPipeline]:

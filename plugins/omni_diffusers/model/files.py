@@ -1,34 +1,54 @@
-"""Finds a pipeline's files, and refuses its own code and its pickles unless the settings allow them."""
+"""Finds a pipeline's files and the classes of its components. It downloads configs and tokenizers, and no weights."""
 
+import inspect
 import json
+import re
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import diffusers
-import transformers
+from diffusers import DiffusionPipeline
+from diffusers.pipelines import pipeline_loading_utils
+from diffusers.utils.constants import TRANSFORMERS_COMPONENT_AUX_FILES
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from omni_core import Settings, SetupError
-from omni_core.sdk import hub_revision, model_file
+from omni_core.sdk import fetch_model_files, list_model_files, model_file
 
-_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+# The classes that hold several models, and the class of their members. diffusers saves the members in the folders
+# NAME, NAME_1, NAME_2 and so on.
+MEMBER_CLASSES = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}
+
+# What an old pipeline keeps in its top folder, besides weights.
+_TOP_FOLDER_CONFIGS = ("config.json", "scheduler_config.json", *TRANSFORMERS_COMPONENT_AUX_FILES)
+_WEIGHTS_OF_ANY_FORMAT = re.compile(r".*\.(safetensors|bin|ckpt|pt|pth|gguf|onnx|onnx_data|pb|h5|msgpack|flashpack)")
 
 
-class ComponentClass(NamedTuple):
+class IndexEntry(NamedTuple):
     """The class of a component, as `model_index.json` names it."""
 
     library: str
-    name: str
+    class_name: str
 
 
 @dataclass(frozen=True)
 class PipelineFiles:
-    """A pipeline's local folder, and what its `model_index.json` lists."""
+    """A pipeline in diffusers' layout. Its weights may not have been downloaded yet."""
 
-    folder: Path
-    components: dict[str, ComponentClass]
+    model: str  # its folder or its hub name
+    folder: Path  # the local folder that has its configs and tokenizers
+    pipeline_class: type[DiffusionPipeline]
+    entries: dict[str, IndexEntry]
+    classes: dict[str, type]  # of the components, by name
+    file_names: dict[str, list[str]]  # each component's files, including those that are only on the hub
     absent_components: list[str]  # those that were saved as None, as in Stable Diffusion 3 without T5
+
+    @property
+    def module_names(self) -> list[str]:
+        """The names of the components that have weights."""
+        return [name for name, component_class in self.classes.items() if issubclass(component_class, nn.Module)]
 
     def folder_of(self, component: str) -> Path:
         """Where a component's files are. Old pipelines keep them in their top folder."""
@@ -37,64 +57,116 @@ class PipelineFiles:
         return self.folder
 
 
-def fetch_pipeline(model: str, settings: Settings) -> PipelineFiles:
-    """Find the files of a folder or of a hub model, downloading them if need be."""
+def fetch_configs(model: str, settings: Settings) -> PipelineFiles:
+    """Fetch all that a pipeline needs except for its weights. Its own code is refused unless the settings trust it."""
+    index = _read_index(model)
+    entries = {name: IndexEntry(*entry) for name, entry in index.items() if _names_a_class(name, entry)}
+    if not settings.trust_remote_code:
+        _refuse_own_code(model, index["_class_name"], entries)
+    pipeline_class = _fetch_pipeline_class(model, index, settings)
+    parameters = inspect.signature(pipeline_class).parameters
+    entries = {name: entry for name, entry in entries.items() if name in parameters}  # diffusers ignores the others
+
+    all_names = [name for name in list_model_files(model) if name not in index.get("_ignore_files", ())]
+    file_names = {name: _files_of(name, entry, all_names) for name, entry in entries.items()}
+    needed = ["model_index.json"]
+    for names in file_names.values():
+        needed += _config_files(names)
+    folder = fetch_model_files(model, needed)
+
+    classes = {name: _class_of(name, entry, folder, settings) for name, entry in entries.items()}
+    for name, component_class in classes.items():
+        if issubclass(component_class, PreTrainedTokenizerBase):
+            _check_tokenizer_files(model, name, component_class, file_names[name])
+    absent_components = [name for name, entry in index.items() if entry == [None, None]]
+    return PipelineFiles(model, folder, pipeline_class, entries, classes, file_names, absent_components)
+
+
+def _read_index(model: str) -> dict[str, Any]:
     path = model_file(model, "model_index.json")
-    assert path is not None
+    if path is None:
+        raise SetupError(f"{model} is not a pipeline, as it has no model_index.json")
     try:
         index = json.loads(path.read_text(encoding="utf-8"))
-        pipeline_class = index["_class_name"]
-    except (ValueError, KeyError, TypeError) as error:
+    except ValueError as error:
         raise SetupError(f"{path} is not a pipeline's index: {error!r}") from None
-
-    components = {}
-    for name, entry in index.items():
-        if not name.startswith("_") and _names_a_class(entry):
-            components[name] = ComponentClass(*entry)
-    if not settings.trust_remote_code:
-        _refuse_own_code(model, pipeline_class, components)
-
-    folder = Path(model)
-    if not folder.is_dir():
-        options = safety_options(settings)
-        folder = Path(diffusers.DiffusionPipeline.download(model, revision=hub_revision(model), **options))
-    if not settings.allow_pickle:
-        _refuse_pickles(folder)
-    absent_components = [name for name, entry in index.items() if entry == [None, None]]
-    return PipelineFiles(folder, components, absent_components)
+    if not isinstance(index, dict) or "_class_name" not in index:
+        raise SetupError(f"{path} is not a pipeline's index: it has no _class_name")
+    return index
 
 
-def find_library(name: str) -> ModuleType | None:
-    """The installed module that `model_index.json` means by a library's name, or None for the model's own code."""
-    return _LIBRARIES.get(name) or getattr(diffusers.pipelines, name, None)
+def _names_a_class(key: str, entry: object) -> bool:
+    return not key.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
 
 
-def use_safetensors(settings: Settings) -> bool | None:
-    """The value of the libraries' `use_safetensors` keyword. None lets them fall back on a pickle."""
-    if settings.allow_pickle:
-        return None
-    return True
-
-
-def safety_options(settings: Settings) -> dict[str, object]:
-    """The keywords that tell diffusers whether it may load a pipeline's pickles and run its code."""
-    return {"use_safetensors": use_safetensors(settings), "trust_remote_code": settings.trust_remote_code}
-
-
-def _names_a_class(entry: object) -> bool:
-    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-
-
-def _refuse_own_code(model: str, pipeline_class: object, components: dict[str, ComponentClass]) -> None:
-    own_code = [name for name, component in components.items() if find_library(component.library) is None]
+def _refuse_own_code(model: str, pipeline_class: object, entries: dict[str, IndexEntry]) -> None:
+    own_code = [name for name, entry in entries.items() if not _is_stock_library(entry.library)]
     if not isinstance(pipeline_class, str):  # it is the name of a file and of a class in it
         own_code.append("the pipeline")
     if own_code:
         raise SetupError(f"{model} brings its own code for {own_code[0]}; set trust_remote_code if you trust it")
 
 
-def _refuse_pickles(folder: Path) -> None:
-    for weights in (*folder.glob("*.bin"), *folder.glob("*/*.bin")):
-        is_model = (weights.parent / "config.json").exists()
-        if is_model and not any(weights.parent.glob("*.safetensors")):
-            raise SetupError(f"{weights} is a pickle, which can run code; set allow_pickle if you trust it")
+def _is_stock_library(library: str) -> bool:
+    return library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)
+
+
+def _fetch_pipeline_class(model: str, index: dict[str, Any], settings: Settings) -> type[DiffusionPipeline]:
+    """The class that diffusers would build. For a model's own code, the index names a file and a class in it."""
+    own_file = None
+    own_class = None
+    if not isinstance(index["_class_name"], str):
+        module_name, own_class = index["_class_name"]
+        own_file = str(fetch_model_files(model, [f"{module_name}.py"]) / f"{module_name}.py")
+    return pipeline_loading_utils._get_pipeline_class(
+        DiffusionPipeline,
+        index,
+        custom_pipeline=own_file,
+        class_name=own_class,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+def _files_of(component: str, entry: IndexEntry, all_names: list[str]) -> list[str]:
+    """The files in a component's folder or, if it has none, those in the top folder."""
+    folder = re.escape(component)
+    if entry.class_name in MEMBER_CLASSES:
+        folder += r"(_\d+)?"
+    in_own_folder = [name for name in all_names if re.match(f"{folder}/", name)]
+    return in_own_folder or [name for name in all_names if "/" not in name]
+
+
+def _config_files(names: list[str]) -> list[str]:
+    """Those of a component's files that it needs besides its weights."""
+    if not any("/" in name for name in names):
+        return [name for name in names if name in _TOP_FOLDER_CONFIGS]
+    if any(_WEIGHTS_OF_ANY_FORMAT.fullmatch(name) for name in names):
+        return [name for name in names if PurePosixPath(name).name == "config.json" or name.endswith(".py")]
+    return names
+
+
+def _class_of(component: str, entry: IndexEntry, folder: Path, settings: Settings) -> type:
+    """The class that diffusers would load a component with. It may be the model's own code, if that is trusted."""
+    component_class, _ = pipeline_loading_utils.get_class_obj_and_candidates(
+        entry.library,
+        entry.class_name,
+        pipeline_loading_utils.ALL_IMPORTABLE_CLASSES,
+        diffusers.pipelines,
+        is_pipeline_module=hasattr(diffusers.pipelines, entry.library),
+        component_name=component,
+        cache_dir=folder,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    return component_class
+
+
+def _check_tokenizer_files(
+    model: str, component: str, tokenizer_class: type[PreTrainedTokenizerBase], names: list[str]
+) -> None:
+    """Raise if a tokenizer's files are not all there. transformers would go on with defaults, or with no vocabulary."""
+    present = {PurePosixPath(name).name for name in names}
+    if "tokenizer_config.json" not in present:
+        model_file(model, f"{component}/tokenizer_config.json")  # this raises if it may only be missing from the cache
+    vocabularies = set(tokenizer_class.vocab_files_names.values())
+    if vocabularies and not present & {"tokenizer.json", *vocabularies}:
+        raise SetupError(f"the {component} of {model} has no vocabulary; download or copy the model again")

@@ -1,7 +1,8 @@
 """Loads a pipeline: with its weights for a worker, or without them for the preparer."""
 
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import diffusers
@@ -9,15 +10,17 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers import DiffusionPipeline, ModelMixin
-from diffusers.pipelines.pipeline_loading_utils import ALL_IMPORTABLE_CLASSES, get_class_obj_and_candidates
+from diffusers.pipelines import pipeline_utils
 from torch import nn
 
 from omni_core import Settings, SetupError
-from omni_core.sdk import Transforms, switched
-from omni_diffusers.model.files import PipelineFiles, fetch_pipeline, find_library, safety_options, use_safetensors
+from omni_core.sdk import Transforms, switched, wants_loading_bars
+from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
+from omni_diffusers.model.files import MEMBER_CLASSES, PipelineFiles
+from omni_diffusers.model.streaming import one_tensor_at_a_time
 
-# The classes that hold several models, and the class of their members.
-_MEMBER_CLASSES = {"MultiControlNetModel": "ControlNetModel", "MultiAdapter": "T2IAdapter"}
+_HOST = torch.device("cpu")
+_log = logging.getLogger("omni_core")
 
 
 def load_pipeline(
@@ -25,39 +28,54 @@ def load_pipeline(
 ) -> DiffusionPipeline:
     """Load the pipeline and its weights. The components in `devices` go to their devices, and the others to the host.
 
-    A pipeline's `from_pretrained` passes no unknown keyword on to a component. So a module for which a transform has
-    load options is loaded first, by its own class, and handed to the pipeline.
+    Each module is loaded by its own class and then handed to the pipeline, whose `from_pretrained` could give it
+    neither a device of its own nor a transform's load options.
     """
-    files = fetch_pipeline(model, settings)
-    with _without_progress_bars():
-        preloaded = {}
-        for name in files.components:
-            options = transforms.load_options(name)
-            if not options:
-                continue
-            component_class = _class_of(name, files, settings)
-            if issubclass(component_class, nn.Module):
-                preloaded[name] = _load_module(component_class, files.folder_of(name), settings, options)
-        pipeline = _assemble(files, settings, preloaded, dtype=getattr(torch, settings.dtype))
-    for name, device in (devices or {}).items():
-        pipeline.components[name].to(device)
-    return pipeline
+    checkpoint = find_checkpoint(model, settings)
+    checkpoint.fetch_weights()
+    names = checkpoint.files.module_names
+    modules = {}
+    for number, name in enumerate(names, start=1):
+        device = (devices or {}).get(name, _HOST)
+        _log.info("loading %s (%d of %d) onto %s", name, number, len(names), device)
+        modules[name] = _load_module(checkpoint, name, settings, transforms.load_options(name), device)
+    return _assemble(checkpoint.files, settings, modules)
 
 
 def load_without_weights(model: str, settings: Settings) -> DiffusionPipeline:
     """Load the pipeline with its tokenizers and its scheduler, and with its models on the meta device."""
-    files = fetch_pipeline(model, settings)
-    empty_modules = {}
-    for name, component in files.components.items():
-        component_class = getattr(find_library(component.library), component.name, object)
+    files = find_checkpoint(model, settings).files
+    for name, component_class in files.classes.items():
         if _needs_missing_torchvision(component_class):
-            raise SetupError(f"the {name} of {model}, {component.name}, needs torchvision: pip install torchvision")
-        with init_empty_weights():
-            module = _build_from_config(component_class, files.folder_of(name))
-        if module is not None:
-            empty_modules[name] = module
-    with _without_progress_bars():
-        return _assemble(files, settings, empty_modules)
+            raise SetupError(f"the {name} of {model}, {component_class.__name__}, {_torchvision_advice()}")
+    return _assemble(files, settings, {name: _build_empty(files, name) for name in files.module_names})
+
+
+def _load_module(
+    checkpoint: PipelineCheckpoint, name: str, settings: Settings, options: dict[str, object], device: torch.device
+) -> nn.Module:
+    """Load one module as its pipeline would, but onto a device, and with `options` as further keywords."""
+    dtype = getattr(torch, settings.dtype)
+    if name not in checkpoint.weights:
+        assert checkpoint.single_file is not None
+        return checkpoint.single_file.load_module(name, dtype, options).to(device)
+
+    module_class: type[ModelMixin] = checkpoint.files.classes[name]
+    weights = checkpoint.weights[name]
+    keywords: dict[str, object] = {"use_safetensors": not weights.is_pickled, "variant": weights.variant}
+    if "dtype" not in options and "torch_dtype" not in options:
+        keywords["dtype"] = dtype
+    if issubclass(module_class, transformers.PreTrainedModel):
+        keywords["use_kernels"] = False  # they are binaries from the hub, and have other arithmetic
+
+    with ExitStack() as stack:
+        if not wants_loading_bars():
+            stack.enter_context(_without_progress_bars())
+        if device != _HOST and not options:
+            keywords["device_map"] = device
+            stack.enter_context(one_tensor_at_a_time())
+        folder = str(checkpoint.files.folder_of(name))  # a MultiControlNetModel takes no Path
+        return module_class.from_pretrained(folder, **keywords | options)
 
 
 @contextmanager
@@ -70,38 +88,16 @@ def _without_progress_bars() -> Iterator[None]:
         yield
 
 
-def _assemble(
-    files: PipelineFiles, settings: Settings, ready: Mapping[str, nn.Module], **options: object
-) -> DiffusionPipeline:
-    """Build the pipeline from the modules that are `ready`, and from the files of its other components."""
+def _assemble(files: PipelineFiles, settings: Settings, modules: Mapping[str, nn.Module]) -> DiffusionPipeline:
+    """Build the pipeline from its modules, and from the files of its tokenizers and its other components."""
     absent = dict.fromkeys(files.absent_components)
-    return DiffusionPipeline.from_pretrained(files.folder, **safety_options(settings), **absent, **ready, **options)
-
-
-def _class_of(name: str, files: PipelineFiles, settings: Settings) -> type:
-    """The class that diffusers would load a component with. It may be the model's own code, if that is trusted."""
-    component = files.components[name]
-    component_class, _ = get_class_obj_and_candidates(
-        component.library,
-        component.name,
-        ALL_IMPORTABLE_CLASSES,
-        diffusers.pipelines,
-        is_pipeline_module=hasattr(diffusers.pipelines, component.library),
-        component_name=name,
-        cache_dir=files.folder,
-        trust_remote_code=settings.trust_remote_code,
-    )
-    return component_class
-
-
-def _load_module(
-    module_class: type[ModelMixin], folder: Path, settings: Settings, options: dict[str, object]
-) -> nn.Module:
-    """Load one module as its pipeline would, but with further keywords. Those may choose another dtype."""
-    keywords: dict[str, object] = {"use_safetensors": use_safetensors(settings)}
-    if "dtype" not in options and "torch_dtype" not in options:
-        keywords["dtype"] = getattr(torch, settings.dtype)
-    return module_class.from_pretrained(str(folder), **keywords | options)  # a MultiControlNetModel takes no Path
+    # The modules have the classes that the index names. diffusers' check of that fails on a model's own code.
+    with _without_progress_bars(), switched(pipeline_utils, maybe_raise_or_warn=lambda *arguments: None):
+        # `DiffusionPipeline.from_pretrained` would drop an optional module that it is given, such as Wan's
+        # transformers, and load it again in float32.
+        return files.pipeline_class.from_pretrained(
+            files.folder, use_safetensors=True, trust_remote_code=settings.trust_remote_code, **absent, **modules
+        )
 
 
 def _needs_missing_torchvision(component_class: type[transformers.ProcessorMixin]) -> bool:
@@ -111,20 +107,32 @@ def _needs_missing_torchvision(component_class: type[transformers.ProcessorMixin
     return "video_processor" in component_class.get_attributes() and not transformers.utils.is_torchvision_available()
 
 
-def _build_from_config(component_class: type[ModelMixin], folder: Path) -> nn.Module | None:
-    """Build a model from its configuration alone. This returns None for a component that is no model."""
-    if component_class.__name__ in _MEMBER_CLASSES:
-        return _build_group_from_configs(component_class, folder)
-    if issubclass(component_class, ModelMixin):
-        return component_class.from_config(component_class.load_config(folder))
-    if issubclass(component_class, transformers.PreTrainedModel):
-        return component_class._from_config(component_class.config_class.from_pretrained(folder))
-    return None
+def _torchvision_advice() -> str:
+    """How to install torchvision. Each release needs one version of torch, so pip may replace an unnamed torch."""
+    torch_version = torch.__version__.split("+")[0]
+    torch_minor = int(torch_version.split(".")[1])
+    torchvision_version = f"0.{torch_minor + 15}.*"  # torchvision 0.26 goes with torch 2.11, and so on
+    return (
+        "needs torchvision; to add it and keep your torch, run this with the index that torch came from: "
+        f"pip install 'omni-core[vision]' 'torch=={torch_version}' 'torchvision=={torchvision_version}'"
+    )
 
 
-def _build_group_from_configs(group_class: type[ModelMixin], first_folder: Path) -> nn.Module:
-    """Build several ControlNets or adapters, which diffusers saves in the folders NAME, NAME_1, NAME_2 and so on."""
-    member_class = getattr(diffusers, _MEMBER_CLASSES[group_class.__name__])
+def _build_empty(files: PipelineFiles, name: str) -> nn.Module:
+    """Build a module from its configuration alone, with its weights on the meta device."""
+    module_class: type[ModelMixin] = files.classes[name]
+    folder = files.folder_of(name)
+    with init_empty_weights():
+        if module_class.__name__ in MEMBER_CLASSES:
+            return _build_group(module_class, folder)
+        if issubclass(module_class, transformers.PreTrainedModel):
+            return module_class._from_config(module_class.config_class.from_pretrained(folder))
+        return module_class.from_config(module_class.load_config(folder))
+
+
+def _build_group(group_class: type[ModelMixin], first_folder: Path) -> nn.Module:
+    """Build several ControlNets or adapters from their configurations."""
+    member_class = getattr(diffusers, MEMBER_CLASSES[group_class.__name__])
     members: list[nn.Module] = []
     folder = first_folder
     while folder.is_dir():

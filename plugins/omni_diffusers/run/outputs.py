@@ -21,8 +21,11 @@ def describe_setup(spec: RunnerSpec) -> dict[str, object]:
     settings = spec.settings.affecting_numbers()
     # People share pictures, and the adapters' paths would tell of their own machine.
     settings["lora_modules"] = adapter_names(spec.settings.section(PipelineSettings))
+    settings["revision"] = spec.settings.revision
+    checkpoint = {"variant": spec.settings.variant, "revision": spec.settings.revision}  # the engine has resolved both
     return {
         "model": spec.model,
+        **{key: value for key, value in checkpoint.items() if value},
         "platform": spec.platform.name,
         "dtype": spec.settings.dtype,
         "settings": settings,
