@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study
+BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))

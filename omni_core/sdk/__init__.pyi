@@ -1,7 +1,6 @@
 from .checkpoints import (
     choose_variant as choose_variant,
     measure_weights as measure_weights,
-    open_without_mapping as open_without_mapping,
     weight_files as weight_files,
 )
 from .compute import compute_context as compute_context
@@ -45,3 +44,4 @@ from .tokenizing import (
 )
 from .transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from .transforms import Transforms as Transforms
+from .unmapped import open_without_mapping as open_without_mapping

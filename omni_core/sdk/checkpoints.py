@@ -1,4 +1,4 @@
-"""Looks into a model's weight files: which there are, how large they are, and what they hold."""
+"""Finds out which weights a model has, and how large they are, without reading or downloading them."""
 
 import math
 import re
@@ -95,16 +95,6 @@ def measure_weights(model: str, names: Iterable[str], variant: str | None = None
     return Checkpoint(variant, _DTYPES.get(commonest), counts.total())
 
 
-def open_without_mapping(filename: str | Path, framework: str, device: str = "cpu", backend: str = "") -> safe_open:
-    """Open a file as `safetensors.safe_open` does, except that each tensor is read into memory of its own.
-
-    The pages of a mapped file count as the process's memory until it is closed. So use this for weights that go on to
-    a device: the host then holds only the tensors that are on their way. `backend` is there to be overruled, so that
-    `switched(module, safe_open=open_without_mapping)` changes how a library reads.
-    """
-    return safe_open(filename, framework, device, backend="pread")
-
-
 def _count_parameters(model: str, name: str) -> Counter[str]:
     """The number of values in one safetensors file, by that format's names for dtypes."""
     if Path(model).exists():
@@ -124,7 +114,7 @@ def _count_parameters(model: str, name: str) -> Counter[str]:
 
 def _count_in_file(path: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
-    with open_without_mapping(path, "numpy") as file:
+    with safe_open(path, "numpy", backend="pread") as file:
         for key in file.keys():  # noqa: SIM118
             tensor = file.get_slice(key)
             counts[tensor.get_dtype()] += math.prod(tensor.get_shape())

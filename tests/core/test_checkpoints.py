@@ -1,11 +1,13 @@
 """What the core makes of a checkpoint before it is loaded: its variant, its dtype, its size, and the log of them."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from omni_core import Checkpoint, SetupError
-from omni_core.sdk import choose_variant, measure_weights, resolve_settings, weight_files
+from omni_core.sdk import choose_variant, measure_weights, open_without_mapping, resolve_settings, weight_files
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
@@ -48,6 +50,17 @@ def test_weights_are_measured_without_a_download(hub, shards):
     assert measure_weights("some/model", SHARDS) == Checkpoint(None, "bfloat16", 125)
     assert measure_weights("some/model", ["pytorch_model.fp16.bin"], "fp16") == Checkpoint("fp16")
     assert hub.downloaded() == []
+
+
+def test_a_file_is_read_without_being_mapped(tmp_path):
+    weight = torch.arange(12.0).view(3, 4)
+    save_file({"a": weight}, tmp_path / "model.safetensors")
+    with open_without_mapping(tmp_path / "model.safetensors", "pt", backend="mmap") as file:
+        part = file.get_slice("a")
+        tensors = [file.get_tensor("a"), part[...], part[1:]]
+        assert (file.keys(), part.get_shape()) == (["a"], [3, 4])
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    torch.testing.assert_close(tensors, [weight, weight, weight[1:]])
 
 
 def test_an_outage_does_not_make_the_dtype_unknown(hub, shards):

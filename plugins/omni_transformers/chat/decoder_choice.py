@@ -123,6 +123,10 @@ def _stock_replies(model: PreTrainedModel, spec: RunnerSpec) -> list[_StockReply
     num_steps = 2  # the prompt, and one token that reads the cache
     if spec.stage[1] > 1:
         num_steps = 1  # a stage cannot choose tokens by itself
+    options = {}
+    if model._supports_logits_to_keep():
+        # 0 keeps all positions. For only the last of several, torch's CPU kernel copies a 16-bit head, which is slow.
+        options["logits_to_keep"] = 0
     replies = []
     for salt, length in enumerate(_TRIAL_PROMPT_LENGTHS, start=1):
         prompt = trial_tokens(model.config.get_text_config(), length, salt)
@@ -133,6 +137,7 @@ def _stock_replies(model: PreTrainedModel, spec: RunnerSpec) -> list[_StockReply
             max_new_tokens=num_steps,
             return_dict_in_generate=True,
             output_logits=True,
+            **options,
         )
         replies.append(_StockReply(length, output.sequences[0].tolist(), list(output.logits)))
     return replies
