@@ -197,9 +197,9 @@ class Registry:
         if undecided:
             raise next(iter(undecided.values()))
         message = f"no runner serves {model!r} (installed: {', '.join(families)})"
-        reason = why_unserved(model)
-        if reason:
-            message += f": {reason}"
+        explanation = why_unserved(model)
+        if explanation:
+            message += f": {explanation}"
         raise self._not_found(message)
 
 
