@@ -71,18 +71,20 @@ def test_200_failures_leave_nothing_behind(uncapped, tiny):
     hopeless, too_long = (VIDEO.model_copy(update={"num_frames": count}) for count in (40001, 41))
     with Omni(tiny["wan"], platform="sim", sim_memory=cap) as omni:
         omni.generate(VIDEO)
-        before = (live_bytes(), threading.active_count())
+        weights = live_bytes()
         errors = [result.error for result in omni.generate(([hopeless] * 24 + [too_long]) * 8, on_error="return")]
         assert [type(error) for error in errors] == [DeviceOutOfMemoryError] * 200
         assert "32x32 with 41 frames does not fit, even alone and with group offload" in str(errors[-1])
         assert "fewer frames, dtype='bfloat16', allow_vae_tiling" in str(errors[-1])
         assert errors[0].requested_bytes > errors[0].total_bytes == cap
-        wait_until(lambda: (live_bytes(), threading.active_count()) == before)
+        wait_until(lambda: live_bytes() < weights)  # they stay on the host until a request needs them
+        assert not any(thread.name == "omni-request" for thread in threading.enumerate())
         assert not omni.engine.has_unfinished()
         assert omni.engine.scheduler.running == []
         [after] = omni.generate(VIDEO)
         assert after.frames == expected.frames
         assert after.outputs[0].measures == []
+        wait_until(lambda: live_bytes() == weights)
 
 
 def test_requests_that_fit_only_apart_take_turns(tiny):

@@ -6,69 +6,107 @@ after a pass that succeeds, so a failure leaves that block on the device. Its mo
 at the end of each call of the pipeline. The hooks here keep track of what is on the device, whatever fails.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import ExitStack
-from enum import IntEnum
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from omni_core import RunnerSpec, SetupError
-from omni_diffusers.settings import PipelineSettings
-
-ModuleGroup = list[nn.Module]  # modules whose weights move together
-
-_HOST = torch.device("cpu")
-
-
-class Offload(IntEnum):
-    """How much of the model stays on the host. Each level needs less device memory than the one before."""
-
-    NONE = 0
-    MODEL = 1  # one component is on the device at a time
-    GROUP = 2  # as MODEL, and only one of that component's repeated blocks is there at a time
+from omni_core import RunnerSpec
+from omni_diffusers.memory.pinning import pin_weights
+from omni_diffusers.memory.placement import Layout, Offload, companions_of, is_denoiser
+from omni_diffusers.memory.prefetch import Prefetcher
+from omni_diffusers.memory.weight_group import WeightGroup, split_into_blocks, weights_of
 
 
-class WeightPlacement:
-    """Knows the device of each component, and moves the weights to match a level of offload."""
+class Offloader:
+    """Knows the device of each component, and moves the weights to match a level of offload.
 
-    def __init__(self, components: dict[str, nn.Module], spec: RunnerSpec) -> None:
+    The weights get their host copies when they are first offloaded, and keep them from then on.
+    """
+
+    def __init__(self, components: Mapping[str, nn.Module], layout: Layout, pin_limit: int, spec: RunnerSpec) -> None:
         self.main_device = spec.platform.device(spec.device_index)
-        self.devices = _devices_of(components, spec)
+        self.devices = {name: spec.platform.device(layout[name]) for name in components}
         self.weight_bytes = sum(weight.nbytes for module in components.values() for weight in module.parameters())
+        self._prefetcher = Prefetcher(spec.platform)
+        self._components = components
+        self._pin_limit = pin_limit
         self._spec = spec
-        self._offload: Offload | None = None  # None while the weights are in no known state
-        self._hooks = ExitStack()
-        # What offload has on the device now: a component's modules outside its blocks, and then perhaps one block.
-        self._on_device: list[ModuleGroup] = []
+        self._whole = {name: WeightGroup(module.modules(), self.devices[name]) for name, module in components.items()}
 
-    def arrange(self, offload: Offload) -> None:
-        """Put the weights where this level of offload keeps them between jobs."""
-        if offload is self._offload:
-            self.evict()
-            return
-        self._offload = None
-        self._on_device = []
-        self._hooks.close()
-        for component, device in self.devices.items():
-            if offload:
-                self._spec.platform.untune(component)
-                component.to(_HOST)
-                self._load_on_demand(component, device, offload)
-            else:
-                component.to(device)
-                if self._spec.settings.tuned:
-                    self._spec.platform.tune(component)
-            if offload or device != self.main_device:
-                self._move_inputs_and_outputs(component, device)
-        self._offload = offload
+        self._offload: Offload | None = None  # None while the weights are in no known state
+        self._may_prefetch = False
+        self._has_host_copies = False
+        self._hooks = ExitStack()
+        self._blocks: list[WeightGroup] = []  # of all the components, under group offload
+        # What offload has on the device now, such as a component's modules outside its blocks, and then one block.
+        self._on_device: list[WeightGroup] = []
+
+    @property
+    def is_prefetching(self) -> bool:
+        """Whether the next block is copied while the current one runs."""
+        return self._may_prefetch and self._prefetcher.has_stream
+
+    def arrange(self, offload: Offload, prefetch: bool) -> None:
+        """Put the weights where this level of offload keeps them between jobs. `prefetch` applies to group offload."""
+        self.evict()
+        if offload is not self._offload:
+            self._change_level(offload)
+        self._may_prefetch = prefetch and offload is Offload.GROUP
+        if self._may_prefetch:
+            for block in self._blocks:
+                self._prefetcher.open_stream(block)
 
     def evict(self, keep: int = 0) -> None:
-        """Move what offload has brought to the device back to the host, except for the first `keep` groups."""
+        """Free what offload has brought to the device, except for the first `keep` groups."""
+        if keep == 0:
+            self._prefetcher.end_pass()
         while len(self._on_device) > keep:
-            _move_weights(self._on_device.pop(), _HOST)
+            self._on_device[-1].unload(staying=self._on_device[:-1])
+            self._on_device.pop()
+
+    def _change_level(self, offload: Offload) -> None:
+        self._offload = None
+        self._hooks.close()
+        self._blocks = []
+        if offload:
+            self._move_to_host()
+        for name, component in self._components.items():
+            if offload is Offload.GROUP:
+                self._load_blocks_on_demand(name)
+            elif offload is Offload.MODEL:
+                companions = [self._whole[companion] for companion in companions_of(name, self._components)]
+                self._load_on_demand([*companions, self._whole[name]])
+            else:
+                self._move_to_device(name)
+            if offload or self.devices[name] != self.main_device:
+                self._move_inputs_and_outputs(component, self.devices[name])
+        self._offload = offload
+
+    def _move_to_host(self) -> None:
+        for component in self._components.values():
+            self._spec.platform.untune(component)
+        if not self._has_host_copies:
+            self._has_host_copies = True
+            # If only some can be pinned, it should be the denoisers, which move most often.
+            names = sorted(self._components, key=is_denoiser, reverse=True)
+            modules = [module for name in names for module in self._whole[name].modules]
+            pin_weights(weights_of(modules), self._spec.platform, self._pin_limit)
+        for group in self._whole.values():
+            group.unload()
+
+    def _move_to_device(self, name: str) -> None:
+        component = self._components[name]
+        if self._has_host_copies:
+            self._whole[name].load()
+        else:
+            component.to(self.devices[name])
+        if self._spec.settings.tuned:
+            self._spec.platform.tune(component)
+            self._whole[name].forget_changed()  # tuning may replace a weight, whose old copies would only take room
 
     def _move_inputs_and_outputs(self, component: nn.Module, device: torch.device) -> None:
         """Add hooks so that a component on another device takes and returns tensors on the main one."""
@@ -82,36 +120,35 @@ class WeightPlacement:
         self._hooks.enter_context(component.register_forward_pre_hook(move_inputs, with_kwargs=True, prepend=True))
         self._hooks.enter_context(component.register_forward_hook(move_output))
 
-    def _load_on_demand(self, component: nn.Module, device: torch.device, offload: Offload) -> None:
-        """Add hooks that bring a component's weights to the device just before they are used."""
-        blocks: list[ModuleGroup] = []
-        if offload is Offload.GROUP:
-            blocks = [list(block.modules()) for block in _repeated_blocks(component)]
-        in_blocks = {module for block in blocks for module in block}
-        outside_blocks = [module for module in component.modules() if module not in in_blocks]
+    def _load_blocks_on_demand(self, name: str) -> None:
+        modules_outside, modules_of_blocks = split_into_blocks(self._components[name])
+        outside_blocks = WeightGroup(modules_outside, self.devices[name])
+        self._load_on_demand([outside_blocks])
+        for modules in modules_of_blocks:
+            block = WeightGroup(modules, self.devices[name])
+            self._blocks.append(block)
+            self._load_on_demand([outside_blocks, block])
 
-        self._load_before(outside_blocks, [outside_blocks], device)
-        for block in blocks:
-            self._load_before(block, [outside_blocks, block], device)
-
-    def _load_before(self, modules: ModuleGroup, needed: list[ModuleGroup], device: torch.device) -> None:
+    def _load_on_demand(self, needed: list[WeightGroup]) -> None:
+        """Add hooks that bring these groups to the device, just before a module of the last one runs."""
         # Every module gets the hook, since pipelines also call the parts of a component directly.
-        for module in modules:
-            hook = module.register_forward_pre_hook(partial(self._load, needed, device), prepend=True)
-            self._hooks.enter_context(hook)
+        for module in needed[-1].modules:
+            self._hooks.enter_context(module.register_forward_pre_hook(partial(self._load, needed), prepend=True))
 
-    def _load(self, needed: list[ModuleGroup], device: torch.device, *hook_arguments: object) -> None:
+    def _load(self, needed: list[WeightGroup], *hook_arguments: object) -> None:
         """Bring these groups to the device, in place of the others that are there."""
         for depth, group in enumerate(needed):
             if depth < len(self._on_device) and self._on_device[depth] is group:
                 continue
             self.evict(keep=depth)
             try:
-                _move_weights(group, device)
+                group.load(self._prefetcher.take(group))
             except BaseException:
-                _move_weights(group, _HOST)
+                group.unload(staying=self._on_device)
                 raise
             self._on_device.append(group)
+            if self._may_prefetch and depth > 0:
+                self._prefetcher.start_next(group)
 
 
 def moved_to(value: Any, device: torch.device) -> Any:
@@ -129,30 +166,3 @@ def moved_to(value: Any, device: torch.device) -> Any:
     if is_distribution:
         vars(value).update(moved_to(vars(value), device))
     return value
-
-
-def _devices_of(components: dict[str, nn.Module], spec: RunnerSpec) -> dict[nn.Module, torch.device]:
-    """The device of each component, which is the worker's own unless `component_devices` names another."""
-    platform = spec.platform
-    indexes = spec.settings.section(PipelineSettings).component_devices or {}
-    for name, index in indexes.items():
-        if name not in components:
-            raise SetupError(f"component_devices names {name!r}, and the pipeline has: {', '.join(components)}")
-        num_devices = len(platform.discover())
-        if not 0 <= index < num_devices:
-            raise SetupError(f"component_devices: the indexes of {platform.name} run from 0 to {num_devices - 1}")
-    return {module: platform.device(indexes.get(name, spec.device_index)) for name, module in components.items()}
-
-
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the module's outermost `ModuleList`s, such as the layers of a transformer."""
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
-            yield child
-        else:
-            yield from _repeated_blocks(child)
-
-
-def _move_weights(group: ModuleGroup, device: torch.device) -> None:
-    for module in group:
-        module._apply(lambda tensor: tensor.to(device), recurse=False)

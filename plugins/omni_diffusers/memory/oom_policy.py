@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from omni_core import DeviceOutOfMemoryError, Settings, SetupError
-from omni_diffusers.memory.offload import Offload
+from omni_diffusers.memory.placement import Offload, Placement
 from omni_diffusers.payload import PreparedRequest, Task, num_frames_of
 from omni_diffusers.settings import PipelineSettings
 
@@ -17,6 +17,7 @@ class MemoryPlan:
 
     offload: Offload = Offload.NONE
     tiling: bool = False  # whether the VAE works in tiles
+    prefetch: bool = True  # whether group offload may have the next block on the device too
     max_jobs: int | None = None  # how many jobs may run at once with this one, itself included
     alone: bool = False  # whether it runs alone this time; later jobs of its size only keep within `max_jobs`
 
@@ -33,6 +34,7 @@ class MemoryPlan:
         return MemoryPlan(
             offload=max(self.offload, other.offload),
             tiling=self.tiling or other.tiling,
+            prefetch=self.prefetch and other.prefetch,
             max_jobs=min(limits, default=None),
             alone=self.alone or other.alone,
         )
@@ -41,7 +43,7 @@ class MemoryPlan:
         """The words for this plan in `Output.measures`."""
         measures = []
         if self.offload:
-            measures.append(f"{self.offload.name.lower()} offload")
+            measures.append(self.offload.describe())
         if self.tiling:
             measures.append("VAE tiling")
         return measures
@@ -57,27 +59,21 @@ class _Workload(NamedTuple):
 class OomPolicy:
     """Gives each job its first memory plan, and a stricter one each time that it runs out of memory."""
 
-    def __init__(self, settings: Settings, can_offload: bool, can_tile: bool) -> None:
+    def __init__(self, settings: Settings, placement: Placement, device_bytes: int, can_tile: bool) -> None:
         section = settings.section(PipelineSettings)
-        offload = Offload.NONE
-        if section.enable_layerwise_offload:
-            offload = Offload.GROUP
-        elif section.enable_cpu_offload:
-            offload = Offload.MODEL
-        if offload and not can_offload:
-            raise SetupError("offload moves weights to the host's memory, and this platform computes there already")
         if section.vae_use_tiling and not can_tile:
             raise SetupError("vae_use_tiling is set, and this pipeline has no VAE that works in tiles")
 
-        self.default_plan = MemoryPlan(offload, section.vae_use_tiling)
+        self.default_plan = MemoryPlan(placement.offload, section.vae_use_tiling, placement.can_prefetch)
         self._dtype = settings.dtype
-        self._can_offload = can_offload
+        self.can_offload = placement.can_offload
+        self._device_bytes = device_bytes
         self._can_tile = can_tile
         self._allows_tiling = section.allow_vae_tiling
         self._fitted: dict[_Workload, MemoryPlan] = {}
 
     def offload_by_default(self) -> None:
-        """Give every job model offload from now on, because the weights alone do not fit on the device."""
+        """Give every job model offload from now on, because the weights did not fit on the device after all."""
         self.default_plan = replace(self.default_plan, offload=Offload.MODEL)
 
     def first_plan(self, prepared: PreparedRequest) -> MemoryPlan:
@@ -95,17 +91,21 @@ class OomPolicy:
         if plan != self.first_plan(prepared):
             self._fitted[_workload_of(prepared)] = plan
 
-    def next_plan(self, plan: MemoryPlan, num_running: int, error: DeviceOutOfMemoryError) -> MemoryPlan | None:
+    def next_plan(
+        self, plan: MemoryPlan, num_running: int, error: DeviceOutOfMemoryError, is_prefetching: bool
+    ) -> MemoryPlan | None:
         """The plan to try after this one has failed with `num_running` jobs on the device, or None if none is left.
 
-        The order is: alone, model offload, group offload, and last tiling, since that changes the output.
+        The order is: alone, model offload, group offload, no prefetching, and last tiling, which changes the output.
         """
         # Only tiling can help with an allocation that is larger than the whole device.
-        could_fit = (error.requested_bytes or 0) <= (error.total_bytes or math.inf)
+        could_fit = (error.requested_bytes or 0) <= (error.total_bytes or self._device_bytes)
         if could_fit and num_running > 1:
             return replace(plan, alone=True, max_jobs=num_running // 2)
-        if could_fit and self._can_offload and plan.offload < Offload.GROUP:
+        if could_fit and self.can_offload and plan.offload < Offload.GROUP:
             return replace(plan, offload=Offload(plan.offload + 1))
+        if could_fit and is_prefetching:
+            return replace(plan, prefetch=False)
         if self._can_tile and self._allows_tiling and not plan.tiling:
             return replace(plan, tiling=True, max_jobs=1)
         return None

@@ -13,9 +13,11 @@ from omni_core.sdk import Probes, global_rng_state
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
 from omni_diffusers.batching.join_check import JoinCheck
 from omni_diffusers.batching.joining import JoinableCall, forward_joined
+from omni_diffusers.batching.tokens import DEFAULT_MAX_JOINED_TOKENS, count_tokens
 from omni_diffusers.model.tasks import first_parameter
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
+from omni_diffusers.run.thread_pool import RequestThreads
 
 T = TypeVar("T")
 
@@ -33,9 +35,11 @@ class _JoinGroup:
 class Denoising:
     """Makes the forward passes of a step. It runs on the worker's own thread."""
 
-    def __init__(self, model: LoadedPipeline, spec: RunnerSpec) -> None:
+    def __init__(self, model: LoadedPipeline, spec: RunnerSpec, threads: RequestThreads) -> None:
         self._model = model
         self._spec = spec
+        self._threads = threads
+        self._max_tokens = spec.settings.max_num_batched_tokens or DEFAULT_MAX_JOINED_TOKENS
         self._join_check = JoinCheck(spec.platform, spec.settings.allow_tf32)
         self._batched_paths: dict[Hashable, frozenset[ArgumentPath]] = {}
 
@@ -96,12 +100,16 @@ class Denoising:
         return None
 
     def _group_joinable(self, runs: Sequence[PipelineRun]) -> list[_JoinGroup]:
+        """Sort the runs into groups that stay within the limit on tokens. A call that is too large is left out."""
         groups: list[_JoinGroup] = []
         for run in runs:
             assert run.call is not None
+            max_calls = self._max_tokens // max(count_tokens(run.call), 1)  # only calls of one size are ever joined
+            if max_calls < 2:
+                continue
             call = JoinableCall(run.call, self._batched_paths_of(run))
             for group in groups:
-                if group.runs[0].lora == run.lora and call.can_join(group.calls[0]):
+                if len(group.calls) < max_calls and group.runs[0].lora == run.lora and call.can_join(group.calls[0]):
                     group.runs.append(run)
                     group.calls.append(call)
                     break
@@ -133,7 +141,7 @@ class Denoising:
             return frozenset()
         arguments = []
         for num_outputs in (2, 3):
-            trial = PipelineRun(run.ticket, run.prepared, replace(self._spec, probes=()), Probes(()))
+            trial = PipelineRun(run.ticket, run.prepared, replace(self._spec, probes=()), Probes(()), self._threads)
             with warnings.catch_warnings(action="ignore"):  # they would be about a call that the user never made
                 trial.start(pipeline, **{parameter: num_outputs})
             arguments.append(trial.call.arguments if trial.call else None)

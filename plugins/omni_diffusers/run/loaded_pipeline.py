@@ -1,6 +1,7 @@
 """The model as a worker holds it: one set of weights, and a pipeline on them for each task."""
 
 import gc
+import logging
 from collections.abc import Callable
 from functools import wraps
 
@@ -9,21 +10,25 @@ from diffusers import DiffusionPipeline, ModelMixin
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
 from omni_core.sdk import Transforms, describe
-from omni_diffusers.memory.offload import WeightPlacement, moved_to
+from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
+from omni_diffusers.memory.placement import Layout, Offload
+from omni_diffusers.memory.planning import choose_placement, inspect_machine, measure_loaded, measure_skeleton
 from omni_diffusers.model.components import denoisers_of, modules_of, replace_component, with_inner_pipelines
-from omni_diffusers.model.loading import load_pipeline
+from omni_diffusers.model.loading import load_pipeline, load_without_weights
 from omni_diffusers.model.lora import LoraAdapters
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.run.pausing import make_pausable, positional_names
+
+_log = logging.getLogger("omni_core")
 
 
 class LoadedPipeline:
     """Loads the weights, and makes them ready for jobs to share. One memory plan is in effect at a time.
 
-    The order is: load, transform, add the LoRA adapters, place, tune. So a transform sees the checkpoint's own layers
-    under their own names, with or without adapters. It never changes an adapter's weights, and an adapter is added on
-    top of the layer that the transform has left.
+    The order is: plan, load, transform, add the LoRA adapters, place, tune. So a transform sees the checkpoint's own
+    layers under their own names, with or without adapters. It never changes an adapter's weights, and an adapter is
+    added on top of the layer that the transform has left.
     """
 
     def __init__(self, spec: RunnerSpec, make_room_for_vae: Callable[[DeviceOutOfMemoryError], bool]) -> None:
@@ -31,8 +36,19 @@ class LoadedPipeline:
         self._platform = spec.platform
         self._make_room_for_vae = make_room_for_vae
 
+        skeleton = modules_of(load_without_weights(spec.model, spec.settings))
+        machine = inspect_machine(skeleton, spec)
+        placement = None
+        if not spec.transforms:  # a transform may change the sizes, so with one the plan comes after loading
+            dtype = getattr(torch, spec.settings.dtype)
+            sizes = {name: measure_skeleton(module, dtype) for name, module in skeleton.items()}
+            placement = choose_placement(sizes, machine, spec)
+
         transforms = Transforms(spec.transforms)
-        self.pipeline = load_pipeline(spec.model, spec.settings, transforms)
+        if placement and placement.offload is Offload.NONE and not spec.platform.is_host:
+            self.pipeline = self._load_onto_devices(spec, machine.layout)
+        else:
+            self.pipeline = load_pipeline(spec.model, spec.settings, transforms)
         stock_names = {name: positional_names(denoiser) for name, denoiser in denoisers_of(self.pipeline).items()}
         for name, module in modules_of(self.pipeline).items():
             replace_component(self.pipeline, name, transforms.apply(name, module))
@@ -41,13 +57,17 @@ class LoadedPipeline:
         for module in self.modules.values():
             module.requires_grad_(False)
 
-        self.placement = WeightPlacement(self.modules, spec)
+        if placement is None:
+            sizes = {name: measure_loaded(module) for name, module in self.modules.items()}
+            placement = choose_placement(sizes, machine, spec)
+        self.offloader = Offloader(self.modules, machine.layout, placement.pin_limit, spec)
         self._vae: ModelMixin = self.modules.get("vae")
         self._can_tile = hasattr(self._vae, "use_tiling")
-        self.oom_policy = OomPolicy(spec.settings, can_offload=not spec.platform.is_host, can_tile=self._can_tile)
+        device_bytes = max(memory.total for memory in machine.devices.values())
+        self.oom_policy = OomPolicy(spec.settings, placement, device_bytes, self._can_tile)
         self.by_task = pipelines_by_task(self.pipeline)
 
-        device = self.placement.main_device
+        device = self.offloader.main_device
         pipelines = {part for outer in self.by_task.values() for part in with_inner_pipelines(outer)}
         for pipeline in pipelines:
             _fix_device(pipeline, device)
@@ -57,29 +77,47 @@ class LoadedPipeline:
         for name in ("encode", "decode"):
             if hasattr(self._vae, name):
                 setattr(self._vae, name, self._with_oom_retry(getattr(self._vae, name)))
-        self.reset()
+        self._apply_default_plan()
 
     def apply(self, plan: MemoryPlan) -> None:
         """Put a memory plan's offload and tiling into effect."""
-        self.placement.arrange(plan.offload)
+        self.offloader.arrange(plan.offload, plan.prefetch)
         if self._can_tile:
             self._vae.use_tiling = plan.tiling
-
-    def reset(self) -> None:
-        """Go back to the default memory plan. If the weights do not fit on the device, offload becomes the default."""
-        try:
-            self.apply(self.oom_policy.default_plan)
-            return
-        except Exception as error:
-            if not isinstance(self._platform.translate_error(error), DeviceOutOfMemoryError):
-                raise
-        self.oom_policy.offload_by_default()
-        self.apply(self.oom_policy.default_plan)
 
     def free_memory(self) -> None:
         """Give back the memory of a call that has just failed."""
         gc.collect(1)  # its frames hold tensors
         self._platform.empty_cache()
+
+    def _load_onto_devices(self, spec: RunnerSpec, layout: Layout) -> DiffusionPipeline:
+        """Load the weights straight onto their devices, or on the host if another program has taken the room."""
+        devices = {name: spec.platform.device(index) for name, index in layout.items()}
+        try:
+            return load_pipeline(spec.model, spec.settings, Transforms(()), devices=devices)
+        except Exception as error:
+            if not self._is_out_of_memory(error):
+                raise
+            _log.warning("the device filled up while the weights were loading, so they are loaded on the host")
+        gc.collect()
+        self._platform.empty_cache()
+        return load_pipeline(spec.model, spec.settings, Transforms(()))
+
+    def _apply_default_plan(self) -> None:
+        """Place the weights. If they do not fit on the device after all, offload becomes the default."""
+        plan = self.oom_policy.default_plan
+        try:
+            self.apply(plan)
+            return
+        except Exception as error:
+            if plan.offload or not self.oom_policy.can_offload or not self._is_out_of_memory(error):
+                raise
+        _log.warning("placement: model offload, as the weights did not fit on the device after all")
+        self.oom_policy.offload_by_default()
+        self.apply(self.oom_policy.default_plan)
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(self._platform.translate_error(error), DeviceOutOfMemoryError)
 
     def _with_oom_retry(self, vae_method: Callable[..., object]) -> Callable[..., object]:
         """Wrap the VAE's `encode` or `decode`, so that it is called again under a stricter plan if memory runs out.
@@ -91,8 +129,8 @@ class LoadedPipeline:
         def call(*args: object, **kwargs: object) -> object:
             while True:
                 try:
-                    args, kwargs = moved_to((args, kwargs), self.placement.devices[self._vae])
-                    return moved_to(vae_method(*args, **kwargs), self.placement.main_device)
+                    args, kwargs = moved_to((args, kwargs), self.offloader.devices["vae"])
+                    return moved_to(vae_method(*args, **kwargs), self.offloader.main_device)
                 except Exception as error:
                     translated = self._platform.translate_error(error)
                     if not isinstance(translated, DeviceOutOfMemoryError) or not self._make_room_for_vae(translated):

@@ -7,11 +7,13 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 import torch
 
 from omni_diffusers.batching.denoiser_call import DenoiserCall
+from omni_diffusers.run.thread_pool import RequestThreads
 
 _current = threading.local()  # on a `PausableThread`, its attribute `thread` is that object
 
@@ -51,34 +53,34 @@ def make_pausable(denoiser: torch.nn.Module, parameter_names: list[str], device_
 
 
 class PausableThread:
-    """A thread that runs only while its owner waits in `start`, `resume` or `cancel`.
+    """A thread, borrowed from a pool, that runs only while its owner waits in `start`, `resume` or `cancel`.
 
-    When one of those returns, the thread has either paused or ended.
+    When one of those returns, the thread has either paused, or finished its work and gone back to the pool.
     """
 
-    def __init__(self, on_pause: Callable[[], None]) -> None:
+    def __init__(self, pool: RequestThreads, on_pause: Callable[[], None]) -> None:
         """`on_pause` is called on the thread, each time before it pauses."""
         self.is_paused = False
         self.call: DenoiserCall | None = None  # the call that it is paused at, if it is paused at one
+        self._pool = pool
         self._on_pause = on_pause
         self._replies: SimpleQueue[object] = SimpleQueue()
         self._turn_ended: SimpleQueue[None] = SimpleQueue()
 
     def start(self, work: Callable[[], None]) -> None:
         """Run `work` until its first pause. It must handle its own exceptions."""
-        self._thread = threading.Thread(target=self._main, args=(work,), name="omni-request", daemon=True)
-        self._thread.start()
-        self._wait_for_turn_to_end()
+        self._pool.submit(partial(self._main, work), on_done=partial(self._turn_ended.put, None))
+        self._turn_ended.get()
 
     def resume(self, reply: object) -> None:
         """Make the thread's `pause` return `reply`, and run the thread until its next pause."""
         self.call = None
         self.is_paused = False
         self._replies.put(reply)
-        self._wait_for_turn_to_end()
+        self._turn_ended.get()
 
     def cancel(self) -> None:
-        """End the thread, if it is paused, by raising an exception in it."""
+        """End the work, if it is paused, by raising an exception in it."""
         while self.is_paused:
             self.resume(_Cancelled)
 
@@ -93,15 +95,10 @@ class PausableThread:
             raise _Cancelled
         return reply
 
-    def _wait_for_turn_to_end(self) -> None:
-        self._turn_ended.get()
-        if not self.is_paused:
-            self._thread.join()
-
     def _main(self, work: Callable[[], None]) -> None:
         _current.thread = self
         try:
             with suppress(_Cancelled):
                 work()
         finally:
-            self._turn_ended.put(None)
+            _current.thread = None

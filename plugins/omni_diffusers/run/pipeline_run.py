@@ -18,6 +18,7 @@ from omni_diffusers.pictures.lazy import Decoding, LazyPicture
 from omni_diffusers.run.pausing import PausableThread
 from omni_diffusers.run.pipeline_scope import PipelineScope
 from omni_diffusers.run.step_counter import StepCounter
+from omni_diffusers.run.thread_pool import RequestThreads
 
 
 class PipelineRun:
@@ -33,6 +34,7 @@ class PipelineRun:
         prepared: PreparedRequest,
         spec: RunnerSpec,
         probes: Probes,
+        threads: RequestThreads,
         picture_decoder: Executor | None = None,
     ) -> None:
         """With a `picture_decoder`, large input pictures are decoded there while other runs go on."""
@@ -54,7 +56,7 @@ class PipelineRun:
         self._probes = probes
         self._picture_decoder = picture_decoder
         self._lazy_pictures: list[LazyPicture] = []
-        self._thread = PausableThread(on_pause=spec.platform.park_thread)
+        self._thread = PausableThread(threads, on_pause=spec.platform.park_thread)
 
     @property
     def call(self) -> DenoiserCall | None:
@@ -96,7 +98,7 @@ class PipelineRun:
         self._after_turn()
 
     def cancel(self) -> None:
-        """End the pipeline's thread, and let go of its tensors and pictures."""
+        """End the pipeline's call, and let go of its tensors and pictures."""
         self.reply = None
         if self.decoding:
             self.decoding.cancel()

@@ -24,6 +24,7 @@ from omni_diffusers.run.denoising import Denoising
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.outputs import describe_setup, make_output
 from omni_diffusers.run.pipeline_run import PipelineRun
+from omni_diffusers.run.thread_pool import RequestThreads
 
 _PICTURE_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 
@@ -42,7 +43,8 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         self._probes = Probes(spec.probes)
         self._probes.attach(self._model.modules)
         self._shared_state = SharedState(self._model.pipeline)
-        self._denoising = Denoising(self._model, spec)
+        self._threads = RequestThreads(spec.platform)
+        self._denoising = Denoising(self._model, spec, self._threads)
         self._picture_decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
         # A pipeline is exclusive if its denoiser holds a job's state, so that only one job can run at a time.
         self._is_exclusive = self._shared_state.has_step_cache()
@@ -75,17 +77,13 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         return [self._outcome_of(work) for work in batch.work]
 
     def release(self, ticket: int) -> None:
-        outcome = self._final_outcomes.pop(ticket, None)
+        self._final_outcomes.pop(ticket, None)
         if ticket in self._runs:
             self._drop(self._runs[ticket])
-        if self._runs:
-            return
-        if outcome and isinstance(outcome.error, DeviceOutOfMemoryError):
-            self._model.reset()  # the measures that were taken for this job did not help
-        else:
+        if not self._runs:
             # Offload stays on until a job starts without it. The next job in the queue may well need it too, and
             # all the weights would then go to the device only to come straight back.
-            self._model.placement.evict()
+            self._model.offloader.evict()
 
     def _outcome_of(self, work: Work[VisualRequest, PipelinePayload]) -> Outcome:
         if work.ticket in self._final_outcomes:
@@ -133,7 +131,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     # A turn: one job's pipeline runs until its next pause. What goes wrong in it is that job's own failure.
 
     def _start(self, ticket: int, prepared: PreparedRequest, plan: MemoryPlan) -> None:
-        run = PipelineRun(ticket, prepared, self._spec, self._probes, self._picture_decoder)
+        run = PipelineRun(ticket, prepared, self._spec, self._probes, self._threads, self._picture_decoder)
         self._runs[ticket] = run
         self._plans[ticket] = plan
         try:
@@ -178,9 +176,9 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     def _retry_or_fail(self, run: PipelineRun, error: DeviceOutOfMemoryError, num_running: int) -> None:
         """Start a job again from its seed, under the next memory plan. If none is left, fail it with advice."""
         failed_plan = self._plans[run.ticket]
-        plan = self._oom_policy.next_plan(failed_plan, num_running, error)
+        plan = self._oom_policy.next_plan(failed_plan, num_running, error, self._model.offloader.is_prefetching)
         if plan is None:
-            run.error = self._oom_policy.explain(error, run.prepared, failed_plan, self._model.placement.weight_bytes)
+            run.error = self._oom_policy.explain(error, run.prepared, failed_plan, self._model.offloader.weight_bytes)
             self._finish(run)
             return
         self._drop(run)
@@ -195,7 +193,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         if len(self._runs) != 1:
             return False
         [ticket] = self._runs
-        plan = self._oom_policy.next_plan(self._plans[ticket], 1, error)
+        plan = self._oom_policy.next_plan(self._plans[ticket], 1, error, self._model.offloader.is_prefetching)
         if plan is None:
             return False
         self._plans[ticket] = plan
