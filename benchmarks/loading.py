@@ -38,8 +38,34 @@ def import_for_language_model():
     import omni_transformers.chat.runner  # noqa: F401
 
 
+def save_pipeline(folder):
+    """Flux at its real width: two of its transformer's 57 blocks, and one of T5-XXL's 24 layers."""
+    import diffusers
+    import torch
+    import transformers
+
+    from omni_diffusers import tiny
+
+    pipeline = tiny.flux().to(torch.bfloat16)
+    torch.set_default_dtype(torch.bfloat16)
+    t5_sizes = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 1, "feed_forward_proj": "gated-gelu"}
+    pipeline.text_encoder_2 = transformers.T5EncoderModel(transformers.T5Config(**t5_sizes))
+    pipeline.transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16, num_layers=2, num_single_layers=0, pooled_projection_dim=32, guidance_embeds=True
+    )
+    pipeline.save_pretrained(folder)
+
+
+def import_for_pipeline():
+    import diffusers.pipelines.flux.pipeline_flux  # noqa: F401
+
+    import omni_diffusers.prepare.preparer
+    import omni_diffusers.run.runner  # noqa: F401
+
+
 MODELS = {
     "language model": Model(save_language_model, import_for_language_model, {"max_num_seqs": 1}),
+    "pipeline": Model(save_pipeline, import_for_pipeline, {}),
 }
 
 

@@ -44,4 +44,4 @@ from .tokenizing import (
 )
 from .transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from .transforms import Transforms as Transforms
-from .unmapped import open_without_mapping as open_without_mapping
+from .unmapped import open_without_mapping as open_without_mapping, streaming_weights as streaming_weights

@@ -1,9 +1,32 @@
 """Reads safetensors files a tensor at a time, for weights that go on to a device."""
 
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from safetensors import safe_open
+
+from omni_core.sdk.overrides import switched
+
+_NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable that transformers reads
+
+
+@contextmanager
+def streaming_weights(modeling_utils: ModuleType) -> Iterator[None]:
+    """Make transformers read, cast and move each tensor before the next, so that the host holds only that one.
+
+    Give it the module `transformers.modeling_utils`, which the core does not import. The library then also works on
+    this thread, whose current device is set, and not on threads of its own.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(switched(modeling_utils, safe_open=open_without_mapping))
+        if _NO_LOADING_THREADS not in os.environ:
+            os.environ[_NO_LOADING_THREADS] = "1"
+            stack.callback(os.environ.pop, _NO_LOADING_THREADS, None)
+        yield
 
 
 def open_without_mapping(filename: str | Path, framework: str, device: str = "cpu", backend: str = "") -> Any:

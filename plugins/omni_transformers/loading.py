@@ -1,8 +1,6 @@
 """Loads a model's config, tokenizer and weights. The model's own code and pickles are used only if allowed."""
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
 
@@ -11,13 +9,12 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
 from omni_core import RunnerSpec, Settings, SetupError, switched
-from omni_core.sdk import Transforms, open_without_mapping, wants_loading_bars
+from omni_core.sdk import Transforms, streaming_weights, wants_loading_bars
 from omni_transformers.checkpoint import usable_weights
 from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, path_in, read_json
 from omni_transformers.placement import require_fit, weight_bytes
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
-_NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable that transformers reads
 
 
 def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrainedConfig:
@@ -76,7 +73,7 @@ def load_model(
             skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
             require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
             options["device_map"] = spec.platform.device(spec.device_index)
-            stack.enter_context(_one_tensor_at_a_time())
+            stack.enter_context(streaming_weights(modeling_utils))
         if not wants_loading_bars():
             stack.enter_context(switched(transformers.utils.logging, _tqdm_active=False))
         extra_files = getattr(config, "extra_files", ())
@@ -120,20 +117,6 @@ def _max_stages(model: PreTrainedModel) -> int:
     if not model.can_generate():
         return 1
     return getattr(model.config.get_text_config(), "num_hidden_layers", 1)
-
-
-@contextmanager
-def _one_tensor_at_a_time() -> Iterator[None]:
-    """Make transformers read, cast and move each tensor before the next, so that the host holds only that one.
-
-    It then also works on this thread, whose current device is set, and not on threads of its own.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(switched(modeling_utils, safe_open=open_without_mapping))
-        if _NO_LOADING_THREADS not in os.environ:
-            os.environ[_NO_LOADING_THREADS] = "1"
-            stack.callback(os.environ.pop, _NO_LOADING_THREADS, None)
-        yield
 
 
 def _source_options(settings: Settings, subfolder: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import transformers.modeling_utils
 from diffusers.models import model_loading_utils, modeling_utils
 from diffusers.models.model_loading_utils import load_state_dict
 
-from omni_core.sdk import open_without_mapping, switched
+from omni_core.sdk import open_without_mapping, streaming_weights, switched
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def one_tensor_at_a_time() -> Iterator[None]:
     with (
         switched(modeling_utils, load_state_dict=_open_state_dict),
         switched(model_loading_utils, load_state_dict=_open_state_dict),  # this one reads shards
-        switched(transformers.modeling_utils, safe_open=open_without_mapping),
+        streaming_weights(transformers.modeling_utils),
     ):
         yield
 
