@@ -20,6 +20,10 @@ class Transforms:
     def __init__(self, transforms: Sequence[ModelTransform]) -> None:
         self._transforms = transforms
 
+    def __bool__(self) -> bool:
+        """Whether there are any."""
+        return bool(self._transforms)
+
     def load_options(self, component: str) -> dict[str, object]:
         """The keywords to add to the component's `from_pretrained`. Two transforms may not set the same one."""
         options: dict[str, object] = {}

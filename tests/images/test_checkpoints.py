@@ -7,10 +7,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
 
-from omni_core import Omni, SetupError, get_platform
+from omni_core import ModelTransform, Omni, SetupError, get_platform
 from omni_core.sdk import Transforms, resolve_settings
 from omni_diffusers.model.components import modules_of
 from omni_diffusers.model.loading import load_pipeline, load_without_weights
@@ -209,6 +210,20 @@ def watch_copies(monkeypatch, folder):
     return copies
 
 
+class Witness(ModelTransform):
+    """Notes where the modules that it has seen are, each time that it sees another."""
+
+    name = "witness"
+
+    def __init__(self):
+        self.modules = []
+        self.places = []
+
+    def apply(self, component, module):
+        self.modules.append(module)
+        self.places.append([seen.device.type for seen in self.modules])
+
+
 class TestDevices:
     @pytest.mark.parametrize("variant", [None, "fp16"])
     def test_weights_go_to_their_devices_from_files_that_are_not_mapped(self, variant, variants, sim, monkeypatch):
@@ -224,6 +239,20 @@ class TestDevices:
             assert devices == {"cpu" if name == "vae" else "sim"}
             weights = {key: weight.cpu() for key, weight in module.state_dict().items()}
             torch.testing.assert_close(weights, expected.components[name].state_dict(), rtol=0, atol=0)
+
+    def test_a_transform_sees_one_component_at_a_time_on_the_host(self, tiny, sim):
+        witness = Witness()
+        devices = dict.fromkeys(["text_encoder", "unet", "vae"], sim)
+        pipeline = load_pipeline(str(tiny["sd"]), resolve_settings({}), Transforms([witness]), devices=devices)
+        assert witness.places == [["cpu"], ["sim", "cpu"], ["sim", "sim", "cpu"]]
+        assert pipeline.vae.device == sim
+
+    def test_a_pipeline_that_would_undo_a_transform_is_refused(self, altered):
+        folder = altered("sd", _class_name="AnimateDiffPipeline", motion_adapter=["diffusers", "MotionAdapter"])
+        sizes = {"block_out_channels": (32, 64), "motion_layers_per_block": 1, "motion_norm_num_groups": 8}
+        diffusers.MotionAdapter(**sizes).save_pretrained(folder / "motion_adapter")
+        with pytest.raises(SetupError, match=r"builds a new unet.*save_pretrained"):
+            load_pipeline(str(folder), resolve_settings({}), Transforms([Witness()]))
 
     def test_hub_kernels_stay_off(self, tiny, monkeypatch):
         asked = []

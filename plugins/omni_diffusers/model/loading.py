@@ -16,6 +16,7 @@ from torch import nn
 from omni_core import Settings, SetupError
 from omni_core.sdk import Transforms, switched, wants_loading_bars
 from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
+from omni_diffusers.model.components import replace_component
 from omni_diffusers.model.files import MEMBER_CLASSES, PipelineFiles
 from omni_diffusers.model.streaming import one_tensor_at_a_time
 
@@ -26,10 +27,11 @@ _log = logging.getLogger("omni_core")
 def load_pipeline(
     model: str, settings: Settings, transforms: Transforms, *, devices: Mapping[str, torch.device] | None = None
 ) -> DiffusionPipeline:
-    """Load the pipeline and its weights. The components in `devices` go to their devices, and the others to the host.
+    """Load and transform the pipeline. The components in `devices` go to their devices, and the others to the host.
 
     Each module is loaded by its own class and then handed to the pipeline, whose `from_pretrained` could give it
-    neither a device of its own nor a transform's load options.
+    neither a device of its own nor a transform's load options. Transforms see a module on the host, before the next is
+    loaded. So if they quantise, the host never holds more than one module in full precision.
     """
     checkpoint = find_checkpoint(model, settings)
     checkpoint.fetch_weights()
@@ -38,7 +40,15 @@ def load_pipeline(
     for number, name in enumerate(names, start=1):
         device = (devices or {}).get(name, _HOST)
         _log.info("loading %s (%d of %d) onto %s", name, number, len(names), device)
-        modules[name] = _load_module(checkpoint, name, settings, transforms.load_options(name), device)
+        if transforms:
+            options = transforms.load_options(name)
+            modules[name] = transforms.apply(name, _load_module(checkpoint, name, settings, options, _HOST))
+            if device != _HOST:
+                modules[name].to(device)
+        else:
+            modules[name] = _load_module(checkpoint, name, settings, {}, device)
+    if transforms:
+        return _assemble_transformed(checkpoint.files, settings, modules)
     return _assemble(checkpoint.files, settings, modules)
 
 
@@ -71,7 +81,7 @@ def _load_module(
     with ExitStack() as stack:
         if not wants_loading_bars():
             stack.enter_context(_without_progress_bars())
-        if device != _HOST and not options:
+        if device != _HOST:
             keywords["device_map"] = device
             stack.enter_context(one_tensor_at_a_time())
         folder = str(checkpoint.files.folder_of(name))  # a MultiControlNetModel takes no Path
@@ -98,6 +108,28 @@ def _assemble(files: PipelineFiles, settings: Settings, modules: Mapping[str, nn
         return files.pipeline_class.from_pretrained(
             files.folder, use_safetensors=True, trust_remote_code=settings.trust_remote_code, **absent, **modules
         )
+
+
+def _assemble_transformed(
+    files: PipelineFiles, settings: Settings, modules: Mapping[str, nn.Module]
+) -> DiffusionPipeline:
+    """Build the pipeline from modules that transforms have changed or replaced.
+
+    Its constructor may read any attribute of a stock class. So it gets an empty stand-in for a module of another class.
+    """
+    given = dict(modules)
+    for name, module in modules.items():
+        if not isinstance(module, files.classes[name]):
+            given[name] = _build_empty(files, name)
+    pipeline = _assemble(files, settings, given)
+    for name, module in modules.items():
+        if getattr(pipeline, name) is not given[name]:  # as AnimateDiff does with a UNet for pictures
+            raise SetupError(
+                f"{type(pipeline).__name__} builds a new {name} from that of {files.model}, which would undo the "
+                "transforms; load the model with diffusers, save it with save_pretrained, and use that folder"
+            )
+        replace_component(pipeline, name, module)
+    return pipeline
 
 
 def _needs_missing_torchvision(component_class: type[transformers.ProcessorMixin]) -> bool:

@@ -14,7 +14,7 @@ from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
 from omni_diffusers.memory.placement import Layout, Offload
 from omni_diffusers.memory.planning import choose_placement, inspect_machine, measure_loaded, measure_skeleton
-from omni_diffusers.model.components import denoisers_of, modules_of, replace_component, with_inner_pipelines
+from omni_diffusers.model.components import denoisers_of, modules_of, with_inner_pipelines
 from omni_diffusers.model.loading import load_pipeline, load_without_weights
 from omni_diffusers.model.lora import LoraAdapters
 from omni_diffusers.model.tasks import pipelines_by_task
@@ -44,14 +44,10 @@ class LoadedPipeline:
             sizes = {name: measure_skeleton(module, dtype) for name, module in skeleton.items()}
             placement = choose_placement(sizes, machine, spec)
 
-        transforms = Transforms(spec.transforms)
         if placement and placement.offload is Offload.NONE and not spec.platform.is_host:
             self.pipeline = self._load_onto_devices(spec, machine.layout)
         else:
-            self.pipeline = load_pipeline(spec.model, spec.settings, transforms)
-        stock_names = {name: positional_names(denoiser) for name, denoiser in denoisers_of(self.pipeline).items()}
-        for name, module in modules_of(self.pipeline).items():
-            replace_component(self.pipeline, name, transforms.apply(name, module))
+            self.pipeline = load_pipeline(spec.model, spec.settings, Transforms(spec.transforms))
         self.adapters = _load_adapters(self.pipeline, spec)
         self.modules = modules_of(self.pipeline)
         for module in self.modules.values():
@@ -73,7 +69,7 @@ class LoadedPipeline:
             _fix_device(pipeline, device)
         for name, denoiser in denoisers_of(self.pipeline).items():
             # A transform's wrapper may take `*args`, which then stand for those of the module that it wraps.
-            make_pausable(denoiser, positional_names(denoiser) or stock_names[name] or [], device.type)
+            make_pausable(denoiser, positional_names(denoiser) or positional_names(skeleton[name]) or [], device.type)
         for name in ("encode", "decode"):
             if hasattr(self._vae, name):
                 setattr(self._vae, name, self._with_oom_retry(getattr(self._vae, name)))
