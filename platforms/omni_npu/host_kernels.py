@@ -19,7 +19,8 @@ _Kernel = Callable[..., tuple["Tensor", "Tensor"]]
 def install() -> None:
     """Replace the functions, if torch_npu has been imported. Doing this again changes nothing."""
     torch_npu = sys.modules.get("torch_npu")
-    for name, host_kernel in {"npu_geglu": _geglu, "npu_rms_norm": _rms_norm}.items():
+    host_kernels: dict[str, _Kernel] = {"npu_geglu": _geglu, "npu_rms_norm": _rms_norm}
+    for name, host_kernel in host_kernels.items():
         original = getattr(torch_npu, name, None)
         if original is not None and not isinstance(original, _ByDevice):
             setattr(torch_npu, name, _ByDevice(original, host_kernel))

@@ -55,6 +55,6 @@ class SimSideStream(SideStream):
         if not source.is_cpu:
             raise RuntimeError(f"SIM-E202 a side stream copies from the host, and this tensor is on {source.device}")
         copy = torch.empty_like(source, device=self._device)
-        to_host(copy).untyped_storage().fill_(_GARBAGE_BYTE)
+        to_host(copy).untyped_storage().fill_(_GARBAGE_BYTE)  # type: ignore[attr-defined]
         counting.count_copy_to_device(copy, pinned=is_pinned(source), blocking=False, on_side_stream=True)
         return copy
