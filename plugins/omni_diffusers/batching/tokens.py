@@ -30,7 +30,7 @@ def _tokens_in(latents: torch.Tensor, config: object) -> int:
         return math.prod(latents.shape[:-1])
     # The channels come second, except in videos that have their frames there, and in lists of single rows.
     channels = getattr(config, "in_channels", None)
-    if channels not in latents.shape[:3]:
+    if channels is None or channels not in latents.shape[:3]:
         channels = latents.shape[1]
     return math.ceil(latents.numel() / (channels * _patch_volume(config)))
 

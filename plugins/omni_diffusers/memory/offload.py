@@ -16,9 +16,10 @@ from torch import nn
 
 from omni_core import RunnerSpec
 from omni_diffusers.memory.pinning import pin_weights
-from omni_diffusers.memory.placement import Layout, Offload, companions_of, is_denoiser
+from omni_diffusers.memory.placement import Layout, Offload, companions_of
 from omni_diffusers.memory.prefetch import Prefetcher
 from omni_diffusers.memory.weight_group import WeightGroup, split_into_blocks, weights_of
+from omni_diffusers.model.components import is_denoiser
 
 
 class Offloader:

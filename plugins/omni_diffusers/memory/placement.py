@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from omni_core import Memory, SetupError
 from omni_core.sdk import format_bytes
+from omni_diffusers.model.components import is_denoiser
 
 ACTIVATION_SHARE = 0.1  # of a device's memory, which is kept free of weights
 _HOST_SHARE = 0.8  # of the host's memory, which the weights may take if they are pinned
@@ -81,10 +82,6 @@ def check_host_can_hold(sizes: Mapping[str, ComponentSize], machine: Machine, dt
 
 def total_bytes(sizes: Mapping[str, ComponentSize]) -> int:
     return sum(size.total for size in sizes.values())
-
-
-def is_denoiser(name: str) -> bool:
-    return name.startswith(("unet", "transformer"))
 
 
 def companions_of(name: str, names: Collection[str]) -> list[str]:
