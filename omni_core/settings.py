@@ -75,7 +75,9 @@ class Settings(SettingsSection):
     )
     revision: str | None = Field(None, min_length=1, description="A branch, tag or commit of a model on the hub.")
     max_num_seqs: int | None = Field(None, ge=1, description="Outputs in one batch. Default: the runner's choice.")
-    max_num_batched_tokens: int | None = Field(None, ge=1, description="Tokens in one batch of a text model.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="Tokens in one batch. Default: the runner's choice."
+    )
     max_waiting_queue_length: int | None = Field(None, ge=1, description="Refuse calls while this many are waiting.")
     max_waiting_queue_bytes: ByteSize | None = Field(
         None, gt=0, description="Refuse large calls while unfinished ones hold this much host memory, such as 1GiB."

@@ -173,7 +173,7 @@ class Registry:
                 return self.choose_platform(platform.name)
             except SetupError as error:
                 if platform.has_hardware():
-                    _log.warning("this machine has %s hardware, which is not used: %s", platform.name, error)
+                    _log.warning("this machine seems to have %s hardware, which is not used: %s", platform.name, error)
         raise self._not_found("no platform is usable; `omni platforms` says why")
 
     def family_for(self, model: str) -> RunnerFamily:
