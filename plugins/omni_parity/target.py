@@ -40,7 +40,7 @@ class Target:
         self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}"
         self._setup = describe_setup(
             self.watcher.modules,
-            configs=read_config_files(model, engine.family.config_files),
+            configs=read_config_files(engine.model, engine.family.config_files),
             settings=engine.settings.affecting_numbers(),
             device=engine.platform.discover()[int(device_index or 0)],
             transforms=engine.transforms,
