@@ -27,7 +27,8 @@ def test_generate(tiny, tmp_path):
     flags = ["--prompt", "a cat", "--seed", 4, "--steps", 3, "-n", 2, "--no-tuned"]
     done = omni("generate", tiny["sd"], *flags, "-o", tmp_path / "cat.png")
     assert done.returncode == 0
-    loading, ready = done.stderr.splitlines()
+    loading, *details, ready = done.stderr.splitlines()
+    assert all(line.startswith(("omni: placement: ", "omni: loading ")) for line in details)
     assert re.match(rf"omni: loading {tiny['sd']} on cpu:0 \(.+\), in float32", loading)
     assert re.match(r"omni: ready in [\d.]+ s: up to 8 ", ready)
     assert "cat-1.png: 16x16, seed 5" in done.stdout
@@ -58,7 +59,7 @@ def test_a_failure_is_one_last_line_and_a_status(tiny, tmp_path, monkeypatch, ca
     with pytest.raises(SystemExit) as stop:
         main()
     *start_up, line = capsys.readouterr().err.splitlines()
-    assert all(earlier.startswith(("omni: loading ", "omni: ready ")) for earlier in start_up)
+    assert all(earlier.startswith(("omni: loading ", "omni: placement: ", "omni: ready ")) for earlier in start_up)
     assert cause in line
     assert stop.value.code == status
     assert list(tmp_path.iterdir()) == []

@@ -145,8 +145,8 @@ def _torchvision_advice() -> str:
     torch_minor = int(torch_version.split(".")[1])
     torchvision_version = f"0.{torch_minor + 15}.*"  # torchvision 0.26 goes with torch 2.11, and so on
     return (
-        "needs torchvision; to add it and keep your torch, run this with the index that torch came from: "
-        f"pip install 'omni-core[vision]' 'torch=={torch_version}' 'torchvision=={torchvision_version}'"
+        "needs torchvision; to add it and keep your torch, run this in the checkout, with the index that torch came "
+        f"from: pip install '.[vision]' 'torch=={torch_version}' 'torchvision=={torchvision_version}'"
     )
 
 
