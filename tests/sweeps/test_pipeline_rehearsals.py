@@ -4,7 +4,8 @@ import diffusers
 import pytest
 import torch
 
-from omni_core import ImageRequest, InvalidRequestError, Omni, Settings, VideoRequest
+from omni_core import ImageRequest, InvalidRequestError, Omni, VideoRequest
+from omni_core.sdk import resolve_settings
 from omni_diffusers.model.loading import load_without_weights
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline
 from omni_diffusers.prepare.rehearsal import Forecast, Rehearsals
@@ -105,7 +106,7 @@ def test_small_tensors_keep_their_values_and_large_ones_take_no_memory():
 
 
 def test_a_model_that_compiles_a_part_of_itself_is_left_to_the_real_run(upscaler):
-    pipeline = load_without_weights(str(upscaler), Settings())
+    pipeline = load_without_weights(str(upscaler), resolve_settings({}))
     compiled = torch.compile(lambda sample: sample + 1, backend="eager", fullgraph=True)
     pipeline.unet.conv_in.register_forward_hook(lambda module, inputs, output: compiled(output))
     rehearsals = Rehearsals(pipeline, vae_tiling=False)
