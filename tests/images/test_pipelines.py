@@ -150,6 +150,6 @@ def test_one_wan_checkpoint_serves_text_and_pictures(tiny, load):
 
 @pytest.mark.skipif(transformers.utils.is_torchvision_available(), reason="torchvision is installed")
 def test_a_processor_that_needs_torchvision_says_so(tiny):
-    advice = rf"omni-core\[vision\]' 'torch=={torch.__version__.split('+')[0]}' 'torchvision==0\.\d+\.\*'"
+    advice = rf"\.\[vision\]' 'torch=={torch.__version__.split('+')[0]}' 'torchvision==0\.\d+\.\*'"
     with pytest.raises(SetupError, match=advice):
         Omni(tiny["qwen_edit"], platform="cpu")
