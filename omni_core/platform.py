@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -161,6 +161,24 @@ class Platform(ABC):
     def precision(self, settings: Settings) -> AbstractContextManager[object]:
         """A context that sets the vendor's switches to match `allow_tf32` and `deterministic`."""
         return nullcontext()
+
+    def context(self) -> AbstractContextManager[object]:
+        """A context that is entered on each thread that uses the device, such as the torch mode of a backend."""
+        return nullcontext()
+
+    def host_context(self) -> AbstractContextManager[object]:
+        """A context in which the backend is off, for code that must run as if there were no such device.
+
+        Checkpoints are read in it, and references are computed in it. It may be entered inside `context` or outside.
+        """
+        return nullcontext()
+
+    def host_references(self) -> Mapping[str, Callable[..., Any]]:
+        """Plain torch functions that compute the vendor's own ops on the host, by the name of the op.
+
+        Parity checks those ops against them, and the setting `host_ops` can use them.
+        """
+        return {}
 
     def tune(self, module: torch.nn.Module) -> None:  # noqa: B027
         """Give a module and its children faster kernels. Their names and the state dict must not change."""

@@ -61,6 +61,7 @@ class Worker:
         with ExitStack() as contexts:
             contexts.enter_context(precision_of(self._spec))
             contexts.enter_context(torch.no_grad())
+            contexts.enter_context(self._platform.context())
             for transform in self._spec.transforms:
                 contexts.enter_context(transform.context())
             for probe in self._spec.probes:
