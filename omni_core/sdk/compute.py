@@ -1,9 +1,15 @@
 """The context in which a model computes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from omni_core.runner import RunnerSpec
+
+if TYPE_CHECKING:
+    import torch
 
 
 @contextmanager
@@ -21,3 +27,18 @@ def compute_context(spec: RunnerSpec) -> Iterator[None]:
         for probe in spec.probes:
             contexts.enter_context(probe.context())
         yield
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype to which this thread's autocast casts on a type of device, or None if it is off.
+
+    torch's own functions raise for a device that has no autocast, such as `lazy`.
+    """
+    import torch
+
+    try:
+        if torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+    except RuntimeError:
+        pass
+    return None
