@@ -3,7 +3,7 @@ from .checkpoints import (
     measure_weights as measure_weights,
     weight_files as weight_files,
 )
-from .compute import compute_context as compute_context
+from .compute import autocast_dtype as autocast_dtype, compute_context as compute_context
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
 from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
 from .host import usable_cores as usable_cores
