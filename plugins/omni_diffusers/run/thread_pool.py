@@ -13,6 +13,7 @@ from queue import SimpleQueue
 import torch
 
 from omni_core import Platform
+from omni_core.sdk import autocast_dtype
 
 _EXIT_SECONDS = 5  # how long closing waits for an idle thread to end
 
@@ -87,16 +88,16 @@ class _PooledThread:
 
 def _torch_thread_state(device_type: str) -> list[object]:
     """The switches that torch keeps for each thread. A default device counts as a torch function mode."""
-    state: list[object] = [
+    return [
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch._C._is_torch_function_enabled(),
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
+        torch.get_autocast_dtype("cpu"),
+        autocast_dtype("cpu"),
+        autocast_dtype(device_type),
     ]
-    for each in ("cpu", device_type):
-        state += [torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)]
-    return state
 
 
 def _end_threads(idle: list[_PooledThread]) -> None:
