@@ -54,6 +54,7 @@ class Platform(ABC):
     name: str  # also the type of its `torch.device`
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
     torch_extension: str | None = None  # the module to import before torch knows the device
+    loads_on_host: bool = False  # whether weights must be read in `host_context` and then moved to the device
     streams: tuple[NoiseStream, ...] = ()
 
     def __init__(self, streams: Sequence[NoiseStream] = ()) -> None:
@@ -163,13 +164,14 @@ class Platform(ABC):
         return nullcontext()
 
     def context(self) -> AbstractContextManager[object]:
-        """A context that is entered on each thread that uses the device, such as the torch mode of a backend."""
+        """A context that is entered on each thread that uses the device, such as a backend's torch mode. It nests."""
         return nullcontext()
 
     def host_context(self) -> AbstractContextManager[object]:
         """A context in which the backend is off, for code that must run as if there were no such device.
 
-        Checkpoints are read in it, and references are computed in it. It may be entered inside `context` or outside.
+        Checkpoints are read in it, and references are computed in it. It may be entered inside `context` or outside,
+        and `context` may be entered inside it. The innermost decides. No tensor of the device is used in it.
         """
         return nullcontext()
 

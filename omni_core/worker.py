@@ -49,7 +49,8 @@ class Worker:
         index = self._spec.device_index
         self._platform.activate(settings)
         self._platform.set_device(index)
-        self._platform.check_health(index)
+        with self._platform.context():
+            self._platform.check_health(index)
         dtypes = self._platform.dtypes(index)
         if settings.dtype not in dtypes:
             raise SetupError(f"{self._platform.name}:{index} has no {settings.dtype}; use {' or '.join(dtypes)}")
@@ -109,7 +110,8 @@ class Worker:
             if any(isinstance(error, DeviceOutOfMemoryError) for error in errors):
                 gc.collect()
                 self._platform.empty_cache()
-            self._platform.check_health(self._spec.device_index)  # a harmless message can hide a fatal fault
+            with self._platform.context():
+                self._platform.check_health(self._spec.device_index)  # a harmless message can hide a fatal fault
         except Exception as error:
             return DeviceLostError(f"{describe(error)}, after: {describe(errors[0])}")
         return None

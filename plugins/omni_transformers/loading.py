@@ -59,19 +59,26 @@ def load_model(
     skipped_weights: tuple[str, ...] = (),
     skeleton: PreTrainedModel | None = None,
 ) -> PreTrainedModel:
-    """Load the weights straight onto the device or, if there are transforms, onto the host. Call `deploy` next.
+    """Load the weights straight onto the device or, if transforms or the platform need that, onto the host.
 
-    Only weights whose names start with one of `optional_weights` may be missing. Those whose names start with one of
-    `skipped_weights` need not be downloaded. `skeleton` is the model on the meta device, if the caller has built it.
+    Call `deploy` next. Only weights whose names start with one of `optional_weights` may be missing. Those whose names
+    start with one of `skipped_weights` need not be downloaded. `skeleton` is the model on the meta device, if the
+    caller has built it.
     """
     config = load_config(spec.model, spec.settings, subfolder)
     options = _model_options(spec, subfolder)
     weights = usable_weights(spec.model, spec.settings, subfolder, options.get("variant"))
 
-    with ExitStack() as stack:
-        if not spec.platform.is_host and not spec.transforms:
+    is_size_known = not spec.transforms
+    if is_size_known and not spec.platform.is_host:
+        with spec.platform.host_context():
             skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
-            require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
+        require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
+
+    with ExitStack() as stack:
+        if spec.transforms or spec.platform.is_host or spec.platform.loads_on_host:
+            stack.enter_context(spec.platform.host_context())
+        else:
             options["device_map"] = spec.platform.device(spec.device_index)
             stack.enter_context(streaming_weights(modeling_utils))
         if not wants_loading_bars():
@@ -99,7 +106,8 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
 def _transform(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     """Apply the transforms. They may shrink the weights, so only then is it known whether these fit the device."""
     max_stages = _max_stages(model)
-    model = Transforms(spec.transforms).apply(COMPONENT, model)
+    with spec.platform.host_context():
+        model = Transforms(spec.transforms).apply(COMPONENT, model)
     if not hasattr(model, "config"):
         raise SetupError(
             f"a transform returned a {type(model).__name__}, which cannot stand in for a transformers model; "

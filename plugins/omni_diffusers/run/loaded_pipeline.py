@@ -36,7 +36,8 @@ class LoadedPipeline:
         self._platform = spec.platform
         self._make_room_for_vae = make_room_for_vae
 
-        skeleton = modules_of(load_without_weights(spec.model, spec.settings))
+        with spec.platform.host_context():
+            skeleton = modules_of(load_without_weights(spec.model, spec.settings))
         machine = inspect_machine(skeleton, spec)
         placement = None
         if not spec.transforms:  # a transform may change the sizes, so with one the plan comes after loading
@@ -44,11 +45,14 @@ class LoadedPipeline:
             sizes = {name: measure_skeleton(module, dtype) for name, module in skeleton.items()}
             placement = choose_placement(sizes, machine, spec)
 
-        if placement and placement.offload is Offload.NONE and not spec.platform.is_host:
+        can_load_onto_devices = not (spec.platform.is_host or spec.platform.loads_on_host)
+        if can_load_onto_devices and placement and placement.offload is Offload.NONE:
             self.pipeline = self._load_onto_devices(spec, machine.layout)
+            self.adapters = _load_adapters(self.pipeline, spec)
         else:
-            self.pipeline = load_pipeline(spec.model, spec.settings, Transforms(spec.transforms))
-        self.adapters = _load_adapters(self.pipeline, spec)
+            with spec.platform.host_context():
+                self.pipeline = load_pipeline(spec.model, spec.settings, Transforms(spec.transforms))
+                self.adapters = _load_adapters(self.pipeline, spec)
         self.modules = modules_of(self.pipeline)
         for module in self.modules.values():
             module.requires_grad_(False)
@@ -97,7 +101,8 @@ class LoadedPipeline:
             _log.warning("the device filled up while the weights were loading, so they are loaded on the host")
         gc.collect()
         self._platform.empty_cache()
-        return load_pipeline(spec.model, spec.settings, Transforms(()))
+        with self._platform.host_context():
+            return load_pipeline(spec.model, spec.settings, Transforms(()))
 
     def _apply_default_plan(self) -> None:
         """Place the weights. If they do not fit on the device after all, offload becomes the default."""
