@@ -15,12 +15,13 @@ from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from omni_sim import ascend, counting, driver, transfers
-from omni_sim.faults import FAULTS, Kernels
+from omni_sim.faults import FAULTS, Kernels, sound_convolution
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
 aten = torch.ops.aten
 # Replacements for the CPU's kernels, by op. Each runs on host tensors. Faults are planted here.
 kernels: Kernels = {}
+_SOUND_KERNELS: Kernels = {aten.convolution.default: sound_convolution}  # for the ops that have none there
 
 _INDEXING_OPS = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
 # For a device that it does not know, torch would break these up into smaller ops. Real accelerators run them whole.
@@ -90,7 +91,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
         host_kwargs["generator"] = driver.generator(index)
 
     _count_waits(op, args, kwargs)
-    kernel = kernels.get(op, op)
+    kernel = kernels.get(op) or _SOUND_KERNELS.get(op, op)
     result = kernel(*host_args, **host_kwargs)
     if isinstance(result, tuple):
         return tuple(_map_tensors(wrap, result))

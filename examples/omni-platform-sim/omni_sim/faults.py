@@ -4,6 +4,7 @@ Each function here replaces the kernel of one op, and takes that op's arguments.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ _silu = aten.silu.default
 _BITS_THAT_TF32_DROPS = 13
 _BITS_THAT_BFLOAT16_DROPS = 16
 _WRONG_EPS = 1e-2
+
+
+def sound_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> Tensor:
+    """The convolution without a fault. It sums in float32, as many processors are very slow at half precision."""
+    if x.element_size() != 2 or x.dtype != weight.dtype:
+        return _convolution(x, weight, bias, *options)
+    return _convolution(x.float(), weight.float(), None if bias is None else bias.float(), *options).to(x.dtype)
 
 
 def _drop_low_bits(x: Tensor, count: int) -> Tensor:
@@ -50,9 +58,9 @@ def _overflow(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return scaled.half().to(x.dtype) / scale
 
 
-def _saturation(*args: object) -> Tensor:
+def _saturation(*args: Any) -> Tensor:
     """A convolution clips its result."""
-    return _convolution(*args).clamp(-4, 4)
+    return sound_convolution(*args).clamp(-4, 4)
 
 
 def _bf16_accumulator(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -143,9 +151,9 @@ def _strides_ignored(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return _linear(in_memory_order, weight, bias)
 
 
-def _last_tile(*args: object) -> Tensor:
+def _last_tile(*args: Any) -> Tensor:
     """A convolution leaves the last corner of a large picture unwritten."""
-    result = _convolution(*args)
+    result = sound_convolution(*args)
     if result.shape[-1] >= 16:
         result[..., -2:, -2:] = 0
     return result

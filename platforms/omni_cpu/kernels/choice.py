@@ -11,6 +11,7 @@ from omni_cpu.kernels import self_test
 from omni_cpu.kernels.base import Kernel, Pair
 from omni_cpu.kernels.native import NativeLinear, PointwiseConv, WinogradConv
 from omni_cpu.kernels.onednn import PackedConv, PackedLinear
+from omni_cpu.kernels.widened import WidenedConv
 
 _WIDEST_PANEL = 64  # a multiple of this many output channels fills whole panels on any processor
 _LARGE_OUTPUTS = 4096  # above this, as for a vocabulary, padding the last panel costs next to nothing
@@ -43,6 +44,8 @@ def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pa
             return WinogradConv()
     if _works(PackedConv(padding=(1, 1), stride=(1, 1), dilation=(1, 1)), dtype, window=(3, 3)):
         return PackedConv(padding, stride, dilation)
+    if dtype in (torch.bfloat16, torch.float16):
+        return WidenedConv(padding, stride, dilation)
     return None
 
 
