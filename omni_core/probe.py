@@ -11,6 +11,8 @@ from omni_core._moved import moved_names
 if TYPE_CHECKING:
     import torch
 
+    from omni_core.platform import Platform
+
 __getattr__ = moved_names(__name__)
 
 
@@ -21,6 +23,9 @@ class Probe:
     """
 
     name = "probe"
+
+    def use_platform(self, platform: Platform, index: int) -> None:
+        """Receive the worker's platform and the index of its device, before anything else."""
 
     def attach(self, modules: Mapping[str, torch.nn.Module]) -> None:
         """Receive the model's top-level modules, once they are loaded, placed and tuned."""

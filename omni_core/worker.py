@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, OmniError, SetupError
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
+from omni_core.probe import Probe
 from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
 from omni_core.sdk.compute import compute_context
 from omni_core.sdk.error_text import describe
@@ -59,6 +60,9 @@ class Worker:
         """Build the runner in the contexts of a step, so that its start-up trials compute as its steps will."""
         import torch
 
+        for probe in self._spec.probes:
+            if isinstance(probe, Probe):  # any object with the other methods can be a probe
+                probe.use_platform(self._platform, self._spec.device_index)
         with ExitStack() as contexts:
             contexts.enter_context(precision_of(self._spec))
             contexts.enter_context(torch.no_grad())

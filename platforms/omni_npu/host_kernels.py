@@ -16,11 +16,15 @@ if TYPE_CHECKING:
 _Kernel = Callable[..., tuple["Tensor", "Tensor"]]
 
 
+def by_name() -> dict[str, _Kernel]:
+    """The replacements, by the names of torch_npu's ops. They are also parity's references for those ops."""
+    return {"npu_geglu": _geglu, "npu_rms_norm": _rms_norm}
+
+
 def install() -> None:
     """Replace the functions, if torch_npu has been imported. Doing this again changes nothing."""
     torch_npu = sys.modules.get("torch_npu")
-    host_kernels: dict[str, _Kernel] = {"npu_geglu": _geglu, "npu_rms_norm": _rms_norm}
-    for name, host_kernel in host_kernels.items():
+    for name, host_kernel in by_name().items():
         original = getattr(torch_npu, name, None)
         if original is not None and not isinstance(original, _ByDevice):
             setattr(torch_npu, name, _ByDevice(original, host_kernel))

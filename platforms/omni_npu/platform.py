@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -68,6 +68,9 @@ class NpuPlatform(Platform):
         # Otherwise every GELU is the tanh form. Each kernel reads this only once, so it must precede the first op.
         if "TORCH_NPU_USE_COMPATIBLE_IMPL" not in os.environ:
             self.module.use_compatible_impl(True)
+
+    def host_references(self) -> Mapping[str, Callable[..., Any]]:
+        return host_kernels.by_name()
 
     def memory(self, index: int) -> Memory:
         free, total = self.module.mem_get_info(index)
