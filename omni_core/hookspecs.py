@@ -6,7 +6,7 @@ implementation may leave out the parameters that it does not need.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from omni_core.runner import RunnerFamily
     from omni_core.scheduler import SchedulerInterface
     from omni_core.settings import Settings, SettingsSection
-    from omni_core.testing import TinyModel
+    from omni_core.testing import OpUsage, TinyModel
     from omni_core.transform import ModelTransform
 
 INTERFACE_VERSION = 1
@@ -103,3 +103,8 @@ def omni_commands() -> list[Command]:
 @_hookspec
 def omni_tiny_models() -> list[TinyModel]:
     """Small models with which the conformance kit checks this plugin's runners on any platform."""
+
+
+@_hookspec
+def omni_op_census(model: str, request: dict[str, Any], settings: dict[str, Any]) -> list[OpUsage]:
+    """The ops that a model needs on a device, for `omni conformance --model`. `settings` are keywords of `Omni`."""

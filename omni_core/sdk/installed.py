@@ -1,6 +1,6 @@
 """Asks what the installed plugins supply, without loading a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from omni_core.kind import RequestKind
 from omni_core.platform import Platform
@@ -14,17 +14,17 @@ def load_plugins() -> None:
     Registry()
 
 
-def resolve_settings(given: Mapping[str, object]) -> Settings:
+def resolve_settings(given: Mapping[str, object], plugins: Iterable[object] = ()) -> Settings:
     """The settings that an engine would have with these keywords, or the `SetupError` that it would raise for them."""
-    registry = Registry()
+    registry = Registry(plugins)
     settings = load_settings(registry.sections(), given)
     registry.collect("check_settings", required=True, settings=settings)
     return settings
 
 
-def choose_platform(choice: str) -> tuple[Platform, int]:
+def choose_platform(choice: str, plugins: Iterable[object] = ()) -> tuple[Platform, int]:
     """The platform and device index for `auto`, `NAME` or `NAME:INDEX`. Raises `SetupError` if it is not usable."""
-    return Registry().choose_platform(choice)
+    return Registry(plugins).choose_platform(choice)
 
 
 def installed_kinds() -> dict[str, RequestKind]:

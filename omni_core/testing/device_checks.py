@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omni_core.sdk.error_text import describe
-from omni_core.testing.subject import CheckFailure, Subject, sample
+from omni_core.testing.subject import CheckFailure, Subject
 
 _VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": lambda tensor: tensor,
@@ -17,6 +17,14 @@ _VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "expanded": lambda tensor: tensor[:1].expand(4, -1, -1),
     "scalar": lambda tensor: tensor[2, 3, 4],
     "empty": lambda tensor: tensor[:0],
+}
+_WAYS_TO_READ: dict[str, Callable[[Tensor], object]] = {
+    "`x.tolist()`": lambda matrix: matrix.tolist(),
+    "`x[i, j].item()`": lambda matrix: [[matrix[i, j].item() for j in range(5)] for i in range(3)],
+    "`x.cpu().numpy()`": lambda matrix: matrix.cpu().numpy().tolist(),
+    "`row.cpu().numpy()`, for each row of x,": lambda matrix: [row.cpu().numpy().tolist() for row in matrix],
+    "`torch.stack(list(x)).cpu().numpy()`": lambda matrix: torch.stack(list(matrix)).cpu().numpy().tolist(),
+    "`x.clone().cpu().numpy()`": lambda matrix: matrix.clone().cpu().numpy().tolist(),
 }
 
 
@@ -41,8 +49,9 @@ def check_devices(subject: Subject) -> str:
 
 def _double_ones(subject: Subject) -> Tensor:
     subject.platform.set_device(subject.index)
-    doubled = torch.ones(3, device=subject.device) * 2
-    subject.platform.synchronize(subject.index)
+    with subject.platform.context():
+        doubled = torch.ones(3, device=subject.device) * 2
+        subject.platform.synchronize(subject.index)
     return doubled
 
 
@@ -66,7 +75,7 @@ def check_memory(subject: Subject) -> str:
 
 def check_transfers(subject: Subject) -> None:
     """Tensors of each dtype and layout go to the device and back, and between two devices, bit for bit."""
-    values = sample(7, 33, 5) * 50
+    values = subject.sample(7, 33, 5) * 50
     for dtype in (*subject.dtypes, torch.int32, torch.uint8, torch.bool):
         _check_round_trips(values.abs().to(dtype), subject.device)
     _check_round_trips(values.long() * (2**40 + 1), subject.device)  # integers that do not fit in 32 bits
@@ -90,12 +99,21 @@ def _check_round_trips(original: Tensor, device: torch.device) -> None:
                 raise CheckFailure(seen, fix="the copy kernels")
 
 
+def check_reading_values(subject: Subject) -> None:
+    """Each way in which a runner reads a result gives its values, also for the rows of a tensor that was computed."""
+    values = subject.sample(3, 5)
+    expected = (values * 2).tolist()
+    for way, read in _WAYS_TO_READ.items():
+        if read(values.to(subject.device) * 2) != expected:
+            raise CheckFailure(f"{way} gives other values than the tensor holds", fix="the copies to the host")
+
+
 def check_dtypes(subject: Subject) -> str:
     """Each dtype that the platform lists is kept through arithmetic, and a cast to it rounds as on the host."""
     names = subject.platform.dtypes(subject.index)
     if "float32" not in names:
         raise CheckFailure(f"dtypes gave {names}", fix="include float32, in which noise is drawn")
-    values = sample(4099)
+    values = subject.sample(4099)
     fix = "round to the nearest, or leave the dtype out of `dtypes`"
     for dtype in subject.dtypes:
         cast = values.to(subject.device).to(dtype)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import time
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,8 @@ class CheckResult:
     passed: bool
     detail: str  # for a failure, what was seen and what to fix; for a pass, anything worth knowing
     seconds: float
+    traceback: str | None = None  # of the exception behind a failure, if there was one
+    is_host_failure: bool = False  # whether the kit's own code failed, so that the device was not checked
 
 
 class Conformance:
@@ -54,9 +58,22 @@ class Conformance:
             return str(error)
         return None
 
-    def run_all(self) -> Iterator[CheckResult]:
-        """Run the checks one at a time, as their results are asked for."""
-        yield from map(self.run, self.names)
+    def select(self, patterns: Iterable[str]) -> list[str]:
+        """The names that match any pattern. A pattern is a whole name, or else a part of names, and may have a `*`."""
+        selected = set()
+        for pattern in patterns:
+            wanted = pattern.strip().lower()
+            matches = [name for name in self.names if name.lower() == wanted]
+            matches = matches or [name for name in self.names if fnmatchcase(name.lower(), f"*{wanted}*")]
+            if not matches:
+                similar = difflib.get_close_matches(pattern, self.names, cutoff=0.5) or ["conv"]
+                raise SetupError(f"no check matches {pattern!r}; try {' or '.join(map(repr, similar))}")
+            selected.update(matches)
+        return [name for name in self.names if name in selected]
+
+    def run_all(self, names: Iterable[str] | None = None) -> Iterator[CheckResult]:
+        """Run all checks, or the named ones. They run one at a time, as their results are asked for."""
+        yield from map(self.run, self.names if names is None else names)
         self.close()
 
     def close(self) -> None:
@@ -68,24 +85,25 @@ class Conformance:
         """Run one check. Whatever the device does wrong, even raising an exception, comes back as a failed result."""
         import torch
 
-        from omni_core.testing.subject import CheckFailure
+        from omni_core.testing.subject import CheckFailure, HostFailure
 
         check = self._checks[name]
         subject = self._subject
         platform = subject.platform
         started = time.perf_counter()
-        passed = False
         try:
             platform.set_device(subject.index)
-            with torch.no_grad(), platform.precision(subject.settings):
+            with torch.no_grad(), platform.precision(subject.settings), platform.context():
                 detail = check(subject) or ""
                 platform.synchronize(subject.index)
-            passed = True
         except CheckFailure as failure:
-            detail = str(failure)
+            trace = _traceback_of(failure.__cause__)
+            is_host_failure = isinstance(failure, HostFailure)
+            return CheckResult(name, False, str(failure), time.perf_counter() - started, trace, is_host_failure)
         except Exception as error:
             detail = f"{describe(error)}. Fix: {_what_to_fix(error, platform)}"
-        return CheckResult(name, passed, detail, seconds=time.perf_counter() - started)
+            return CheckResult(name, False, detail, time.perf_counter() - started, _traceback_of(error))
+        return CheckResult(name, True, detail, seconds=time.perf_counter() - started)
 
     @cached_property
     def _subject(self) -> Subject:
@@ -104,6 +122,7 @@ class Conformance:
     @cached_property
     def _checks(self) -> dict[str, Check]:
         from omni_core.testing import (
+            aliasing_checks,
             device_checks,
             error_checks,
             noise_checks,
@@ -118,6 +137,7 @@ class Conformance:
             "pickling": device_checks.check_pickling,
             "memory": device_checks.check_memory,
             "transfers": device_checks.check_transfers,
+            "reading values": device_checks.check_reading_values,
             "pinned memory": transfer_checks.check_pinned_memory,
             "side stream": transfer_checks.check_side_stream,
             "dtypes": device_checks.check_dtypes,
@@ -128,6 +148,8 @@ class Conformance:
         }
         for name in op_table.OPS:
             checks[f"op: {name}"] = partial(op_checks.check_op, name)
+        for name in aliasing_checks.PROGRAMS:
+            checks[name] = partial(aliasing_checks.check_program, name)
         checks["tuned kernels"] = op_checks.check_tuned_kernels
         for name, model in self._tiny_models().items():
             checks[f"runner: {name}"] = partial(runner_checks.check_runner, model)
@@ -142,6 +164,10 @@ class Conformance:
             if "tiny_model" in problem:
                 raise SetupError(problem)
         return models
+
+
+def _traceback_of(error: BaseException | None) -> str | None:
+    return "".join(traceback.format_exception(error)) if error else None
 
 
 def _what_to_fix(error: Exception, platform: Platform) -> str:

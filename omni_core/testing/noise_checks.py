@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from omni_core.noise import NoiseSource
-from omni_core.testing.subject import CheckFailure, Subject, sample
+from omni_core.testing.subject import CheckFailure, Subject
 
 _COUNT = 100_000  # values in each draw
 # Limits that a sound generator passes all but once in a billion times.
@@ -17,7 +17,7 @@ def check_host_noise(subject: Subject) -> None:
     """The host's stream reaches the device as torch's CPU generator gives it."""
     source = subject.platform.noise(7, "host", subject.index)
     drawn = source.randn([3, 21], device=subject.device)
-    if not torch.equal(drawn.cpu(), sample(3, 21, seed=7)):
+    if not torch.equal(drawn.cpu(), subject.sample(3, 21, seed=7)):
         raise CheckFailure("it is not torch's CPU stream", fix="do not override `noise`")
     _StreamChecks(subject, "host", method="`noise`").run()
 
@@ -32,6 +32,7 @@ class _StreamChecks:
     """The checks that any value of `generator_device` must pass. `method` is the one to name in a failure."""
 
     def __init__(self, subject: Subject, generator_device: str, method: str) -> None:
+        self._subject = subject
         self._platform = subject.platform
         self._index = subject.index
         self._generator_device = generator_device
@@ -45,10 +46,12 @@ class _StreamChecks:
             raise CheckFailure("one seed gave two results", fix=f"seed the generator in {self._method}")
         self._check_isolated(first, second)
 
-        self._check_uncorrelated("seeds 1 and 2", first, self._draw(self._open(seed=2)))
-        self._check_uncorrelated("two draws", first, second)
-        self._check_uncorrelated("neighbours", first[1:], first[:-1])
-        self._check_normal(first)
+        of_other_seed = self._draw(self._open(seed=2))
+        with self._subject.on_host():
+            self._check_uncorrelated("seeds 1 and 2", first, of_other_seed)
+            self._check_uncorrelated("two draws", first, second)
+            self._check_uncorrelated("neighbours", first[1:], first[:-1])
+            self._check_normal(first)
 
     def _open(self, seed: int) -> NoiseSource:
         return self._platform.noise(seed, self._generator_device, self._index)

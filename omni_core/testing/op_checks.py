@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from omni_core.sdk.error_text import describe
 from omni_core.testing.op_table import ODD_SIZES, OPS, ROUND_SIZES, Op
-from omni_core.testing.subject import CheckFailure, Subject, sample
+from omni_core.testing.subject import CheckFailure, Subject
 
 # Errors are measured as a share of the largest expected value.
 _FLOAT32_TOLERANCE = 2e-5  # enough for any order of summation, and too little for TF32
@@ -36,24 +36,27 @@ def check_op(name: str, subject: Subject) -> str:
     fix = f"the device's kernel for {name}"
     worst = 0.0
     for dtype in subject.dtypes:
-        for case in _cases(op, dtype):
+        with subject.on_host():
+            cases = list(_cases(subject, op, dtype))
+            expected_results = [op.run(*[case.view(tensor.double()) for tensor in case.tensors]) for case in cases]
+        for case, expected in zip(cases, expected_results, strict=True):
             where = f"in {dtype}, on {case.layout} inputs"
-            expected = op.run(*[case.view(tensor.double()) for tensor in case.tensors])
-            on_device = [tensor.to(subject.device, copy=True) for tensor in case.tensors]
+            on_device = [tensor.clone().to(subject.device) for tensor in case.tensors]
             try:
                 result = op.run(*[case.view(tensor) for tensor in on_device]).cpu()
             except Exception as error:
                 raise CheckFailure(f"{where}, it raises {describe(error)}", fix) from error
-            worst = max(worst, _check_close(result, expected, dtype, where, fix, op.hint))
-            for tensor, original in zip(on_device, case.tensors, strict=True):
-                if not torch.equal(tensor.cpu(), original):
+            inputs_after = [tensor.cpu() for tensor in on_device]
+            with subject.on_host():
+                worst = max(worst, _check_close(result, expected, dtype, where, fix, op.hint))
+                if not all(map(torch.equal, inputs_after, case.tensors)):
                     raise CheckFailure(f"{where}, it overwrites an input", fix)
     return f"at most {worst:.0%} of the tolerance"
 
 
-def _cases(op: Op, dtype: torch.dtype) -> Iterator[_Case]:
-    round_inputs = _random_inputs(op, ROUND_SIZES, dtype)
-    odd_inputs = _random_inputs(op, ODD_SIZES, dtype)
+def _cases(subject: Subject, op: Op, dtype: torch.dtype) -> Iterator[_Case]:
+    round_inputs = _random_inputs(subject, op, ROUND_SIZES, dtype)
+    odd_inputs = _random_inputs(subject, op, ODD_SIZES, dtype)
     yield _Case("contiguous", round_inputs, view=lambda tensor: tensor)
     yield _Case("odd-sized", odd_inputs, view=lambda tensor: tensor)
 
@@ -64,8 +67,8 @@ def _cases(op: Op, dtype: torch.dtype) -> Iterator[_Case]:
     yield _Case("sliced", interleaved, view=lambda tensor: tensor[..., 1])
 
 
-def _random_inputs(op: Op, sizes: dict[str, int], dtype: torch.dtype) -> list[Tensor]:
-    return [sample(*shape, seed=seed).to(dtype) for seed, shape in enumerate(op.input_shapes(sizes))]
+def _random_inputs(subject: Subject, op: Op, sizes: dict[str, int], dtype: torch.dtype) -> list[Tensor]:
+    return [subject.sample(*shape, seed=seed).to(dtype) for seed, shape in enumerate(op.input_shapes(sizes))]
 
 
 def _reverse_axes(tensor: Tensor) -> Tensor:
@@ -98,10 +101,11 @@ def check_tuned_kernels(subject: Subject) -> None:
     """A small model gives the same results, and has the same state dict, after `tune` and after `untune`."""
     methods = {"`tune`": subject.platform.tune, "`untune`": subject.platform.untune}
     for dtype in subject.dtypes:
-        model = _small_model(dtype)
-        x = sample(3, 32, 5, 7).to(dtype)
-        weights = deepcopy(model.state_dict())
-        expected = deepcopy(model).double()(x.double())
+        with subject.on_host():
+            model = _small_model(subject, dtype)
+            x = subject.sample(3, 32, 5, 7).to(dtype)
+            weights = deepcopy(model.state_dict())
+            expected = deepcopy(model).double()(x.double())
         model.to(subject.device)
         for name, method in methods.items():
             method(model)
@@ -112,11 +116,11 @@ def check_tuned_kernels(subject: Subject) -> None:
                 raise CheckFailure(f"{name} changes the state dict", fix)
 
 
-def _small_model(dtype: torch.dtype) -> nn.Module:
+def _small_model(subject: Subject, dtype: torch.dtype) -> nn.Module:
     model = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 64, 1), nn.Flatten(2), nn.Linear(35, 64))
     model.requires_grad_(False).to(dtype)
     for seed, weight in enumerate(model.parameters()):
-        weight.copy_(sample(*weight.shape, seed=seed) / 8)
+        weight.copy_(subject.sample(*weight.shape, seed=seed) / 8)
     return model
 
 

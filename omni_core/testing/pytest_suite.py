@@ -14,10 +14,16 @@ class ConformanceTests:
     platform: str  # NAME or NAME:INDEX
     settings: Mapping[str, Any] = {}  # further keywords of `Conformance`
     require_device = False  # whether a machine without the device fails the tests; otherwise they are skipped
+    expected_failures: Mapping[str, str] = {}  # the reason for each known failure, by a check's name or a pattern
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "check" in metafunc.fixturenames:
-            metafunc.parametrize("check", Conformance(self.platform, **self.settings).names)
+            kit = Conformance(self.platform, **self.settings)
+            marks: dict[str, list[pytest.MarkDecorator]] = {name: [] for name in kit.names}
+            for pattern, reason in self.expected_failures.items():
+                for name in kit.select([pattern]):
+                    marks[name] = [pytest.mark.xfail(reason=reason, strict=True, raises=pytest.fail.Exception)]
+            metafunc.parametrize("check", [pytest.param(name, marks=marks[name]) for name in kit.names])
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -32,5 +38,7 @@ class ConformanceTests:
 
     def test_conformance(self, conformance: Conformance, check: str) -> None:
         result = conformance.run(check)
+        if result.is_host_failure:  # it is never an expected failure
+            raise RuntimeError(f"{result.detail}\n{result.traceback}")
         if not result.passed:
-            pytest.fail(result.detail, pytrace=False)
+            pytest.fail("\n\n".join(filter(None, [result.detail, result.traceback])), pytrace=False)

@@ -10,7 +10,7 @@ from omni_core.omni import Omni
 from omni_core.result import Output
 from omni_core.sdk.error_text import describe
 from omni_core.testing.reference import generate
-from omni_core.testing.subject import CheckFailure, Subject
+from omni_core.testing.subject import CheckFailure, HostFailure, Subject
 from omni_core.testing.tiny_model import TinyModel
 
 _FIX = "the ops that fail above; if none does, `omni parity run` finds the place"
@@ -23,15 +23,18 @@ def check_runner(model: TinyModel, subject: Subject) -> str:
     """
     keywords = {**subject.keywords, "dtype": "float32"}
     with TemporaryDirectory() as folder:
-        model.save(Path(folder))
-        with Omni(folder, plugins=subject.plugins, **keywords) as on_device:
+        with subject.on_host():
+            model.save(Path(folder))
+        # The engine's worker enters the platform's context itself.
+        with subject.platform.host_context(), Omni(folder, plugins=subject.plugins, **keywords) as on_device:
             kind = on_device.engine.kind
             outputs = generate(on_device, model.requests)
         try:
-            expected_outputs, remark = subject.reference.generate(folder, model.requests)
+            with subject.platform.host_context():
+                expected_outputs, remark = subject.reference.generate(folder, model.requests)
         except Exception as error:
             fix = "the runner or the installation, since the device had no part in this"
-            raise CheckFailure(f"the model failed on the CPU: {describe(error)}", fix) from error
+            raise HostFailure(f"the model failed on the CPU: {describe(error)}", fix) from error
 
     compared: set[str] = set()
     texts_differ = False

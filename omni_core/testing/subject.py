@@ -1,12 +1,14 @@
 """What every check is given, and how a check fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from omni_core.platform import Platform
+from omni_core.sdk.error_text import describe
 from omni_core.settings import Settings
 from omni_core.testing.reference import CpuReference
 
@@ -31,6 +33,23 @@ class Subject:
         """The dtypes that the platform says the device has."""
         return [getattr(torch, name) for name in self.platform.dtypes(self.index)]
 
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """A block of the kit's own code, such as a reference. The backend is off, and is not blamed for an error."""
+        with self.platform.host_context():
+            try:
+                yield
+            except CheckFailure:
+                raise
+            except Exception as error:
+                fix = "not a kernel; if the backend changes how torch computes on the CPU, undo that in `host_context`"
+                raise HostFailure(f"the kit's own code failed on the host, with {describe(error)}", fix) from error
+
+    def sample(self, *shape: int, seed: int = 0) -> torch.Tensor:
+        """Standard normal values on the host, the same in every run."""
+        with self.on_host():
+            return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
 
 # A check passes by returning, perhaps with a detail for the report. It fails by raising `CheckFailure`.
 Check = Callable[[Subject], str | None]
@@ -43,6 +62,5 @@ class CheckFailure(Exception):
         super().__init__(f"{seen}. Fix: {fix}")
 
 
-def sample(*shape: int, seed: int = 0) -> torch.Tensor:
-    """Standard normal values on the host, the same in every run."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+class HostFailure(CheckFailure):
+    """The kit's own code has failed on the host, so the check says nothing about the device's kernels."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from omni_core.platform import SideStream
-from omni_core.testing.subject import CheckFailure, Subject, sample
+from omni_core.testing.subject import CheckFailure, Subject
 
 # A layer is 16 MiB, so that copying one takes a real device longer than it takes the host to queue the next op.
 _LAYER_WIDTH = 2048
@@ -72,7 +72,7 @@ def _check_prefetching(subject: Subject, stream: SideStream) -> None:
 
 
 def _assorted_tensors(subject: Subject) -> list[Tensor]:
-    values = sample(33, 7) * 50
+    values = subject.sample(33, 7) * 50
     tensors = [values.to(dtype) for dtype in (*subject.dtypes, torch.int64)]
     return [*tensors, values.t(), values[0, 0], values[:0]]
 
