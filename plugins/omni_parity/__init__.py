@@ -1,13 +1,18 @@
 """Compares a model's results on two devices or dtypes, and says why they differ.
 
-The plugin supplies `omni parity` and the `host_ops` setting. `record`, `check` and `assert_parity` do the same
-comparison for a script that does not use the runtime.
+The plugin supplies `omni parity`, the `host_ops` setting and the census of `omni conformance --model`. `record`,
+`check` and `assert_parity` do the same comparison for a script that does not use the runtime.
 """
+
+from typing import TYPE_CHECKING, Any
 
 import lazy_loader
 
 import omni_core
 from omni_core import Command, hookimpl
+
+if TYPE_CHECKING:
+    from omni_core.testing import OpUsage
 
 OMNI_INTERFACE = 1
 
@@ -35,3 +40,10 @@ def omni_probes(settings: "omni_core.Settings") -> "list[omni_core.Probe]":
     if not names:
         return []
     return [HostOps(frozenset(name.strip() for name in names.split(",")))]
+
+
+@hookimpl
+def omni_op_census(model: str, request: dict[str, Any], settings: dict[str, Any]) -> "list[OpUsage]":
+    from omni_parity.census import take_census
+
+    return take_census(model, request, settings)

@@ -1,29 +1,31 @@
 """The commands `omni parity record`, `check` and `run`."""
 
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from omni_core import SetupError
-from omni_core.sdk import ModelArgument, check_writable, with_flags
+from omni_core import InvalidRequestError, OmniError, SetupError
+from omni_core.sdk import ModelArgument, check_writable, describe, with_flags
 from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
-from omni_parity.processes import ONE_INLINE_WORKER, check_file, in_own_process, record_to_file, target_settings
+from omni_parity.processes import SET_BY_TARGET, check_file, in_own_process, record_to_file, target_settings
 from omni_parity.report.html import as_html
 from omni_parity.report.picture import side_by_side
 from omni_parity.report.schema import Report
 from omni_parity.report.text import as_text
 
 _EXIT_STATUS = {"identical": 0, "rounding": 0, "differs": 1, "inconclusive": 3}
+_COULD_NOT_FINISH = 4
 _DEFAULT_BUDGET = "200MB"
 _DEFAULT_REPRODUCERS = Path("parity-reproducers")
 
-_SET_BY_TARGET = {"platform", "dtype", *ONE_INLINE_WORKER}
 # These fields of the built-in kinds come from --prompt or --file, or make no sense as flags.
 _FIELDS_WITHOUT_FLAGS = {"messages", "input", "chat_template_kwargs", "logit_bias", "logprobs"}
 # The commands use these names themselves. A request field of such a name can be given in the JSON Lines of --file.
@@ -32,7 +34,8 @@ _RESERVED_NAMES = {
     *("output", "json", "json_file", "html", "html_file", "reproducers", "help"),
 }
 
-TargetOption = Annotated[str, typer.Option(metavar="TARGET", help="PLATFORM[:INDEX][/DTYPE], such as npu:1/bfloat16.")]
+_TARGET_HELP = "PLATFORM[:INDEX][/DTYPE][,SETTING=VALUE...], such as npu:1/bfloat16 or cpu,tuned=false."
+TargetOption = Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)]
 Seeds = Annotated[str | None, typer.Option(help="Several seeds, such as 0,1,2.")]
 Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")]
 Budget = Annotated[str, typer.Option(help="The recording's size budget.")]
@@ -148,16 +151,34 @@ def _show_and_exit(report: Report, files: _ReportFiles) -> NoReturn:
     raise typer.Exit(_EXIT_STATUS[report.verdict])
 
 
+def _never_exits_as_differs(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a failure an exit status of its own. Python's and omni's is 1, which here means that the results differ."""
+
+    @wraps(command)
+    def run_command(**arguments: object) -> None:
+        try:
+            command(**arguments)
+        except (typer.Exit, SetupError, InvalidRequestError):
+            raise
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, OmniError | OSError):
+                traceback.print_exc()
+            print(f"omni: parity could not finish: {describe(error)}", file=sys.stderr)
+            raise typer.Exit(_COULD_NOT_FINISH) from None
+
+    return run_command
+
+
 def _make_commands() -> dict[str, Callable[..., None]]:
     """The three commands, with a flag for each setting and for each field of the installed kinds of request."""
     plugin_requests = plugin_request_types()
-    without_flags = _SET_BY_TARGET | _RESERVED_NAMES | (_FIELDS_WITHOUT_FLAGS - field_names(plugin_requests))
+    without_flags = SET_BY_TARGET | _RESERVED_NAMES | (_FIELDS_WITHOUT_FLAGS - field_names(plugin_requests))
     # Where two kinds have a field of the same name, the later one shapes the flag. So the built-in kinds come last.
     with_request_flags = with_flags(*plugin_requests, *built_in_request_types(), omit=without_flags)
     return {
-        "run": with_request_flags(run),
-        "record": with_request_flags(record),
-        "check": with_flags(omit=_SET_BY_TARGET)(check),
+        "run": _never_exits_as_differs(with_request_flags(run)),
+        "record": _never_exits_as_differs(with_request_flags(record)),
+        "check": _never_exits_as_differs(with_flags(omit=SET_BY_TARGET)(check)),
     }
 
 

@@ -5,6 +5,7 @@ Importing this module loads no torch.
 """
 
 import multiprocessing
+import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from omni_core import DeviceLostError, SetupError
-from omni_core.sdk import choose_platform, load_plugins, resolve_settings
+from omni_core.sdk import choose_platform, load_plugins, log_to_stderr, resolve_settings
 from omni_parity.cases import Case
 from omni_parity.report.schema import Report
 
@@ -20,15 +21,36 @@ T = TypeVar("T")
 GivenSettings = dict[str, Any]  # keywords of `Omni`
 # The watcher must be in the same process as the whole model.
 ONE_INLINE_WORKER = {"distributed_executor_backend": "inline", "data_parallel_size": 1, "pipeline_parallel_size": 1}
+SET_BY_TARGET = {"platform", "dtype", *ONE_INLINE_WORKER}
 
 
 def target_settings(target: str, given: GivenSettings) -> GivenSettings:
-    """The settings for a target, `PLATFORM[:INDEX][/DTYPE]`. They are checked now, so that a typo costs no run."""
-    platform, slash, dtype = target.partition("/")
-    settings = {**given, **ONE_INLINE_WORKER, "platform": platform}
+    """The keywords of a `Target` for `PLATFORM[:INDEX][/DTYPE][,NAME=VALUE...]`. A typo is an error now, not later."""
+    # A value may be a list with commas of its own, as in `host_ops=gelu,silu`.
+    device, *assignments = re.split(r",\s*(?=[\w-]+\s*=)", target)
+    if "," in device:
+        raise SetupError(f"a target's settings are NAME=VALUE, as in cpu/float32,tuned=false; {target!r} has others")
+    own = _parse_assignments(assignments)
+    platform, slash, dtype = device.strip().partition("/")
+    settings = {**given, **own, **ONE_INLINE_WORKER, "platform": platform}
     if slash:
         settings["dtype"] = dtype
     choose_platform(resolve_settings(settings).platform)
+    return {**settings, "name_suffix": "".join(f",{assignment.strip()}" for assignment in assignments)}
+
+
+def _parse_assignments(assignments: list[str]) -> GivenSettings:
+    settings: GivenSettings = {}
+    for assignment in assignments:
+        name, _, value = (part.strip() for part in assignment.partition("="))
+        name = name.replace("-", "_")
+        if name in SET_BY_TARGET:
+            raise SetupError(
+                f"a target cannot have the setting {name}; it is one device, written PLATFORM[:INDEX][/DTYPE]"
+            )
+        if name in settings:
+            raise SetupError(f"a target sets {name} twice")
+        settings[name] = value
     return settings
 
 
@@ -36,9 +58,14 @@ def in_own_process(target: str, work: Callable[[], T]) -> T:
     """Call a picklable function in a new process, and return its result. `target` names it in an error."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(work).result()
+            return process.submit(_work_and_log, work).result()
         except BrokenProcessPool:
             raise DeviceLostError(f"the process that ran {target} died") from None
+
+
+def _work_and_log(work: Callable[[], T]) -> T:
+    log_to_stderr()
+    return work()
 
 
 def record_to_file(path: Path, model: str, settings: GivenSettings, cases: list[Case], budget: int) -> None:

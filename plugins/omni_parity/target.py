@@ -1,33 +1,45 @@
 """A target is a device and a dtype. With a model loaded on it, it records requests or checks a recording."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from omni_core import GenerationError, Omni, Probe, Result, SetupError
+from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
 from omni_core.sdk import describe, progress_bar
+from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
 from omni_parity.capture.options import RunOptions
-from omni_parity.capture.recording import Recording
+from omni_parity.capture.recording import Recording, RunCost
 from omni_parity.capture.requests import recorded_case, store_output, store_request
 from omni_parity.capture.setup import describe_setup, read_config_files
 from omni_parity.capture.trace import Trace
 from omni_parity.capture.watcher import Watcher
 from omni_parity.cases import CHAT, Case
+from omni_parity.compare.outputs import output_gap
 from omni_parity.compare.procedure import CaseCheck
 from omni_parity.compare.setups import compare_setups
+from omni_parity.ops.allowance import LEAST_SECONDS
 from omni_parity.ops.findings import Finding
 from omni_parity.ops.jitter import coarsest_epsilon
-from omni_parity.report.reproducer import write_reproducer
-from omni_parity.report.schema import CaseReport, Report, summarise
+from omni_parity.report.reproducer import BackendSetup, write_reproducer
+from omni_parity.report.schema import CaseReport, Cost, Report, summarise
 
 _DEFAULT_MAX_TOKENS = 32
+
+
+class _Run(NamedTuple):
+    trace: Trace
+    result: Result
+    cost: RunCost
 
 
 class Target:
     """An engine with the watcher attached. It runs one request at a time."""
 
-    def __init__(self, model: str, probes: Sequence[Probe] = (), **settings: Any) -> None:
-        """Load a model. The keywords are those of `Omni`."""
+    def __init__(self, model: str, probes: Sequence[Probe] = (), name_suffix: str = "", **settings: Any) -> None:
+        """Load a model. `name_suffix` has the target's own settings, for reports. The keywords are those of `Omni`."""
         self._model = model
         self._given_settings = settings
         self.watcher = Watcher()
@@ -37,12 +49,17 @@ class Target:
         self.kind = engine.kind
         self.dtype: str = engine.settings.dtype
         _, colon, device_index = engine.settings.platform.partition(":")
-        self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}"
+        self._index = int(device_index or 0)
+        self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{name_suffix}"
+        self._plain_costs: list[RunCost] = []  # of the runs of the first case that had no hooks
+        self._is_first_case = False
+        self._forecast: Callable[[float, float], None] | None = None  # for the next run
         self._setup = describe_setup(
             self.watcher.modules,
+            self.watcher.weights,
             configs=read_config_files(engine.model, engine.family.config_files),
             settings=engine.settings.affecting_numbers(),
-            device=engine.platform.discover()[int(device_index or 0)],
+            device=engine.platform.discover()[self._index],
             transforms=engine.transforms,
         )
 
@@ -59,14 +76,34 @@ class Target:
         cases = [Case(item, self._adapt_fields(fields)) for item, fields in cases]
         for case in cases:
             self.omni.engine.validate([case.input], **case.fields)
+        self._forecast = lambda *figures: forecast_recording(self.watcher.trace.store, len(cases), budget, *figures)
         traces = [self._record_case(case, budget / len(cases)) for case in cases]
+        warn_if_over_budget(max(trace.store.bytes_offered for trace in traces) * len(traces), budget)
+        cost, two_seeds_error = self._run_another_seed(traces[0])
 
         model = self._model
         if Path(model).is_dir():
             model = str(Path(model).resolve())
         return Recording(
-            kind=self.kind.name, model=model, target=self.name, dtype=self.dtype, setup=self._setup, cases=traces
+            kind=self.kind.name,
+            model=model,
+            target=self.name,
+            dtype=self.dtype,
+            setup=self._setup,
+            cases=traces,
+            cost=cost,
+            two_seeds_error=two_seeds_error,
         )
+
+    def _run_another_seed(self, recorded: Trace) -> tuple[RunCost, float | None]:
+        """What a run costs with no instrument, and how far another seed takes the output, where a seed matters."""
+        seed = recorded.request.get("seed")
+        has_noise = isinstance(seed, int) and self.kind.name != CHAT
+        changed_fields: dict[str, object] = {"seed": seed ^ 1} if has_noise and seed is not None else {}
+        run = self._run(recorded_case(recorded, changed_fields), f"{self.name}, as deployed", None)
+        if not has_noise or run.trace.failure:
+            return run.cost, None
+        return run.cost, output_gap(self.kind.name, recorded, run.trace) or None
 
     def _adapt_fields(self, given: dict[str, object]) -> dict[str, object]:
         """Fit the flags, which all kinds share, to this model's kind of request."""
@@ -80,7 +117,7 @@ class Target:
         return fields
 
     def _record_case(self, case: Case, budget: float) -> Trace:
-        trace, result = self._run(case, self.name, RunOptions(budget, record_passes=True))
+        trace, result, _ = self._run(case, self.name, RunOptions(budget, record_passes=True))
         if result.error:
             raise result.error
         if len(result.outputs) > 1:
@@ -98,46 +135,88 @@ class Target:
                 f"the recording is for another model, {recording.model}: its kind is {recording.kind}, "
                 f"and this model's is {self.kind.name}"
             )
+        started = time.perf_counter()
         epsilon = coarsest_epsilon(recording.dtype, self.dtype)
-        setup = compare_setups(recording.setup, self._setup, epsilon, recording.model)
+        setup = compare_setups(recording.setup, self._setup, epsilon, recording.model, not self.transfer_fault)
+        self._forecast = partial(forecast_check, len(recording.cases))
+        self._plain_costs = []
 
         reports = []
         faulty_ops: dict[str, Finding] = {}
         for reference in recording.cases:
+            self._is_first_case = reference is recording.cases[0]
             check = CaseCheck(reference, recording.dtype, self, setup)
             reports.append(check.run())
             for finding in check.faulty_ops:
                 faulty_ops.setdefault(finding.op, finding)
+        for report in reports:
+            report.notes += self.watcher.backend.remarks
+            if report.output.relative_error is not None:
+                report.output.two_seeds_error = recording.two_seeds_error
         if reproducer_folder:
             for finding in faulty_ops.values():
                 self._add_reproducer(finding, reproducer_folder, reports)
-        return summarise(
+
+        summary = summarise(
             reports, kind=recording.kind, model=recording.model, reference=recording.target, candidate=self.name
         )
+        summary.candidate_model = self._model
+        summary.seconds = time.perf_counter() - started
+        if recording.cost:
+            summary.reference_cost = Cost(**recording.cost.model_dump())
+        if self._plain_costs:  # the quickest has no warm-up in it
+            summary.candidate_cost = Cost(**min(self._plain_costs, key=lambda cost: cost.seconds).model_dump())
+        return summary
 
-    def replay(self, recorded: Trace, label: str, options: RunOptions, changed_fields: dict[str, object]) -> Trace:
+    @property
+    def transfer_fault(self) -> str | None:
+        return self.watcher.backend.transfer_fault
+
+    @property
+    def host_seconds(self) -> float:
+        return max([LEAST_SECONDS, *(3 * cost.seconds for cost in self._plain_costs)])
+
+    def replay(
+        self, recorded: Trace, label: str, options: RunOptions | None, changed_fields: dict[str, object]
+    ) -> Trace:
         """Run a recorded request. If the model fails, the trace says so; any other error is raised."""
-        trace, result = self._run(recorded_case(recorded, changed_fields), f"{self.name}, {label}", options)
-        if result.error and not isinstance(result.error, GenerationError):
-            raise result.error
-        return trace
+        run = self._run(recorded_case(recorded, changed_fields), f"{self.name}, {label}", options)
+        error = run.result.error
+        if error and not isinstance(error, GenerationError):
+            raise error
+        is_plain = options is None or options == RunOptions(options.budget)
+        if is_plain and self._is_first_case and not error:
+            self._plain_costs.append(run.cost)
+        return run.trace
 
     def _add_reproducer(self, finding: Finding, folder: Path, reports: list[CaseReport]) -> None:
-        torch_extension = self.omni.engine.platform.torch_extension
-        reproducer = write_reproducer(finding, folder, torch_extension, self._given_settings)
+        setup = BackendSetup(self.omni.engine.platform, self._index, self._given_settings)
+        with self.watcher.backend.in_use():
+            reproducer = write_reproducer(finding, folder, setup)
         if reproducer is None:
             return
         for report in reports:
             for cause in report.causes:
-                if cause.op == finding.op and cause.gap_closed is not None:
+                if cause.op == finding.op and cause.calls:
                     cause.reproducer = str(reproducer.script)
                     cause.reproduces = reproducer.reproduces
+                    cause.reproducer_error = reproducer.error
 
-    def _run(self, case: Case, label: str, options: RunOptions) -> tuple[Trace, Result]:
-        with self.watcher.watch(options) as trace, progress_bar(label) as on_progress:
+    def _run(self, case: Case, label: str, options: RunOptions | None) -> _Run:
+        """Run a case under the options or, with none, with nothing watching."""
+        meter = Meter(self.omni.engine.platform, self._index, self._forecast)
+        self._forecast = None
+        with self.watcher.watch(options) if options else nullcontext(), progress_bar(label) as draw_progress:
+
+            def on_progress(event: Progress) -> None:
+                draw_progress(event)
+                meter.on_progress(event)
+
             [result] = self.omni.generate([case.input], on_error="return", on_progress=on_progress, **case.fields)
+            trace = self.watcher.trace if options else Trace()
+        cost = meter.cost()
         if result.error:
             trace.failure = describe(result.error)
         else:
             store_output(trace, self.kind, result.outputs[0])
-        return trace, result
+        return _Run(trace, result, cost)

@@ -1,12 +1,16 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
 from PIL import Image
 
+from omni_core import DeviceLostError
 from omni_core.cli import main
+from omni_parity.capture.recording import load
 
 
 @pytest.fixture
@@ -44,7 +48,12 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
     assert worst["gap"] >= other["gap"]
 
     # Users' programs read these keys.
-    assert set(report) == {"verdict", "causes", "kind", "model", "reference", "candidate", "not_checked", "cases"}
+    assert set(report) == {
+        *("verdict", "causes", "kind", "model", "reference", "candidate", "not_checked", "cases"),
+        *("candidate_model", "reference_cost", "candidate_cost", "seconds"),
+    }
+    assert report["candidate_cost"]["seconds"] < report["seconds"]
+    assert report["reference_cost"]["memory_bytes"] > report["candidate_cost"]["memory_bytes"] > 2e6  # the weights
     assert set(cause) == {
         *("kind", "module", "op", "step", "evidence", "calls", "modules", "steps"),
         *("gap_before", "gap_after", "gap_closed", "reproducer", "reproduces"),
@@ -53,7 +62,7 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
         *("verdict", "causes", "seed", "request", "gap", "output"),
         *("steps", "map", "notes", "not_checked", "setup", "checked"),
     }
-    assert set(worst["output"]) == {"psnr", "ssim", "largest_difference"}
+    assert set(worst["output"]) == {"psnr", "ssim", "largest_difference", "relative_error", "two_seeds_error"}
     assert set(worst["steps"][0]) == {"step", "error", "mended_error", "band"}
     assert set(worst["setup"][0]) == {"name", "reference", "candidate", "material"}
 
@@ -81,3 +90,52 @@ def test_a_file_that_is_no_recording_is_refused_in_one_line(parity, tmp_path):
     [line] = printed.err.splitlines()
     assert status == 2
     assert "not a parity recording" in line
+
+
+def test_targets_take_settings_and_the_report_says_what_they_cost(parity, tiny, tmp_path):
+    status, printed = parity("record", tiny["ddpm"], "--on", "cpu,tuned=false", "--steps", 3, "--seed", 0, "-o", "r")
+    assert "recording takes about" in printed.err
+    on = "sim/float32, sim-faults=group_norm_eps,scale_omitted,host_ops=group_norm,scaled_dot_product_attention"
+    status, printed = parity("check", "r", "--on", on, "--json", "report.json")
+    assert status == 0, printed.out + printed.err
+    assert "the check takes about" in printed.err
+    assert "against cpu/float32,tuned=false:" in printed.out
+    assert "cost: a run takes" in printed.out
+    setup = json.loads((tmp_path / "report.json").read_text())["cases"][0]["setup"]
+    assert {"name": "setting.tuned", "reference": False, "candidate": True, "material": False} in setup
+    assert torch.backends.cpu.get_cpu_capability() in load(tmp_path / "r").setup.facts["instruction sets"]
+
+
+def test_a_budget_that_is_too_small_names_the_size_that_would_do(parity, tiny):
+    flags = ["--on", "cpu", "--steps", 20, "--seed", 0, "-o", "r", "--max-size"]
+    _, printed = parity("record", tiny["ddpm"], *flags, "100kB")
+    enough = re.findall(r"--max-size (\w+) would keep them", printed.err)[-1]
+    _, printed = parity("record", tiny["ddpm"], *flags, enough)
+    assert "warning" not in printed.err
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("cpu,tunde=false", "did you mean 'tuned'"),
+        ("cpu,tuned", "NAME=VALUE"),
+        ("cpu,tuned=maybe", "bad setting: tuned"),
+        ("cpu,tuned=true,tuned=false", "sets tuned twice"),
+        ("cpu,dtype=float16", "PLATFORM[:INDEX][/DTYPE]"),
+    ],
+)
+def test_a_bad_setting_of_a_target_is_refused_before_any_run(parity, target, message):
+    status, printed = parity("run", "no-such-model", "--reference", "cpu", "--candidate", target)
+    assert status == 2
+    assert message in printed.err
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError("a bug"), DeviceLostError("gone"), OSError("full"), SystemExit(1)])
+def test_a_crash_of_parity_does_not_exit_as_differs_does(parity, error, monkeypatch):
+    def crash(*arguments):
+        raise error
+
+    monkeypatch.setattr("omni_parity.cli.check_file", crash)
+    status, printed = parity("check", "r", "--on", "cpu")
+    assert status == 4
+    assert "parity could not finish" in printed.err

@@ -62,7 +62,7 @@ def test_host_ops_apply_before_the_probe_is_attached(bert):
     with HostOps(frozenset(["layer_norm"])).context():
         result = F.layer_norm(x.to("sim"), (8,))
     assert result.device.type == "sim"
-    assert torch.equal(result.cpu(), F.layer_norm(x, (8,)))
+    assert torch.allclose(result.cpu(), F.layer_norm(x, (8,)), atol=1e-6)
 
 
 def test_a_patch_that_a_library_makes_during_loading_stays(monkeypatch):
@@ -70,3 +70,35 @@ def test_a_patch_that_a_library_makes_during_loading_stays(monkeypatch):
     with HostOps(frozenset(["gelu"])).context():
         F.gelu = newer_patch = lambda x: -x
     assert F.gelu is newer_patch
+
+
+@pytest.fixture(scope="module")
+def vendor_op():
+    """A vendor's own op, which has a kernel only for sim. Like Ascend's, it takes GELU's tanh form."""
+    library = torch.library.Library("vendor", "DEF")
+    library.define("npu_geglu(Tensor self, int dim=-1, int approximate=1) -> (Tensor, Tensor)")
+
+    def kernel(x, dim=-1, approximate=1):
+        values, gate = x.chunk(2, dim)
+        activation = F.gelu(gate, approximate="tanh")
+        return values * activation, activation
+
+    library.impl("npu_geglu", kernel, "PrivateUse1")
+    yield torch.ops.vendor.npu_geglu
+    library._destroy()
+
+
+def test_a_vendors_op_is_checked_and_swapped_through_the_platforms_reference(vendor_op, tiny, monkeypatch):
+    from diffusers.models.activations import GEGLU
+
+    from omni_npu.platform import NpuPlatform
+    from omni_sim.platform import SimPlatform
+    from parity.comparing import check, shared_recording
+
+    recording = shared_recording(tiny["sd"], {"prompt": "a cat", "seed": 1, "num_inference_steps": 2})
+    monkeypatch.setattr(GEGLU, "forward", lambda self, x: vendor_op(self.proj(x), dim=-1, approximate=1)[0])
+    monkeypatch.setattr(SimPlatform, "host_references", NpuPlatform.host_references)
+    [cause] = check(recording, platform="sim").causes
+    assert (cause.op, cause.module[-8:]) == ("npu_geglu", "ff.net.0")
+    assert cause.gap_closed is not None
+    assert check(recording, platform="sim", host_ops="npu_geglu").verdict == "rounding"

@@ -24,7 +24,7 @@ def page():
 
 def show(page, model, requests, path):
     report = check(record(model, *requests), platform="sim", sim_faults="tf32")
-    report.model = ATTACK
+    report.candidate_model = ATTACK
     path.write_text(as_html(report), encoding="utf-8")
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
@@ -43,9 +43,9 @@ def test_a_picture_report(page, tiny, tmp_path):
     assert page.locator("details[open] circle").count() == 4
     assert page.locator("details[open] td.far").count() > 0
     assert page.locator("details[open] td", has_text=ATTACK).count() == 1
-    second = page.locator("details").nth(1)
+    second = page.locator("details:not(.sound)").nth(1)
     assert not second.locator("svg").is_visible()
-    second.locator("summary").click()
+    second.locator("summary").first.click()
     assert second.locator("svg").is_visible()
 
 

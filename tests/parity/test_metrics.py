@@ -3,8 +3,8 @@ import pytest
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from omni_parity.capture.sketch import sketch, sketch_distance
 from omni_parity.compare.metrics import psnr, ssim
+from omni_parity.ops.sketch import sketch, sketch_distance
 
 
 def test_metrics_equal_scikit_images():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from omni_core import SetupError
@@ -21,7 +22,7 @@ def test_a_recording_of_format_1_opens_and_still_finds_a_fault():
             assert target.check(load(FORMAT_1)).verdict == verdict
 
 
-def test_a_built_in_kind_is_written_with_only_the_fields_that_format_1_began_with(tmp_path):
+def test_format_2_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
     def index_of(path):
         return json.loads(zlib.decompress(load_file(path)["index"].numpy().tobytes()))
 
@@ -29,9 +30,13 @@ def test_a_built_in_kind_is_written_with_only_the_fields_that_format_1_began_wit
         save(target.record([("a cat", {})], 10**7), tmp_path / "recording", 10**7)
     new = index_of(tmp_path / "recording")
     old = index_of(FORMAT_1)
-    assert new.keys() == old.keys()
-    assert new["setup"].keys() == old["setup"].keys()
-    assert new["cases"][0].keys() <= old["cases"][0].keys()
+    assert new.keys() - old.keys() == {"cost"}
+    assert new["cases"][0]["passes"][0].keys() - old["cases"][0]["passes"][0].keys() == {
+        "arguments",
+        "argument_sketches",
+    }
+    with safe_open(tmp_path / "recording", "pt") as file:
+        assert file.metadata() == {"omni_parity_format": "2"}
 
 
 def with_header(path, header):
@@ -47,7 +52,7 @@ def with_header(path, header):
             lambda path: path.write_bytes(FORMAT_1.read_bytes()[:9000] + b"flip" + FORMAT_1.read_bytes()[9004:]),
             "checksum",
         ),
-        (lambda path: with_header(path, {"omni_parity_format": "2"}), "has format 2, and this omni-core reads up to 1"),
+        (lambda path: with_header(path, {"omni_parity_format": "3"}), "has format 3, and this omni-core reads up to 2"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a parity recording"),
         (lambda path: None, "no such file"),
     ],

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from omni_parity.capture.trace import PassKey, Trace
+from omni_parity.capture.trace import PassKey, PassSketches, TensorInfo, Trace
 from omni_parity.ops.audit import Auditor
 from omni_parity.ops.jitter import Jitter
 
@@ -19,7 +19,14 @@ class Inspection:
     sampled_passes: frozenset[PassKey]
     jitter: Jitter
     auditor: Auditor = field(default_factory=Auditor)
-    # How far jitter moved each module's output, by the pass's module and then by the inner one.
+    effort: int = 1  # how many times the usual size the sample of a large op may have
+    close_look: frozenset[tuple[PassKey, str]] = frozenset()  # these modules get far larger samples, in these passes
+    runs_as_deployed: bool = False  # whether each pass also runs with no instrument; a script has no other such run
+    deployed_outputs: dict[PassKey, list[TensorInfo]] = field(default_factory=dict)  # of those runs
+    has_regions: bool = False  # whether any module of the model is compiled
+    # The sketches of each sampled pass with the compiler off, and with it on. It is empty if nothing is compiled.
+    compiled_passes: dict[PassKey, tuple[PassSketches, PassSketches]] = field(default_factory=dict)
+    # How far jitter moved each module's output and arguments, by the pass's module and then by the inner one.
     jitter_distances: dict[str, dict[str, float]] = field(default_factory=dict)
     # The passes that ran on their own inputs, because the recorded ones were not kept or had other shapes.
     unforced_passes: set[PassKey] = field(default_factory=set)
@@ -27,7 +34,7 @@ class Inspection:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """With the defaults, no module is hooked and no op is touched, so the model runs as it is deployed."""
+    """With the defaults, no module is hooked and no op is touched. Only the noise and the steps are copied."""
 
     budget: float  # the bytes of tensors that the trace may keep
     reference: Trace | None = None  # its noise replaces the run's own
@@ -35,6 +42,7 @@ class RunOptions:
     # Record the inputs and outputs of each pass, and a sketch of each module's output. With a reference, each pass is
     # also forced: it gets the reference's inputs, and hands on the reference's outputs.
     record_passes: bool = False
+    without_compiler: bool = False  # a run that has hooks or looks at ops is always without it
     host_ops: frozenset[str] = frozenset()  # these ops are computed on the host
     jitter: Jitter | None = None  # perturbs every op inside a module, for the whole run
     inspection: Inspection | None = None  # needs `record_passes`

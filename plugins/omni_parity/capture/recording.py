@@ -18,7 +18,7 @@ from omni_parity.capture.setup import Setup
 from omni_parity.capture.tensor_store import TensorStore, digest_of
 from omni_parity.capture.trace import Stored, Trace
 
-FORMAT = 1
+FORMAT = 2  # it only added fields to format 1, so the same classes read both
 SCRIPT_KIND = "script"  # the kind of a recording that `omni_parity.record` made
 
 _FORMAT_KEY = "omni_parity_format"
@@ -33,6 +33,13 @@ _BYTES_PER_CONTAINER = 128
 _BYTES_PER_COMMA = 8
 
 
+class RunCost(Stored):
+    """What one run of a request took, with no instrument attached."""
+
+    seconds: float
+    memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
+
+
 class Recording(Stored):
     """What one model did on the reference target."""
 
@@ -42,11 +49,12 @@ class Recording(Stored):
     dtype: str
     setup: Setup
     cases: list[Trace]  # one for each request
+    cost: RunCost | None = None  # of the first
+    two_seeds_error: float | None = None  # the relative error between its output and that of another seed
 
 
 def save(recording: Recording, path: Path, budget: int) -> None:
     """Write a file of at most `budget` bytes. To make room for the index, this may drop tensors from the traces."""
-    # Readers refuse fields that they do not know. Without the empty ones, earlier releases can read most files.
     index = zlib.compress(recording.model_dump_json(exclude_defaults=True).encode())
     shared_bytes = (len(index) + _HEADER_BYTES) / len(recording.cases)
     tensors = {}

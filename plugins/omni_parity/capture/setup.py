@@ -8,16 +8,18 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
+from pydantic import Field
 
 from omni_core import TransformInfo
 from omni_core.sdk import UncachedFileError, model_file
-from omni_parity.capture.sketch import sketch
+from omni_parity.capture.compiled import region_names
 from omni_parity.capture.trace import Stored
-from omni_parity.ops.op_call import plain_torch
+from omni_parity.capture.weights import Weights
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")
 # These keys of a config say how the model was saved or loaded, not what it computes.
 _IGNORED_CONFIG_KEYS = re.compile(r"_(?!class_name).*|transformers_version|(torch_)?dtype|use_cache")
+_VECTOR_EXTENSIONS = re.compile(r"avx|amx|fma|f16c|neon|sve|sme|bf16|fp16|i8mm|dot")
 
 
 class Setup(Stored):
@@ -26,10 +28,13 @@ class Setup(Stored):
     facts: dict[str, Any]  # JSON values by dotted name, such as "version.torch", "setting.dtype", "config.vae.act_fn"
     weights: dict[str, list[float]]  # a sketch of each float parameter and buffer
     transforms: tuple[TransformInfo, ...] = ()
+    # How the weights are stored, for each module in which they are not plain floats.
+    weight_forms: dict[str, str] = Field(default_factory=dict)
 
 
 def describe_setup(
     modules: Mapping[str, torch.nn.Module],
+    weights: Weights,
     configs: Mapping[str, object],
     settings: Mapping[str, object],
     device: str,
@@ -41,6 +46,10 @@ def describe_setup(
         with suppress(PackageNotFoundError):
             facts[f"version.{library}"] = version(library)
     facts["threads"] = torch.get_num_threads()
+    facts["instruction sets"] = _instruction_sets()
+    regions = region_names(modules)
+    if regions:
+        facts["compiled"] = regions
     for name, value in settings.items():
         facts[f"setting.{name}"] = value
     facts["device"] = device
@@ -50,7 +59,7 @@ def describe_setup(
         if hasattr(config, "to_dict"):
             config = config.to_dict()
         facts.update(_flatten(f"config.{name}", config))
-    return Setup(facts=facts, weights=_sketch_weights(modules), transforms=tuple(transforms))
+    return Setup(facts=facts, weights=weights.sketches, transforms=tuple(transforms), weight_forms=weights.forms)
 
 
 def read_config_files(model: str, file_names: Iterable[str]) -> dict[str, object]:
@@ -87,11 +96,8 @@ def _flatten(prefix: str, value: object) -> dict[str, object]:
     return flat
 
 
-def _sketch_weights(modules: Mapping[str, torch.nn.Module]) -> dict[str, list[float]]:
-    sketches = {}
-    with plain_torch():
-        for root, module in modules.items():
-            for name, weight in [*module.named_parameters(), *module.named_buffers()]:
-                if weight.is_floating_point() and not weight.is_meta:
-                    sketches[f"{root}.{name}"] = sketch([weight.detach()]).tolist()
-    return sketches
+def _instruction_sets() -> str:
+    """The processor's vector and matrix extensions. They choose the host's kernels, and so how it rounds."""
+    flags = [name for name, value in torch.cpu.get_capabilities().items() if value is True]
+    used = sorted(filter(_VECTOR_EXTENSIONS.match, flags))
+    return " ".join([f"{torch.backends.cpu.get_cpu_capability()} kernels;", *used])

@@ -10,6 +10,7 @@ import torch
 ESSENTIAL = 300  # the request's pictures and the output, which are never dropped
 NOISE = 200
 SKETCHES = 100
+ARGUMENT_SKETCHES = 99
 
 
 def thinning_priority(index: int) -> int:
@@ -36,6 +37,7 @@ class TensorStore:
     def __init__(self, budget: float = math.inf, tensors: dict[str, torch.Tensor] | None = None) -> None:
         """`budget` is in bytes. `tensors` are those of a file, which the budget does not cover."""
         self.tensors = tensors or {}
+        self.bytes_offered = 0  # the size that it would have with no budget
         self._free_bytes = budget
         self._priorities: dict[str, int] = {}
         self._drop_order: list[tuple[int, int, str]] = []  # a heap; within a priority, the largest goes first
@@ -46,6 +48,7 @@ class TensorStore:
         if digest not in self.tensors:
             self.tensors[digest] = tensor
             self._free_bytes -= tensor.nbytes
+            self.bytes_offered += tensor.nbytes
         if priority > self._priorities.get(digest, -1):
             self._priorities[digest] = priority
             heapq.heappush(self._drop_order, (priority, -tensor.nbytes, digest))

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from omni_parity.capture.sketch import sketch, without_mask
 from omni_parity.capture.tensor_store import TensorStore
-from omni_parity.ops.op_call import HOST, dtype_name, plain_torch
+from omni_parity.ops.backend import on_host, plain_torch
+from omni_parity.ops.op_call import dtype_name
+from omni_parity.ops.sketch import sketch
 
 
 class Stored(BaseModel):
@@ -27,6 +28,10 @@ class TensorInfo(Stored):
     digest: str
     sketch: list[float]
 
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
 
 class PassKey(NamedTuple):
     """Names the same pass in two runs."""
@@ -42,13 +47,24 @@ class Pass(Stored):
     ordinal: int  # how many passes of that module came before
     step: int
     inputs: dict[str, TensorInfo] = {}  # by the argument's position or name
-    outputs: list[TensorInfo] = []
+    outputs: list[TensorInfo] = []  # those that are floats
+    other_outputs: list[TensorInfo] = []  # integers and bools
     inner: list[str] = []  # the modules that it called, and itself, in the order in which they returned
     sketches: str = ""  # the digest of a table that has the sketch of each of their outputs as a row
+    # The same for the arguments of those modules, each named "MODULE:ARGUMENT". Only some passes have them.
+    arguments: list[str] = []
+    argument_sketches: str = ""
 
     @property
     def key(self) -> PassKey:
         return PassKey(self.module, self.ordinal)
+
+
+class PassSketches(NamedTuple):
+    """The sketches of one pass, each keyed by `number_calls`."""
+
+    outputs: dict[tuple[str, int], np.ndarray]
+    arguments: dict[tuple[str, int], np.ndarray]
 
 
 class Draw(NamedTuple):
@@ -105,15 +121,16 @@ class Trace(Stored):
 
     def keep(self, tensor: torch.Tensor, priority: int) -> TensorInfo:
         """Copy a tensor to the store, and describe it."""
+        values = on_host(tensor)
         with plain_torch():
-            copy = tensor.detach().to(HOST, copy=True, memory_format=torch.contiguous_format)
+            copy = values.detach().clone(memory_format=torch.contiguous_format)
             if copy.is_complex():
                 copy = torch.view_as_real(copy)
             return TensorInfo(
                 shape=list(copy.shape),
                 dtype=dtype_name(copy.dtype),
                 digest=self.store.add(copy, priority),
-                sketch=sketch([without_mask(copy)]).tolist(),
+                sketch=sketch([copy], drops_masks=True).tolist(),
             )
 
     def tensor(self, info: TensorInfo | None) -> torch.Tensor | None:
@@ -131,12 +148,18 @@ class Trace(Stored):
             tensor = tensor.double()
         return tensor.numpy()
 
-    def module_sketches(self, model_pass: Pass) -> dict[tuple[str, int], np.ndarray] | None:
-        """The sketch of each module's output in a pass, keyed by `number_calls`, or None if they were not kept."""
-        table = self.store.tensors.get(model_pass.sketches)
-        if table is None:
+    def module_sketches(self, model_pass: Pass) -> PassSketches | None:
+        """The sketches of a pass, or None if those of its modules' outputs were not kept."""
+        if model_pass.sketches not in self.store.tensors:
             return None
-        return dict(zip(number_calls(model_pass.inner), table.double().numpy(), strict=True))
+        outputs = self._rows(model_pass.inner, model_pass.sketches)
+        return PassSketches(outputs, self._rows(model_pass.arguments, model_pass.argument_sketches))
+
+    def _rows(self, names: list[str], digest: str) -> dict[tuple[str, int], np.ndarray]:
+        table = self.store.tensors.get(digest)
+        if table is None:
+            return {}
+        return dict(zip(number_calls(names), table.double().numpy(), strict=True))
 
     def token_ids(self) -> list[int]:
         """The reply of a chat run. It is empty if the run failed."""

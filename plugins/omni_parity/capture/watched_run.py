@@ -1,48 +1,71 @@
 """Records one run as it happens, and steers it as its `RunOptions` ask."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from copy import deepcopy
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
+from omni_parity.capture import compiled
+from omni_parity.capture.hooks import Arguments, ModuleHooks
+from omni_parity.capture.module_sketches import Row, SketchCollector
 from omni_parity.capture.options import Inspection, RunOptions
-from omni_parity.capture.sketch import sketch, sketch_distance
-from omni_parity.capture.tensor_store import NOISE, SKETCHES, TensorStore, thinning_priority
-from omni_parity.capture.trace import Draw, Pass, PassKey, TensorInfo, Trace, number_calls
+from omni_parity.capture.side_runs import run_as_deployed, sketch_compiled, spare_arguments
+from omni_parity.capture.tensor_store import ARGUMENT_SKETCHES, NOISE, SKETCHES, TensorStore, thinning_priority
+from omni_parity.capture.trace import Draw, Pass, PassKey, PassSketches, TensorInfo, Trace
+from omni_parity.ops.backend import overwrite, plain_torch, to_device, unwatched
 from omni_parity.ops.findings import Place
 from omni_parity.ops.jitter import Jitter
-from omni_parity.ops.op_call import OpCall, plain_torch, tensors_in
+from omni_parity.ops.op_call import OpCall, tensors_in, with_replacements
+from omni_parity.ops.sketch import sketch_distance
+from omni_parity.ops.transfers import is_transfer
 
-Arguments = tuple[tuple[object, ...], dict[str, object]]  # a module's positional and keyword arguments
 _CERTAIN_LOGIT = 1e4  # with 0 for every other token, any sampler chooses the token that has this
+_CLOSE_LOOK_EFFORT = 256
 
 
 class WatchedRun:
     """Receives a run's draws, steps, module calls and ops from the watcher, and fills `trace`."""
 
-    def __init__(self, options: RunOptions, passes_are_steps: bool) -> None:
-        self.trace = Trace().with_store(TensorStore(options.budget))
+    def __init__(self, roots: Mapping[str, torch.nn.Module], options: RunOptions, passes_are_steps: bool) -> None:
+        self.hooks = ModuleHooks(roots, self._before_module, self._after_module)
+        self.has_unknown_compiled_caller = False  # whether compiled code ran outside the passes, or called one
         self._options = options
         self._passes_are_steps = passes_are_steps
-
         self._reference_passes: dict[PassKey, Pass] = {}
-        self._reference_draws: dict[tuple[int, tuple[int, ...]], list[TensorInfo]] = defaultdict(list)
         if options.reference:
             self._reference_passes = {model_pass.key: model_pass for model_pass in options.reference.passes}
-            for draw in options.reference.draws:
-                self._reference_draws[draw.after_step, tuple(draw.noise.shape)].append(draw.noise)
 
-        self._step = 0
-        self._num_passes: Counter[str] = Counter()  # by module
         self._module_stack: list[str] = []  # the modules that are running, outermost first
-        self._sketches: list[tuple[str, np.ndarray]] = []  # of the module outputs of this pass so far
+        self._collector = SketchCollector(with_arguments=False)  # of the pass that is running
         self._is_sampled_pass = False
         self._is_calibrating = False
         self._jitter = options.jitter  # also set for the second half of a calibration
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.trace = Trace().with_store(TensorStore(self._options.budget))
+        self._step = 0
+        self._num_passes: Counter[str] = Counter()  # by module
+        self._has_finished = False
+        self._last_pass_failed = False
+        self._reference_draws: dict[tuple[int, tuple[int, ...]], list[TensorInfo]] = defaultdict(list)
+        if self._options.reference:
+            for draw in self._options.reference.draws:
+                self._reference_draws[draw.after_step, tuple(draw.noise.shape)].append(draw.noise)
+
+    @property
+    def is_in_pass(self) -> bool:
+        return bool(self._module_stack)
+
+    def on_finish(self) -> None:
+        """The request has ended or, as after running out of memory, it starts over. Any further work tells which."""
+        self._has_finished = True
+
+    def _forget_abandoned_try(self) -> None:
+        if self._has_finished:
+            self._start_over()
 
     # Noise and steps
 
@@ -50,6 +73,7 @@ class WatchedRun:
         """Record a draw, and return the reference's draw of the same step and shape if there is one."""
         if self._is_calibrating:
             return noise
+        self._forget_abandoned_try()
         after_step = len(self.trace.passes if self._passes_are_steps else self.trace.steps)
         self.trace.draws.append(Draw(after_step, self.trace.keep(noise, NOISE)))
         recorded = self._reference_draws.get((after_step, tuple(noise.shape)))
@@ -62,6 +86,7 @@ class WatchedRun:
 
     def on_step_input(self, inputs: Mapping[str, object]) -> None:
         """Count the step. The first step of a text model also shows the prompt's tokens."""
+        self._forget_abandoned_try()
         self._step += 1
         tokens = inputs.get("input_ids")
         if self._step == 1 and isinstance(tokens, list) and all(isinstance(token, int) for token in tokens):
@@ -78,19 +103,24 @@ class WatchedRun:
         if tokens is None or index >= len(tokens):
             return output
         with plain_torch():
-            logits = tensors[0]
-            is_next_token = torch.arange(len(logits)) == tokens[index]
-            return (is_next_token * _CERTAIN_LOGIT).to(logits.device)
+            forced_logits = (torch.arange(self.trace.steps[-1].shape[0]) == tokens[index]) * _CERTAIN_LOGIT
+        return to_device(forced_logits, tensors[0].device)
+
+    def _recorded_like(self, own: torch.Tensor, info: TensorInfo | None) -> torch.Tensor | None:
+        """The reference's tensor, on the host and in the dtype of `own`, or None if none fits."""
+        recorded = self._options.reference.tensor(info) if self._options.reference else None
+        shape, dtype = own.shape, own.dtype
+        if recorded is None or recorded.shape != shape:
+            return None
+        with plain_torch():
+            return recorded.to(dtype, copy=True)
 
     def _recorded_or(self, own: torch.Tensor, info: TensorInfo | None) -> torch.Tensor:
         """The reference's tensor, on the device and in the dtype of `own`. If none fits, this returns `own` itself."""
-        if self._options.reference is None:
+        recorded = self._recorded_like(own, info)
+        if recorded is None:
             return own
-        recorded = self._options.reference.tensor(info)
-        with plain_torch():
-            if recorded is None or recorded.shape != own.shape:
-                return own
-            return recorded.to(own.device, own.dtype, copy=True)
+        return to_device(recorded, own.device)
 
     # Ops
 
@@ -103,23 +133,24 @@ class WatchedRun:
     def on_op(self, call: OpCall) -> object:
         """Run an op and return its result. On the way it may be checked, moved to the host or perturbed."""
         inspection = self._options.inspection
+        if inspection and not self._is_calibrating and is_transfer(call):
+            return inspection.auditor.run_transfer(call, self._place())
         if not call.computes:
             result = call.run()
             is_active_dropout = "dropout" in call.name and call.args and result is not call.args[0]
-            if inspection and is_active_dropout:
+            if inspection and is_active_dropout and _is_training(call):
                 inspection.auditor.hazards.note_unseeded_draw(call, self._place())
             return result
 
         if inspection is None:
-            is_suspect = call.name in self._options.host_ops
+            result = call.run_on_host() if call.name in self._options.host_ops else call.run()
+        elif self._is_calibrating:
+            result = inspection.auditor.run_corrected(call)
+        elif self._is_sampled_pass or not self.is_in_pass or call.name in inspection.auditor.suspects:
+            return inspection.auditor.run_and_check(call, self._place(), self._effort(inspection))
         else:
-            is_suspect = call.name in inspection.auditor.suspects
-            is_between_modules = not self._module_stack
-            if not self._is_calibrating and (is_suspect or self._is_sampled_pass or is_between_modules):
-                return inspection.auditor.run_and_check(call, self._place())
-
-        result = call.run_on_host() if is_suspect else call.run()
-        if self._jitter and self._module_stack:
+            return call.run()
+        if self._jitter and self.is_in_pass:
             return self._jitter.perturb_result(call, result)
         return result
 
@@ -127,36 +158,46 @@ class WatchedRun:
         module = self._module_stack[-1] if self._module_stack else None
         return Place(module, self._step)
 
+    def _effort(self, inspection: Inspection) -> int:
+        if self.is_in_pass and (self.trace.passes[-1].key, self._module_stack[-1]) in inspection.close_look:
+            return _CLOSE_LOOK_EFFORT
+        return inspection.effort
+
     # Modules and passes
 
-    def before_module(
-        self, name: str, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> Arguments | None:
-        """The forward pre-hook of every module. At the start of a pass, it returns the arguments to use."""
+    def _before_module(self, name: str, module: torch.nn.Module, arguments: Arguments) -> Arguments | None:
+        """At the start of a pass, this returns the arguments to use."""
         self._module_stack.append(name)
         if len(self._module_stack) > 1:
+            self._collector.add_arguments(name, module, arguments)
             return None
         if self._options.record_passes:
-            return self._start_pass(name, module, (args, kwargs))
-        return self._perturb((args, kwargs))
+            return self._start_pass(name, module, arguments)
+        return self._perturb(arguments)
 
-    def after_module(self, name: str, module: torch.nn.Module, args: object, output: object) -> None:
-        """The forward hook of every module."""
+    def _after_module(self, name: str, output: object) -> object:
+        """At the end of a pass, this returns the output to use."""
         self._module_stack.pop()
         if not self._options.record_passes:
-            return
-        float_outputs = self._add_sketch(name, output)
-        if not self._module_stack:
-            with plain_torch():
-                self._finish_pass(float_outputs)
+            return None
+        self._collector.add_output(name, output)
+        if self.is_in_pass:
+            return None
+        self._last_pass_failed = output is None and sys.exception() is not None
+        with unwatched():
+            return self._finish_pass(output)
 
     def _start_pass(self, name: str, module: torch.nn.Module, arguments: Arguments) -> Arguments:
+        self._forget_abandoned_try()
+        if self._last_pass_failed:  # the run goes on, so the runner is trying that pass again
+            self._num_passes[self.trace.passes.pop().module] -= 1
         ordinal = self._num_passes[name]
         self._num_passes[name] += 1
         if self._passes_are_steps:
             self._step = ordinal + 1
         current = Pass(module=name, ordinal=ordinal, step=self._step)
         self.trace.passes.append(current)
+        self._collector = SketchCollector(with_arguments=False)
 
         args, kwargs = arguments
         args = tuple(self._force_input(current, str(position), value) for position, value in enumerate(args))
@@ -164,9 +205,11 @@ class WatchedRun:
 
         inspection = self._options.inspection
         self._is_sampled_pass = inspection is not None and current.key in inspection.sampled_passes
-        if inspection and self._is_sampled_pass:
-            self._calibrate(inspection, name, module, (args, kwargs))
-        self._sketches = []
+        if inspection:
+            self._make_side_runs(inspection, current.key, module, (args, kwargs))
+        # Arguments double the sketches, and only place a fault that the outputs have shown. So few passes have them.
+        is_power_of_two = ordinal & (ordinal - 1) == 0
+        self._collector = SketchCollector(with_arguments=is_power_of_two)
         return args, kwargs
 
     def _force_input(self, current: Pass, argument: str, value: object) -> object:
@@ -189,62 +232,72 @@ class WatchedRun:
             self._options.inspection.unforced_passes.add(current.key)
         return forced
 
-    def _finish_pass(self, outputs: list[torch.Tensor]) -> None:
-        """Record the sketches and outputs of a pass, and then overwrite the outputs with the reference's."""
+    def _finish_pass(self, output: object) -> object:
+        """Record the sketches and outputs of a pass, and then put the reference's outputs in their place."""
         current = self.trace.passes[-1]
         priority = thinning_priority(current.ordinal)
-        table = np.stack([row for _, row in self._sketches])
-        current.inner = [name for name, _ in self._sketches]
-        current.sketches = self.trace.store.add(torch.from_numpy(table), SKETCHES + priority)
-        current.outputs = [self.trace.keep(tensor, priority) for tensor in outputs]
+        current.inner, current.sketches = self._keep_rows(self._collector.outputs, SKETCHES + priority)
+        current.arguments, current.argument_sketches = self._keep_rows(self._collector.arguments, ARGUMENT_SKETCHES)
+        tensors = tensors_in(output)
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        current.outputs = [self.trace.keep(tensor, priority) for tensor in floats]
+        integers = [tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())]
+        current.other_outputs = [self.trace.keep(tensor, priority) for tensor in integers]
 
         reference_pass = self._reference_passes.get(current.key)
         # Forced tokens already hold a reply to the reference's path, so its logits can stay its own.
         if reference_pass is None or self._options.tokens:
-            return
-        for tensor, recorded in zip(outputs, reference_pass.outputs, strict=False):
-            with suppress(RuntimeError):  # an expanded tensor cannot be written to
-                tensor.detach().copy_(self._recorded_or(tensor, recorded))
+            return output
+        forced = []
+        for tensor, info in zip(floats, reference_pass.outputs, strict=False):
+            recorded = self._recorded_like(tensor, info)
+            forced.append(tensor if recorded is None else overwrite(tensor, recorded))
+        return with_replacements(output, floats, forced)
 
-    def _add_sketch(self, name: str, output: object) -> list[torch.Tensor]:
-        """Sketch the float tensors in a module's output, and return them."""
+    def _keep_rows(self, rows: list[Row], priority: int) -> tuple[list[str], str]:
+        """Store sketches as one table. Return their names, and the table's digest."""
+        if not rows:
+            return [], ""
         with plain_torch():
-            floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
-            self._sketches.append((name, sketch(floats)))
-        return floats
+            table = torch.from_numpy(np.stack([row for _, row in rows]))
+            return [name for name, _ in rows], self.trace.store.add(table, priority)
 
-    # Calibration
+    # Side runs
 
-    def _calibrate(self, inspection: Inspection, name: str, module: torch.nn.Module, arguments: Arguments) -> None:
-        """Before a pass, run it once plainly and once with jitter, and note how far each module's output moves."""
-        plain = self._calibration_pass(name, module, arguments, jitter=None)
-        jittered = self._calibration_pass(name, module, arguments, inspection.jitter)
-        distances = inspection.jitter_distances.setdefault(name, {})
-        for module_call in plain.keys() & jittered.keys():
-            inner_name, _ = module_call
-            distance = 0.0  # an output that has overflowed earns no tolerance
-            if np.isfinite(plain[module_call]).all():
-                distance = sketch_distance(plain[module_call], jittered[module_call])
-            distances[inner_name] = max(distances.get(inner_name, 0), distance)
+    def _make_side_runs(
+        self, inspection: Inspection, key: PassKey, module: torch.nn.Module, arguments: Arguments
+    ) -> None:
+        if inspection.runs_as_deployed:
+            num_own = int(module._compiled_call_impl is not None)  # its hooks run inside its compiled call
+            self.has_unknown_compiled_caller |= compiled.num_compiled_callers() > num_own
+            outputs = tensors_in(run_as_deployed(module, arguments, self.hooks))
+            outputs = [tensor for tensor in outputs if not tensor.is_complex()]
+            priority = thinning_priority(key.ordinal)
+            inspection.deployed_outputs[key] = [self.trace.keep(tensor, priority) for tensor in outputs]
+        if not self._is_sampled_pass:
+            return
+        plain = self._calibration_pass(key.module, module, arguments, jitter=None)
+        jittered = self._calibration_pass(key.module, module, arguments, inspection.jitter)
+        distances = inspection.jitter_distances.setdefault(key.module, {})
+        _note_distances(distances, plain.outputs | plain.arguments, jittered.outputs | jittered.arguments)
+        if compiled.has_compiled():
+            inspection.compiled_passes[key] = (plain, sketch_compiled(key.module, module, arguments, self.hooks))
 
     def _calibration_pass(
         self, name: str, module: torch.nn.Module, arguments: Arguments, jitter: Jitter | None
-    ) -> dict[tuple[str, int], np.ndarray]:
-        """Run a pass without any effect on the real one, and return the sketch of each module's output."""
+    ) -> PassSketches:
+        """Run a pass with the hooks on, with or without jitter, and return its sketches."""
         self._is_calibrating = True
         self._jitter = jitter
-        self._sketches = []
+        self._collector = SketchCollector(with_arguments=True)
         try:
-            with plain_torch():
-                arguments = tree_map(_copy_unless_tensor, arguments)  # the pass may fill a cache
-            args, kwargs = self._perturb(arguments)
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                self._add_sketch(name, module.forward(*args, **kwargs))
+            with spare_arguments(arguments) as spare, torch.no_grad():
+                args, kwargs = self._perturb(spare)
+                self._collector.add_output(name, module.forward(*args, **kwargs))
         finally:
             self._is_calibrating = False
             self._jitter = self._options.jitter
-        module_calls = number_calls(inner_name for inner_name, _ in self._sketches)
-        return dict(zip(module_calls, [row for _, row in self._sketches], strict=True))
+        return self._collector.by_call()
 
     def _perturb(self, arguments: Arguments) -> Arguments:
         """The arguments of a pass, perturbed if jitter is on."""
@@ -255,7 +308,16 @@ class WatchedRun:
         return tuple(perturb(value) for value in args), {keyword: perturb(value) for keyword, value in kwargs.items()}
 
 
-def _copy_unless_tensor(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return value
-    return deepcopy(value)
+def _is_training(dropout: OpCall) -> bool:
+    """Whether a dropout is on. Some backends return a copy of the input even when it is off."""
+    return bool(dropout.kwargs.get("training", True) and dropout.kwargs.get("p", 1))
+
+
+def _note_distances(
+    distances: dict[str, float], plain: dict[tuple[str, int], np.ndarray], jittered: dict[tuple[str, int], np.ndarray]
+) -> None:
+    for name, call_number in plain.keys() & jittered.keys():
+        distance = 0.0  # an output that has overflowed earns no tolerance
+        if np.isfinite(plain[name, call_number]).all():
+            distance = sketch_distance(plain[name, call_number], jittered[name, call_number])
+        distances[name] = max(distances.get(name, 0), distance)

@@ -1,69 +1,88 @@
 """The probe through which parity sees a runner."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from omni_core import Probe
+from omni_core import Platform, Probe
+from omni_parity.capture import compiled
 from omni_parity.capture.options import RunOptions
 from omni_parity.capture.trace import Trace
 from omni_parity.capture.watched_run import WatchedRun
-from omni_parity.ops.intercept import Interceptor
+from omni_parity.capture.weights import Weights, sketch_weights
+from omni_parity.ops.backend import Backend
+from omni_parity.ops.intercept import Watch
 from omni_parity.ops.patches import stored_patches_as_ops
 
 
 class Watcher(Probe):
-    """Records one run at a time, inside `watch`. Outside it, as while the model loads, the watcher does nothing."""
+    """Records one run at a time, inside `watch`. Outside it, the watcher touches no tensor of any run."""
 
     name = "parity"
 
     def __init__(self, passes_are_steps: bool = False) -> None:
         """Set `passes_are_steps` for a script, which has no runner to report its steps."""
         self.modules: Mapping[str, torch.nn.Module] = {}
+        self.weights = Weights({}, {})
+        self.backend = Backend()
         self._passes_are_steps = passes_are_steps
         self._run: WatchedRun | None = None
+        self._ticket: int | None = None  # of that run, once it is known
 
     @contextmanager
-    def watch(self, options: RunOptions) -> Iterator[Trace]:
-        """Apply the options to the request that runs inside the block. The trace fills as it runs."""
-        run = WatchedRun(options, self._passes_are_steps)
-        with ExitStack() as hooks:
-            hooks.enter_context(stored_patches_as_ops(self.modules.values()))
+    def watch(self, options: RunOptions) -> Iterator[WatchedRun]:
+        """Apply the options to the request that runs inside the block. Its trace is complete when the block ends."""
+        run = WatchedRun(self.modules, options, self._passes_are_steps)
+        with ExitStack() as contexts:
+            contexts.enter_context(self.backend.in_use())
+            if run.needs_ops:
+                contexts.enter_context(stored_patches_as_ops(self.modules.values()))
+            if run.needs_ops or options.record_passes or options.without_compiler:
+                contexts.enter_context(compiled.compiler(on=False))
             if options.record_passes or options.jitter:
-                self._hook_modules(run, hooks)
+                contexts.enter_context(run.hooks)
             self._run = run
+            self._ticket = None
             try:
-                yield run.trace
+                yield run
             finally:
                 self._run = None
 
-    def _hook_modules(self, run: WatchedRun, hooks: ExitStack) -> None:
-        for root_name, root in self.modules.items():
-            for name, module in root.named_modules(prefix=root_name):
-                before = partial(run.before_module, name)
-                after = partial(run.after_module, name)
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                hooks.enter_context(module.register_forward_hook(after, always_call=True))
+    @property
+    def trace(self) -> Trace:
+        """What the run that is being watched has done so far."""
+        assert self._run is not None
+        return self._run.trace
+
+    def use_platform(self, platform: Platform, index: int) -> None:
+        self.backend = Backend(platform, index)
 
     def attach(self, modules: Mapping[str, torch.nn.Module]) -> None:
+        """Sketch the weights now, since only the worker's thread is ready to use the device."""
         self.modules = modules
+        with self.backend.in_use():
+            self.weights = sketch_weights(modules)
 
-    def context(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def context(self) -> Iterator[None]:
         run = self._run
-        if run and run.needs_ops:
-            return Interceptor(run.on_op)
-        return nullcontext()
+        with ExitStack() as contexts:
+            contexts.enter_context(self.backend.in_use())
+            if run and run.needs_ops:
+                contexts.enter_context(Watch(run.on_op))
+            yield
 
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:
         if self._run is None:
             return noise
+        self._ticket = ticket
         return self._run.on_draw(noise)
 
     def on_step_input(self, ticket: int, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._run:
+            self._ticket = ticket
             self._run.on_step_input(inputs)
         return inputs
 
@@ -71,3 +90,7 @@ class Watcher(Probe):
         if self._run is None:
             return output
         return self._run.on_step_output(output)
+
+    def finish(self, ticket: int) -> None:
+        if self._run and self._ticket in (None, ticket):
+            self._run.on_finish()

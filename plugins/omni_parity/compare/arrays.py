@@ -3,17 +3,18 @@
 import numpy as np
 
 from omni_core import RequestKind
-from omni_parity.capture.sketch import MAX_DISTANCE
 from omni_parity.capture.trace import TensorInfo, Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare.metrics import relative_error
+from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import ArrayComparison
 from omni_parity.report.text import describe_array
 
 # The names that `RequestKind.arrays` has for the built-in outputs. Those of the other built-in kinds are "pixels".
 _BUILT_IN_NAMES = {CHAT: "token_ids", EMBEDDING: "embedding"}
 _SMALLEST_ERROR = float(np.finfo(np.float64).eps)
-# However far jitter moves an output, as in a chaotic model, a larger error than this is never called rounding.
+# However far jitter moves an output, as in a chaotic model, a larger error than this is not called rounding on the
+# strength of the output alone.
 _MAX_ROUNDING_ERROR = 0.1
 
 
@@ -32,11 +33,11 @@ def compare_arrays(kind: str, reference: Trace, candidate: Trace) -> list[ArrayC
     for name in {**reference_arrays, **candidate_arrays}:
         first = reference.array(reference_arrays.get(name))
         second = candidate.array(candidate_arrays.get(name))
-        comparisons.append(_compare(name, first, second))
+        comparisons.append(compare_values(name, first, second))
     return comparisons
 
 
-def _compare(name: str, reference: np.ndarray | None, candidate: np.ndarray | None) -> ArrayComparison:
+def compare_values(name: str, reference: np.ndarray | None, candidate: np.ndarray | None) -> ArrayComparison:
     shapes = [None if array is None else list(array.shape) for array in (reference, candidate)]
     comparison = ArrayComparison(name=name, shapes=shapes, relative_error=MAX_DISTANCE)
     if reference is None or candidate is None or reference.shape != candidate.shape:
@@ -72,6 +73,9 @@ def describe_excess(
     jitter_from_candidate = _errors_by_name(kind.name, candidate, jittered)
     jitter_from_reference = _errors_by_name(kind.name, reference, jittered)
     reference_arrays = named_arrays(kind.name, reference)
+    # Where every step and module has been checked, a large difference can still be rounding that has grown.
+    is_checked_inside = reference.output is not None and reference.steps and reference.passes
+    cap = MAX_DISTANCE if is_checked_inside else _MAX_ROUNDING_ERROR
     for comparison in compare_arrays(kind.name, reference, candidate):
         name = comparison.name
         values = reference.array(reference_arrays.get(name))
@@ -83,7 +87,7 @@ def describe_excess(
                 expected_error = min(jitter_from_candidate[name], jitter_from_reference[name])
             if np.issubdtype(values.dtype, np.floating):
                 expected_error = max(expected_error, rounding_error)
-            if comparison.relative_error <= min(margin * expected_error, _MAX_ROUNDING_ERROR):
+            if comparison.relative_error <= min(margin * expected_error, cap):
                 continue
         return f"the output {name!r} differs by more than rounding explains: {describe_array(comparison)}"
     if reference.text != candidate.text:

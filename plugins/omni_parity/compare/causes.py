@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_parity.capture.sketch import sketch_distance
 from omni_parity.capture.trace import Draw, Trace
-from omni_parity.compare.deviations import Deviation
+from omni_parity.compare.deviations import Deviation, ModuleComparison
+from omni_parity.ops.audit import Auditor
 from omni_parity.ops.findings import Finding
 from omni_parity.ops.hazards import Hazards
+from omni_parity.ops.sketch import sketch_distance
 from omni_parity.report.schema import Cause, SetupDifference
 
 _BEYOND_DOUBT = 3  # a deviation that nothing explains is a cause only at this many times its limit
@@ -83,7 +84,7 @@ def setup_cause(differences: list[SetupDifference], deviation: Deviation | None 
         evidence += f", and {len(differences) - len(named)} more"
     if deviation:
         evidence += f"; {deviation.describe()}"
-        return Cause(kind="setup", evidence=evidence, module=deviation.module, step=deviation.step)
+        return Cause(kind="setup", evidence=evidence, module=deviation.culprit, step=deviation.step)
     module = None
     if differences[0].name.startswith("weight."):
         module, _, _ = differences[0].name.removeprefix("weight.").rpartition(".")
@@ -93,6 +94,7 @@ def setup_cause(differences: list[SetupDifference], deviation: Deviation | None 
 class Explanation(NamedTuple):
     causes: list[Cause]
     doubt: str | None = None  # why a deviation has no cause, and yet cannot be called rounding
+    blames_compiler: bool = False
 
 
 def explain_deviations(
@@ -113,24 +115,70 @@ def explain_deviations(
     elif untracked_noise:
         evidence = f"some noise came from {untracked_noise[0]}, not from the request's stream; {first.describe()}"
         causes.append(Cause(kind="noise", evidence=evidence, module=first.module, step=first.step))
-    if hazards.overflow:
-        causes.append(op_cause(hazards.overflow))
+    overflow = hazards.overflow_behind(None if first.argument else first.culprit, first.step)
+    if overflow:
+        causes.append(op_cause(overflow))
     if causes:
         return Explanation(causes)
 
     # The remaining explanations are weaker, so only the first that applies is given.
     if hazards.lossy_cast:
         return Explanation([op_cause(hazards.lossy_cast)])
-    if max(deviation.error / deviation.limit for deviation in deviations) < _BEYOND_DOUBT:
-        return Explanation([], f"{first.describe()}, which is too close to the limit to be sure of a fault")
+    if not _is_beyond_doubt(deviations):
+        return _too_close(first)
     libraries = [difference for difference in setup if difference.name in _MODEL_LIBRARIES]
     if libraries:
         return Explanation([setup_cause(libraries, first)])
     if first.argument:
         evidence = f"{first.describe()}; the code that computes this input differs"
         return Explanation([Cause(kind="setup", evidence=evidence, module=first.module, step=first.step)])
-    evidence = (
-        f"{first.describe()}; its torch ops are right here, so the fault is in the module's own code, "
-        "in a kernel outside torch, or in the reference"
-    )
-    return Explanation([Cause(kind="kernel", evidence=evidence, module=first.module, step=first.step)])
+    if first.off_input:
+        evidence = f"{first.off_input.describe()}; the torch ops there are right"
+    else:
+        places = "in the module's own code, in a kernel outside torch, or in the reference"
+        if not first.has_input_sketches:
+            places = f"in the code that makes its input, which was not recorded, {places}"
+        evidence = f"{first.describe()}; its torch ops are right here, so the fault is {places}"
+    return Explanation([Cause(kind="kernel", evidence=evidence, module=first.culprit, step=first.step)])
+
+
+def explain_compiled(deviations: list[Deviation]) -> Explanation:
+    """Explain the deviations of compiled code from the same code uncompiled."""
+    if not deviations:
+        return Explanation([])
+    first = deviations[0]
+    if not _is_beyond_doubt(deviations):
+        return _too_close(first)
+    seen = first.off_input.describe() if first.off_input else first.describe()
+    return Explanation([compiler_cause(seen, first.culprit, first.step)], blames_compiler=True)
+
+
+def compiler_cause(seen: str, module: str | None, step: int | None) -> Cause:
+    evidence = f"when compiled, {seen}; with the compiler off it is right, so the compiled code is wrong"
+    return Cause(kind="kernel", evidence=evidence, module=module, step=step)
+
+
+def _is_beyond_doubt(deviations: list[Deviation]) -> bool:
+    return max(deviation.error / deviation.limit for deviation in deviations) >= _BEYOND_DOUBT
+
+
+def _too_close(deviation: Deviation) -> Explanation:
+    return Explanation([], f"{deviation.describe()}, which is too close to the limit to be sure of a fault")
+
+
+def explain_inspection(
+    modules: ModuleComparison,
+    compiled: list[Deviation],
+    auditor: Auditor,
+    setup: list[SetupDifference],
+    untracked_noise: list[str],
+) -> Explanation:
+    """All that a forced run shows besides its faulty ops."""
+    deviations = modules.deviations
+    if auditor.uncorrected_ops:  # their errors went on into the modules, and would be taken for further causes
+        deviations = []
+    explanation = explain_deviations(deviations, auditor.hazards, setup, untracked_noise)
+    # Compiled code cannot be given corrected ops or replayed noise, so it is judged only once all else is right.
+    if deviations or auditor.findings or explanation.causes:
+        return explanation
+    return explain_compiled(compiled)

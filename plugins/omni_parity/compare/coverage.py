@@ -32,6 +32,15 @@ def not_inspected(reference: Trace, modules: ModuleComparison, inspection: Inspe
     if modules.num_passes_left_out:
         count = modules.num_passes_left_out
         lines.append(f"the modules of {count} passes, which were not recorded whole or had other shapes")
+    if modules.unmatched_modules:
+        example = min(modules.unmatched_modules)
+        lines.append(f"{len(modules.unmatched_modules)} recorded modules that did not run here, such as {example}")
+    if inspection.auditor.num_sampled:
+        lines.append(f"most elements of {inspection.auditor.num_sampled} large op calls, which were sampled")
+    if inspection.auditor.uncorrected_ops:
+        lines.append(f"further causes in modules, as {min(inspection.auditor.uncorrected_ops)} could not be corrected")
+    if inspection.compiled_passes and inspection.auditor.findings:
+        lines.append("compiled code, which is judged only once the other causes are gone")
     if inspection.auditor.skipped_ops:
         lines.append(f"ops that the host could not repeat: {', '.join(sorted(inspection.auditor.skipped_ops))}")
     if not inspection.auditor.num_checked:

@@ -2,18 +2,42 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 
 from omni_parity.capture.options import Inspection
-from omni_parity.capture.sketch import NUM_ELEMENTS, sketch_distance
-from omni_parity.capture.trace import Pass, PassKey, Trace
+from omni_parity.capture.trace import Pass, PassKey, PassSketches, Trace
 from omni_parity.compare.metrics import tensor_distance
 from omni_parity.ops.findings import Place
 from omni_parity.ops.jitter import is_half_precision, rounding_error
+from omni_parity.ops.sketch import NUM_ELEMENTS, sketch_distance
 
 # A module's limit is this many times the effect of jitter. That also covers the sketches' own scatter.
 _MARGIN = 4
 _NEIGHBOURS = 3  # on each side; a module takes the largest effect of jitter among these
 _INTEGER_LIMIT = 1e-9
+
+Call = tuple[str, int]  # a name, and how often it came before in the pass
+Rows = dict[Call, np.ndarray]
+
+
+class OffInput(NamedTuple):
+    """An argument of a module that was off before the module ran."""
+
+    module: str
+    argument: str
+    error: float
+    caller: str  # the module whose code passed it
+    previous: str | None  # the last module that the caller ran before, if any
+
+    def describe(self) -> str:
+        code = f"before it calls {self.module}"
+        if self.previous:
+            code = f"between {self.previous} and {self.module}"
+        subject = f"the argument {self.argument} of {self.module}"
+        return f"{subject} is already off by {self.error:.1e}, so the fault is in the code of {self.caller} {code}"
 
 
 @dataclass(frozen=True)
@@ -26,6 +50,13 @@ class Deviation:
     limit: float
     pass_key: PassKey
     argument: str | None = None  # the name of the input, if it is one
+    off_input: OffInput | None = None  # set if the module only hands on an error that it was given
+    has_input_sketches: bool = True  # if not, that cannot be known
+
+    @property
+    def culprit(self) -> str:
+        """The module in whose own code the error arose."""
+        return self.off_input.caller if self.off_input else self.module
 
     def describe(self) -> str:
         subject = "the output"
@@ -43,6 +74,7 @@ class ModuleComparison:
     error_ratios: dict[Place, float] = field(default_factory=dict)  # the worst error over its limit, at each place
     num_outputs_compared: int = 0
     num_passes_left_out: int = 0
+    unmatched_modules: set[str] = field(default_factory=set)  # recorded, but not run by the candidate under that name
 
 
 def compare_modules(reference: Trace, forced: Trace, inspection: Inspection, epsilon: float) -> ModuleComparison:
@@ -50,7 +82,7 @@ def compare_modules(reference: Trace, forced: Trace, inspection: Inspection, eps
     comparison = ModuleComparison()
     forced_passes = {model_pass.key: model_pass for model_pass in forced.passes}
     # If a recorded output was dropped, the run went on from its own, so its later inputs may rightly differ.
-    has_all_outputs = all(_has_outputs(reference, model_pass) for model_pass in reference.passes)
+    has_all_outputs = has_outputs_of_passes(reference)
     for index, reference_pass in enumerate(reference.passes):
         forced_pass = forced_passes.get(reference_pass.key)
         if forced_pass is None:
@@ -63,8 +95,42 @@ def compare_modules(reference: Trace, forced: Trace, inspection: Inspection, eps
     return comparison
 
 
-def _has_outputs(trace: Trace, model_pass: Pass) -> bool:
-    return all(trace.tensor(output) is not None for output in model_pass.outputs)
+def compare_compiled(forced: Trace, inspection: Inspection, epsilon: float) -> list[Deviation]:
+    """Where the compiled code first leaves the results of the same code uncompiled, in each sampled pass."""
+    comparison = ModuleComparison()
+    for model_pass in forced.passes:
+        if model_pass.key in inspection.compiled_passes:
+            plain, compiled = inspection.compiled_passes[model_pass.key]
+            _SketchPair(model_pass, plain, compiled, inspection, epsilon).compare(comparison)
+    return comparison.deviations
+
+
+def locate_compiled_change(inspection: Inspection) -> str | None:
+    """The first module whose output the compiler changes by a good part of the most that it changes any.
+
+    This places a fault that a whole run has shown, though no single output is beyond its limit.
+    """
+    changes = []
+    for plain, compiled in inspection.compiled_passes.values():
+        for call, row in compiled.outputs.items():
+            if call in plain.outputs:
+                changes.append((call[0], sketch_distance(plain.outputs[call], row)))
+    largest = max((change for _, change in changes), default=0)
+    return next((module for module, change in changes if change > largest / 10), None)
+
+
+def output_limit(module: str, inspection: Inspection, epsilon: float) -> float:
+    """How far the output of a whole pass may be off."""
+    return _limit(inspection.jitter_distances.get(module, {}).get(module, 0), epsilon)
+
+
+def _limit(jitter_distance: float, epsilon: float) -> float:
+    return _MARGIN * (jitter_distance + rounding_error(epsilon))
+
+
+def has_outputs_of_passes(trace: Trace) -> bool:
+    """Whether the budget had room for the outputs of all passes."""
+    return all(trace.tensor(output) is not None for model_pass in trace.passes for output in model_pass.outputs)
 
 
 @dataclass(frozen=True)
@@ -81,7 +147,7 @@ class _PassPair:
         """Check what the code between the passes, such as a sampler, has made of the recorded outputs."""
         current = self.reference_pass
         for name, recorded in current.inputs.items():
-            limit = self._input_limit("float" in recorded.dtype, num_earlier_passes)
+            limit = self._input_limit(recorded.is_float, num_earlier_passes)
             if limit is None or name not in self.forced_pass.inputs:
                 continue
             error = tensor_distance(self.reference, recorded, self.forced, self.forced_pass.inputs[name])
@@ -106,28 +172,89 @@ class _PassPair:
         current = self.reference_pass
         reference_sketches = self.reference.module_sketches(current)
         forced_sketches = self.forced.module_sketches(self.forced_pass)
-        jitter_distances = inspection.jitter_distances.get(current.module)
+        is_calibrated = current.module in inspection.jitter_distances
         was_forced = current.key not in inspection.unforced_passes
-        if reference_sketches is None or forced_sketches is None or not jitter_distances or not was_forced:
+        if reference_sketches is None or forced_sketches is None or not is_calibrated or not was_forced:
             comparison.num_passes_left_out += 1
             return
+        comparison.unmatched_modules |= set(current.inner) - set(self.forced_pass.inner)
+        _SketchPair(current, reference_sketches, forced_sketches, inspection, self.epsilon).compare(comparison)
 
-        modules = []
-        errors = []
-        for (module, call_number), recorded in reference_sketches.items():
-            own = forced_sketches.get((module, call_number))
-            if own is not None and own[NUM_ELEMENTS] == recorded[NUM_ELEMENTS] and module in jitter_distances:
-                modules.append(module)
-                errors.append(sketch_distance(recorded, own))
+
+@dataclass(frozen=True)
+class _SketchPair:
+    """The sketches of two runs of a pass that had the same inputs."""
+
+    model_pass: Pass
+    expected: PassSketches
+    actual: PassSketches
+    inspection: Inspection
+    epsilon: float
+
+    @property
+    def _jitter_distances(self) -> dict[str, float]:
+        return self.inspection.jitter_distances[self.model_pass.module]
+
+    def compare(self, comparison: ModuleComparison) -> None:
+        step = self.model_pass.step
+        errors = self._errors(self.expected.outputs, self.actual.outputs)
+        modules = [module for module, _ in errors]
         comparison.num_outputs_compared += len(modules)
 
         has_deviated = False
-        for index, (module, error) in enumerate(zip(modules, errors, strict=True)):
+        for index, (call, error) in enumerate(errors.items()):
+            module = modules[index]
             neighbours = modules[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
-            jitter_distance = max(jitter_distances[neighbour] for neighbour in neighbours)
-            limit = _MARGIN * (jitter_distance + rounding_error(self.epsilon))
-            place = Place(module, current.step)
+            limit = _limit(max(self._jitter_distances[neighbour] for neighbour in neighbours), self.epsilon)
+            place = Place(module, step)
             comparison.error_ratios[place] = max(comparison.error_ratios.get(place, 0), error / limit)
             if error > limit and not has_deviated:  # the later modules only inherit the error
-                comparison.deviations.append(Deviation(module, current.step, error, limit, current.key))
+                off_input = self._find_off_input(call, error)
+                has_sketches = bool(self.expected.arguments and self.actual.arguments)
+                key = self.model_pass.key
+                comparison.deviations.append(Deviation(module, step, error, limit, key, None, off_input, has_sketches))
                 has_deviated = True
+
+    def _errors(self, expected: Rows, actual: Rows) -> dict[Call, float]:
+        """The distance between the two sides, for each row that both have in the same size."""
+        errors = {}
+        for call, expected_row in expected.items():
+            row = actual.get(call)
+            if (
+                row is not None
+                and row[NUM_ELEMENTS] == expected_row[NUM_ELEMENTS]
+                and call[0] in self._jitter_distances
+            ):
+                errors[call] = sketch_distance(expected_row, row)
+        return errors
+
+    def _find_off_input(self, deviating: Call, output_error: float) -> OffInput | None:
+        """The outermost argument that was off, among those of a deviating module and of the modules around it."""
+        errors = self._errors(self.expected.arguments, self.actual.arguments)
+        calls = list(self.actual.outputs)
+        # A module returns after its children. So those around one are the next of each name that its own name extends.
+        chain = {deviating[0]: deviating}
+        for module, call_number in calls[calls.index(deviating) :]:
+            if deviating[0].startswith(f"{module}.") or module == self.model_pass.module:
+                chain.setdefault(module, (module, call_number))
+
+        outermost_first = list(chain.values())[::-1]
+        for (caller, _), (module, call_number) in pairwise(outermost_first):
+            for (label, number), error in errors.items():
+                owner, _, argument = label.rpartition(":")
+                if (owner, number) != (module, call_number):
+                    continue
+                is_off = error > _limit(self._jitter_distances[label], self.epsilon)
+                explains_output = module == deviating[0] and error > output_error / 2
+                if is_off or explains_output:
+                    previous = _last_child_before(calls, (module, call_number), caller)
+                    return OffInput(module, argument, error, caller, previous)
+        return None
+
+
+def _last_child_before(calls: list[Call], call: Call, caller: str) -> str | None:
+    """The module that a caller ran last before one of its calls."""
+    for module, _ in reversed(calls[: calls.index(call)]):
+        if not module.startswith(f"{call[0]}."):
+            return module if module.startswith(f"{caller}.") else None
+    return None

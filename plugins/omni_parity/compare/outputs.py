@@ -2,16 +2,19 @@
 
 import base64
 import io
+import math
 
 import numpy as np
 from PIL import Image
 
-from omni_parity.capture.sketch import MAX_DISTANCE
 from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare.arrays import compare_arrays
+from omni_parity.compare.deviations import has_outputs_of_passes
 from omni_parity.compare.metrics import first_difference, psnr, ssim, tensor_distance
-from omni_parity.report.schema import OutputComparison
+from omni_parity.ops.jitter import is_half_precision
+from omni_parity.ops.sketch import MAX_DISTANCE
+from omni_parity.report.schema import Cause, OutputComparison
 
 _MAX_PICTURE_SIDE = 768  # in a report
 
@@ -29,7 +32,7 @@ def output_gap(kind: str, reference: Trace, candidate: Trace) -> float:
     num_equal = first_difference(reference_tokens, candidate.token_ids())
     if num_equal is not None:
         return 1 - num_equal / (len(reference_tokens) + 1)
-    if not reference_tokens and reference.text != candidate.text:  # the runner gives a text and no tokens
+    if reference.text != candidate.text:  # the tokens are decoded otherwise, or the runner gives none
         return MAX_DISTANCE
     return 0.0
 
@@ -41,6 +44,8 @@ def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> OutputComp
         return OutputComparison(texts=texts)
     if reference.output is None:
         comparison = OutputComparison(arrays=compare_arrays(kind, reference, candidate))
+        if comparison.arrays:
+            comparison.relative_error = max(array.relative_error for array in comparison.arrays)
         if any(text is not None for text in texts):
             comparison.texts = texts
         return comparison
@@ -49,9 +54,43 @@ def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> OutputComp
     candidate_values = candidate.array(candidate.output)
     if reference_values is None or candidate_values is None or reference_values.shape != candidate_values.shape:
         return OutputComparison()
-    if kind == EMBEDDING:
-        return _compare_embeddings(reference_values, candidate_values)
-    return _compare_frames(reference_values, candidate_values)
+    compare = _compare_embeddings if kind == EMBEDDING else _compare_frames
+    comparison = compare(reference_values, candidate_values)
+    comparison.relative_error = output_gap(kind, reference, candidate)
+    return comparison
+
+
+def are_equal_outputs(kind: str, first: Trace, second: Trace) -> bool:
+    if first.failure or second.failure:
+        return bool(first.failure and second.failure)
+    return output_gap(kind, first, second) == 0
+
+
+def fault_after_modules(kind: str, reference: Trace, forced: Trace, epsilon: float) -> Cause | None:
+    """A fault in the code that makes the output of the last module's, such as a conversion to pixels.
+
+    A forced run gives that code the recorded input. So its output must be the recorded one, to a few roundings.
+    """
+    if kind == CHAT or forced.failure or reference.output is None or not reference.passes:
+        return None
+    last = reference.passes[-1]
+    if not has_outputs_of_passes(reference) or not forced.passes or forced.passes[-1].key != last.key:
+        return None
+    # After a denoiser, the sampler adds its own state, whose rounding has built up over all the steps.
+    is_denoiser = any(output.digest == step.digest for output in last.outputs for step in reference.steps[-1:])
+    if is_denoiser and is_half_precision(epsilon):
+        return None
+    error = output_gap(kind, reference, forced)
+    limit = max(1e-4, 4 * epsilon) * math.sqrt(len(reference.steps) if is_denoiser else 1)
+    largest = compare_outputs(kind, reference, forced).largest_difference
+    is_one_grey_level = kind != EMBEDDING and largest is not None and largest <= 1
+    if error <= limit or is_one_grey_level:
+        return None
+    evidence = (
+        f"the output is off by {error:.1e} even when {last.module} returns the recorded values, "
+        "so the code after that module differs"
+    )
+    return Cause(kind="setup", evidence=evidence, step=last.step)
 
 
 def _compare_embeddings(reference: np.ndarray, candidate: np.ndarray) -> OutputComparison:

@@ -7,43 +7,44 @@ largest relative error between two traces, over their steps and outputs.
 
 The candidate runs the request several times. Each run takes away one possible source of difference:
 
-1. It runs as deployed. If there is no gap, the verdict is `identical`, and nothing else runs.
+1. It runs as deployed, with no instrument, and then again while its noise and steps are copied. If there is no gap, the
+   verdict is `identical`, and nothing else runs.
 2. If its random draws differ, it runs on the recorded noise. A chat reply is also made to follow the recorded tokens.
 3. It is *forced* along the recording: each pass gets the recorded inputs, so errors cannot add up. Meanwhile ops are
-   computed again on the host, and each module's output is compared with the recorded one.
+   computed again on the host, and each module's output is compared with the recorded one. The compiler is off, and
+   compiled regions are compared with their own code uncompiled.
 4. Each faulty op is moved to the host in a *free* run, one that is not forced. The gap that this closes is the proof.
 5. It runs with *jitter*, which moves every op's result by one rounding error. That shows how far rounding alone can
-   take a free run, and so gives the tolerance of each step.
+   take a free run, and so gives the tolerance of each step and of the output.
 
 If these find a cause, the verdict is `differs`. If not, it is `rounding`, unless some doubt makes it `inconclusive`.
 """
 
 import math
 from dataclasses import replace
-from itertools import accumulate
 from typing import Protocol
 
 from omni_core import RequestKind
-from omni_parity.capture.options import Inspection, RunOptions, sample_passes
-from omni_parity.capture.sketch import MAX_DISTANCE
+from omni_parity.capture import compiled
+from omni_parity.capture.options import RunOptions
 from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare import coverage
 from omni_parity.compare.arrays import describe_excess
-from omni_parity.compare.causes import explain_deviations, noise_cause, op_cause, setup_cause
-from omni_parity.compare.deviations import ModuleComparison, compare_modules
+from omni_parity.compare.causes import compiler_cause, explain_inspection, noise_cause, op_cause, setup_cause
+from omni_parity.compare.deviations import locate_compiled_change
+from omni_parity.compare.forced_runs import ForcedRun, inspect_forced_runs
 from omni_parity.compare.metrics import first_difference, step_errors
-from omni_parity.compare.outputs import compare_outputs, output_gap
+from omni_parity.compare.outputs import are_equal_outputs, compare_outputs, fault_after_modules, output_gap
 from omni_parity.compare.replies import add_first_other_token, compare_distributions
 from omni_parity.compare.setups import prompt_difference
-from omni_parity.ops.audit import Auditor
+from omni_parity.compare.steps import FREE_RUN_MARGIN, first_drifting_step, measure_steps
+from omni_parity.compare.weights import with_candidate_names
 from omni_parity.ops.findings import Finding
 from omni_parity.ops.jitter import Jitter, coarsest_epsilon, rounding_error
+from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import CaseReport, Cause, OutputComparison, SetupDifference, StepError
 
-_MAX_FORCED_RUNS = 3
-# A free run may be this many times further off than jitter took it. One jittered run is only one sample.
-_FREE_RUN_MARGIN = 10
 _SPARE_BYTES = 2**24
 
 
@@ -53,8 +54,21 @@ class Candidate(Protocol):
     kind: RequestKind
     dtype: str
 
-    def replay(self, recorded: Trace, label: str, options: RunOptions, changed_fields: dict[str, object]) -> Trace:
-        """Run the request of a recorded trace, with some fields changed. `label` names the run on a progress bar."""
+    @property
+    def transfer_fault(self) -> str | None:
+        """What goes wrong, if no values can be copied to the device and back unchanged."""
+
+    @property
+    def host_seconds(self) -> float:
+        """How long the host may spend on faulty ops in one run."""
+
+    def replay(
+        self, recorded: Trace, label: str, options: RunOptions | None, changed_fields: dict[str, object]
+    ) -> Trace:
+        """Run the request of a recorded trace, with some fields changed. `label` names the run on a progress bar.
+
+        With no options, nothing watches the run, and its trace has only the output.
+        """
 
 
 class CaseCheck:
@@ -64,7 +78,7 @@ class CaseCheck:
         self, reference: Trace, reference_dtype: str, candidate: Candidate, setup: list[SetupDifference]
     ) -> None:
         """`setup` lists how the two sides differ in their weights, configs, settings, transforms and versions."""
-        self._reference = reference
+        self._reference = with_candidate_names(reference, setup)
         self._candidate = candidate
         self._kind = candidate.kind.name
         self._setup = list(setup)
@@ -77,41 +91,56 @@ class CaseCheck:
         self._changed_fields: dict[str, object] = {}
 
         self.faulty_ops: list[Finding] = []
+        self._module_changed_by_compiler: str | None = None
         self._causes: list[Cause] = []
         self._doubts: list[str] = []  # reasons not to call the difference rounding, though no cause is known
+        self._remarks: list[str] = []
 
     def run(self) -> CaseReport:
-        deployed = self._run("as deployed", replace(self._options, reference=None))
+        deployed = self._run("as deployed", None)
+        watched = self._run("step by step", replace(self._options, reference=None))
         report = CaseReport(
             verdict="identical",
             seed=self._reference.request.get("seed"),
             request=self._reference.request,
-            gap=self._gap(deployed),
+            gap=max(self._output_gap(deployed), self._gap(watched)),
             output=compare_outputs(self._kind, self._reference, deployed),
             setup=self._setup,
         )
         if report.gap == 0:
             return self._conclude_without_gap(report)
+        if self._candidate.transfer_fault:
+            return self._conclude_without_instruments(report, self._candidate.transfer_fault)
 
-        self._use_recorded_prompt(deployed)
-        same_noise = self._use_recorded_noise(deployed)
+        self._use_recorded_prompt(watched)
+        same_noise = self._use_recorded_noise(watched)
         same_inputs = self._use_recorded_tokens(same_noise)
-        inspection, modules = self._inspect_forced_run()
-        repaired = self._move_faulty_ops_to_host(same_inputs)
-        self._explain_deviating_modules(modules, inspection, deployed)
+        forced = self._inspect_forced_run()
+        repaired = self._move_faulty_ops_to_host(same_inputs, forced)
+        self._explain_forced_run(forced, watched, repaired)
 
-        jittered = self._run("with jitter", replace(self._options, jitter=self._jitter))
-        if jittered.failure and not repaired.failure:
-            self._doubts.append(f"the run that measures the effect of rounding failed: {jittered.failure}")
-        report.steps = self._measure_steps(same_inputs, repaired, jittered)
-        if not self._causes:
-            self._judge_free_run(deployed, repaired, jittered, report.steps)
+        # With no jitter, each step gets the least tolerance. Where a cause is known and that is enough, it saves a run.
+        report.steps = measure_steps(self._reference, same_inputs, repaired, None, self._epsilon)
+        if not self._causes or first_drifting_step(report.steps):
+            jittered = self._run("with jitter", replace(self._options, jitter=self._jitter))
+            if jittered.failure and not repaired.failure:
+                self._doubts.append(f"the run that measures the effect of rounding failed: {jittered.failure}")
+            report.steps = measure_steps(self._reference, same_inputs, repaired, jittered, self._epsilon)
+            if not self._causes:
+                self._judge_free_run(deployed, repaired, jittered, report.steps)
         if self._kind == CHAT:
             self._judge_reply(report.output, same_noise, same_inputs, report.steps)
-        return self._conclude(report, deployed, inspection, modules)
+        if not self._causes:
+            self._judge_watching(deployed, watched)
+        return self._conclude(report, deployed, forced)
 
-    def _run(self, label: str, options: RunOptions) -> Trace:
+    def _run(self, label: str, options: RunOptions | None) -> Trace:
         return self._candidate.replay(self._reference, label, options, self._changed_fields)
+
+    def _output_gap(self, trace: Trace) -> float:
+        if trace.failure:
+            return MAX_DISTANCE
+        return output_gap(self._kind, self._reference, trace)
 
     def _gap(self, trace: Trace) -> float:
         """The largest relative error of a run's steps and output. A run that failed has the largest possible."""
@@ -168,94 +197,77 @@ class CaseCheck:
 
     # Finding where the difference arises
 
-    def _inspect_forced_run(self) -> tuple[Inspection, ModuleComparison]:
-        """Force the candidate along the recording, and check its ops and the outputs of its modules.
+    def _inspect_forced_run(self) -> ForcedRun:
+        forced = inspect_forced_runs(
+            self._reference,
+            lambda inspection: self._run("op by op", replace(self._options, record_passes=True, inspection=inspection)),
+            self._jitter,
+            self._epsilon,
+            self._candidate.host_seconds,
+            has_other_setup=any(difference.material for difference in self._setup),
+        )
+        self.faulty_ops = list(forced.inspection.auditor.findings.values())
+        self._module_changed_by_compiler = locate_compiled_change(forced.inspection)
+        if forced.trace.failure:
+            self._doubts.append(f"the run that checks ops and modules failed: {forced.trace.failure}")
+        return forced
 
-        Checking every op is slow, so it is done only in a sample of the passes. An op that has been wrong once is a
-        suspect, and is checked in all of them. The run is repeated if it shows that the sample missed something.
-        """
-        sampled_passes = sample_passes(self._reference)
-        suspects: frozenset[str] = frozenset()
-        for _ in range(_MAX_FORCED_RUNS):
-            inspection = Inspection(sampled_passes, self._jitter, Auditor(suspects))
-            forced = self._run("op by op", replace(self._options, record_passes=True, inspection=inspection))
-            modules = compare_modules(self._reference, forced, inspection, self._epsilon)
-            self.faulty_ops = list(inspection.auditor.findings.values())
-
-            # An op that was first caught late in the run may have been wrong in earlier passes too.
-            needs_another_run = any(found.place.step > 1 and found.op not in suspects for found in self.faulty_ops)
-            suspects = frozenset(inspection.auditor.suspects)
-            # If the first module to deviate is in a pass outside the sample, its ops have not been checked yet.
-            if modules.deviations:
-                first = modules.deviations[0]
-                if first.argument is None and first.pass_key not in sampled_passes:
-                    sampled_passes |= {first.pass_key}
-                    needs_another_run = True
-            if not needs_another_run:
-                break
-        if forced.failure:
-            self._doubts.append(f"the run that checks ops and modules failed: {forced.failure}")
-        return inspection, modules
-
-    def _move_faulty_ops_to_host(self, trace: Trace) -> Trace:
+    def _move_faulty_ops_to_host(self, trace: Trace, forced: ForcedRun) -> Trace:
         """Move the faulty ops to the host one by one, to prove each. Return the run that has them all there."""
         for finding in self.faulty_ops:
+            cause = op_cause(finding)
+            self._causes.append(cause)
+            if finding.is_transfer:
+                continue
+            if forced.inspection.auditor.allowance.is_spent:
+                cause.evidence += "; there is no proof, as the host would take too long to compute it for a whole run"
+                continue
             gap_before = self._gap(trace)
             self._options = replace(self._options, host_ops=self._options.host_ops | {finding.op})
             trace = self._run(f"with {finding.op} on the host", self._options)
-            cause = op_cause(finding)
             cause.add_proof(gap_before, gap_after=self._gap(trace))
-            self._causes.append(cause)
         return trace
 
-    def _explain_deviating_modules(self, modules: ModuleComparison, inspection: Inspection, deployed: Trace) -> None:
+    def _explain_forced_run(self, forced: ForcedRun, watched: Trace, free: Trace) -> None:
         """The forced run corrected every faulty op, so a module that still deviates has another cause.
 
-        That may be the setup, noise from outside the request's stream, an overflow, or the module's own code.
+        That may be the setup, noise from outside the request's stream, an overflow, the module's own code, or the
+        compiler. If no module deviates, the code after the last one may still be wrong.
         """
-        untracked_noise = self._reference.untracked_noise + deployed.untracked_noise
-        explanation = explain_deviations(modules.deviations, inspection.auditor.hazards, self._setup, untracked_noise)
+        auditor = forced.inspection.auditor
+        untracked_noise = self._reference.untracked_noise + watched.untracked_noise
+        explanation = explain_inspection(forced.modules, forced.compiled, auditor, self._setup, untracked_noise)
         self._causes += explanation.causes
         if explanation.doubt:
             self._doubts.insert(0, explanation.doubt)  # it says more than that a run failed
+        if explanation.blames_compiler:
+            explanation.causes[0].add_proof(self._gap(free), gap_after=self._gap(self._run_without_compiler()))
+        if explanation.causes or forced.modules.deviations or auditor.uncorrected_ops:
+            return
+        cause = fault_after_modules(self._kind, self._reference, forced.trace, self._epsilon)
+        if cause:
+            possible_causes = [difference for difference in self._setup if difference.material]
+            self._causes.append(setup_cause(possible_causes) if possible_causes else cause)
+
+    def _run_without_compiler(self) -> Trace:
+        return self._run("without the compiler", replace(self._options, without_compiler=True))
 
     # Judging the free run
 
-    def _measure_steps(self, same_inputs: Trace, repaired: Trace, jittered: Trace) -> list[StepError]:
-        """The error at each step, before and after the faulty ops were moved to the host, and its tolerance."""
-        # The jittered run has hooks on its modules. If hooks happen to cure a fault, it lands near the reference and
-        # far from the candidate. So the smaller of the two distances is taken as the effect of jitter.
-        from_candidate = step_errors(repaired, jittered)
-        from_reference = step_errors(self._reference, jittered)
-        jitter_effects = [min(pair) for pair in zip(from_candidate, from_reference, strict=False)]
-        largest_so_far = list(accumulate(jitter_effects, max))
-
-        errors = step_errors(self._reference, same_inputs)
-        repaired_errors = step_errors(self._reference, repaired)
-        steps = []
-        for index, (error, repaired_error) in enumerate(zip(errors, repaired_errors, strict=True)):
-            tolerance = MAX_DISTANCE
-            if largest_so_far:
-                # Two runs may begin to diverge one step apart, so a step gets the effect of jitter up to the next.
-                effect = largest_so_far[min(index + 1, len(largest_so_far) - 1)]
-                tolerance = min(_FREE_RUN_MARGIN * max(effect, rounding_error(self._epsilon)), MAX_DISTANCE)
-            steps.append(StepError(step=index + 1, error=error, mended_error=repaired_error, band=tolerance))
-        return steps
-
     def _judge_free_run(self, deployed: Trace, free: Trace, jittered: Trace, steps: list[StepError]) -> None:
         """No op or module is at fault. See whether the run as a whole also stays within rounding."""
-        drifting_step = next((step.step for step in steps if step.mended_error > step.band), None)
-        output_excess = None
-        if self._must_judge_output() and not free.failure:
-            output_excess = describe_excess(
-                self._candidate.kind, self._reference, free, jittered, _FREE_RUN_MARGIN, rounding_error(self._epsilon)
-            )
+        drifting_step = first_drifting_step(steps)
+        output_excess = self._describe_output_excess(deployed, jittered)
+        if not (drifting_step or output_excess or deployed.failure):
+            return
 
         possible_causes = [difference for difference in self._setup if difference.material]
         if possible_causes and (drifting_step or output_excess):
             cause = setup_cause(possible_causes)  # it acts outside the modules, as a sampler's config does
             cause.step = drifting_step
             self._causes.append(cause)
+        elif compiled.has_compiled() and self._blame_compiler(deployed, free, jittered, drifting_step):
+            return
         elif deployed.failure:
             self._doubts.append(deployed.failure)
         elif drifting_step and not self._doubts:
@@ -263,14 +275,40 @@ class CaseCheck:
         elif output_excess:
             self._doubts.append(output_excess)
 
-    def _must_judge_output(self) -> bool:
-        """Whether the output could be wrong though every step and module that parity saw is right.
+    def _describe_output_excess(self, trace: Trace, jittered: Trace) -> str | None:
+        if trace.failure:
+            return None
+        if self._kind == CHAT and self._reference.steps and self._reference.passes:
+            # Other tokens are judged by their logits, in `_judge_reply`.
+            has_same_tokens = trace.token_ids() == self._reference.token_ids()
+            return "equal tokens give another text" if has_same_tokens and trace.text != self._reference.text else None
+        error = rounding_error(self._epsilon)
+        return describe_excess(self._candidate.kind, self._reference, trace, jittered, FREE_RUN_MARGIN, error)
 
-        A built-in kind's output follows from its steps and modules. But a plugin's kind may make its output in any
-        way, and a runner need not show probes its steps or its modules at all.
-        """
-        is_built_in_output = self._reference.output is not None
-        return not (is_built_in_output and self._reference.steps and self._reference.passes)
+    def _blame_compiler(self, deployed: Trace, free: Trace, jittered: Trace, step: int | None) -> bool:
+        """If the run is right without the compiler, add that cause. No single region has shown it."""
+        plain = self._run_without_compiler()
+        steps = measure_steps(self._reference, plain, plain, jittered, self._epsilon)
+        is_right = not (plain.failure or first_drifting_step(steps) or self._describe_output_excess(plain, jittered))
+        if not is_right or (are_equal_outputs(self._kind, plain, free) and not any(step_errors(plain, free))):
+            return False
+        seen = "the run is further from the reference than rounding explains"
+        cause = compiler_cause(seen, self._module_changed_by_compiler, step)
+        cause.add_proof(max(self._gap(free), self._output_gap(deployed)), gap_after=self._gap(plain))
+        self._causes.append(cause)
+        return True
+
+    def _judge_watching(self, deployed: Trace, watched: Trace) -> None:
+        """All was learnt from watched runs. It holds for the deployed run only if watching does not change it."""
+        if are_equal_outputs(self._kind, deployed, watched):
+            return
+        change = MAX_DISTANCE
+        if not (deployed.failure or watched.failure):
+            change = output_gap(self._kind, deployed, watched)
+        if are_equal_outputs(self._kind, deployed, self._run("as deployed, again", None)):
+            self._doubts.insert(0, f"watching the steps changes the output by {change:.1e}, so it may hide a fault")
+        else:
+            self._remarks.append(f"the candidate does not repeat its own output: two runs differ by {change:.1e}")
 
     def _describe_drift(self, free: Trace, step: int) -> str:
         """Say that a free run is beyond its tolerance, and why the forced run may have missed the reason."""
@@ -301,9 +339,14 @@ class CaseCheck:
             report.not_checked = coverage.not_shown(self._reference)
         return report
 
-    def _conclude(
-        self, report: CaseReport, deployed: Trace, inspection: Inspection, modules: ModuleComparison
-    ) -> CaseReport:
+    def _conclude_without_instruments(self, report: CaseReport, transfer_fault: str) -> CaseReport:
+        report.verdict = "differs"
+        report.causes = [Cause(kind="kernel", op="to", evidence=f"the transfers are wrong: {transfer_fault}")]
+        report.not_checked = ["weights, modules and ops, as parity cannot read the device's tensors"]
+        return report
+
+    def _conclude(self, report: CaseReport, deployed: Trace, forced: ForcedRun) -> CaseReport:
+        inspection, modules = forced.inspection, forced.modules
         if self._causes:
             report.verdict = "differs"
         elif self._doubts:
@@ -314,12 +357,13 @@ class CaseCheck:
         report.causes = sorted(self._causes, key=lambda cause: cause.kind != "setup")
         report.setup = self._setup
 
-        report.notes = self._doubts[:1]
+        report.notes = self._doubts[:1] + self._remarks
         if deployed.failure:
             report.notes.append(f"the candidate failed: {deployed.failure}")
         if not self._causes:
             # These are correct ops that could still matter, such as a cast that changes whole numbers.
-            for hazard in inspection.auditor.hazards.found:
+            hazards = inspection.auditor.hazards
+            for hazard in filter(None, [hazards.unseeded_draw, hazards.lossy_cast]):
                 report.notes.append(f"{hazard.fault.evidence} ({hazard.place.module})")
 
         report.map = coverage.module_map(modules, inspection)

@@ -6,19 +6,12 @@ import numpy as np
 import torch
 
 from omni_parity.ops.findings import FaultKind
-from omni_parity.ops.op_call import Convert, OpCall
+from omni_parity.ops.op_call import Convert, OpCall, higher_precision
 
 RMS = 0  # the two indices of what `relative_errors` returns
 LARGEST = 1
 
 _FRACTION_BITS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
-
-
-def higher_precision(tensor: torch.Tensor) -> torch.Tensor:
-    """A half-precision tensor in float32, or any other in float64."""
-    if tensor.element_size() < 4:
-        return tensor.float()
-    return tensor.double()
 
 
 def relative_errors(actual: torch.Tensor, exact: torch.Tensor) -> np.ndarray:
@@ -113,4 +106,4 @@ def diagnose(host_call: OpCall, index: int, actual: torch.Tensor, exact: torch.T
 
 def _with_lossy_inputs(host_call: OpCall, lose_precision: Convert) -> list[torch.Tensor]:
     """The outputs of a call whose inputs have lost precision, and which is otherwise exact."""
-    return host_call.host_copy(lambda tensor: lose_precision(higher_precision(tensor))).compute_outputs()
+    return host_call.with_floats(lambda tensor: lose_precision(higher_precision(tensor))).compute_outputs()

@@ -2,6 +2,7 @@
 
 Three versions of the output are compared. `actual` is the device's. `expected` is the host's, in the same dtype.
 `exact` is the host's in higher precision. The device may be a few times further from `exact` than a correct kernel is.
+That error is worked out from the inputs alone. It owes nothing to the host's kernel, which may be unstable itself.
 """
 
 from dataclasses import dataclass, replace
@@ -9,10 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from omni_parity.ops.diagnosis import LARGEST, RMS, diagnose, higher_precision, is_truncated, relative_errors
+from omni_parity.ops.attention import unfused_attention
+from omni_parity.ops.diagnosis import LARGEST, RMS, diagnose, is_truncated, relative_errors
 from omni_parity.ops.findings import Fault, Finding
 from omni_parity.ops.jitter import FLOAT32_EPSILON, is_half_precision
-from omni_parity.ops.op_call import OpCall
+from omni_parity.ops.op_call import OpCall, higher_precision
 from omni_parity.ops.signs import fixed_signs
 
 
@@ -21,12 +23,17 @@ class _Limits:
     """Each array has one figure for the root mean square error, and one for the largest error."""
 
     close_to_host: np.ndarray  # in epsilons; an output this close to the host's needs no further look
+    least_expected: np.ndarray  # in epsilons; a correct kernel may make this error on any inputs
     margin: np.ndarray  # how many times the expected error is still correct
 
 
 # Float32 kernels differ by many roundings, as the order of their sums does. Half-precision ones sum in float32.
-_FLOAT32_LIMITS = _Limits(close_to_host=np.array([32, 64]), margin=np.array([32, 64]))
-_HALF_LIMITS = _Limits(close_to_host=np.array([1 / 8, 2]), margin=np.array([3, 6]))
+_FLOAT32_LIMITS = _Limits(close_to_host=np.array([32, 64]), least_expected=np.array([2, 4]), margin=np.array([32, 64]))
+_HALF_LIMITS = _Limits(
+    close_to_host=np.array([1 / 8, 2]), least_expected=np.array([1 / 4, 1 / 2]), margin=np.array([3, 6])
+)
+# Its sums are far longer than other ops', and torch's own kernel reaches 1e-5 on ordinary pictures.
+_GROUP_NORM_LEEWAY = 4
 _CALLS_TO_DIAGNOSE = 3  # of one faulty op; diagnosis is costly, so later calls take the first one's
 _NUDGE_PATTERN_LENGTH = 2**16
 
@@ -57,12 +64,15 @@ def find_fault(
     if earlier and earlier.num_calls >= _CALLS_TO_DIAGNOSE and from_host[RMS] > earlier.fault.limit:
         return replace(earlier.fault, error=from_host[RMS])
 
-    exact = host_call.host_copy(higher_precision).compute_outputs()[index]
+    exact = host_call.with_floats(higher_precision).compute_outputs()[index]
     error = relative_errors(actual, exact)
     if is_truncated(actual, expected, exact):
         return Fault("kernel", "it truncates its result, where it should round", error[RMS], 0.75 * error[RMS])
-    expected_error = _expected_error(host_call, index, expected, exact, epsilon)
-    limit = np.maximum(expected_error, epsilon / 4) * limits.margin
+    least_expected = limits.least_expected * epsilon
+    if host_call.name == "group_norm" and not is_half_precision(epsilon):
+        least_expected = least_expected * _GROUP_NORM_LEEWAY
+    expected_error = np.maximum(_expected_error(host_call, index, exact, actual.dtype), least_expected)
+    limit = expected_error * limits.margin
     if (error <= limit).all():
         return None
 
@@ -77,16 +87,18 @@ def find_fault(
     return Fault(kind, evidence, error[measure], limit[measure], is_largest_error=measure == LARGEST)
 
 
-def _expected_error(
-    host_call: OpCall, index: int, expected: torch.Tensor, exact: torch.Tensor, epsilon: float
-) -> np.ndarray:
-    """The errors that a correct kernel makes on these inputs, as the largest of three estimates."""
-    of_host_kernel = relative_errors(expected, exact)
-    # An unfused kernel rounds between its parts, which has about the effect of rounding its inputs.
-    nudged_call = host_call.host_copy(lambda tensor: _nudge(higher_precision(tensor), epsilon / 4))
-    of_rounded_inputs = relative_errors(nudged_call.compute_outputs()[index], exact)
-    of_rounded_output = np.array([epsilon / 4, epsilon / 2])
-    return np.nan_to_num(np.max([of_host_kernel, of_rounded_inputs, of_rounded_output], axis=0), posinf=0)
+def _expected_error(host_call: OpCall, index: int, exact: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
+    """The errors that a correct kernel makes on these inputs, if it is not fused and rounds between its parts."""
+    epsilon = max(torch.finfo(dtype).eps, FLOAT32_EPSILON)
+    # For most ops, that has about the effect of rounding the inputs.
+    nudged_call = host_call.with_floats(lambda tensor: _nudge(higher_precision(tensor), epsilon / 4))
+    imitations = [nudged_call.compute_outputs()[index]]
+    if host_call.name == "scaled_dot_product_attention":  # large scores lose more than their inputs do
+        wide_call = host_call.with_floats(higher_precision)
+        imitations.append(unfused_attention(dtype, *wide_call.args, **wide_call.kwargs))
+    if not exact.is_complex():
+        imitations.append(exact.to(dtype))  # values near the dtype's smallest have fewer bits
+    return np.nan_to_num(np.max([relative_errors(imitation, exact) for imitation in imitations], axis=0), posinf=0)
 
 
 def _nudge(tensor: torch.Tensor, fraction: float) -> torch.Tensor:

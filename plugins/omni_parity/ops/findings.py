@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from omni_parity.ops.op_call import OpCall
+from omni_parity.ops.sampling import Sample
 
 FaultKind = Literal["noise", "precision", "kernel"]
 
@@ -42,6 +43,8 @@ class Finding:
     fault: Fault  # of its first wrong call
     place: Place  # of that call
     call: OpCall | None = None  # that call, on copies of its inputs on the host
+    sample: Sample | None = None  # the part of that call that was checked, which may be all of it
     layouts: list[Layout] = field(default_factory=list)  # of that call's inputs
+    is_transfer: bool = False  # whether the op is a transfer to the host, which the host cannot do in its place
     num_calls: int = 0  # that were wrong
     error_ratios: dict[Place, float] = field(default_factory=dict)  # the worst error over its limit, at each place

@@ -1,12 +1,13 @@
 """A torch function mode that hands each op to a function, which decides how to run it."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from omni_parity.ops.op_call import OpCall
+from omni_parity.ops.backend import is_unwatched
+from omni_parity.ops.op_call import OpCall, name_of
 from omni_parity.ops.patches import patches_as_ops
 
 
@@ -38,11 +39,34 @@ class Interceptor(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if self._only is not None and getattr(op, "__name__", "") not in self._only:
+        if is_unwatched() or (self._only is not None and name_of(op) not in self._only):
             return op(*args, **kwargs)
         if op is torch.Tensor.to:
             args = [_as_device(value) for value in args]
         return self._handle(OpCall(op, tuple(args), kwargs))
+
+
+class Watch(Interceptor):
+    """An interceptor that is there only to watch, and so is no part of the model as it is deployed."""
+
+
+@contextmanager
+def without_watches() -> Iterator[None]:
+    """Take each `Watch` off this thread's stack of modes. A compiler would otherwise trace through it."""
+    modes = _swap_modes([])
+    _swap_modes([mode for mode in modes if not isinstance(mode, Watch)])
+    try:
+        yield
+    finally:
+        _swap_modes(modes)
+
+
+def _swap_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
+    """Replace the stack of modes, and return the one that was there."""
+    previous = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+    return previous[::-1]
 
 
 def _as_device(argument: object) -> object:

@@ -9,7 +9,8 @@ from typing import TypeVar, cast
 
 import torch
 
-from omni_parity.ops.op_call import OpCall, plain_torch
+from omni_parity.ops.backend import Instrument, apply, to_device, unwatched
+from omni_parity.ops.op_call import OpCall
 from omni_parity.ops.signs import fixed_signs
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ _OPS_THAT_ROUND = re.compile(
 )
 _MAX_PATTERN_LENGTH = 2**20
 _NUM_OFFSETS = 1024
+_PIECE_ELEMENTS = 2**24  # a larger tensor is perturbed in pieces, so that its float32 copies take little memory
 
 
 def coarsest_epsilon(*dtypes: str) -> float:
@@ -62,32 +64,55 @@ class Jitter:
             return result
         perturbed = self.perturb(result)
         if call.is_in_place and perturbed is not result:
-            return result.copy_(perturbed)
+            with unwatched():
+                return result.copy_(perturbed)
         return perturbed
 
     def perturb(self, value: T) -> T:
         """A copy of a float tensor with each element moved up or down. Any other value is returned as it is."""
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
+        if not isinstance(value, torch.Tensor):
             return value
-        with plain_torch():
+        with unwatched():
+            if not value.is_floating_point() or not value.numel():
+                return value
             return cast(T, self._perturb_tensor(value))
 
     def _perturb_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        signs = self._next_signs(tensor)
-        if tensor.dtype in HALF_DTYPES:
-            wide = tensor.float()
-            # With exactly half a unit, the cast back could undo the move.
-            return torch.addcmul(wide, wide, signs, value=self._error * 1.01).to(tensor.dtype)
-        perturbed = torch.addcmul(tensor, tensor, signs, value=self._error_in_float32)
-        is_round_number = tensor.bfloat16() == tensor  # such as a position, which every device gets exactly
-        return torch.where(is_round_number, tensor, perturbed)
+        if tensor.numel() > _PIECE_ELEMENTS:
+            longest = max(range(tensor.dim()), key=tensor.size)
+            pieces = tensor.chunk(tensor.numel() // _PIECE_ELEMENTS + 1, longest)
+            return torch.cat([self._perturb_tensor(piece) for piece in pieces], longest)
 
-    def _next_signs(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Signs in the tensor's shape. Each call starts one further into the pattern, so that moves do not line up."""
+        # Each call starts one further into the pattern of signs, so that moves do not line up.
         self._offset = (self._offset + 1) % _NUM_OFFSETS
-        count = tensor.numel()
-        length = min(count, _MAX_PATTERN_LENGTH)
-        signs = fixed_signs(length + _NUM_OFFSETS, tensor.device)[self._offset : self._offset + length]
-        if count > length:
-            signs = signs.repeat(count // length + 1)[:count]
-        return signs.view(tensor.shape)
+        error = self._error if tensor.dtype in HALF_DTYPES else self._error_in_float32
+        moved = apply(_JITTER, lambda values: _move(values, error, self._offset), tensor)
+        return moved if moved.device == tensor.device else to_device(moved, tensor.device)
+
+
+def _move(tensor: torch.Tensor, error: float, offset: int) -> torch.Tensor:
+    """Move each element up or down by `error` of itself."""
+    if tensor.dtype in HALF_DTYPES:
+        # With exactly half a unit, the cast back could undo the move.
+        moved = (tensor * _factors(tensor, error * 1.01, offset)).to(tensor.dtype)
+        return torch.where(moved.isinf(), tensor, moved)  # jitter must not make an overflow of its own
+    moved = (tensor * _factors(tensor, error, offset)).to(tensor.dtype)
+    is_round_number = tensor.bfloat16() == tensor  # such as a position, which every device gets exactly
+    return torch.where(is_round_number, tensor, moved)
+
+
+def _factors(tensor: torch.Tensor, error: float, offset: int) -> torch.Tensor:
+    count = tensor.numel()
+    length = min(count, _MAX_PATTERN_LENGTH)
+    factors = fixed_signs(length, tensor.device, offset) * error + 1
+    if count > length:
+        factors = factors.repeat(count // length + 1)[:count]
+    return factors.view(tensor.shape)
+
+
+def _jitter_trial(matrix: torch.Tensor) -> torch.Tensor:
+    error = rounding_error(max(torch.finfo(matrix.dtype).eps, FLOAT32_EPSILON))
+    return _move(matrix, error, offset=1) - matrix
+
+
+_JITTER = Instrument("perturbations", _jitter_trial, tolerance=0.2)

@@ -2,17 +2,27 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from omni_core.sdk import PLATFORM_OPS
+from omni_parity.ops.backend import (
+    HOST,
+    current_backend,
+    has_values,
+    on_host,
+    plain_torch,
+    to_device,
+    to_host,
+    unwatched,
+)
 
-HOST = torch.device("cpu")
+T = TypeVar("T")
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 # Ops are told apart by their names.
@@ -26,18 +36,37 @@ _VIEWS = r"view\w*|reshape|transpose|t|permute|movedim|expand\w*|(un)?squeeze|(u
 _BOOKKEEPING = r"_[a-z]\w*|detach|backward|requires_grad_|resize\w*|cpu|cuda|npu|tensor|as_tensor|from_numpy"
 _COMPUTES_NOTHING = re.compile("|".join([_UNREPEATABLE, _QUERIES, _VIEWS, _BOOKKEEPING]))
 _IN_PLACE = re.compile(r"\w*[a-z]_|__(i(add|sub|mul|truediv|div|pow|and|or)|setitem)__")
-
-
-@contextmanager
-def plain_torch() -> Iterator[None]:
-    """Turn off torch function modes, autocast and gradients, so that parity's own arithmetic is not seen or cast."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
-        yield
+_PREFIXED_OPS = [getattr(torch._C, name) for name in ("_linalg", "_fft", "_special")]  # such as linalg_vector_norm
+# The host's kernels for these are slow in half precision, or lose digits on some layouts.
+_WIDENED_ON_HOST = re.compile(r"linear|conv\w+|\w*mm|(__r?)?matmul(__)?|einsum|\w+_attention|(group|layer|rms)_norm")
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    """The tensors in a value, which may be nested in tuples, lists and dicts."""
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """The tensors in a value, which may be nested in tuples, lists, dicts and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    tensors = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            tensors += tensors_in([getattr(leaf, field.name, None) for field in fields(leaf)])
+    return tensors
+
+
+def with_replacements(value: T, tensors: list[torch.Tensor], replacements: list[torch.Tensor]) -> T:
+    """The value with other tensors in the place of some of its own. If they are the same, it is the value itself."""
+    changes = {id(old): new for old, new in zip(tensors, replacements, strict=False) if new is not old}
+    if not changes:
+        return value
+    return tree_map(lambda leaf: changes.get(id(leaf), leaf), value)
+
+
+def higher_precision(tensor: torch.Tensor) -> torch.Tensor:
+    """A half-precision tensor in float32, or any other in float64."""
+    if tensor.element_size() < 4:
+        return tensor.float()
+    return tensor.double()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -49,9 +78,20 @@ def is_op_name(name: str) -> bool:
     """Whether this is the name of a torch op that computes values, or of a platform's tuned kernel."""
     if name in PLATFORM_OPS:
         return True
-    if _COMPUTES_NOTHING.fullmatch(name):
+    if _computes_nothing(name):
         return False
-    return any(inspect.isroutine(getattr(owner, name, None)) for owner in (torch.nn.functional, torch, torch.Tensor))
+    owners = (torch.nn.functional, torch, torch.Tensor, *_PREFIXED_OPS)
+    return any(inspect.isroutine(getattr(owner, name, None)) for owner in owners)
+
+
+def name_of(op: Callable[..., object]) -> str:
+    """An op's name. That of an overload, such as `torch.ops.npu.npu_geglu.default`, is the name of its op."""
+    return getattr(op, "__name__", "").partition(".")[0]
+
+
+@cache
+def _computes_nothing(name: str) -> bool:
+    return bool(_COMPUTES_NOTHING.fullmatch(name))
 
 
 @dataclass
@@ -64,7 +104,7 @@ class OpCall:
 
     @property
     def name(self) -> str:
-        return getattr(self.op, "__name__", "")
+        return name_of(self.op)
 
     @property
     def is_draw(self) -> bool:
@@ -72,12 +112,15 @@ class OpCall:
         return bool(_DRAWS.fullmatch(self.name))
 
     @property
+    def is_view(self) -> bool:
+        """Whether the op only gives another view of a tensor's elements."""
+        is_slice = self.name == "__getitem__" and not tensors_in(self.args[1:])
+        return is_slice or bool(re.fullmatch(_VIEWS, self.name))
+
+    @property
     def computes(self) -> bool:
         """Whether the op computes values that its inputs determine. Only such an op can be checked."""
-        is_slice = self.name == "__getitem__" and not tensors_in(self.args[1:])
-        if is_slice or "out" in self.kwargs:
-            return False
-        return not _COMPUTES_NOTHING.fullmatch(self.name)
+        return not (_computes_nothing(self.name) or self.is_view or "out" in self.kwargs)
 
     @property
     def is_in_place(self) -> bool:
@@ -103,51 +146,81 @@ class OpCall:
         return self.op(*self.args, **self.kwargs)
 
     def compute_outputs(self) -> list[torch.Tensor]:
-        """Run the op unseen by any torch function mode, and return the tensors that it makes."""
+        """Run a call on the host, with the backend off, and return the tensors that it makes."""
         with plain_torch():
             result = self.run()
         return self.outputs(result)
 
-    def host_copy(self, convert_floats: Convert | None = None) -> "OpCall":
-        """The same call on copies of its tensors on the host. A tuned or patched op becomes plain torch's own."""
+    def map_tensors(self, convert: Convert) -> "OpCall":
+        """The same call on converted tensors."""
+        args, kwargs = tree_map_only(torch.Tensor, convert, (self.args, self.kwargs))
+        return OpCall(self.op, args, kwargs)
 
-        def to_host(value: object) -> object:
-            if isinstance(value, torch.device):
-                return HOST
-            if not isinstance(value, torch.Tensor):
-                return value
-            copy = value.detach().to(HOST, copy=True)
-            if convert_floats and copy.is_floating_point():
-                return convert_floats(copy)
-            return copy
+    def with_floats(self, convert: Convert) -> "OpCall":
+        """A call on the host, with each float tensor converted. An op in place gets copies of its tensors."""
+
+        def convert_floats(tensor: torch.Tensor) -> torch.Tensor:
+            converted = convert(tensor) if tensor.is_floating_point() else tensor
+            return converted.clone() if self.is_in_place else converted
 
         with plain_torch():
-            args, kwargs = tree_map(to_host, (self.args, self.kwargs))
-        if "device" in kwargs:
-            kwargs["device"] = HOST
-        return OpCall(getattr(self.op, "reference", self.op), args, kwargs)
+            return self.map_tensors(convert_floats)
+
+    def host_copy(self, copy: Convert = to_host) -> "OpCall":
+        """The same call on the host. A tuned, patched or vendor's op becomes its reference in plain torch."""
+        call = self.map_tensors(copy)
+        args = tuple(HOST if isinstance(value, torch.device) else value for value in call.args)
+        if "device" in call.kwargs:
+            call.kwargs["device"] = HOST
+        return OpCall(self._reference(), args, call.kwargs)
+
+    def _reference(self) -> Callable[..., object]:
+        """The function that computes the op on the host, under the op's own name."""
+        reference = current_backend().references.get(self.name) or getattr(self.op, "reference", self.op)
+        if name_of(reference) == self.name:
+            return reference
+
+        def renamed(*args: object, **kwargs: object) -> object:
+            return reference(*args, **kwargs)
+
+        renamed.__name__ = self.name
+        return renamed
+
+    def run_stably(self) -> object:
+        """Run a call on the host, in higher precision where the host's own kernel is slow or unstable."""
+        with plain_torch():
+            dtypes = {tensor.dtype for tensor in self.inputs() if tensor.is_floating_point()}
+            if len(dtypes) != 1 or not _WIDENED_ON_HOST.fullmatch(self.name):
+                return self.run()
+            [dtype] = dtypes
+            if dtype.itemsize >= 4 and not self.name.endswith("_norm"):
+                return self.run()
+            return tree_map_only(torch.Tensor, lambda wide: wide.to(dtype), self.with_floats(higher_precision).run())
 
     def run_on_host(self) -> object:
         """Compute the op on the host, and put the result where the op itself would have put it."""
-        if not self.computes or self._involves_meta_device():
+        if not self.computes or self.involves_meta_device():
             return self.run()
-        with plain_torch():
-            device = self._result_device()
-            host_call = self.host_copy()
-            result = host_call.run()
+        return self.deliver(self.host_copy(to_host if self.is_in_place else on_host))
+
+    def deliver(self, host_call: "OpCall") -> object:
+        """Run this call's copy on the host, and put the result where this call would have put it."""
+        result = host_call.run_stably()
+        with unwatched():
+            device = self.result_device()
             if not self.is_in_place:
-                return tree_map(lambda value: value.to(device) if isinstance(value, torch.Tensor) else value, result)
-            self.args[0].copy_(host_call.args[0])
+                return tree_map_only(torch.Tensor, lambda tensor: to_device(tensor, device), result)
+            self.args[0].copy_(to_device(host_call.args[0], self.args[0].device))
         if result is None:
             return None
         return self.args[0]
 
-    def _involves_meta_device(self) -> bool:
+    def involves_meta_device(self) -> bool:
         """Whether the call has no values to compute. Libraries build a model on the meta device before they load it."""
-        with plain_torch():
-            return any(tensor.is_meta for tensor in self.inputs()) or str(self._result_device()) == "meta"
+        with unwatched():
+            return not all(map(has_values, self.inputs())) or str(self.result_device()) == "meta"
 
-    def _result_device(self) -> torch.device | str:
+    def result_device(self) -> torch.device | str:
         """The device that the arguments name, or else the first device among the tensors that is not the host."""
         for value in self.args:
             if isinstance(value, torch.device):

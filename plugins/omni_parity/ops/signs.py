@@ -3,18 +3,21 @@
 import numpy as np
 import torch
 
+from omni_parity.ops.backend import to_device
+
 _MIN_COUNT = 2**16
 _cache: dict[torch.device, torch.Tensor] = {}  # the longest pattern that each device has needed
 
 
-def fixed_signs(count: int, device: torch.device) -> torch.Tensor:
-    """The first `count` values of the pattern, each 1.0 or -1.0. Do not write to the result, which is shared."""
-    if device not in _cache or len(_cache[device]) < count:
-        signs = _hashed_signs(max(count, _MIN_COUNT))
+def fixed_signs(count: int, device: torch.device, start: int = 0) -> torch.Tensor:
+    """Some values of the pattern, each 1.0 or -1.0. Do not write to the result, which is shared."""
+    end = start + count
+    if device not in _cache or len(_cache[device]) < end:
+        signs = _hashed_signs(max(end + end // 4, _MIN_COUNT))
         # A tensor that is made in inference mode could not be used outside it.
         with torch.inference_mode(False):
-            _cache[device] = torch.from_numpy(signs).to(device)
-    return _cache[device][:count]
+            _cache[device] = to_device(torch.from_numpy(signs), device)
+    return _cache[device][start:end]
 
 
 def _hashed_signs(count: int) -> np.ndarray:

@@ -91,6 +91,11 @@ class _Grid:
     steps: list[int]  # the first of each column
     rows: dict[str, dict[int, _Cell]]
 
+    def only(self, over_limit: bool) -> "_Grid":
+        """The rows that have a cell over its limit, or the others."""
+        rows = {name: row for name, row in self.rows.items() if (max(row.values()).error_ratio > 1) == over_limit}
+        return _Grid(self.steps, rows)
+
 
 def _make_grid(module_map: ModuleMap) -> _Grid:
     """Merge modules into their parents, and steps into ranges, until the map fits on the page."""

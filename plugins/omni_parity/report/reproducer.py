@@ -1,110 +1,178 @@
-"""Writes a wrong op call as a script that needs only torch, and finds out whether it is wrong in a fresh process."""
+"""Writes a wrong op call as a script, and finds out whether the call is wrong in a fresh process too."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import resolve_name
 
-from omni_parity.ops.diagnosis import higher_precision
+from omni_core import Platform
+from omni_parity.ops.backend import plain_torch
 from omni_parity.ops.findings import Finding, Layout
+from omni_parity.ops.op_call import higher_precision
 
 _TIMEOUT_SECONDS = 600
 _SCRIPT = '''\
-"""Calls one op on the inputs for which it was wrong. Exits with 1 if it still is."""
+"""Calls one op on the inputs for which it was wrong. Exits with 1 if it still is, and with 2 if it cannot run."""
 
+import sys
+import traceback
+from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-{imports}
 LIMIT = {limit:.3g}  # of the relative error, from what a correct kernel makes on these inputs
+PICKS = {picks}  # the indices of the result that are compared, by axis; the other axes are compared whole
+
+
+def could_not_run(*exception):
+    traceback.print_exception(*exception)
+    sys.exit(2)
+
+
+sys.excepthook = could_not_run
+backend = ExitStack()  # the contexts that the device needs
+{setup}
 saved = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
 inputs = []  # each as saved, and on its device
 
 
 def tensor(name, shape, strides, device):
     """A saved input on its device, laid out in memory as it was."""
-    on_device = saved[name].to(device, copy=True)
+    on_device = saved[name].clone().to(device)
     inputs.append((saved[name], on_device))
-    return on_device.as_strided(shape, strides)
+    return on_device if strides is None else on_device.as_strided(shape, strides)
 
 
-with torch.no_grad():
-    result = {call}
-if result is None:  # the op wrote into its first input
-    result = inputs[0][1]
-elif isinstance(result, (tuple, list)):
-    result = result[0]
+with backend, torch.no_grad():
+{enter}    result = {call}
+    if result is None:  # the op wrote into its first input
+        result = inputs[0][1]
+    elif isinstance(result, (tuple, list)):
+        result = result[0]
+    result = result.cpu()
+    read_only = [(before, now.cpu()) for before, now in inputs[{num_written}:]]
 
+for axis, indices in PICKS.items():
+    result = result.index_select(axis, torch.tensor(indices))
 expected = saved["expected"]
 finite = expected.isfinite()
-difference = (result.cpu().to(expected.dtype) - expected)[finite].abs().double()
+difference = (result.to(expected.dtype) - expected)[finite].abs().double()
 size = expected[finite].abs().double()
 error = difference.{measure}() / size.{measure}()
 print(f"relative error {{error:.2e}}, limit {{LIMIT:.2e}}")
 
-read_only = inputs[{num_written}:]
-overwritten = any(not torch.allclose(before, now.cpu(), rtol=0, atol=0, equal_nan=True) for before, now in read_only)
+overwritten = any(not torch.allclose(before, now, rtol=0, atol=0, equal_nan=True) for before, now in read_only)
 if overwritten:
     print("an input was overwritten")
 if overwritten or not error <= LIMIT:
-    raise SystemExit(1)
+    sys.exit(1)
 '''
+_SETUP_BY_PLATFORM = """\
+from importlib import import_module
+
+from omni_core.sdk import choose_platform, resolve_settings
+
+plugins = [import_module(name) for name in {plugins}]
+settings = resolve_settings({settings}, plugins)
+platform, index = choose_platform(settings.platform, plugins)
+platform.activate(settings)
+platform.set_device(index)
+import torch
+"""
+_ENTER_PLATFORM = """\
+    backend.enter_context(platform.precision(settings))
+    backend.enter_context(platform.context())
+"""
+
+
+class BackendSetup(NamedTuple):
+    """What a fresh process needs to know to use the candidate's device."""
+
+    platform: Platform
+    device_index: int
+    settings: Mapping[str, Any]  # the keywords that the user gave
+
+    def sources(self) -> list[dict[str, str]]:
+        """The ways to set the device up, as parts of the script. The first, if it is enough, needs only torch."""
+        extension = self.platform.torch_extension
+        torch_alone = {"setup": "import torch\n" + (f"import {extension}\n" if extension else ""), "enter": ""}
+        plugins = [plugin.__name__ for plugin in self.settings.get("plugins", ()) if isinstance(plugin, ModuleType)]
+        plain = {name: value for name, value in self.settings.items() if isinstance(value, str | int | float)}
+        plain["platform"] = f"{self.platform.name}:{self.device_index}"
+        by_platform = {"setup": _SETUP_BY_PLATFORM.format(plugins=plugins, settings=plain), "enter": _ENTER_PLATFORM}
+        if type(self.platform).context is not Platform.context:
+            return [by_platform]
+        return [torch_alone, by_platform]
+
+    def environment(self) -> dict[str, str]:
+        """The device's extension may read its settings from the environment."""
+        given = {f"OMNI_{name.upper()}": value for name, value in self.settings.items() if isinstance(value, str)}
+        return {**os.environ, **given}
 
 
 class Reproducer(NamedTuple):
     script: Path
-    reproduces: bool  # whether the op was wrong when the script ran
+    reproduces: bool | None  # whether the op was wrong when the script ran; None if it could not run
+    error: str | None = None  # why it could not
 
 
-def write_reproducer(
-    finding: Finding, folder: Path, torch_extension: str | None, settings: Mapping[str, object]
-) -> Reproducer | None:
-    """Write the script, with its tensors beside it, and run it. Return None if the op is not one of torch's.
-
-    `torch_extension` is the module that gives torch the device. `settings` are those that the user gave.
-    """
+def write_reproducer(finding: Finding, folder: Path, setup: BackendSetup) -> Reproducer | None:
+    """Write the script, with its tensors beside it, and run it. Return None if no script could name the op."""
     call = finding.call
-    if call is None:
+    if call is None or finding.sample is None:
         return None
-    function_name = call.replaced_function or resolve_name(call.op)
+    function_name = call.replaced_function or _name_in_source(call.op)
     if not function_name:
         return None
 
     writer = _ArgumentWriter(finding.layouts)
-    arguments = [writer.source_of(value) for value in call.args]
-    arguments += [f"{name}={writer.source_of(value)}" for name, value in call.kwargs.items()]
+    with plain_torch():
+        arguments = [writer.source_of(value) for value in call.args]
+        arguments += [f"{name}={writer.source_of(value)}" for name, value in call.kwargs.items()]
+        expected = finding.sample.call.with_floats(higher_precision).compute_outputs()[0].contiguous()
     argument_lines = "".join(f"        {argument},\n" for argument in arguments)
-    source = _SCRIPT.format(
-        imports=f"import {torch_extension}\n" if torch_extension else "",
-        limit=finding.fault.limit,
-        call=f"{function_name}(\n{argument_lines}    )",
-        measure="max" if finding.fault.is_largest_error else "norm",
-        num_written=int(call.is_in_place),
-    )
-    expected = call.host_copy(higher_precision).compute_outputs()[0].contiguous()
 
     folder.mkdir(parents=True, exist_ok=True)
     script = folder / f"reproduce_{finding.op.strip('_')}.py"
-    script.write_text(source, encoding="utf-8")
     torch.save({"expected": expected, **writer.tensors}, script.with_suffix(".pt"))
-    return Reproducer(script, _fails(script, settings))
+    for source_parts in setup.sources():
+        source = _SCRIPT.format(
+            limit=finding.fault.limit,
+            picks=finding.sample.picks,
+            call=f"{function_name}(\n{argument_lines}    )",
+            measure="max" if finding.fault.is_largest_error else "norm",
+            num_written=int(call.is_in_place),
+            **source_parts,
+        )
+        script.write_text(source, encoding="utf-8")
+        reproducer = _run(script, setup.environment())
+        if reproducer.reproduces:
+            break
+    return reproducer
 
 
-def _fails(script: Path, settings: Mapping[str, object]) -> bool:
-    """Run a script, and return whether it reports a wrong result, which a mere crash does not."""
-    environment = dict(os.environ)
-    for name, value in settings.items():
-        if isinstance(value, str):  # the device's extension may read its settings from the environment
-            environment[f"OMNI_{name.upper()}"] = value
-    finished = subprocess.run(
-        [sys.executable, script], capture_output=True, text=True, env=environment, timeout=_TIMEOUT_SECONDS
-    )
-    return finished.returncode == 1 and "relative error" in finished.stdout
+def _name_in_source(op: Any) -> str | None:
+    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):  # such as a vendor's own op
+        return f"torch.ops.{op}"
+    return resolve_name(op)
+
+
+def _run(script: Path, environment: dict[str, str]) -> Reproducer:
+    try:
+        finished = subprocess.run(
+            [sys.executable, script], capture_output=True, text=True, env=environment, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Reproducer(script, None, f"it did not end within {_TIMEOUT_SECONDS} s")
+    if "relative error" in finished.stdout and finished.returncode in (0, 1):
+        return Reproducer(script, reproduces=finished.returncode == 1)
+    last_lines = finished.stderr.strip().splitlines() or [f"exit status {finished.returncode}"]
+    return Reproducer(script, None, last_lines[-1])
 
 
 class _ArgumentWriter:
@@ -134,9 +202,12 @@ class _ArgumentWriter:
     def _source_of_tensor(self, tensor: torch.Tensor) -> str:
         """Save the tensor as a flat buffer, in which each element is where its original strides had it."""
         device, strides = next(self._layouts)
+        name = f"input{len(self.tensors) + 1}"
+        if strides == torch.empty(tensor.shape, device="meta").stride():  # not every backend has `as_strided`
+            self.tensors[name] = tensor.contiguous()
+            return f"tensor({name!r}, {tuple(tensor.shape)}, None, {device!r})"
         length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
         buffer = tensor.new_zeros(max(length, 0))
         buffer[torch.arange(len(buffer)).as_strided(tensor.shape, strides)] = tensor
-        name = f"input{len(self.tensors) + 1}"
         self.tensors[name] = buffer
         return f"tensor({name!r}, {tuple(tensor.shape)}, {strides}, {device!r})"

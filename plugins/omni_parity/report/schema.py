@@ -46,9 +46,11 @@ class Cause(_Part):
     gap_before: Omittable[float] = None
     gap_after: Omittable[float] = None
     gap_closed: Omittable[float] = None
-    # The path of a script that repeats the wrong call, and whether it is wrong there too.
+    # The path of a script that repeats the wrong call, and whether it is wrong there too. If the script could not
+    # run, `reproducer_error` says why, in the place of `reproduces`.
     reproducer: Omittable[str] = None
     reproduces: Omittable[bool] = None
+    reproducer_error: Omittable[str] = None
 
     def add_proof(self, gap_before: float, gap_after: float) -> None:
         self.gap_before = gap_before
@@ -102,6 +104,8 @@ class ArrayComparison(_Part):
 class OutputComparison(_Part):
     """How the two outputs differ, when the candidate runs as deployed. Which fields are set depends on the kind."""
 
+    relative_error: Omittable[float] = None  # the norm of the difference, over that of the larger; not for replies
+    two_seeds_error: Omittable[float] = None  # the same between two seeds on the reference, for its first case
     # Pictures and video
     psnr: Omittable[float] = None  # in dB; equal pictures have none, which the JSON gives as null
     ssim: Omittable[float] = None
@@ -115,7 +119,7 @@ class OutputComparison(_Part):
     first_other_token: Omittable[int] = None  # counted from 1
     margin: Omittable[float] = None  # by which the reference preferred its own token there
     near_tie: Omittable[bool] = None  # whether rounding can bridge that margin
-    # A plugin's kind
+    # A plugin's kind, and a script's last call of its model
     arrays: Omittable[list[ArrayComparison]] = None
 
     def _omits(self, name: str) -> bool:
@@ -129,6 +133,13 @@ class Checked(_Part):
 
     ops: int
     module_outputs: int
+
+
+class Cost(_Part):
+    """What one run of the first case takes, with no instrument attached."""
+
+    seconds: float
+    memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
 
 
 class CaseReport(_Part):
@@ -154,9 +165,13 @@ class Report(_Part):
     verdict: Verdict  # of the worst case
     causes: list[Cause]  # of all cases, each kind and op once
     kind: str
-    model: str
+    model: str  # as it was recorded
+    candidate_model: Omittable[str] = None  # as it was checked
     reference: str
     candidate: str
+    reference_cost: Omittable[Cost] = None
+    candidate_cost: Omittable[Cost] = None
+    seconds: Omittable[float] = None  # of the check, without loading
     not_checked: list[str]
     cases: list[CaseReport]  # worst first
 

@@ -19,8 +19,8 @@ def as_text(report: Report) -> str:
     lines += _first_few([_describe_cause(number, cause) for number, cause in enumerate(report.causes, 1)])
     lines += [f"note: {note}" for note in worst_case.notes]
     lines.append("")
-    if report.kind != "script":
-        lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
+    lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
+    lines += [f"{name}: {sentence}" for name, sentence in measures(report).items()]
     lines += _first_few(
         [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
     )
@@ -39,6 +39,31 @@ def _first_few(lines: list[str]) -> list[str]:
 
 def headline(report: Report) -> str:
     return f"{report.candidate} against {report.reference}: {_MEANINGS[report.verdict]}"
+
+
+def measures(report: Report) -> dict[str, str]:
+    """How large the worst case's difference is, and what each side costs, as far as those are known."""
+    sentences = {}
+    share = share_of_two_seeds(report.cases[0].output)
+    if share:
+        percent = float(f"{share * 100:.2g}")
+        sentences["size"] = f"the difference is {percent:g}% of that between two seeds"
+    costs = {"reference": report.reference_cost, "candidate": report.candidate_cost}
+    parts = [
+        f"{cost.seconds:.3g} s and {cost.memory_bytes / 2**20:,.0f} MiB on the {side}"
+        for side, cost in costs.items()
+        if cost
+    ]
+    if parts:
+        sentences["cost"] = f"a run takes {', '.join(parts)}"
+    return sentences
+
+
+def share_of_two_seeds(output: OutputComparison) -> float | None:
+    """The difference of two outputs, as a share of the difference that another seed makes."""
+    if output.relative_error is None or not output.two_seeds_error:
+        return None
+    return output.relative_error / output.two_seeds_error
 
 
 def _describe_cause(number: int, cause: Cause) -> str:
@@ -72,12 +97,16 @@ def follow_ups(cause: Cause) -> list[str]:
         if cause.op:
             lines.append(f"proof: computing {cause.op} on the host {effect}")
             lines.append(f"until it is fixed, use: --host-ops {cause.op}")
-        else:
+        elif cause.kind == "noise":
             lines.append(f"proof: using the recorded noise {effect}")
+        else:
+            lines.append(f"proof: turning the compiler off {effect}")
     if cause.reproduces:
         lines.append(f"reproducer: {cause.reproducer} (fails in a fresh process)")
+    elif cause.reproducer_error:
+        lines.append(f"reproducer: {cause.reproducer} (could not run: {cause.reproducer_error})")
     elif cause.reproducer:
-        lines.append(f"reproducer: {cause.reproducer} (does not fail with torch alone)")
+        lines.append(f"reproducer: {cause.reproducer} (runs, and is right in a fresh process)")
     return lines
 
 
@@ -163,4 +192,8 @@ def picture_captions(report: Report, case: CaseReport) -> list[str]:
     difference = "no difference"
     if case.output.largest_difference:
         difference = f"difference (white = {case.output.largest_difference} of 255)"
-    return [report.reference, report.candidate, difference]
+    return [*side_captions(report), difference]
+
+
+def side_captions(report: Report) -> list[str]:
+    return [f"reference: {report.reference}", f"candidate: {report.candidate}"]

@@ -1,0 +1,81 @@
+"""Measures what a run costs, and tells the user early what the whole will cost."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import psutil
+
+from omni_core import Platform, Progress
+from omni_parity.capture.recording import RunCost
+from omni_parity.capture.tensor_store import TensorStore
+
+_log = logging.getLogger("omni_core")
+_USUAL_RUNS_TO_CHECK = 8
+
+
+class Meter:
+    """Follows one run, from the moment that it is made. Give it each event of the run's progress."""
+
+    def __init__(self, platform: Platform, index: int, forecast: Callable[[float, float], None] | None = None) -> None:
+        """`forecast` is called once, after two steps, with the run's expected seconds and its number of steps."""
+        self._platform = platform
+        self._index = index
+        self._forecast = forecast
+        self._started = time.perf_counter()
+        self._first_step_ended: float | None = None
+        self._memory_bytes = 0
+
+    def on_progress(self, event: Progress) -> None:
+        now = time.perf_counter()
+        self._read_memory()
+        if self._first_step_ended is None:
+            self._first_step_ended = now
+        elif self._forecast:
+            seconds_left = (now - self._first_step_ended) * (event.total - event.done)
+            self._forecast(now - self._started + seconds_left, event.total / max(event.done, 1))
+            self._forecast = None
+
+    def cost(self) -> RunCost:
+        seconds = time.perf_counter() - self._started
+        self._read_memory()
+        return RunCost(seconds=seconds, memory_bytes=self._memory_bytes)
+
+    def _read_memory(self) -> None:
+        if self._platform.is_host:
+            in_use = psutil.Process().memory_info().rss
+        else:
+            free, total = self._platform.memory(self._index)
+            in_use = total - free
+        self._memory_bytes = max(self._memory_bytes, in_use)
+
+
+def forecast_recording(store: TensorStore, num_cases: int, budget: float, seconds: float, growth: float) -> None:
+    """Say how long a recording will take and how large it will be. Its first case will grow by the factor `growth`."""
+    size = store.bytes_offered * growth * num_cases
+    time_taken = _duration(seconds * (num_cases + 1))  # one more run gives the cost, and another seed's output
+    _log.info("recording takes about %s, and writes about %.1f MB", time_taken, min(size, budget) / 1e6)
+    warn_if_over_budget(size, budget)
+
+
+def warn_if_over_budget(size: float, budget: float) -> None:
+    if size > budget:
+        _log.warning(
+            "the whole recording needs about %.1f MB, so some passes are left out and cannot be checked; "
+            "--max-size %dMB would keep them",
+            size / 1e6,
+            size * 1.1 / 1e6 + 1,
+        )
+
+
+def forecast_check(num_cases: int, seconds: float, growth: float) -> None:
+    least, usual = (_duration(seconds * num_cases * runs) for runs in (2, _USUAL_RUNS_TO_CHECK))
+    _log.info("the check takes about %s if the results are equal, and about %s if they are not", least, usual)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

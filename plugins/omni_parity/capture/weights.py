@@ -1,0 +1,73 @@
+"""Sketches a model's weights, whatever form they are stored in."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from omni_parity.capture.compiled import named_modules
+from omni_parity.ops.backend import has_values, is_plain_host, on_host, unwatched
+from omni_parity.ops.op_call import dtype_name
+from omni_parity.ops.sketch import sketch
+
+UNREAD = "on the meta device"
+
+
+class Weights(NamedTuple):
+    sketches: dict[str, list[float]]  # of each float parameter and buffer, and of each that can be dequantised
+    forms: dict[str, str]  # how the weights are stored, for each module in which they are not plain floats
+
+
+def sketch_weights(roots: Mapping[str, nn.Module]) -> Weights:
+    weights = Weights({}, {})
+    seen: set[tuple[str, int]] = set()  # a weight that is tied within a component counts once, under its first name
+    with unwatched():
+        for module_name, module in named_modules(roots):
+            for name, weight, is_temporary in _own_weights(module):
+                identity = (module_name.partition(".")[0], id(weight))
+                if identity in seen:
+                    continue
+                if not is_temporary:
+                    seen.add(identity)
+                form = _unusual_form(weight)
+                if form:
+                    weights.forms.setdefault(module_name, form)
+                values = _as_floats(weight) if form else weight
+                if values is not None and values.is_floating_point():
+                    weights.sketches[f"{module_name}.{name}"] = sketch([values]).tolist()
+    return weights
+
+
+def _own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each weight of a module itself, with its name, and whether it was made just now."""
+    for name, weight in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        yield name, weight, False
+    if callable(getattr(type(module), "weight", None)):  # torch.ao packs its weights, and has methods that unpack them
+        for name in ("weight", "bias"):
+            unpacked = getattr(module, name, lambda: None)()
+            if unpacked is not None:
+                yield name, unpacked, True
+
+
+def _unusual_form(weight: Tensor) -> str | None:
+    if not has_values(weight):
+        return UNREAD
+    if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.dim() > 1:
+        return f"quantised as {dtype_name(weight.dtype)}"
+    is_wrapper = hasattr(weight, "__tensor_flatten__") and not is_plain_host(weight)  # as torchao's tensors are
+    if is_wrapper:
+        return f"quantised as {type(weight).__name__}"
+    return None
+
+
+def _as_floats(weight: Tensor) -> Tensor | None:
+    """The values that a weight of an unusual form stands for, or None if only its own library could tell."""
+    is_bare_codes = weight.dtype.itemsize == 1 and not weight.is_quantized
+    if is_bare_codes or not has_values(weight):
+        return None
+    try:
+        values = on_host(weight.dequantize())
+    except (RuntimeError, TypeError, AssertionError):
+        return None
+    return values if is_plain_host(values) else None

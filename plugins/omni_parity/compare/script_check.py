@@ -1,0 +1,143 @@
+"""Judges a script's block, which has run once, forced along a recording."""
+
+from omni_parity.capture.options import Inspection
+from omni_parity.capture.trace import Pass, TensorInfo, Trace
+from omni_parity.capture.watched_run import WatchedRun
+from omni_parity.compare import coverage
+from omni_parity.compare.arrays import compare_values
+from omni_parity.compare.causes import (
+    Explanation,
+    explain_compiled,
+    explain_inspection,
+    noise_cause,
+    op_cause,
+)
+from omni_parity.compare.deviations import Deviation, compare_compiled, compare_modules, output_limit
+from omni_parity.compare.metrics import tensor_distance
+from omni_parity.compare.weights import with_candidate_names
+from omni_parity.ops.backend import Backend
+from omni_parity.report.schema import CaseReport, Cause, OutputComparison, SetupDifference, Verdict
+
+_UNKNOWN_COMPILED_CODE = (
+    "the block calls compiled code that parity was not given, and which therefore ran uncompiled; "
+    "pass the compiled module as the model, or move that code out of the block"
+)
+
+
+def judge_script(
+    reference: Trace,
+    run: WatchedRun,
+    inspection: Inspection,
+    setup: list[SetupDifference],
+    epsilon: float,
+    backend: Backend,
+) -> CaseReport:
+    reference = with_candidate_names(reference, setup)
+    forced = run.trace
+    if backend.transfer_fault:
+        cause = Cause(kind="kernel", op="to", evidence=f"the transfers are wrong: {backend.transfer_fault}")
+        return CaseReport(verdict="differs", causes=[cause], gap=2, not_checked=["weights, modules and ops"])
+
+    modules = compare_modules(reference, forced, inspection, epsilon)
+    deployed = _DeployedOutputs(reference, forced, inspection)
+    noise = noise_cause(reference, forced, epsilon)
+    causes = [noise] if noise else []
+    causes += [op_cause(finding) for finding in inspection.auditor.findings.values()]
+    compiled_deviations = [] if noise else compare_compiled(forced, inspection, epsilon)
+    explanation = explain_inspection(modules, compiled_deviations, inspection.auditor, setup, untracked_noise=[])
+    if not (causes or explanation.causes or explanation.doubt):
+        explanation = deployed.explain(epsilon)
+    causes += explanation.causes
+
+    doubts = [explanation.doubt] if explanation.doubt else []
+    if _called_modules(reference) != _called_modules(forced):
+        counts = f"{len(forced.passes)}, where the recording has {len(reference.passes)}"
+        doubts = [f"the block made other calls of the model: {counts}"]
+    if run.has_unknown_compiled_caller:
+        doubts.append(_UNKNOWN_COMPILED_CODE)
+
+    gap = max(deployed.errors.values(), default=0.0)
+    verdict: Verdict = "rounding"
+    if causes:
+        verdict = "differs"
+    elif doubts:
+        verdict = "inconclusive"
+    elif gap == 0 and _have_equal_passes(reference, forced):
+        verdict = "identical"
+
+    not_checked = ["how errors add up from one call to the next, as the block runs only once"]
+    not_checked += coverage.not_inspected(reference, modules, inspection)
+    return CaseReport(
+        verdict=verdict,
+        causes=sorted(causes, key=lambda cause: cause.kind != "setup"),
+        gap=max([gap, *(deviation.error for deviation in modules.deviations)]),
+        output=deployed.compare_last(),
+        map=coverage.module_map(modules, inspection),
+        notes=doubts + backend.remarks,
+        not_checked=not_checked,
+        setup=setup,
+        checked=coverage.count_checked(modules, inspection),
+    )
+
+
+class _DeployedOutputs:
+    """What each call of the model returned on the recorded inputs, with no instrument attached."""
+
+    def __init__(self, reference: Trace, forced: Trace, inspection: Inspection) -> None:
+        self._reference = reference
+        self._forced = forced
+        self._inspection = inspection
+        self._passes = [model_pass for model_pass in reference.passes if model_pass.key in inspection.deployed_outputs]
+        self.errors = {model_pass.key: self._error(model_pass, of_floats=True) for model_pass in self._passes}
+
+    def _pairs(self, model_pass: Pass, of_floats: bool) -> list[tuple[TensorInfo, TensorInfo]]:
+        recorded = model_pass.outputs if of_floats else model_pass.other_outputs
+        own = self._inspection.deployed_outputs[model_pass.key]
+        return list(zip(recorded, [info for info in own if info.is_float == of_floats], strict=False))
+
+    def _error(self, model_pass: Pass, of_floats: bool) -> float:
+        pairs = self._pairs(model_pass, of_floats)
+        return max(
+            (tensor_distance(self._reference, first, self._forced, second) for first, second in pairs), default=0
+        )
+
+    def explain(self, epsilon: float) -> Explanation:
+        """With instruments, all was within rounding. Say what it means if the deployed outputs are not."""
+        deviations = []
+        forced_passes = [each for each in self._passes if each.key not in self._inspection.unforced_passes]
+        for model_pass in forced_passes:
+            error = self.errors[model_pass.key]
+            limit = output_limit(model_pass.module, self._inspection, epsilon)
+            if error > limit:
+                deviations.append(Deviation(model_pass.module, model_pass.step, error, limit, model_pass.key))
+        if deviations and self._inspection.has_regions:
+            return explain_compiled(deviations)
+        if deviations:
+            seen = deviations[0].describe()
+            return Explanation([], f"as deployed, {seen}; watching changes that output, so it hides the fault")
+        for model_pass in forced_passes:
+            if self._error(model_pass, of_floats=False):
+                return Explanation([], f"call {model_pass.step} of {model_pass.module} returns other integers")
+        return Explanation([])
+
+    def compare_last(self) -> OutputComparison:
+        """The figures for the final output, which is that of the last call."""
+        if not self._passes:
+            return OutputComparison()
+        last = self._passes[-1]
+        arrays = []
+        pairs = self._pairs(last, of_floats=True) + self._pairs(last, of_floats=False)
+        for number, (recorded, own) in enumerate(pairs, 1):
+            values = self._reference.array(recorded), self._forced.array(own)
+            if all(array is not None for array in values):
+                arrays.append(compare_values(f"output {number} of the last call of {last.module}", *values))
+        return OutputComparison(relative_error=self.errors[last.key], arrays=arrays)
+
+
+def _called_modules(trace: Trace) -> list[str]:
+    return [model_pass.module for model_pass in trace.passes]
+
+
+def _have_equal_passes(reference: Trace, candidate: Trace) -> bool:
+    pairs = zip(reference.passes, candidate.passes, strict=True)
+    return all(first.inputs == second.inputs and first.outputs == second.outputs for first, second in pairs)
