@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
+JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat embeddings serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
@@ -10,7 +12,7 @@ else
 REPORT_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-all test-install test-oldest test-torch supported-models lint benchmark hardware-report \
+.PHONY: demo test test-all test-install test-jax test-oldest test-torch supported-models lint benchmark hardware-report \
 	hardware-wheels
 
 demo: .venv/installed
@@ -19,11 +21,15 @@ demo: .venv/installed
 	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --sampler ddim --steps 25 \
 		-o out/parity.png --html out/parity.html
 
-test: .venv/installed .venv/torch-npu
+test: .venv/installed .venv/torch-npu .venv/torchao
 	$(PYTEST) -m 'not slow'
 
-test-all: .venv/installed .venv/torch-npu
+test-all: .venv/installed .venv/torch-npu .venv/torchao .venv/jax
 	$(PYTEST)
+	$(JAX_PYTEST)
+
+test-jax: .venv/installed .venv/jax
+	$(JAX_PYTEST) -m 'not slow'
 
 test-install:
 	$(PYTHON) tests/install/run.py
@@ -73,3 +79,12 @@ hardware-wheels:
 .venv/torch-npu: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ --only-binary :all: --platform manylinux_2_28_x86_64 \
 		--python-version 3.11 torch-npu==2.13.0
+
+# These are kept off the path of the other tests, because the model libraries import them if they find them.
+.venv/torchao: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ torchao==0.18.0
+
+.venv/jax: $(wildcard examples/omni-platform-jax/omni_jax/*.py) examples/omni-platform-jax/pyproject.toml | .venv/installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ 'jax==0.10.*' 'jaxlib==0.10.*' ml_dtypes opt_einsum \
+		torchax==0.0.14.dev20261204 ./examples/omni-platform-jax
