@@ -20,7 +20,7 @@ from omni_diffusers.tiny import save_tiny
 from omni_parity.ops.op_call import tensors_in
 from omni_parity.target import Target
 
-GROUPS = ("faults", "held_out", "harmless")
+GROUPS = ("faults", "held_out", "outside_ops", "harmless")
 _scratch = tempfile.TemporaryDirectory()
 _last_reference = {}  # it holds one entry, as a reference's module outputs are large
 
@@ -102,6 +102,7 @@ class Tally:
     """The counts for one group of trials."""
 
     alarms: int = 0
+    acquittals: int = 0
     named_first: int = 0
     module_test_alarms: int = 0
     pictures: int = 0
@@ -121,6 +122,7 @@ def run_and_count(trial, tally):
         is_right = not is_alarm
 
     tally.alarms += int(is_alarm)
+    tally.acquittals += int(report.verdict in ("identical", "rounding"))
     tally.named_first += int(is_named)
     tally.module_test_alarms += int(fails_module_test)
     if report.kind in ("image", "video"):
@@ -157,6 +159,7 @@ def main():
         if group == "harmless":
             table.add(f"False alarms in {count} harmless runs", tally.alarms, at_most=0, notes=usual)
         else:
+            table.add(f"{group}: faults called identical or rounding", tally.acquittals, at_most=0)
             table.add(f"{group}: share of {count} detected", tally.alarms / count, at_least=0.95, notes=usual)
             table.add(f"{group}: right kind and place first", tally.named_first / count, at_least=0.9)
     table.finish()

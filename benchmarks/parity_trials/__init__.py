@@ -39,7 +39,7 @@ def unchanged(model):
 
 @dataclass
 class Trial:
-    """One comparison. The last four fields describe the cause that the report should name first."""
+    """One comparison. The last five fields describe the cause that the report should name first."""
 
     name: str
     model: str
@@ -50,11 +50,14 @@ class Trial:
     kind: str | None = None  # None for a harmless change
     op: str | None = None
     where: str | None = None  # a part of the cause's module or evidence
+    module: str | None = None  # the cause's module, exactly
     step: int | None = None
 
     def is_named_by(self, cause):
         """Whether a report's cause is the fault that was planted."""
         if self.where is not None and self.where not in f"{cause.module} {cause.evidence}":
+            return False
+        if self.module not in (None, cause.module):
             return False
         return cause.kind == self.kind and self.op in (None, cause.op) and self.step in (None, cause.step)
 
@@ -125,6 +128,28 @@ def on_modules(edit):
             edit(modules)
 
     return settings(probes=[Edit()])
+
+
+def compiled(name, form, backend):
+    """One module compiled, in the form "wrapper", "in place" or "forward"."""
+
+    def edit(modules):
+        root, _, path = name.partition(".")
+        module = modules[root].get_submodule(path)
+        if form == "wrapper":
+            modules[root].set_submodule(path, torch.compile(module, backend=backend))
+        elif form == "in place":
+            module.compile(backend=backend)
+        else:
+            module.forward = torch.compile(module.forward, backend=backend)
+
+    @contextmanager
+    def plant(model):
+        with on_modules(edit)(model) as (_, chosen):
+            yield model, {**chosen, "tuned": False}
+        torch.compiler.reset()
+
+    return plant
 
 
 def other_noise(change):

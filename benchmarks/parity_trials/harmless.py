@@ -5,7 +5,19 @@ from contextlib import contextmanager
 import torch
 from torch.nn import functional as F
 
-from parity_trials import REAL, TINY, Trial, aten, on_modules, other_noise, patched, settings, sim_kernel, unchanged
+from parity_trials import (
+    REAL,
+    TINY,
+    Trial,
+    aten,
+    compiled,
+    on_modules,
+    other_noise,
+    patched,
+    settings,
+    sim_kernel,
+    unchanged,
+)
 
 _attention = aten.scaled_dot_product_attention.default
 
@@ -111,3 +123,15 @@ TRIALS = [
     for model in models
 ]
 TRIALS.append(Trial("a near-tie token flip", "smol", candidate="cpu/bfloat16", request=FLIPS))
+TRIALS += [
+    Trial("Inductor", "minilm", compiled("model.encoder.layer.2.output", "wrapper", "inductor"), "cpu/float32"),
+    Trial("Inductor", "flux", compiled("transformer.transformer_blocks.0", "in place", "inductor"), "cpu/bfloat16"),
+    Trial("Inductor", "wan", compiled("transformer.blocks.0.ffn", "forward", "inductor"), "cpu/float32"),
+    Trial(
+        "decomposed by a compiler",
+        "flux",
+        compiled("vae.decoder", "in place", "aot_eager_decomp_partition"),
+        "cpu/float32",
+    ),
+    Trial("traced by a compiler", "flux", compiled("transformer", "forward", "eager"), "cpu/bfloat16"),
+]

@@ -13,7 +13,7 @@ def test_a_quick_part_of_the_study(model, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     study = importlib.import_module("parity_study")
     trials = []
-    for group, stride in (("faults", 2), ("held_out", 2), ("harmless", 3)):
+    for group, stride in (("faults", 2), ("held_out", 2), ("outside_ops", 3), ("harmless", 3)):
         quick = [trial for trial in study.trials_of(group) if trial.model in ("flux", "minilm")]
         trials += [trial for trial in quick[::stride] if trial.model == model]
 
