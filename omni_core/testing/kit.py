@@ -62,7 +62,7 @@ class Conformance:
         """The names that match any pattern. A pattern is a whole name, or else a part of names, and may have a `*`."""
         selected = set()
         for pattern in patterns:
-            wanted = pattern.strip().lower()
+            wanted = " ".join(pattern.split()).lower()
             matches = [name for name in self.names if name.lower() == wanted]
             matches = matches or [name for name in self.names if fnmatchcase(name.lower(), f"*{wanted}*")]
             if not matches:

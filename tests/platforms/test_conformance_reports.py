@@ -46,7 +46,7 @@ def test_only_takes_names_parts_of_names_and_wildcards(conformance):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_expected_failures_pass_until_they_are_mended(conformance, encoding, tmp_path):
     known = tmp_path / "known.txt"
-    known.write_bytes("# Known faults\r\n\r\n op: attention  # it omits 1/√d\r\n".encode(encoding))
+    known.write_bytes("# Known faults\r\n\r\n op:\xa0attention  # it omits 1/√d\r\n".encode(encoding))
     flags = ["--only", "op: attention", "--expected-failures", known]
     status, printed, report = conformance(*flags, "--sim-faults", "scale_omitted")
     assert (status, report["checks"][0]["status"]) == (0, "xfail")
