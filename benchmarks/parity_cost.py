@@ -14,7 +14,7 @@ from harness import Report, race, speedup
 DDPM = "google/ddpm-cifar10-32"
 BUDGET = 2 * 10**8
 REQUEST = {"seed": 0, "num_inference_steps": 20}
-_TEXT = {"prompt": "a cat on a roof", "extra_params": {"max_sequence_length": 16}}
+_TEXT = {"prompt": "a cat", "extra_params": {"max_sequence_length": 16}}
 # Each model's sizes, by their number of tokens.
 SIZES = {
     "flux": {64: {"width": 32, "height": 32}, 256: {"width": 64, "height": 64}},

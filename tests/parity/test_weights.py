@@ -45,6 +45,30 @@ def test_weights_under_other_names_are_matched_by_their_values(recorded):
     assert [cause["module"] for cause in check(nn.Sequential(model))["causes"]] == ["model.0.1"]
 
 
+@pytest.mark.parametrize("is_tied_in_recording", [True, False])
+def test_a_tie_that_is_undone_is_no_cause_until_the_copy_changes(is_tied_in_recording, tmp_path):
+    torch.manual_seed(0)
+    tied = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12))).requires_grad_(False)
+    tied[11].weight = tied[0].weight
+    untied = copy.deepcopy(tied)
+    untied[11].weight = nn.Parameter(tied[0].weight.clone(), requires_grad=False)
+    reference, candidate = (tied, untied) if is_tied_in_recording else (untied, tied)
+    x = torch.randn(4, 8)
+
+    def check():
+        with omni_parity.record(tmp_path / "r", reference):
+            reference(x)
+        with omni_parity.check(tmp_path / "r", candidate) as report:
+            candidate(x)
+        return report
+
+    report = check()
+    assert report["verdict"] == "identical"
+    assert [row["name"] for row in report["cases"][0]["setup"]] == ["tie of model.11.weight"]
+    untied[11].weight[0] += 1
+    assert [(cause["kind"], cause["module"]) for cause in check()["causes"]] == [("setup", "model.11")]
+
+
 def with_torch_ao(model):
     return torch.ao.quantization.quantize_dynamic(model, {nn.Linear}, dtype=torch.qint8)
 

@@ -47,7 +47,7 @@ def outputs_after_parity(model, target):
     assert report.verdict == "rounding", as_text(report)
     assert report.cases[0].checked.module_outputs > 100
     assert report.cases[0].checked.ops > 50
-    assert not [row for row in report.cases[0].setup if "weight" in row.name]
+    assert not [row for row in report.cases[0].setup if row.name.startswith(("weight.", "the form of"))]
     [result] = target.omni.generate([REQUESTS[model]])
     return result.outputs[0], expected
 

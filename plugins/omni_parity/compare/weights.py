@@ -25,6 +25,8 @@ class WeightComparison:
     num_equal: int = 0
     changed: dict[str, float] = field(default_factory=dict)  # with their distances
     renamed: dict[str, str] = field(default_factory=dict)  # the candidate's name, by the reference's
+    # A tied weight is sketched once. These have a sketch only on the side where they are copies, not tied.
+    untied: dict[str, tuple[str, str]] = field(default_factory=dict)  # with what they are on each side
     unmatched: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # with their sizes on each side
     # The weights of modules that the two sides store in different forms, with their distances where those are known.
     in_other_form: dict[str, float | None] = field(default_factory=dict)
@@ -51,6 +53,10 @@ class WeightComparison:
         for name, other in self.renamed.items():
             differences.append(
                 SetupDifference(name=f"{_RENAMED}{name}", reference=name, candidate=other, material=False)
+            )
+        for name, (before, after) in self.untied.items():
+            differences.append(
+                SetupDifference(name=f"tie of {name}", reference=before, candidate=after, material=False)
             )
         return differences
 
@@ -100,7 +106,7 @@ def compare_weights(reference: Setup, candidate: Setup, epsilon: float) -> Weigh
     for name in {**recorded, **own}:
         if _module_of(name) in other_form:
             comparison.in_other_form[name] = None
-        else:
+        elif not _note_if_untied(comparison, name, recorded.get(name), own.get(name), tolerance):
             comparison.unmatched[name] = (_size_of(recorded, name), _size_of(own, name))
     return comparison
 
@@ -146,6 +152,22 @@ def _match_by_values(recorded: Sketches, own: Sketches, tolerance: float) -> dic
             others.remove(match)
             del recorded[name], own[match]
     return renamed
+
+
+def _note_if_untied(
+    comparison: WeightComparison, name: str, recorded: list[float] | None, own: list[float] | None, tolerance: float
+) -> bool:
+    """Note a weight of only one side if it equals one of the other side's. Moving to some devices undoes a tie."""
+    if recorded and own:
+        return False
+    sketch = recorded or own or []
+    other_side = comparison.candidate if recorded else comparison.reference
+    for original, other in other_side.weights.items():
+        if other[NUM_ELEMENTS] == sketch[NUM_ELEMENTS] and sketch_distance(sketch, other) <= tolerance:
+            copied, tied = f"a copy of {original}", "no weight of its own"
+            comparison.untied[name] = (copied, tied) if recorded else (tied, copied)
+            return True
+    return False
 
 
 def _modules_in_other_form(reference: Setup, candidate: Setup) -> list[str]:
