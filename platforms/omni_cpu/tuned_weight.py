@@ -21,8 +21,8 @@ from omni_cpu.kernels.group_norm import group_norm
 from omni_cpu.kernels.native import NativeLinear
 
 # These ops read no values, so a packed weight answers them without unpacking.
-_METADATA_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta")
-_METADATA_METHODS = ("size", "dim", "numel", "element_size", "is_floating_point")
+_METADATA_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cpu")
+_METADATA_METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "__len__")
 _METADATA_OPS = {getattr(Tensor, name).__get__ for name in _METADATA_PROPERTIES}
 _METADATA_OPS |= {getattr(Tensor, name) for name in _METADATA_METHODS}
 
@@ -40,6 +40,7 @@ class TunedWeight(Tensor):
         self._kernel: Kernel | None = None  # the kernel that they are packed for, if they are
         self._metadata = dense  # a plain tensor of the dense shape and dtype, whose values mean nothing
         self._input_shape = dense.shape[1:]
+        self._has_been_packed = False
 
     def dense(self) -> Tensor:
         """The weight as a plain tensor. This unpacks it, until a kernel next needs it."""
@@ -53,7 +54,9 @@ class TunedWeight(Tensor):
     def _run(self, kernel: Kernel, x: Tensor, bias: Tensor | None) -> Tensor:
         if kernel is not self._kernel and kernel != self._kernel:  # the first test is only the quicker one
             self._pack(kernel, x)
-            system.return_freed_memory()  # or the holes that packing leaves add up to half the model
+            if not self._has_been_packed:
+                system.return_freed_memory()  # or the holes that packing leaves add up to half the model
+            self._has_been_packed = True
         return kernel.run(x, self._stored, bias)
 
     def _pack(self, kernel: Kernel, x: Tensor) -> None:
@@ -95,7 +98,9 @@ class TunedWeight(Tensor):
         elif op is torch.addmm and len(args) == 3 and not kwargs:
             result = _try_addmm(*args)
         elif op is F.embedding and kwargs.get("max_norm") is None:
-            result = _try_embedding(args[0], args[1])
+            result = _try_rows(args[1], args[0])
+        elif op is Tensor.index_select and not kwargs:
+            result = _try_index_select(*args)
         if result is not None:
             return result
         return cls.__torch_dispatch__(op, types, args, kwargs)
@@ -166,8 +171,14 @@ def _try_group_norm(
     return group_norm(x, num_groups, weight.dense(), bias, eps)
 
 
-def _try_embedding(ids: Tensor, weight: Tensor) -> Tensor | None:
-    """An embedding that is tied to a language model's head reads its rows from the head's packed weight."""
+def _try_index_select(weight: Tensor, axis: int, indices: Tensor) -> Tensor | None:
+    if axis != 0 or indices.dim() != 1 or indices.dtype is not torch.int64:
+        return None
+    return _try_rows(weight, indices)
+
+
+def _try_rows(weight: Tensor, ids: Tensor) -> Tensor | None:
+    """Read rows of a packed weight, as an embedding does that is tied to a language model's head."""
     if type(weight) is not TunedWeight or type(weight._kernel) is not NativeLinear:
         return None
     is_in_range = (ids >= 0) & (ids < weight._kernel.outputs)

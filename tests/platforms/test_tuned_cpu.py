@@ -147,6 +147,10 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     CPU.tune(model)
     torch.testing.assert_close(model(ids[:, :9]), plain(ids[:, :9]))
     assert torch.equal(model[0](ids), plain[0](ids))
+    rows = torch.tensor([vocabulary - 1, 0, 17])
+    assert torch.equal(model[0].weight.index_select(0, rows), plain[0].weight[rows])
+    assert len(model[0].weight) == vocabulary
+    assert model[0].weight._kernel is not None
     assert model[0].weight._stored.element_size() == origin.itemsize
     with pytest.raises(IndexError):
         model[0](torch.tensor([vocabulary]))

@@ -1,12 +1,13 @@
 """Chooses the part of a large op that the host repeats, and copies only that part from the device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni_parity.ops.backend import Instrument, apply, on_host, to_device, to_host
+from omni_parity.ops.backend import HOST, Instrument, apply, is_plain_host, on_host, to_device, to_host, unwatched
 from omni_parity.ops.op_call import OpCall
 
 Picks = dict[int, list[int]]  # the chosen indices along some axes; the other axes are taken whole
@@ -60,6 +61,10 @@ def take(tensor: Tensor, picks: Picks) -> Tensor:
     """A copy of the picked part of a tensor, on the host."""
     if not picks:
         return to_host(tensor)
+    if tensor.device == HOST and not is_plain_host(tensor):
+        # A weight in a kernel's own layout may be able to give a part of itself, which is quicker than all of it.
+        with suppress(RuntimeError, AssertionError), unwatched():
+            return on_host(_select(tensor, picks))
     return on_host(apply(_SAMPLES, lambda values: _select(values, picks), tensor))
 
 
