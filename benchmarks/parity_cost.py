@@ -95,7 +95,7 @@ def measure_sizes(report, name, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--models", nargs="+", default=["ddpm", *SIZES], choices=["ddpm", *SIZES])
     options = parser.parse_args()
     report = Report()

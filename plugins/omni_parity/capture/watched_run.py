@@ -130,6 +130,13 @@ class WatchedRun:
         options = self._options
         return bool(options.inspection or options.host_ops or options.jitter)
 
+    @property
+    def only_ops(self) -> frozenset[str] | None:
+        """The names of the ops that `on_op` must see, or None if it must see all."""
+        if self._options.inspection or self._options.jitter:
+            return None
+        return self._options.host_ops
+
     def on_op(self, call: OpCall) -> object:
         """Run an op and return its result. On the way it may be checked, moved to the host or perturbed."""
         inspection = self._options.inspection

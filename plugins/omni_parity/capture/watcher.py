@@ -71,7 +71,7 @@ class Watcher(Probe):
         with ExitStack() as contexts:
             contexts.enter_context(self.backend.in_use())
             if run and run.needs_ops:
-                contexts.enter_context(Watch(run.on_op))
+                contexts.enter_context(Watch(run.on_op, only=run.only_ops))
             yield
 
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ _SMALL_CALL = 2**17  # it is checked whole
 _LARGEST_WITHOUT_RULE = 2**27  # a larger call that cannot be sampled is skipped
 _LARGEST_COPY = 2**31  # a larger faulty call is not copied to the host, and gets no reproducer
 _CALLS_WITHOUT_RULE = 3  # so many calls of one op and size are checked whole, if they are not small
+_CALLS_TO_WATCH_INPUTS = 2  # so many sampled calls of one op and size are checked for writes into their inputs
 _MAX_ERROR_RATIO = 1e6
 _OVERWRITES = Fault("kernel", "it overwrites one of its inputs")
 # These return indices, and a correct kernel may choose any of several equal values.
@@ -133,7 +134,7 @@ class Auditor:
         outputs = call.outputs(result)
         if not outputs:
             return result
-        overwritten = _has_overwritten_input(check)
+        overwritten = self._watches_inputs(check) and _has_overwritten_input(check)
         fault = _OVERWRITES if overwritten else self._judge(check, outputs)
         can_copy = check.whole is None and not (call.is_in_place or overwritten) and _size_of(call) <= _LARGEST_COPY
         if can_copy and fault:  # the device may have been wrong only in taking the sample
@@ -155,6 +156,14 @@ class Auditor:
         if fault or self._corrects_unseen_parts(check):
             return self._correct(check, result, overwritten)
         return result
+
+    def _watches_inputs(self, check: _Check) -> bool:
+        """Whether to see if the call has changed its inputs. For a large call, that means sampling them again."""
+        if check.whole is not None or check.picker.effort > 1:
+            return True
+        key = ("inputs", check.call.name, _size_of(check.call))
+        self._num_calls[key] += 1
+        return self._num_calls[key] <= _CALLS_TO_WATCH_INPUTS
 
     def _judge(self, check: _Check, outputs: list[torch.Tensor]) -> Fault | None:
         """Compare the outputs with the sample's, and return the first fault."""

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from omni_parity.ops.backend import Instrument, apply, on_host, unwatched, works_on_device
+from omni_parity.ops.backend import (
+    HOST,
+    Instrument,
+    apply,
+    is_plain_host,
+    on_host,
+    plain_torch,
+    unwatched,
+    works_on_device,
+)
 from omni_parity.ops.signs import fixed_signs
 
 NUM_SUMS = 17  # a prime, so that one bad channel or row reaches every sum
@@ -20,6 +29,7 @@ NORM = NUM_SUMS  # the index of the norm
 NUM_ELEMENTS = NUM_SUMS + 1  # the index of the number of elements
 MAX_DISTANCE = 2.0  # the largest relative distance; tensors that cannot be compared get it too
 _PIECE_ELEMENTS = 2**22  # a larger tensor is sketched in pieces, so that its float32 copy takes little memory
+_BLOCK_ROWS = 256  # a longer sum in float32 would lose digits
 
 
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,6 +62,8 @@ def is_sketched_on_device(tensor: torch.Tensor) -> bool:
 
 
 def _sketch_one(tensor: torch.Tensor, drops_masks: bool) -> np.ndarray:
+    if is_plain_host(tensor) and tensor.numel() <= _PIECE_ELEMENTS and not drops_masks:
+        return _sketch_on_host(tensor)
     numbers = on_host(apply(_SKETCHES, partial(_sums_and_norm, drops_masks=drops_masks), tensor))
     return np.array([*numbers.tolist(), tensor.numel()], dtype=np.float32)
 
@@ -72,6 +84,24 @@ def _sums_and_norm(tensor: torch.Tensor, drops_masks: bool) -> torch.Tensor:
         return parts[0]
     table = torch.stack(parts)
     return torch.cat([table.sum(0)[:NUM_SUMS], torch.linalg.vector_norm(table[:, NORM]).unsqueeze(0)])
+
+
+def _sketch_on_host(tensor: torch.Tensor) -> np.ndarray:
+    """The same numbers by matrix products, which need no copy. Those of NumPy ignore torch's precision switches."""
+    num_rows = tensor.numel() // NUM_SUMS
+    with plain_torch():
+        flat = tensor.reshape(-1).float()
+        norm = float(torch.linalg.vector_norm(flat))
+        elements = flat.numpy(force=True)
+        signs = fixed_signs(num_rows + 1, HOST).numpy()
+    rows = elements[: num_rows * NUM_SUMS].reshape(num_rows, NUM_SUMS)
+    last_row = elements[num_rows * NUM_SUMS :]
+    in_blocks = num_rows - num_rows % _BLOCK_ROWS
+    with np.errstate(all="ignore"):
+        blocks = signs[:in_blocks].reshape(-1, 1, _BLOCK_ROWS) @ rows[:in_blocks].reshape(-1, _BLOCK_ROWS, NUM_SUMS)
+        sums = blocks.sum((0, 1), dtype=np.float64) + signs[in_blocks:num_rows] @ rows[in_blocks:]
+        sums[: len(last_row)] += signs[num_rows] * last_row
+        return np.array([*sums, norm, tensor.numel()], dtype=np.float32)
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
