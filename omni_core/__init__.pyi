@@ -1,6 +1,14 @@
 from .admission.call import Call as Call
+from .attention import (
+    AttentionBackend as AttentionBackend,
+    AttentionBatch as AttentionBatch,
+    AttentionKernel as AttentionKernel,
+    AttentionLayer as AttentionLayer,
+    AttentionWindow as AttentionWindow,
+)
 from .engine import Engine as Engine, Status as Status
 from .errors import (
+    CacheFullError as CacheFullError,
     DeviceLostError as DeviceLostError,
     DeviceOutOfMemoryError as DeviceOutOfMemoryError,
     EngineDeadError as EngineDeadError,

@@ -18,7 +18,14 @@ from typing import Any, NamedTuple, Self
 from omni_core.admission.call import Admission, Call
 from omni_core.admission.input_forms import Inputs, as_list
 from omni_core.admission.request_state import Listener, OnError, RequestState
-from omni_core.errors import DeviceLostError, EngineDeadError, GenerationError, InvalidRequestError, OmniError
+from omni_core.errors import (
+    CacheFullError,
+    DeviceLostError,
+    EngineDeadError,
+    GenerationError,
+    InvalidRequestError,
+    OmniError,
+)
 from omni_core.executor import BatchResult, Release
 from omni_core.probe import Probe
 from omni_core.request import Request
@@ -304,6 +311,8 @@ class Engine:
         while True:
             for job in self.scheduler.jobs_to_preempt():
                 self._restart(job)
+            for job in self.scheduler.suspend_jobs():
+                self._executor.release(job.replica or 0, Release((job.ticket,), keep_state=True))
             jobs = self.scheduler.schedule(self._free_replicas())
             if not jobs:
                 return
@@ -357,6 +366,8 @@ class Engine:
         """Retry the step in smaller batches, so that only a request that fails alone is failed."""
         if isinstance(error, DeviceLostError):  # an executor that restarts workers reports losses to its observer
             self._fail_for_good(error)
+        elif isinstance(error, CacheFullError):
+            self.scheduler.cache_full([job for job in jobs if self._owner(job)])
         elif len(jobs) > 1:
             self.scheduler.split([job for job in jobs if self._owner(job)], len(jobs))
         else:
@@ -375,6 +386,7 @@ class Engine:
 
         self.scheduler.advance(job, outcome.position)
         job.carry = outcome.carry
+        job.cache_tokens = outcome.cache_tokens
         state.record_step(job, outcome)
         if outcome.output:
             state.outputs[job.ticket] = outcome.output

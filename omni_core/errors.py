@@ -53,3 +53,7 @@ class DeviceOutOfMemoryError(OmniError):
         for name, size in read_sizes(text).items():
             setattr(error, name, size)
         return error
+
+
+class CacheFullError(OmniError):
+    """A runner's step needs room in the KV cache that other jobs hold. The scheduler makes room; no caller sees it."""

@@ -19,6 +19,7 @@ class Release:
     """Tells a worker that these jobs have ended, so that it frees what it holds for them."""
 
     tickets: tuple[int, ...]
+    keep_state: bool = False  # the jobs are only suspended, so just their part of the KV cache is freed
 
 
 @dataclass(frozen=True)

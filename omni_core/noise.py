@@ -21,10 +21,16 @@ class NoiseSource(ABC):
     def normal(self, shape: tuple[int, ...]) -> torch.Tensor:
         """The next standard normal values, in float32, on any device."""
 
+    def exponential(self, count: int) -> torch.Tensor:
+        """The next values of the exponential distribution of rate 1, in float32, on any device. Sampling uses them."""
+        import torch
+
+        return self.other(torch.Tensor.exponential_, torch.empty(count, dtype=torch.float32))
+
     def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         """Make any other draw, such as a uniform one. `op` is the torch function, which takes a generator."""
         raise GenerationError(
-            f"the noise stream {self.name!r} gives normal values only, and {op.__name__} draws another kind; "
+            f"the noise stream {self.name!r} has no values of the kind that {op.__name__} draws; "
             "use generator_device='host' or 'device'"
         )
 
@@ -48,6 +54,12 @@ class GeneratorNoise(NoiseSource):
         import torch
 
         return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.float32)
+
+    def exponential(self, count: int) -> torch.Tensor:
+        import torch
+
+        values = torch.empty(count, dtype=torch.float32, device=self._generator.device)
+        return self.other(torch.Tensor.exponential_, values)
 
     def other(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         import torch

@@ -11,7 +11,14 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omni_core._moved import moved_names
-from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, InvalidRequestError, OmniError
+from omni_core.errors import (
+    DeviceLostError,
+    DeviceOutOfMemoryError,
+    GenerationError,
+    InvalidRequestError,
+    OmniError,
+    SetupError,
+)
 from omni_core.noise import GeneratorNoise, NoiseSource, NoiseStream
 from omni_core.sdk.error_text import describe
 
@@ -19,6 +26,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from omni_core.attention import AttentionBackend
+    from omni_core.sdk.recorded_call import RecordedCall
     from omni_core.settings import Settings
 
 __getattr__ = moved_names(__name__)
@@ -55,6 +64,8 @@ class Platform(ABC):
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
     torch_extension: str | None = None  # the module to import before torch knows the device
     loads_on_host: bool = False  # whether weights must be read in `host_context` and then moved to the device
+    # Whether its tensors are plain views of memory, and its ops take `out=`, so that a recorded step can be replayed.
+    replays_steps: bool = False
     streams: tuple[NoiseStream, ...] = ()
 
     def __init__(self, streams: Sequence[NoiseStream] = ()) -> None:
@@ -123,6 +134,15 @@ class Platform(ABC):
         """Give the allocator's unused memory back to the device."""
         self.module.empty_cache()
 
+    def peak_memory(self, index: int, work: Callable[[], object]) -> int:
+        """Do some work, and return the most bytes that it had allocated on a device at one time."""
+        if not hasattr(self.module, "max_memory_allocated"):
+            raise SetupError(f"{self.name} cannot measure the peak of its memory")
+        before = self.module.memory_allocated(index)
+        self.module.reset_peak_memory_stats(index)
+        work()
+        return self.module.max_memory_allocated(index) - before
+
     def pin(self, tensor: Tensor) -> Tensor:
         """A page-locked copy of a host tensor, which the device reads faster, or else the tensor itself."""
         return tensor
@@ -134,6 +154,10 @@ class Platform(ABC):
     def dtypes(self, index: int) -> tuple[str, ...]:
         """The values of the `dtype` setting that a device supports."""
         return ("float32", "bfloat16", "float16")
+
+    def host_noise(self, seed: int) -> NoiseSource:
+        """torch's generator for the CPU. A platform may compute the same values in a faster way."""
+        return GeneratorNoise("host", seed, "cpu")
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
         """The device's own generator, for `generator_device="device"`."""
@@ -188,12 +212,28 @@ class Platform(ABC):
     def untune(self, module: torch.nn.Module) -> None:  # noqa: B027
         """Undo `tune` for a module and its children."""
 
+    def fuse(self, calls: Sequence[RecordedCall]) -> list[Callable[[], object]]:
+        """Return functions that, called in order, do what these recorded calls do, with the same bits and faster."""
+        return [call.run for call in calls]
+
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        """Capture work as a device graph, and return the function that launches it. The `device_graphs` setting asks.
+
+        The work reads and writes fixed buffers, and never waits for the device. It may be run here any number of times.
+        """
+        raise SetupError(f"{self.name} has no device graphs; leave device_graphs unset")
+
+    def attention_backend(self, settings: Settings) -> AttentionBackend | None:
+        """The text runners' attention, or None for plain torch. The engine asks too, so do not touch a device here."""
+        return None
+
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float
     ) -> Tensor | None:
         """Attention within each of several sequences, with no mask, or None if there is no tuned kernel for it.
 
-        The sequences lie end to end, in tensors of shape [tokens, heads, head size].
+        The sequences lie end to end, in tensors of shape [tokens, heads, head size]. This method and the next are a
+        smaller interface than `attention_backend`. If a platform overrides them, they are asked before its backend.
         """
         return None
 
@@ -241,14 +281,18 @@ class Platform(ABC):
     def noise(self, seed: int, generator_device: str = "host", index: int = 0) -> NoiseSource:
         """The noise source for a request's seed and `generator_device`."""
         if generator_device in ("host", "cpu"):
-            return GeneratorNoise("host", seed, "cpu")
+            return self.host_noise(seed)
         if generator_device in ("device", self.name):
             return self.device_noise(seed, index)
         for stream in self.streams:
             source = stream.open(generator_device, seed)
             if source:
                 return source
-        known = dict.fromkeys(["host", "cpu", "device", self.name, *(stream.name for stream in self.streams)])
+        if generator_device == "portable":
+            from omni_core.sdk.portable_noise import PortableNoise
+
+            return PortableNoise(seed, self.device(index))
+        known = dict.fromkeys(["host", "cpu", "portable", "device", self.name, *(other.name for other in self.streams)])
         raise InvalidRequestError(f"generator_device {generator_device!r} is not one of: {', '.join(known)}")
 
     def core_error(self, error: BaseException) -> OmniError:

@@ -34,6 +34,13 @@ class Probe:
         """A context that is entered while the model loads, before `attach`, and on every thread while it computes."""
         return nullcontext()
 
+    def needs_every_pass(self) -> bool:
+        """Whether the model's own code must run for every token of the next step, as hooks and torch modes need.
+
+        While any probe says so, a language model neither reuses cached prompts nor replays a recorded step.
+        """
+        return True
+
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:
         """Receive each random draw, and return the values to use."""
         return noise

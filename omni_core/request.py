@@ -37,7 +37,7 @@ class SeededRequest(Request):
 
     seed: int | None = Field(None, ge=0, lt=2**63, description="Output i uses seed + i. Default: a fresh one.")
     n: int = Field(1, ge=1, le=1024, description="How many outputs to make.")
-    generator_device: str = Field("host", description="Where the noise comes from: host, device, or a named stream.")
+    generator_device: str = Field("host", description="Whose noise: host, portable, device, or a named stream.")
 
 
 def as_list_field(value: object) -> object:

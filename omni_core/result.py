@@ -46,6 +46,7 @@ class Output:
     measures: list[str] = field(default_factory=list)  # what was done to fit the request in memory
     data: dict[str, Any] = field(default_factory=dict)  # the values of a plugin's kind of request, by name
     untracked_noise: list[str] = field(default_factory=list)  # where noise came from, other than the request's stream
+    cached_tokens: int = 0  # of the prompt's tokens, those that were found in the KV cache and not computed
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames to an MP4 file, as H.264."""

@@ -73,6 +73,8 @@ class Outcome:
     max_concurrency: int | None = None
     # Release the job, and start it from its seed once `max_concurrency` allows. It comes back with this `carry`.
     requeue: bool = False
+    # For a job whose `Cost.grows`: its share of the KV cache, once it has read all the tokens that it has so far.
+    cache_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Runner(ABC, Generic[RequestT, PayloadT]):
     """
 
     cache_tokens: int | None = None  # the size of its KV cache; the running jobs' `Cost.cache_tokens` stay within it
+    synchronizes = False  # whether each step ends by waiting for the device, so that the worker need not wait again
 
     @abstractmethod
     def step(self, batch: Batch[RequestT, PayloadT]) -> list[Outcome] | StageOutput[RequestT, PayloadT]:
@@ -141,6 +144,13 @@ class Runner(ABC, Generic[RequestT, PayloadT]):
     @abstractmethod
     def release(self, ticket: int) -> None:
         """Free all that is held for a job. The ticket may be one that the runner has never seen."""
+
+    def suspend(self, ticket: int) -> None:
+        """Free a job's part of the KV cache, and keep all else. Only a job whose `Cost.grows` is suspended.
+
+        It comes back at position 0, with its last `carry`, to read its input and its output so far again.
+        """
+        raise NotImplementedError(f"{type(self).__name__} states costs that grow, so it must define suspend")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class Cost:
     tokens: int = 1  # in the input; each later step takes one
     chunked: bool = False  # whether the input may be spread over several steps
     cache_tokens: int = 0  # of the KV cache, set aside for as long as the job runs
+    # Whether the job takes the cache only as it reaches each token, and its runner can suspend it. A scheduler may then
+    # start more jobs than `cache_tokens` allows, and suspend some when a step reports `CacheFullError`.
+    grows: bool = False
 
 
 @dataclass(eq=False)
@@ -40,11 +43,13 @@ class Job:
     carry: object = None  # the runner's state from the last step, which goes back to it with the next
     can_restart: bool = True  # false once part of its output has been sent to the caller
     max_concurrency: int | None = None  # how many jobs may run on its replica, itself included; the runner sets it
+    cache_tokens: int | None = None  # the share of the KV cache that its runner last reported, if its cost grows
+    resume_at: int = 0  # after it was suspended: how many tokens it must read before it generates again
 
     @property
     def pending_tokens(self) -> int:
-        """The tokens of its input that are still to be read, or 1 once it generates."""
-        return max(self.cost.tokens - self.position, 1)
+        """The tokens that are still to be read, or 1 once it generates."""
+        return max(self.cost.tokens - self.position, self.resume_at - self.position, 1)
 
     def reset(self) -> None:
         """Forget the job's progress, so that it starts from its seed again."""
@@ -53,6 +58,8 @@ class Job:
         self.in_flight = False
         self.batch_limit = None
         self.carry = None
+        self.cache_tokens = None
+        self.resume_at = 0
 
 
 @dataclass(frozen=True)
@@ -139,6 +146,20 @@ class SchedulerInterface(ABC):
         """The running jobs that should give up their cache now. The engine releases and restarts them.
 
         Return only jobs that have `can_restart` and are not in flight.
+        """
+        return []
+
+    def cache_full(self, jobs: Sequence[Job]) -> None:
+        """Note that these jobs' batch found the KV cache full. They must run the same step again, once there is room.
+
+        This is called only if the scheduler has started more jobs than their `Cost.cache_tokens` allow.
+        """
+        raise NotImplementedError(f"the {self.name!r} scheduler has overfilled the cache, so it must define cache_full")
+
+    def suspend_jobs(self) -> list[Job]:
+        """Choose running jobs to give up their cache now, set their `position` to 0 and `resume_at`, and return them.
+
+        Their cost must grow, and they may not be in flight. They keep their replica, and their output so far.
         """
         return []
 

@@ -5,7 +5,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, GenerationError, OmniError, SetupError
+from omni_core.errors import (
+    CacheFullError,
+    DeviceLostError,
+    DeviceOutOfMemoryError,
+    GenerationError,
+    OmniError,
+    SetupError,
+)
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
 from omni_core.probe import Probe
@@ -88,11 +95,14 @@ class Worker:
         try:
             with self._computing():
                 answer = self.runner.step(batch)
-                # Without this, a kernel's error would be blamed on the next batch.
-                self._platform.synchronize(self._spec.device_index)
+                if not getattr(self.runner, "synchronizes", False):
+                    # Without this, a kernel's error would be blamed on the next batch.
+                    self._platform.synchronize(self._spec.device_index)
             if isinstance(answer, StageOutput):
                 return answer
             result = BatchResult(tuple(answer))
+        except CacheFullError as error:  # nothing is wrong with the device
+            return BatchResult(error=self._platform.core_error(error))
         except Exception as error:
             result = BatchResult(error=self._platform.core_error(error))
 
@@ -122,10 +132,13 @@ class Worker:
 
     def _release(self, message: Release) -> None:
         for ticket in message.tickets:
-            self._open_tickets.discard(ticket)
             try:
                 with self._computing():
-                    self.runner.release(ticket)
+                    if message.keep_state:
+                        self.runner.suspend(ticket)
+                    else:
+                        self._open_tickets.discard(ticket)
+                        self.runner.release(ticket)
             except Exception:
                 _log.exception("the runner failed to release ticket %d", ticket)
         if not self._open_tickets:

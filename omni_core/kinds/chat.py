@@ -36,6 +36,9 @@ class ChatRequest(SeededRequest):
     stop_token_ids: Annotated[list[int], FAIL_FAST] | None = None
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
     logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number also gives so many alternatives
+    cache_salt: str | None = Field(
+        None, min_length=1, max_length=1024, description="Share cached prompts only with requests that have this salt."
+    )
 
 
 class ChatKind(RequestKind):

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from omni_core.errors import InvalidRequestError, QueueFullError
 from omni_core.scheduler import Job, Limits, SchedulerInterface
 from omni_core.schedulers.batching import choose_batch, fewest_tokens, share_token_budget
+from omni_core.schedulers.cache_use import CacheUse, cache_needed
 
 _UNLIMITED = sys.maxsize
 
@@ -28,6 +29,9 @@ class Scheduler(SchedulerInterface):
 
     The jobs of one call are a group. Waiting groups start one job each in turn, so a long list cannot starve a short
     one. If a long list has filled a replica, a new group still starts its first job at once, and they share batches.
+
+    A job whose cost grows starts as soon as its input fits the KV cache. When the cache fills, the least deserving job
+    is suspended. Suspended jobs resume before any job of the queue starts.
     """
 
     name = "fcfs"
@@ -37,6 +41,7 @@ class Scheduler(SchedulerInterface):
         self.down: set[int] = set()  # the replicas that are lost
         self._waiting: dict[int, Job] = {}  # by ticket
         self._running: list[dict[int, Job]] = [{} for _ in range(limits.replicas)]  # least recently served first
+        self._caches = [CacheUse(limits.cache_tokens or _UNLIMITED, jobs) for jobs in self._running]
         self._places: dict[int, _Place] = {}  # by ticket, for the jobs that wait or run
         self._queue: list[_Place] = []  # a heap; the places of jobs that no longer wait are skipped
         self._turn = 0  # of the job that started last
@@ -98,6 +103,7 @@ class Scheduler(SchedulerInterface):
             self._dequeue(job)
         else:
             del self._running[job.replica][job.ticket]
+            self._caches[job.replica].forget(job)
 
     def _rank_once(self, job: Job) -> Any:
         if job in self._checked_ranks:
@@ -139,6 +145,12 @@ class Scheduler(SchedulerInterface):
             job.in_flight = False
             job.batch_limit = ceil(failed_size / 2)
 
+    def cache_full(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            assert job.replica is not None
+            job.in_flight = False
+            self._caches[job.replica].note_shortage()
+
     def reset_batch_limits(self) -> None:
         self.acquit()
 
@@ -165,12 +177,18 @@ class Scheduler(SchedulerInterface):
 
     def _schedule_on(self, replica: int) -> list[Job]:
         """Start the waiting jobs that fit on a replica, and choose its next batch."""
+        cache = self._caches[replica]
+        if cache.has_shortage:  # the job that must make room is still in flight
+            return []
         token_budget = self.limits.max_num_batched_tokens or _UNLIMITED
         fair_share = self._fair_share()
         max_batch_size = self._max_batch_size(replica, fair_share)
 
         # Running jobs come first.
-        ready = [job for job in self._running[replica].values() if not job.in_flight]
+        if cache.suspended:
+            newcomer = self._waiting_newcomer(replica)
+            cache.resume(self._by_merit(replica), set_aside=cache_needed(newcomer) if newcomer else 0)
+        ready = [job for job in cache.active_jobs() if not job.in_flight]
         batch, max_batch_size = choose_batch(ready, max_batch_size, token_budget)
 
         # Then new calls, before the queue, or a long list would take back the cache that was just freed for them.
@@ -208,17 +226,17 @@ class Scheduler(SchedulerInterface):
     ) -> None:
         """Add jobs from the head of the queue to the batch. None overtakes another, so a large job cannot starve."""
         running = self._running[replica]
-        if not self._waiting or len(batch) >= max_batch_size:
+        if not self._waiting or len(batch) >= max_batch_size or self._caches[replica].suspended:
             return
         free_tokens = token_budget - sum(job.pending_tokens for job in batch)
-        free_cache = self._free_cache(replica)
+        free_cache = self._caches[replica].free_tokens()
         max_running = min(fair_share, self._max_concurrency(replica))
         while self._waiting and len(batch) < max_batch_size and free_tokens > 0:
             job = self._head_of_queue()
             max_running = min(max_running, _max_concurrency_of(job))
             if len(running) >= max_running:
                 break
-            if running and job.cost.cache_tokens > free_cache:
+            if running and cache_needed(job) > free_cache:
                 break
             if batch and job.cost.tokens > free_tokens and not job.cost.chunked:
                 break
@@ -226,17 +244,13 @@ class Scheduler(SchedulerInterface):
             self._start(job, replica)
             batch.append(job)
             free_tokens -= job.cost.tokens
-            free_cache -= job.cost.cache_tokens
+            free_cache -= cache_needed(job)
 
     def _start(self, job: Job, replica: int) -> None:
         self._dequeue(job)
         self._newcomers.pop(job.group, None)
         job.replica = replica
         self._running[replica][job.ticket] = job
-
-    def _free_cache(self, replica: int) -> int:
-        used = sum(job.cost.cache_tokens for job in self._running[replica].values())
-        return (self.limits.cache_tokens or _UNLIMITED) - used
 
     def _max_concurrency(self, replica: int) -> int:
         """How many jobs may run on a replica, going by those that run there now."""
@@ -252,7 +266,7 @@ class Scheduler(SchedulerInterface):
             job = next(iter(self._newcomers.values()))
             if not self._may_join_long_list(job, replica):
                 break
-            if job.cost.cache_tokens > self._free_cache(replica):
+            if cache_needed(job) > self._caches[replica].free_tokens():
                 break
             if not job.cost.chunked and job.cost.tokens > max(free_tokens, 1):
                 break
@@ -261,21 +275,30 @@ class Scheduler(SchedulerInterface):
             free_tokens -= fewest_tokens(job)
         return started
 
-    def jobs_to_preempt(self) -> list[Job]:
+    def _waiting_newcomer(self, replica: int) -> Job | None:
+        """The first job of the oldest group that has started none, if it may start beside a long list on a replica."""
+        newcomer = next(iter(self._newcomers.values()), None)
+        if newcomer and self._may_join_long_list(newcomer, replica):
+            return newcomer
+        return None
+
+    def _victims_for_newcomer(self) -> list[Job]:
         """The jobs of a long list that must give up their cache for a new call to start, on the cheapest replica."""
         if not self._newcomers or self.limits.cache_tokens is None:
             return []
-        newcomer = next(iter(self._newcomers.values()))
         choices = []
         for replica in set(range(self.limits.replicas)) - self.down:
-            if not self._may_join_long_list(newcomer, replica):
+            newcomer = self._waiting_newcomer(replica)
+            if newcomer is None:
                 continue
-            shortfall = newcomer.cost.cache_tokens - self._free_cache(replica)
+            cache = self._caches[replica]
+            shortfall = cache_needed(newcomer) - cache.free_tokens()
             victims = []
             for job in reversed(self._extra_jobs(replica)):  # the youngest lose the least work
-                if shortfall > 0 and job.can_restart and not job.in_flight:
+                can_give_up = (job.can_restart or job.cost.grows) and job not in cache.suspended
+                if shortfall > 0 and can_give_up and not job.in_flight:
                     victims.append(job)
-                    shortfall -= job.cost.cache_tokens
+                    shortfall -= cache_needed(job)
             if shortfall <= 0:
                 choices.append(victims)
         return min(choices, key=len, default=[])
@@ -310,6 +333,26 @@ class Scheduler(SchedulerInterface):
                 extra_jobs.append(job)
             groups.add(job.group)
         return extra_jobs
+
+    # Making room in the KV cache
+
+    def jobs_to_preempt(self) -> list[Job]:
+        return [job for job in self._victims_for_newcomer() if not job.cost.grows]
+
+    def suspend_jobs(self) -> list[Job]:
+        victims = [job for job in self._victims_for_newcomer() if job.cost.grows]
+        for job in victims:
+            self._caches[job.replica or 0].suspend(job)
+        for replica, cache in enumerate(self._caches):
+            if cache.has_shortage:
+                victims += cache.relieve_shortage(self._by_merit(replica))
+        return victims
+
+    def _by_merit(self, replica: int) -> list[Job]:
+        """A replica's jobs in the order in which they deserve its cache: by rank, each group's oldest first, by age."""
+        extra_jobs = set(self._extra_jobs(replica))
+        jobs = self._running[replica].values()
+        return sorted(jobs, key=lambda job: (self._places[job.ticket].rank, job in extra_jobs, job.ticket))
 
 
 def _max_concurrency_of(job: Job) -> int:

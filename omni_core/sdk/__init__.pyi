@@ -6,6 +6,7 @@ from .checkpoints import (
 from .compute import autocast_dtype as autocast_dtype, compute_context as compute_context
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
 from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
+from .graphs import capture_torch_graph as capture_torch_graph
 from .host import usable_cores as usable_cores
 from .hub import (
     UncachedFileError as UncachedFileError,
@@ -27,8 +28,10 @@ from .media import require_mp4_writer as require_mp4_writer, without_alpha as wi
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices
+from .portable_noise import PortableNoise as PortableNoise
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar
+from .recorded_call import RecordedCall as RecordedCall
 from .remote_workers import (
     ReplicaHandle as ReplicaHandle,
     SupervisedExecutor as SupervisedExecutor,

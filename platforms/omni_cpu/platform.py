@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import psutil
 
-from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform
+from omni_core import GeneratorNoise, Memory, NoiseSource, OmniError, Platform, SetupError
 from omni_cpu import system
 from omni_cpu.cgroup import container_memory
 
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from omni_core import Settings
+    from omni_core import AttentionBackend, Settings
+    from omni_core.sdk import RecordedCall
 
 
 class CpuPlatform(Platform):
@@ -25,6 +26,8 @@ class CpuPlatform(Platform):
     name = "cpu"
     auto_priority = 0  # `auto` takes it only if no accelerator is usable
     is_host = True
+    replays_steps = True
+    _is_tuned = False  # until a worker activates it
 
     def discover(self) -> list[str]:
         return [system.cpu_info("model name") or platform.processor() or platform.machine()]
@@ -41,6 +44,7 @@ class CpuPlatform(Platform):
         return super().translate_error(error)
 
     def activate(self, settings: Settings) -> None:
+        self._is_tuned = settings.tuned
         if settings.tuned:
             system.keep_freed_memory()
 
@@ -52,9 +56,19 @@ class CpuPlatform(Platform):
     def empty_cache(self) -> None:
         system.return_freed_memory()
 
+    def peak_memory(self, index: int, work: Callable[[], object]) -> int:
+        raise SetupError("the CPU shares its memory with other programs")
+
+    def host_noise(self, seed: int) -> NoiseSource:
+        if not self._is_tuned:
+            return GeneratorNoise("host", seed, "cpu")
+        from omni_cpu.kernels.exponential import TunedHostNoise
+
+        return TunedHostNoise(seed)
+
     def device_noise(self, seed: int, index: int) -> NoiseSource:
         """The device is the host, so its own stream is the host's."""
-        return GeneratorNoise("host", seed, "cpu")
+        return self.host_noise(seed)
 
     def get_rng_state(self, index: int) -> list[torch.Tensor]:
         import torch
@@ -80,6 +94,16 @@ class CpuPlatform(Platform):
         from omni_cpu.tuning import untune
 
         untune(module)
+
+    def fuse(self, calls: Sequence[RecordedCall]) -> list[Callable[[], object]]:
+        from omni_cpu.fusion import fuse
+
+        return fuse(calls)
+
+    def attention_backend(self, settings: Settings) -> AttentionBackend:
+        from omni_cpu.kernels.attention import NativeAttention
+
+        return NativeAttention()
 
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float

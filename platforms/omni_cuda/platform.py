@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,12 +23,14 @@ from omni_core import (
     SideStream,
     switched,
 )
-from omni_core.sdk import TorchSideStream, pci_devices, pin_if_possible
+from omni_core.sdk import TorchSideStream, capture_torch_graph, pci_devices, pin_if_possible
 from omni_cuda.cards import Card
 from omni_cuda.tf32 import TF32_OFF, TF32_ON, tf32_switches
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from omni_core import AttentionBackend
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 _NVIDIA_VENDOR_ID = 0x10DE
@@ -54,6 +56,7 @@ class CudaPlatform(Platform):
 
     name = "cuda"
     resource = "GPU"
+    replays_steps = True
 
     def discover(self) -> list[str]:
         import torch
@@ -92,6 +95,14 @@ class CudaPlatform(Platform):
 
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
+
+    def attention_backend(self, settings: Settings) -> AttentionBackend:
+        from omni_cuda.attention import FlashAttention
+
+        return FlashAttention(reads_pages=settings.dtype != "float32")
+
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        return capture_torch_graph(self.module, self.module.CUDAGraph(), work)
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         if self.module.is_bf16_supported(including_emulation=False):  # by default, even a T4 says yes

@@ -19,11 +19,13 @@ from omni_core import (
     SideStream,
     switched,
 )
-from omni_core.sdk import TorchSideStream, pin_if_possible
+from omni_core.sdk import TorchSideStream, capture_torch_graph, pin_if_possible
 from omni_npu import discovery, host_kernels, import_guard
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from omni_core import AttentionBackend
 
 # After an "Inner error" the task queue has stopped and drops work silently, even if the cause was a lack of memory.
 # Not every code from 507000 on belongs here: 507008 and 507033 are failures to start.
@@ -40,6 +42,7 @@ class NpuPlatform(Platform):
 
     name = "npu"
     torch_extension = "torch_npu"
+    replays_steps = True
     # Listing the devices is slow, so the list is kept. It is pickled with the platform, so workers have it too.
     _devices: list[str] | None = None
 
@@ -81,6 +84,14 @@ class NpuPlatform(Platform):
 
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
+
+    def attention_backend(self, settings: Settings) -> AttentionBackend:
+        from omni_npu.attention import FusedInferAttention
+
+        return FusedInferAttention()
+
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        return capture_torch_graph(self.module, self.module.NPUGraph(), work)
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         if self.module.is_bf16_supported():

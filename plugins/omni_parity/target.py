@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from uuid import uuid4
 
 from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
 from omni_core.sdk import describe, progress_bar
@@ -206,13 +207,17 @@ class Target:
         """Run a case under the options or, with none, with nothing watching."""
         meter = Meter(self.omni.engine.platform, self._index, self._forecast)
         self._forecast = None
+        fields = case.fields
+        is_recorded = options is not None and options.record_passes
+        if self.kind.name == CHAT and not is_recorded:  # it must not take the prompt from an earlier run's cache
+            fields = {**fields, "cache_salt": uuid4().hex}
         with self.watcher.watch(options) if options else nullcontext(), progress_bar(label) as draw_progress:
 
             def on_progress(event: Progress) -> None:
                 draw_progress(event)
                 meter.on_progress(event)
 
-            [result] = self.omni.generate([case.input], on_error="return", on_progress=on_progress, **case.fields)
+            [result] = self.omni.generate([case.input], on_error="return", on_progress=on_progress, **fields)
             trace = self.watcher.trace if options else Trace()
         cost = meter.cost()
         if result.error:

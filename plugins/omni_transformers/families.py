@@ -50,7 +50,7 @@ class EmbeddingFamily(RunnerFamily):
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.embed.preparer import EmbedPreparer
 
-        return EmbedPreparer(spec.model, spec.settings)
+        return EmbedPreparer(spec.model, spec.settings, spec.platform)
 
     def runner(self, spec: RunnerSpec) -> Runner:
         from omni_transformers.embed.runner import EmbedRunner

@@ -1,16 +1,43 @@
-"""What a text model can read: how many tokens, and which token ids."""
+"""What a text model can read: how many tokens, how many in one batch, and which token ids."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
-from omni_core import InvalidRequestError, Settings, SetupError
+from omni_core import InvalidRequestError, Platform, Settings, SetupError
 from omni_transformers.settings import TextSettings
 
 DEFAULT_MAX_MODEL_LEN = 8192  # for a model that states no limit, such as a recurrent one
-DEFAULT_MAX_NUM_CHATS = 32  # in one batch, unless `max_num_seqs` is set
+# The scheduler's chunks depend on the load, and rounding depends on the chunks. So `deterministic` fixes their size.
+DETERMINISTIC_CHUNK = 256
 BYTES_PER_LISTED_TOKEN = 40  # a Python int, and its place in a list
 _POSITION_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+class BatchLimits(NamedTuple):
+    """The size of the largest batch."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @property
+    def max_step_tokens(self) -> int:
+        """The most tokens of one pass, whether or not the chunks are fixed."""
+        return max(self.max_num_batched_tokens, DETERMINISTIC_CHUNK)
+
+
+def chat_batch_limits(platform: Platform, settings: Settings) -> BatchLimits:
+    """The settings, or else what keeps the device busy without holding up a reply for long."""
+    default = BatchLimits(32, 512) if platform.is_host else BatchLimits(128, 2048)
+    return BatchLimits(
+        settings.max_num_seqs or default.max_num_seqs, settings.max_num_batched_tokens or default.max_num_batched_tokens
+    )
+
+
+def embedding_batch_limits(platform: Platform) -> BatchLimits:
+    """The defaults. A CPU is fastest while the activations stay in its caches. An accelerator needs far more."""
+    return BatchLimits(128, 2048) if platform.is_host else BatchLimits(1024, 16384)
 
 
 def stated_positions(config: PreTrainedConfig) -> int | None:

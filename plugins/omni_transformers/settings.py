@@ -1,6 +1,8 @@
 """The settings of text models. Their names follow vLLM's where it has one."""
 
-from pydantic import ByteSize, Field
+from typing import Self
+
+from pydantic import ByteSize, Field, model_validator
 
 from omni_core import SettingsSection
 
@@ -12,6 +14,20 @@ class TextSettings(SettingsSection):
     kv_cache_memory_bytes: ByteSize | None = Field(
         None, gt=0, description="For a language model's cache, such as 2GiB. Default: up to half of the free memory."
     )
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="Size a language model's cache so that this share of the device is used, as 0.9."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the cached start of a prompt that was seen before.")
+    enforce_eager: bool = Field(False, description="Run the model's own code for each token, and replay no step.")
+    device_graphs: bool = Field(False, description="Capture the replayed steps as CUDA or NPU graphs.")
     pipeline_layers: str | None = Field(
         None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
     )
+
+    @model_validator(mode="after")
+    def _check_conflicts(self) -> Self:
+        if self.kv_cache_memory_bytes and self.gpu_memory_utilization:
+            raise ValueError("kv_cache_memory_bytes and gpu_memory_utilization both size the KV cache; set only one")
+        if self.enforce_eager and self.device_graphs:
+            raise ValueError("device_graphs captures replayed steps, which enforce_eager turns off; set only one")
+        return self

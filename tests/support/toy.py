@@ -134,7 +134,7 @@ class StagedExecutor(oc.Executor):
         self.instances.append(self)
         stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
         self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]
-        self.cache_tokens = self.workers[0][0].runner.cache_tokens
+        self.cache_tokens = min(worker.runner.cache_tokens or 0 for worker in self.workers[0]) or None
 
     def submit(self, replica, batch):
         message = batch

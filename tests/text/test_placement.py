@@ -11,7 +11,7 @@ import transformers
 
 from omni_core import DeviceOutOfMemoryError, Memory, ModelTransform, Omni, RunnerSpec
 from omni_core.sdk import format_bytes, resolve_settings
-from omni_transformers.chat.cache_size import cache_size
+from omni_transformers.cache.size import cache_memory_bytes, cache_size
 from omni_transformers.loading import build_skeleton
 from omni_transformers.placement import require_fit, weight_bytes
 
@@ -54,7 +54,9 @@ def placement(skeleton, dtype, free_bytes):
     except DeviceOutOfMemoryError as error:
         refusal = str(error)
     else:
-        tokens = cache_size(spec_for(dtype, free_bytes - size), skeleton.config, kv_bytes_per_token(skeleton))
+        spec = spec_for(dtype, free_bytes - size)
+        memory = cache_memory_bytes(spec, run_largest_step=None)
+        tokens = cache_size(spec, skeleton.config, memory, {None: kv_bytes_per_token(skeleton)}).tokens
         return f"one device; the KV cache holds {tokens:,} tokens"
     assert refusal.endswith(ADVICE)
     return "refused; use bfloat16, or 2 stages"

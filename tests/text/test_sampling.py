@@ -8,7 +8,6 @@ from hypothesis import example, given, settings, strategies as st
 
 from omni_core import ChatRequest, Omni, Probe
 from omni_transformers.chat import token_tables
-from omni_transformers.chat.sampling import sample_from_probs
 from support.texts import Stock
 
 FLOATS = [-1e39, -2, -1, 0, 5e-324, 1e-46, 1e-38, 1e-7, 0.9, 1 - 1e-16, 1, 2, 3e38, 1e39, sys.float_info.max]
@@ -77,13 +76,6 @@ def test_when_the_penalty_overflows_for_every_token_the_likeliest_is_taken(llama
 
     with Omni(llama, platform="cpu", probes=[Negative()]) as omni:
         assert omni.chat({"prompt": [5, 6]}, repetition_penalty=1e39, top_p=0.5, max_tokens=2)[0].token_ids == [6, 6]
-
-
-@pytest.mark.parametrize("probs", [[0.1, 0.9], [float("nan")] * 2])
-@pytest.mark.parametrize("noise", [float("inf"), float("nan")])
-def test_the_search_for_a_token_inside_top_p_ends_whatever_the_numbers(probs, noise):
-    token = sample_from_probs(torch.tensor(probs), torch.full((2,), noise), top_p=0.5, min_p=0, best_token=1)
-    assert token in (0, 1)
 
 
 RELEASED = [

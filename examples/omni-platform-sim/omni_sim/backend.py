@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from omni_sim import ascend, counting, driver, transfers
+from omni_sim import ascend, counting, driver, graphs, transfers
 from omni_sim.faults import FAULTS, Kernels, sound_convolution
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
@@ -93,9 +93,20 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
     _count_waits(op, args, kwargs)
     kernel = kernels.get(op) or _SOUND_KERNELS.get(op, op)
     result = kernel(*host_args, **host_kwargs)
+    if graphs.is_capturing():
+        graphs.add_kernel(partial(_run_again, partial(kernel, *host_args, **host_kwargs), result))
     if isinstance(result, tuple):
         return tuple(_map_tensors(wrap, result))
     return _map_tensors(wrap, result)
+
+
+def _run_again(kernel: Callable[[], Any], first_result: Any) -> None:
+    """Run a graph's kernel, and put its results where they were when it was captured."""
+    result = kernel()
+    pairs = zip(first_result, result, strict=True) if isinstance(result, tuple | list) else [(first_result, result)]
+    for target, values in pairs:
+        if isinstance(target, Tensor) and target is not values:
+            target.copy_(values)
 
 
 def _map_tensors(convert: Callable[[Tensor], Tensor], value: object) -> Any:
@@ -174,6 +185,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             host_views.append(to_host(tensor))
     kernel = kernels.get(aten.copy_.default, aten.copy_.default)
     kernel(*host_views)
+    if graphs.is_capturing():
+        graphs.add_kernel(partial(kernel, *host_views))
 
     if target.numel() == 0 or target.device == source.device:
         return target
@@ -202,6 +215,20 @@ def _attention(
         workspace = ascend.attention_workspace(query.get_device(), query, key, mask)
     with workspace:
         return _run(aten.scaled_dot_product_attention.default, query, key, value, mask, *args, **kwargs)
+
+
+def _paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, block_table: Tensor, lengths: Tensor, scale: float, before: int | None
+) -> Tensor:
+    """The host's side of `sim::paged_attention`. Each sequence has one query, which sees `before` earlier keys."""
+    op = aten.scaled_dot_product_attention.default
+    attention: Callable[..., Any] = kernels.get(op, op)
+    outputs = []
+    for own_query, pages, length in zip(query, block_table.long(), lengths.tolist(), strict=True):
+        seen = slice(0 if before is None else max(length - 1 - before, 0), length)
+        key, value = (cache[pages].flatten(0, 1)[seen].transpose(0, 1)[None] for cache in (keys, values))
+        outputs.append(attention(own_query[None, :, None], key, value, scale=scale, enable_gqa=True)[0, :, 0])
+    return torch.stack(outputs)
 
 
 def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
@@ -259,7 +286,19 @@ def _register() -> torch.library.Library:
     return library
 
 
-_library = _register()  # the kernels stay registered for as long as this lives
+def _register_own_ops() -> torch.library.Library:
+    """Define the ops that only this device has."""
+    library = torch.library.Library("sim", "DEF")
+    library.define(
+        "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_table, Tensor lengths, float scale, "
+        "int? before) -> Tensor"
+    )
+    library.impl("paged_attention", _paged_attention, "CPU")
+    library.impl("paged_attention", partial(_run, torch.ops.sim.paged_attention.default), "PrivateUse1")
+    return library
+
+
+_libraries = (_register(), _register_own_ops())  # the kernels stay registered for as long as these live
 # These are for a script that uses the device with torch alone.
 plant(os.environ.get("OMNI_SIM_FAULTS"))
 ascend.enable(os.environ.get("OMNI_SIM_PROFILE") == "ascend")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from omni_sim.graphs import refuse_while_capturing
+
 
 @dataclass
 class Copies:
@@ -55,11 +57,13 @@ def reset_counters() -> None:
 
 
 def count_sync(cause: str) -> None:
+    refuse_while_capturing(cause)
     with _lock:
         _counters.syncs[cause] += 1
 
 
 def count_copy_to_device(copy: Tensor, *, pinned: bool, blocking: bool, on_side_stream: bool = False) -> None:
+    refuse_while_capturing("a copy from the host")
     with _lock:
         _counters.to_device.add(copy)
         if pinned:
@@ -72,6 +76,7 @@ def count_copy_to_device(copy: Tensor, *, pinned: bool, blocking: bool, on_side_
 
 
 def count_copy_to_host(copy: Tensor, *, blocking: bool) -> None:
+    refuse_while_capturing("a copy to the host")
     with _lock:
         _counters.to_host.add(copy)
         if blocking:

@@ -1,12 +1,14 @@
 """The platform of the simulated accelerator. This is the file that a vendor writes."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import ByteSize, Field
 
 from omni_core import (
+    AttentionBackend,
     DeviceLostError,
     DeviceOutOfMemoryError,
     GeneratorNoise,
@@ -34,6 +36,7 @@ class SimPlatform(Platform):
     name = "sim"
     auto_priority = None  # leave this out for real hardware, which `auto` should take
     torch_extension = "omni_sim.backend"
+    replays_steps = True
 
     def discover(self) -> list[str]:
         return ["Simulated accelerator 0", "Simulated accelerator 1"]
@@ -76,3 +79,13 @@ class SimPlatform(Platform):
         from omni_sim.transfers import SimSideStream
 
         return SimSideStream(index)
+
+    def attention_backend(self, settings: Settings) -> AttentionBackend:
+        from omni_sim.attention import PagedAttention
+
+        return PagedAttention()
+
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        from omni_sim.graphs import capture
+
+        return capture(work)

@@ -1,85 +1,131 @@
-"""Attention in float32, by `csrc/attention.c`: for an encoder's packed sequences, and for each reply's next token.
+"""Attention in float32, by `csrc/attention.c`, for texts that lie end to end and for sequences in a paged KV cache.
 
-Tensors have the shape [tokens, heads, head size]. `Platform` describes the two functions. Each returns None for inputs
-that its kernel does not serve, because the kernels themselves check nothing.
+The C code checks nothing. So a layer or a tensor that it cannot read is declined here, or copied first.
 """
 
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
-from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, AttentionWindow
 from omni_cpu.kernels import compiler, self_test
 
-_KernelName = Literal["packed", "cached"]
 _MAX_HEAD_SIZE = 256  # `MAX_SIZE` in attention.c
-# The head size must be a multiple of these.
-_PACKED_HEAD_STEP = 4
-_CACHED_HEAD_STEP = 16
+_HEAD_SIZE_STEP = 4
+_UNLIMITED = 2**30  # keys on one side of a query
+_BIDIRECTIONAL = AttentionWindow(after=None)
+
+
+class NativeAttention(AttentionBackend):
+    """Reads the pages where they are, for a reply's next token and for a chunk of a prompt alike."""
+
+    name = "the CPU's attention kernel"
+
+    def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
+        if not _serves(layer):
+            return None
+        if batch.block_table is None:
+            return _Kernel(layer, batch.query_lengths, batch.key_lengths)
+        page_starts = np.arange(len(batch.block_table)) * batch.block_table.shape[1]
+        return _Kernel(layer, batch.query_lengths, batch.key_lengths, batch.block_table, page_starts, self.page_size)
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor | None:
-    """Attention within each of several sequences that lie end to end, with no mask."""
-    tokens = sum(lengths)
-    if len(q) != tokens or len(k) != tokens or q.shape[2] % _PACKED_HEAD_STEP:
+    """`Platform.packed_attention`."""
+    layer = _layer_of(q, k, v, scale, _BIDIRECTIONAL)
+    if layer is None or not len(q) == len(k) == sum(lengths):
         return None
-    if not _can_use_kernels(q, k, v):
-        return None
-    return _run("packed", q, k, v, None, lengths, scale)
+    return _Kernel(layer, lengths, lengths)(q, k, v)
 
 
 def cached_attention(
     q: Tensor, k: Tensor, v: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
 ) -> Tensor | None:
-    """Attention of one query for each sequence, over the rows of the KV cache that `slots` lists."""
-    if len(q) != len(lengths) or slots.shape != (sum(lengths),) or q.shape[2] % _CACHED_HEAD_STEP:
+    """`Platform.cached_attention`. A list of slots is a block table whose pages have one token."""
+    layer = _layer_of(q, k, v, scale, AttentionWindow())
+    if layer is None or len(q) != len(lengths) or slots.shape != (sum(lengths),) or not slots.is_cpu:
         return None
-    if not (slots.is_cpu and slots.dtype == torch.int64 and slots.is_contiguous()):
+    page_starts = np.cumsum([0, *lengths])
+    return _Kernel(layer, [1] * len(q), lengths, slots.numpy(), page_starts, page_size=1)(q, k, v)
+
+
+def _layer_of(q: Tensor, k: Tensor, v: Tensor, scale: float, window: AttentionWindow) -> AttentionLayer | None:
+    """The layer that these tensors of shape [tokens, heads, head size] stand for, if the kernel serves it."""
+    _, num_heads, head_size = q.shape
+    is_uniform = all(tensor.is_cpu and tensor.dtype == q.dtype for tensor in (q, k, v))
+    if not is_uniform or k.shape != v.shape or num_heads % k.shape[1]:
         return None
-    if not _can_use_kernels(q, k, v):
-        return None
-    return _run("cached", q, k, v, slots, lengths, scale)
+    layer = AttentionLayer(num_heads, k.shape[1], head_size, v.shape[2], q.dtype, scale, window)
+    return layer if _serves(layer) else None
 
 
-def _can_use_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    _, heads, head_size = q.shape
-    _, kv_heads, kv_head_size = k.shape
-    if k.shape != v.shape or kv_head_size != head_size or head_size > _MAX_HEAD_SIZE or heads % kv_heads:
-        return False
-    for tensor in (q, k, v):
-        has_contiguous_tokens = tensor.stride()[1:] == (head_size, 1)
-        if not (has_contiguous_tokens and tensor.dtype == torch.float32 and tensor.is_cpu):
-            return False
-    return _works()
+def _serves(layer: AttentionLayer) -> bool:
+    size = layer.head_size
+    has_usual_size = size == layer.value_size and size <= _MAX_HEAD_SIZE and size % _HEAD_SIZE_STEP == 0
+    return has_usual_size and layer.dtype == torch.float32 and layer.window.chunk is None and _works()
 
 
-def _run(
-    name: _KernelName, q: Tensor, k: Tensor, v: Tensor, slots: Tensor | None, lengths: Sequence[int], scale: float
-) -> Tensor:
-    out = q.new_empty(q.shape)
-    slots_address = None if slots is None else slots.data_ptr()
-    sequences = len(lengths)
-    starts = (ctypes.c_long * (sequences + 1))(0, *accumulate(lengths))
-    _, kv_heads, head_size = k.shape
-    addresses = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), slots_address, starts)
-    sizes = (sequences, q.shape[1], kv_heads, head_size)
-    strides = (q.stride(0), k.stride(0), v.stride(0))
-    _function(name)(*addresses, *sizes, *strides, scale, torch.get_num_threads())
-    return out
+class _Plan(ctypes.Structure):
+    """`struct plan` in attention.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("query_starts", "key_lengths", "pages", "page_starts")),
+        *(
+            (name, ctypes.c_long)
+            for name in ("page_shift", "sequences", "heads", "kv_heads", "size", "before", "after")
+        ),
+        ("scale", ctypes.c_float),
+    )
+
+
+class _Kernel:
+    """The kernel for one batch of sequences."""
+
+    def __init__(
+        self,
+        layer: AttentionLayer,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        pages: np.ndarray | None = None,
+        page_starts: np.ndarray | None = None,
+        page_size: int = 1,
+    ) -> None:
+        # The plan has only the addresses of these arrays.
+        self._arrays = [np.cumsum([0, *query_lengths], dtype=np.int64), np.array(key_lengths, dtype=np.int64)]
+        if pages is not None:
+            self._arrays += [np.ascontiguousarray(pages, np.int32), np.ascontiguousarray(page_starts, np.int64)]
+        addresses: list[int | None] = [array.ctypes.data for array in self._arrays]
+        if pages is None:
+            addresses += [None, None]
+        sizes = (page_size.bit_length() - 1, len(query_lengths), layer.num_heads, layer.num_kv_heads, layer.head_size)
+        reach = [_UNLIMITED if keys is None else keys for keys in (layer.window.before, layer.window.after)]
+        self._plan = _Plan(*addresses, *sizes, *reach, layer.scale)
+        self._plan_address = ctypes.addressof(self._plan)
+        self._head_strides = (layer.head_size, 1)
+        self._function = _function()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = self._readable(q), self._readable(k), self._readable(v)
+        out = torch.empty(q.shape, dtype=torch.float32, device="cpu")
+        addresses = (self._plan_address, q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
+        self._function(*addresses, q.stride(0), k.stride(-3), v.stride(-3), torch.get_num_threads())
+        return out
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is torch.float32 and tensor.stride()[-2:] == self._head_strides:
+            return tensor
+        return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 @cache
-def _function(name: _KernelName) -> Callable[..., None]:
-    """One of the two C functions. Both take the `ARGUMENTS` of attention.c."""
-    addresses = [ctypes.c_void_p] * 6
-    sizes_and_strides = [ctypes.c_long] * 7
-    argument_types = [*addresses, *sizes_and_strides, ctypes.c_float, ctypes.c_long]
-    return compiler.typed_function(compiler.library("attention.c"), name, argument_types)
+def _function() -> Callable[..., None]:
+    argument_types = [*[ctypes.c_void_p] * 5, *[ctypes.c_long] * 4]
+    return compiler.typed_function(compiler.library("attention.c"), "attention", argument_types)
 
 
 @cache
@@ -93,5 +139,6 @@ def _try_kernels() -> None:
     q, k, v = inputs.transpose(1, 2)
     expected = F.scaled_dot_product_attention(q, k, v, scale=1.0).transpose(0, 1)
     q, k, v = inputs.float()
-    self_test.check_close(_run("packed", q, k, v, None, [tokens], 1.0), expected, 1e-5)
-    self_test.check_close(_run("cached", q[:1], k, v, torch.arange(tokens), [tokens], 1.0), expected[:1], 1e-5)
+    layer = AttentionLayer(2, 2, 16, 16, torch.float32, 1.0, _BIDIRECTIONAL)
+    self_test.check_close(_Kernel(layer, [tokens], [tokens])(q, k, v), expected, 1e-5)
+    self_test.check_close(_Kernel(layer, [1], [tokens])(q[-1:], k, v), expected[-1:], 1e-5)

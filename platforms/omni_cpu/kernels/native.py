@@ -78,7 +78,7 @@ class NativeLinear(Kernel):
         y = x.new_empty((*x.shape[:-1], padded_outputs))
         rows = x.numel() // inputs
         threads = torch.get_num_threads()
-        linear = _linear_function(packed.dtype)
+        linear = linear_function(packed.dtype)
         linear(x.data_ptr(), packed.data_ptr(), bias_address, y.data_ptr(), rows, inputs, padded_outputs, threads)
         if padded_outputs == self.outputs:
             return y
@@ -157,7 +157,7 @@ def _lane_count() -> int:
 
 
 @cache
-def _linear_function(packed_dtype: torch.dtype) -> Callable[..., None]:
+def linear_function(packed_dtype: torch.dtype) -> Callable[..., None]:
     """The C function for full or halved weights. Its types are declared, which makes each of its many calls cheaper."""
     flags = []
     if packed_dtype == torch.int16:

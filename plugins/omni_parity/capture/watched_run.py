@@ -131,6 +131,11 @@ class WatchedRun:
         return bool(options.inspection or options.host_ops or options.jitter)
 
     @property
+    def needs_own_code(self) -> bool:
+        """Whether the model's Python code must run, and neither compiled code nor a replayed step in its place."""
+        return self.needs_ops or self._options.record_passes or self._options.without_compiler
+
+    @property
     def only_ops(self) -> frozenset[str] | None:
         """The names of the ops that `on_op` must see, or None if it must see all."""
         if self._options.inspection or self._options.jitter:

@@ -39,7 +39,7 @@ class Watcher(Probe):
             contexts.enter_context(self.backend.in_use())
             if run.needs_ops:
                 contexts.enter_context(stored_patches_as_ops(self.modules.values()))
-            if run.needs_ops or options.record_passes or options.without_compiler:
+            if run.needs_own_code:
                 contexts.enter_context(compiled.compiler(on=False))
             if options.record_passes or options.jitter:
                 contexts.enter_context(run.hooks)
@@ -73,6 +73,10 @@ class Watcher(Probe):
             if run and run.needs_ops:
                 contexts.enter_context(Watch(run.on_op, only=run.only_ops))
             yield
+
+    def needs_every_pass(self) -> bool:
+        """A run that only copies the noise and the steps is left as deployed, with its steps replayed."""
+        return self._run is not None and self._run.needs_own_code
 
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:
         if self._run is None:

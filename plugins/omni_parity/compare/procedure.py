@@ -262,11 +262,12 @@ class CaseCheck:
             return
 
         possible_causes = [difference for difference in self._setup if difference.material]
+        may_be_compiled = compiled.has_compiled() or self._kind == CHAT  # a replayed step is compiled code too
         if possible_causes and (drifting_step or output_excess):
             cause = setup_cause(possible_causes)  # it acts outside the modules, as a sampler's config does
             cause.step = drifting_step
             self._causes.append(cause)
-        elif compiled.has_compiled() and self._blame_compiler(deployed, free, jittered, drifting_step):
+        elif may_be_compiled and self._blame_compiler(deployed, free, jittered, drifting_step):
             return
         elif deployed.failure:
             self._doubts.append(deployed.failure)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from omni_core.sdk import PortableNoise
 from omni_parity.capture.trace import Trace
 from omni_parity.compare.metrics import first_difference
 from omni_parity.report.schema import OutputComparison, StepError, TokenPosition
@@ -35,25 +36,32 @@ def add_first_other_token(output: OutputComparison, reference: Trace, free: Trac
     logits = reference.array(reference.steps[index])
     if logits is None:
         return
-    scores = _sampling_scores(reference, logits, step=index + 1)
-    output.margin = float(abs(scores[reference_tokens[index]] - scores[candidate_tokens[index]]))
+    output.margin = _margin(reference, logits, index + 1, reference_tokens[index], candidate_tokens[index])
     logit_tolerance = steps[index].band * np.sqrt(np.mean(logits**2))
     output.near_tie = bool(output.margin <= logit_tolerance)
 
 
-def _sampling_scores(trace: Trace, logits: np.ndarray, step: int) -> np.ndarray:
-    """The scores, in units of logits, of which the sampler took the highest.
+def _margin(trace: Trace, logits: np.ndarray, step: int, token: int, other_token: int) -> float:
+    """How far one token was ahead of another in the sampler's race, in units of logits.
 
     Sampling divides each probability by a draw of exponential noise, and takes the token with the largest quotient.
     """
     temperature = trace.request.get("temperature")
     draws = [draw.noise for draw in trace.draws if draw.after_step == step]
-    if not temperature or not draws:
-        return logits
-    exponential_noise = trace.array(draws[0])
-    if exponential_noise is None:
-        return logits
-    return logits - temperature * np.log(exponential_noise)
+    noise = trace.array(draws[0]) if temperature and draws else None
+    if noise is None:
+        return float(abs(logits[token] - logits[other_token]))
+
+    scores = logits / temperature
+    if trace.request.get("generator_device") == "portable":  # blocks of tokens race first, and then those of one block
+        size = PortableNoise.tokens_per_block
+        if token // size == other_token // size:
+            noise = np.resize(noise[-size:], len(logits))
+        else:
+            scores = np.logaddexp.reduceat(scores, np.arange(0, len(scores), size))
+            token, other_token = token // size, other_token // size
+    gap = scores[token] - scores[other_token] - np.log(noise[token]) + np.log(noise[other_token])
+    return float(abs(gap * temperature))
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

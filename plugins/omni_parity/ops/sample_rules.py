@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from omni_parity.ops.backend import on_host, plain_torch, to_host
+from omni_parity.ops.backend import plain_torch, to_host
 from omni_parity.ops.op_call import OpCall, tensors_in
 from omni_parity.ops.sampling import Picker, Picks, Sample, take, take_broadcast
 
@@ -295,14 +295,14 @@ def _attention(
 
 
 def _cached_attention(
-    picker: Picker, query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
+    picker: Picker, query: Tensor, keys: Tensor, values: Tensor, pages: Sequence[Sequence[int]], *plan: object
 ) -> _Part:
-    """The whole call, with only the rows of the cache that it reads."""
-    host_slots = on_host(slots)
-    with plain_torch():
-        rows = {0: host_slots.tolist()}
-        new_slots = torch.arange(len(host_slots), dtype=slots.dtype)
-    return _Part((to_host(query), take(keys, rows), take(values, rows), new_slots, lengths, scale), {}, {})
+    """The whole call, with only the pages of the cache that it reads."""
+    used_pages = sorted({page for row in pages for page in row})
+    new_numbers = {page: number for number, page in enumerate(used_pages)}
+    new_pages = [[new_numbers[page] for page in row] for row in pages]
+    picks = {0: used_pages}
+    return _Part((to_host(query), take(keys, picks), take(values, picks), new_pages, *plan), {}, {})
 
 
 _ARITHMETIC = r"(__[ri]?)?(add|r?sub|mul|div|truediv|pow|neg|eq|ne|[gl][te])(_|__)?"

@@ -123,5 +123,12 @@ def _totals(results: list[Result]) -> JsonObject:
     """The fields of a reply that are known only once it has ended."""
     read = sum(result.outputs[0].prompt_tokens for result in results)
     written = sum(len(output.token_ids) for output in _outputs_of(results))
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    # A prompt counts once for all its outputs, and so does the part of it that none of them had to compute.
+    cached = sum(min(output.cached_tokens for output in result.outputs) for result in results)
+    usage = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
     return {"usage": usage, "generator_device": results[0].generator_device}

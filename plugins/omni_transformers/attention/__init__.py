@@ -1,1 +1,1 @@
-"""Attention over sequences that are packed into one row, and its KV cache. It runs in a worker."""
+"""Attention over sequences that are packed into one row. It runs in a worker."""

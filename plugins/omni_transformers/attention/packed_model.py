@@ -1,63 +1,58 @@
 """Runs a stock transformers model on a packed row.
 
 Only attention mixes tokens, so only attention is replaced. Importing this module registers the replacement with
-transformers, under the name `PACKED_ATTENTION`. The model still decides which tokens may see which, as its own mask
-function is evaluated on each sequence's true positions.
+transformers, under the name `PACKED_ATTENTION`. The model still decides which tokens may see which, as each layer's
+window is read from its own mask function.
 """
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from omni_core import RunnerSpec
-from omni_transformers.attention.groups import MaskFunction
-from omni_transformers.attention.kernels import AttentionOptions, TunedKernels
-from omni_transformers.attention.kv_cache import KvCache
-from omni_transformers.attention.packing import PackedRow
-from omni_transformers.attention.row_attention import RowAttention, RowMask
+from omni_core import AttentionLayer, AttentionWindow, RunnerSpec
+from omni_transformers.attention.portable import ScoreChanges
+from omni_transformers.attention.windows import CAUSAL, MaskFunction, window_of
+from omni_transformers.limits import context_length
 
 PACKED_ATTENTION = "omni_packed"
 _KNOWN_TENSOR_OPTIONS = ("position_ids", "s_aux")
 
-
-class _Pass(NamedTuple):
-    """What the registered functions need to know about the call of the model that is under way."""
-
-    attention: RowAttention
-    position_ids: Tensor
-    full_attention_layers: set[int | None]
+# Takes the number of the call within its pass, the layer, the row's queries, keys and values, and the changes.
+# The number, and not the module's `layer_idx`, picks a layer of the cache: DiffLlama attends twice in each layer, with
+# other values, and HRM runs the same layers several times.
+Attend = Callable[[int, AttentionLayer, Tensor, Tensor, Tensor, ScoreChanges], Tensor]
 
 
-# transformers gives a mask function none of the model's arguments, so the pass cannot travel as one.
-_current_pass: ContextVar[_Pass] = ContextVar("current_pass")
+class _Mask:
+    """What the model hands to each layer in place of a mask tensor."""
+
+    def __init__(self, window: AttentionWindow) -> None:
+        self.window = window
 
 
 class PackedModel:
     """Calls a model whose attention implementation has been set to `PACKED_ATTENTION`."""
 
-    def __init__(self, model: PreTrainedModel, spec: RunnerSpec, cache: KvCache | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, spec: RunnerSpec) -> None:
         self._model = model
-        self._cache = cache
         self._device = spec.platform.device(spec.device_index)
-        self._kernels = TunedKernels(spec.platform) if spec.settings.tuned else None
+        self._context_length = context_length(model.config, spec.settings) if model.can_generate() else None
+        self._windows: dict[tuple[object, int | None], AttentionWindow] = {}
         # The `layer_idx` of each layer that has been seen to attend to its whole past.
         self.full_attention_layers: set[int | None] = set()
 
-    def run(self, row: PackedRow, positions: np.ndarray, **model_kwargs: object) -> ModelOutput:
-        """Take the row through the model as a batch of one. `positions` has the position of each of its tokens."""
-        input_ids = torch.from_numpy(np.array([row.token_ids], dtype=np.int64)).to(self._device)
-        position_ids = torch.from_numpy(positions[None]).to(self._device)
+    def run(self, input_ids: Tensor, position_ids: Tensor, attend: Attend, **model_kwargs: object) -> ModelOutput:
+        """Take a row through the model as a batch of one. The two tensors have the shape [1, tokens]."""
         # Without a mask, transformers would work out from the positions where the sequences are, and mask them itself.
         attention_mask = torch.ones_like(input_ids)
-
-        attention = RowAttention(row, self._cache, self._kernels, self._device)
-        reset_token = _current_pass.set(_Pass(attention, position_ids, self.full_attention_layers))
+        reset_token = _current_pass.set(_Pass(self, attend, position_ids))
         try:
             return self._model(
                 input_ids, attention_mask=attention_mask, position_ids=position_ids, use_cache=False, **model_kwargs
@@ -65,11 +60,45 @@ class PackedModel:
         finally:
             _current_pass.reset(reset_token)
 
+    def window_of(self, function: MaskFunction, size: int | None) -> AttentionWindow:
+        """The window of a mask. The model builds its mask functions anew for each pass, from the same parts."""
+        key = (_recipe_of(function), size)
+        if key not in self._windows:
+            self._windows[key] = window_of(function, size, self._context_length, self._device)
+        return self._windows[key]
 
-def _make_mask(*, mask_function: MaskFunction, dtype: torch.dtype, **unused: object) -> RowMask:
+
+@dataclass
+class _Pass:
+    """What the registered functions need to know about the call of the model that is under way."""
+
+    model: PackedModel
+    attend: Attend
+    position_ids: Tensor
+    num_calls: int = 0
+
+
+# transformers gives a mask function none of the model's arguments, so the pass cannot travel as one.
+_current_pass: ContextVar[_Pass] = ContextVar("current_pass")
+
+
+def _recipe_of(part: object) -> object:
+    """A key that is equal for two mask functions if they have the same code, and enclose the same code and numbers."""
+    if isinstance(part, tuple | list):
+        return tuple(_recipe_of(item) for item in part)
+    if callable(part):
+        enclosed = [cell.cell_contents for cell in getattr(part, "__closure__", None) or ()]
+        return getattr(part, "__code__", type(part)), _recipe_of(enclosed)
+    if isinstance(part, int):
+        return part
+    return type(part)
+
+
+def _make_mask(*, mask_function: MaskFunction, local_size: int | None = None, **unused: object) -> _Mask:
     """Make a mask for transformers, which asks for one of each type before it runs the first layer."""
-    _current_pass.get().attention.begin_pass()
-    return RowMask(mask_function, dtype)
+    current = _current_pass.get()
+    current.num_calls = 0  # a probe may run the model more than once on the same row
+    return _Mask(current.model.window_of(mask_function, local_size))
 
 
 def _attend(
@@ -79,23 +108,24 @@ def _attend(
     has_own_bias = any(
         isinstance(option, Tensor) and name not in _KNOWN_TENSOR_OPTIONS for name, option in options.items()
     )
-    if has_own_bias or not isinstance(attention_mask, RowMask):
+    if has_own_bias or not isinstance(attention_mask, _Mask):
         raise NotImplementedError("its attention has a mask or a bias of its own")
 
     current = _current_pass.get()
-    if attention_mask.is_causal:
-        current.full_attention_layers.add(getattr(module, "layer_idx", None))
+    if attention_mask.window == CAUSAL:
+        current.model.full_attention_layers.add(getattr(module, "layer_idx", None))
     # `vars` is asked because a failed `getattr` on a torch module is slow, and this runs for every layer and token.
     if vars(module).get("attn_temperature_tuning") and not module.use_rope:
         query = _correct_llama4_temperature(query, current.position_ids[0], module.floor_scale, module.attn_scale)
 
-    output = current.attention.attend(
-        query[0].transpose(0, 1),
-        key[0].transpose(0, 1),
-        value[0].transpose(0, 1),
-        attention_mask,
-        AttentionOptions(scale=options.get("scaling"), softcap=options.get("softcap"), sinks=options.get("s_aux")),
-    )
+    _, num_heads, _, head_size = query.shape
+    _, num_kv_heads, _, value_size = value.shape
+    scale = float(options.get("scaling") or head_size**-0.5)
+    layer = AttentionLayer(num_heads, num_kv_heads, head_size, value_size, value.dtype, scale, attention_mask.window)
+    changes = ScoreChanges(softcap=options.get("softcap"), sinks=options.get("s_aux"))
+    by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    output = current.attend(current.num_calls, layer, by_token[0], by_token[1], by_token[2], changes)
+    current.num_calls += 1
     return output[None], None  # there are no attention weights to return
 
 

@@ -1,6 +1,7 @@
 """Chooses a model's decoder at start-up, by trying each against transformers' `generate`."""
 
 import logging
+from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +10,19 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from omni_core import RunnerSpec, SetupError
+from omni_core import AttentionLayer, RunnerSpec, SetupError
+from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.cache_size import cache_size
-from omni_transformers.chat.decoders import Decoder, PackedDecoder, PlainDecoder
-from omni_transformers.chat.stages import split_needs_packing
+from omni_transformers.cache.kv_cache import CacheSize, token_bytes
+from omni_transformers.cache.size import cache_memory_bytes, cache_size
+from omni_transformers.chat.decoders import Decoder
+from omni_transformers.chat.largest_step import LargestStep
+from omni_transformers.chat.packed_decoder import PackedDecoder, attention_layers
+from omni_transformers.chat.plain_decoder import PlainDecoder
+from omni_transformers.chat.stages import ModelStage, split_needs_packing
 from omni_transformers.limits import context_length
+from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     TrialError,
     require_agreement,
@@ -36,11 +44,13 @@ class _StockReply(NamedTuple):
     logits: list[Tensor]  # of each step
 
 
-def choose_decoder(model: PreTrainedModel, spec: RunnerSpec) -> Decoder:
-    """Return the fastest decoder that gives the logits of `generate`, or raise `SetupError` if neither does.
+def choose_decoder(stage: ModelStage, backends: Backends, spec: RunnerSpec) -> tuple[Decoder, int]:
+    """Return the fastest decoder that gives the logits of `generate`, and how many logits that is for each token.
 
-    The model has been transformed already, so the choice holds for the model that will really run.
+    If neither decoder does, this raises `SetupError`. The model has been transformed already, so the choice holds for
+    the model that will really run.
     """
+    model = stage.model
     # The sampler applies the model's own generation settings, so `generate` must not act on them too.
     use_cache = model.generation_config.use_cache is not False
     model.generation_config = transformers.GenerationConfig(use_cache=use_cache)
@@ -49,26 +59,59 @@ def choose_decoder(model: PreTrainedModel, spec: RunnerSpec) -> Decoder:
     failure = trial_failure(spec, lambda: replies.extend(_stock_replies(model, spec)))
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
+    num_logits = replies[0].logits[0].shape[-1]
 
-    trial_decoder = PackedDecoder(model, spec, cache_tokens=sum(len(reply.tokens) for reply in replies))
-    failure = switch_to_packed_attention(model, spec, partial(_try_packed, trial_decoder, replies, model, spec))
+    packed = _PackedCandidate(stage, backends, spec)
+    failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, replies))
     if not failure:
-        return _full_size_packed_decoder(model, spec, trial_decoder.cache.bytes_per_token, replies[0].tokens)
+        return packed.full_size_decoder(), num_logits
     if spec.stage[1] > 1:
         raise split_needs_packing(model, failure)
     warn_of_plain_path(model, failure)
-    return _plain_decoder(model, spec, replies)
+    return _plain_decoder(model, spec, replies), num_logits
 
 
-def _try_packed(decoder: PackedDecoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
-    """Raise `TrialError` unless the packed decoder agrees with `generate`, and would on longer sequences too."""
-    _replay(decoder, replies, model, spec)
-    if not decoder.cache.bytes_per_token:
-        raise TrialError("its attention cannot be replaced")
-    if model.generation_config.use_cache:
-        windowed_layers = _layers_with_windowed_cache(model, context_length(model.config, spec.settings))
-        if windowed_layers & decoder.packed_model.full_attention_layers:
-            raise TrialError("its own cache has a sliding window, and its masks have none")
+class _PackedCandidate:
+    """Builds packed decoders: small ones for trials and measurements, and then the real one."""
+
+    def __init__(self, stage: ModelStage, backends: Backends, spec: RunnerSpec) -> None:
+        self._stage = stage
+        self._backends = backends
+        self._spec = spec
+        self._packed_model = PackedModel(stage.model, spec)
+        self._layers: list[AttentionLayer] = []  # the trial finds them
+
+    def run_trial(self, replies: list[_StockReply]) -> None:
+        """Raise `TrialError` unless the packed decoder agrees with `generate`, and would on longer sequences too."""
+        model = self._stage.model
+        self._layers = attention_layers(self._packed_model, replies[0].tokens[:2], Transfers(self._spec))
+        if not self._layers:
+            raise TrialError("its attention cannot be replaced")
+        if any(layer.window.after != 0 for layer in self._layers):
+            raise TrialError("its attention is not causal")
+        _compare_with_stock(self._small_decoder([len(reply.tokens) for reply in replies]), replies, model, self._spec)
+        if model.generation_config.use_cache:
+            windowed_layers = _layers_with_windowed_cache(model, context_length(model.config, self._spec.settings))
+            if windowed_layers & self._packed_model.full_attention_layers:
+                raise TrialError("its own cache has a sliding window, and its masks have none")
+
+    def full_size_decoder(self) -> PackedDecoder:
+        config = self._stage.model.config
+        largest_step = LargestStep(config, self._spec)
+        memory_bytes = cache_memory_bytes(self._spec, lambda: largest_step.run(self._small_decoder))
+        bytes_by_window: Counter[int | None] = Counter()
+        for layer in self._layers:
+            bytes_by_window[layer.window.before] += token_bytes(layer)
+        size = cache_size(self._spec, config, memory_bytes, bytes_by_window, self._backends.page_size)
+        return PackedDecoder(self._packed_model, self._stage, self._layers, size, self._backends, self._spec)
+
+    def _small_decoder(self, lengths: list[int]) -> PackedDecoder:
+        """A decoder for sequences of these lengths. It runs the model from its tokens to its logits, as stock does."""
+        page_size = self._backends.page_size
+        num_tokens = sum(length + -length % page_size for length in lengths)
+        size = CacheSize(num_tokens, {layer.window.before: num_tokens for layer in self._layers})
+        whole_model = ModelStage(self._stage.model)
+        return PackedDecoder(self._packed_model, whole_model, self._layers, size, self._backends, self._spec)
 
 
 def _layers_with_windowed_cache(model: PreTrainedModel, context: int | None) -> set[int]:
@@ -82,22 +125,11 @@ def _layers_with_windowed_cache(model: PreTrainedModel, context: int | None) -> 
     return layers
 
 
-def _full_size_packed_decoder(
-    model: PreTrainedModel, spec: RunnerSpec, bytes_per_token: int, sample_tokens: list[int]
-) -> PackedDecoder:
-    decoder = PackedDecoder(model, spec, cache_size(spec, model.config, bytes_per_token))
-    # The first pass allocates the cache. It is made now, so that no request waits or fails for that.
-    decoder.open(ticket=0, max_length=1)
-    decoder.forward([Span(ticket=0, start=0, end=1, tokens=sample_tokens)])
-    decoder.release(ticket=0)
-    return decoder
-
-
 def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> PlainDecoder:
     """Return the plain decoder, with the model's cache switched on if the trial passes with it."""
     name = type(model).__name__
     trial_decoder = PlainDecoder(model, spec, cache_tokens=None)
-    trial = partial(_replay, trial_decoder, replies, model, spec)
+    trial = partial(_compare_with_stock, trial_decoder, replies, model, spec)
 
     # Training leaves the cache switched off in many models that work as well with it, and far faster.
     model.generation_config.use_cache = True
@@ -115,7 +147,9 @@ def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_Stoc
     bytes_per_token = trial_decoder.bytes_per_token()
     if not bytes_per_token:
         return PlainDecoder(model, spec, cache_tokens=None)
-    return PlainDecoder(model, spec, cache_size(spec, model.config, bytes_per_token))
+    largest_step = partial(LargestStep(model.config, spec).run, lambda lengths: PlainDecoder(model, spec, None))
+    size = cache_size(spec, model.config, cache_memory_bytes(spec, largest_step), {None: bytes_per_token})
+    return PlainDecoder(model, spec, size.tokens)
 
 
 def _stock_replies(model: PreTrainedModel, spec: RunnerSpec) -> list[_StockReply]:
@@ -143,10 +177,8 @@ def _stock_replies(model: PreTrainedModel, spec: RunnerSpec) -> list[_StockReply
     return replies
 
 
-def _replay(decoder: Decoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
+def _compare_with_stock(decoder: Decoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
     """Take the replies through the decoder together, and raise `TrialError` if its logits are not the stock ones."""
-    for ticket, reply in enumerate(replies):
-        decoder.open(ticket, len(reply.tokens))
 
     def read_up_to(starts: list[int], ends: list[int]) -> Tensor:
         spans = [Span(ticket, starts[ticket], ends[ticket], reply.tokens) for ticket, reply in enumerate(replies)]

@@ -1,9 +1,8 @@
-"""Works out the logprobs of one step, and gives each of their tokens its text and its bytes."""
+"""Gives each token in the logprobs of one step its text and its bytes."""
 
 import re
 from typing import NamedTuple
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -25,13 +24,11 @@ class StepLogprobs:
     Build it before the detokenizer gets the token, because a token's text depends on the tokens before it.
     """
 
-    def __init__(self, token: int, logits: Tensor, num_alternatives: int, detokenizer: Detokenizer) -> None:
+    def __init__(self, token: int, logprob: float, alternatives: dict[int, float], detokenizer: Detokenizer) -> None:
         self._token = token
         self._tokenizer = detokenizer.tokenizer
-        logprobs = logits.log_softmax(0)
-        top = logprobs.topk(min(num_alternatives, len(logprobs)))
-        self._token_logprob = float(logprobs[token])
-        self._top_logprobs: dict[int, float] = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        self._token_logprob = logprob
+        self._top_logprobs = alternatives
         self._spellings = {candidate: _spell(candidate, detokenizer) for candidate in {token, *self._top_logprobs}}
 
     def set_text(self, text: str) -> None:

@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from omni_core import ChatRequest, Cost, InvalidRequestError, Limits, Prepared, Preparer, PreparerSpec, SetupError
 from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
+from omni_transformers.attention.backends import page_size_of
 from omni_transformers.chat.generation_config import GenerationDefaults
 from omni_transformers.chat.prompt import Prompt
 from omni_transformers.chat.template import ChatTemplate, Message, TemplateOptions
@@ -17,7 +18,7 @@ from omni_transformers.chat.token_tables import TokenTables
 from omni_transformers.limits import (
     BYTES_PER_LISTED_TOKEN,
     DEFAULT_MAX_MODEL_LEN,
-    DEFAULT_MAX_NUM_CHATS,
+    chat_batch_limits,
     check_token_ids,
     context_length,
 )
@@ -32,12 +33,12 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
     """Prepares conversations and bare prompts for a causal language model."""
 
     request_type = ChatRequest
-    max_num_seqs = DEFAULT_MAX_NUM_CHATS
-    max_num_batched_tokens = 512
     thread_safe = True  # the tokenizer is never asked to truncate or pad, so its state stays as it is
 
     def __init__(self, spec: PreparerSpec) -> None:
+        self.max_num_seqs, self.max_num_batched_tokens = chat_batch_limits(spec.platform, spec.settings)
         self._platform_name = spec.platform.name
+        self._page_size = page_size_of(spec.platform, spec.settings)
         self._cache_size = spec.cache_tokens  # a future, which is done before the first request
         self._config = load_config(spec.model, spec.settings)
         _require_causal_model(spec.model, self._config)
@@ -75,11 +76,8 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         if not limits.cache_tokens:
             return capacity
         capacity = f"the KV cache holds {limits.cache_tokens:,} tokens; {capacity}"
-        num_full = limits.cache_tokens // self._context_length
-        if num_full == 0:
+        if limits.cache_tokens < self._context_length:
             return f"{capacity}, but none can fill the model's context of {self._context_length:,} tokens"
-        if num_full < max_replies:
-            return f"{capacity}, or {num_full} if each may fill the context of {self._context_length:,} tokens"
         return capacity
 
     def prepare(self, request: ChatRequest) -> Prepared[ChatRequest, Prompt]:
@@ -103,8 +101,14 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             rules=self._defaults.rules,
             warnings=warnings,
         )
-        cost = Cost(steps=max_tokens, tokens=len(tokens), chunked=True, cache_tokens=len(tokens) + max_tokens)
+        cache_tokens = self._whole_pages(len(tokens) + max_tokens)
+        cost = Cost(steps=max_tokens, tokens=len(tokens), chunked=True, cache_tokens=cache_tokens, grows=True)
         return Prepared(request, cost, prompt)
+
+    def _whole_pages(self, num_tokens: int) -> int:
+        """The most of the cache that a sequence of this length takes."""
+        rounded_up = num_tokens + -num_tokens % self._page_size
+        return min(rounded_up, self._cache_size.result() or rounded_up)
 
     def _with_defaults(self, request: ChatRequest, max_tokens: int) -> ChatRequest:
         """Copy the request, with the model's own values in the fields that it leaves unset."""
@@ -115,10 +119,11 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         return request.model_copy(update=changes)
 
     def _check_generator_device(self, request: ChatRequest) -> None:
-        """Refuse to sample from an emulated stream, as only torch's own generators give exponential noise."""
-        if request.temperature and request.generator_device not in ("host", "cpu", "device", self._platform_name):
+        """Refuse to sample from an emulated stream, as it gives no exponential noise."""
+        name = request.generator_device
+        if request.temperature and name not in ("host", "cpu", "portable", "device", self._platform_name):
             raise InvalidRequestError(
-                f"generator_device {request.generator_device!r} cannot sample tokens; use 'host' or 'device'"
+                f"generator_device {name!r} cannot sample tokens; use 'host', 'portable' or 'device'"
             )
 
     def _room_for_reply(self, prompt_length: int, needed: int) -> int:

@@ -1,17 +1,18 @@
 """The state of one reply while it is generated: its noise, its sampler, its text and its logprobs."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, FinishReason, Logprob, Output, Prepared, RunnerSpec
 from omni_core.sdk import Probes
+from omni_transformers.chat.batch_sampler import Choice
 from omni_transformers.chat.detokenizer import Detokenizer
 from omni_transformers.chat.logprobs import StepLogprobs
 from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.sampling import Sampler, SamplingParams
+from omni_transformers.chat.sampler import Sampler, SamplingParams
+from omni_transformers.chat.sampling_noise import ReplyNoise
 
 
 class Reply:
@@ -42,30 +43,30 @@ class Reply:
         self._stop_token_ids = prompt.stop_token_ids
         self._warnings = prompt.warnings
 
-        self._ticket = ticket
-        self._probes = Probes(spec.probes)
-        self._noise = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
+        source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
+        self._noise = ReplyNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
         processors = prompt.rules.processors(prompt_tokens, self.max_tokens, spec.platform.device(spec.device_index))
-        self._sampler = Sampler(SamplingParams.of(request), self._prompt_length, prompt.logit_bias, processors)
+        params = SamplingParams.of(request)
+        self.sampler = Sampler(params, self._prompt_length, prompt.logit_bias, processors, self._noise)
 
         # The reply to a bare prompt continues its text, whereas a reply in a conversation begins a new one.
         context = prompt_tokens if request.prompt else ()
         self._detokenizer = Detokenizer(tokenizer, request.stop or (), context)
         self._logprobs: list[Logprob] = []
-        self._wants_logprobs = request.logprobs is not False
-        self._num_alternatives = 0 if request.logprobs is True else request.logprobs
+        self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
+        if request.logprobs is not False:
+            self.num_alternatives = 0 if request.logprobs is True else request.logprobs
 
-    def sample(self, logits: Tensor, best_token: int, sequence: Sequence[int]) -> int:
-        """Choose the token that follows the sequence. `best_token` is the one with the highest logit."""
-        return self._sampler.sample(logits, best_token, sequence, self._draw_exponential_noise)
-
-    def add(self, token: int, logits: Tensor) -> tuple[str, tuple[Logprob, ...]]:
-        """Add a token that was chosen from these logits, and return the text and the logprobs to stream for it."""
+    def add(self, choice: Choice) -> tuple[str, tuple[Logprob, ...]]:
+        """Add a token that was chosen, and return the text and the logprobs to stream for it."""
+        token = choice.token
         self.num_tokens += 1
-        if not self._wants_logprobs:
+        self._noise.use_up()
+        if self.num_alternatives is None:
             return self._add_text(token), ()
 
-        step = StepLogprobs(token, logits, self._num_alternatives, self._detokenizer)
+        alternatives = dict(choice.alternatives[: self.num_alternatives])
+        step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
         text = self._add_text(token)
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
             # So that the tokens join to the text, a character of several tokens belongs to the last of them.
@@ -83,7 +84,7 @@ class Reply:
             logprobs=self._logprobs,
             prompt_tokens=self._prompt_length,
             finish_reason=self.finish_reason,
-            generator_device=self._noise.name,
+            generator_device=self._noise.source.name,
             warnings=list(self._warnings),
         )
 
@@ -107,8 +108,3 @@ class Reply:
         if token in self._eos_token_ids:
             return True
         return self._stop_token_ids is not None and token in self._stop_token_ids
-
-    def _draw_exponential_noise(self, logits: Tensor) -> Tensor:
-        """Draw a value for each token of the vocabulary from the reply's own noise, as `torch.multinomial` does."""
-        noise = self._noise.other(Tensor.exponential_, torch.empty(logits.shape, dtype=torch.float32))
-        return self._probes.filter("on_draw", self._ticket, noise.to(logits.device))

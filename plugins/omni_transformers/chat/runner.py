@@ -1,185 +1,166 @@
 """The chat runner. One step takes a chunk of each prompt, and one token of each reply, through the model.
 
 A job is one reply. Its sequence is its prompt, followed by the tokens that have been chosen so far. Its position is
-the number of those tokens that the model has read, and whose keys and values are in the KV cache.
+the number of those tokens whose keys and values are in the KV cache.
 
-1. Prefill: each step reads a chunk of the prompt, of the size that the scheduler allows.
+1. Prefill: the job skips the tokens that are cached already. Each step then reads a chunk of the rest, of the size that
+   the scheduler allows.
 2. The step that reaches the end of the sequence chooses the next token, and returns it as the outcome's `carry`.
 3. Decode: the engine sends that `carry` back with the job's next step, which appends it and reads it. Then 2 again.
+
+A job that is suspended loses its pages and keeps its tokens and its reply. It resumes with 1, for its whole sequence.
 
 In a pipeline, each stage has a runner with some of the layers. Only the last one chooses tokens, and the `carry` is
 how the others learn of them.
 """
 
-import math
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni_core import Batch, ChatRequest, Outcome, Prepared, Runner, RunnerSpec, StageOutput, Work
-from omni_core.sdk import Probes, not_finite
-from omni_transformers.attention.packing import Span
+from omni_core.sdk import Probes
+from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.chat.decoder_choice import choose_decoder
+from omni_transformers.chat.prefix_cache import PrefixCache
 from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.reply import Reply
+from omni_transformers.chat.replies import Replies
+from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.chat.stages import load_stage
-from omni_transformers.loading import COMPONENT, load_tokenizer
+from omni_transformers.chat.step_plan import StepPlan, StepPlanner
+from omni_transformers.chat.warm_up import start_replaying
+from omni_transformers.loading import COMPONENT
+from omni_transformers.settings import TextSettings
+from omni_transformers.transfers import Transfers
 
-# The scheduler's chunks depend on the load, and rounding depends on the chunks. So `deterministic` fixes their size.
-_DETERMINISTIC_CHUNK = 256
 
+class _Activations(NamedTuple):
+    """What one stage hands to the next."""
 
-class _Choice(NamedTuple):
-    """The step in which a job last chose a token."""
-
-    position: int  # where that step began
-    outcome: Outcome
+    plan: StepPlan
+    hidden_states: list[Tensor]  # of each pass through the model
 
 
 class ChatRunner(Runner[ChatRequest, Prompt]):
     """Generates replies with a causal language model, or with one pipeline stage of it."""
 
+    synchronizes = True
+
     def __init__(self, spec: RunnerSpec) -> None:
         self._spec = spec
         self._probes = Probes(spec.probes)
-        self._stage = load_stage(spec)  # the whole model, unless there is a pipeline
-        self._tokenizer = load_tokenizer(spec.model, spec.settings) if self._stage.is_last else None
-        # The decoder calls the model, and keeps the KV cache.
-        self._decoder = choose_decoder(self._stage.model, spec)
+        self._transfers = Transfers(spec)
+        self._backends = Backends(spec)
+        with self._backends.context():
+            self._stage = load_stage(spec)  # the whole model, unless there is a pipeline
+            # The decoder calls the model, and keeps the KV cache.
+            self._decoder, num_logits = choose_decoder(self._stage, self._backends, spec)
+            self._can_replay = start_replaying(self._decoder, self._stage, spec)
         self.cache_tokens = self._decoder.cache_tokens
         self._probes.attach({COMPONENT: self._stage.model})
 
-        # The state of each job, by its ticket. Only the last stage has replies and choices.
-        self._sequences: dict[int, list[int]] = {}
-        self._replies: dict[int, Reply] = {}
-        self._last_choices: dict[int, _Choice] = {}
+        self._prefixes = None
+        if self._decoder.paged_cache and spec.settings.section(TextSettings).enable_prefix_caching:
+            self._prefixes = PrefixCache(self._decoder.paged_cache, spec.settings.deterministic)
+        self._sequences: dict[int, TokenSequence] = {}  # by ticket
+        self._planner = StepPlanner(self._sequences, self._decoder.supports_chunks, spec)
+        self._replies = Replies(spec, self._transfers, num_logits) if self._stage.is_last else None
 
     def step(self, batch: Batch[ChatRequest, Prompt]) -> list[Outcome] | StageOutput[ChatRequest, Prompt]:
-        spans = []
         for work in batch.work:
-            if work.start and work.ticket not in self._sequences:  # a first step that is retried has started already
-                self._start(work.ticket, work.start)
-            spans.append(self._next_span(work))
+            self._update_sequence(work)
+        may_take_shortcuts = not self._probes.need_every_pass()
+        prefixes = self._prefixes if may_take_shortcuts else None
+        if isinstance(batch, StageOutput):
+            plan, incoming = batch.activations
+            self._planner.follow(plan, batch.work, prefixes)
+        else:
+            plan, incoming = self._planner.plan(batch.work, prefixes), None
+        spans = [self._span_of(work.ticket, plan) for work in batch.work if work.ticket in plan.reads]
 
-        outputs = self._run_model(spans, batch)
-        if not self._stage.is_last:
-            return StageOutput(batch.work, activations=outputs)
-        return self._finish_step(spans, logits=torch.cat(outputs).float())
+        if self._replies is None:
+            hidden_states = self._transfers.download(self._run_model(spans, incoming, may_take_shortcuts))
+            self._publish(self._spans_with_finite_states(spans, hidden_states), prefixes)
+            return StageOutput(batch.work, _Activations(plan, hidden_states))
+
+        self._replies.draw_ahead(spans)
+        logits = self._run_model(spans, incoming, may_take_shortcuts)
+        outcomes = self._replies.finish_step(spans, logits, self._sequences)
+        self._publish([span for span in spans if not outcomes[span.ticket].error], prefixes)
+        return [self._complete_outcome(work, outcomes.get(work.ticket), plan) for work in batch.work]
+
+    def suspend(self, ticket: int) -> None:
+        self._decoder.release(ticket)
+        if ticket in self._sequences:
+            self._sequences[ticket].suspend()
 
     def release(self, ticket: int) -> None:
         self._sequences.pop(ticket, None)
-        self._replies.pop(ticket, None)
-        self._last_choices.pop(ticket, None)
         self._decoder.release(ticket)
+        if self._replies:
+            self._replies.release(ticket)
         self._probes.finish(ticket)
 
+    def _update_sequence(self, work: Work[ChatRequest, Prompt]) -> None:
+        """Bring a job's sequence up to date with what its last step has chosen or skipped."""
+        if work.start and work.ticket not in self._sequences:  # a job that is retried or resumed has started already
+            self._start(work.ticket, work.start)
+        if isinstance(work.carry, NextToken):
+            self._sequences[work.ticket].add(work.carry)
+        if self._prefixes:
+            self._prefixes.skip_to(work.ticket, work.position)
+
     def _start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> None:
-        """Set up a job's place in the KV cache, its sequence and, on the last stage, its reply."""
-        self._decoder.open(ticket, max_length=prepared.cost.cache_tokens)
         tokens = prepared.payload.tokens
-        if self._stage.is_last:
-            tokens = self._show_input(ticket, tokens)
-            self._replies[ticket] = Reply(ticket, prepared, tokens, self._tokenizer, self._spec)
-        self._sequences[ticket] = list(tokens)  # a copy, as the outputs of one request share its prompt
+        if self._replies:
+            tokens = self._replies.start(ticket, prepared)
+        self._sequences[ticket] = TokenSequence(tokens, prepared.request.cache_salt)
 
-    def _next_span(self, work: Work[ChatRequest, Prompt]) -> Span:
-        """Append the token that the job's last step chose, and return the range of tokens that this step reads."""
-        tokens = self._sequences[work.ticket]
-        if isinstance(work.carry, int):
-            tokens[work.position :] = [work.carry]  # unlike `append`, this does no harm when the step is retried
+    def _span_of(self, ticket: int, plan: StepPlan) -> Span:
+        positions = plan.reads[ticket]
+        return Span(ticket, positions.start, positions.stop, self._sequences[ticket].tokens)
 
-        if not self._decoder.supports_chunks:
-            chunk_size = len(tokens)
-        elif self._spec.settings.deterministic:
-            chunk_size = _DETERMINISTIC_CHUNK
-        else:
-            chunk_size = work.span
-        end = min(work.position + chunk_size, len(tokens))
-        return Span(ticket=work.ticket, start=work.position, end=end, tokens=tokens)
+    def _passes(self, spans: list[Span]) -> list[list[Span]]:
+        if self._spec.settings.deterministic or not spans:  # rounding depends on which sequences share a pass
+            return [[span] for span in spans]
+        return [spans]
 
-    def _run_model(self, spans: list[Span], batch: Batch[ChatRequest, Prompt]) -> list[Tensor]:
+    def _run_model(self, spans: list[Span], incoming: list[Tensor] | None, may_take_shortcuts: bool) -> list[Tensor]:
         """Take the spans through this stage's layers, and return a tensor for each pass through the model.
 
         On the last stage that is a row of logits for each span. On the others it is hidden states for the next stage.
         """
-        passes = [spans]
-        if self._spec.settings.deterministic:  # rounding also depends on which sequences share a pass
-            passes = [[span] for span in spans]
-
+        may_replay = self._can_replay and may_take_shortcuts
+        passes = self._passes(spans)
         outputs = []
-        for index, spans_of_pass in enumerate(passes):
-            incoming = batch.activations[index] if isinstance(batch, StageOutput) else None
-            forward = partial(self._decoder.forward, spans_of_pass)
-            outputs.append(self._stage.run(forward, incoming))
+        with self._backends.context():
+            for index, spans_of_pass in enumerate(passes):
+                output = self._decoder.forward(spans_of_pass, incoming[index] if incoming else None, may_replay)
+                is_used_at_once = self._stage.is_last and len(passes) == 1
+                outputs.append(output if is_used_at_once else output.clone())  # a replay reuses its buffers
         return outputs
 
-    def _finish_step(self, spans: list[Span], logits: Tensor) -> list[Outcome]:
-        """Give each job its outcome, from its row of the logits."""
-        if self._spec.probes:
-            logits = self._show_logits(spans, logits)
-        # These are found for all rows at once, as each read from a device waits for it.
-        best = logits.max(dim=-1)
-        best_logits = best.values.tolist()
-        best_tokens = best.indices.tolist()
+    def _spans_with_finite_states(self, spans: list[Span], hidden_states: list[Tensor]) -> list[Span]:
+        finite_spans = []
+        for spans_of_pass, states in zip(self._passes(spans), hidden_states, strict=True):
+            slices = PackedRow(spans_of_pass).slices
+            finite_spans += [span for span in spans_of_pass if torch.isfinite(states[slices[span.ticket]]).all()]
+        return finite_spans
 
-        outcomes = []
-        for row, span in enumerate(spans):
-            if self._has_chosen(span):
-                # The step is being retried. Choosing again would use up noise, and add the token's text twice.
-                outcome = self._last_choices[span.ticket].outcome
-            elif span.end < len(span.tokens):
-                outcome = Outcome(span.ticket, position=span.end)  # more of the prompt is to come
-            else:
-                outcome = self._choose_token(span, logits[row], best_logits[row], best_tokens[row])
-                self._last_choices[span.ticket] = _Choice(span.start, outcome)
-            outcomes.append(outcome)
-        return outcomes
+    def _publish(self, spans: list[Span], prefixes: PrefixCache | None) -> None:
+        """Share the pages that these spans have filled. Their numbers are finite, so they can harm no other request."""
+        if prefixes:
+            for span in spans:
+                prefixes.publish(span, self._sequences[span.ticket])
 
-    def _has_chosen(self, span: Span) -> bool:
-        """Whether an earlier attempt at this step has chosen its token already."""
-        choice = self._last_choices.get(span.ticket)
-        return choice is not None and choice.position == span.start
-
-    def _choose_token(self, span: Span, logits: Tensor, best_logit: float, best_token: int) -> Outcome:
-        """Sample the job's next token and add it to the reply. A failure here ends only this job."""
-        reply = self._replies[span.ticket]
-        try:
-            if not math.isfinite(best_logit):  # a NaN anywhere in a row is that row's maximum
-                raise not_finite("the model's output", self._spec.settings.dtype)
-            token = reply.sample(logits, best_token, span.tokens)
-            text, logprobs = reply.add(token, logits)
-
-            output = None
-            carry = None
-            if reply.finish_reason:
-                output = reply.output([*span.tokens, token])
-                output.probe_data = self._probes.finish(span.ticket)
-            else:
-                [carry] = self._show_input(span.ticket, [token])
-        except Exception as error:
-            return Outcome(span.ticket, position=span.end, error=self._spec.platform.core_error(error))
-        return Outcome(
-            span.ticket,
-            position=span.end,
-            progress=(reply.num_tokens, reply.max_tokens),
-            output=output,
-            text=text,
-            logprobs=logprobs,
-            carry=carry,
-        )
-
-    def _show_input(self, ticket: int, tokens: list[int]) -> list[int]:
-        """Let the probes read or replace tokens that are about to join a sequence."""
-        inputs = self._probes.filter("on_step_input", ticket, {"input_ids": tokens})
-        return list(inputs["input_ids"])
-
-    def _show_logits(self, spans: list[Span], logits: Tensor) -> Tensor:
-        """Let the probes read or replace each row from which a token is about to be chosen."""
-        rows = []
-        for span, row in zip(spans, logits, strict=True):
-            if span.end == len(span.tokens) and not self._has_chosen(span):
-                row = self._probes.filter("on_step_output", span.ticket, row)
-            rows.append(row)
-        return torch.stack(rows)
+    def _complete_outcome(self, work: Work, outcome: Outcome | None, plan: StepPlan) -> Outcome:
+        """Add the job's share of the cache to its outcome. A job that has read nothing has no outcome yet."""
+        if outcome is None:
+            outcome = Outcome(work.ticket, self._planner.position_without_reading(work, plan))
+        if outcome.error and self._prefixes:
+            self._prefixes.unpublish(work.ticket)  # the fault may lie in a page that it found
+        num_unread = len(self._sequences[work.ticket].tokens) - outcome.position
+        return replace(outcome, cache_tokens=self._decoder.cache_share(work.ticket) + num_unread)

@@ -27,6 +27,7 @@ class ModelStage:
     model: PreTrainedModel
     entry_layer: nn.Module | None = None  # takes the hidden states of the stage before, if there is one
     exit_layer: nn.Module | None = None  # makes the hidden states for the next stage, if there is one
+    sample_input: Tensor | None = None  # hidden states of one token, in the form in which the entry layer takes them
 
     @property
     def is_last(self) -> bool:
@@ -35,12 +36,12 @@ class ModelStage:
     def run(self, forward: Callable[[], Tensor], incoming: Tensor | None) -> Tensor:
         """Call `forward`, which runs the model once, with the `incoming` hidden states of the stage before.
 
-        The last stage returns what `forward` returns. Any other returns its own hidden states, on the host.
+        The last stage returns what `forward` returns. Any other returns its own hidden states.
         """
         with _input_replaced(self.entry_layer, incoming):
             if self.exit_layer is None:
                 return forward()
-            return _output_of(self.exit_layer, forward).cpu()
+            return _output_of(self.exit_layer, forward)
 
 
 def load_stage(spec: RunnerSpec) -> ModelStage:
@@ -73,11 +74,12 @@ def load_stage(spec: RunnerSpec) -> ModelStage:
     failure = trial_failure(spec, partial(_try_split, model, first_layer, last_layer, spec))
     if failure:
         raise _cannot_split(model, f"a stage of it cannot run by itself ({failure})")
-    return ModelStage(
-        model,
-        entry_layer=first_layer if index > 0 else None,
-        exit_layer=last_layer if index < count - 1 else None,
-    )
+    exit_layer = last_layer if index < count - 1 else None
+    if index == 0:
+        return ModelStage(model, exit_layer=exit_layer)
+    ids = torch.ones((1, 1), dtype=torch.int64).to(spec.platform.device(spec.device_index))
+    sample_input = _output_of(last_layer, partial(model, ids, use_cache=False))[0]
+    return ModelStage(model, first_layer, exit_layer, sample_input)
 
 
 def split_needs_packing(model: PreTrainedModel, reason: str) -> SetupError:
@@ -101,7 +103,7 @@ def _input_replaced(layer: nn.Module | None, hidden_states: Tensor | None) -> It
         return
 
     def replace(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return (hidden_states.to(args[0].device), *args[1:])
+        return (hidden_states, *args[1:])
 
     with layer.register_forward_pre_hook(replace, prepend=True):  # so that other hooks see the true input
         yield

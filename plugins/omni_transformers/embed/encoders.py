@@ -10,9 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec
+from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
+from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.embed.architecture import first_position
+from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     require_agreement,
     switch_to_packed_attention,
@@ -37,8 +40,10 @@ class Encoder(Protocol):
 class PackedEncoder:
     """The fast way: all texts go through the model in one row, with no padding."""
 
-    def __init__(self, model: PreTrainedModel, spec: RunnerSpec) -> None:
+    def __init__(self, model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> None:
         self._packed_model = PackedModel(model, spec)
+        self._backends = backends
+        self._transfers = Transfers(spec)
         self._first_position = first_position(model)
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
@@ -47,7 +52,10 @@ class PackedEncoder:
     def forward(self, spans: Sequence[Span]) -> list[Tensor]:
         row = PackedRow(spans)
         positions = np.concatenate([self._positions_of(span) for span in row.spans])
-        hidden_states = self._packed_model.run(row, positions).last_hidden_state[0]
+        inputs = self._transfers.upload(np.array([row.token_ids, positions], dtype=np.int64))
+        attention = RowAttention(row, None, self._backends, self._transfers)
+        output = self._packed_model.run(inputs[:1], inputs[1:], lambda number, *call: attention.attend(*call))
+        hidden_states = output.last_hidden_state[0]
         return [hidden_states[row.slices[span.ticket]] for span in spans]
 
     def _positions_of(self, span: Span) -> np.ndarray:
@@ -96,13 +104,13 @@ class PlainEncoder:
         return [vectors[: span.end] for vectors, span in zip(output.last_hidden_state, spans, strict=True)]
 
 
-def choose_encoder(model: PreTrainedModel, spec: RunnerSpec) -> Encoder:
+def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> Encoder:
     """Return the fastest encoder that, in a trial, gives what the model gives for each text alone.
 
     The model has been transformed already, so the choice holds for the model that will really run.
     """
     # All are built before any runs, as a short text changes BigBird's type of attention.
-    packed = PackedEncoder(model, spec)
+    packed = PackedEncoder(model, backends, spec)
     padded = PlainEncoder(model, spec, may_pad=True)
     unpadded = PlainEncoder(model, spec, may_pad=False)
     spans = _trial_texts(model.config.get_text_config())

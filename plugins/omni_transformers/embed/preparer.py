@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from omni_core import Cost, EmbedRequest, InvalidRequestError, Limits, Prepared, Preparer, Settings, SetupError
+from omni_core import (
+    Cost,
+    EmbedRequest,
+    InvalidRequestError,
+    Limits,
+    Platform,
+    Prepared,
+    Preparer,
+    Settings,
+    SetupError,
+)
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import encoder_class, first_position, has_position_table
 from omni_transformers.embed.passage import Passage
@@ -15,6 +25,7 @@ from omni_transformers.limits import (
     BYTES_PER_LISTED_TOKEN,
     DEFAULT_MAX_MODEL_LEN,
     check_token_ids,
+    embedding_batch_limits,
     length_limit,
     stated_positions,
 )
@@ -29,11 +40,10 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
     """Prepares texts and lists of token ids for a sentence-transformers model."""
 
     request_type = EmbedRequest
-    max_num_seqs = 128
-    max_num_batched_tokens = 2048
     thread_safe = True  # tokens are cut here, as asking the tokenizer to truncate would change its state
 
-    def __init__(self, model: str, settings: Settings) -> None:
+    def __init__(self, model: str, settings: Settings, platform: Platform) -> None:
+        self.max_num_seqs, self.max_num_batched_tokens = embedding_batch_limits(platform)
         self._folder = SentenceFolder(model)
         self._config = load_config(model, settings, self._folder.encoder.subfolder)
         self._tokenizer = load_tokenizer(model, settings, self._folder.encoder.subfolder)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from omni_core import Batch, EmbedRequest, Outcome, Output, Runner, RunnerSpec, SetupError
 from omni_core.sdk import Probes, not_finite
+from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.embed.architecture import encoder_class
 from omni_transformers.embed.encoders import choose_encoder
@@ -30,7 +31,9 @@ class EmbedRunner(Runner[EmbedRequest, Passage]):
         model = load_model(model_class, spec, subfolder, optional_weights=("pooler.",))  # BERT's, which is not used
         model = deploy(model, spec)
         self._head = Head(folder, spec).to(spec.platform.device(spec.device_index))
-        self._encoder = choose_encoder(model, spec)
+        self._backends = Backends(spec)
+        with self._backends.context():
+            self._encoder = choose_encoder(model, self._backends, spec)
         self._probes.attach({COMPONENT: model, "head": self._head})
 
         self._passages: dict[int, Passage] = {}  # by ticket; kept so that a retried step is not shown to probes again
@@ -65,8 +68,10 @@ class EmbedRunner(Runner[EmbedRequest, Passage]):
 
     def _embed(self, spans: list[Span]) -> Tensor:
         """Run one pass, and return a vector for each text, on the host."""
+        with self._backends.context():
+            vectors_by_text = self._encoder.forward(spans)
         pooled = []
-        for span, token_vectors in zip(spans, self._encoder.forward(spans), strict=True):
+        for span, token_vectors in zip(spans, vectors_by_text, strict=True):
             pooled.append(self._head.pool(token_vectors, self._passages[span.ticket].num_unpooled))
         return self._head(torch.stack(pooled)).cpu()
 

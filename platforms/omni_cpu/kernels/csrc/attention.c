@@ -1,4 +1,5 @@
-// Attention with no mask. Tensors are [tokens][heads][size], and sequence i has the keys starts[i] to starts[i + 1].
+// Attention over sequences of mixed lengths. Queries are [tokens][heads][size], and so are keys and values, whose rows
+// are either in the order of the queries, or in pages that a block table lists.
 //
 // Both kernels use an online softmax. They go through the keys in blocks, and keep the highest score so far (`peak`),
 // the sum of the weights (`total`) and the weighted sum of the values. When the peak rises, both sums are multiplied
@@ -37,23 +38,70 @@ INLINE vec power_of_two(vec x) {
     return choose(x < -100, (vec){0}, sum * (vec)(((words)shifted + 127) << 23));
 }
 
-// Attention of up to PANEL queries of one head, over all the keys of their sequence.
+// All that is the same for every layer of a step. `_Plan` in attention.py has the same fields.
+struct plan {
+    const long *query_starts;  // sequence i has the queries query_starts[i] to query_starts[i + 1]
+    const long *key_lengths;   // its queries belong to the last of these keys
+    const int *pages;          // the block tables, or null
+    const long *page_starts;   // where each sequence's table begins in `pages`
+    long page_shift;           // a page has 1 << page_shift rows
+    long sequences, heads, kv_heads, size;
+    long before, after;  // how many keys a query sees on each side of its own
+    float scale;
+};
+
+// One head's part of each tensor, for one sequence. The strides are between rows, in floats.
+struct head {
+    const float *q, *k, *v;
+    float *out;
+    long q_stride, k_stride, v_stride, out_stride;
+    const int *pages;
+};
+
+INLINE long row_of_key(const struct plan *plan, const int *pages, long key) {
+    if (!pages) return key;
+    return ((long)pages[key >> plan->page_shift] << plan->page_shift) + (key & ((1L << plan->page_shift) - 1));
+}
+
+// How many of the keys from `key` up to `end` lie in neighbouring rows.
+INLINE long run_length(const struct plan *plan, const int *pages, long key, long end) {
+    if (!pages) return end - key;
+    return MIN(end, ((key >> plan->page_shift) + 1) << plan->page_shift) - key;
+}
+
+// Attention of up to PANEL queries of one head. The first of them belongs to the key `position`.
 // Each query has a lane of its own (`across` is q transposed), so the softmax needs no sums across lanes.
-static void attend(const float *q, const float *k, const float *v, float *out, long queries, long keys, long size,
-                   long q_stride, long k_stride, long v_stride, long out_stride, float scale) {
+static void attend(const struct plan *plan, struct head h, long queries, long position, long keys) {
     _Alignas(64) vec across[MAX_SIZE * VECTORS], sums[MAX_SIZE * VECTORS], scores[KEYS * VECTORS];
     vec peak[VECTORS], total[VECTORS];
+    long size = plan->size;
+    float scale = plan->scale * LOG2_E;
+    ints lane_numbers;
+    UNROLLED for (int i = 0; i < LANES; i++) lane_numbers[i] = i;
     for (long i = 0; i < size * VECTORS; i++) across[i] = sums[i] = (vec){0};
     for (long row = 0; row < queries; row++)
-        for (long i = 0; i < size; i++) ((float *)across)[i * PANEL + row] = q[row * q_stride + i] * scale;
-    for (int lane = 0; lane < VECTORS; lane++) peak[lane] = (vec){0} - __builtin_inff(), total[lane] = (vec){0};
-    for (long first = 0; first < keys; first += KEYS) {
-        long count = MIN(KEYS, keys - first);
+        for (long i = 0; i < size; i++) ((float *)across)[i * PANEL + row] = h.q[row * h.q_stride + i] * scale;
+    // The first peak is finite, because a query may see no key of the first block.
+    for (int lane = 0; lane < VECTORS; lane++) peak[lane] = (vec){0} - __FLT_MAX__, total[lane] = (vec){0};
+
+    long end = MIN(keys, position + queries + plan->after);
+    for (long first = position - MIN(position, plan->before); first < end; first += KEYS) {
+        long count = MIN(KEYS, end - first);
         // scores = k @ q.T
-        multiply(count, size, k + first * k_stride, k_stride, across, 0, 0, (float *)scores, PANEL, 0, 0);
+        for (long key = first, run; key < first + count; key += run) {
+            run = run_length(plan, h.pages, key, first + count);
+            multiply(run, size, h.k + row_of_key(plan, h.pages, key) * h.k_stride, h.k_stride, across, 0, 0,
+                     (float *)(scores + (key - first) * VECTORS), PANEL, 0, 0);
+        }
+        int hides_some = first + count - 1 > position + plan->after || first < position + queries - 1 - plan->before;
         // Turn the scores into weights, in place.
         for (int lane = 0; lane * LANES < queries; lane++) {
             vec highest = peak[lane], *column = scores + lane;
+            for (long key = 0; hides_some && key < count; key++) {
+                ints distance = lane_numbers + (int)(position + lane * LANES - first - key);
+                ints is_hidden = (distance > (int)plan->before) | (-distance > (int)plan->after);
+                column[key * VECTORS] = choose(is_hidden, (vec){0} - __builtin_inff(), column[key * VECTORS]);
+            }
             for (long key = 0; key < count; key++)
                 highest = choose(column[key * VECTORS] > highest, column[key * VECTORS], highest);
             vec fade = power_of_two(peak[lane] - highest), sum = total[lane] * fade;
@@ -62,32 +110,18 @@ static void attend(const float *q, const float *k, const float *v, float *out, l
             peak[lane] = highest, total[lane] = sum;
         }
         // sums += v.T @ weights
-        for (long i = 0; i < size; i += 4) {
-            float *target = (float *)(sums + i * VECTORS);
-            block(4, count, v + first * v_stride + i, 1, v_stride, scores, target, PANEL, target, PANEL, (char *)scores);
+        for (long key = first, run; key < first + count; key += run) {
+            run = run_length(plan, h.pages, key, first + count);
+            const float *v = h.v + row_of_key(plan, h.pages, key) * h.v_stride;
+            for (long i = 0; i < size; i += 4) {
+                float *target = (float *)(sums + i * VECTORS);
+                block(4, run, v + i, 1, h.v_stride, scores + (key - first) * VECTORS, target, PANEL, target, PANEL, (char *)scores);
+            }
         }
     }
     for (long i = 0; i < size * VECTORS; i++) sums[i] /= total[i % VECTORS];
     for (long row = 0; row < queries; row++)
-        for (long i = 0; i < size; i++) out[row * out_stride + i] = ((float *)sums)[i * PANEL + row];
-}
-
-// The parameters of both entry points. The strides are between tokens, in floats. Only `cached` reads `slots`.
-#define ARGUMENTS                                                                                                   \
-    const float *q, const float *k, const float *v, float *out, const long *slots, const long *starts, long sequences, \
-        long heads, long kv_heads, long size, long q_stride, long k_stride, long v_stride, float scale, long threads
-
-// Attention for an encoder: each sequence has a query for each of its keys.
-void packed(ARGUMENTS) {
-#pragma omp parallel for collapse(2) schedule(dynamic, 2) num_threads(threads)
-    for (long i = 0; i < sequences; i++)
-        for (long head = 0; head < heads; head++)
-            for (long first = starts[i], end = starts[i + 1], row = first; row < end; row += PANEL) {
-                long shared = head / (heads / kv_heads) * size;  // several heads may share their keys and values
-                attend(q + row * q_stride + head * size, k + first * k_stride + shared, v + first * v_stride + shared,
-                       out + (row * heads + head) * size, MIN(PANEL, end - row), end - first, size, q_stride, k_stride,
-                       v_stride, heads * size, scale * LOG2_E);
-            }
+        for (long i = 0; i < size; i++) h.out[row * h.out_stride + i] = ((float *)sums)[i * PANEL + row];
 }
 
 // Lane i of the result is the sum of the lanes of rows[i]. It overwrites `rows`.
@@ -100,18 +134,21 @@ INLINE vec sum_each(vec *rows) {
     return rows[0];
 }
 
-// Attention of one query of one head, which is `vectors` vectors long. It takes LANES keys at a time.
-static void attend_once(const vec *q, const float *k, const float *v, vec *out, const long *slots, long keys, long vectors,
-                        long k_stride, long v_stride, float scale) {
-    float peak = -__builtin_inff(), total = 0;
+// Attention of one head's only query, which belongs to the last key. It takes LANES keys at a time.
+static void attend_once(const struct plan *plan, struct head h, long keys) {
+    const vec *q = (const vec *)h.q;
+    vec *out = (vec *)h.out;
+    long vectors = plan->size / LANES;
+    float peak = -__builtin_inff(), total = 0, scale = plan->scale * LOG2_E;
     for (long i = 0; i < vectors; i++) out[i] = (vec){0};
-    for (long first = 0; first < keys; first += LANES) {
+    for (long first = keys - 1 - MIN(keys - 1, plan->before); first < keys; first += LANES) {
         long count = MIN(LANES, keys - first), slot[LANES];
         vec products[LANES];
         // A last block that is not full repeats its last key. Those lanes are computed and never used.
-        UNROLLED for (int key = 0; key < LANES; key++) slot[key] = slots[first + MIN(key, count - 1)], products[key] = (vec){0};
+        UNROLLED for (int key = 0; key < LANES; key++)
+            slot[key] = row_of_key(plan, h.pages, first + MIN(key, count - 1)), products[key] = (vec){0};
         for (long i = 0; i < vectors; i++)
-            UNROLLED for (int key = 0; key < LANES; key++) products[key] += q[i] * ((const vec *)(k + slot[key] * k_stride))[i];
+            UNROLLED for (int key = 0; key < LANES; key++) products[key] += q[i] * ((const vec *)(h.k + slot[key] * h.k_stride))[i];
         vec scores = sum_each(products) * scale;
         float highest = peak;
         for (int key = 0; key < count; key++) highest = scores[key] > highest ? scores[key] : highest;
@@ -120,20 +157,35 @@ static void attend_once(const vec *q, const float *k, const float *v, vec *out, 
         for (int key = 0; key < count; key++) total += shares[key];
         for (long i = 0; i < vectors; i++) {
             vec sum = out[i] * fade;
-            for (int key = 0; key < count; key++) sum += shares[key] * ((const vec *)(v + slot[key] * v_stride))[i];
+            for (int key = 0; key < count; key++) sum += shares[key] * ((const vec *)(h.v + slot[key] * h.v_stride))[i];
             out[i] = sum;
         }
     }
     for (long i = 0; i < vectors; i++) out[i] /= total;
 }
 
-// Attention for the next token of each reply: a sequence has one query, and `slots` lists its rows of the KV cache.
-void cached(ARGUMENTS) {
-    long group = heads / kv_heads;
-#pragma omp parallel for collapse(2) schedule(dynamic, group) num_threads(threads)
-    for (long i = 0; i < sequences; i++)
-        for (long head = 0; head < heads; head++)
-            attend_once((const vec *)(q + i * q_stride + head * size), k + head / group * size, v + head / group * size,
-                        (vec *)(out + (i * heads + head) * size), slots + starts[i], starts[i + 1] - starts[i],
-                        size / LANES, k_stride, v_stride, scale * LOG2_E);
+void attention(const struct plan *plan, const float *q, const float *k, const float *v, float *out, long q_stride,
+               long k_stride, long v_stride, long threads) {
+    long size = plan->size, heads = plan->heads;
+    long group = heads / plan->kv_heads;  // several heads may share their keys and values
+    long longest = 0;
+    for (long i = 0; i < plan->sequences; i++) longest = MAX(longest, plan->query_starts[i + 1] - plan->query_starts[i]);
+    // A thread takes a whole group where there are many, so that it reads their keys once.
+    long heads_at_a_time = longest == 1 && plan->sequences >= threads ? group : 1;
+#pragma omp parallel for collapse(2) schedule(dynamic, heads_at_a_time) num_threads(threads)
+    for (long i = 0; i < plan->sequences; i++)
+        for (long head = 0; head < heads; head++) {
+            long start = plan->query_starts[i], queries = plan->query_starts[i + 1] - start, keys = plan->key_lengths[i];
+            long first_row = plan->pages ? 0 : start, shared = head / group * size;
+            struct head h = {q + start * q_stride + head * size, k + first_row * k_stride + shared,
+                             v + first_row * v_stride + shared, out + (start * heads + head) * size,
+                             q_stride, k_stride, v_stride, heads * size,
+                             plan->pages ? plan->pages + plan->page_starts[i] : 0};
+            if (queries == 1 && size % LANES == 0) {
+                attend_once(plan, h, keys);
+                continue;
+            }
+            for (long done = 0; done < queries; done += PANEL, h.q += PANEL * q_stride, h.out += PANEL * h.out_stride)
+                attend(plan, h, MIN(PANEL, queries - done), keys - queries + done, keys);
+        }
 }

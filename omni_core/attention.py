@@ -1,0 +1,71 @@
+"""An attention backend is a platform's attention kernel for the text runners. Importing this module loads no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from torch import Tensor
+
+# Takes queries, keys and values, and returns the output. Queries and output have the shape [tokens, heads, head size].
+AttentionKernel = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+
+
+class AttentionWindow(NamedTuple):
+    """Which keys of its own sequence a query sees. The default is causal attention."""
+
+    before: int | None = None  # how many keys before its own; None is all
+    after: int | None = 0  # how many keys after its own; None is all
+    chunk: int | None = None  # if set, it sees only keys in its own chunk of this many positions, as in Llama 4
+
+
+class AttentionLayer(NamedTuple):
+    """What a kernel must know about a layer. Layers that are equal share one plan."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int  # of queries and keys
+    value_size: int
+    dtype: torch.dtype
+    scale: float
+    window: AttentionWindow
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """The sequences of one call. Their queries lie end to end, and each sequence's belong to the last of its keys.
+
+    With a `block_table`, keys and values are the whole KV cache, of shape [pages, page size, heads, head size]. Slots
+    past a sequence's length may hold anything, even NaN. With none, they lie end to end, as the queries do.
+    """
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    first_positions: list[int]  # of each sequence's first key; it is above 0 once a window has dropped pages
+    block_table: np.ndarray | None  # int32, [sequences, pages]: each sequence's pages in order, padded with its last
+    upload: Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting if the platform can
+
+
+class AttentionBackend(ABC):
+    """Computes attention for many sequences of mixed lengths. The runner compares it with plain torch at start-up."""
+
+    name: str
+    page_size = 16  # tokens in one page of the KV cache; a power of two, and at most 256
+
+    @abstractmethod
+    def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
+        """Build a step's metadata once, and return the kernel that all such layers will call, or None if there is none.
+
+        A step has up to two batches: the sequences that have a single query, and the others. Neither this method nor
+        the kernel may wait for the device.
+        """
+
+    def context(self) -> AbstractContextManager[object]:
+        """A context in which a text model runs, whichever kernel computes its attention."""
+        return nullcontext()

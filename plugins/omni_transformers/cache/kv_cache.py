@@ -1,0 +1,89 @@
+"""The keys and values of all running sequences, in pages.
+
+Layers that look equally far back share a pool of pages and a block table for each sequence: a token has the same slot
+in all of them. So the layers that have a sliding window can drop their past while the others keep theirs.
+"""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.utils.deterministic
+from torch import Tensor
+
+from omni_core import AttentionLayer, switched
+from omni_transformers.attention.packing import PackedRow
+from omni_transformers.cache.block_tables import BlockTables
+from omni_transformers.cache.page_pool import PagePool
+
+
+class CacheSize(NamedTuple):
+    """How much a cache holds."""
+
+    tokens: int  # over all sequences, in the layers that keep their whole past
+    pool_tokens: dict[int | None, int]  # by how far back the pool's layers look
+    idle_share: float = 1  # of each pool, how much may hold cached prompts that no request is using
+
+
+def token_bytes(layer: AttentionLayer) -> int:
+    """The size of one token's key and value in a layer."""
+    return layer.num_kv_heads * (layer.head_size + layer.value_size) * layer.dtype.itemsize
+
+
+class KvCache:
+    """A tensor of keys and one of values for each layer, of shape [pages, page size, heads, head size]."""
+
+    def __init__(self, layers: Sequence[AttentionLayer], size: CacheSize, page_size: int, device: torch.device) -> None:
+        self.page_size = page_size
+        self.tables: list[BlockTables] = []
+        self._pool_numbers: dict[int | None, int] = {}
+        for keys_before, num_tokens in size.pool_tokens.items():
+            num_pages = ceil(num_tokens / page_size)
+            pool = PagePool(num_pages, max_idle_pages=ceil(num_pages * size.idle_share))
+            self._pool_numbers[keys_before] = len(self.tables)
+            self.tables.append(BlockTables(pool, page_size, keys_before))
+
+        self._stores: list[tuple[Tensor, Tensor]] = []
+        # `deterministic` would fill the tensors, and so take all their host memory at once.
+        with switched(torch.utils.deterministic, fill_uninitialized_memory=False):
+            for layer in layers:
+                # The extra page belongs to no sequence. The padding of a replayed step writes there.
+                shape = (self.tables_of(layer).pool.num_pages + 1, page_size, layer.num_kv_heads)
+                keys = torch.empty((*shape, layer.head_size), dtype=layer.dtype, device=device)
+                values = torch.empty((*shape, layer.value_size), dtype=layer.dtype, device=device)
+                self._stores.append((keys, values))
+
+    def tables_of(self, layer: AttentionLayer) -> BlockTables:
+        return self.tables[self._pool_numbers[layer.window.before]]
+
+    def reserve(self, row: PackedRow) -> np.ndarray:
+        """Find room for a row, or raise `CacheFullError`. Return the slot of each token, in a row for each pool."""
+        for tables in self.tables:
+            for span in row.spans:
+                tables.reserve(span)
+        return np.stack([np.concatenate([tables.slots(span) for span in row.spans]) for tables in self.tables])
+
+    def spare_slots(self) -> list[int]:
+        """For each pool, a slot that no sequence reads."""
+        return [tables.pool.num_pages * self.page_size for tables in self.tables]
+
+    def write(
+        self, number: int, layer: AttentionLayer, slots: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Store a row's keys and values in the slots that `reserve` gave, and return all the pages of that layer."""
+        keys, values = self._stores[number]
+        own_slots = slots[self._pool_numbers[layer.window.before]]
+        keys.flatten(0, 1).index_copy_(0, own_slots, key.to(layer.dtype))
+        values.flatten(0, 1).index_copy_(0, own_slots, value)
+        return keys, values
+
+    def share_of(self, ticket: int) -> int:
+        """How many tokens' worth of the largest pool a sequence holds."""
+        return max(self.tables, key=lambda tables: tables.pool.num_pages).share_of(ticket)
+
+    def release(self, ticket: int) -> None:
+        """Free the pages of a sequence, if it is known."""
+        for tables in self.tables:
+            tables.release(ticket)

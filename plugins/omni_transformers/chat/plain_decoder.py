@@ -1,0 +1,94 @@
+"""The decoder for any architecture: each sequence takes the steps of `generate`'s own loop, with a cache of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from omni_core import CacheFullError, RunnerSpec
+from omni_transformers.attention.packing import Span
+
+# transformers has renamed this argument, and a model's own code may use an older name.
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass
+class _GenerateState:
+    """Where one sequence stands in the loop of `generate`."""
+
+    length: int  # the tokens that the model has read
+    model_kwargs: dict[str, object]  # what the loop carries from step to step: the cache, the positions and the mask
+
+
+class PlainDecoder:
+    """A `Decoder` that runs the stock model on one sequence at a time."""
+
+    supports_chunks = False  # a recurrent layer takes a whole prompt or one token
+    paged_cache = None
+
+    def __init__(self, model: PreTrainedModel, spec: RunnerSpec, cache_tokens: int | None) -> None:
+        self.cache_tokens = cache_tokens
+        self._model = model
+        self._device = spec.platform.device(spec.device_index)
+        self._states: dict[int, _GenerateState] = {}
+
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+        lengths = {ticket: state.length for ticket, state in self._states.items()}
+        lengths |= {span.ticket: span.end for span in spans}
+        if self.cache_tokens and len(lengths) > 1 and sum(lengths.values()) > self.cache_tokens:
+            raise CacheFullError("the KV cache is full")
+        return torch.stack([self._forward_one(span) for span in spans])
+
+    def cache_share(self, ticket: int) -> int:
+        return self._states[ticket].length
+
+    def release(self, ticket: int) -> None:
+        self._states.pop(ticket, None)
+
+    def bytes_per_token(self) -> int:
+        """Measure how much a sequence's cache grows with each token, on a sequence that has been read."""
+        state = next(iter(self._states.values()))
+        total = 0
+        for name in _CACHE_ARGUMENTS:
+            for layer in getattr(state.model_kwargs.get(name), "layers", ()):
+                for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+                    if isinstance(tensor, Tensor):
+                        total += tensor.nbytes // state.length
+        return total
+
+    def _forward_one(self, span: Span) -> Tensor:
+        model = self._model
+        ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
+        state = self._states.pop(span.ticket, None)  # if the pass fails, its half-written cache must not be kept
+        if state and state.length == span.start:
+            model_kwargs = state.model_kwargs
+            num_new_tokens = 1 if model_kwargs["use_cache"] else None
+            inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=num_new_tokens, **model_kwargs)
+        else:
+            # This is a prompt or a retry. A retry reads the whole sequence, as not every cache can be rewound.
+            model_kwargs = self._initial_model_kwargs(ids)
+            inputs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **model_kwargs)
+        output = model(**inputs, return_dict=True)
+        model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs)
+        self._states[span.ticket] = _GenerateState(span.end, model_kwargs)
+        return output.logits[0, -1]
+
+    def _initial_model_kwargs(self, ids: Tensor) -> dict[str, object]:
+        """Let `generate` set up a sequence, and take the arguments with which its loop would begin."""
+        return self._model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, custom_generate=_return_model_kwargs
+        )
+
+
+def _return_model_kwargs(
+    model: PreTrainedModel,
+    ids: Tensor,
+    logits_processor: object,
+    stopping_criteria: object,
+    generation_config: object,
+    **model_kwargs: object,
+) -> dict[str, object]:
+    """Stand in for the decoding loop of `generate`, and decode nothing."""
+    return model_kwargs
