@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from omni_transformers.tiny import save_language_model
+from support.paged import WINDOWED
 from support.texts import edit_json
 
 
@@ -37,3 +39,9 @@ def sentence_model(bert, tmp_path_factory):
     edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
     torch.save(load_file(folder / "2_Dense/model.safetensors"), folder / "2_Dense/pytorch_model.bin")
     return folder
+
+
+@pytest.fixture(scope="session")
+def windowed(tmp_path_factory):
+    """A language model that has layers with a sliding window, and one without."""
+    return save_language_model("gemma3_text", tmp_path_factory.mktemp("windowed"), **WINDOWED)

@@ -142,11 +142,7 @@ def test_the_log_says_what_is_loaded_and_what_fits(resave, tmp_path, caplog):
     loading, advice, ready = [record.message for record in caplog.records if record.name == "omni_core"]
     assert loading == f"loading {tmp_path} on sim:0 (Simulated accelerator 0), in float32: 576.8 kB of weights"
     assert advice.endswith("dtype='auto' would keep them in bfloat16, in half the memory (288.4 kB)")
-    assert re.fullmatch(
-        r"ready in [\d.]+ s: the KV cache holds 1,000 tokens; up to 32 replies run at once, "
-        r"or 3 if each may fill the context of 256 tokens",
-        ready,
-    )
+    assert re.fullmatch(r"ready in [\d.]+ s: the KV cache holds 1,000 tokens; up to 128 replies run at once", ready)
 
 
 @pytest.mark.parametrize(("platform", "settings"), [("cpu", {}), ("sim", {"dtype": "float32"})])

@@ -1,0 +1,128 @@
+"""Under any order of arrivals, aborts and failures in a small cache, each reply is its solo run's and no page leaks."""
+
+from collections import Counter
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, seed, settings, strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from omni_core import Omni, Progress
+from support.paged import LAYER_BYTES, OpenEngine
+
+CACHE_TOKENS = 128
+OPENINGS = ["The river under the old bridge runs cold. ", "The river under the old mill is slow. ", "Why? "]
+REQUESTS = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(str.__add__, st.sampled_from(OPENINGS), st.sampled_from(["", "And then it ran dry. "])),
+        "max_tokens": st.sampled_from([1, 18, 40]),
+        "temperature": st.sampled_from([0, 1]),
+        "generator_device": st.sampled_from(["host", "portable"]),
+        "n": st.sampled_from([1, 1, 2]),
+    }
+)
+FIELDS = {"seed": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def solo_tokens():
+    """The tokens of each output of a request, when it runs alone on the CPU with no shortcut."""
+    engines = {}
+
+    @cache
+    def tokens(model, prompt, temperature, generator_device, index):
+        if model not in engines:
+            engines[model] = Omni(model, platform="cpu", enable_prefix_caching=False, enforce_eager=True)
+        request = {"prompt": prompt, "temperature": temperature, "generator_device": generator_device}
+        return engines[model].chat(request, max_tokens=40, **FIELDS | {"seed": FIELDS["seed"] + index})[0].token_ids
+
+    yield tokens
+    for omni in engines.values():
+        omni.close()
+
+
+@seed(0)
+class CacheMachine(RuleBasedStateMachine):
+    def __init__(self, opened, expected, seen):
+        super().__init__()
+        self.opened, self.engine, self.expected, self.seen = opened, opened.engine, expected, seen
+        self.live, self.streamed = {}, {}
+
+    @rule(requests=st.lists(REQUESTS, min_size=1, max_size=3))
+    def add(self, requests):
+        call = self.engine.new_call(requests, FIELDS)
+        call.prepare()
+        for state, request in zip(call.requests, requests, strict=True):
+            self.live[state.request_id] = request
+        self.engine.admit(call, self.listen, progress=True)
+
+    def listen(self, event):
+        """This runs under the engine's lock, so it only collects."""
+        if isinstance(event, Progress):
+            self.streamed.setdefault((event.request_id, event.index), []).append(event.text)
+        else:
+            self.seen.setdefault("results", []).append((self.live.pop(event.request_id), event, self.streamed))
+
+    @rule(place=st.integers(0, 5))
+    def abort(self, place):
+        self.engine.abort(list(self.live)[place : place + 1])
+
+    @rule(stage=st.integers(0, 1))
+    def fail_a_batch_after_its_work(self, stage):
+        runner = self.opened.runners[stage % len(self.opened.runners)]
+
+        def fail_once(batch):
+            del runner.step
+            answer = runner.step(batch)
+            if len(batch.work) > 1:  # a request that failed alone would not be retried
+                raise RuntimeError("a kernel failed")
+            return answer
+
+        runner.step = fail_once
+
+    @rule(times=st.integers(1, 12))
+    def step(self, times):
+        for _ in range(times):
+            self.engine.step()
+
+    @invariant()
+    def no_page_is_lost(self):
+        self.opened.check_pages()
+
+    def teardown(self):
+        while self.live:
+            self.engine.step()
+        assert self.opened.pages_in_use() == 0
+        for request, result, streamed in self.seen.pop("results", []):
+            assert result.finish_reason in ("length", "abort"), result.error
+            for index, output in enumerate(result.outputs):
+                solo = self.expected(request["prompt"], request["temperature"], request["generator_device"], index)
+                assert output.token_ids == solo[: request["max_tokens"]]
+                assert "".join(streamed[result.request_id, index]) == output.text
+                self.seen["counts"].update(outputs=1, hits=output.cached_tokens > 0, misses=output.cached_tokens == 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "platform", "stages", "examples"),
+    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 3)],
+)
+def test_replies_are_their_solo_runs(model, platform, stages, examples, request, solo_tokens):
+    folder = request.getfixturevalue(model)
+    seen = {"counts": Counter()}
+    memory = CACHE_TOKENS * LAYER_BYTES * (3 if stages == 1 else 2)
+    limits = {"kv_cache_memory_bytes": memory, "max_num_seqs": 4, "max_num_batched_tokens": 24}
+    with OpenEngine(folder, stages, platform=platform, **limits) as opened:
+        run_state_machine_as_test(
+            lambda: CacheMachine(opened, lambda *case: solo_tokens(folder, *case), seen),
+            settings=settings(
+                max_examples=examples,
+                stateful_step_count=12,
+                deadline=None,
+                database=None,
+                suppress_health_check=list(HealthCheck),
+            ),
+        )
+    counts = seen["counts"]
+    assert opened.num_suspended > 0
+    assert counts["hits"] > 0
+    assert counts["misses"] > len(OPENINGS)  # more than the first of each opening, so pages were evicted
