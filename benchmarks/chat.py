@@ -95,7 +95,7 @@ def continuous(dtype):
 def ours(dtype):
     from omni_core import Omni
 
-    omni = Omni(MODEL, platform="cpu", dtype=dtype)
+    omni = Omni(MODEL, platform="cpu", dtype=dtype, enable_prefix_caching=False)  # the rounds repeat their prompts
 
     def run(chats):
         requests = [{"messages": chat.messages, "max_tokens": chat.reply_length} for chat in chats]

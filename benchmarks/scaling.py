@@ -31,7 +31,7 @@ def replicas(count):
 
 
 def stages(count):
-    omni = open_on_ray(CHAT_MODEL, pipeline_parallel_size=count, max_num_seqs=8)
+    omni = open_on_ray(CHAT_MODEL, pipeline_parallel_size=count, max_num_seqs=8, enable_prefix_caching=False)
     prompts = [f"Tell me about the number {number}." for number in range(16)]
 
     def run():

@@ -104,7 +104,10 @@ def measure_chat(report, rounds):
         with suspended(other_server):  # transformers serve keeps a core busy while it is idle
             return seconds_per_unit(port, 16, "/v1/chat/completions", bodies, completion_tokens)
 
-    with omni_serve(chat.MODEL) as (our_port, ours), transformers_serve(chat.MODEL) as (their_port, theirs):
+    with (
+        omni_serve(chat.MODEL, "--no-enable-prefix-caching") as (our_port, ours),  # the rounds repeat their prompts
+        transformers_serve(chat.MODEL) as (their_port, theirs),
+    ):
         time_theirs = partial(time_server, their_port, other_server=ours)
         time_ours = partial(time_server, our_port, other_server=theirs)
         compare(report, "Chat, 16 clients, against transformers serve", 4, rounds, time_theirs, time_ours)

@@ -250,3 +250,12 @@ def test_all_but_mp4_and_serving_works_without_their_packages(tmp_path, llama, b
     assert "omni: writing MP4 needs PyAV" in done.stderr
     assert "save_video: writing MP4 needs PyAV" in done.stderr
     assert "omni: `omni serve` needs a package that cannot be imported: import of uvicorn" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_text_engine_is_tried_with_device_graphs(tmp_path):
+    status, checks = run_report(tmp_path, "sim", "--only", "text-engine")
+    rows = figures(checks["text-engine"])
+    assert status == 0
+    assert rows["Device graphs, one chat"]["tokens_per_second"] > 0
+    assert rows["A repeated prompt"]["cached_tokens"] == 288

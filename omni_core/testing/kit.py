@@ -144,6 +144,7 @@ class Conformance:
             "health probe": error_checks.check_health_probe,
             "host noise": noise_checks.check_host_noise,
             "device noise": noise_checks.check_device_noise,
+            "portable noise": noise_checks.check_portable_noise,
             "global generators": noise_checks.check_global_generators,
         }
         for name in op_table.OPS:

@@ -1,9 +1,10 @@
-"""Checks the host's noise, the device's own noise, and torch's global generators."""
+"""Checks the host's noise, the device's own, the portable stream, and torch's global generators."""
 
 import torch
 from torch import Tensor
 
 from omni_core.noise import NoiseSource
+from omni_core.sdk.portable_noise import PortableNoise
 from omni_core.testing.subject import CheckFailure, Subject
 
 _COUNT = 100_000  # values in each draw
@@ -26,6 +27,16 @@ def check_device_noise(subject: Subject) -> str:
     """The device's own stream is fit to be a request's noise. The detail is the stream's name."""
     _StreamChecks(subject, "device", method="`device_noise`").run()
     return subject.platform.noise(0, "device", subject.index).name
+
+
+def check_portable_noise(subject: Subject) -> None:
+    """The device computes the portable stream's integers exactly as the host does."""
+    with subject.on_host():
+        expected = PortableNoise(7, torch.device("cpu")).other(torch.rand, (_COUNT,))
+    drawn = subject.platform.noise(7, "portable", subject.index).other(torch.rand, (_COUNT,))
+    if not torch.equal(drawn.cpu(), expected):
+        raise CheckFailure("its values are not the host's", fix="multiplication, `^`, `&` and `>>` in int64")
+    _StreamChecks(subject, "portable", method="`log`, `sqrt` and `cos`").run()
 
 
 class _StreamChecks:

@@ -50,7 +50,7 @@ def test_the_tuned_kernels_are_checked_as_deployed(kernel, llama, monkeypatch):
 
     with Target(str(llama), platform="cpu") as target:
         recording = target.record([({"prompt": "abc", "max_tokens": 3, "seed": 0}, {})], BUDGET)
-        owner, name = (native.NativeLinear, "run") if kernel == "linear" else (attention, "_run")
+        owner, name = (native.NativeLinear, "run") if kernel == "linear" else (attention._Kernel, "__call__")
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: original(*arguments) * 1.001)
         report = target.check(recording)

@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,7 +73,8 @@ def npu_definitions(module="__init__"):
 def npu_signature(name):
     definition = npu_definitions()[name]
     if isinstance(definition, ast.ClassDef):
-        return without_first(method_signature(definition, "__new__"))
+        has_new = any(getattr(node, "name", None) == "__new__" for node in definition.body)
+        return without_first(method_signature(definition, "__new__" if has_new else "__init__"))
     return function_signature(definition)
 
 
@@ -469,3 +471,19 @@ def test_conformance_computes_the_cpus_outputs_where_torch_npu_is_hidden(vendor,
     result = kit.run("runner: stable_diffusion")
     kit.close()
     assert (result.passed, result.detail) == (True, "compared pixels")
+
+
+def test_a_graph_is_captured_with_the_vendors_own_names(vendor):
+    name, stand_in = vendor
+    graph = SimpleNamespace(replay=lambda: stand_in.log.append("replayed"))
+
+    @contextmanager
+    def capture(target, capture_error_mode):
+        stand_in.log.append(target)
+        yield
+        stand_in.log.append("captured")
+
+    stand_in.behaviour |= {f"{name.upper()}Graph": lambda: graph, "graph": capture}
+    launch = get_platform(name).capture_graph(0, lambda: stand_in.log.append("work"))
+    launch()
+    assert stand_in.log == [graph, "work", "captured", "replayed"]

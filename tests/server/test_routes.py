@@ -47,6 +47,16 @@ def test_models_health_metrics_and_the_page(server):
     assert 'omni_requests_total{route="/v1/models",status="200"}' in server.http.get("/metrics").text
 
 
+def test_usage_counts_the_cached_tokens_of_a_prompt_with_the_same_salt(server):
+    def cached_tokens(salt):
+        reply = server.client.completions.create(
+            model="llama", prompt="x" * 40, max_tokens=1, extra_body={"cache_salt": salt}
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached_tokens(salt) for salt in ("ours", "ours", "theirs")] == [0, 32, 0]
+
+
 @pytest.mark.parametrize("key", ["", "Bearer wrong", "Basic s3cret", "Bearer s3crét".encode()])
 def test_the_key(server, key):
     reply = httpx.get(f"{server.url}/v1/models", headers={"Authorization": key})

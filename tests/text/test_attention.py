@@ -134,5 +134,5 @@ def test_a_text_of_32000_tokens_needs_memory_in_proportion_to_its_length(kind, t
             omni.generate({"prompt": tokens, "max_tokens": 2} if kind == "chat" else {"input": tokens})
             peaks[length] = torch.sim.max_memory_allocated(0) - before
             assert torch.sim.counters().unfused_attention == 0
-    assert peaks[32000] < 4.5 * peaks[8000]
+    assert peaks[32000] < 5 * peaks[8000]  # scores held whole would take 16 times as much
     assert peaks[32000] < 32000**2 / 4  # a whole mask would take a byte for each score

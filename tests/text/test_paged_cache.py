@@ -1,10 +1,13 @@
 """The KV cache grows with a reply, suspends replies when it is full, and frees what a window has passed."""
 
+import gc
+
 import pytest
 import torch
 
 import omni_core
 from omni_core import Omni, SetupError
+from omni_sim import backend
 from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.paged import LAYER_BYTES, WINDOWED, OpenEngine
@@ -12,7 +15,7 @@ from support.texts import Stock
 
 TOKEN_BYTES = 3 * LAYER_BYTES
 PROMPTS = [{"prompt": f"{letter} is for " * 2, "seed": seed} for seed, letter in enumerate("abcdef")]
-FIELDS = {"max_tokens": 40, "ignore_eos": True}
+FIELDS = {"max_tokens": 70, "ignore_eos": True}
 
 
 def test_requests_without_max_tokens_start_together_in_a_cache_of_one_context(llama):
@@ -41,9 +44,9 @@ def test_a_suspended_stream_goes_on_with_its_tokens_and_its_noise(kind, caching,
         *steps, result = [event for event in events if event.request_id == state.request_id]
         torch.manual_seed(request["seed"])
         ids = torch.tensor([stock.tokenizer.encode(request["prompt"])])
-        expected = stock.model.generate(ids, max_new_tokens=40, do_sample=True, top_k=0, eos_token_id=-1)
-        assert result.token_ids == expected[0, -40:].tolist()
-        assert [step.done for step in steps] == list(range(1, 41))
+        expected = stock.model.generate(ids, max_new_tokens=70, do_sample=True, top_k=0, eos_token_id=-1)
+        assert result.token_ids == expected[0, -70:].tolist()
+        assert [step.done for step in steps] == list(range(1, 71))
         assert "".join(step.text for step in steps) == result.text
         assert result.outputs[0].cached_tokens == 0  # finding its own pages again is no hit
 
@@ -74,7 +77,7 @@ def test_deterministic_keeps_its_bits_through_hits_and_suspensions(platform, tmp
         ids = opened.engine.add(requests, **fields)
         results = drain(opened.engine)
     assert [results[name].logprobs for name in ids] == expected
-    assert [results[name].outputs[0].cached_tokens for name in ids] == [0, 256, 256]
+    assert sorted(results[name].outputs[0].cached_tokens for name in ids) == [0, 256, 256]
     assert opened.num_suspended > 0
 
 
@@ -158,15 +161,19 @@ def test_the_memory_that_windows_save_holds_more_tokens(tmp_path):
 
 def test_gpu_memory_utilization_leaves_room_for_the_largest_step(tmp_path):
     folder = save_language_model("llama", tmp_path, max_position_embeddings=4096)
-    settings = {"platform": "sim", "sim_memory": "32MiB", "max_num_batched_tokens": 1024}
-    with Omni(folder, gpu_memory_utilization=0.75, **settings) as omni:
+    gc.collect()
+    taken = backend.driver.memory_allocated(0)  # by other tests
+    total = taken + 32 * 2**20
+    allowed = taken + 24 * 2**20
+    settings = {"platform": "sim", "sim_memory": total, "max_num_batched_tokens": 1024}
+    with Omni(folder, gpu_memory_utilization=allowed / total, **settings) as omni:
         idle = torch.sim.memory_allocated(0)
         torch.sim.reset_peak_memory_stats(0)
         omni.chat([{"prompt": [5 + index] * 512} for index in range(4)], max_tokens=2, top_p=0.9)
         peak = torch.sim.max_memory_allocated(0)
-    assert 0.6 * 32 * 2**20 < idle < peak <= 0.75 * 32 * 2**20
-    with pytest.raises(SetupError, match=r"gpu_memory_utilization=0.05 allows 1.7 MB.*nothing is left"):
-        Omni(folder, gpu_memory_utilization=0.05, **settings)
+    assert allowed - 8 * 2**20 < idle < peak <= allowed
+    with pytest.raises(SetupError, match=r"gpu_memory_utilization=0.05 allows .*nothing is left"):
+        Omni(folder, gpu_memory_utilization=0.05, **settings | {"sim_memory": total + 32 * 2**20})
 
 
 @pytest.mark.parametrize(

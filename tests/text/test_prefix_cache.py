@@ -72,7 +72,7 @@ def test_the_outputs_of_a_request_share_its_prompt(stages, llama):
         assert opened.pages_in_use() == stages * (4 + 6)
         result = drain(opened.engine)[name]
     assert sorted(output.cached_tokens for output in result.outputs) == [0, *[64] * 5]
-    assert sum(width for width in counter.widths if width > 8) <= stages * (70 + 5 * 6)
+    assert sum(width for width in counter.widths if width > 8) <= stages * (70 + 5 * 6 + 1)  # one reply has begun
     with Omni(llama, platform="cpu", enable_prefix_caching=False) as omni:
         [apart] = omni.chat({"prompt": OPENING}, n=6, seed=1, max_tokens=8, ignore_eos=True)
     assert [output.token_ids for output in result.outputs] == [output.token_ids for output in apart.outputs]

@@ -5,7 +5,7 @@ The report's own process imports these modules, so they import torch and the mod
 
 from functools import partial
 
-from hardware_report.checks import conformance, environment, noise, parity, speed
+from hardware_report.checks import conformance, environment, noise, parity, speed, text_engine
 from hardware_report.context import Check
 from hardware_report.models.workloads import MODELS
 
@@ -18,6 +18,7 @@ CHECKS = [
         Check(f"parity-{name}", f"{title}, compared with the CPU in float32.", partial(parity.check_parity, name))
         for name, title in MODELS.items()
     ],
+    Check("text-engine", "Whether the fast ways to run a language model work here.", text_engine.check_text_engine),
     *[
         Check(f"speed-{name}", f"{title}, timed beside the stock library.", partial(speed.measure_speed, name))
         for name, title in MODELS.items()

@@ -48,6 +48,7 @@ def measure_speed(name: str, context: Context) -> str:
     settings = {"platform": options.platform, "dtype": options.dtype}
     if name == "chat":
         settings["max_model_len"] = _MAX_MODEL_LEN
+        settings["enable_prefix_caching"] = False  # the rounds repeat their prompts
     ours = _time_library(_load_omni(model, settings), loads, platform, index)
     stock = _time_library(load_stock(name, model, options.dtype, platform.device(index)), loads, platform, index)
 

@@ -80,6 +80,9 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
         return to_device(host, index, into=original)
 
     host_args = _map_tensors(unwrap, args)
+    for position in _strict_tensor_positions(op):
+        if position < len(args) and isinstance(args[position], int | float):
+            host_args[position] = _as_tensor(args[position], beside=host_args)
     host_kwargs = {name: _map_tensors(unwrap, value) for name, value in kwargs.items()}
     if kwargs.get("device") is not None:
         devices.add(torch.device("sim", _index_of(kwargs["device"])))
@@ -98,6 +101,19 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
     if isinstance(result, tuple):
         return tuple(_map_tensors(wrap, result))
     return _map_tensors(wrap, result)
+
+
+@cache
+def _strict_tensor_positions(op: OpOverload) -> list[int]:
+    """Where an op takes only a tensor. If torch has wrapped a number for it, a Python kernel gets the bare number."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    return [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+
+
+def _as_tensor(number: float, beside: list[Any]) -> Tensor:
+    other = next((value for value in beside if isinstance(value, Tensor)), number)
+    return torch.tensor(number, dtype=torch.result_type(other, number))
 
 
 def _run_again(kernel: Callable[[], Any], first_result: Any) -> None:

@@ -72,3 +72,9 @@ def test_the_kill_switch_loses_one_device(tmp_path):
         sim.check_health(1)
     sim.synchronize(0)
     sim.check_health(0)
+
+
+def test_an_op_that_takes_only_tensors_accepts_a_number_as_on_the_cpu():
+    values = torch.tensor([5, -6, 7])
+    for compute in (lambda x: x & 3, lambda x: x ^ 2**40, lambda x: x | 1, lambda x: x % 4):
+        assert torch.equal(compute(values.to("sim")).cpu(), compute(values))
