@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat text_engine embeddings peers serving neighbours soak scaling parity_cost parity_study loading
+BENCHMARKS := images pipelines noise chat text_engine embeddings serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -12,8 +12,8 @@ else
 REPORT_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-all test-install test-jax test-oldest test-torch supported-models lint benchmark hardware-report \
-	hardware-wheels
+.PHONY: demo test test-all test-install test-jax test-oldest test-torch supported-models lint benchmark benchmark-peers \
+	hardware-report hardware-wheels
 
 demo: .venv/installed
 	mkdir -p out
@@ -58,6 +58,10 @@ lint: .venv/installed
 benchmark: .venv/installed
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
+# llama.cpp must be on the PATH. conda-forge has it.
+benchmark-peers: .venv/installed .venv/openvino
+	PYTHONPATH=$(CURDIR)/.venv/openvino $(BIN)/python benchmarks/peers.py
+
 hardware-report:
 	$(if $(PLATFORM),,$(error name a device, as in: make hardware-report PLATFORM=cuda))
 	$(REPORT_PYTHON) benchmarks/hardware.py $(PLATFORM) $(FLAGS)
@@ -83,6 +87,10 @@ hardware-wheels:
 # These are kept off the path of the other tests, because the model libraries import them if they find them.
 .venv/torchao: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ torchao==0.18.0
+
+# Without its dependencies, it has no telemetry.
+.venv/openvino: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ 'openvino==2026.*'
 
 .venv/jax: $(wildcard examples/omni-platform-jax/omni_jax/*.py) examples/omni-platform-jax/pyproject.toml | .venv/installed
 	rm -rf $@

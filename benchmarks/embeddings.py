@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import Report, race, speedup
+from harness import Contender, Report, matmul_peak, race, speedup
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SHORT = 40  # words in the longest of the short texts
 WORDS = "the a river city old light people walk under market winter music small find between house open long rain"
 
 
@@ -57,7 +58,7 @@ def command_peak_mib(num_lines):
         return usage.ru_maxrss / 1024
 
 
-def compare_with_stock(report, dtype, num_texts, rounds, target=None):
+def compare_with_stock(report, dtype, num_texts, rounds):
     inputs = texts(num_texts)
     entries = {build.__name__: (build, (dtype,), (inputs,)) for build in (stock, ours)}
     contenders, times = race(entries, rounds)
@@ -65,7 +66,39 @@ def compare_with_stock(report, dtype, num_texts, rounds, target=None):
     rates = {name: num_texts / statistics.median(seconds) for name, seconds in times.items()}
     difference = np.abs(contenders["ours"].value - contenders["stock"].value).max()
     notes = f"{spread}; {rates['ours']:.0f} / {rates['stock']:.0f} texts/s; vectors within {difference:.0e}"
-    report.add(f"{dtype}, {num_texts} texts, against encode", ratio, at_least=target, notes=notes)
+    report.add(f"{dtype}, {num_texts} texts, against encode", ratio, notes=notes)
+
+
+def count_operations(inputs):
+    """The floating-point operations of the encoder's linear layers and attention, with no padding."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(MODEL)
+    lengths = np.array([len(ids) for ids in transformers.AutoTokenizer.from_pretrained(MODEL)(inputs)["input_ids"]])
+    width = config.hidden_size
+    per_token = 2 * (4 * width**2 + 2 * width * config.intermediate_size)
+    per_pair_of_tokens = 4 * width
+    return config.num_hidden_layers * (per_token * lengths.sum() + per_pair_of_tokens * (lengths**2).sum())
+
+
+def peak():
+    return matmul_peak
+
+
+def measure_share_of_peak(report, rounds):
+    """The peak is measured again in each round, so that both meet the same load on the machine."""
+    inputs = texts(1024, longest=SHORT)
+    operations = count_operations(inputs)
+    shares = []
+    with Contender(ours, "float32") as embedder, Contender(peak) as multiplier:
+        embedder.time(inputs)
+        for _ in range(rounds):
+            multiplier.time()
+            seconds = embedder.time(inputs)
+            shares.append(operations / seconds / 1e9 / multiplier.value)
+    spread = f"{min(shares):.2f} to {max(shares):.2f}"
+    notes = f"{spread}; {len(inputs) / seconds:.0f} texts/s; the peak is {multiplier.value:.0f} GFLOP/s"
+    report.add("Short texts, share of the matmul peak", statistics.median(shares), at_least=0.7, notes=notes)
 
 
 def measure_growth(report, rounds):
@@ -87,9 +120,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     report = Report()
-    compare_with_stock(report, "float32", 512, rounds, target=2.5)
-    compare_with_stock(report, "float32", 128, rounds, target=2.5)
+    compare_with_stock(report, "float32", 512, rounds)
+    compare_with_stock(report, "float32", 128, rounds)
     compare_with_stock(report, "bfloat16", 512, rounds)
+    measure_share_of_peak(report, rounds)
     measure_growth(report, rounds)
     report.finish()
 

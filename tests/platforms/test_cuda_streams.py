@@ -84,7 +84,7 @@ def test_every_way_to_ask_for_normal_values():
 @pytest.mark.parametrize(
     ("draw", "cause"),
     [
-        (lambda: torch.rand(3), "rand draws another kind"),
+        (lambda: torch.rand(3), "the kind that rand draws"),
         (lambda: torch.ones(3).multinomial(1), "multinomial"),
         (lambda: torch.randn(3, dtype=torch.float64), "float64"),
         (lambda: torch.empty(3, dtype=torch.float64).normal_(), "float64"),

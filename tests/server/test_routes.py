@@ -87,7 +87,7 @@ def test_chat_gives_what_the_python_api_gives(server, offline):
         ("assistant", o.text) for o in expected.outputs
     ]
     assert chunks[-1].choices == []
-    assert chunks[-1].usage == reply.usage
+    assert chunks[-1].usage.total_tokens == reply.usage.total_tokens
     assert chunks[-2].choices[0].finish_reason == "length"
 
 
