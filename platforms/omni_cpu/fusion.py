@@ -145,6 +145,13 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
         return []
     if bias is not None and bias.shape != out.shape[-1:]:
         return []
+    padded_outputs = panels.shape[0] * panels.shape[-1]
+    if padded_outputs != out.shape[-1] and bias is not None:
+        return []
+    if padded_outputs != out.shape[-1]:
+        padded = out.new_empty((*out.shape[:-1], padded_outputs))
+        copy = _elementwise(_Opcode.COPY, out, padded[..., : out.shape[-1]], 0)
+        return copy and [*_linear(padded, x, weight), *copy]
     kernel = ctypes.cast(linear_function(panels.dtype), ctypes.c_void_p).value  # type: ignore[arg-type]
     assert kernel is not None
     addresses = [out.data_ptr(), x.data_ptr(), panels.data_ptr(), 0 if bias is None else bias.data_ptr(), kernel]

@@ -52,11 +52,8 @@ class TunedWeight(Tensor):
         return self._stored
 
     def native_panels(self) -> Tensor | None:
-        """The packed values, if they are packed for the C kernel of a linear layer and fill its panels exactly."""
-        if type(self._kernel) is not NativeLinear:
-            return None
-        num_panels, _, panel_width = self._stored.shape
-        return self._stored if num_panels * panel_width == self._kernel.outputs else None
+        """The packed values, if they are packed for the C kernel of a linear layer."""
+        return self._stored if type(self._kernel) is NativeLinear else None
 
     def _run(self, kernel: Kernel, x: Tensor, bias: Tensor | None) -> Tensor:
         if kernel is not self._kernel and kernel != self._kernel:  # the first test is only the quicker one

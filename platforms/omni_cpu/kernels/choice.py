@@ -22,7 +22,8 @@ _WINOGRAD_INPUT_STEP = 32  # `DEPTH` in winograd.c
 def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
     """The kernel for a linear layer whose weight has this shape and dtype, or None if torch's own must run."""
     outputs = shape[0]
-    suits_native = dtype == torch.float32 and (outputs % _WIDEST_PANEL == 0 or outputs > _LARGE_OUTPUTS)
+    wastes_little = outputs % (_WIDEST_PANEL // 2) == 0 or outputs > _LARGE_OUTPUTS  # on padding its last panel
+    suits_native = dtype == torch.float32 and wastes_little
     if suits_native and _works(NativeLinear(_WIDEST_PANEL), dtype):
         return NativeLinear(outputs)
     if _works(PackedLinear(), dtype):

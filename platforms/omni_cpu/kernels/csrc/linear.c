@@ -4,8 +4,8 @@
 
 #include "matmul.h"
 
-#define DEPTH 128      // inputs at a time: their weights stay in the L1 cache
-#define ROW_CHUNK 192  // rows at a time: they stay in the L2 cache
+#define DEPTH 192      // inputs at a time: their weights stay close to the core
+#define ROW_CHUNK 96   // rows at a time: they stay in the L2 cache
 #define MAX_GROUP 8    // panels that share one compact copy of those rows
 
 void linear(const float *x, const vec *weight, const float *bias, float *y, long rows, long inputs, long outputs,
