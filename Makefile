@@ -21,10 +21,10 @@ demo: .venv/installed
 	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --sampler ddim --steps 25 \
 		-o out/parity.png --html out/parity.html
 
-test: .venv/installed .venv/torch-npu .venv/torchao
+test: .venv/installed .venv/torch-npu .venv/torchao .venv/bitsandbytes
 	$(PYTEST) -m 'not slow'
 
-test-all: .venv/installed .venv/torch-npu .venv/torchao .venv/jax
+test-all: .venv/installed .venv/torch-npu .venv/torchao .venv/bitsandbytes .venv/jax
 	$(PYTEST)
 	$(JAX_PYTEST)
 
@@ -87,6 +87,9 @@ hardware-wheels:
 # These are kept off the path of the other tests, because the model libraries import them if they find them.
 .venv/torchao: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ torchao==0.18.0
+
+.venv/bitsandbytes: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0
 
 # Without its dependencies, it has no telemetry.
 .venv/openvino: | .venv/installed

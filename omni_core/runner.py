@@ -1,9 +1,9 @@
 """A runner computes one family of models, in a worker. Its preparer validates requests, beside the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
 
@@ -89,6 +89,7 @@ class PreparerSpec:
     check_limits: Callable[[Request], None]
     # The size of the runner's KV cache. It is known once the workers have loaded, which is before the first request.
     cache_tokens: Future[int | None]
+    request_defaults: Mapping[str, object] = field(default_factory=dict)  # those of the transforms
 
 
 class Preparer(ABC, Generic[RequestT, PayloadT]):

@@ -29,6 +29,13 @@ class ModelTransform(ABC):
     def apply(self, component: str, module: torch.nn.Module) -> torch.nn.Module | None:
         """Change the module in place, or return another to use in its stead."""
 
+    def after_loading(self) -> None:  # noqa: B027
+        """Called in each worker once the model is ready. Raise `SetupError` if there was nothing to change."""
+
+    def request_defaults(self) -> dict[str, object]:
+        """Values for the fields that a request leaves unset. The preparer gets them in its spec."""
+        return {}
+
     def context(self) -> AbstractContextManager[object]:
         """A context that is entered while the model loads, and on every thread while it computes."""
         return nullcontext()

@@ -82,6 +82,8 @@ class Worker:
                 except Exception as error:  # it may need what `attach` gives it
                     _log.warning("the model loads outside the context of probe %r: %s", probe.name, describe(error))
             runner = self._spec.family.runner(self._spec)
+        for transform in self._spec.transforms:
+            transform.after_loading()
         self._platform.park_thread()
         return runner
 

@@ -95,6 +95,9 @@ class _VisualRequest(SeededRequest):
     lora: Annotated[Lora | list[Lora] | None, BeforeValidator(_parse_loras)] = Field(
         None, description='A name from lora_modules, or {"name": ..., "scale": ...}, or several of these.'
     )
+    step_cache: str | None = Field(
+        None, max_length=100, description="first_block, taylorseer or pyramid, with a :NUMBER if you like; or none."
+    )
     extra_params: Annotated[dict[str, Any] | None, BeforeValidator(_parse_json_object)] = Field(
         None, description="Further arguments of the pipeline, as a JSON object."
     )

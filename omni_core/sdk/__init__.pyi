@@ -25,12 +25,26 @@ from .installed import (
 )
 from .logs import format_bytes as format_bytes, log_to_stderr as log_to_stderr, wants_loading_bars as wants_loading_bars
 from .media import require_mp4_writer as require_mp4_writer, without_alpha as without_alpha, write_mp4 as write_mp4
+from .modules import (
+    WeightOwner as WeightOwner,
+    compiled_modules as compiled_modules,
+    owned_parameters as owned_parameters,
+    replace_parameter as replace_parameter,
+    stored_bytes as stored_bytes,
+)
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices
 from .portable_noise import PortableNoise as PortableNoise
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar
+from .quantized_checkpoints import (
+    require_quantization_kernels as require_quantization_kernels,
+    require_quantization_method as require_quantization_method,
+    stored_quantization as stored_quantization,
+    warn_if_expanded as warn_if_expanded,
+)
+from .quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
 from .recorded_call import RecordedCall as RecordedCall
 from .remote_workers import (
     ReplicaHandle as ReplicaHandle,

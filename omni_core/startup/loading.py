@@ -72,7 +72,9 @@ class ModelLoader:
         cache_tokens: Future[int | None] = Future()
         try:
             # The preparer comes first, as it finds most faults of a model without loading any weights.
-            preparer = self._make_preparer(PreparerSpec(spec.model, spec.settings, spec.platform, policy, cache_tokens))
+            defaults = {name: value for each in spec.transforms for name, value in each.request_defaults().items()}
+            preparer_spec = PreparerSpec(spec.model, spec.settings, spec.platform, policy, cache_tokens, defaults)
+            preparer = self._make_preparer(preparer_spec)
             announce_loading(spec, self._checkpoint, self._executor_type.is_local)
             executor = self._start_executor(observer)
         except SetupError as error:

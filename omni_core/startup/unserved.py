@@ -14,8 +14,6 @@ def why_unserved(model: str) -> str | None:
     except SetupError:
         return None
 
-    if any(name.endswith(".gguf") for name in names):
-        return "it is in the GGUF format, which is not supported; use the original model, in safetensors"
     if "adapter_config.json" in names:
         return (
             "it is a PEFT adapter, not a whole model; merge it into its base model with peft's merge_and_unload, "

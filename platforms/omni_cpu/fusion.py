@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from omni_core.sdk import RecordedCall
 from omni_cpu.kernels import compiler, self_test
-from omni_cpu.kernels.native import linear_function
+from omni_cpu.kernels.quantized import PackedQuantizedWeight
 from omni_cpu.tuned_weight import TunedWeight
 
 aten = torch.ops.aten
@@ -139,25 +139,26 @@ def _write_rows(store: Tensor, axis: int, indices: Tensor, rows: Tensor) -> list
 
 
 def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[_Instruction]:
-    panels = weight.native_panels() if isinstance(weight, TunedWeight) else None
+    native = weight.native_call() if isinstance(weight, TunedWeight | PackedQuantizedWeight) else None
     tensors = [out, x] if bias is None else [out, x, bias]
-    if panels is None or not _are_plain_floats(*tensors) or not all(tensor.is_contiguous() for tensor in tensors):
+    if native is None or not _are_plain_floats(*tensors) or not all(tensor.is_contiguous() for tensor in tensors):
         return []
     if bias is not None and bias.shape != out.shape[-1:]:
         return []
-    padded_outputs = panels.shape[0] * panels.shape[-1]
+    padded_outputs = native.padded_outputs
     if padded_outputs != out.shape[-1] and bias is not None:
         return []
     if padded_outputs != out.shape[-1]:
         padded = out.new_empty((*out.shape[:-1], padded_outputs))
         copy = _elementwise(_Opcode.COPY, out, padded[..., : out.shape[-1]], 0)
         return copy and [*_linear(padded, x, weight), *copy]
-    kernel = ctypes.cast(linear_function(panels.dtype), ctypes.c_void_p).value  # type: ignore[arg-type]
+    kernel = ctypes.cast(native.function, ctypes.c_void_p).value  # type: ignore[arg-type]
     assert kernel is not None
-    addresses = [out.data_ptr(), x.data_ptr(), panels.data_ptr(), 0 if bias is None else bias.data_ptr(), kernel]
+    bias_address = 0 if bias is None else bias.data_ptr()
+    addresses = [out.data_ptr(), x.data_ptr(), native.tensors[0].data_ptr(), bias_address, kernel]
     sizes = [x.numel() // x.shape[-1], x.shape[-1], out.shape[-1]]
     unused = [0] * (4 * _AXES - len(sizes))
-    return [_Instruction([_Opcode.LINEAR, *addresses, *sizes, *unused], (out, x, panels, bias))]
+    return [_Instruction([_Opcode.LINEAR, *addresses, *sizes, *unused], (out, x, bias, *native.tensors))]
 
 
 def _are_plain_floats(*tensors: Tensor) -> bool:

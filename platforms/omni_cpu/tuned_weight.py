@@ -18,7 +18,7 @@ from omni_cpu import system
 from omni_cpu.kernels.base import Kernel, Transposed
 from omni_cpu.kernels.choice import choose_conv, choose_linear
 from omni_cpu.kernels.group_norm import group_norm
-from omni_cpu.kernels.native import NativeLinear
+from omni_cpu.kernels.native import NativeCall, NativeLinear, linear_function
 
 # These ops read no values, so a packed weight answers them without unpacking.
 _METADATA_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cpu")
@@ -51,9 +51,12 @@ class TunedWeight(Tensor):
             self._kernel = None
         return self._stored
 
-    def native_panels(self) -> Tensor | None:
-        """The packed values, if they are packed for the C kernel of a linear layer."""
-        return self._stored if type(self._kernel) is NativeLinear else None
+    def native_call(self) -> NativeCall | None:
+        """How a replayed step calls the kernel from C, if the weight is packed for the C kernel of a linear layer."""
+        if type(self._kernel) is not NativeLinear:
+            return None
+        num_panels, _, panel_width = self._stored.shape
+        return NativeCall(linear_function(self._stored.dtype), (self._stored,), num_panels * panel_width)
 
     def _run(self, kernel: Kernel, x: Tensor, bias: Tensor | None) -> Tensor:
         if kernel is not self._kernel and kernel != self._kernel:  # the first test is only the quicker one

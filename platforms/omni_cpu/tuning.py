@@ -1,60 +1,41 @@
 """Puts tuned weights into a model, and takes them out again. Its modules keep their classes and names."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
+from omni_core.sdk import QuantizedWeight, WeightOwner, compiled_modules, owned_parameters, replace_parameter
 from omni_cpu import system
+from omni_cpu.kernels import quantized
 from omni_cpu.kernels.choice import choose_linear
 from omni_cpu.kernels.native import NativeLinear
 from omni_cpu.tuned_weight import TunedWeight
 
 
-class _Owner(NamedTuple):
-    """A module that holds a parameter, and its name for it. A tied weight has several owners."""
-
-    module: nn.Module
-    name: str
-
-
 def tune(root: nn.Module) -> None:
-    """Make a `TunedWeight` of each weight that has a kernel, in a module and its children."""
+    """Pack each weight that has a kernel, in a module and its children. The compiler has kernels of its own."""
     _add_layout_hooks(root)
     checkpoint_mappings = system.checkpoint_mappings()
-    for weight, owners in _parameters(root):
+    compiled = {layer for region in compiled_modules(root) for layer in region.modules()}
+    for weight, owners in owned_parameters(root):
+        is_compiled = any(owner.module in compiled for owner in owners)
+        if type(weight) is QuantizedWeight and not is_compiled:
+            replace_parameter(owners, quantized.pack(weight))
         if type(weight) is not nn.Parameter or not weight.is_cpu:
             continue
         is_mapped = any(weight.data_ptr() in mapping for mapping in checkpoint_mappings)
         if is_mapped and weight.is_contiguous():
             _copy_out_of_checkpoint(weight)
-        if _is_tunable(weight, owners):
-            _replace(owners, TunedWeight(weight.data))
+        if _is_tunable(weight, owners) and not is_compiled:
+            replace_parameter(owners, TunedWeight(weight.data))
 
 
 def untune(root: nn.Module) -> None:
     """Undo `tune` for a module and its children."""
     _remove_layout_hooks(root)
-    for weight, owners in _parameters(root):
+    for weight, owners in owned_parameters(root):
         if isinstance(weight, TunedWeight):
-            _replace(owners, nn.Parameter(weight.dense(), requires_grad=False))
-
-
-def _parameters(root: nn.Module) -> Iterator[tuple[Tensor, list[_Owner]]]:
-    """Each parameter once, with its owners. None is kept alive here, so one that is replaced is freed at once."""
-    owners_by_id: dict[int, list[_Owner]] = {}
-    for module in root.modules():
-        for name, weight in module._parameters.items():
-            if weight is not None:
-                owners_by_id.setdefault(id(weight), []).append(_Owner(module, name))
-    for owners in owners_by_id.values():
-        module, name = owners[0]
-        yield getattr(module, name), owners
-
-
-def _replace(owners: list[_Owner], weight: Tensor) -> None:
-    for module, name in owners:
-        module._parameters[name] = weight  # type: ignore[assignment]
+            replace_parameter(owners, weight.dense())
+        elif isinstance(weight, quantized.PackedQuantizedWeight):
+            replace_parameter(owners, weight.untuned())
 
 
 def _copy_out_of_checkpoint(weight: nn.Parameter) -> None:
@@ -64,7 +45,7 @@ def _copy_out_of_checkpoint(weight: nn.Parameter) -> None:
     system.drop_pages(mapped.data_ptr(), mapped.nbytes)
 
 
-def _is_tunable(weight: Tensor, owners: list[_Owner]) -> bool:
+def _is_tunable(weight: Tensor, owners: list[WeightOwner]) -> bool:
     if any(owner.name != "weight" for owner in owners):
         return False
     layers = [owner.module for owner in owners if not isinstance(owner.module, nn.Embedding)]

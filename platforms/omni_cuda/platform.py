@@ -29,6 +29,7 @@ from omni_cuda.tf32 import TF32_OFF, TF32_ON, tf32_switches
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
     from omni_core import AttentionBackend
 
@@ -95,6 +96,11 @@ class CudaPlatform(Platform):
 
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
+
+    def tune(self, module: Module) -> None:
+        from omni_cuda.int8 import use_integer_matmul
+
+        use_integer_matmul(module, self.device(self.module.current_device()))
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         from omni_cuda.attention import FlashAttention

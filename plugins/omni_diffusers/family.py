@@ -19,7 +19,7 @@ class DiffusersFamily(RunnerFamily):
 
     def serves(self, model: str) -> bool:
         if Path(model).is_file():
-            return model.endswith(_SINGLE_FILE_SUFFIXES)
+            return model.endswith(_SINGLE_FILE_SUFFIXES) or _is_denoiser_in_gguf(model)
         return model_file(model, "model_index.json") is not None
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
@@ -43,3 +43,12 @@ class DiffusersFamily(RunnerFamily):
         if section.base_pipeline:
             sources.append(section.base_pipeline)
         return [Path(source) for source in sources if Path(source).exists()]  # the others are hub names
+
+
+def _is_denoiser_in_gguf(model: str) -> bool:
+    """A GGUF file begins with its metadata. A language model's names its sizes there, and a denoiser's does not."""
+    if not model.endswith(".gguf"):
+        return False
+    with open(model, "rb") as file:
+        start = file.read(2**20)
+    return start.startswith(b"GGUF") and b".block_count" not in start

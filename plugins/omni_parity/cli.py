@@ -1,4 +1,4 @@
-"""The commands `omni parity record`, `check` and `run`."""
+"""The commands `omni parity record`, `check`, `run` and `sweep`."""
 
 import sys
 import tempfile
@@ -11,15 +11,19 @@ from typing import Annotated, NoReturn
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
+from rich.console import Console
 
 from omni_core import InvalidRequestError, OmniError, SetupError
 from omni_core.sdk import ModelArgument, check_writable, describe, with_flags
+from omni_parity.budget import parse_budget
 from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
 from omni_parity.processes import SET_BY_TARGET, check_file, in_own_process, record_to_file, target_settings
 from omni_parity.report.html import as_html
 from omni_parity.report.picture import side_by_side
 from omni_parity.report.schema import Report
 from omni_parity.report.text import as_text
+from omni_parity.sweep import report as sweep_report
+from omni_parity.sweep.procedure import run_sweep
 
 _EXIT_STATUS = {"identical": 0, "rounding": 0, "differs": 1, "inconclusive": 3}
 _COULD_NOT_FINISH = 4
@@ -31,14 +35,15 @@ _FIELDS_WITHOUT_FLAGS = {"messages", "input", "chat_template_kwargs", "logit_bia
 # The commands use these names themselves. A request field of such a name can be given in the JSON Lines of --file.
 _RESERVED_NAMES = {
     *("model", "on", "reference", "candidate", "request", "settings", "seeds", "file", "max_size", "steps", "n"),
-    *("output", "json", "json_file", "html", "html_file", "reproducers", "help"),
+    *("output", "json", "json_file", "html", "html_file", "reproducers", "budget", "rounds", "help"),
 }
 
 _TARGET_HELP = "PLATFORM[:INDEX][/DTYPE][,SETTING=VALUE...], such as npu:1/bfloat16 or cpu,tuned=false."
 TargetOption = Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)]
 Seeds = Annotated[str | None, typer.Option(help="Several seeds, such as 0,1,2.")]
 Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")]
-Budget = Annotated[str, typer.Option(help="The recording's size budget.")]
+MaxSize = Annotated[str, typer.Option(help="The recording's size budget.")]
+Budget = Annotated[str | None, typer.Option(help="What a lossy change may cost, such as kl=0.003 or psnr=30.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the report as JSON.")]
 HtmlFile = Annotated[Path | None, typer.Option("--html", help="Write the report as one HTML file.")]
 Picture = Annotated[Path | None, typer.Option("-o", "--output", help="Write the pictures side by side, as PNG.")]
@@ -53,7 +58,7 @@ def record(
     settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
-    max_size: Budget = _DEFAULT_BUDGET,
+    max_size: MaxSize = _DEFAULT_BUDGET,
 ) -> None:
     """Record a request on the reference, in one file."""
     check_writable(output)
@@ -71,11 +76,12 @@ def check(
     html_file: HtmlFile = None,
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
+    budget: Budget = None,
 ) -> None:
     """Check a target against a recording, and say why they differ."""
     files = _ReportFiles(json_file, html_file, output)
     files.check_writable(input_file=recording)
-    report = check_file(recording, model, target_settings(on, settings), reproducers)
+    report = check_file(recording, model, target_settings(on, settings), reproducers, parse_budget(budget))
     _show_and_exit(report, files)
 
 
@@ -87,24 +93,56 @@ def run(
     settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
-    max_size: Budget = _DEFAULT_BUDGET,
+    max_size: MaxSize = _DEFAULT_BUDGET,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
+    budget: Budget = None,
 ) -> None:
     """Record on one target and check on another, each in its own process."""
     files = _ReportFiles(json_file, html_file, output)
     files.check_writable(input_file=file)
     cases = cases_from_flags(request, seeds, file)
-    budget = _parse_size(max_size)
+    size = _parse_size(max_size)
+    limits = parse_budget(budget)
     reference_settings = target_settings(reference, settings)
     candidate_settings = target_settings(candidate, settings)
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording")
-        in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, budget))
-        report = in_own_process(candidate, partial(check_file, recording, model, candidate_settings, reproducers))
+        in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, size))
+        work = partial(check_file, recording, model, candidate_settings, reproducers, limits)
+        report = in_own_process(candidate, work)
     _show_and_exit(report, files)
+
+
+def sweep(
+    model: ModelArgument,
+    request: dict[str, object],
+    settings: dict[str, object],
+    reference: TargetOption = "auto",
+    candidate: Annotated[
+        list[str] | None, typer.Option(metavar="TARGET", help="May be repeated. Default: a few presets.")
+    ] = None,
+    budget: Budget = None,
+    seeds: Seeds = None,
+    file: Prompts = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often to time each target.")] = 3,
+    json_file: JsonFile = None,
+    html_file: HtmlFile = None,
+) -> None:
+    """Measure the speed, memory and accuracy of several targets, and name the fastest that fits a budget."""
+    _ReportFiles(json_file, html_file, None).check_writable(input_file=file)
+    cases = cases_from_flags(request, seeds, file)
+    result = run_sweep(model, reference, candidate or [], settings, cases, parse_budget(budget), rounds)
+    Console(width=None if sys.stdout.isatty() else 160).print(sweep_report.as_table(result))
+    print("\n".join(["", *sweep_report.conclusions(result)]))
+    if json_file:
+        json_file.write_text(result.as_json())
+    if html_file:
+        html_file.write_text(sweep_report.as_html(result), encoding="utf-8")
+    if all(row.failure for row in result.rows if row.role == "candidate"):
+        raise typer.Exit(_COULD_NOT_FINISH)
 
 
 def _parse_size(size: str) -> int:
@@ -170,7 +208,7 @@ def _never_exits_as_differs(command: Callable[..., None]) -> Callable[..., None]
 
 
 def _make_commands() -> dict[str, Callable[..., None]]:
-    """The three commands, with a flag for each setting and for each field of the installed kinds of request."""
+    """The commands, with a flag for each setting and for each field of the installed kinds of request."""
     plugin_requests = plugin_request_types()
     without_flags = SET_BY_TARGET | _RESERVED_NAMES | (_FIELDS_WITHOUT_FLAGS - field_names(plugin_requests))
     # Where two kinds have a field of the same name, the later one shapes the flag. So the built-in kinds come last.
@@ -178,6 +216,7 @@ def _make_commands() -> dict[str, Callable[..., None]]:
     return {
         "run": _never_exits_as_differs(with_request_flags(run)),
         "record": _never_exits_as_differs(with_request_flags(record)),
+        "sweep": _never_exits_as_differs(with_request_flags(sweep)),
         "check": _never_exits_as_differs(with_flags(omit=SET_BY_TARGET)(check)),
     }
 

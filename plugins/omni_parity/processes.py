@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from omni_core import DeviceLostError, SetupError
 from omni_core.sdk import choose_platform, load_plugins, log_to_stderr, resolve_settings
+from omni_parity.budget import Budget
 from omni_parity.cases import Case
 from omni_parity.report.schema import Report
 
@@ -78,7 +79,9 @@ def record_to_file(path: Path, model: str, settings: GivenSettings, cases: list[
         save(reference.record(cases, budget), path, budget)
 
 
-def check_file(path: Path, model: str | None, settings: GivenSettings, reproducer_folder: Path) -> Report:
+def check_file(
+    path: Path, model: str | None, settings: GivenSettings, reproducer_folder: Path, budget: Budget
+) -> Report:
     """Load a model, by default the one that a recording names, and check it against the recording."""
     load_plugins()
     from omni_parity.capture.recording import SCRIPT_KIND, load
@@ -91,4 +94,4 @@ def check_file(path: Path, model: str | None, settings: GivenSettings, reproduce
     if model is None and recorded_folder.is_absolute() and not recorded_folder.is_dir():
         raise SetupError(f"the recording's model was at {recording.model}; say where it is here with --model")
     with Target(model or recording.model, **settings) as candidate:
-        return candidate.check(recording, reproducer_folder)
+        return candidate.check(recording, reproducer_folder, budget)

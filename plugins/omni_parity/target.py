@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
 from omni_core.sdk import describe, progress_bar
+from omni_parity.budget import Budget, require_measures, usual_budget
 from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
 from omni_parity.capture.options import RunOptions
 from omni_parity.capture.recording import Recording, RunCost
@@ -50,7 +51,7 @@ class Target:
         self.kind = engine.kind
         self.dtype: str = engine.settings.dtype
         _, colon, device_index = engine.settings.platform.partition(":")
-        self._index = int(device_index or 0)
+        self.device_index = int(device_index or 0)
         self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{name_suffix}"
         self._plain_costs: list[RunCost] = []  # of the runs of the first case that had no hooks
         self._is_first_case = False
@@ -60,7 +61,7 @@ class Target:
             self.watcher.weights,
             configs=read_config_files(engine.model, engine.family.config_files),
             settings=engine.settings.affecting_numbers(),
-            device=engine.platform.discover()[self._index],
+            device=engine.platform.discover()[self.device_index],
             transforms=engine.transforms,
         )
 
@@ -74,11 +75,9 @@ class Target:
 
     def record(self, cases: Sequence[Case], budget: float) -> Recording:
         """Run each case, and keep at most `budget` bytes of tensors in all."""
-        cases = [Case(item, self._adapt_fields(fields)) for item, fields in cases]
-        for case in cases:
-            self.omni.engine.validate([case.input], **case.fields)
+        cases = [self.validated(case) for case in cases]
         self._forecast = lambda *figures: forecast_recording(self.watcher.trace.store, len(cases), budget, *figures)
-        traces = [self._record_case(case, budget / len(cases)) for case in cases]
+        traces = [self.record_case(case, RunOptions(budget / len(cases), record_passes=True)) for case in cases]
         warn_if_over_budget(max(trace.store.bytes_offered for trace in traces) * len(traces), budget)
         cost, two_seeds_error = self._run_another_seed(traces[0])
 
@@ -106,19 +105,21 @@ class Target:
             return run.cost, None
         return run.cost, output_gap(self.kind.name, recorded, run.trace) or None
 
-    def _adapt_fields(self, given: dict[str, object]) -> dict[str, object]:
-        """Fit the flags, which all kinds share, to this model's kind of request."""
-        fields = dict(given)
+    def validated(self, case: Case | tuple) -> Case:
+        """Fit the flags, which all kinds share, to this model's kind of request. Raise if it would be refused."""
+        item, fields = case[0], dict(case[1])
         if self.kind.name == CHAT:
             fields.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         # `--steps` is short for `--num-inference-steps`, but a plugin's request may have a field of just that name.
         known = self.omni.engine.request_type.model_fields
         if "num_inference_steps" in fields and "num_inference_steps" not in known and "steps" in known:
             fields["steps"] = fields.pop("num_inference_steps")
-        return fields
+        self.omni.engine.validate([item], **fields)
+        return Case(item, fields)
 
-    def _record_case(self, case: Case, budget: float) -> Trace:
-        trace, result, _ = self._run(case, self.name, RunOptions(budget, record_passes=True))
+    def record_case(self, case: Case, options: RunOptions) -> Trace:
+        """Run a case, and return a trace from which `replay` can run it again."""
+        trace, result, _ = self._run(case, self.name, options)
         if result.error:
             raise result.error
         if len(result.outputs) > 1:
@@ -129,13 +130,20 @@ class Target:
 
     # As the candidate
 
-    def check(self, recording: Recording, reproducer_folder: Path | None = None) -> Report:
-        """Check every case of a recording. If a folder is given, write a script there for each faulty op."""
+    def check(
+        self, recording: Recording, reproducer_folder: Path | None = None, budget: Budget | None = None
+    ) -> Report:
+        """Check every case of a recording. If a folder is given, write a script there for each faulty op.
+
+        `budget` is what a declared lossy change may cost.
+        """
+        budget = budget or usual_budget(self.kind.name)
         if recording.kind != self.kind.name:
             raise SetupError(
                 f"the recording is for another model, {recording.model}: its kind is {recording.kind}, "
                 f"and this model's is {self.kind.name}"
             )
+        require_measures(budget, self.kind.name)
         started = time.perf_counter()
         epsilon = coarsest_epsilon(recording.dtype, self.dtype)
         setup = compare_setups(recording.setup, self._setup, epsilon, recording.model, not self.transfer_fault)
@@ -146,7 +154,7 @@ class Target:
         faulty_ops: dict[str, Finding] = {}
         for reference in recording.cases:
             self._is_first_case = reference is recording.cases[0]
-            check = CaseCheck(reference, recording.dtype, self, setup)
+            check = CaseCheck(reference, recording.dtype, self, setup, budget)
             reports.append(check.run())
             for finding in check.faulty_ops:
                 faulty_ops.setdefault(finding.op, finding)
@@ -191,7 +199,7 @@ class Target:
         return run.trace
 
     def _add_reproducer(self, finding: Finding, folder: Path, reports: list[CaseReport]) -> None:
-        setup = BackendSetup(self.omni.engine.platform, self._index, self._given_settings)
+        setup = BackendSetup(self.omni.engine.platform, self.device_index, self._given_settings)
         with self.watcher.backend.in_use():
             reproducer = write_reproducer(finding, folder, setup)
         if reproducer is None:
@@ -205,7 +213,7 @@ class Target:
 
     def _run(self, case: Case, label: str, options: RunOptions | None) -> _Run:
         """Run a case under the options or, with none, with nothing watching."""
-        meter = Meter(self.omni.engine.platform, self._index, self._forecast)
+        meter = Meter(self.omni.engine.platform, self.device_index, self._forecast)
         self._forecast = None
         fields = case.fields
         is_recorded = options is not None and options.record_passes

@@ -3,24 +3,31 @@
 from dataclasses import replace
 
 from omni_core import Checkpoint, Settings, SetupError
-from omni_core.sdk import choose_variant, measure_weights, model_file
+from omni_core.sdk import choose_variant, measure_weights, model_file, require_quantization_method, stored_quantization
 from omni_transformers.files import WeightFiles, files_in, find_weights, path_in, read_json
+from omni_transformers.gguf_files import find_gguf
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")  # of ModelOpt, and of older GPTQ models
 
 
 def inspect_checkpoint(model: str, settings: Settings, subfolder: str = "") -> Checkpoint:
     """Choose the variant of the weights in a subfolder, and find their dtype and their size. None is downloaded."""
+    if find_gguf(model, settings.variant):
+        return Checkpoint(settings.variant, dtype="float16")  # that of its scales
     config = read_json(model, path_in(subfolder, "config.json"))
     files = [name for name in files_in(model, subfolder) if "/" not in name]
-    _refuse_quantized(model, config, files)
+    for name in _QUANTIZATION_FILES:
+        if name in files:
+            require_quantization_method(model, name)
+    is_quantized = stored_quantization(model, config)
     variant = choose_variant(model, files, settings.variant)
     weights = usable_weights(model, settings, subfolder, variant)
     checkpoint = measure_weights(model, weights.names, variant)
 
     stated_dtype = config.get("dtype") or config.get("torch_dtype")
+    if is_quantized:  # the files' headers count codes, and not parameters
+        return Checkpoint(variant, stated_dtype if stated_dtype in _DTYPES else None)
     if weights.is_pickled and stated_dtype in _DTYPES:  # a pickle has no header to read
         return replace(checkpoint, dtype=stated_dtype)
     return checkpoint
@@ -39,23 +46,8 @@ def usable_weights(model: str, settings: Settings, subfolder: str, variant: str 
     return weights
 
 
-def _refuse_quantized(model: str, config: dict[str, dict], files: list[str]) -> None:
-    """Refuse quantized weights. transformers would choose their device and their dtype itself, or ignore the scales."""
-    signs = [name for name in _QUANTIZATION_FILES if name in files]
-    for part in (config, config.get("text_config") or {}):
-        for key in _QUANTIZATION_KEYS:
-            if isinstance(part.get(key), dict) and part[key]:
-                signs.insert(0, part[key].get("quant_method") or key)
-    if signs:
-        raise SetupError(
-            f"{model} is a quantized checkpoint ({signs[0]}), which is not supported; use the original model"
-        )
-
-
 def _why_no_weights(model: str, subfolder: str) -> str:
     files = files_in(model, subfolder)
-    if any(name.endswith(".gguf") for name in files):
-        return "the GGUF format is not supported; use the original model, in safetensors"
     if "adapter_config.json" in files:
         return "it is a PEFT adapter; merge it into its base model with peft's merge_and_unload, and load that"
     usual_name = path_in(subfolder, "model.safetensors")

@@ -3,6 +3,7 @@
 from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings, model_file
 from omni_transformers.checkpoint import inspect_checkpoint
 from omni_transformers.embed.sentence_folder import SentenceFolder
+from omni_transformers.gguf_files import gguf_names
 
 
 class ChatFamily(RunnerFamily):
@@ -13,7 +14,7 @@ class ChatFamily(RunnerFamily):
     applies_transforms = True
 
     def serves(self, model: str) -> bool:
-        return model_file(model, "config.json") is not None
+        return model_file(model, "config.json") is not None or bool(gguf_names(model))
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
         return inspect_checkpoint(model, settings)

@@ -9,9 +9,17 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
 from omni_core import RunnerSpec, Settings, SetupError, switched
-from omni_core.sdk import Transforms, streaming_weights, wants_loading_bars
+from omni_core.sdk import (
+    Transforms,
+    require_quantization_kernels,
+    stored_quantization,
+    streaming_weights,
+    wants_loading_bars,
+    warn_if_expanded,
+)
 from omni_transformers.checkpoint import usable_weights
 from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, path_in, read_json
+from omni_transformers.gguf_files import find_gguf
 from omni_transformers.placement import require_fit, weight_bytes
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
@@ -19,6 +27,9 @@ COMPONENT = "model"  # the name under which transforms and probes get the model
 
 def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrainedConfig:
     """Load the config. An architecture that only the model's own code defines needs `trust_remote_code`."""
+    gguf = find_gguf(model, settings.variant)
+    if gguf:
+        return transformers.AutoConfig.from_pretrained(str(gguf.parent), gguf_file=gguf.name)
     stored = read_json(model, path_in(subfolder, "config.json"))
     is_known = stored.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in stored and not is_known and not settings.trust_remote_code:
@@ -32,8 +43,11 @@ def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrain
 def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> PreTrainedTokenizerBase:
     """Load the tokenizer, in a state in which several threads can use it at once."""
     config = load_config(model, settings, subfolder)
-    folder = fetch_tokenizer(model, subfolder)
     options = _source_options(settings, subfolder)
+    gguf = find_gguf(model, settings.variant)
+    if gguf:
+        options["gguf_file"] = gguf.name
+    folder = gguf.parent if gguf else fetch_tokenizer(model, subfolder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one rather than fail
         raise SetupError(f"{model} has no tokenizer files; save its tokenizer into the same folder")
@@ -67,9 +81,14 @@ def load_model(
     """
     config = load_config(spec.model, spec.settings, subfolder)
     options = _model_options(spec, subfolder)
-    weights = usable_weights(spec.model, spec.settings, subfolder, options.get("variant"))
+    gguf = find_gguf(spec.model, spec.settings.variant)
+    stored_config = read_json(spec.model, path_in(subfolder, "config.json"))
+    quantization = "gguf" if gguf else stored_quantization(spec.model, stored_config)
+    require_quantization_kernels(spec.model, quantization, spec.platform, spec.device_index)
+    if quantization == "fp8":  # its kernels would be code from the hub
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
 
-    is_size_known = not spec.transforms
+    is_size_known = not spec.transforms and quantization in (None, "fp8")
     if is_size_known and not spec.platform.is_host:
         with spec.platform.host_context():
             skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
@@ -78,18 +97,28 @@ def load_model(
     with ExitStack() as stack:
         if spec.transforms or spec.platform.is_host or spec.platform.loads_on_host:
             stack.enter_context(spec.platform.host_context())
+            if quantization:  # its library would choose a device itself
+                options["device_map"] = "cpu"
         else:
             options["device_map"] = spec.platform.device(spec.device_index)
             stack.enter_context(streaming_weights(modeling_utils))
         if not wants_loading_bars():
             stack.enter_context(switched(transformers.utils.logging, _tqdm_active=False))
-        extra_files = getattr(config, "extra_files", ())
-        folder = stack.enter_context(fetched_weights(spec.model, subfolder, weights, extra_files, skipped_weights))
+        if gguf:
+            options.pop("variant", None)
+            options.update(gguf_file=gguf.name, use_safetensors=None)
+            folder = gguf.parent
+        else:
+            weights = usable_weights(spec.model, spec.settings, subfolder, options.get("variant"))
+            extra_files = getattr(config, "extra_files", ())
+            folder = stack.enter_context(fetched_weights(spec.model, subfolder, weights, extra_files, skipped_weights))
         model, report = model_class.from_pretrained(str(folder), **options)
 
     missing = sorted(name for name in report["missing_keys"] if not name.startswith(optional_weights))
     if missing:
         raise SetupError(f"{spec.model} lacks {len(missing)} weights, which would be random; the first is {missing[0]}")
+    if quantization:
+        warn_if_expanded(spec.model, quantization, model)
     return model.requires_grad_(False)
 
 
@@ -97,7 +126,7 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     """Apply the transforms on the host, move the model to its device and tune it. Use the model that this returns."""
     if spec.transforms:
         model = _transform(model, spec)
-    model.to(spec.platform.device(spec.device_index))
+    torch.nn.Module.to(model, spec.platform.device(spec.device_index))  # transformers' own refuses quantised models
     if spec.settings.tuned:
         spec.platform.tune(model)
     return model

@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.sdk import format_bytes
+from omni_core.sdk import format_bytes, stored_bytes
 
 # When a model is split, its weights get this share of each device. The rest is for the KV cache and for uneven stages.
 _SHARE_FOR_WEIGHTS = 0.8
@@ -13,7 +13,7 @@ _SHARE_FOR_WEIGHTS = 0.8
 
 def weight_bytes(model: nn.Module) -> int:
     """Return the size of a model's weights. The model may be on the meta device."""
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return sum(stored_bytes(tensor) for tensor in (*model.parameters(), *model.buffers()))
 
 
 def devices_needed(size: int, free_bytes: int) -> int:

@@ -84,6 +84,9 @@ def require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:
     attention = model.config._attn_implementation
     if spec.transforms and attention not in _DEFAULT_ATTENTIONS:  # packing would silently undo a transform's choice
         raise TrialError(f"it is set to use the attention {attention!r}")
+    quantization = getattr(model.config, "quantization_config", None)
+    if getattr(quantization, "load_in_8bit", False) and getattr(quantization, "llm_int8_threshold", 0):
+        raise TrialError("bitsandbytes' int8 finds its outliers in a whole batch, so replies would affect each other")
     layer_types = set(getattr(config, "layer_types", None) or ())
     if layer_types - _ATTENTION_LAYER_TYPES:
         raise TrialError("it has layers other than attention that mix tokens")

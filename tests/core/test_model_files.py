@@ -43,8 +43,7 @@ def test_a_folder_that_is_not_whole(kind, damage, cause, llama, bert, tiny, tmp_
 @pytest.mark.parametrize(
     ("files", "given", "cause"),
     [
-        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf", "GGUF.*safetensors"),
-        (["model-Q4_K_M.gguf", "README.md"], "", "GGUF.*safetensors"),
+        (["model.onnx"], "model.onnx", "single file"),
         (["adapter_config.json", "adapter_model.safetensors"], "", "adapter.*merge_and_unload"),
         (["pytorch_lora_weights.safetensors"], "", "adapter.*lora_modules"),
         (["model.safetensors"], "", "weights and no config"),

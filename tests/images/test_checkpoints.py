@@ -80,8 +80,8 @@ class TestFolders:
 
     @pytest.mark.parametrize("component", ["unet", "text_encoder"])
     def test_a_quantised_component_is_refused(self, component, altered):
-        folder = altered("sd", f"{component}/config.json", quantization_config={"quant_method": "bitsandbytes"})
-        with pytest.raises(SetupError, match=f"the {component} of .* is quantised with bitsandbytes"):
+        folder = altered("sd", f"{component}/config.json", quantization_config={"quant_method": "quanto"})
+        with pytest.raises(SetupError, match=rf"the {component} of .* is a quantized checkpoint \(quanto\)"):
             Omni(folder, platform="cpu")
 
     def test_a_tokenizer_without_its_vocabulary(self, altered):

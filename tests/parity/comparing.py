@@ -1,5 +1,7 @@
 """What the tests of parity share."""
 
+from omni_parity.cases import Case
+from omni_parity.sweep.procedure import run_sweep
 from omni_parity.target import Target
 
 BUDGET = 2 * 10**8
@@ -26,3 +28,9 @@ def check(recording, model=None, **settings):
 
 def kinds_and_ops(report):
     return [(cause.kind, cause.op) for cause in report.causes]
+
+
+def sweep_here(model, candidates, fields, budget, text=None):
+    """A sweep whose targets all run in this process, which saves importing torch for each."""
+    cases = [Case(text or {}, fields)]
+    return run_sweep(str(model), "cpu/float32", candidates, {}, cases, budget, 1, launch=lambda name, work: work())

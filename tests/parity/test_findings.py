@@ -140,10 +140,11 @@ class Int8(ModelTransform):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_transform_on_one_side_is_a_setup_cause(bert, dtype):
-    [cause] = check(shared_recording(bert, TEXT), transforms=[Int8()], dtype=dtype).causes
-    assert cause.kind == "setup"
-    assert cause.evidence.startswith("transform.int8 is 8-bit weights (lossy), not absent")
+def test_a_lossy_transform_on_one_side_is_named_and_judged_by_its_budget(bert, dtype):
+    report = check(shared_recording(bert, TEXT), transforms=[Int8()], dtype=dtype)
+    assert report.verdict == "rounding"
+    assert report.cases[0].lossy.transforms == ["int8"]
+    assert report.cases[0].setup[0].candidate == "8-bit weights (lossy)"
 
 
 def test_a_transform_on_both_sides_is_no_difference(bert, tmp_path):

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from omni_parity.report.html import as_html
-from parity.comparing import check, record
+from omni_parity.sweep import report as sweep_report
+from parity.comparing import check, record, sweep_here
 
 ATTACK = "a<img src=x onerror=\"document.title='run'\"></pre><b id=x>"
 
@@ -53,3 +54,19 @@ def test_a_chat_report(page, llama, tmp_path):
     show(page, llama, [{"prompt": ATTACK, "seed": 0, "max_tokens": 3}], tmp_path / "r.html")
     assert page.locator("pre").count() == 2
     assert page.get_by_text("Under the recorded tokens").is_visible()
+
+
+def test_a_sweeps_page(page, tiny, tmp_path):
+    candidates = ["cpu,quantization=int8", "cpu,step_cache=first_block"]
+    sweep = sweep_here(tiny["sd"], candidates, {"num_inference_steps": 2}, {"psnr": 10}, text=ATTACK)
+    sweep.model = ATTACK
+    path = tmp_path / "sweep.html"
+    path.write_text(sweep_report.as_html(sweep), encoding="utf-8")
+    page.goto(path.as_uri())
+    assert (page.title(), page.locator("#x").count()) == (f"Sweep: {ATTACK}", 0)
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator("tr.chosen").count() == 1
+    reference, candidate = (page.locator("circle").nth(index).bounding_box()["x"] for index in (0, 1))
+    assert reference < candidate
+    assert page.locator("img").evaluate_all("all => all.map(one => one.naturalWidth)") == [16] * 3
+    assert page.get_by_text("could not run").is_visible()

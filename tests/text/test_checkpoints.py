@@ -106,12 +106,12 @@ def test_the_weights_are_those_of_stock_in_that_dtype(platform, given, dtype, re
     ("file", "contents", "cause"),
     [
         ("config.json", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
-        ("config.json", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
-        ("config.json", {"quantization_config": {"load_in_8bit": True}}, "quantization_config"),
+        ("config.json", {"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "gptq"),
+        ("config.json", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "hf_quant_config.json"),
     ],
 )
-def test_a_quantized_checkpoint_is_refused(kind, file, contents, cause, llama, bert, tmp_path):
+def test_a_checkpoint_of_another_quantization_method_is_refused(kind, file, contents, cause, llama, bert, tmp_path):
     folder = shutil.copytree({"chat": llama, "embedding": bert}[kind], tmp_path / "model")
     edit_json(folder / file, **contents)
     with pytest.raises(SetupError, match=rf"quantized checkpoint \({cause}\).*original model"):
@@ -120,7 +120,7 @@ def test_a_quantized_checkpoint_is_refused(kind, file, contents, cause, llama, b
 
 @pytest.mark.parametrize(
     ("files", "cause"),
-    [(["model-Q8_0.gguf"], "GGUF"), (["adapter_config.json", "adapter_model.safetensors"], "PEFT adapter")],
+    [(["adapter_config.json", "adapter_model.safetensors"], "PEFT adapter")],
 )
 def test_a_config_beside_something_other_than_weights(files, cause, llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ from omni_cpu.kernels.base import Kernel
 
 # Up to this many pixels in a batch, transforming the weights for large tiles costs more than it saves.
 _MOST_PIXELS_FOR_SMALL_TILES = 128
+
+
+class NativeCall(NamedTuple):
+    """What a replayed step needs in order to call a linear layer's kernel from C."""
+
+    function: Callable[..., object]  # it takes the arguments of `linear` in linear.c
+    tensors: tuple[Tensor, ...]  # the first is the function's `weight`, and all must stay alive
+    padded_outputs: int
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,10 @@ class NativeLinear(Kernel):
         is_halved = not lower_halves[:8].any() and not lower_halves.any()
         if is_halved:
             weight = halves[:, 1::2]
-        missing_outputs = -self.outputs % _panel_width()
+        missing_outputs = -self.outputs % panel_width()
         if missing_outputs:
             weight = F.pad(weight, (0, 0, 0, missing_outputs))
-        packed = _to_panels(weight)
+        packed = to_panels(weight)
         if is_halved:
             return _interleave_vectors(packed)
         return packed
@@ -50,12 +59,12 @@ class NativeLinear(Kernel):
     def unpack(self, packed: Tensor) -> Tensor:
         if packed.dtype == torch.int16:
             packed = _separate_vectors(packed).view(torch.bfloat16)
-        return _from_panels(packed)[: self.outputs].float()
+        return from_panels(packed)[: self.outputs].float()
 
     def rows(self, packed: Tensor, ids: Tensor) -> Tensor:
         """Some rows of the dense weight, for an embedding that is tied to this layer. The ids must be in range."""
-        panel = ids // _panel_width()
-        column = ids % _panel_width()
+        panel = ids // panel_width()
+        column = ids % panel_width()
         if packed.dtype != torch.int16:
             return packed[panel, :, column]
         # Find where `_interleave_vectors` has put the column.
@@ -67,8 +76,8 @@ class NativeLinear(Kernel):
         return halves.view(torch.bfloat16).float()
 
     def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        panels, inputs, panel_width = packed.shape
-        padded_outputs = panels * panel_width
+        panels, inputs, width = packed.shape
+        padded_outputs = panels * width
         bias_address = None
         if bias is not None:
             if padded_outputs != self.outputs:
@@ -105,10 +114,10 @@ class WinogradConv(Kernel):
     """A 3x3 convolution of stride 1 and padding 1, by Winograd's method. Its output is channels-last."""
 
     def pack(self, dense: Tensor, x: Tensor) -> Tensor:
-        return _to_panels(dense)
+        return to_panels(dense)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        return _from_panels(packed)
+        return from_panels(packed)
 
     def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         count, inputs, height, width = x.shape
@@ -124,13 +133,13 @@ class WinogradConv(Kernel):
         return y
 
 
-def _to_panels(weight: Tensor) -> Tensor:
+def to_panels(weight: Tensor) -> Tensor:
     """Turn [outputs, ...] into [panels, ..., panel width]."""
-    return weight.unflatten(0, (-1, _panel_width())).movedim(1, -1).contiguous()
+    return weight.unflatten(0, (-1, panel_width())).movedim(1, -1).contiguous()
 
 
-def _from_panels(packed: Tensor) -> Tensor:
-    """Undo `_to_panels`."""
+def from_panels(packed: Tensor) -> Tensor:
+    """Undo `to_panels`."""
     return packed.movedim(-1, 1).flatten(0, 1).contiguous()
 
 
@@ -145,7 +154,7 @@ def _separate_vectors(packed: Tensor) -> Tensor:
 
 
 @cache
-def _panel_width() -> int:
+def panel_width() -> int:
     """How many output channels the kernels compute at once on this processor."""
     return compiler.library("linear.c").panel_width()
 

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError, get_platform
-from omni_core.sdk import format_bytes
+from omni_core.sdk import format_bytes, stored_bytes
 from omni_diffusers.memory.placement import (
     ACTIVATION_SHARE,
     ComponentSize,
@@ -76,7 +76,7 @@ def choose_placement(sizes: Mapping[str, ComponentSize], machine: Machine, spec:
 
 def measure_loaded(component: nn.Module) -> ComponentSize:
     """The size of a component's weights as they are."""
-    return _measure(component, {id(weight): weight.nbytes for weight in weights_of(component.modules())})
+    return _measure(component, {id(weight): stored_bytes(weight) for weight in weights_of(component.modules())})
 
 
 def measure_skeleton(component: nn.Module, dtype: torch.dtype) -> ComponentSize:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omni_core import Checkpoint, Settings, SetupError
-from omni_core.sdk import choose_variant, fetch_model_files, measure_weights, weight_files
+from omni_core.sdk import choose_variant, fetch_model_files, measure_weights, stored_quantization, weight_files
 from omni_diffusers.model.files import PipelineFiles, fetch_configs
 from omni_diffusers.model.single_file import SingleFile
 from omni_diffusers.settings import PipelineSettings
@@ -34,9 +34,12 @@ class PipelineCheckpoint:
     variant: str | None
     weights: dict[str, ModuleWeights]
     single_file: SingleFile | None
+    quantization: dict[str, str]  # the method of each module that is stored quantised
 
     def measure(self) -> Checkpoint:
         """Describe the weights from their files' headers."""
+        if self.quantization:  # the headers count codes, and not parameters
+            return Checkpoint(self.variant, "bfloat16")
         names = [name for weights in self.weights.values() for name in weights.names]
         measured = measure_weights(self.files.model, names, self.variant)
         if self.single_file is None:
@@ -68,11 +71,14 @@ def find_checkpoint(model: str, settings: Settings) -> PipelineCheckpoint:
     names = [name for module in modules for name in files.file_names[module]]
     variant = choose_variant(files.model if modules else model, names, settings.variant)
     weights = {module: _choose_weights(files.file_names[module], variant) for module in modules}
+    methods = {module: _stored_quantization(files, module) for module in modules}
+    if single_file:
+        methods |= dict.fromkeys(single_file.module_names, single_file.quantization)
     for module in modules:
-        _refuse_quantised(files, module)
         if weights[module].is_pickled and not settings.allow_pickle:
             raise _pickle_error(files, module, weights[module])
-    return PipelineCheckpoint(files, variant, weights, single_file)
+    quantization = {module: method for module, method in methods.items() if method}
+    return PipelineCheckpoint(files, variant, weights, single_file, quantization)
 
 
 def _choose_weights(names: list[str], variant: str | None) -> ModuleWeights:
@@ -93,18 +99,12 @@ def _shard_indexes(weights: ModuleWeights, names: list[str]) -> list[str]:
     return [name for name in names if name.endswith(tuple(endings))]
 
 
-def _refuse_quantised(files: PipelineFiles, module: str) -> None:
-    """Raise if a module's weights are stored quantised. Their libraries would choose their own devices and dtypes."""
+def _stored_quantization(files: PipelineFiles, module: str) -> str | None:
     try:
-        quantization = json.loads((files.folder_of(module) / "config.json").read_bytes()).get("quantization_config")
-    except (OSError, ValueError, AttributeError):  # building the module will give a better message
-        return
-    if quantization:
-        method = quantization.get("quant_method", "an unnamed method")
-        raise SetupError(
-            f"the {module} of {files.model} is quantised with {method}, and quantised checkpoints are not supported; "
-            "use the model that it was made from"
-        )
+        config = dict(json.loads((files.folder_of(module) / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError):  # building the module will give a better message
+        return None
+    return stored_quantization(f"the {module} of {files.model}", config)
 
 
 def _pickle_error(files: PipelineFiles, module: str, weights: ModuleWeights) -> SetupError:

@@ -14,7 +14,7 @@ from diffusers.pipelines import pipeline_utils
 from torch import nn
 
 from omni_core import Settings, SetupError
-from omni_core.sdk import Transforms, switched, wants_loading_bars
+from omni_core.sdk import Transforms, switched, wants_loading_bars, warn_if_expanded
 from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
 from omni_diffusers.model.components import replace_component
 from omni_diffusers.model.files import MEMBER_CLASSES, PipelineFiles
@@ -65,6 +65,15 @@ def _load_module(
     checkpoint: PipelineCheckpoint, name: str, settings: Settings, options: dict[str, object], device: torch.device
 ) -> nn.Module:
     """Load one module as its pipeline would, but onto a device, and with `options` as further keywords."""
+    module = _read_module(checkpoint, name, settings, options, device)
+    if name in checkpoint.quantization:
+        warn_if_expanded(f"the {name}", checkpoint.quantization[name], module)
+    return module
+
+
+def _read_module(
+    checkpoint: PipelineCheckpoint, name: str, settings: Settings, options: dict[str, object], device: torch.device
+) -> nn.Module:
     dtype = getattr(torch, settings.dtype)
     if name not in checkpoint.weights:
         assert checkpoint.single_file is not None
@@ -77,6 +86,10 @@ def _load_module(
         keywords["dtype"] = dtype
     if issubclass(module_class, transformers.PreTrainedModel):
         keywords["use_kernels"] = False  # they are binaries from the hub, and have other arithmetic
+        if checkpoint.quantization.get(name) == "fp8":
+            keywords["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    if name in checkpoint.quantization:  # its library would choose a device itself
+        keywords["device_map"] = device
 
     with ExitStack() as stack:
         if not wants_loading_bars():

@@ -16,7 +16,7 @@ from diffusers.loaders.single_file import SINGLE_FILE_OPTIONAL_COMPONENTS, load_
 from torch import nn
 
 from omni_core import Checkpoint, Settings, SetupError
-from omni_core.sdk import describe
+from omni_core.sdk import describe, require_quantization_method
 from omni_diffusers.model.components import is_denoiser
 from omni_diffusers.model.files import PipelineFiles, fetch_configs
 from omni_diffusers.settings import PipelineSettings
@@ -43,12 +43,17 @@ class SingleFile:
 
     def __init__(self, path: Path, settings: Settings) -> None:
         self._path = path
-        if path.suffix != ".safetensors" and not settings.allow_pickle:
+        self.quantization = "gguf" if path.suffix == ".gguf" else None
+        if self.quantization:
+            require_quantization_method(str(path), self.quantization)
+        if path.suffix not in (".safetensors", ".gguf") and not settings.allow_pickle:
             raise SetupError(
                 f"{path} is a pickle, which can run code; set allow_pickle if you trust it, or use its .safetensors"
             )
         tensors = self._open()
         _refuse_other_contents(path, tensors)
+        if any(tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for tensor in tensors.values()):
+            self.quantization = "fp8"
 
         chosen_base = settings.section(PipelineSettings).base_pipeline
         self.files = _fetch_base(path, chosen_base or _default_base(path, tensors), settings)
@@ -77,24 +82,38 @@ class SingleFile:
         """Convert one module on the host, with the function that `from_single_file` calls for each component."""
         if options:
             raise SetupError(f"a transform has load options for {name}, and a checkpoint in one file takes none")
-        library, class_name = self.files.entries[name]
         try:
-            module = load_single_file_sub_model(
-                library,
-                class_name,
-                name,
-                self._open(),
-                diffusers.pipelines,
-                is_pipeline_module=hasattr(diffusers.pipelines, library),
-                cached_model_config_path=str(self.files.folder),
-                torch_dtype=dtype,
-            )
+            module = self._load_gguf(name, dtype) if self.quantization == "gguf" else self._convert(name, dtype)
         except (ValueError, LookupError, NotImplementedError, single_file_utils.SingleFileComponentError) as error:
             raise self._mismatch_error(name, describe(error)) from None
         for key, weight in module.named_parameters():
             if weight.is_meta:
                 raise self._mismatch_error(name, f"it has no weights for {key}")
         return module
+
+    def _convert(self, name: str, dtype: torch.dtype) -> nn.Module:
+        library, class_name = self.files.entries[name]
+        return load_single_file_sub_model(
+            library,
+            class_name,
+            name,
+            self._open(),
+            diffusers.pipelines,
+            is_pipeline_module=hasattr(diffusers.pipelines, library),
+            cached_model_config_path=str(self.files.folder),
+            torch_dtype=dtype,
+        )
+
+    def _load_gguf(self, name: str, dtype: torch.dtype) -> nn.Module:
+        """The weights stay as they are stored, and each layer expands its own when it is called."""
+        module_class: type[diffusers.ModelMixin] = self.files.classes[name]
+        return module_class.from_single_file(
+            str(self._path),
+            config=str(self.files.folder),
+            subfolder=name,
+            quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=dtype),
+            torch_dtype=dtype,
+        )
 
     def _open(self) -> StateDict:
         """Map the file into memory. A page is read when it is used, and given back with the last tensor."""
@@ -145,8 +164,8 @@ def _refuse_other_contents(path: Path, tensors: StateDict) -> None:
     for key in tensors:
         if any(mark in key for mark in _QUANTISATION_MARKS):
             raise SetupError(
-                f"{path} is quantised, as its key {key} shows, and quantised checkpoints are not supported; "
-                "use the model that it was made from"
+                f"{path} is quantised, as its key {key} shows, in a form that diffusers cannot read; "
+                "use its GGUF file, or the model that it was made from"
             )
     kind = single_file_utils.infer_diffusers_model_type(tensors)
     contents = [description for word, description in _OTHER_KINDS.items() if word in kind]

@@ -1,12 +1,23 @@
 """Turns a request into a pipeline's arguments, and refuses what the pipeline would reject, change or ignore."""
 
 from dataclasses import replace
+from functools import cache
 
 from PIL import Image, ImageOps
 
-from omni_core import Cost, ImageRequest, InvalidRequestError, Prepared, Preparer, PreparerSpec, VideoRequest
+from omni_core import (
+    Cost,
+    ImageRequest,
+    InvalidRequestError,
+    Prepared,
+    Preparer,
+    PreparerSpec,
+    SetupError,
+    VideoRequest,
+)
 from omni_diffusers.model.loading import load_without_weights
 from omni_diffusers.model.lora import adapter_names, listed_loras
+from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, why_no_step_cache
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.payload import Arguments, PipelinePayload, PreparedRequest, Task, VisualRequest, mask_of
 from omni_diffusers.pictures.inputs import check_scaling, decode_pictures, estimate_memory, open_pictures
@@ -38,6 +49,12 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         check_inputs_can_be_given(own)
         self.request_type = VideoRequest if own.frames_parameter else ImageRequest
         self._shapes = ShapeResolver(list(self._by_task.values()), self._settings.vae_use_tiling)
+        self._why_no_step_cache = cache(why_no_step_cache)
+        self._default_step_cache = spec.request_defaults.get("step_cache")
+        try:
+            self._with_step_cache(self.request_type(), own)
+        except InvalidRequestError as error:
+            raise SetupError(str(error)) from None
 
     def memory_needed(self, request: VisualRequest) -> int:
         return estimate_memory(request)
@@ -53,6 +70,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         meta = self._by_task[task]
         meta.picture_parameters.check_counts(len(request.image or ()), len(request.control_image or ()))
         self._check_lora(request)
+        request = self._with_step_cache(request, meta)
         if request.negative_prompt == "" and "negative_prompt" not in meta.parameters:
             request = request.model_copy(update={"negative_prompt": None})  # forms send their empty boxes too
 
@@ -154,6 +172,17 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         if needs_control and not request.control_image:
             message += "; it needs a control_image"
         return InvalidRequestError(message)
+
+    def _with_step_cache(self, request: VisualRequest, meta: MetaPipeline) -> VisualRequest:
+        """The request with its own step cache or the default one, spelled in full."""
+        wanted = request.step_cache or self._default_step_cache
+        if wanted in (None, NO_CACHE):
+            return request
+        choice = CacheChoice.parse(str(wanted))
+        obstacle = self._why_no_step_cache(meta.pipeline, choice.method)
+        if obstacle:
+            raise InvalidRequestError(f"step_cache {choice.method!r} cannot be used, as {obstacle}")
+        return request.model_copy(update={"step_cache": str(choice)})
 
     def _check_lora(self, request: VisualRequest) -> None:
         known = adapter_names(self._settings)

@@ -83,11 +83,11 @@ class Denoising:
     def _forward_alone(self, run: PipelineRun, is_exclusive: bool) -> object:
         assert run.call is not None
         # The noise scope slows every op, and few denoisers draw noise. So try without it if the call can be repeated.
-        if not is_exclusive and is_plain(run.call.arguments):
+        if not is_exclusive and not run.step_cache and is_plain(run.call.arguments):
             reply = self._unless_random(run.call.forward)
             if reply is not None:
                 return reply
-        with run.noise.own_global_state(), run.noise:
+        with run.own_state(), run.noise:
             return run.call.forward()
 
     def _unless_random(self, forward: Callable[[], T]) -> T | None:
@@ -105,7 +105,7 @@ class Denoising:
         for run in runs:
             assert run.call is not None
             max_calls = self._max_tokens // max(count_tokens(run.call), 1)  # only calls of one size are ever joined
-            if max_calls < 2:
+            if max_calls < 2 or run.step_cache:
                 continue
             call = JoinableCall(run.call, self._batched_paths_of(run))
             for group in groups:

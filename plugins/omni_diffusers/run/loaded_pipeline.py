@@ -9,11 +9,12 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import Transforms, describe
+from omni_core.sdk import Transforms, describe, require_quantization_kernels
 from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
 from omni_diffusers.memory.placement import Layout, Offload
 from omni_diffusers.memory.planning import choose_placement, inspect_machine, measure_loaded, measure_skeleton
+from omni_diffusers.model.checkpoint import find_checkpoint
 from omni_diffusers.model.components import denoisers_of, modules_of, with_inner_pipelines
 from omni_diffusers.model.loading import load_pipeline, load_without_weights
 from omni_diffusers.model.lora import LoraAdapters
@@ -40,7 +41,10 @@ class LoadedPipeline:
             skeleton = modules_of(load_without_weights(spec.model, spec.settings))
         machine = inspect_machine(skeleton, spec)
         placement = None
-        if not spec.transforms:  # a transform may change the sizes, so with one the plan comes after loading
+        quantization = find_checkpoint(spec.model, spec.settings).quantization
+        for name, method in quantization.items():
+            require_quantization_kernels(f"the {name} of {spec.model}", method, spec.platform, spec.device_index)
+        if not spec.transforms and not quantization:  # otherwise the sizes are known only after loading
             dtype = getattr(torch, spec.settings.dtype)
             sizes = {name: measure_skeleton(module, dtype) for name, module in skeleton.items()}
             placement = choose_placement(sizes, machine, spec)

@@ -1,6 +1,8 @@
 """One job on its way through a stock pipeline."""
 
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from diffusers import DiffusionPipeline
@@ -13,6 +15,7 @@ from omni_diffusers.batching.arguments import tensors_in
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.model.components import denoisers_of, private_copy, replace_component, with_inner_pipelines
 from omni_diffusers.model.samplers import make_scheduler
+from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, StepCache
 from omni_diffusers.payload import Arguments, PreparedRequest
 from omni_diffusers.pictures.lazy import Decoding, LazyPicture
 from omni_diffusers.run.pausing import PausableThread
@@ -51,6 +54,7 @@ class PipelineRun:
         self.decoding: Future[Image.Image] | None = None  # the input picture that the run waits for
         self.returned: BaseOutput = None
         self.error: OmniError | None = None
+        self.step_cache: StepCache | None = None
 
         self._spec = spec
         self._probes = probes
@@ -81,7 +85,9 @@ class PipelineRun:
             part.progress_bar = self.steps if denoisers_of(part) else StepCounter(0)
         if request.sampler or request.flow_shift:
             replace_component(pipeline, "scheduler", make_scheduler(pipeline, request.sampler, request.flow_shift))
-        with self.noise.own_global_state():
+        if request.step_cache and request.step_cache != NO_CACHE:
+            self.step_cache = StepCache(CacheChoice.parse(request.step_cache), pipeline)
+        with self.own_state():
             self._thread.start(partial(self._call_pipeline, pipeline, overrides))
         self._after_turn()
 
@@ -93,7 +99,7 @@ class PipelineRun:
             reply = self._probes.filter("on_step_output", self.ticket, reply)
         if not all(tensor.isfinite().all() for tensor in tensors_in(reply)):
             raise not_finite(f"the denoiser's output at step {self.steps.done + 1}", self._spec.settings.dtype)
-        with self.noise.own_global_state():
+        with self.own_state():
             self._thread.resume(reply)
         self._after_turn()
 
@@ -104,6 +110,13 @@ class PipelineRun:
             self.decoding.cancel()
         self._thread.cancel()
         self._lazy_pictures.clear()
+        self.step_cache = None
+
+    @contextmanager
+    def own_state(self) -> Iterator[None]:
+        """Swap in what this run keeps in shared places: its global generators, and the hooks of its step cache."""
+        with self.noise.own_global_state(), self.step_cache.installed() if self.step_cache else nullcontext():
+            yield
 
     def fail(self, cause: Exception) -> None:
         """Set `error`. It is an `InvalidRequestError` if the request's `extra_params` are the likely cause."""

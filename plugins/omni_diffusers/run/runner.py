@@ -25,6 +25,7 @@ from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.outputs import describe_setup, make_output
 from omni_diffusers.run.pipeline_run import PipelineRun
 from omni_diffusers.run.thread_pool import RequestThreads
+from omni_diffusers.run.warm_up import warm_up
 
 _PICTURE_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 
@@ -45,6 +46,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         self._shared_state = SharedState(self._model.pipeline)
         self._threads = RequestThreads(spec.platform)
         self._denoising = Denoising(self._model, spec, self._threads)
+        warm_up(self._model, spec, self._threads)
         self._picture_decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
         # A pipeline is exclusive if its denoiser holds a job's state, so that only one job can run at a time.
         self._is_exclusive = self._shared_state.has_step_cache()

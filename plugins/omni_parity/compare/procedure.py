@@ -25,11 +25,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from omni_core import RequestKind
+from omni_parity.budget import Budget
 from omni_parity.capture import compiled
 from omni_parity.capture.options import RunOptions
 from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare import coverage
+from omni_parity.compare.accuracy import judge_lossy_change
 from omni_parity.compare.arrays import describe_excess
 from omni_parity.compare.causes import compiler_cause, explain_inspection, noise_cause, op_cause, setup_cause
 from omni_parity.compare.deviations import locate_compiled_change
@@ -75,9 +77,13 @@ class CaseCheck:
     """The check of one request. Call `run` once."""
 
     def __init__(
-        self, reference: Trace, reference_dtype: str, candidate: Candidate, setup: list[SetupDifference]
+        self, reference: Trace, reference_dtype: str, candidate: Candidate, setup: list[SetupDifference], budget: Budget
     ) -> None:
-        """`setup` lists how the two sides differ in their weights, configs, settings, transforms and versions."""
+        """`setup` lists how the two sides differ in their weights, configs, settings, transforms and versions.
+
+        `budget` is what a declared lossy change may cost.
+        """
+        self._budget = budget
         self._reference = with_candidate_names(reference, setup)
         self._candidate = candidate
         self._kind = candidate.kind.name
@@ -132,7 +138,7 @@ class CaseCheck:
             self._judge_reply(report.output, same_noise, same_inputs, report.steps)
         if not self._causes:
             self._judge_watching(deployed, watched)
-        return self._conclude(report, deployed, forced)
+        return self._conclude(report, deployed, forced, repaired)
 
     def _run(self, label: str, options: RunOptions | None) -> Trace:
         return self._candidate.replay(self._reference, label, options, self._changed_fields)
@@ -346,14 +352,8 @@ class CaseCheck:
         report.not_checked = ["weights, modules and ops, as parity cannot read the device's tensors"]
         return report
 
-    def _conclude(self, report: CaseReport, deployed: Trace, forced: ForcedRun) -> CaseReport:
+    def _conclude(self, report: CaseReport, deployed: Trace, forced: ForcedRun, repaired: Trace) -> CaseReport:
         inspection, modules = forced.inspection, forced.modules
-        if self._causes:
-            report.verdict = "differs"
-        elif self._doubts:
-            report.verdict = "inconclusive"
-        else:
-            report.verdict = "rounding"
         # A difference in the setup comes first, as it is the cheapest to put right and may lie behind the others.
         report.causes = sorted(self._causes, key=lambda cause: cause.kind != "setup")
         report.setup = self._setup
@@ -371,4 +371,13 @@ class CaseCheck:
         report.checked = coverage.count_checked(modules, inspection)
         report.not_checked = coverage.not_inspected(self._reference, modules, inspection)
         report.not_checked += coverage.not_shown(self._reference)
+
+        if not deployed.failure:
+            judge_lossy_change(report, self._kind, self._reference, repaired, self._budget)
+        if report.causes:
+            report.verdict = "differs"
+        elif self._doubts:
+            report.verdict = "inconclusive"
+        else:
+            report.verdict = "rounding"
         return report

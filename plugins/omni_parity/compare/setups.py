@@ -6,7 +6,7 @@ from omni_parity.compare.weights import certain_cause, compare_weights
 from omni_parity.report.schema import SetupDifference
 
 # A user changes these settings to ask whether the change is harmless. So they are the question, and never the answer.
-_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops")
+_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops", "compile")
 _TOKENS_SHOWN = 6
 
 
@@ -68,7 +68,7 @@ def _transform_differences(reference: Setup, candidate: Setup) -> list[SetupDiff
             name=f"transform.{name}",
             reference=_describe_transform(reference, name),
             candidate=_describe_transform(candidate, name),
-            material=True,
+            material=name not in _SETTINGS_IN_QUESTION,
             is_always_a_cause=name in lossy_names,
         )
         if difference.reference != difference.candidate:

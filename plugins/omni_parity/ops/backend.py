@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from omni_core import Platform
+from omni_core.sdk import QuantizedWeight
 
 HOST = torch.device("cpu")
 Route = Callable[[Tensor], Tensor]  # a way to copy a tensor to the host
@@ -161,6 +162,8 @@ def on_host(tensor: Tensor) -> Tensor:
     if is_plain_host(tensor):
         return tensor
     with unwatched():
+        if isinstance(tensor, QuantizedWeight):
+            return on_host(tensor.dequantize())
         return _thread.backend.route(tensor.device, tensor.dtype)(tensor)
 
 

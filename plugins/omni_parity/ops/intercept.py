@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.overrides import TorchFunctionMode
 
+from omni_core.sdk import QuantizedWeight
 from omni_parity.ops.backend import is_unwatched
 from omni_parity.ops.op_call import OpCall, name_of
 from omni_parity.ops.patches import patches_as_ops
@@ -43,6 +44,9 @@ class Interceptor(TorchFunctionMode):
             return op(*args, **kwargs)
         if op is torch.Tensor.to:
             args = [_as_device(value) for value in args]
+        if name_of(op) == "linear" and len(args) > 1 and isinstance(args[1], QuantizedWeight):
+            # The host can then repeat the op with plain floats. Rounding the inputs a second time changes nothing.
+            args = [args[1].round_inputs(args[0]), *args[1:]]  # type: ignore[arg-type]
         return self._handle(OpCall(op, tuple(args), kwargs))
 
 

@@ -142,6 +142,15 @@ class Cost(_Part):
     memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
 
 
+class LossyChange(_Part):
+    """What the lossy transforms that only one side has cost, and what they may cost."""
+
+    transforms: list[str]
+    accuracy: dict[str, float]
+    budget: dict[str, float]
+    is_within_budget: bool
+
+
 class CaseReport(_Part):
     """The comparison of one request."""
 
@@ -157,6 +166,7 @@ class CaseReport(_Part):
     not_checked: list[str] = []
     setup: list[SetupDifference] = []
     checked: Omittable[Checked] = None
+    lossy: Omittable[LossyChange] = None
 
 
 class Report(_Part):

@@ -38,7 +38,10 @@ def _first_few(lines: list[str]) -> list[str]:
 
 
 def headline(report: Report) -> str:
-    return f"{report.candidate} against {report.reference}: {_MEANINGS[report.verdict]}"
+    meaning = _MEANINGS[report.verdict]
+    if report.verdict == "rounding" and report.cases[0].lossy:
+        meaning = "they differ by no more than the budget of a declared lossy change"
+    return f"{report.candidate} against {report.reference}: {meaning}"
 
 
 def measures(report: Report) -> dict[str, str]:

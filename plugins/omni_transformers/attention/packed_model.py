@@ -105,6 +105,8 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
     """Compute one layer's attention for transformers, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    if torch.compiler.is_compiling():  # the batch changes with every step, so this stays outside a compiled block
+        return torch.compiler.disable(_attend)(module, query, key, value, attention_mask, **options)
     has_own_bias = any(
         isinstance(option, Tensor) and name not in _KNOWN_TENSOR_OPTIONS for name, option in options.items()
     )

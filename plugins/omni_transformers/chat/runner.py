@@ -31,7 +31,8 @@ from omni_transformers.chat.replies import Replies
 from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.chat.stages import load_stage
 from omni_transformers.chat.step_plan import StepPlan, StepPlanner
-from omni_transformers.chat.warm_up import start_replaying
+from omni_transformers.chat.warm_up import start_compiling, start_replaying
+from omni_transformers.compiled import without_compiler
 from omni_transformers.loading import COMPONENT
 from omni_transformers.settings import TextSettings
 from omni_transformers.transfers import Transfers
@@ -57,7 +58,9 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         with self._backends.context():
             self._stage = load_stage(spec)  # the whole model, unless there is a pipeline
             # The decoder calls the model, and keeps the KV cache.
-            self._decoder, num_logits = choose_decoder(self._stage, self._backends, spec)
+            with without_compiler(self._stage.model):
+                self._decoder, num_logits = choose_decoder(self._stage, self._backends, spec)
+            start_compiling(self._decoder, self._stage, spec)
             self._can_replay = start_replaying(self._decoder, self._stage, spec)
         self.cache_tokens = self._decoder.cache_tokens
         self._probes.attach({COMPONENT: self._stage.model})

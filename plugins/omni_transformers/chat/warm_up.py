@@ -1,15 +1,19 @@
-"""Records the decoding step of a lone reply at start-up, which also shows whether this model's can be replayed."""
+"""Records or compiles the first steps at start-up, which also shows whether this model's can be."""
 
 import logging
+from functools import partial
+
+from torch import Tensor
 
 from omni_core import Platform, RunnerSpec, SetupError
 from omni_core.sdk import Probes
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.decoders import Decoder
 from omni_transformers.chat.stages import ModelStage
+from omni_transformers.compiled import warm_up_compiler
 from omni_transformers.replay.steps import why_not_replayed
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import trial_tokens
+from omni_transformers.trials import TrialError, trial_tokens
 
 _log = logging.getLogger("omni_transformers")
 _TICKET = -1  # no job has it
@@ -39,3 +43,18 @@ def start_replaying(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> bo
     decoder.forward([Span(_TICKET, 1, 2, tokens)], incoming, may_replay=True)
     decoder.release(_TICKET)
     return True
+
+
+def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> None:
+    """If the model is compiled, compile it now for rows of many tokens and of one."""
+
+    def run_pass(count: int) -> Tensor:
+        if decoder.paged_cache is None:
+            raise TrialError("it takes the plain path, whose cache changes its shape with every token")
+        tokens = trial_tokens(stage.model.config.get_text_config(), count, salt=1)
+        incoming = None if stage.sample_input is None else stage.sample_input.repeat_interleave(count, dim=0)
+        output = decoder.forward([Span(_TICKET, 0, count, tokens)], incoming)
+        decoder.release(_TICKET)
+        return output
+
+    warm_up_compiler(stage.model, spec, [partial(run_pass, 7), partial(run_pass, 1)])

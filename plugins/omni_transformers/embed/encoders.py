@@ -10,10 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec
+from omni_core.sdk import QuantizedWeight
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.attention.row_attention import RowAttention
+from omni_transformers.compiled import warm_up_compiler, without_compiler
 from omni_transformers.embed.architecture import first_position
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
@@ -109,11 +111,18 @@ def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec)
 
     The model has been transformed already, so the choice holds for the model that will really run.
     """
+    spans = _trial_texts(model.config.get_text_config())
+    with without_compiler(model), QuantizedWeight.without_input_rounding():
+        encoder = _fastest_encoder(model, backends, spec, spans)
+    warm_up_compiler(model, spec, [lambda: torch.cat(encoder.forward(spans))])
+    return encoder
+
+
+def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec, spans: list[Span]) -> Encoder:
     # All are built before any runs, as a short text changes BigBird's type of attention.
     packed = PackedEncoder(model, backends, spec)
     padded = PlainEncoder(model, spec, may_pad=True)
     unpadded = PlainEncoder(model, spec, may_pad=False)
-    spans = _trial_texts(model.config.get_text_config())
     expected = torch.cat([unpadded.forward([span])[0] for span in spans])
 
     def trial(encoder: Encoder) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_core import AttentionLayer, RunnerSpec, SetupError
-from omni_core.sdk import RecordedCall
+from omni_core.sdk import RecordedCall, compiled_modules
 from omni_transformers.attention.portable import ScoreChanges
 from omni_transformers.replay.program import Function, build_program
 from omni_transformers.replay.recorder import Recorder
@@ -36,10 +36,8 @@ def why_not_replayed(model: nn.Module, spec: RunnerSpec) -> str | None:
         return "enforce_eager is set"
     if not spec.platform.replays_steps:
         return f"{spec.platform.name} does not support it"
-    for module in model.modules():
-        is_compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
-        if is_compiled or hasattr(module.forward, "_torchdynamo_orig_callable"):
-            return "part of the model is compiled"
+    if compiled_modules(model):
+        return "part of the model is compiled"
     return None
 
 

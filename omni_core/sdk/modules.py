@@ -1,0 +1,52 @@
+"""Facts about a loaded model's modules and weights, which both platforms and runners need."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+class WeightOwner(NamedTuple):
+    """A module that holds a parameter, and its name for it. A tied weight has several owners."""
+
+    module: nn.Module
+    name: str
+
+
+def owned_parameters(root: nn.Module) -> Iterator[tuple[Tensor, list[WeightOwner]]]:
+    """Each parameter once, with its owners. None is kept alive here, so one that is replaced is freed at once."""
+    owners_by_id: dict[int, list[WeightOwner]] = {}
+    for module in root.modules():
+        for name, weight in module._parameters.items():
+            if weight is not None:
+                owners_by_id.setdefault(id(weight), []).append(WeightOwner(module, name))
+    for owners in owners_by_id.values():
+        module, name = owners[0]
+        yield getattr(module, name), owners
+
+
+def replace_parameter(owners: list[WeightOwner], weight: Tensor) -> None:
+    """Give all the owners of a parameter another tensor in its place."""
+    if not isinstance(weight, nn.Parameter):
+        weight = nn.Parameter(weight, requires_grad=False)
+    for module, name in owners:
+        module._parameters[name] = weight
+
+
+def stored_bytes(weight: Tensor) -> int:
+    """The memory that a weight takes. A quantised one takes less than its shape and dtype suggest."""
+    if not is_traceable_wrapper_subclass(weight):
+        return weight.nbytes
+    inner_names, _ = weight.__tensor_flatten__()
+    return sum(stored_bytes(getattr(weight, name)) for name in inner_names)
+
+
+def compiled_modules(root: nn.Module) -> list[nn.Module]:
+    """The modules that `torch.compile` has been applied to, in any of its three ways."""
+    compiled = []
+    for module in root.modules():
+        is_wrapped = module._compiled_call_impl is not None or "_orig_mod" in module._modules
+        if is_wrapped or hasattr(module.forward, "_torchdynamo_orig_callable"):
+            compiled.append(module)
+    return compiled

@@ -1,0 +1,115 @@
+"""The transform behind `quantization`. It replaces one weight at a time, on the host, and keeps the modules."""
+
+import logging
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from omni_core import ModelTransform, SetupError
+from omni_core.sdk import QuantizedFormat, WeightOwner, format_bytes, owned_parameters, replace_parameter, stored_bytes
+from omni_speedups.components import TEXT_MODEL, is_denoiser
+from omni_speedups.rounding import GROUP, quantize
+
+_log = logging.getLogger("omni_core")
+_ROUTERS = ("gate", "router")  # of a mixture of experts; they are tiny, and a small error chooses another expert
+
+
+class Quantization(ModelTransform):
+    """Rounds the linear layers of language models, encoders and denoisers. A VAE is left as it is."""
+
+    name = "quantization"
+
+    def __init__(self, level: str, exempt: list[str], is_whole_model: bool) -> None:
+        """`is_whole_model` is False for a pipeline stage, which cannot tell whether a pattern matches anything."""
+        self._level = level
+        self._bits = int(level.removeprefix("int"))
+        self._exempt = exempt
+        self._unused_patterns = set(exempt) if is_whole_model else set()
+        self._num_rounded = 0
+
+    def describe(self) -> str:
+        if self._exempt:
+            return f"{self._level}, except {','.join(self._exempt)}"
+        return self._level
+
+    def apply(self, component: str, module: nn.Module) -> None:
+        is_text_encoder = component.startswith("text_encoder")
+        if not (component == TEXT_MODEL or is_text_encoder or is_denoiser(component)):
+            return
+        if any(type(weight) is not nn.Parameter for weight in module.parameters()):
+            raise SetupError(f"the {component} is quantized already; leave quantization unset, or load the original")
+        _replace_gpt2_layers(module)
+
+        is_language_model = component == TEXT_MODEL and module.can_generate()  # type: ignore[operator]
+        # Language models have a few huge activations, which 8 bits cannot hold beside the others.
+        rounds_inputs = self._bits == 8 and not (is_language_model or is_text_encoder)
+        names = {child: name for name, child in module.named_modules(prefix=component)}
+        vocabulary_layers = _vocabulary_layers(module) if is_language_model else []
+        size_before = _size_of(module)
+        for weight, owners in owned_parameters(module):
+            if self._is_exempt([names[owner.module] for owner in owners]) or not _has_groups(weight):
+                continue
+            if all(owner.module in vocabulary_layers for owner in owners):
+                format = QuantizedFormat(8)  # 4 bits here would cost more accuracy than in all other layers
+            elif all(_is_matrix_of_layer(weight, owner, names[owner.module]) for owner in owners):
+                format = QuantizedFormat(self._bits, rounds_inputs and weight.dim() == 2)
+            else:
+                continue
+            replace_parameter(owners, quantize(weight, format))
+            self._num_rounded += 1
+        sizes = (format_bytes(size_before), format_bytes(_size_of(module)))
+        _log.info("%s takes the weights of the %s from %s to %s", self._level, component, *sizes)
+
+    def after_loading(self) -> None:
+        if self._unused_patterns:
+            raise SetupError(
+                f"quantization_exempt has {', '.join(sorted(self._unused_patterns))}, which matches no module that "
+                "could be quantized; write names as the model has them, such as lm_head or layers.0.*"
+            )
+        if not self._num_rounded and not self._exempt:
+            raise SetupError(f"the model has no linear layer whose inputs are a multiple of {GROUP} to quantize")
+
+    def _is_exempt(self, module_names: list[str]) -> bool:
+        """A pattern may match any run of whole parts of a name, so it also exempts a module's children."""
+        matching = set()
+        for pattern in self._exempt:
+            if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in module_names):
+                matching.add(pattern)
+        self._unused_patterns -= matching
+        return bool(matching)
+
+
+def _has_groups(weight: Tensor) -> bool:
+    return weight.is_floating_point() and weight.dim() >= 2 and weight.shape[-1] % GROUP == 0
+
+
+def _is_matrix_of_layer(weight: Tensor, owner: WeightOwner, module_name: str) -> bool:
+    """Whether it is the weight of a linear layer, or the stacked weights of a layer's experts."""
+    own_name = module_name.rpartition(".")[2]
+    if isinstance(owner.module, nn.Linear):
+        return owner.name == "weight" and own_name not in _ROUTERS
+    return own_name == "experts" and weight.dim() == 3
+
+
+def _vocabulary_layers(model: nn.Module) -> list[nn.Module]:
+    """The input embedding and the head. Both are rounded, so a tied pair is the same on one stage as on two."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[operator]
+    return [layer for layer in layers if isinstance(layer, nn.Embedding | nn.Linear)]
+
+
+def _replace_gpt2_layers(root: nn.Module) -> None:
+    """GPT-2's linear layers store their weights with the inputs first. Turn them into ordinary ones."""
+    for parent in list(root.modules()):
+        for name, layer in parent.named_children():
+            if type(layer).__name__ != "Conv1D":
+                continue
+            weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
+            linear = nn.Linear(*weight.shape, device=torch.device("meta"))
+            linear.weight = nn.Parameter(weight.T, requires_grad=False)
+            linear.bias = bias
+            setattr(parent, name, linear)
+
+
+def _size_of(module: nn.Module) -> int:
+    return sum(stored_bytes(weight) for weight in module.parameters())

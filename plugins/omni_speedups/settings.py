@@ -1,0 +1,35 @@
+"""The settings of the speed-ups. Each is off unless it is asked for."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from omni_core import AffectsNumbers, SettingsSection
+
+
+class SpeedupSettings(SettingsSection):
+    """This plugin's section of the settings."""
+
+    quantization: AffectsNumbers[Literal["int8", "int4"] | None] = Field(
+        None, description="Round the weights of linear layers as they load: int8 or int4."
+    )
+    quantization_exempt: AffectsNumbers[str | None] = Field(
+        None, min_length=1, description="Modules to leave as they are, such as lm_head,layers.0.*."
+    )
+    step_cache: AffectsNumbers[str | None] = Field(
+        None, min_length=1, description="Reuse work between denoising steps: first_block, taylorseer or pyramid."
+    )
+    compile: AffectsNumbers[bool] = Field(False, description="Compile the model's repeated blocks at start-up.")
+    compile_limit: int = Field(8, ge=1, description="Versions of a block to compile. Further shapes run uncompiled.")
+
+    @model_validator(mode="after")
+    def _check_dependencies(self) -> Self:
+        if self.quantization_exempt and not self.quantization:
+            raise ValueError("quantization_exempt needs quantization; set both, or neither")
+        if "compile_limit" in self.model_fields_set and not self.compile:
+            raise ValueError("compile_limit needs compile; set both, or neither")
+        return self
+
+    def exempt_patterns(self) -> list[str]:
+        patterns = [pattern.strip() for pattern in (self.quantization_exempt or "").split(",")]
+        return [pattern for pattern in patterns if pattern]

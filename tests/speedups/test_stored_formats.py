@@ -1,0 +1,142 @@
+"""A checkpoint that is stored quantised gives what the stock library gives on the same files."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import diffusers
+import gguf
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from omni_core import Omni, SetupError
+from support.gguf_file import save_gguf
+from support.helpers import python
+from support.pictures import ask, grey_levels, stock, stock_picture
+from support.texts import Stock, edit_json, user
+
+LIBRARIES = [Path(sys.prefix, name) for name in ("bitsandbytes", "torchao")]  # `make test` puts them there
+REPLY = {"max_tokens": 8, "temperature": 0}
+
+
+def test_a_gguf_language_model_as_a_file_and_as_one_of_a_folders(llama, tmp_path, caplog):
+    for weight_type in ("Q8_0", "Q4_0"):
+        save_gguf(llama, tmp_path / f"tiny-{weight_type}.gguf", weight_type)
+    with pytest.raises(SetupError, match=r"set variant.*tiny-Q4_0.gguf, tiny-Q8_0.gguf"):
+        Omni(tmp_path, platform="cpu")
+    for model, settings, name in [(tmp_path / "tiny-Q8_0.gguf", {}, "Q8_0"), (tmp_path, {"variant": "q4_0"}, "Q4_0")]:
+        options = {"gguf_file": f"tiny-{name}.gguf"}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, **options)
+        ids = tokenizer.apply_chat_template(user("Hello"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, **options)
+        with Omni(model, platform="cpu", **settings) as omni:
+            [result] = omni.chat("Hello", **REPLY)
+        assert result.token_ids == oracle.generate(ids, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+    assert "is stored as gguf, and is expanded to" in caplog.text
+
+
+def test_a_file_that_only_has_the_name_of_a_gguf(tmp_path):
+    (tmp_path / "model.gguf").write_text("version https://git-lfs")
+    with pytest.raises(SetupError, match="is not a GGUF file"):
+        Omni(tmp_path / "model.gguf", platform="cpu")
+
+
+def test_a_gguf_denoiser_stays_quantised(tiny, tmp_path, caplog):
+    path = tmp_path / "flux-Q8_0.gguf"
+    writer = gguf.GGUFWriter(path, "flux")
+    for name, weight in stock(tiny["flux"]).transformer.state_dict().items():
+        has_blocks = weight.dim() == 2 and weight.shape[1] % 32 == 0
+        weight_type = gguf.GGMLQuantizationType["Q8_0" if has_blocks else "F32"]
+        writer.add_tensor(name, gguf.quantize(weight.numpy(), weight_type), raw_dtype=weight_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    transformer = diffusers.FluxTransformer2DModel.from_single_file(
+        str(path),
+        config=str(tiny["flux"]),
+        subfolder="transformer",
+        quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32),
+    )
+    with Omni(path, platform="cpu", base_pipeline=str(tiny["flux"])) as omni:
+        [result] = omni.generate(ask("flux", 1))
+    assert (
+        grey_levels(result.images[0], stock_picture(stock(tiny["flux"], transformer=transformer), ask("flux", 1))) <= 1
+    )
+    assert "expanded" not in caplog.text
+
+
+def test_an_fp8_language_model_is_expanded(llama, tmp_path, load, caplog):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        blocks = weights[name].unflatten(0, (-1, 32)).unflatten(2, (-1, 32))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weights[name] = (blocks / scales).flatten(2).flatten(0, 1).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(weights, folder / "model.safetensors")
+    options = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    edit_json(folder / "config.json", quantization_config=options)
+    assert load(folder).chat("Hello", **REPLY)[0].token_ids == Stock(folder).tokens("Hello", 8)
+    assert "is stored as fp8, and is expanded to" in caplog.text
+
+
+WITH_LIBRARIES = """
+import sys
+from pathlib import Path
+
+import diffusers, pytest, torch, transformers
+from torchao.quantization import Int8WeightOnlyConfig
+
+from omni_core import Omni, SetupError
+from support.pictures import ask, grey_levels, stock, stock_picture
+from support.texts import Stock
+
+llama, flux, out = map(Path, sys.argv[1:])
+configs = {
+    "nf4": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "int8": transformers.BitsAndBytesConfig(load_in_8bit=True),
+    "torchao": transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2)),
+}
+texts = ["Hello", "Why is that?"]
+for name, config in configs.items():
+    made = Stock(llama, quantization_config=config, device_map="cpu")
+    made.model.save_pretrained(out / name)
+    made.tokenizer.save_pretrained(out / name)
+    oracle = Stock(out / name, device_map="cpu")
+    with Omni(out / name, platform="cpu") as omni:
+        replies = [result.token_ids for result in omni.chat(texts, max_tokens=8, temperature=0)]
+    assert replies == [oracle.tokens(text, 8) for text in texts], name
+with pytest.raises(SetupError, match="bitsandbytes, which cannot run on sim"):
+    Omni(out / "nf4", platform="sim")
+with pytest.raises(SetupError, match="quantized already"):
+    Omni(out / "nf4", platform="cpu", quantization="int8")
+
+config = diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+transformer = diffusers.FluxTransformer2DModel.from_pretrained(
+    flux / "transformer", quantization_config=config, torch_dtype=torch.float32, device_map="cpu"
+)
+stock(flux, transformer=transformer).save_pretrained(out / "flux")
+with Omni(out / "flux", platform="cpu") as omni:
+    [result] = omni.generate(ask("flux", 1))
+assert grey_levels(result.images[0], stock_picture(stock(flux, transformer=transformer), ask("flux", 1))) <= 1
+"""
+
+
+@pytest.mark.skipif(not all(map(Path.is_dir, LIBRARIES)), reason="`make test` installs bitsandbytes and torchao apart")
+def test_bitsandbytes_and_torchao(llama, tiny, tmp_path):
+    """They run in a process of their own, because the model libraries import them if they find them."""
+    path = os.pathsep.join(map(str, [*LIBRARIES, Path(__file__).parents[1]]))
+    done = python(WITH_LIBRARIES, llama, tiny["flux"], tmp_path, env=os.environ | {"PYTHONPATH": path})
+    assert "expanded" not in done.stderr
+
+
+def test_a_missing_library_is_named(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_json(folder / "config.json", quantization_config={"load_in_4bit": True})
+    with pytest.raises(SetupError, match="pip install bitsandbytes"):
+        Omni(folder, platform="cpu")
