@@ -33,10 +33,10 @@ def stock(dtype):
     return SentenceTransformer(MODEL, device="cpu", model_kwargs={"dtype": dtype}).encode
 
 
-def ours(dtype):
+def ours(dtype, quantization=None):
     from omni_core import Omni
 
-    omni = Omni(MODEL, platform="cpu", dtype=dtype)
+    omni = Omni(MODEL, platform="cpu", dtype=dtype, quantization=quantization)
     return lambda inputs: np.stack([result.embedding for result in omni.embed(inputs)])
 
 

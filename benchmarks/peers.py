@@ -108,6 +108,7 @@ def main():
         parser.error("llama.cpp is not on the PATH; conda-forge has it as the package llama.cpp")
     report = Report()
     compare_with_llama_cpp(report, rounds, ["F32", "Q8_0"], {}, "float32")
+    compare_with_llama_cpp(report, rounds, ["Q8_0"], {"quantization": "int8"}, "int8", target=1)
     compare_with_openvino(report, rounds)
     report.finish()
 

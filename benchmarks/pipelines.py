@@ -43,11 +43,11 @@ def stock(folder, name):
     return run
 
 
-def ours(folder, name, tuned):
+def ours(folder, name, tuned, quantization=None):
     """Load omni-core. Return a function that makes `count` outputs, as that many requests at once."""
     from omni_core import Omni
 
-    omni = Omni(folder, platform="cpu", tuned=tuned)
+    omni = Omni(folder, platform="cpu", tuned=tuned, quantization=quantization)
     fields = {**SHARED, **FIELDS[name], "extra_params": TEXT_LENGTH}
     return lambda count: len(omni.generate([{"seed": seed} for seed in range(count)], **fields))
 

@@ -14,7 +14,7 @@ from harness import Report, race, speedup
 
 # Prose that played no part in the design: pages of Python's language reference.
 PROSE_TOPICS = ("objects", "execmodel", "exceptions", "import", "naming", "truth", "binary", "assignment")
-PROSE_TOKENS = 256  # of each
+PROSE_TOKENS = 200  # of each
 
 
 def prose_logprobs(quantization):

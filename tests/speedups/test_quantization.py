@@ -1,5 +1,7 @@
 """A quantised model gives what the stock library gives with the same rounded weights, on every kernel and platform."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -40,17 +42,20 @@ def test_a_code_is_within_half_a_step_of_its_value(format):
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(64, 32), (70, 416)])
-def test_the_cpus_kernels_give_the_portable_result_and_the_same_bits_in_any_batch(format, outputs, inputs):
+def test_the_cpus_kernels_give_the_portable_result_whatever_the_other_rows(format, outputs, inputs):
     torch.manual_seed(0)
     weight = quantize(torch.randn(outputs, inputs), format)
     packed = quantized.pack(weight)
-    if packed is weight:
+    if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
+    assert packed is not weight
     x, bias = torch.randn(103, inputs), torch.randn(outputs)
     x[5] = 7  # a row with no range
     together = packed.linear(x, bias)
     torch.testing.assert_close(together, weight.linear(x, bias), rtol=0, atol=1e-3)
-    assert all(torch.equal(packed.linear(x[row : row + 1], bias)[0], together[row]) for row in (0, 5, 97, 102))
+    assert torch.equal(packed.linear(x[[5, 102]], bias), together[[5, 102]])
+    lone_tolerance = 0 if format.rounds_inputs else 2e-4  # rounded inputs would magnify any difference
+    torch.testing.assert_close(packed.linear(x[97], bias), together[97], rtol=0, atol=lone_tolerance)
     assert torch.equal(packed.dequantize(), weight.dequantize())
     assert torch.equal(packed.rows(torch.tensor([[63, 0]]))[0], weight.dequantize()[[63, 0]])
     x[9, 3] = torch.nan

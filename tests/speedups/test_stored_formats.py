@@ -89,7 +89,7 @@ WITH_LIBRARIES = """
 import sys
 from pathlib import Path
 
-import diffusers, pytest, torch, transformers
+import pytest, torch, transformers
 from torchao.quantization import Int8WeightOnlyConfig
 
 from omni_core import Omni, SetupError
@@ -116,14 +116,12 @@ with pytest.raises(SetupError, match="bitsandbytes, which cannot run on sim"):
 with pytest.raises(SetupError, match="quantized already"):
     Omni(out / "nf4", platform="cpu", quantization="int8")
 
-config = diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-transformer = diffusers.FluxTransformer2DModel.from_pretrained(
-    flux / "transformer", quantization_config=config, torch_dtype=torch.float32, device_map="cpu"
-)
-stock(flux, transformer=transformer).save_pretrained(out / "flux")
+options = {"quantization_config": configs["int8"], "dtype": torch.float32, "device_map": "cpu"}
+encoder = transformers.CLIPTextModel.from_pretrained(flux / "text_encoder", **options)
+stock(flux, text_encoder=encoder).save_pretrained(out / "flux")
 with Omni(out / "flux", platform="cpu") as omni:
     [result] = omni.generate(ask("flux", 1))
-assert grey_levels(result.images[0], stock_picture(stock(flux, transformer=transformer), ask("flux", 1))) <= 1
+assert grey_levels(result.images[0], stock_picture(stock(flux, text_encoder=encoder), ask("flux", 1))) <= 1
 """
 
 
@@ -131,7 +129,7 @@ assert grey_levels(result.images[0], stock_picture(stock(flux, transformer=trans
 def test_bitsandbytes_and_torchao(llama, tiny, tmp_path):
     """They run in a process of their own, because the model libraries import them if they find them."""
     path = os.pathsep.join(map(str, [*LIBRARIES, Path(__file__).parents[1]]))
-    done = python(WITH_LIBRARIES, llama, tiny["flux"], tmp_path, env=os.environ | {"PYTHONPATH": path})
+    done = python(WITH_LIBRARIES, llama, tiny["flux"], tmp_path, env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"})
     assert "expanded" not in done.stderr
 
 

@@ -46,13 +46,16 @@ def _add_tokenizer(writer, tokenizer):
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     special = set(tokenizer.added_tokens_decoder)
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    if not merges:  # a file must have one, so the last token makes way for it
+        merges = [["~", "~"]]
+        tokens[-1] = "~~"
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types(
         [gguf.TokenType.CONTROL if index in special else gguf.TokenType.NORMAL for index in range(len(tokens))]
     )
-    writer.add_token_merges([" ".join(pair) for pair in merges] or ["a b"])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_pad_token_id(tokenizer.pad_token_id)

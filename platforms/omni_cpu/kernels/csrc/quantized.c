@@ -1,4 +1,4 @@
-// Linear layers whose weights are codes of BITS bits. Each row's result is the same, to the bit, in any batch.
+// Linear layers whose weights are codes of BITS bits. No row's result depends on the values of another.
 //
 // A 32-bit word holds the codes of neighbouring inputs for one output. The words are stored as [panels][inputs][PANEL],
 // and the scales as [panels][groups][PANEL], each in a word with its offset.
@@ -7,6 +7,7 @@
 #define PER_WORD (32 / BITS)
 #define DEPTH 128       // inputs at a time: their weights, as floats, stay in the L1 cache
 #define STEP 32         // inputs that share a scale come in multiples of this
+#define AHEAD 48        // vectors of codes that are prefetched
 #define ROW_CHUNK 96    // rows at a time: they stay in the L2 cache
 
 typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -26,32 +27,58 @@ INLINE vec value_of(words word, const int j, vec scale, vec offset) {
     return __builtin_convertvector(code, vec) * scale + offset;
 }
 
-// Goes through `depth` inputs of a panel, from input `in`. With `x`, it adds their products to `out`, which is then one
-// row of the result. Without, it writes the weights themselves to `out`.
-INLINE void read_weights(const struct weight *w, long panel, long inputs, long in, long depth, const float *x, vec *out) {
+// Writes the float weights of `depth` inputs of a panel, from input `in`.
+static void expand(const struct weight *w, long panel, long inputs, long in, long depth, vec *values) {
     const words *codes = w->codes + (panel * inputs + in) / PER_WORD * VECTORS;
-    vec sum[VECTORS], scale[VECTORS], offset[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++) sum[v] = (vec){0};
     for (long start = 0; start < depth; start += STEP) {
         const words *pairs = w->scales + (panel * inputs + in + start) / w->group * VECTORS;
-        __builtin_prefetch(pairs + 4 * VECTORS);
-        UNROLLED for (int v = 0; v < VECTORS; v++) scale[v] = scale_of(pairs[v]), offset[v] = offset_of(pairs[v]);
-        for (long k = start; k < start + STEP; k += PER_WORD, codes += VECTORS) {
-            UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch(codes + 16 * VECTORS + v);
-            UNROLLED for (int j = 0; j < PER_WORD; j++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
-                    vec value = value_of(codes[v], j, scale[v], offset[v]);
-                    if (x) sum[v] += x[k + j] * value;
-                    else out[(k + j) * VECTORS + v] = value;
+        for (long k = start; k < start + STEP; k += PER_WORD, codes += VECTORS)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                __builtin_prefetch(codes + DEPTH / PER_WORD * VECTORS + v, 0, 2);
+                UNROLLED for (int j = 0; j < PER_WORD; j++)
+                    values[(k + j) * VECTORS + v] = value_of(codes[v], j, scale_of(pairs[v]), offset_of(pairs[v]));
+            }
+    }
+}
+
+// A single row, whose time goes into unpacking the codes. So each code is only masked, which leaves it shifted and
+// unsigned, and the scale is applied once for each STEP. `shifted` undoes the shifts, and `totals` are sums of x.
+static void single_row(const struct weight *w, long panel, long inputs, const float *shifted, const float *totals, vec *y) {
+    const unsigned mask = (1 << BITS) - 1, signs = 0xffffffff / mask << (BITS - 1);
+    const words *codes = w->codes + panel * inputs / PER_WORD * VECTORS;
+    for (long start = 0; start < inputs; start += STEP) {
+        const words *pairs = w->scales + (panel * inputs + start) / w->group * VECTORS;
+        vec sum[2][VECTORS] = {0};  // two chains of sums hide each other's latency
+        for (long k = start; k < start + STEP; k += PER_WORD, codes += VECTORS)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                __builtin_prefetch(codes + AHEAD + v);
+                words word = codes[v] ^ signs;
+                UNROLLED for (int j = 0; j < PER_WORD; j++) {
+                    words code = word & mask << BITS * j;
+                    if (j == PER_WORD - 1) code = word >> BITS * j;  // in place, it would reach the sign bit
+                    sum[j % 2][v] += __builtin_convertvector((ints)code, vec) * shifted[k + j];
                 }
+            }
+        float total = totals[start / STEP];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            __builtin_prefetch(pairs + 4 * VECTORS + v);
+            y[v] += (sum[0][v] + sum[1][v] - total * (1 << (BITS - 1))) * scale_of(pairs[v]) + total * offset_of(pairs[v]);
         }
     }
-    if (x) UNROLLED for (int v = 0; v < VECTORS; v++) out[v] += sum[v];
 }
 
 // y = x @ weight.T + bias, in float32.
 void linear(const float *x, const struct weight *w, const float *bias, float *y, long rows, long inputs, long outputs,
             long threads) {
+    float shifted[rows == 1 ? inputs : 1], totals[inputs / STEP];
+    for (long start = 0; rows == 1 && start < inputs; start += STEP) {
+        totals[start / STEP] = 0;
+        UNROLLED for (int k = 0; k < STEP; k++) {
+            int j = k % PER_WORD;
+            shifted[start + k] = x[start + k] * (j == PER_WORD - 1 ? 1.0f : 1.0f / (1 << BITS * j));
+            totals[start / STEP] += x[start + k];
+        }
+    }
 #pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
     for (long row = 0; row < rows; row += ROW_CHUNK)
         for (long panel = 0; panel < outputs / PANEL; panel++) {
@@ -60,28 +87,25 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
             for (long r = 0; r < count; r++)
                 for (int v = 0; v < VECTORS; v++)
                     ((vec *)(target + r * outputs))[v] = bias ? ((const vec *)(bias + panel * PANEL))[v] : (vec){0};
+            if (rows == 1) {
+                single_row(w, panel, inputs, shifted, totals, (vec *)target);
+                continue;
+            }
             for (long in = 0; in < inputs; in += DEPTH) {
                 long depth = MIN(DEPTH, inputs - in);
-                const float *source = x + row * inputs + in;
-                if (count == 1) {
-                    if (!source) __builtin_unreachable();
-                    read_weights(w, panel, inputs, in, depth, source, (vec *)target);
-                    continue;
-                }
                 vec values[DEPTH * VECTORS] __attribute__((aligned(64)));
-                read_weights(w, panel, inputs, in, depth, 0, values);
-                multiply(count, depth, source, inputs, values, target, outputs, target, outputs, 0, 0);
+                expand(w, panel, inputs, in, depth, values);
+                multiply(count, depth, x + row * inputs + in, inputs, values, target, outputs, target, outputs, 0, 0);
             }
         }
 }
 
 // From here on, the inputs are rounded to bytes too. `add_products` adds four products of bytes to each lane.
+// It is in assembly because GCC copies every sum around the intrinsic, which halves the speed.
 #if BITS == 8 && defined(__AVX512VNNI__)
-#include <immintrin.h>
-#define add_products(sum, a, b) (ints) _mm512_dpbusd_epi32((__m512i)(sum), _mm512_set1_epi32(a), (__m512i)(b))
+#define add_products(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #elif BITS == 8 && defined(__AVXVNNI__) && LANES == 8
-#include <immintrin.h>
-#define add_products(sum, a, b) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sum), _mm256_set1_epi32(a), (__m256i)(b))
+#define add_products(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
 #ifdef add_products
@@ -117,9 +141,14 @@ INLINE void integer_block(const int rows, const unsigned char *x, const struct r
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = (ints){0};
     for (long k = 0; k < inputs; k += 4, codes += VECTORS)
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sum[r][v] = add_products(sum[r][v], *(const four_bytes *)(x + r * inputs + k), codes[v]);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            ints repeated = (ints){0} + *(const four_bytes *)(x + r * inputs + k);
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                ints total = sum[r][v];
+                add_products(total, repeated, codes[v]);
+                sum[r][v] = total;
+            }
+        }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             long column = panel * VECTORS + v;
