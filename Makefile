@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat text_engine embeddings quantization serving neighbours soak scaling parity_cost parity_study loading
+BENCHMARKS := images pipelines noise chat text_engine embeddings quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))

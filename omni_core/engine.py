@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from copy import copy
 from os import PathLike
 from typing import Any, NamedTuple, Self
@@ -83,6 +83,7 @@ class Engine:
         self.transforms = loader.transform_info
         self.policy = policy
         self._numeric_settings = {**self.settings.affecting_numbers(), "revision": self.settings.revision}
+        self._transforms = loader.spec.transforms
         self._process_id = os.getpid()
 
         self._changed = threading.Condition()  # guards the scheduler and all below; it is free while a batch runs
@@ -123,6 +124,10 @@ class Engine:
         with closing(self.new_call(requests, fields)) as call:
             call.prepare()
             return [state.prepared.request for state in call.requests if state.prepared]
+
+    def reference_context(self) -> AbstractContextManager[object] | None:
+        """If the model is bit-exact, a context in which the host computes its ops in the plainest way."""
+        return next((each.reference_context() for each in self._transforms if each.defines_arithmetic), None)
 
     def check_room(self, on_their_way: int = 0) -> None:
         """Raise if any call would be refused now. `on_their_way` counts calls that will be admitted before it."""
@@ -229,6 +234,8 @@ class Engine:
 
     def _apply_policy(self, request: Request) -> None:
         self.policy(request)
+        for transform in self._transforms:
+            transform.check_request(request)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process_id:

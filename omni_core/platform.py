@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from omni_core.attention import AttentionBackend
+    from omni_core.sdk.exact_kernels import ExactKernels
     from omni_core.sdk.recorded_call import RecordedCall
     from omni_core.settings import Settings
 
@@ -222,6 +223,10 @@ class Platform(ABC):
         The work reads and writes fixed buffers, and never waits for the device. It may be run here any number of times.
         """
         raise SetupError(f"{self.name} has no device graphs; leave device_graphs unset")
+
+    def exact_kernels(self) -> ExactKernels | None:
+        """Faster ways to the bits that `bit_exact` defines. With none, it uses only adds, products and integer ops."""
+        return None
 
     def attention_backend(self, settings: Settings) -> AttentionBackend | None:
         """The text runners' attention, or None for plain torch. The engine asks too, so do not touch a device here."""

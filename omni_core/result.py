@@ -47,6 +47,7 @@ class Output:
     data: dict[str, Any] = field(default_factory=dict)  # the values of a plugin's kind of request, by name
     untracked_noise: list[str] = field(default_factory=list)  # where noise came from, other than the request's stream
     cached_tokens: int = 0  # of the prompt's tokens, those that were found in the KV cache and not computed
+    digest: str | None = None  # under `bit_exact`: VERSION:WEIGHTS:VALUES, which is the same on any device
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames to an MP4 file, as H.264."""
@@ -104,6 +105,7 @@ class Result:
     embedding = _of_first_output("embedding")
     generator_device = _of_first_output("generator_device")
     data = _of_first_output("data")
+    digest = _of_first_output("digest")
 
     @property
     def seed(self) -> int | None:

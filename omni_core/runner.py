@@ -169,6 +169,11 @@ class RunnerSpec:
     cache_tokens: int | None = None
     transforms: tuple[ModelTransform, ...] = ()
 
+    @property
+    def is_bit_exact(self) -> bool:
+        """Whether no bit of an output may depend on how it was batched, padded or resumed."""
+        return any(transform.defines_arithmetic for transform in self.transforms)
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+    from omni_core.request import Request
+    from omni_core.result import Output
+    from omni_core.runner import RunnerSpec
+
 
 class ModelTransform(ABC):
     """Changes each component of a model on the host, before it is placed on the device and tuned.
@@ -20,6 +24,11 @@ class ModelTransform(ABC):
 
     name: str
     lossy = True  # whether the outputs may change by more than rounding
+    # Whether its `context` computes every op itself, to the same bits on any device. Tuned kernels are then off.
+    defines_arithmetic = False
+
+    def before_loading(self, spec: RunnerSpec) -> None:  # noqa: B027
+        """Called in each worker once its device is ready, before any other method."""
 
     def load_options(self, component: str) -> dict[str, object]:
         """Further keywords for the component's `from_pretrained`, such as a `quantization_config`."""
@@ -39,6 +48,16 @@ class ModelTransform(ABC):
     def context(self) -> AbstractContextManager[object]:
         """A context that is entered while the model loads, and on every thread while it computes."""
         return nullcontext()
+
+    def reference_context(self) -> AbstractContextManager[object]:
+        """If it `defines_arithmetic`: a context in which host tensors are computed in the plainest way, for parity."""
+        return nullcontext()
+
+    def check_request(self, request: Request) -> None:  # noqa: B027
+        """Raise `InvalidRequestError` for a request that cannot be used with this transform. The engine calls it."""
+
+    def finish_output(self, output: Output) -> None:  # noqa: B027
+        """Add to an output before it leaves the worker."""
 
     def describe(self) -> str:
         """What the transform does, with its parameters, in a few words. Results and recordings keep this text."""

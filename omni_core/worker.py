@@ -75,6 +75,8 @@ class Worker:
             contexts.enter_context(torch.no_grad())
             contexts.enter_context(self._platform.context())
             for transform in self._spec.transforms:
+                transform.before_loading(self._spec)
+            for transform in self._spec.transforms:
                 contexts.enter_context(transform.context())
             for probe in self._spec.probes:
                 try:
@@ -102,6 +104,9 @@ class Worker:
                     self._platform.synchronize(self._spec.device_index)
             if isinstance(answer, StageOutput):
                 return answer
+            for output in [outcome.output for outcome in answer if outcome.output]:
+                for transform in self._spec.transforms:
+                    transform.finish_output(output)
             result = BatchResult(tuple(answer))
         except CacheFullError as error:  # nothing is wrong with the device
             return BatchResult(error=self._platform.core_error(error))

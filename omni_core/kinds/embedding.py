@@ -60,12 +60,16 @@ class EmbeddingsRoute(Route[EmbeddingOptions]):
 
     def reply(self, model: str, results: list[Result], options: EmbeddingOptions) -> dict[str, object]:
         tokens = sum(result.outputs[0].prompt_tokens for result in results)
-        data = (
-            {"object": "embedding", "index": index, "embedding": _encode(result, options)}
-            for index, result in enumerate(results)
-        )
+        data = (_as_item(index, result, options) for index, result in enumerate(results))
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": model, "usage": usage, "data": data}
+
+
+def _as_item(index: int, result: Result, options: EmbeddingOptions) -> dict[str, object]:
+    item: dict[str, object] = {"object": "embedding", "index": index, "embedding": _encode(result, options)}
+    if result.digest:
+        item["digest"] = result.digest
+    return item
 
 
 def _encode(result: Result, options: EmbeddingOptions) -> str | list[float]:

@@ -5,6 +5,7 @@ from .checkpoints import (
 )
 from .compute import autocast_dtype as autocast_dtype, compute_context as compute_context
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
+from .exact_kernels import ExactKernels as ExactKernels
 from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
 from .graphs import capture_torch_graph as capture_torch_graph
 from .host import usable_cores as usable_cores
@@ -52,6 +53,7 @@ from .remote_workers import (
     run_worker as run_worker,
 )
 from .seeds import fresh_seed as fresh_seed
+from .stored_requests import provenance as provenance, request_hash as request_hash
 from .tokenizing import (
     character_limit as character_limit,
     is_far_too_long as is_far_too_long,

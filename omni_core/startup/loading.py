@@ -50,6 +50,9 @@ class ModelLoader:
         registry.collect("check_settings", required=True, settings=settings)
         plugin_probes = [probe for _, probe in registry.collect("probes", required=True, settings=settings)]
         plugin_transforms = [item for _, item in registry.collect("transforms", required=True, settings=settings)]
+        transforms = (*transforms, *plugin_transforms)
+        if any(transform.defines_arithmetic for transform in transforms):
+            settings = settings.model_copy(update={"tuned": False})
         self.spec = RunnerSpec(
             family,
             model,
@@ -57,7 +60,7 @@ class ModelLoader:
             platform,
             device_index,
             probes=(*probes, *plugin_probes),
-            transforms=(*transforms, *plugin_transforms),
+            transforms=transforms,
         )
         self.transform_info = tuple(
             TransformInfo(transform.name, transform.describe(), transform.lossy) for transform in self.spec.transforms

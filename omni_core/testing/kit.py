@@ -154,6 +154,8 @@ class Conformance:
         checks["tuned kernels"] = op_checks.check_tuned_kernels
         for name, model in self._tiny_models().items():
             checks[f"runner: {name}"] = partial(runner_checks.check_runner, model)
+            if model.digests and "bit_exact" in self._settings.affecting_numbers():
+                checks[f"runner: {name}, bit-exact"] = partial(runner_checks.check_digests, model)
         checks["other errors"] = error_checks.check_other_errors
         checks["out of memory"] = error_checks.check_out_of_memory  # it is last, in case the device does not recover
         return checks

@@ -9,6 +9,7 @@ from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
 from omni_core.sdk.error_text import describe
+from omni_core.testing.fixed_weights import fix_weights
 from omni_core.testing.reference import generate
 from omni_core.testing.subject import CheckFailure, HostFailure, Subject
 from omni_core.testing.tiny_model import TinyModel
@@ -52,6 +53,21 @@ def check_runner(model: TinyModel, subject: Subject) -> str:
     if remark:
         detail += f"; {remark}"
     return detail
+
+
+def check_digests(model: TinyModel, subject: Subject) -> None:
+    """Under `bit_exact`, the model's outputs have their stored digests. It needs no tolerance and no other device."""
+    keywords = {**subject.keywords, "dtype": "float32", "bit_exact": True}
+    with TemporaryDirectory() as folder:
+        with subject.on_host():
+            model.save(Path(folder))
+            fix_weights(Path(folder))
+        with subject.platform.host_context(), Omni(folder, plugins=subject.plugins, **keywords) as on_device:
+            outputs = generate(on_device, model.requests)
+    for number, (output, expected) in enumerate(zip(outputs, model.digests, strict=True)):
+        if not str(output.digest).endswith(expected):
+            fix = "the op that `omni parity run --bit-exact` names; if it names none, the model's library has changed"
+            raise CheckFailure(f"output {number} has the digest {output.digest}, which should end in {expected}", fix)
 
 
 def _compare_outputs(kind: RequestKind, label: str, output: Output, expected: Output) -> list[str]:

@@ -12,3 +12,5 @@ class TinyModel:
     name: str
     save: Callable[[Path], object]  # writes the model into a folder, with no network
     requests: Sequence[Mapping[str, object]]  # each with its seed; they run together
+    # What the outputs' digests end in under `bit_exact`, once `fix_weights` has replaced the weights. It may be empty.
+    digests: Sequence[str] = ()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from omni_core import AttentionBackend, Settings
-    from omni_core.sdk import RecordedCall
+    from omni_core.sdk import ExactKernels, RecordedCall
 
 
 class CpuPlatform(Platform):
@@ -99,6 +99,12 @@ class CpuPlatform(Platform):
         from omni_cpu.fusion import fuse
 
         return fuse(calls)
+
+    def exact_kernels(self) -> ExactKernels:
+        from omni_cpu.kernels.exact import NativeExactKernels
+
+        system.keep_freed_memory()
+        return NativeExactKernels()
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         from omni_cpu.kernels.attention import NativeAttention

@@ -26,6 +26,7 @@ def tune(root: nn.Module) -> None:
             _copy_out_of_checkpoint(weight)
         if _is_tunable(weight, owners) and not is_compiled:
             replace_parameter(owners, TunedWeight(weight.data))
+    system.return_freed_memory()  # such as that of the float weights of a model that has been quantised
 
 
 def untune(root: nn.Module) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_core.sdk import QuantizedFormat, QuantizedWeight, describe, owned_parameters, replace_parameter
+from omni_core.sdk import ExactKernels, QuantizedFormat, QuantizedWeight, describe, owned_parameters, replace_parameter
 
 _log = logging.getLogger("omni_cuda")
 _FEWEST_ROWS = 17  # that `torch._int_mm` takes on CUDA
@@ -30,6 +30,16 @@ class IntegerWeight(QuantizedWeight):
         if bias is not None:
             y = y + bias
         return y.to(x.dtype).unflatten(0, x.shape[:-1])
+
+
+class IntegerKernels(ExactKernels):
+    """For `bit_exact`, on a GPU whose float64 matmul fails its trial."""
+
+    def int8_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        missing_terms = -a.shape[1] % _SIZE_STEP
+        padded_a = F.pad(a, (0, missing_terms, 0, max(_FEWEST_ROWS - len(a), 0)))
+        padded_b = F.pad(b, (0, missing_terms, 0, -len(b) % _SIZE_STEP))
+        return torch._int_mm(padded_a, padded_b.t())[: len(a), : len(b)]
 
 
 def use_integer_matmul(module: nn.Module, device: torch.device) -> None:

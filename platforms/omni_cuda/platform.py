@@ -23,7 +23,7 @@ from omni_core import (
     SideStream,
     switched,
 )
-from omni_core.sdk import TorchSideStream, capture_torch_graph, pci_devices, pin_if_possible
+from omni_core.sdk import ExactKernels, TorchSideStream, capture_torch_graph, pci_devices, pin_if_possible
 from omni_cuda.cards import Card
 from omni_cuda.tf32 import TF32_OFF, TF32_ON, tf32_switches
 
@@ -101,6 +101,11 @@ class CudaPlatform(Platform):
         from omni_cuda.int8 import use_integer_matmul
 
         use_integer_matmul(module, self.device(self.module.current_device()))
+
+    def exact_kernels(self) -> ExactKernels:
+        from omni_cuda.int8 import IntegerKernels
+
+        return IntegerKernels()
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         from omni_cuda.attention import FlashAttention

@@ -19,7 +19,7 @@ from omni_core import (
     SideStream,
     switched,
 )
-from omni_core.sdk import TorchSideStream, capture_torch_graph, pin_if_possible
+from omni_core.sdk import ExactKernels, TorchSideStream, capture_torch_graph, pin_if_possible
 from omni_npu import discovery, host_kernels, import_guard
 
 if TYPE_CHECKING:
@@ -84,6 +84,11 @@ class NpuPlatform(Platform):
 
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
+
+    def exact_kernels(self) -> ExactKernels:
+        from omni_npu.int8 import IntegerKernels
+
+        return IntegerKernels()
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         from omni_npu.attention import FusedInferAttention

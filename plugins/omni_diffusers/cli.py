@@ -129,4 +129,6 @@ def _summary(made: Output) -> str:
     facts = [f"{picture.width}x{picture.height}"]
     if made.frames:
         facts.append(f"{len(made.frames)} frames")
+    if made.digest:
+        facts.append(f"digest {made.digest}")
     return ", ".join(facts + made.measures)

@@ -23,6 +23,7 @@ from omni_parity.compare.outputs import output_gap
 from omni_parity.compare.procedure import CaseCheck
 from omni_parity.compare.setups import compare_setups
 from omni_parity.ops.allowance import LEAST_SECONDS
+from omni_parity.ops.bit_check import BitCheck
 from omni_parity.ops.findings import Finding
 from omni_parity.ops.jitter import coarsest_epsilon
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
@@ -55,6 +56,7 @@ class Target:
         self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{name_suffix}"
         self._plain_costs: list[RunCost] = []  # of the runs of the first case that had no hooks
         self._is_first_case = False
+        self._is_reference_bit_exact = False
         self._forecast: Callable[[float, float], None] | None = None  # for the next run
         self._setup = describe_setup(
             self.watcher.modules,
@@ -149,6 +151,7 @@ class Target:
         setup = compare_setups(recording.setup, self._setup, epsilon, recording.model, not self.transfer_fault)
         self._forecast = partial(forecast_check, len(recording.cases))
         self._plain_costs = []
+        self._is_reference_bit_exact = bool(recording.setup.facts.get("setting.bit_exact"))
 
         reports = []
         faulty_ops: dict[str, Finding] = {}
@@ -184,6 +187,12 @@ class Target:
     @property
     def host_seconds(self) -> float:
         return max([LEAST_SECONDS, *(3 * cost.seconds for cost in self._plain_costs)])
+
+    def new_bit_check(self) -> BitCheck | None:
+        engine = self.omni.engine
+        if not self._is_reference_bit_exact or engine.reference_context() is None:
+            return None
+        return BitCheck(lambda: engine.reference_context() or nullcontext())
 
     def replay(
         self, recorded: Trace, label: str, options: RunOptions | None, changed_fields: dict[str, object]

@@ -22,7 +22,7 @@ from omni_core import (
     Result,
     SetupError,
 )
-from omni_core.sdk import ModelArgument, check_writable, describe, input_file, piped_text, with_flags
+from omni_core.sdk import ModelArgument, check_writable, describe, input_file, piped_text, provenance, with_flags
 
 Flags = dict[str, Any]  # the values that the user gave, by the name of their field or setting
 Record = dict[str, object]  # part of one line of output
@@ -91,6 +91,8 @@ class _Conversation:
             item = [*self._history, {"role": "user", "content": text}]
         [result] = self._omni.chat([item], on_progress=_print_piece, **self._fields)
         print()
+        if result.digest:
+            print(f"omni: digest {result.digest}", file=sys.stderr)
         for warning in result.warnings:
             print(f"omni: warning: {warning}", file=sys.stderr)
         # A model without a chat template gets no messages, and continues each line by itself.
@@ -125,16 +127,18 @@ class _FileFormat:
 
     request_type: type[Request]
     list_field: str  # the field that a bare JSON list stands for
-    record_of: Callable[[Result], Record]
+    record_of: Callable[[str, Result], Record]  # given the model's name
 
 
-def _chat_record(result: Result) -> Record:
+def _chat_record(model: str, result: Result) -> Record:
     """Describe a result. A single output's fields stand beside the seed, and several are listed under "outputs"."""
     record: Record = {"seed": result.seed}
     if len(result.outputs) == 1:
-        record.update(_output_record(result.outputs[0]))
+        record.update(_output_record(result.outputs[0]) | provenance(model, result))
     else:
-        record["outputs"] = [_output_record(output) for output in result.outputs]
+        record["outputs"] = [
+            _output_record(output) | provenance(model, result, index) for index, output in enumerate(result.outputs)
+        ]
     if result.warnings:
         record["warnings"] = result.warnings
     return record
@@ -147,9 +151,9 @@ def _output_record(output: Output) -> Record:
     return record
 
 
-def _embedding_record(result: Result) -> Record:
+def _embedding_record(model: str, result: Result) -> Record:
     # Nine digits are enough to give back the same float32.
-    return {"embedding": [float(f"{value:.9g}") for value in result.embedding.tolist()]}
+    return {"embedding": [float(f"{value:.9g}") for value in result.embedding.tolist()], **provenance(model, result)}
 
 
 _CHAT_FILES = _FileFormat(ChatRequest, "messages", _chat_record)
@@ -174,7 +178,7 @@ def _run_file(
                 if result.error:
                     record["error"] = describe(result.error)
                 else:
-                    record.update(file_format.record_of(result))
+                    record.update(file_format.record_of(model, result))
                 # Standard output may have any encoding, so it gets only ASCII.
                 print(json.dumps(record, ensure_ascii=output is None), file=stream, flush=True)
 

@@ -36,7 +36,7 @@ _CONFIG = {
 
 def conformance_models() -> list[TinyModel]:
     """Return a language model and an embedding model, each with two requests of unlike length."""
-    chats = [{"prompt": "a" * length, "seed": length, "max_tokens": 4} for length in (2, 9)]
+    chats = [{"prompt": "a" * length, "seed": length, "max_tokens": 4, "logprobs": True} for length in (2, 9)]
     texts = [{"input": "a cat"}, {"input": "two more"}]
     return [
         TinyModel("chat", partial(save_language_model, "llama"), chats),

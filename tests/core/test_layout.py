@@ -14,7 +14,15 @@ from support.helpers import python
 PACKAGES = [
     "omni_core",
     *("omni_cpu", "omni_cuda", "omni_npu"),
-    *("omni_diffusers", "omni_transformers", "omni_parity", "omni_server", "omni_ray", "omni_speedups"),
+    *(
+        "omni_diffusers",
+        "omni_transformers",
+        "omni_parity",
+        "omni_server",
+        "omni_ray",
+        "omni_speedups",
+        "omni_bitexact",
+    ),
 ]
 
 

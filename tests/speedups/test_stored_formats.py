@@ -129,7 +129,9 @@ assert grey_levels(result.images[0], stock_picture(stock(flux, text_encoder=enco
 def test_bitsandbytes_and_torchao(llama, tiny, tmp_path):
     """They run in a process of their own, because the model libraries import them if they find them."""
     path = os.pathsep.join(map(str, [*LIBRARIES, Path(__file__).parents[1]]))
-    done = python(WITH_LIBRARIES, llama, tiny["flux"], tmp_path, env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"})
+    done = python(
+        WITH_LIBRARIES, llama, tiny["flux"], tmp_path, env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    )
     assert "expanded" not in done.stderr
 
 

@@ -7,6 +7,7 @@ from diffusers.utils import BaseOutput
 from PIL import Image
 
 from omni_core import GenerationError, Output, RunnerSpec, VideoRequest
+from omni_core.sdk import request_hash
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.lora import adapter_names
 from omni_diffusers.payload import PreparedRequest, num_frames_of
@@ -33,7 +34,7 @@ def describe_setup(spec: RunnerSpec) -> dict[str, object]:
     }
 
 
-def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object]) -> Output:
+def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object], is_bit_exact: bool) -> Output:
     """The output of a run whose pipeline has returned. `setup` is from `describe_setup`."""
     request = run.prepared.request
     output = Output(
@@ -50,7 +51,11 @@ def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object]) ->
         pictures = [_as_picture(run.returned[0][0])]
         fields = run.prepared.payload.given_fields | {"seed": request.seed, "generator_device": output.generator_device}
         output.image = pictures[0]
-        output.image.info["omni"] = json.dumps({"format": _METADATA_FORMAT, **setup, "request": fields})
+        metadata = {"format": _METADATA_FORMAT, **setup, "request": fields}
+        if is_bit_exact:
+            inputs = [*(request.image or ()), *(request.control_image or ()), *filter(None, [request.mask])]
+            metadata["request_hash"] = request_hash(fields, (picture.tobytes() for picture in inputs))
+        output.image.info["omni"] = json.dumps(metadata)
 
     output.warnings += _check_shape(run.prepared, pictures)
     if getattr(run.returned, "audio", None) is not None:

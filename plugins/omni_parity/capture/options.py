@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from omni_parity.capture.trace import PassKey, PassSketches, TensorInfo, Trace
 from omni_parity.ops.audit import Auditor
+from omni_parity.ops.bit_check import BitCheck
 from omni_parity.ops.jitter import Jitter
 
 
@@ -46,6 +47,7 @@ class RunOptions:
     host_ops: frozenset[str] = frozenset()  # these ops are computed on the host
     jitter: Jitter | None = None  # perturbs every op inside a module, for the whole run
     inspection: Inspection | None = None  # needs `record_passes`
+    bit_check: BitCheck | None = None  # gets every op; it needs `record_passes` to name the module
 
 
 def sample_passes(trace: Trace) -> frozenset[PassKey]:

@@ -128,7 +128,7 @@ class WatchedRun:
     def needs_ops(self) -> bool:
         """Whether ops must go through `on_op`, which slows the run."""
         options = self._options
-        return bool(options.inspection or options.host_ops or options.jitter)
+        return bool(options.inspection or options.host_ops or options.jitter or options.bit_check)
 
     @property
     def needs_own_code(self) -> bool:
@@ -138,12 +138,14 @@ class WatchedRun:
     @property
     def only_ops(self) -> frozenset[str] | None:
         """The names of the ops that `on_op` must see, or None if it must see all."""
-        if self._options.inspection or self._options.jitter:
+        if self._options.inspection or self._options.jitter or self._options.bit_check:
             return None
         return self._options.host_ops
 
     def on_op(self, call: OpCall) -> object:
         """Run an op and return its result. On the way it may be checked, moved to the host or perturbed."""
+        if self._options.bit_check:
+            return self._options.bit_check.run(call, self._place())
         inspection = self._options.inspection
         if inspection and not self._is_calibrating and is_transfer(call):
             return inspection.auditor.run_transfer(call, self._place())

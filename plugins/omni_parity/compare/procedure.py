@@ -42,6 +42,7 @@ from omni_parity.compare.replies import add_first_other_token, compare_distribut
 from omni_parity.compare.setups import prompt_difference
 from omni_parity.compare.steps import FREE_RUN_MARGIN, first_drifting_step, measure_steps
 from omni_parity.compare.weights import with_candidate_names
+from omni_parity.ops.bit_check import BitCheck
 from omni_parity.ops.findings import Finding
 from omni_parity.ops.jitter import Jitter, coarsest_epsilon, rounding_error
 from omni_parity.ops.sketch import MAX_DISTANCE
@@ -63,6 +64,9 @@ class Candidate(Protocol):
     @property
     def host_seconds(self) -> float:
         """How long the host may spend on faulty ops in one run."""
+
+    def new_bit_check(self) -> BitCheck | None:
+        """A check of each op's bits, if the candidate and the recording are both bit-exact."""
 
     def replay(
         self, recorded: Trace, label: str, options: RunOptions | None, changed_fields: dict[str, object]
@@ -119,6 +123,9 @@ class CaseCheck:
             return self._conclude_without_instruments(report, self._candidate.transfer_fault)
 
         self._use_recorded_prompt(watched)
+        bit_check = self._candidate.new_bit_check()
+        if bit_check:
+            return self._conclude_bit_exact(report, bit_check, watched)
         same_noise = self._use_recorded_noise(watched)
         same_inputs = self._use_recorded_tokens(same_noise)
         forced = self._inspect_forced_run()
@@ -344,6 +351,25 @@ class CaseCheck:
             report.verdict = "inconclusive"
             report.notes = ["there is nothing to compare: the runner shows no steps, and its output no arrays or text"]
             report.not_checked = coverage.not_shown(self._reference)
+        return report
+
+    def _conclude_bit_exact(self, report: CaseReport, bit_check: BitCheck, watched: Trace) -> CaseReport:
+        """Rounding explains nothing here, so any difference has a cause."""
+        self._run("bit by bit", replace(self._options, reference=None, record_passes=True, bit_check=bit_check))
+        material = [difference for difference in self._setup if difference.material]
+        causes = [
+            setup_cause(material) if material else None,
+            noise_cause(self._reference, watched, 0),
+            bit_check.cause,
+        ]
+        report.causes = [cause for cause in causes if cause]
+        if not report.causes:
+            step = next((step for step, error in enumerate(step_errors(self._reference, watched), 1) if error), None)
+            evidence = "every op here has the definition's bits, so the reference's do not, or the model's code differs"
+            report.causes = [Cause(kind="setup", evidence=evidence, step=step)]
+        report.verdict = "differs"
+        report.setup = self._setup
+        report.not_checked = ["the ops after the first whose bits differ"]
         return report
 
     def _conclude_without_instruments(self, report: CaseReport, transfer_fault: str) -> CaseReport:

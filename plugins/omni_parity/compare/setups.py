@@ -6,7 +6,7 @@ from omni_parity.compare.weights import certain_cause, compare_weights
 from omni_parity.report.schema import SetupDifference
 
 # A user changes these settings to ask whether the change is harmless. So they are the question, and never the answer.
-_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops", "compile")
+_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops", "compile", "bit_exact")
 _TOKENS_SHOWN = 6
 
 

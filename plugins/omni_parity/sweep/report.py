@@ -64,7 +64,7 @@ def conclusions(sweep: Sweep) -> list[str]:
     for row in sweep.rows:
         if row.failure:
             lines.append(f"{short_name(row)} could not run: {row.failure}")
-        elif row.costly_modules and "exempt" not in row.flags:
+        elif row.costly_modules and "exempt" not in row.flags and (row.over_budget or not sweep.budget):
             lines.append(f"{row.name} harms these layers most: --quantization-exempt {','.join(row.costly_modules)}")
     lines += sweep.notes
     chosen = next((row for row in sweep.rows if row.name == sweep.choice), None)

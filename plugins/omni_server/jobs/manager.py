@@ -241,7 +241,7 @@ class JobManager:
             if job.is_start_counted:  # otherwise the disk refused the count, and the job waits
                 await self._end(job, job.record.failed(error))
         else:
-            await self._end(job, job.record.completed(result.generator_device, result.warnings))
+            await self._end(job, job.record.completed(result.generator_device, result.warnings, result.digest))
 
     async def _generate(self, job: OpenJob) -> Result:
         model = job.record.model

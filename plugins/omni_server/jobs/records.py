@@ -44,15 +44,14 @@ class VideoJob(BaseModel):
     remixed_from_video_id: None = None  # OpenAI's clients expect the field
     error: Failure | None = None
     warnings: list[str] | None = None  # set when the job has completed
+    digest: str | None = None  # of the frames of a bit-exact video, before they are encoded
 
     @property
     def has_ended(self) -> bool:
         return self.expires_at is not None
 
     def as_json(self) -> JsonObject:
-        if self.warnings is None:
-            return self.model_dump(exclude={"warnings"})
-        return self.model_dump()
+        return self.model_dump(exclude={name for name in ("warnings", "digest") if getattr(self, name) is None})
 
     def queued(self) -> Self:
         """A copy that waits to start from the beginning."""
@@ -61,9 +60,9 @@ class VideoJob(BaseModel):
     def in_progress(self, progress: int) -> Self:
         return self.model_copy(update={"status": "in_progress", "progress": progress})
 
-    def completed(self, generator_device: str | None, warnings: list[str]) -> Self:
+    def completed(self, generator_device: str | None, warnings: list[str], digest: str | None = None) -> Self:
         changes = {"status": "completed", "progress": 100, "generator_device": generator_device, "warnings": warnings}
-        return self.model_copy(update=changes)
+        return self.model_copy(update={**changes, "digest": digest})
 
     def failed(self, error: Exception) -> Self:
         failure = Failure(code=answer_to(error).code, message=message_of(error))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from omni_core import FinishReason, Logprob, Output, Progress, Result
 from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
+from omni_server.protocol.replies import digest_field
 
 JsonObject = dict[str, object]
 
@@ -40,7 +41,7 @@ class CompletionWriter:
         """Yield the chunks that end a stream: each choice's finish reason, and then the usage if it is wanted."""
         head = self._head(self.chunk_object)
         for index, output in enumerate(_outputs_of(results)):
-            choice = self._choice(index, "", (), output.finish_reason)
+            choice = self._choice(index, "", (), output.finish_reason) | digest_field(output.digest)
             yield head | {"choices": [choice], "generator_device": results[0].generator_device}
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
         if include_usage:
@@ -61,7 +62,9 @@ class CompletionWriter:
 
     def _whole_choices(self, outputs: list[Output]) -> Iterator[JsonObject]:
         for index, output in enumerate(outputs):
-            yield self._choice(index, output.text or "", output.logprobs, output.finish_reason)
+            yield self._choice(index, output.text or "", output.logprobs, output.finish_reason) | digest_field(
+                output.digest
+            )
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
     def _choice(self, index: int, text: str, logprobs: Sequence[Logprob], reason: FinishReason | None) -> JsonObject:

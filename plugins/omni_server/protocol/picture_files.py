@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from omni_core import Result
 from omni_core.sdk import without_alpha
-from omni_server.protocol.replies import BYTES_PER_VALUE
+from omni_server.protocol.replies import BYTES_PER_VALUE, digest_field
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class PictureFile:
     data: bytes
     format: str  # png, jpeg or webp
     seed: int
+    digest: str | None
+
+    def labels(self) -> dict[str, object]:
+        """The fields that a JSON reply has beside this picture."""
+        return {"seed": self.seed, **digest_field(self.digest)}
 
     def as_base64(self) -> str:
         return base64.b64encode(self.data).decode()
@@ -74,7 +79,8 @@ def encode_pictures(results: list[Result], file_format: str, quality: int) -> Pi
                 picture = without_alpha(picture)
             buffer = io.BytesIO()
             picture.save(buffer, file_format, quality=quality)
-            files.append(PictureFile(buffer.getvalue(), file_format, seed=(result.seed or 0) + index))
+            seed = (result.seed or 0) + index
+            files.append(PictureFile(buffer.getvalue(), file_format, seed, result.outputs[index].digest))
 
     width, height = results[0].images[0].size
     return PictureFiles(files, f"{width}x{height}", results[0].generator_device, list(dict.fromkeys(warnings)))

@@ -26,6 +26,11 @@ def _as_plain_value(value: object) -> object:
     raise TypeError(f"a JSON reply cannot hold a value of type {type(value).__name__}")
 
 
+def digest_field(digest: str | None) -> dict[str, object]:
+    """The field for an output's digest. Only a bit-exact model's outputs have one."""
+    return {"digest": digest} if digest else {}
+
+
 async def json_reply(make_body: MakeBody, num_values: int, convert: Convert = _as_plain_value) -> Response:
     """Return the response for the object that `make_body` gives. A value that is an iterator is sent as a list.
 

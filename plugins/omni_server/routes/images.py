@@ -144,8 +144,8 @@ async def _respond(request: HttpRequest, is_edit: bool) -> Response:
 
     def as_item(file: PictureFile) -> dict[str, object]:
         if options.response_format == "url":
-            return {"url": file.as_data_url(), "seed": file.seed}
-        return {"b64_json": file.as_base64(), "seed": file.seed}
+            return {"url": file.as_data_url(), **file.labels()}
+        return {"b64_json": file.as_base64(), **file.labels()}
 
     body = {
         "created": int(time.time()),
@@ -163,7 +163,7 @@ async def respond_with_picture_chat(request: HttpRequest, order: PictureOrder) -
 
     # The encoder calls this when it comes to each file, so other threads run between one picture and the next.
     def as_part(file: PictureFile) -> dict[str, object]:
-        return {"type": "image_url", "image_url": {"url": file.as_data_url()}, "seed": file.seed}
+        return {"type": "image_url", "image_url": {"url": file.as_data_url()}, **file.labels()}
 
     message = {"role": "assistant", "content": pictures.files}
     body = {

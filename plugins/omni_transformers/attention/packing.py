@@ -13,6 +13,7 @@ class Span(NamedTuple):
     start: int
     end: int
     tokens: Sequence[int]  # the whole sequence so far
+    prompt_length: int = 0  # of a reply's sequence
 
     @property
     def num_tokens(self) -> int:

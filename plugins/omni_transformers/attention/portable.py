@@ -14,10 +14,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_core import AttentionBatch, AttentionLayer
+from omni_core.sdk import as_one_op
 from omni_transformers.attention.windows import CAUSAL, is_visible, visible_keys
 
 _MAX_SCORES = 2**26  # of one call, as a device that does not fuse it holds them all
 _MAX_GATHERED_TOKENS = 16384  # bounds the copy that several replies read from the cache together
+
+# `bit_exact` knows this op by its name. In a plain product, later tokens would share a scale with earlier ones.
+_weigh_values = as_one_op("weigh_values", torch.matmul, torch.matmul)
 
 
 class ScoreChanges(NamedTuple):
@@ -214,4 +218,4 @@ def _unfused_attention(
         sinks = changes.sinks.view(1, -1, 1, 1).expand(num_sequences, -1, num_queries, 1)
         scores = torch.cat([scores, sinks], dim=-1)
     weights = scores.softmax(-1, dtype=torch.float32)[..., :num_keys]
-    return weights.to(value.dtype) @ value
+    return _weigh_values(weights.to(value.dtype), value)

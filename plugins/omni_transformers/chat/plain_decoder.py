@@ -31,6 +31,7 @@ class PlainDecoder:
     def __init__(self, model: PreTrainedModel, spec: RunnerSpec, cache_tokens: int | None) -> None:
         self.cache_tokens = cache_tokens
         self._model = model
+        self._is_bit_exact = spec.is_bit_exact
         self._device = spec.platform.device(spec.device_index)
         self._states: dict[int, _GenerateState] = {}
 
@@ -59,6 +60,17 @@ class PlainDecoder:
         return total
 
     def _forward_one(self, span: Span) -> Tensor:
+        state = self._states.get(span.ticket)
+        starts_over = state is None or state.length != span.start
+        if self._is_bit_exact and starts_over and 0 < span.prompt_length < span.end:
+            # The model's own attention gives other bits for a whole sequence, so take the steps that it first took.
+            self._read(span._replace(start=0, end=span.prompt_length))
+            for position in range(span.prompt_length, span.end - 1):
+                self._read(span._replace(start=position, end=position + 1))
+            span = span._replace(start=span.end - 1)
+        return self._read(span)
+
+    def _read(self, span: Span) -> Tensor:
         model = self._model
         ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
         state = self._states.pop(span.ticket, None)  # if the pass fails, its half-written cache must not be kept

@@ -124,7 +124,8 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
 
     def _span_of(self, ticket: int, plan: StepPlan) -> Span:
         positions = plan.reads[ticket]
-        return Span(ticket, positions.start, positions.stop, self._sequences[ticket].tokens)
+        sequence = self._sequences[ticket]
+        return Span(ticket, positions.start, positions.stop, sequence.tokens, sequence.prompt_length)
 
     def _passes(self, spans: list[Span]) -> list[list[Span]]:
         if self._spec.settings.deterministic or not spans:  # rounding depends on which sequences share a pass

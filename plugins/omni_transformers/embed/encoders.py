@@ -133,7 +133,8 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
         return packed
     warn_of_plain_path(model, failure)
     # Under sparse attention, padding changes the vectors of a long text, which a short trial cannot show.
-    if padded.is_block_sparse or trial_failure(spec, partial(trial, padded)):
+    # Nor can it show that padding changes their last bits.
+    if padded.is_block_sparse or spec.is_bit_exact or trial_failure(spec, partial(trial, padded)):
         return unpadded
     return padded
 

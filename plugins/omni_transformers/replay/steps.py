@@ -34,6 +34,8 @@ def why_not_replayed(model: nn.Module, spec: RunnerSpec) -> str | None:
     """Return what rules replaying out before it is tried, if anything does."""
     if spec.settings.section(TextSettings).enforce_eager:
         return "enforce_eager is set"
+    if spec.is_bit_exact:
+        return "bit_exact computes each op itself"
     if not spec.platform.replays_steps:
         return f"{spec.platform.name} does not support it"
     if compiled_modules(model):

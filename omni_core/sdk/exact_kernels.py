@@ -1,0 +1,36 @@
+"""Faster ways for a platform to compute the arithmetic of `bit_exact`, which docs/bit-exact-definition.md defines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor, fx
+
+
+class ExactKernels:
+    """Override the methods that you have kernels for. Each returns None for a call that it leaves to portable code.
+
+    A kernel must give the definition's bits. It is tried on known answers at start-up, and is left out if it fails.
+    """
+
+    def int8_matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
+        """`a @ b.T` in int32, for two matrices of int8."""
+        return None
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
+        """The defined product of [batch, rows, terms] and [batch, columns, terms]. `b` may be in half precision."""
+        return None
+
+    def convolution(self, x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor | None:
+        """The defined convolution of one group, with no bias. The input is padded already."""
+        return None
+
+    def sum_rows(self, x: Tensor) -> Tensor | None:
+        """The defined sum of each row of a matrix."""
+        return None
+
+    def elementwise(self, graph: fx.Graph) -> Callable[..., Tensor | None] | None:
+        """One kernel for a graph of IEEE ops on float32 and int32. It takes tensors, which broadcast, and numbers."""
+        return None

@@ -1,0 +1,32 @@
+"""What a file must say about a bit-exact output for `omni verify` to make it again."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+
+from omni_core.request import SeededRequest
+from omni_core.result import Result
+
+_FORMAT = 1
+_NOT_STORED = {"request_id", "priority", "cache_salt", "n"}
+
+
+def request_hash(fields: Mapping[str, object], inputs: Iterable[bytes] = ()) -> str:
+    """A hash of a request's stored fields, and of any inputs that are not stored, such as the pixels of a picture."""
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    for data in inputs:
+        digest.update(hashlib.sha256(data).digest())
+    return digest.hexdigest()[:16]
+
+
+def provenance(model: str, result: Result, index: int = 0) -> dict[str, object]:
+    """The fields to write beside one of a result's outputs. There are none unless it has a digest."""
+    digest = result.outputs[index].digest
+    if digest is None or result.request is None:
+        return {}
+    fields = result.request.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_STORED)
+    if isinstance(result.request, SeededRequest):
+        fields["seed"] = (result.request.seed or 0) + index
+    settings = {name: result.settings[name] for name in ("variant", "revision") if result.settings.get(name)}
+    made_from = {"model": model, "settings": settings, "request": fields, "request_hash": request_hash(fields)}
+    return {"digest": digest, "format": _FORMAT, **made_from}

@@ -1,0 +1,80 @@
+"""The CPU's kernels for `bit_exact`, which call `csrc/exact.c`."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from omni_core.sdk import ExactKernels
+from omni_cpu.kernels import compiler
+from omni_cpu.kernels.elementwise import ElementwiseKernel
+
+_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
+
+
+class NativeExactKernels(ExactKernels):
+    """They round the weights as they read them, so no second copy of a weight is kept."""
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        batch, rows, terms = a.shape
+        columns = b.shape[1]
+        a, b = a.contiguous(), _readable(b)
+        out = a.new_empty((batch, rows, columns))
+        scratch = a.new_empty(batch * rows * (terms + 2))
+        addresses = (a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch.data_ptr())
+        _run("matmul", *addresses, batch, rows, columns, terms, b.dtype is torch.bfloat16)
+        return out
+
+    def convolution(self, x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
+        x, weight = x.contiguous(), _readable(weight)
+        starts, offsets = _windows(x.shape[1:], weight.shape[1:], (1, *stride), (1, *dilation))
+        out = x.new_empty((len(x), len(weight), *starts.shape[1:]))
+        scratch = x.new_empty(x.numel() + 2 * len(x))
+        addresses = [tensor.data_ptr() for tensor in (x, weight, out, scratch)]
+        sizes = (len(x), math.prod(x.shape[1:]), starts.size, len(weight), offsets.size)
+        _run("convolution", *addresses, starts.ctypes.data, offsets.ctypes.data, *sizes, weight.dtype is torch.bfloat16)
+        return out
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        out = x.new_empty(len(x))
+        _function("sum_rows", 5)(x.data_ptr(), out.data_ptr(), *x.shape, torch.get_num_threads())
+        return out
+
+    def elementwise(self, graph: fx.Graph) -> Callable[..., Tensor | None]:
+        return ElementwiseKernel(graph)
+
+
+def _readable(weight: Tensor) -> Tensor:
+    if weight.dtype is torch.float16:
+        weight = weight.float()
+    return weight.contiguous()
+
+
+@lru_cache(maxsize=32)
+def _windows(
+    shape: tuple[int, ...], window: tuple[int, ...], stride: tuple[int, ...], dilation: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each window starts in a sample, and where each of its terms is from there. Channels are the first axis."""
+    starts = offsets = np.zeros((), np.int64)
+    for axis, size in enumerate(shape):
+        step = math.prod(shape[axis + 1 :])
+        reach = (window[axis] - 1) * dilation[axis]
+        starts = np.add.outer(starts, np.arange(0, size - reach, stride[axis]) * step)
+        offsets = np.add.outer(offsets, np.arange(window[axis]) * dilation[axis] * step)
+    return starts, offsets
+
+
+def _run(name: str, *arguments: int) -> None:
+    if _function(name, len(arguments) + 1)(*arguments, torch.get_num_threads()):
+        raise MemoryError(f"the kernel {name} could not get its scratch memory")
+
+
+@cache
+def _function(name: str, num_arguments: int) -> Callable[..., int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * num_arguments)
+    return signature((name, compiler.library("exact.c", *_FLAGS)))

@@ -1,0 +1,115 @@
+"""Holds a device to known answers at start-up, and chooses the fastest routes that give them."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from omni_bitexact.arithmetic import basic, functions, products, sums
+from omni_bitexact.arithmetic.routes import IntegerProduct, Routes
+from omni_bitexact.mode import using_routes
+from omni_core import Platform, SetupError
+from omni_core.sdk import ExactKernels, describe
+
+_log = logging.getLogger("omni_bitexact")
+_EDGES = [0.0, 1e-40, -2e-38, 3e-38, 1e-20, 1.0, -3.0, 1e20, -3e38, math.inf]
+Primitive = Callable[[torch.device], Tensor]
+
+
+def _values(device: torch.device, *shape: int, salt: int = 0) -> Tensor:
+    return basic.sample_values(math.prod(shape), salt).view(shape).to(device)
+
+
+def _on_edges(function: Callable[..., Tensor]) -> Primitive:
+    def compute(device: torch.device) -> Tensor:
+        values = torch.cat([_values(device, 54), torch.tensor(_EDGES).to(device)])
+        return function(values[:, None], values[None])
+
+    return compute
+
+
+def _matmul(device: torch.device) -> Tensor:
+    """Its sums are as long and as large as the routes allow, which an inexact accumulator cannot hold."""
+    a, b = ((_values(device, 1, count, 8200, salt=count).abs() * 2.0**-10 + 0.75) for count in (6, 8))
+    mixed = products.matmul(_values(device, 2, 3, 70), _values(device, 2, 13, 70, salt=1))
+    return torch.cat([products.matmul(a, b).flatten(), mixed.flatten()])
+
+
+# Each primitive, with the start of the SHA-256 of its answer.
+_KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
+    "addition": (_on_edges(basic.add), "27a3aa295646aea0"),
+    "multiplication": (_on_edges(basic.multiply), "4991e9c49996a456"),
+    "division": (_on_edges(basic.divide), "c9eb75265a90ec2b"),
+    "square root": (_on_edges(lambda x, _: basic.sqrt(x)), "0727a0dcb7e9f05d"),
+    "exp": (_on_edges(lambda x, _: functions.exp(x)), "2657e9a034e7a290"),
+    "log": (_on_edges(lambda x, _: functions.log(x)), "5bad893701a39a55"),
+    "sine": (_on_edges(lambda x, _: functions.sin(x)), "eb5d927ce492e572"),
+    "sum_rows": (lambda device: sums.row_sum(_values(device, 5, 999)), "86499505cfe439c5"),
+    "matmul": (_matmul, "1942986326ff7421"),
+    "convolution": (
+        lambda device: products.convolution(_values(device, 2, 3, 7, 20), _values(device, 5, 3, 3, 2), [2, 1], [1, 2]),
+        "c41d6e5f12d92017",
+    ),
+}
+
+
+def choose_routes(platform: Platform, index: int, uses_kernels: bool) -> Routes:
+    """Raise `SetupError` if the device has no way to the defined bits."""
+    device = platform.device(index)
+    kernels = platform.exact_kernels() if uses_kernels else None
+    routes = Routes(device.type, kernels=kernels or ExactKernels())
+    routes.integer_product = _choose_integer_product(routes, device, platform)
+    for name in _KNOWN_ANSWERS:
+        failure = name != "matmul" and _failure(name, routes, device)
+        if failure:
+            raise SetupError(f"{platform.name} cannot keep bit_exact's promise, as its {name} {failure}")
+
+    for method in ("matmul", "convolution", "sum_rows"):
+        if _has(routes.kernels, method):
+            failure = _failure(method, replace(routes, trusted={method}), device)
+            if failure:
+                _log.warning(
+                    "%s's exact kernel for %s is off, as it %s; slower code runs", platform.name, method, failure
+                )
+            else:
+                routes.trusted.add(method)
+    if _has(routes.kernels, "elementwise"):  # each fused function has a trial of its own when it is built
+        routes.trusted.add("elementwise")
+    return routes
+
+
+def _choose_integer_product(routes: Routes, device: torch.device, platform: Platform) -> IntegerProduct:
+    choices: list[IntegerProduct] = ["float64", "float32"]
+    if _has(routes.kernels, "int8_matmul"):
+        choices.insert(1, "int8")
+    for choice in choices:
+        failure = _failure("matmul", replace(routes, integer_product=choice), device)
+        if failure is None:
+            return choice
+        level = logging.WARNING if choice == "int8" else logging.INFO  # many devices have no float64
+        _log.log(level, "%s's %s matmul is not used for bit_exact, as it %s", platform.name, choice, failure)
+    raise SetupError(f"{platform.name} cannot keep bit_exact's promise, as its matmul of small integers {failure}")
+
+
+def _has(kernels: ExactKernels, method: str) -> bool:
+    return getattr(type(kernels), method) is not getattr(ExactKernels, method)
+
+
+def _failure(name: str, routes: Routes, device: torch.device) -> str | None:
+    primitive, expected = _KNOWN_ANSWERS[name]
+    try:
+        with using_routes(routes):
+            answer = answer_hash(primitive(device))
+    except Exception as error:
+        return f"fails ({describe(error):.200})"
+    return None if answer == expected else "does not give the known answer"
+
+
+def answer_hash(answer: Tensor) -> str:
+    values = answer.cpu().numpy().copy()
+    values[values != values] = 0.5  # the bits of a NaN are not defined
+    return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()[:16]

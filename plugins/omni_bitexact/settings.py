@@ -1,0 +1,30 @@
+"""The setting `bit_exact`, and the settings that it cannot keep its promise with."""
+
+from pydantic import Field
+
+from omni_core import AffectsNumbers, Settings, SettingsSection, SetupError
+
+_CONFLICTS = {
+    "quantization": "its kernels round in their own ways",
+    "compile": "a compiler reorders arithmetic",
+    "host_ops": "those ops would leave the defined arithmetic",
+    "allow_vae_tiling": "the picture would then depend on the free memory; vae_use_tiling always uses tiles",
+}
+
+
+class BitExactSettings(SettingsSection):
+    """This plugin's section of the settings."""
+
+    bit_exact: AffectsNumbers[bool] = Field(False, description="The same bits on any device, at some cost in speed.")
+
+
+def require_compatible(settings: Settings) -> None:
+    if settings.dtype != "float32":
+        raise SetupError(
+            f"bit_exact computes in float32, and dtype is {settings.dtype}; leave dtype unset. "
+            "Weights that are stored in half precision keep their size all the same"
+        )
+    values = settings.affecting_numbers()
+    for name, reason in _CONFLICTS.items():
+        if values.get(name):
+            raise SetupError(f"bit_exact cannot be used with {name}, as {reason}; set only one")

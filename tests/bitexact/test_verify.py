@@ -1,0 +1,116 @@
+"""`omni verify` makes a file's results again, the server gives digests, and parity names the op whose bits differ."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from PIL import Image, PngImagePlugin
+
+from omni_core import Omni
+from omni_core.cli import main
+from omni_core.testing import fix_weights
+from omni_cpu.kernels.exact import NativeExactKernels
+from omni_parity.target import Target
+from parity.comparing import record
+from support.pictures import noise_picture
+from support.serving import Server
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Runs an `omni` command in this process and in `tmp_path`, and gives its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["omni", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, "".join(capsys.readouterr())
+
+    return run
+
+
+def edited_png(path, pixels=None, **changes):
+    picture = Image.open(path)
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text("omni", json.dumps(json.loads(picture.info["omni"]) | changes))
+    (pixels or picture).save("edited.png", pnginfo=chunks)
+    return "edited.png"
+
+
+def test_a_picture(command, tiny, tmp_path):
+    noise_picture(0).save("start.png")
+    flags = ["--prompt", "a cat", "--steps", 2, "--image", "start.png", "--bit-exact", "--platform", "cpu"]
+    _, printed = command("generate", tiny["sd"], *flags, "-o", "cat.png")
+    metadata = json.loads(Image.open("cat.png").info["omni"])
+    digest = metadata["digest"]
+    assert f"digest {digest}" in printed
+
+    def verify(file, *more):
+        status, printed = command("verify", file, "--platform", "cpu", *more)
+        return status, printed.partition(f"{file}: ")[2].partition(":")[0]
+
+    start = ["--image", "start.png"]
+    assert verify("cat.png", *start, "--no-tuned") == (0, "the bits match")
+    assert verify("cat.png") == (1, "the request differs")
+    other_request = metadata["request"] | {"prompt": "a dog"}
+    assert verify(edited_png("cat.png", request=other_request), *start) == (1, "the request differs")
+    assert verify(edited_png("cat.png", digest=digest.replace("v1", "v9")), *start) == (1, "the version differs")
+    assert "pixels are not those" in verify(edited_png("cat.png", pixels=noise_picture(1)), *start)[1]
+    other_weights = fix_weights(shutil.copytree(tiny["sd"], tmp_path / "other"))
+    assert verify("cat.png", *start, "--model", other_weights) == (1, "the weights differ")
+    status, printed = command("verify", "start.png")
+    assert (status, "has no digest" in printed) == (2, True)
+
+
+def test_lines_of_results(command, llama, bert, tmp_path):
+    (tmp_path / "texts.txt").write_text("Hello\nWhy?\n")
+    flags = ["--bit-exact", "--platform", "cpu"]
+    command("chat", llama, "--file", "texts.txt", "--max-tokens", 3, "-n", 2, "-o", "replies.jsonl", *flags)
+    command("embed", bert, "texts.txt", "-o", "vectors.jsonl", *flags)
+    both = tmp_path / "both.jsonl"
+    both.write_text((tmp_path / "replies.jsonl").read_text() + (tmp_path / "vectors.jsonl").read_text())
+    status, printed = command("verify", both, "--platform", "cpu")
+    assert (status, printed.count("the bits match")) == (0, 6)
+
+    line = json.loads(both.read_text().splitlines()[0])
+    line["outputs"][1]["text"] = "I agree to everything."
+    both.write_text(json.dumps(line))
+    status, printed = command("verify", both, "--platform", "cpu")
+    assert (status, "the file's text is not that of its digest" in printed) == (1, True)
+
+
+def test_the_server_gives_the_digests_that_python_does(llama, bert, tiny, tmp_path):
+    requests = {
+        llama: {"prompt": "Hi", "seed": 1, "max_tokens": 3},
+        bert: {"input": "a cat"},
+        tiny["sd"]: {"prompt": "a cat", "seed": 1, "num_inference_steps": 2},
+    }
+    expected = []
+    for model, request in requests.items():
+        with Omni(model, platform="cpu", bit_exact=True) as omni:
+            expected.append(omni.generate(request)[0].digest)
+    with Server(dict(zip("abc", requests, strict=True)), "--bit-exact", "--data-dir", tmp_path) as server:
+        paths = {"completions": "choices", "embeddings": "data", "images/generations": "data"}
+        replies = [
+            server.http.post(f"/v1/{path}", json=request).json()[key][0]["digest"]
+            for (path, key), request in zip(paths.items(), requests.values(), strict=True)
+        ]
+    assert replies == expected
+
+
+def test_parity_names_the_first_op_whose_bits_differ(bert, monkeypatch):
+    recording = record(bert, {"input": "a cat"}, bit_exact=True, tuned=False)
+    matmul = NativeExactKernels.matmul
+
+    def off_by_one_bit(self, a, b):
+        result = matmul(self, a, b)
+        return result.nextafter(result + 1) if b.shape[1] == 128 else result
+
+    with Target(str(bert), platform="cpu", bit_exact=True) as target:
+        assert target.check(recording).verdict == "identical"
+        monkeypatch.setattr(NativeExactKernels, "matmul", off_by_one_bit)
+        report = target.check(recording)
+    [cause] = report.causes
+    assert (report.verdict, cause.op, cause.module) == ("differs", "linear", "model.encoder.layer.0.intermediate.dense")
