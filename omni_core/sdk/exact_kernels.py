@@ -27,6 +27,10 @@ class ExactKernels:
         """The defined convolution of one group, with no bias. The input is padded already."""
         return None
 
+    def round_rows(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Each row as the whole numbers that a product takes, in float32, and the unit of each, in a last axis of 1."""
+        return None
+
     def sum_rows(self, x: Tensor) -> Tensor | None:
         """The defined sum of each row of a matrix."""
         return None

@@ -24,6 +24,10 @@ _WHOLE_FUNCTIONS: dict[object, Definition] = {
     torch.rms_norm: layers.rms_norm,
     F.scaled_dot_product_attention: layers.attention,
 }
+# These are the commonest calls. They would come to the same, but each op that reaches `_Ops` costs a call of Python.
+_VIEWS = {Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.unsqueeze, Tensor.flatten, Tensor.unflatten}
+_VIEWS |= {Tensor.contiguous, Tensor.__getitem__, Tensor.index_select, Tensor.index_copy_, Tensor.neg}
+_ARITHMETIC: dict[object, Definition] = {Tensor.add: pointwise.add, Tensor.mul: pointwise.mul}
 _RUNNERS_OPS: dict[str, Definition] = {"weigh_values": layers.weigh_values}  # which they wrap with `as_one_op`
 
 
@@ -161,15 +165,21 @@ class _Functions(TorchFunctionMode):
     """Sees the calls of Python functions."""
 
     def __torch_function__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        definition = _WHOLE_FUNCTIONS.get(op) or _RUNNERS_OPS.get(getattr(op, "__name__", ""))
-        if definition is None or _has_no_values((*args, *(kwargs or {}).values()), {}):
-            return op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if op in _VIEWS:
+            definition = op
+        elif op in _ARITHMETIC and not kwargs and args[0].dtype is torch.float32:
+            definition = _ARITHMETIC[op]
+        else:
+            definition = _WHOLE_FUNCTIONS.get(op) or _RUNNERS_OPS.get(getattr(op, "__name__", ""))
+        if definition is None or _has_no_values(args or tuple(kwargs.values()), {}):
+            return op(*args, **kwargs)
         # The definition's own steps must reach the device's kernels.
         modes = [torch._C._pop_torch_dispatch_stack(None)]
         while not isinstance(modes[-1], _Ops):
             modes.append(torch._C._pop_torch_dispatch_stack(None))
         try:
-            return definition(*args, **(kwargs or {}))
+            return definition(*args, **kwargs)
         finally:
             for mode in reversed(modes):
                 torch._C._push_on_torch_dispatch_stack(mode)

@@ -48,6 +48,7 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
     "exp": (_on_edges(lambda x, _: functions.exp(x)), "2657e9a034e7a290"),
     "log": (_on_edges(lambda x, _: functions.log(x)), "5bad893701a39a55"),
     "sine": (_on_edges(lambda x, _: functions.sin(x)), "eb5d927ce492e572"),
+    "round_rows": (lambda device: torch.cat(products.round_rows(_values(device, 5, 99)), dim=1), "49d3ea7d2232d408"),
     "sum_rows": (lambda device: sums.row_sum(_values(device, 5, 999)), "86499505cfe439c5"),
     "matmul": (_matmul, "1942986326ff7421"),
     "convolution": (
@@ -68,7 +69,7 @@ def choose_routes(platform: Platform, index: int, uses_kernels: bool) -> Routes:
         if failure:
             raise SetupError(f"{platform.name} cannot keep bit_exact's promise, as its {name} {failure}")
 
-    for method in ("matmul", "convolution", "sum_rows"):
+    for method in ("matmul", "convolution", "round_rows", "sum_rows"):
         if _has(routes.kernels, method):
             failure = _failure(method, replace(routes, trusted={method}), device)
             if failure:

@@ -33,7 +33,7 @@ ELEMENTWISE = {
 @pytest.fixture(scope="module")
 def all_routes():
     tuned = choose_routes(get_platform("cpu"), 0, uses_kernels=True)
-    assert tuned.trusted == {"matmul", "convolution", "sum_rows", "elementwise"}
+    assert tuned.trusted == {"matmul", "convolution", "round_rows", "sum_rows", "elementwise"}
     return [tuned, PLAIN_HOST, Routes(integer_product="float32"), Routes("cpu", "int8", IntegerKernels())]
 
 
@@ -122,7 +122,9 @@ TORCH_OPS = {
     "attention": lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
     "masked": lambda x: F.scaled_dot_product_attention(x, x, x.flip(1), _mask(x)[:, :5], scale=0.2),
     "conv": lambda x: F.conv2d(x, x[:, :2, :3, :3], x[:, 0, 0, 0], stride=(1, 2), padding=1, groups=2),
-    "transposed": lambda x: F.conv_transpose1d(x[0], x[1, :, :2, :3], stride=2, padding=1, output_padding=1),
+    "transposed": lambda x: F.conv_transpose1d(
+        x[0].transpose(0, 1), x[1, :, :2, :3], stride=2, padding=1, output_padding=1
+    ),
     "resampling": lambda x: F.avg_pool2d(F.interpolate(x, scale_factor=1.5, mode="bilinear"), 2),
     "index_add": lambda x: x.index_add(2, torch.tensor([1, 1, 0, 1, 4]), x),
     "solve": lambda x: torch.linalg.solve(x[0, 0, :, :5] + 4 * torch.eye(5), x[0, 1, :, 0]),

@@ -39,6 +39,14 @@ class NativeExactKernels(ExactKernels):
         _run("convolution", *addresses, starts.ctypes.data, offsets.ctypes.data, *sizes, weight.dtype is torch.bfloat16)
         return out
 
+    def round_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.contiguous()
+        integers = torch.empty_like(x)
+        units = x.new_empty((*x.shape[:-1], 1), dtype=torch.float64)
+        addresses = (x.data_ptr(), integers.data_ptr(), units.data_ptr())
+        _function("round_rows", 6)(*addresses, units.numel(), x.shape[-1], torch.get_num_threads())
+        return integers, units.float()
+
     def sum_rows(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         out = x.new_empty(len(x))

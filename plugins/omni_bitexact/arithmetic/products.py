@@ -19,7 +19,12 @@ _MOST_TERMS = {"float64": 2**13, "int8": 2**18, "float32": 2**12}
 _MOST_ELEMENTS = 2**22  # of an operand or a result that is computed at once
 
 
-def _integers(x: Tensor) -> tuple[Tensor, Tensor]:
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row as whole numbers below 2**20, and its unit. If a row is not finite, its unit is NaN."""
+    routes = routes_for(x)
+    result = routes.kernels.round_rows(x.float()) if "round_rows" in routes.trusted else None
+    if result is not None:
+        return result
     integers, unit = fixed_point(x.float(), _BITS)
     return integers.clamp(1 - 2**_BITS, 2**_BITS - 1), unit
 
@@ -33,7 +38,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     result = routes.kernels.matmul(a, b) if "matmul" in routes.trusted else None
     if result is not None:
         return result
-    return _multiply_rounded(*_integers(a), b, routes)
+    return _multiply_rounded(*round_rows(a), b, routes)
 
 
 def _multiply_rounded(a: Tensor, a_unit: Tensor, b: Tensor, routes: Routes) -> Tensor:
@@ -42,7 +47,7 @@ def _multiply_rounded(a: Tensor, a_unit: Tensor, b: Tensor, routes: Routes) -> T
     width = max(_MOST_ELEMENTS // (batch * max(rows, terms)), 64)
     parts = []
     for start in range(0, b.shape[1], width):
-        integers, b_unit = _integers(b[:, start : start + width])
+        integers, b_unit = round_rows(b[:, start : start + width])
         b_unit = b_unit.transpose(1, 2)
         total = _integer_product(a, integers, routes).float()
         # In this order, neither step rounds unless the result is tiny or infinite.
@@ -100,7 +105,7 @@ def convolution(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequ
     if result is not None:
         return result
 
-    integers, unit = _integers(x.reshape(len(x), -1))
+    integers, unit = round_rows(x.reshape(len(x), -1))
     integers = integers.reshape(x.shape)
     window = weight.shape[2:]
     sizes = [
@@ -142,5 +147,5 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, sc
 
 def weigh_values(weights: Tensor, value: Tensor) -> Tensor:
     """`weights @ value`. Each token's unit goes into its weight, so a token of weight zero changes nothing."""
-    integers, unit = _integers(value)
+    integers, unit = round_rows(value)
     return matmul(multiply(weights, unit.transpose(1, 2)), integers.transpose(1, 2))

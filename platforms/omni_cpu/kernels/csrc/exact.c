@@ -14,8 +14,8 @@
 #define SIDE (2 * WIDE)               // rows of `a` in a panel
 #define COLUMNS (LANES == 16 ? 12 : 6)  // rows of `b` that are multiplied by a panel together
 #define DEPTH 256                     // terms at a time
-#define BLOCK_ROWS 96
-#define BLOCK_COLUMNS 192
+#define BLOCK_ROWS 128
+#define BLOCK_COLUMNS 264
 #define FEW_ROWS 4  // up to so many, a panel would be mostly empty
 
 typedef double wide __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
@@ -150,6 +150,13 @@ static void multiply_block(const struct product *p, long row, long column, long 
     }
 }
 
+static long dot_of_halves(const float *a, const char *b, long depth, float scale) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (long k = 0; k < depth; k++) sum += (double)a[k] * to_integer(value_at(b, k, 1), scale);
+    return sum;
+}
+
 // A plain matrix of few rows, as a reply's next token is. Its time goes into rounding the weights.
 static void multiply_few_rows(const struct product *p, long column, long columns, struct scratch *s) {
     long most_terms = 8192;  // whose sum a double holds
@@ -158,6 +165,10 @@ static void multiply_few_rows(const struct product *p, long column, long columns
         long totals[FEW_ROWS] = {0};
         for (long first = 0; first < p->terms; first += most_terms) {
             long depth = MIN(most_terms, p->terms - first);
+            if (p->rows == 1 && p->is_half) {
+                totals[0] += dot_of_halves(p->a + first, p->b + (c * p->terms + first) * 2, depth, scale_of(exponent));
+                continue;
+            }
             widen(p, c, first, depth, scale_of(exponent), s->panels);
             for (long r = 0; r < p->rows; r++) {
                 const float *a = p->a + r * p->terms + first;
