@@ -192,13 +192,14 @@ def attention(
     for top in range(0, max(num_queries, 1), height):
         rows = slice(top, min(top + height, num_queries))
         bias = attn_mask
-        if is_causal:
-            positions = torch.arange(max(num_keys, num_queries), device=query.device)
-            bias = positions[rows, None] >= positions[:num_keys]
-        elif bias is not None and bias.dim() > 1 and bias.shape[-2] > 1:
+        if bias is not None and bias.dim() > 1 and bias.shape[-2] > 1:
             bias = bias[..., rows, :]
         if bias is not None:
             bias = torch.where(bias, 0.0, -math.inf) if bias.dtype is torch.bool else single(bias)
+        if is_causal:
+            positions = torch.arange(max(num_keys, num_queries), device=query.device)
+            bias = torch.where(positions[rows, None] >= positions[:num_keys], 0.0 if bias is None else bias, -math.inf)
+        if bias is not None:
             bias = bias.expand(*leading, rows.stop - top, num_keys).reshape(batch, -1, num_keys)
         blocks.append(products.attention(query[:, rows], key, value, bias, scale))
     result = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)

@@ -73,11 +73,25 @@ def mul(a: Any, b: Any, is_float: bool = False) -> Any:
         return NotImplemented
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         return a * b
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_complex() and b.is_complex():
-        (a_real, a_imag), (b_real, b_imag) = (torch.view_as_real(x.resolve_conj()).float().unbind(-1) for x in (a, b))
-        real = basic.subtract(basic.multiply(a_real, b_real), basic.multiply(a_imag, b_imag))
-        return as_complex(real, basic.add(basic.multiply(a_real, b_imag), basic.multiply(a_imag, b_real)))
+    if _is_complex(a):
+        return _complex_product(a, b)
+    if _is_complex(b):
+        return _complex_product(b, a)
     return apply(basic.multiply, a, b)
+
+
+def _is_complex(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_complex()
+
+
+def _complex_product(a: Tensor, b: Any) -> Tensor:
+    """`a` is complex, and `b` may be."""
+    a_real, a_imag = torch.view_as_real(a.resolve_conj()).float().unbind(-1)
+    if not _is_complex(b):
+        return as_complex(mul(a_real, b), mul(a_imag, b))
+    b_real, b_imag = torch.view_as_real(b.resolve_conj()).float().unbind(-1)
+    real = basic.subtract(basic.multiply(a_real, b_real), basic.multiply(a_imag, b_imag))
+    return as_complex(real, basic.add(basic.multiply(a_real, b_imag), basic.multiply(a_imag, b_real)))
 
 
 @defines("complex")

@@ -127,6 +127,16 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float =
     return result
 
 
+@defines("scatter_add")
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """Values for the same place are added in their order."""
+    if not is_inexact(x):
+        return NotImplemented
+    places = torch.arange(x.numel(), device=x.device).view(x.shape).gather(dim, index)
+    values = source[tuple(slice(size) for size in index.shape)]
+    return index_add(x.flatten(), 0, places.flatten(), values.flatten()).view(x.shape)
+
+
 @defines("index_put", "_index_put_impl")
 def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
     if accumulate and is_inexact(x):

@@ -27,9 +27,9 @@ _MOVING = """
     _has_compatible_shallow_copy_type _assert_async
 """
 _COMPARING = """
-    abs all allclose amax amin aminmax any bucketize ceil clamp clamp_max clamp_min count_nonzero eq equal floor ge gt hardtanh
-    isin isinf isnan isneginf isposinf le logical_and logical_not logical_or lt maximum minimum nan_to_num ne neg nonzero
-    relu round searchsorted sgn sign signbit threshold trunc
+    abs all allclose amax amin aminmax any bucketize ceil clamp clamp_max clamp_min count_nonzero eq equal floor ge gt
+    hardtanh isin isinf isnan isneginf isposinf le logical_and logical_not logical_or lt maximum minimum nan_to_num ne
+    neg nonzero relu round searchsorted sgn sign signbit threshold trunc
 """
 EXACT_OPS = frozenset((_MOVING + _COMPARING).split())
 

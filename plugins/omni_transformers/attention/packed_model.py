@@ -128,7 +128,7 @@ def _attend(
     by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     output = current.attend(current.num_calls, layer, by_token[0], by_token[1], by_token[2], changes)
     current.num_calls += 1
-    return output[None], None  # there are no attention weights to return
+    return output.contiguous()[None], None  # some models take a view of it; there are no attention weights
 
 
 def _correct_llama4_temperature(query: Tensor, positions: Tensor, floor_scale: float, attn_scale: float) -> Tensor:
