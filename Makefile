@@ -12,7 +12,7 @@ else
 REPORT_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-all test-install test-jax test-oldest test-torch supported-models lint benchmark benchmark-peers \
+.PHONY: demo test test-all test-arm test-install test-jax test-oldest test-torch supported-models lint benchmark benchmark-peers \
 	hardware-report hardware-wheels
 
 demo: .venv/installed
@@ -30,6 +30,9 @@ test-all: .venv/installed .venv/torch-npu .venv/torchao .venv/bitsandbytes .venv
 
 test-jax: .venv/installed .venv/jax
 	$(JAX_PYTEST) -m 'not slow'
+
+test-arm: .venv/installed
+	tests/arm/run.sh .venv/arm $(CASES)
 
 test-install:
 	$(PYTHON) tests/install/run.py

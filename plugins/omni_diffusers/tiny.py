@@ -23,6 +23,7 @@ VIDEO_VAE_SIZES = {
     "latents_mean": [0.1] * 4,
     "latents_std": [1.5] * 4,
 }
+_DIGESTS = {"ddpm": ["5c315c159359ef4125199e0f9e23088d", "49323f30056e24a31a6389a39fc02b26"]}
 
 
 def save_tiny(build: Callable[[], DiffusionPipeline], folder: Path) -> Path:
@@ -47,7 +48,7 @@ def conformance_models() -> list[TinyModel]:
 def _conformance_model(build: Callable[[], DiffusionPipeline], **fields: object) -> TinyModel:
     """A pipeline with two requests. Their step counts differ, so that they are joined at different timesteps."""
     requests = [fields | {"seed": 1, "num_inference_steps": 2}, fields | {"seed": 2, "num_inference_steps": 3}]
-    return TinyModel(build.__name__, partial(save_tiny, build), requests)
+    return TinyModel(build.__name__, partial(save_tiny, build), requests, _DIGESTS.get(build.__name__, ()))
 
 
 def ddpm() -> DiffusionPipeline:

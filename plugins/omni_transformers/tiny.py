@@ -32,6 +32,10 @@ _CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_DIGESTS = {
+    "chat": ["964d5c5df95dffb01e072b3c39d25107", "fbb1f507071fe345642c13322035e5db"],
+    "embedding": ["ac22cbaef3e4d603111327586eabd56d", "2a6fe60b43cb82bc024f0d532249217d"],
+}
 
 
 def conformance_models() -> list[TinyModel]:
@@ -39,8 +43,8 @@ def conformance_models() -> list[TinyModel]:
     chats = [{"prompt": "a" * length, "seed": length, "max_tokens": 4, "logprobs": True} for length in (2, 9)]
     texts = [{"input": "a cat"}, {"input": "two more"}]
     return [
-        TinyModel("chat", partial(save_language_model, "llama"), chats),
-        TinyModel("embedding", partial(save_encoder, "bert"), texts),
+        TinyModel("chat", partial(save_language_model, "llama"), chats, _DIGESTS["chat"]),
+        TinyModel("embedding", partial(save_encoder, "bert"), texts, _DIGESTS["embedding"]),
     ]
 
 

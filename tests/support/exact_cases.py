@@ -1,9 +1,10 @@
 """The requests whose digests are stored in `fixtures/digests.json`.
 
-`python -m support.exact_cases FOLDER SETTINGS NAME...` prints their digests as JSON, for a test on another processor.
+`python -m support.exact_cases FOLDER SETTINGS NAME...` compares their digests with those, on another processor.
 """
 
 import json
+import platform
 import sys
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,15 @@ def stored(name):
     return json.loads(DIGESTS.read_text())[name]
 
 
-if __name__ == "__main__":
+def main():
     folder, settings, *names = sys.argv[1:]
-    print(json.dumps({name: digests_of(name, folder, **json.loads(settings)) for name in names}, indent=1))
+    are_reproduced = []
+    for name in names or TINY_MODELS:
+        digests = digests_of(name, folder, **json.loads(settings))
+        are_reproduced.append(digests == stored(name))
+        print(f"{name} on {platform.machine()}: {'reproduced' if are_reproduced[-1] else digests}", flush=True)
+    sys.exit(0 if all(are_reproduced) else 1)
+
+
+if __name__ == "__main__":
+    main()

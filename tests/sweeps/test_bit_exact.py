@@ -32,6 +32,8 @@ NAMES = {
         if pipeline_table.MATCHES in row
     ],
 }
+# With these random weights, their choice of keys has exact ties. torch's `topk` breaks those in no stated order.
+_WITH_TIES = ("axk2", "doge", "hy_v4", "qwen4_exp", "qwen4_exp_text")
 
 
 def _save(family, name, folder):
@@ -59,6 +61,8 @@ def missing_definition(family, name):
             if named is None:
                 raise
             return named[1]
+        if name in _WITH_TIES:
+            return None
         with Omni(folder, platform="cpu", enforce_eager=True) as omni:
             [ordinary] = omni.generate([request])[0].outputs
     if family == "language model":

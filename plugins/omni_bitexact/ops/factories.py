@@ -86,8 +86,16 @@ def rand(shape: Sequence[int], generator: Any = None, dtype: Any = None, device:
     return _delivered(_uniform(math.prod(shape), generator).view(tuple(shape)), dtype, device)
 
 
+@defines("rand_like")
+def rand_like(x: Tensor, generator: Any = None, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return rand(x.shape, generator, dtype or x.dtype, device or x.device)
+
+
 @defines("normal")
-def normal(x: Any, mean: Any = 0.0, std: Any = 1.0, generator: Any = None, **_: Any) -> Tensor:
+def normal(x: Any, mean: Any = 0.0, std: Any = 1.0, generator: Any = None, **options: Any) -> Tensor:
+    if isinstance(std, list | tuple):  # this form takes the mean, the deviation and a shape
+        values = basic.multiply_add(_normal(math.prod(std), generator), mean, x).view(tuple(std))
+        return _delivered(values, options.get("dtype"), options.get("device"))
     if not isinstance(x, Tensor) or isinstance(mean, Tensor):
         raise undefined("this form of normal")
     return like(basic.multiply_add(_normal(x.numel(), generator), std, mean).view(x.shape), x.dtype)

@@ -87,6 +87,21 @@ def solve(matrix: Tensor, target: Tensor, left: bool = True, check_errors: bool 
     return like(solution, target.dtype), matrix.clone(), status.expand(size), status
 
 
+@defines("linalg_solve_triangular")
+def solve_triangular(
+    matrix: Tensor, target: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """Forward substitution, a row at a time. Gated linear attention uses it."""
+    if upper or not left:
+        raise undefined("this form of solve_triangular")
+    matrix, solution = single(matrix), single(target).clone(memory_format=torch.contiguous_format)
+    for row in range(matrix.shape[-1]):
+        terms = basic.multiply(matrix[..., row, :row, None], solution[..., :row, :])
+        values = basic.subtract(solution[..., row, :], sums.row_sum(terms.transpose(-1, -2))[..., 0])
+        solution[..., row, :] = values if unitriangular else basic.divide(values, matrix[..., row, row, None])
+    return like(solution, target.dtype)
+
+
 @defines("_linalg_check_errors")
 def check_errors(*args: Any, **kwargs: Any) -> None:
     """A singular system shows as a solution that is not finite."""
@@ -204,6 +219,15 @@ def attention(
         blocks.append(products.attention(query[:, rows], key, value, bias, scale))
     result = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
     return like(result.reshape(*leading, num_queries, value.shape[2]), dtype)
+
+
+@defines("_scaled_dot_product_flash_attention_for_cpu")
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0, is_causal: bool = False, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`MultiheadAttention` gets here. The second result is needed only for gradients."""
+    result = attention(query, key, value, dropout_p=dropout_p, is_causal=is_causal, **options)
+    return result, query.new_zeros(query.shape[:-1])
 
 
 def weigh_values(weights: Tensor, value: Tensor) -> Tensor:

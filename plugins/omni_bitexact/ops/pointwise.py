@@ -139,6 +139,12 @@ def power(x: Operand, y: Operand) -> Any:
     return result if y > 0 else div(1.0, result)
 
 
+@defines("copysign")
+def copysign(size: Tensor, sign: Tensor) -> Tensor:
+    """A zero counts as positive, since its sign is not defined."""
+    return torch.where(basic.flush(single(sign)) < 0, -size.abs(), size.abs())
+
+
 @defines("gelu")
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return apply(functions.gelu_by_tanh if approximate == "tanh" else functions.gelu, x)
