@@ -9,6 +9,7 @@ from .attention import (
 from .engine import Engine as Engine, Status as Status
 from .errors import (
     CacheFullError as CacheFullError,
+    ContextLengthError as ContextLengthError,
     DeviceLostError as DeviceLostError,
     DeviceOutOfMemoryError as DeviceOutOfMemoryError,
     EngineDeadError as EngineDeadError,
@@ -28,6 +29,8 @@ from .hookspecs import Command as Command, hookimpl as hookimpl
 from .kind import RequestKind as RequestKind, Route as Route, RouteOptions as RouteOptions
 from .kinds.chat import ChatRequest as ChatRequest
 from .kinds.embedding import EmbedRequest as EmbedRequest
+from .kinds.scoring import ClassifyRequest as ClassifyRequest, RerankRequest as RerankRequest
+from .kinds.transcription import TranscribeRequest as TranscribeRequest
 from .kinds.visual import ImageRequest as ImageRequest, Lora as Lora, VideoRequest as VideoRequest
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream
 from .omni import AsyncOmni as AsyncOmni, Omni as Omni
@@ -40,6 +43,8 @@ from .result import (
     Output as Output,
     Progress as Progress,
     Result as Result,
+    Timing as Timing,
+    ToolCall as ToolCall,
 )
 from .runner import (
     Batch as Batch,
@@ -52,6 +57,7 @@ from .runner import (
     RunnerFamily as RunnerFamily,
     RunnerSpec as RunnerSpec,
     StageOutput as StageOutput,
+    Tokens as Tokens,
     Work as Work,
 )
 from .scheduler import Cost as Cost, Job as Job, Limits as Limits, SchedulerInterface as SchedulerInterface

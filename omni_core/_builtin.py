@@ -12,9 +12,11 @@ OMNI_INTERFACE = 1
 def omni_kinds() -> "list[omni_core.RequestKind]":
     from omni_core.kinds.chat import ChatKind
     from omni_core.kinds.embedding import EmbeddingKind
+    from omni_core.kinds.scoring import ClassifyKind, RerankKind
+    from omni_core.kinds.transcription import TranscriptionKind
     from omni_core.kinds.visual import ImageKind, VideoKind
 
-    return [ChatKind(), EmbeddingKind(), ImageKind(), VideoKind()]
+    return [ChatKind(), EmbeddingKind(), ImageKind(), VideoKind(), RerankKind(), ClassifyKind(), TranscriptionKind()]
 
 
 @hookimpl

@@ -30,7 +30,7 @@ from omni_core.executor import BatchResult, Release
 from omni_core.probe import Probe
 from omni_core.request import Request
 from omni_core.result import FinishReason, Progress, Result
-from omni_core.runner import Batch, Outcome, Work
+from omni_core.runner import Batch, Outcome, Tokens, Work
 from omni_core.scheduler import Job
 from omni_core.sdk.error_text import describe
 from omni_core.startup.loading import ModelLoader
@@ -94,6 +94,7 @@ class Engine:
         self._next_ticket = 0
         self._replicas_down: set[int] = set()
         self._num_replicas_lost = 0
+        self.num_preemptions = 0  # how often a job has given up its KV cache for another
         self._fatal_error: OmniError | None = None  # why the engine will never run again
         self._start_error: OmniError | None = None  # why no worker can be started just now
 
@@ -125,6 +126,10 @@ class Engine:
             call.prepare()
             return [state.prepared.request for state in call.requests if state.prepared]
 
+    def tokenize(self, request: object, add_special_tokens: bool = True) -> Tokens:
+        """The tokens that a text model would read for an input, even if they are too many. Nothing is queued."""
+        return self._admission.tokenize(request, add_special_tokens)
+
     def reference_context(self) -> AbstractContextManager[object] | None:
         """If the model is bit-exact, a context in which the host computes its ops in the plainest way."""
         return next((each.reference_context() for each in self._transforms if each.defines_arithmetic), None)
@@ -143,6 +148,12 @@ class Engine:
             if self._fatal_error:
                 ready = 0
             return Status(len(self.scheduler.waiting), len(self.scheduler.running), ready, self._num_replicas_lost)
+
+    def cache_usage(self) -> float:
+        """The share of the KV cache that running jobs hold, from 0 to 1. A page counts for each job that shares it."""
+        with self._changed:
+            held = sum(job.cache_tokens or 0 for job in self.scheduler.running)
+        return min(held / (self.limits.cache_tokens or 1) / self.limits.replicas, 1)
 
     def has_unfinished(self) -> bool:
         """Whether any result is still to come."""
@@ -317,8 +328,10 @@ class Engine:
     def _dispatch(self) -> None:
         while True:
             for job in self.scheduler.jobs_to_preempt():
+                self.num_preemptions += 1
                 self._restart(job)
             for job in self.scheduler.suspend_jobs():
+                self.num_preemptions += 1
                 self._executor.release(job.replica or 0, Release((job.ticket,), keep_state=True))
             jobs = self.scheduler.schedule(self._free_replicas())
             if not jobs:

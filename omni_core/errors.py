@@ -23,6 +23,18 @@ class InvalidRequestError(OmniError, ValueError):
     """The request was refused, and nothing of it was queued."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """The input, with any reply, has more tokens than the model reads."""
+
+    limit: int | None = None  # in tokens
+
+    @classmethod
+    def of(cls, message: str, limit: int) -> Self:
+        error = cls(message)
+        error.limit = limit
+        return error
+
+
 class QueueFullError(OmniError):
     """The queue has reached `max_waiting_queue_length` or `max_waiting_queue_bytes`."""
 

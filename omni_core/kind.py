@@ -34,14 +34,17 @@ class Route(ABC, Generic[OptionsT]):
     path: str  # such as "/v1/embeddings"
     options_type: type[RouteOptions] = RouteOptions
     inputs_field: str | None = None  # a field of the body that may hold a list, which makes one request for each item
+    input_name: str | None = None  # the request's name for each of those inputs, if it is not `inputs_field`
+    max_inputs: int | None = None  # by default, the server's own limit
+    takes_forms = False  # whether the body may also be a form, whose uploads arrive as bytes
 
     def request_fields(self, fields: dict[str, object], options: OptionsT) -> dict[str, object]:
         """The fields of one request, given those that the body has for it."""
         return fields
 
     @abstractmethod
-    def reply(self, model: str, results: list[Result], options: OptionsT) -> Mapping[str, object]:
-        """The JSON object to send back, given a successful result for each input.
+    def reply(self, model: str, results: list[Result], options: OptionsT) -> Mapping[str, object] | str:
+        """The JSON object or the plain text to send back, given a successful result for each input.
 
         A value may be an iterator. It is sent as a list, a piece at a time, so a large reply is never whole in memory.
         """

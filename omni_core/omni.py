@@ -14,11 +14,13 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from omni_core.admission.call import Call
-from omni_core.admission.input_forms import Inputs, as_conversations, as_texts
+from omni_core.admission.input_forms import Inputs, as_conversations, as_recordings, as_texts
 from omni_core.admission.request_state import OnError
 from omni_core.engine import Engine
 from omni_core.kinds.chat import ChatRequest
 from omni_core.kinds.embedding import EmbedRequest
+from omni_core.kinds.scoring import ClassifyRequest, RerankRequest
+from omni_core.kinds.transcription import TranscribeRequest
 from omni_core.result import Progress, Result
 
 OnProgress = Callable[[Progress], object] | None
@@ -77,6 +79,21 @@ class Omni(_OmniBase):
         self.engine.expect(EmbedRequest)
         return self._run(as_texts(texts), **keywords)
 
+    def rerank(self, query: str, documents: Inputs, **keywords: Any) -> list[Result]:
+        """Run a cross-encoder. Each document's result has its relevance to the query as `score`."""
+        self.engine.expect(RerankRequest)
+        return self._run(documents, query=query, **keywords)
+
+    def classify(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run a classifier. Each result's `data` has the likeliest "label", its "score", and all the "probs"."""
+        self.engine.expect(ClassifyRequest)
+        return self._run(texts, **keywords)
+
+    def transcribe(self, audio: object, **keywords: Any) -> list[Result]:
+        """Run a speech model. An input is a path, a file's bytes, an array of samples, or a request."""
+        self.engine.expect(TranscribeRequest)
+        return self._run(as_recordings(audio), **keywords)
+
     def _run(
         self, requests: Inputs, /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: object
     ) -> list[Result]:
@@ -123,6 +140,21 @@ class AsyncOmni(_OmniBase):
         """Run an embedding model, as `Omni.embed` does."""
         self.engine.expect(EmbedRequest)
         return await self._run(as_texts(texts), **keywords)
+
+    async def rerank(self, query: str, documents: Inputs, **keywords: Any) -> list[Result]:
+        """Run a cross-encoder, as `Omni.rerank` does."""
+        self.engine.expect(RerankRequest)
+        return await self._run(documents, query=query, **keywords)
+
+    async def classify(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run a classifier, as `Omni.classify` does."""
+        self.engine.expect(ClassifyRequest)
+        return await self._run(texts, **keywords)
+
+    async def transcribe(self, audio: object, **keywords: Any) -> list[Result]:
+        """Run a speech model, as `Omni.transcribe` does."""
+        self.engine.expect(TranscribeRequest)
+        return await self._run(as_recordings(audio), **keywords)
 
     async def stream(self, request: object, **fields: object) -> AsyncGenerator[Progress | Result]:
         """Yield the progress of one request, with the pieces of a reply, and then its result. A failure raises."""

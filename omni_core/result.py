@@ -27,6 +27,24 @@ class Logprob:
     bytes: tuple[int, ...] | None = None  # the token in UTF-8, which may be part of a character
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A language model's call of one of the request's tools."""
+
+    id: str  # give it as the `tool_call_id` of the message that has the tool's answer
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds from a request's admission until each event. One that did not happen is None."""
+
+    started: float | None = None
+    first_step: float | None = None  # for a reply, its first token
+    ended: float | None = None
+
+
 @dataclass
 class Output:
     """One of a request's `n` outputs. The built-in kinds have fields of their own, and any kind can use `data`."""
@@ -48,6 +66,8 @@ class Output:
     untracked_noise: list[str] = field(default_factory=list)  # where noise came from, other than the request's stream
     cached_tokens: int = 0  # of the prompt's tokens, those that were found in the KV cache and not computed
     digest: str | None = None  # under `bit_exact`: VERSION:WEIGHTS:VALUES, which is the same on any device
+    reasoning: str | None = None  # what a language model thought before its reply
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames to an MP4 file, as H.264."""
@@ -68,7 +88,8 @@ class Progress:
     index: int = 0
     text: str = ""
     logprobs: tuple[Logprob, ...] = ()
-    data: dict[str, Any] | None = None  # what the step added, for a plugin's kind of request
+    data: dict[str, Any] | None = None  # what else the step added, such as a reply's "reasoning" and "tool_calls"
+    tokens_read: int = 0  # of a text model's input
 
 
 def _of_first_output(name: str) -> Any:
@@ -97,6 +118,7 @@ class Result:
     # What shaped the numbers, besides the request and the weights.
     settings: dict[str, object] = field(default_factory=dict)  # those marked `AffectsNumbers`, and the `revision`
     transforms: tuple[TransformInfo, ...] = ()
+    timing: Timing = field(default=Timing(), compare=False)
 
     frames = _of_first_output("frames")
     text = _of_first_output("text")
@@ -106,6 +128,13 @@ class Result:
     generator_device = _of_first_output("generator_device")
     data = _of_first_output("data")
     digest = _of_first_output("digest")
+    reasoning = _of_first_output("reasoning")
+    tool_calls = _of_first_output("tool_calls")
+
+    @property
+    def score(self) -> float | None:
+        """A document's relevance, or the probability of a text's likeliest label."""
+        return (self.data or {}).get("score")
 
     @property
     def seed(self) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from omni_core.errors import OmniError
+from omni_core.errors import InvalidRequestError, OmniError
 from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
@@ -78,6 +78,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """An input as a text model reads it."""
+
+    ids: list[int]
+    pieces: list[str]  # each token's entry in the vocabulary
+    max_model_len: int
+
+
+@dataclass(frozen=True)
 class PreparerSpec:
     """All that a preparer can know about its engine."""
 
@@ -115,6 +124,10 @@ class Preparer(ABC, Generic[RequestT, PayloadT]):
         cheap, and an estimate will do.
         """
         return 0
+
+    def tokenize(self, request: RequestT, add_special_tokens: bool) -> Tokens:
+        """The tokens of a request's input, for a model that reads text. There may be more than the model reads."""
+        raise InvalidRequestError("this model's input cannot be tokenized")
 
     def describe_capacity(self, limits: Limits) -> str:
         """How many requests one replica can run at once, in a few words for the log."""

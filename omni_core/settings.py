@@ -44,6 +44,12 @@ class SettingsSection(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OMNI_", env_ignore_empty=True, frozen=True, extra="forbid")
     command: ClassVar[str | None] = None  # if set, only this command has the fields as flags
     executor: ClassVar[str | None] = None  # if set, the fields may be changed only with this executor
+    title: ClassVar[str] = "Plugins"  # the heading of its flags in `--help`
+
+    @classmethod
+    def applies_to(cls, name: str, request_type: type) -> bool:
+        """Whether a setting matters to a model that takes such requests. If not, its command's help leaves it out."""
+        return True
 
     @classmethod
     def settings_customise_sources(
@@ -62,6 +68,8 @@ Section = TypeVar("Section", bound=SettingsSection)
 
 class Settings(SettingsSection):
     """The core's settings. It also holds each plugin's section."""
+
+    title = "Model and device"
 
     config: Path | None = Field(None, description="A TOML file of settings.")
     platform: str = Field("auto", description="NAME or NAME:INDEX. auto takes an accelerator before the CPU.")
@@ -82,6 +90,7 @@ class Settings(SettingsSection):
     max_waiting_queue_bytes: ByteSize | None = Field(
         None, gt=0, description="Refuse large calls while unfinished ones hold this much host memory, such as 1GiB."
     )
+    max_input_pixels: int = Field(50_000_000, ge=1, description="The most pixels in all the pictures of a request.")
     deterministic: AffectsNumbers[bool] = Field(
         False, description="The same bits alone or under load, at some cost in speed."
     )

@@ -15,7 +15,7 @@ from omni_core.errors import InvalidRequestError, OmniError, QueueFullError
 from omni_core.platform import Platform
 from omni_core.request import Request, SeededRequest
 from omni_core.result import Result
-from omni_core.runner import Prepared, Preparer
+from omni_core.runner import Prepared, Preparer, Tokens
 from omni_core.sdk.error_text import describe
 from omni_core.sdk.seeds import fresh_seed
 from omni_core.settings import Settings
@@ -51,6 +51,15 @@ class Admission:
         prepared = self.preparer.prepare(request.model_copy(update=filled))
         self._policy(prepared.request)
         return prepared
+
+    def tokenize(self, item: object, add_special_tokens: bool) -> Tokens:
+        try:
+            with self.preparer_lock:
+                return self.preparer.tokenize(RequestBuilder(self.preparer, {}).build(item), add_special_tokens)
+        except OmniError:
+            raise
+        except Exception as error:  # such as a chat template's own
+            raise InvalidRequestError(describe(error)) from None
 
     def _check_generator_device(self, name: str) -> None:
         if name not in ("device", self.platform.name):  # those are valid, and only a worker can open them

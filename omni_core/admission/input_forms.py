@@ -1,6 +1,6 @@
 """The forms in which a caller may give the inputs of a call, each turned into a list with one item for each input."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from omni_core.request import Request
 
@@ -29,6 +29,13 @@ def as_texts(inputs: Inputs) -> list[object]:
     if items and all(isinstance(item, int) for item in items):
         items = [items]
     return [_list_as_field("input", item) for item in items]
+
+
+def as_recordings(inputs: object) -> list[object]:
+    """The inputs of a transcription. Bytes and arrays are one recording each, though they can be iterated."""
+    is_several = isinstance(inputs, list | tuple | Iterator)
+    items = list(inputs) if is_several else [inputs]  # type: ignore[call-overload]
+    return [item if isinstance(item, Request | Mapping) else {"audio": item} for item in items]
 
 
 def _list_as_field(name: str, item: object) -> object:

@@ -1,5 +1,6 @@
 """What the engine keeps about one request, from the time it is given until it has a result."""
 
+import time
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Literal
 from omni_core.admission.queue_memory import Reservation
 from omni_core.errors import OmniError
 from omni_core.request import SeededRequest
-from omni_core.result import FinishReason, Output, Progress, Result
+from omni_core.result import FinishReason, Output, Progress, Result, Timing
 from omni_core.runner import Outcome, Prepared
 from omni_core.scheduler import Job
 from omni_core.transform import TransformInfo
@@ -32,6 +33,7 @@ class RequestState:
     is_driven_by_run: bool = False  # as opposed to `Engine.step`
     reservation: Reservation | None = None  # its call's share of the queue's memory
     tickets: range = range(0)
+    admitted_at: float = 0
 
     # These change as it runs.
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
@@ -40,6 +42,8 @@ class RequestState:
     steps_done: dict[int, int] = field(default_factory=dict)
     tokens_read: int = 0
     num_requeues: int = 0
+    seconds_to_start: float | None = None
+    seconds_to_first_step: float | None = None
     has_streamed: bool = False  # once part of an output has been sent, the request cannot start over
 
     def refuse(self, error: OmniError, on_error: OnError) -> None:
@@ -53,6 +57,7 @@ class RequestState:
         """Make a job for each output, with consecutive tickets."""
         assert self.prepared is not None
         request = self.prepared.request
+        self.admitted_at = time.monotonic()
         self.tickets = range(first_ticket, first_ticket + getattr(request, "n", 1))
         for ticket in self.tickets:
             self.jobs[ticket] = Job(ticket, self.request_id, group, self.prepared.cost, request.priority)
@@ -61,6 +66,8 @@ class RequestState:
     def prepared_for(self, ticket: int) -> Prepared:
         """The request as the runner gets it for one job: with `n=1`, and with `seed + i` for output `i`."""
         assert self.prepared is not None
+        if self.seconds_to_start is None:
+            self.seconds_to_start = self._age()
         request = self.prepared.request
         if isinstance(request, SeededRequest) and request.seed is not None:
             request = request.model_copy(update={"n": 1, "seed": request.seed + self.tickets.index(ticket)})
@@ -75,6 +82,8 @@ class RequestState:
         if outcome.progress is None:
             return
 
+        if self.seconds_to_first_step is None:
+            self.seconds_to_first_step = self._age()
         done, _ = outcome.progress
         self.steps_done[job.ticket] = max(self.steps_done.get(job.ticket, 0), done)
         is_new = outcome.progress > self.progress_sent.get(job.ticket, (-1, 0))
@@ -92,7 +101,11 @@ class RequestState:
         num_unstarted = len(self.tickets) - len(self.progress_sent)
         total += num_unstarted * self.prepared.cost.steps
         index = self.tickets.index(outcome.ticket)
-        return Progress(self.request_id, done, total, index, outcome.text, outcome.logprobs, outcome.data)
+        added = (outcome.text, outcome.logprobs, outcome.data)
+        return Progress(self.request_id, done, total, index, *added, self.tokens_read)
+
+    def _age(self) -> float:
+        return time.monotonic() - self.admitted_at
 
     def reason_of_outputs(self) -> FinishReason:
         """The finish reason of a request that has all its outputs: "length" if any was cut short."""
@@ -119,6 +132,7 @@ class RequestState:
             tokens_read=self.tokens_read,
             settings=dict(settings),
             transforms=transforms,
+            timing=Timing(self.seconds_to_start, self.seconds_to_first_step, self._age()),
         )
         if error:
             self.result.error = self._with_index(error)

@@ -4,10 +4,12 @@ import atexit
 import gc
 import pkgutil
 import sys
-from typing import NoReturn
+from importlib.metadata import version
+from typing import Annotated, NoReturn
 
 import typer
 
+from omni_core.cli.grouped_help import GroupedCommand
 from omni_core.errors import InvalidRequestError, OmniError, SetupError
 from omni_core.hookspecs import Command
 from omni_core.sdk.error_text import describe
@@ -50,7 +52,7 @@ def _build_app(chosen: str) -> typer.Typer:
     registry.collect("before_command")
     log_to_stderr()
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help=_HELP)(_do_nothing)
+    app.callback(help=_HELP)(_take_options)
     for command in registry.named("command").values():
         if command.name == chosen:
             _add_command(app, command)
@@ -65,12 +67,25 @@ def _add_command(app: typer.Typer, command: Command) -> None:
     except ImportError as error:
         raise SetupError(f"`omni {command.name}` needs a package that cannot be imported: {error}") from None
     if not isinstance(target, dict):
-        app.command(command.name, help=command.help)(target)
+        app.command(command.name, help=command.help, cls=GroupedCommand)(target)
         return
     group = typer.Typer(rich_markup_mode=None)
     for name, function in target.items():
-        group.command(name)(function)
+        group.command(name, cls=GroupedCommand)(function)
     app.add_typer(group, name=command.name, help=command.help)
+
+
+def _print_version(is_given: bool) -> None:
+    if is_given:
+        print(f"omni-core {version('omni-core')}")
+        raise typer.Exit
+
+
+_VERSION_OPTION = typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+
+
+def _take_options(show_version: Annotated[bool, _VERSION_OPTION] = False) -> None:
+    """Declares the options that come before any subcommand."""
 
 
 def _do_nothing() -> None:

@@ -186,7 +186,9 @@ class SupervisedExecutor(Executor):
             except Exception as error:
                 with self._lock:
                     del self._channels[replica]
-                _log.warning("replica %d is lost, and starts again: %s", replica, describe(error))
+                _log.warning(
+                    "replica %d of %s is lost, and starts again: %s", replica, self.spec.model, describe(error)
+                )
                 self.observer(replica, DeviceLostError(describe(error)))
             finally:
                 channel.outgoing.put(None)
@@ -250,7 +252,7 @@ class SupervisedExecutor(Executor):
                 handle = self._start_on_same_files(replica)
             except Exception as error:
                 self._failed_starts[replica] += 1
-                _log.warning("replica %d did not start: %s", replica, describe(error))
+                _log.warning("replica %d of %s did not start: %s", replica, self.spec.model, describe(error))
                 if min(self._failed_starts) >= _ATTEMPTS:
                     self.observer(replica, EngineDeadError(f"no worker can be started: {describe(error)}"))
                 continue

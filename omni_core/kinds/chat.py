@@ -1,11 +1,19 @@
 """Requests for a language model's reply."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, StrictBool
 
 from omni_core.kind import RequestKind
+from omni_core.kinds.chat_options import (
+    ResponseFormat,
+    StructuredOutputs,
+    Tool,
+    ToolChoice,
+    as_response_format,
+    parse_json_text,
+)
 from omni_core.request import FAIL_FAST, SeededRequest, TextOrTokens, as_list_field
 from omni_core.result import Output
 
@@ -19,7 +27,7 @@ class ChatRequest(SeededRequest):
     messages: Annotated[list[dict[str, Any]], FAIL_FAST] | None = Field(None, min_length=1)
     prompt: TextOrTokens | None = None  # continued as it is, with no chat template
     chat_template_kwargs: dict[str, Any] | None = None
-    max_tokens: int | None = Field(None, ge=1, description="Default: until the context is full.")
+    max_tokens: int | None = Field(None, ge=0, description="Default: until the context is full. 0 needs echo.")
     temperature: float | None = Field(None, ge=0, description="0 takes the likeliest token.")
     top_p: float | None = Field(None, gt=0, le=1, description="Keep the likeliest tokens that reach this probability.")
     top_k: int | None = Field(None, ge=-1, description="Keep this many tokens; 0 or -1 keeps all.")
@@ -39,6 +47,22 @@ class ChatRequest(SeededRequest):
     cache_salt: str | None = Field(
         None, min_length=1, max_length=1024, description="Share cached prompts only with requests that have this salt."
     )
+    min_tokens: int = Field(0, ge=0, description="No end token or stop string ends the reply before this many tokens.")
+    echo: bool = Field(False, description="Begin the text, and any logprobs, with those of the prompt.")
+
+    response_format: Annotated[ResponseFormat | None, BeforeValidator(as_response_format)] = Field(
+        None, description='Hold the reply to JSON, as in {"type": "json_object"}.'
+    )
+    structured_outputs: Annotated[StructuredOutputs | None, BeforeValidator(parse_json_text)] = Field(
+        None, description='Hold the reply to {"json": SCHEMA}, {"regex": PATTERN} or {"choice": [...]}.'
+    )
+    tools: Annotated[list[Tool], FAIL_FAST] | None = Field(None, description="The functions that the model may call.")
+    tool_choice: ToolChoice = Field("auto", description="none, auto, required, or one tool by its name.")
+    parallel_tool_calls: bool = Field(True, description="Let one reply make several calls.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+        None, description="How much a reasoning model should think, such as none, low or high."
+    )
+    separate_reasoning: bool = Field(True, description="Keep a model's reasoning out of the text of its reply.")
 
 
 class ChatKind(RequestKind):

@@ -21,6 +21,7 @@ class EmbedRequest(Request):
     require_special_tokens: bool = Field(
         False, description="Refuse token ids that do not begin and end as this model's tokenizer would make them."
     )
+    dimensions: int | None = Field(None, ge=1, description="Keep only the vector's first values.")
 
 
 class EmbeddingOptions(RouteOptions):

@@ -36,6 +36,11 @@ from .modules import (
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices
+from .pictures import (
+    decode_picture as decode_picture,
+    open_picture_header as open_picture_header,
+    refusing_bad_picture as refusing_bad_picture,
+)
 from .portable_noise import PortableNoise as PortableNoise
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar
@@ -60,6 +65,11 @@ from .tokenizing import (
     prefix_over_limit as prefix_over_limit,
     suffix_over_limit as suffix_over_limit,
     too_many_characters as too_many_characters,
+)
+from .transcripts import (
+    TranscriptFormat as TranscriptFormat,
+    format_transcript as format_transcript,
+    needs_timestamps as needs_timestamps,
 )
 from .transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from .transforms import Transforms as Transforms

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 
-from omni_core.errors import InvalidRequestError
+from omni_core.errors import ContextLengthError, InvalidRequestError
 
 _MARGIN = 256  # tokens. A cut changes only those of the word that it falls in.
 _MAX_CHARACTERS_PER_TOKEN = 32  # prose has about 4
@@ -16,9 +16,10 @@ def character_limit(token_limit: int) -> int:
 
 def too_many_characters(count: int, token_limit: int) -> InvalidRequestError:
     """The refusal of a text of `count` characters, which is over `character_limit`."""
-    return InvalidRequestError(
+    return ContextLengthError.of(
         f"the text has {count} characters, and the limit for a model that reads {token_limit} tokens is "
-        f"{character_limit(token_limit)}; shorten it"
+        f"{character_limit(token_limit)}; shorten it",
+        token_limit,
     )
 
 

@@ -15,6 +15,8 @@ _CONFLICTS = {
 class BitExactSettings(SettingsSection):
     """This plugin's section of the settings."""
 
+    title = "Same results"
+
     bit_exact: AffectsNumbers[bool] = Field(False, description="The same bits on any device, at some cost in speed.")
 
 

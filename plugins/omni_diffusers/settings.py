@@ -6,9 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
 
-from omni_core import AffectsNumbers, SettingsSection
-
-DEFAULT_MAX_INPUT_PIXELS = 50_000_000
+from omni_core import AffectsNumbers, ImageRequest, SettingsSection, VideoRequest
 
 
 def _parse_table(value: object) -> object:
@@ -24,7 +22,9 @@ def _parse_table(value: object) -> object:
 
 
 class PipelineSettings(SettingsSection):
-    """How a pipeline is fitted in memory, which LoRA adapters it has, and how large its input pictures may be."""
+    """How a pipeline is fitted in memory, and which LoRA adapters it has."""
+
+    title = "Pipelines"
 
     enable_cpu_offload: bool = Field(False, description="Keep one component of a pipeline on the device at a time.")
     enable_layerwise_offload: bool = Field(
@@ -47,6 +47,7 @@ class PipelineSettings(SettingsSection):
         min_length=1,
         description="For a checkpoint in one file: the folder or hub name that has its configs and what else it lacks.",
     )
-    max_input_pixels: int = Field(
-        DEFAULT_MAX_INPUT_PIXELS, ge=1, description="The most pixels in all the input pictures of a request."
-    )
+
+    @classmethod
+    def applies_to(cls, name: str, request_type: type) -> bool:
+        return issubclass(request_type, ImageRequest | VideoRequest)

@@ -6,6 +6,8 @@ from omni_core import AffectsNumbers, SettingsSection
 
 
 class ParitySettings(SettingsSection):
+    title = "Same results"
+
     host_ops: AffectsNumbers[str | None] = Field(
         None, description="Ops to compute on the host, as a parity report names them: A,B."
     )

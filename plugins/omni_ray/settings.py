@@ -9,6 +9,7 @@ class RaySettings(SettingsSection):
     """These may be changed only with `distributed_executor_backend="ray"`."""
 
     executor = "ray"
+    title = "Ray"
 
     ray_address: str | None = Field(None, description="A Ray cluster to join. Default: a private one on loopback.")
     ray_placement_timeout: float = Field(30, gt=0, description="Seconds to wait for a cluster, and for its resources.")

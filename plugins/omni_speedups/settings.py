@@ -10,6 +10,8 @@ from omni_core import AffectsNumbers, SettingsSection
 class SpeedupSettings(SettingsSection):
     """This plugin's section of the settings."""
 
+    title = "Speed-ups"
+
     quantization: AffectsNumbers[Literal["int8", "int4"] | None] = Field(
         None, description="Round the weights of linear layers as they load: int8 or int4."
     )
@@ -29,6 +31,10 @@ class SpeedupSettings(SettingsSection):
         if "compile_limit" in self.model_fields_set and not self.compile:
             raise ValueError("compile_limit needs compile; set both, or neither")
         return self
+
+    @classmethod
+    def applies_to(cls, name: str, request_type: type) -> bool:
+        return name != "step_cache" or name in getattr(request_type, "model_fields", ())
 
     def exempt_patterns(self) -> list[str]:
         patterns = [pattern.strip() for pattern in (self.quantization_exempt or "").split(",")]

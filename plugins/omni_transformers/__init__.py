@@ -1,4 +1,4 @@
-"""Serves transformers models for chat and for embeddings. This module has the hooks, and imports nothing heavy."""
+"""Serves transformers models for chat, embeddings, scores and speech. This module imports nothing heavy."""
 
 import os
 
@@ -10,9 +10,9 @@ OMNI_INTERFACE = 1
 
 @hookimpl
 def omni_runners() -> "list[omni_core.RunnerFamily]":
-    from omni_transformers.families import ChatFamily, EmbeddingFamily
+    from omni_transformers.families import ChatFamily, EmbeddingFamily, PlainEncoderFamily, ScoreFamily, SpeechFamily
 
-    return [ChatFamily(), EmbeddingFamily()]
+    return [ChatFamily(), EmbeddingFamily(), PlainEncoderFamily(), ScoreFamily(), SpeechFamily()]
 
 
 @hookimpl
@@ -34,6 +34,9 @@ def omni_commands() -> list[Command]:
     return [
         Command("chat", "Talk to a language model, or run a file of prompts.", "omni_transformers.cli:chat"),
         Command("embed", "Turn each line of a file into a vector.", "omni_transformers.cli:embed"),
+        Command("rerank", "Score each document of a file against a query.", "omni_transformers.cli:rerank"),
+        Command("classify", "Give each line of a file its likeliest label.", "omni_transformers.cli:classify"),
+        Command("transcribe", "Write down the speech in a recording.", "omni_transformers.speech.cli:transcribe"),
     ]
 
 

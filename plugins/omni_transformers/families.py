@@ -1,23 +1,30 @@
-"""The two families of text models. Each imports transformers only when it has a model to serve."""
+"""The families of text and speech models. Each imports transformers only when it has a model to serve."""
 
 from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings, model_file
 from omni_transformers.checkpoint import inspect_checkpoint
 from omni_transformers.embed.sentence_folder import SentenceFolder
+from omni_transformers.files import read_json
 from omni_transformers.gguf_files import gguf_names
 
 
-class ChatFamily(RunnerFamily):
-    """Causal language models, which answer conversations and continue texts."""
+class _Family(RunnerFamily):
+    """A family of models that are told by their config.json."""
 
-    name = "chat"
-    priority = -1  # many kinds of model have a config.json, so any other family goes first
+    priority = -1  # many kinds of model have such a file, so any other plugin's family goes first
     applies_transforms = True
-
-    def serves(self, model: str) -> bool:
-        return model_file(model, "config.json") is not None or bool(gguf_names(model))
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
         return inspect_checkpoint(model, settings)
+
+
+class ChatFamily(_Family):
+    """Causal language models, which answer conversations and continue texts. Some also read pictures."""
+
+    name = "chat"
+    priority = -2  # it takes whatever is left, and says why it cannot serve that
+
+    def serves(self, model: str) -> bool:
+        return model_file(model, "config.json") is not None or bool(gguf_names(model))
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.chat.preparer import ChatPreparer
@@ -30,15 +37,15 @@ class ChatFamily(RunnerFamily):
         return ChatRunner(spec)
 
 
-class EmbeddingFamily(RunnerFamily):
+class EmbeddingFamily(_Family):
     """Models in the folder format of sentence-transformers, which turn a text into a vector."""
 
     name = "embedding"
-    applies_transforms = True
+    priority = 0
     config_files = ("1_Pooling/config.json", "sentence_bert_config.json")
 
     def serves(self, model: str) -> bool:
-        return model_file(model, "modules.json") is not None
+        return model_file(model, "modules.json") is not None and not _is_classifier(model)
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
         folder = SentenceFolder(model)
@@ -57,3 +64,75 @@ class EmbeddingFamily(RunnerFamily):
         from omni_transformers.embed.runner import EmbedRunner
 
         return EmbedRunner(spec)
+
+
+class PlainEncoderFamily(EmbeddingFamily):
+    """Encoders such as BERT with no files from sentence-transformers. A text's vector is the mean of its tokens'."""
+
+    name = "encoder"
+    priority = -1
+
+    def serves(self, model: str) -> bool:
+        config = read_json(model, "config.json")
+        architecture = _architecture_of(model)
+        has_other_head = (
+            not architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining")) or "LMHead" in architecture
+        )
+        if has_other_head or config.get("is_decoder") or config.get("is_encoder_decoder"):
+            return False
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        # A pooling file shows that modules.json has been lost, and the mean might give other vectors.
+        is_encoder = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return is_encoder and model_file(model, "1_Pooling/config.json") is None
+
+
+class ScoreFamily(_Family):
+    """Sequence classifiers. One that has a single label is a reranker."""
+
+    name = "classifier"
+
+    def serves(self, model: str) -> bool:
+        return _is_classifier(model)
+
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
+        from omni_transformers.score.preparer import ScorePreparer
+
+        return ScorePreparer(spec)
+
+    def runner(self, spec: RunnerSpec) -> Runner:
+        from omni_transformers.score.runner import ScoreRunner
+
+        return ScoreRunner(spec)
+
+
+class SpeechFamily(_Family):
+    """Whisper models, which write down speech."""
+
+    name = "speech"
+    config_files = ("generation_config.json", "preprocessor_config.json")
+
+    def serves(self, model: str) -> bool:
+        return _architecture_of(model) == "WhisperForConditionalGeneration"
+
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
+        from omni_transformers.speech.preparer import SpeechPreparer
+
+        return SpeechPreparer(spec)
+
+    def runner(self, spec: RunnerSpec) -> Runner:
+        from omni_transformers.speech.runner import SpeechRunner
+
+        return SpeechRunner(spec)
+
+
+def _architecture_of(model: str) -> str:
+    """The class that saved the model, or an empty string if its config names none."""
+    config = read_json(model, "config.json")
+    names = config.get("architectures") if isinstance(config, dict) else None
+    return str(names[0]) if names else ""
+
+
+def _is_classifier(model: str) -> bool:
+    """sentence-transformers saves a cross-encoder with one module, and an embedding model with several."""
+    return _architecture_of(model).endswith("ForSequenceClassification") and len(read_json(model, "modules.json")) < 2

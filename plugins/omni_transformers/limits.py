@@ -3,15 +3,16 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from omni_core import InvalidRequestError, Platform, Settings, SetupError
+from omni_core import InvalidRequestError, Platform, Settings, SetupError, Tokens
 from omni_transformers.settings import TextSettings
 
 DEFAULT_MAX_MODEL_LEN = 8192  # for a model that states no limit, such as a recurrent one
 # The scheduler's chunks depend on the load, and rounding depends on the chunks. So `deterministic` fixes their size.
 DETERMINISTIC_CHUNK = 256
 BYTES_PER_LISTED_TOKEN = 40  # a Python int, and its place in a list
+_ALWAYS_COUNTED_TOKENS = 2**15
 _POSITION_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -75,3 +76,12 @@ def check_token_ids(name: str, ids: Collection[int], config: PreTrainedConfig, h
     raise InvalidRequestError(
         f"{name} has the token id {bad_id}, and this model's run from 0 to {vocab_size - 1}{hint}"
     )
+
+
+def counting_limit(max_length: int) -> int:
+    """The most tokens that `tokenize` counts. Callers use it to find out by how much an input is too long."""
+    return max(2 * max_length, _ALWAYS_COUNTED_TOKENS)
+
+
+def listed_tokens(ids: list[int], tokenizer: PreTrainedTokenizerBase, max_length: int) -> Tokens:
+    return Tokens(ids, [str(piece) for piece in tokenizer.convert_ids_to_tokens(ids)], max_length)

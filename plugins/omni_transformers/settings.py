@@ -4,11 +4,13 @@ from typing import Self
 
 from pydantic import ByteSize, Field, model_validator
 
-from omni_core import SettingsSection
+from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, SettingsSection, TranscribeRequest
 
 
 class TextSettings(SettingsSection):
     """This plugin's section of the settings."""
+
+    title = "Text and speech models"
 
     max_model_len: int | None = Field(None, ge=2, description="Tokens of a prompt and its reply. Default: the model's.")
     kv_cache_memory_bytes: ByteSize | None = Field(
@@ -23,6 +25,17 @@ class TextSettings(SettingsSection):
     pipeline_layers: str | None = Field(
         None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
     )
+    language_model_only: bool = Field(False, description="Serve only the text of a model that can read pictures.")
+    max_chat_pictures: int = Field(8, ge=1, description="Pictures in one conversation.")
+    max_audio_seconds: float = Field(3600, gt=0, description="The length of one recording.")
+
+    @classmethod
+    def applies_to(cls, name: str, request_type: type) -> bool:
+        if name == "max_audio_seconds":
+            return issubclass(request_type, TranscribeRequest)
+        if name == "max_model_len":
+            return issubclass(request_type, ChatRequest | EmbedRequest | ClassifyRequest)
+        return issubclass(request_type, ChatRequest)
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:

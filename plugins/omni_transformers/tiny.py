@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
+from PIL import Image
 
 from omni_core import switched
 from omni_core.testing import TinyModel
@@ -17,9 +20,25 @@ _CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}:{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
+_VISION_TEMPLATE = _CHAT_TEMPLATE.replace(
+    "{{ message.content }}",
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else 'PICTURE' }}{% endfor %}",
+)
 _HIDDEN_SIZE = 64
+_VOCAB_SIZE = len(_SPECIAL_TOKENS) + 256
+_WHISPER_SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
+_VISION_CONFIG = {
+    "model_type": "siglip_vision_model",
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+    "vision_use_head": False,
+}
 _CONFIG = {
-    "vocab_size": len(_SPECIAL_TOKENS) + 256,
+    "vocab_size": _VOCAB_SIZE,
     "hidden_size": _HIDDEN_SIZE,
     "intermediate_size": 128,
     "num_hidden_layers": 3,
@@ -39,12 +58,24 @@ _DIGESTS = {
 
 
 def conformance_models() -> list[TinyModel]:
-    """Return a language model and an embedding model, each with two requests of unlike length."""
+    """Return a model of each kind, with two requests of unlike length."""
     chats = [{"prompt": "a" * length, "seed": length, "max_tokens": 4, "logprobs": True} for length in (2, 9)]
     texts = [{"input": "a cat"}, {"input": "two more"}]
+    questions = [{"messages": [{"role": "user", "content": content}]} for content in ([_picture_part()], "Hi")]
+    tones = [{"audio": np.sin(np.arange(length, dtype=np.float32) ** 2 / 9000)} for length in (8000, 20000)]
     return [
         TinyModel("chat", partial(save_language_model, "llama"), chats, _DIGESTS["chat"]),
         TinyModel("embedding", partial(save_encoder, "bert"), texts, _DIGESTS["embedding"]),
+        TinyModel("classify", partial(save_classifier, "bert", num_labels=3), texts),
+        TinyModel(
+            "rerank", partial(save_classifier, "bert", num_labels=1), [{"query": "cats", **each} for each in texts]
+        ),
+        TinyModel("transcription", save_whisper, tones),
+        TinyModel(
+            "vision",
+            partial(save_vision_model, "llava"),
+            [{"temperature": 0, "max_tokens": 3, **each} for each in questions],
+        ),
     ]
 
 
@@ -73,25 +104,113 @@ def save_encoder(model_type: str, folder: Path, **changes: object) -> Path:
     return folder
 
 
+def save_classifier(model_type: str, folder: Path, **changes: object) -> Path:
+    """Save a sequence classifier, and return its folder. `changes`, such as `num_labels`, go to its config."""
+    _save_weights(transformers.AutoModelForSequenceClassification, model_type, folder, changes)
+    tokenizer = _byte_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_whisper(folder: Path) -> Path:
+    """Save a Whisper that knows two languages and hears one second at a time, and return its folder."""
+    names = ("end", "start", "en", "de", "transcribe", "start of prompt", "no speech", "no timestamps")
+    ids = {name: _VOCAB_SIZE + index for index, name in enumerate(names)}
+    ends = {"pad_token_id": ids["end"], "bos_token_id": ids["end"], "eos_token_id": ids["end"]}
+    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _WHISPER_SIZES.items()}
+    config = transformers.WhisperConfig(
+        vocab_size=ids["no timestamps"] + 52,
+        d_model=_HIDDEN_SIZE,
+        max_source_positions=50,
+        max_target_positions=24,
+        init_std=0.2,
+        decoder_start_token_id=ids["start"],
+        begin_suppress_tokens=None,
+        **ends,
+        **sizes,
+    )
+    _save_model(transformers.AutoModelForSpeechSeq2Seq, config, folder)
+    transformers.GenerationConfig(
+        decoder_start_token_id=ids["start"],
+        no_timestamps_token_id=ids["no timestamps"],
+        prev_sot_token_id=ids["start of prompt"],
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "de")},
+        task_to_id={"transcribe": ids["transcribe"]},
+        is_multilingual=True,
+        suppress_tokens=[ids[name] for name in names[1:-1]],
+        begin_suppress_tokens=[ids["end"]],
+        max_initial_timestamp_index=10,
+        max_length=config.max_target_positions,
+        **ends,
+    ).save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
+    _byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_vision_model(model_type: Literal["llava", "gemma3"], folder: Path) -> Path:
+    """Save a language model that reads pictures, with its processor, and return its folder."""
+    marks = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    tokenizer = _byte_tokenizer(extra_special_tokens=marks)
+    text_config = {**_CONFIG, "vocab_size": len(tokenizer)}
+    size = {"height": _VISION_CONFIG["image_size"], "width": _VISION_CONFIG["image_size"]}
+    parts = {"image_processor": transformers.SiglipImageProcessorPil(size=size), "tokenizer": tokenizer}
+    if model_type == "llava":
+        options = {"vision_feature_select_strategy": "full"}
+        template = _VISION_TEMPLATE.replace("PICTURE", "<image>")
+        processor = transformers.LlavaProcessor(**parts, patch_size=8, chat_template=template, **options)
+        text_config["model_type"] = "llama"
+    else:
+        options = {
+            "mm_tokens_per_image": 4,
+            "boi_token_index": tokenizer.boi_token_id,
+            "eoi_token_index": tokenizer.eoi_token_id,
+        }
+        template = _VISION_TEMPLATE.replace("PICTURE", "<boi>")
+        processor = transformers.Gemma3Processor(**parts, image_seq_length=4, chat_template=template)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=text_config,
+        vision_config=dict(_VISION_CONFIG),
+        image_token_index=tokenizer.image_token_id,
+        initializer_range=0.2,
+        **options,
+    )
+    _save_model(transformers.AutoModelForImageTextToText, config, folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _picture_part() -> dict[str, object]:
+    return {"type": "image", "image": Image.radial_gradient("L")}
+
+
 def _save_weights(
     auto_class: type[transformers.PreTrainedModel], model_type: str, folder: Path, changes: Mapping[str, object]
 ) -> None:
-    """Save the same random weights every time, and leave torch's global generator as it was."""
     fields = {name: value for name, value in {**_CONFIG, **changes}.items() if value is not None}
+    _save_model(auto_class, transformers.AutoConfig.for_model(model_type, **fields), folder)
+
+
+def _save_model(
+    auto_class: type[transformers.PreTrainedModel], config: transformers.PreTrainedConfig, folder: Path
+) -> None:
+    """Save the same random weights every time, and leave torch's global generator as it was."""
     with torch.random.fork_rng(devices=[]), switched(transformers.utils.logging, _tqdm_active=False):
         torch.default_generator.manual_seed(0)
-        model = auto_class.from_config(transformers.AutoConfig.for_model(model_type, **fields))
-        model.save_pretrained(folder)
+        auto_class.from_config(config).save_pretrained(folder)
 
 
 def _save_tokenizer(folder: Path, chat_template: str | None) -> None:
-    """Save a tokenizer that has a token for each byte, and no merges."""
+    _byte_tokenizer(chat_template=chat_template).save_pretrained(folder)
+
+
+def _byte_tokenizer(**options: object) -> transformers.PreTrainedTokenizerFast:
+    """A tokenizer that has a token for each byte, and no merges."""
     pieces = [*_SPECIAL_TOKENS.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=chat_template, **_SPECIAL_TOKENS
-    )
-    tokenizer.save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options, **_SPECIAL_TOKENS)

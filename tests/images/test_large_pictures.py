@@ -98,8 +98,8 @@ def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, ti
         call.prepare()
         assert len(pickle.dumps(call.requests[0].prepared)) < len(UPLOAD) + 10_000
 
-    decodings, decode = [], lazy.decode
-    monkeypatch.setattr(lazy, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))
+    decodings, decode = [], lazy.decode_picture
+    monkeypatch.setattr(lazy, "decode_picture", lambda *arguments: decodings.append(1) or decode(*arguments))
     shared[name].generate(request)
     assert len(decodings) == 1
 
@@ -107,11 +107,11 @@ def test_what_waits_and_goes_to_the_worker_is_the_file_and_a_small_copy(name, ti
 def test_others_go_on_while_the_worker_decodes_a_picture(tiny, monkeypatch):
     """Kontext scales its input to a size of its own, which the scaled copy does not have."""
     monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(24, 16)])
-    may_decode, decode = threading.Event(), lazy.decode
+    may_decode, decode = threading.Event(), lazy.decode_picture
     with Omni(tiny["kontext"], platform="cpu") as omni:
         [large, cancelled] = omni.engine.add([{**FIELDS, "image": UPLOAD, "seed": 0}] * 2)
         [small] = omni.engine.add({**FIELDS, "image": noise_picture(0)})
-        monkeypatch.setattr(lazy, "decode", lambda *arguments: may_decode.wait(60) and decode(*arguments))
+        monkeypatch.setattr(lazy, "decode_picture", lambda *arguments: may_decode.wait(60) and decode(*arguments))
         first = []
         while not first:
             first = omni.engine.step()

@@ -114,6 +114,8 @@ def flags():
     found = {}
     for command in COMMANDS + PARITY_COMMANDS:
         options = omni(*command.split(), "--help", check=True).stdout.partition("Options:")[2]
+        if "--help-all" in options:
+            options = omni(*command.split(), "--help-all", check=True).stdout.partition("Options:")[2]
         heads = re.findall(r"^  (-.*?)(?:  |$)", options, re.MULTILINE)
         found[command] = sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(heads))))
     return found

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class SimSettings(SettingsSection):
+    title = "Simulated device"
+
     sim_memory: ByteSize = Field(ByteSize(4 * 2**30), gt=0, description="Of each simulated device, such as 64MiB.")
     sim_kill_switch: Path | None = Field(None, description="A simulated device is lost when this file appears.")
     sim_faults: str | None = Field(None, description="Faults to plant in the simulated device: A,B.")

@@ -8,18 +8,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from omni_core import InvalidRequestError
+from omni_core import InvalidRequestError, Settings
+from omni_core.sdk import open_picture_header, refusing_bad_picture
 from omni_diffusers.payload import Size, VisualRequest, mask_of
-from omni_diffusers.pictures.decoding import (
-    PictureSource,
-    open_header,
-    orientation_may_follow_pixels,
-    refusing_bad_picture,
-    upright_size,
-)
-from omni_diffusers.pictures.lazy import SMALL_PIXELS, LazyPicture, decoding_lock
-from omni_diffusers.settings import DEFAULT_MAX_INPUT_PIXELS
+from omni_diffusers.pictures.lazy import SMALL_PIXELS, LazyPicture, PictureSource, decoding_lock
+from omni_diffusers.pictures.orientation import orientation_may_follow_pixels, upright_size
 
+_DEFAULT_MAX_PIXELS = Settings.model_fields["max_input_pixels"].default
 _MAX_PICTURES = 1024  # in one field; a video has a control picture for each frame
 _BYTES_PER_PIXEL = 4  # as Pillow stores RGB
 _LARGE_CALL_BYTES = 2**20  # the engine prepares a call of this size or more on a thread where it delays no small one
@@ -101,7 +96,7 @@ def open_pictures(request: VisualRequest, max_pixels: int) -> Pictures:
 
 def check_scaling(pictures: Pictures, size: Size, max_pixels: int) -> None:
     """Refuse a size that would take gigabytes to scale a picture to."""
-    limit = max(max_pixels, DEFAULT_MAX_INPUT_PIXELS)
+    limit = max(max_pixels, _DEFAULT_MAX_PIXELS)
     width, height = size
     for picture in pictures.all():
         # Scaling changes one side at a time, so the picture in between counts too.
@@ -141,7 +136,7 @@ def estimate_memory(request: VisualRequest) -> int:
     elif request.size and request.size != "auto":
         width, height = request.size.split("x")
         scaled_pixels = int(width) * int(height)
-    scaled_pixels = min(scaled_pixels, DEFAULT_MAX_INPUT_PIXELS)  # a larger size is refused
+    scaled_pixels = min(scaled_pixels, _DEFAULT_MAX_PIXELS)  # a larger size is refused
 
     given = list(request.image or ())
     given += request.control_image or ()
@@ -157,10 +152,10 @@ def _memory_of_picture(value: object, scaled_pixels: int) -> int:
     if isinstance(value, Image.Image):
         return value.width * value.height * _BYTES_PER_PIXEL
     if isinstance(value, bytes):
-        header = open_header(value)
+        header = open_picture_header(value)
         file_bytes = 0  # they are counted already, as the value of a field
     elif isinstance(value, str | os.PathLike) and Path(value).is_file():  # a pipe can be read only once
-        header = open_header(os.fspath(value))
+        header = open_picture_header(os.fspath(value))
         file_bytes = Path(value).stat().st_size
     else:
         return 0
@@ -200,8 +195,8 @@ def _checked_header(name: str, source: PictureSource) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     with refusing_bad_picture(name):
-        open_header(source).verify()
-        return open_header(source)  # Pillow cannot go on with a picture that it has verified
+        open_picture_header(source).verify()
+        return open_picture_header(source)  # Pillow cannot go on with a picture that it has verified
 
 
 def _lazy_picture(name: str, source: PictureSource, header: Image.Image) -> LazyPicture:

@@ -13,13 +13,14 @@ from typing import Any
 
 from PIL import Image
 
+from omni_core.sdk import decode_picture, refusing_bad_picture
 from omni_diffusers.payload import Size
-from omni_diffusers.pictures.decoding import PictureSource, decode, refusing_bad_picture
 
 Decoding = Callable[[], Image.Image]  # the work of decoding a picture, ready to be run on any thread
 DecodingRunner = Callable[[Decoding], Image.Image]
 ScaledCopies = dict[tuple[Size, int | None], Image.Image]  # by size and resampling filter
 
+PictureSource = bytes | Image.Image  # a file's bytes, or the caller's own picture
 SMALL_PIXELS = 2**20  # a picture up to this size is decoded at once, and kept that way
 _large_picture_lock = threading.Lock()
 
@@ -68,7 +69,7 @@ class LazyPicture(Image.Image):
     def decode(self, size: Size | None = None, resample: int | None = None) -> Image.Image:
         """A new plain picture, scaled if a size is given."""
         with decoding_lock(self.size), refusing_bad_picture(self.name):
-            return decode(self.source, self.mode, size, resample)
+            return decode_picture(self.source, self.mode, size, resample)
 
     def unload(self) -> None:
         """Free the pixels. They are decoded again if they are needed again."""

@@ -41,6 +41,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
 
     def __init__(self, spec: PreparerSpec) -> None:
         self._settings = spec.settings.section(PipelineSettings)
+        self._max_input_pixels = spec.settings.max_input_pixels
         self._check_limits = spec.check_limits
         pipeline = load_without_weights(spec.model, spec.settings)
         check_makes_pictures(pipeline)
@@ -114,7 +115,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         def check_shape(shape: Shape) -> None:
             self._check_limits(filled.model_copy(update=shape))
 
-        max_pixels = self._settings.max_input_pixels
+        max_pixels = self._max_input_pixels
         pictures = open_pictures(request, max_pixels)
         first_size = pictures.first_size()
         arguments.update(meta.picture_parameters.arguments(pictures, to_grey=_blank_grey_picture))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from omni_transformers.vision.inputs import PictureInputs
+
 
 class Span(NamedTuple):
     """The part of one sequence that a pass through the model reads: `tokens[start:end]`."""
@@ -14,6 +16,9 @@ class Span(NamedTuple):
     end: int
     tokens: Sequence[int]  # the whole sequence so far
     prompt_length: int = 0  # of a reply's sequence
+    scores_prompt: bool = False  # whether the logits after each token are wanted; such a span has a pass of its own
+    pictures: PictureInputs | None = None  # of the prompt
+    token_types: Sequence[int] | None = None  # for an encoder that tells the two texts of a pair apart
 
     @property
     def num_tokens(self) -> int:

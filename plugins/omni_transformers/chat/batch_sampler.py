@@ -21,6 +21,7 @@ from omni_transformers.chat.sampling_noise import BatchNoise
 from omni_transformers.transfers import Transfers
 
 _BLOCK = PortableNoise.tokens_per_block
+_BIT_VALUES = np.array([1, 2, 4, 8, 16, 32, 64, 128], np.uint8)
 
 
 class SampledRow(NamedTuple):
@@ -29,6 +30,7 @@ class SampledRow(NamedTuple):
     sampler: Sampler
     sequence: Sequence[int]
     num_alternatives: int | None  # None if it wants no logprobs
+    allowed_tokens: np.ndarray | None = None  # a bit for each token, in bytes whose lowest bit comes first
 
 
 class Choice(NamedTuple):
@@ -71,15 +73,28 @@ class BatchSampler:
         return choices
 
     def _table(self, logits: Tensor, rows: list[SampledRow]) -> Tensor:
-        """Each line has the token. If any row wants logprobs: the token's, the likeliest tokens, and theirs."""
-        tokens = self._choose(logits, rows)[:, None]
+        """Each line has the token or, if any row wants logprobs, a line of `logprob_table`."""
+        tokens = self._choose(self._only_allowed(logits, rows), rows)[:, None]
         counts = [row.num_alternatives for row in rows if row.num_alternatives is not None]
-        if not counts:
-            return tokens
-        logprobs = logits.log_softmax(-1)
-        top = logprobs.topk(min(max(counts), logits.shape[1]))
-        # float32 holds every token id exactly.
-        return torch.cat([tokens.float(), logprobs.gather(1, tokens), top.indices.float(), top.values], dim=1)
+        return logprob_table(logits, tokens, max(counts)) if counts else tokens
+
+    def _only_allowed(self, logits: Tensor, rows: list[SampledRow]) -> Tensor:
+        """Rule out the tokens that a row does not allow. The bits go to the device packed."""
+        if all(row.allowed_tokens is None for row in rows):
+            return logits
+        num_logits = logits.shape[1]
+        bits = np.zeros((len(rows), -(-num_logits // 8)), np.uint8)
+        for own_bits, row in zip(bits, rows, strict=True):
+            if row.allowed_tokens is None:
+                own_bits[:] = 255
+            else:
+                own_bits[: len(row.allowed_tokens)] = row.allowed_tokens[: len(own_bits)]
+        if logits.is_cpu:  # this is several times as fast there
+            is_banned = torch.from_numpy(np.unpackbits(~bits, axis=1, count=num_logits, bitorder="little").view(bool))
+        else:
+            places = self._transfers.upload(_BIT_VALUES)
+            is_banned = (self._transfers.upload(bits)[:, :, None] & places).flatten(1)[:, :num_logits] == 0
+        return logits.masked_fill(is_banned, -torch.inf)
 
     def _choose(self, logits: Tensor, rows: list[SampledRow]) -> Tensor:
         samplers = [row.sampler for row in rows]
@@ -121,6 +136,14 @@ class BatchSampler:
         block_noise, token_noise = noise.split([blocks.shape[1], _BLOCK], dim=1)
         block = (blocks.sum(-1) / block_noise).argmax(-1)
         return block * _BLOCK + (_block_of(blocks, block) / token_noise).argmax(-1)
+
+
+def logprob_table(logits: Tensor, tokens: Tensor, num_alternatives: int) -> Tensor:
+    """For a column of tokens, lines of: the token, its logprob, the likeliest tokens, and their logprobs."""
+    logprobs = logits.log_softmax(-1)
+    top = logprobs.topk(min(num_alternatives, logits.shape[1]))
+    # float32 holds every token id exactly.
+    return torch.cat([tokens.float(), logprobs.gather(1, tokens), top.indices.float(), top.values], dim=1)
 
 
 def _argmax(values: Tensor) -> Tensor:

@@ -31,6 +31,10 @@ from omni_transformers.trials import (
     trial_tokens,
     warn_of_plain_path,
 )
+from omni_transformers.vision.decoder import MixedDecoder
+from omni_transformers.vision.embeddings import PictureEmbeddings, StockAttention, stock_attention_of
+from omni_transformers.vision.inputs import PictureInputs
+from omni_transformers.vision.reader import PictureReader
 
 _log = logging.getLogger("omni_transformers")
 _TRIAL_PROMPT_LENGTHS = (6, 4)
@@ -42,9 +46,12 @@ class _StockReply(NamedTuple):
     prompt_length: int
     tokens: list[int]  # the prompt and the reply
     logits: list[Tensor]  # of each step
+    pictures: PictureInputs | None = None
 
 
-def choose_decoder(stage: ModelStage, backends: Backends, spec: RunnerSpec) -> tuple[Decoder, int]:
+def choose_decoder(
+    stage: ModelStage, backends: Backends, spec: RunnerSpec, picture_reader: PictureReader | None = None
+) -> tuple[Decoder, int]:
     """Return the fastest decoder that gives the logits of `generate`, and how many logits that is for each token.
 
     If neither decoder does, this raises `SetupError`. The model has been transformed already, so the choice holds for
@@ -56,19 +63,30 @@ def choose_decoder(stage: ModelStage, backends: Backends, spec: RunnerSpec) -> t
     model.generation_config = transformers.GenerationConfig(use_cache=use_cache)
 
     replies: list[_StockReply] = []
-    failure = trial_failure(spec, lambda: replies.extend(_stock_replies(model, spec)))
+    with_picture: list[_StockReply] = []
+
+    def ask_stock_model() -> None:
+        for salt, length in enumerate(_TRIAL_PROMPT_LENGTHS, start=1):
+            replies.append(_stock_reply(model, spec, trial_tokens(model.config.get_text_config(), length, salt)))
+        if picture_reader:
+            with_picture.append(_stock_reply(model, spec, *picture_reader.trial_prompt()))
+
+    failure = trial_failure(spec, ask_stock_model)
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
     num_logits = replies[0].logits[0].shape[-1]
 
+    stock_attention = stock_attention_of(model)
     packed = _PackedCandidate(stage, backends, spec)
     failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, replies))
+    if not failure and with_picture:
+        return packed.decoder_for_pictures([*with_picture, replies[0]], stock_attention), num_logits
     if not failure:
         return packed.full_size_decoder(), num_logits
     if spec.stage[1] > 1:
         raise split_needs_packing(model, failure)
     warn_of_plain_path(model, failure)
-    return _plain_decoder(model, spec, replies), num_logits
+    return _plain_decoder(model, spec, [*replies, *with_picture]), num_logits
 
 
 class _PackedCandidate:
@@ -105,6 +123,26 @@ class _PackedCandidate:
         size = cache_size(self._spec, config, memory_bytes, bytes_by_window, self._backends.page_size)
         return PackedDecoder(self._packed_model, self._stage, self._layers, size, self._backends, self._spec)
 
+    def decoder_for_pictures(self, replies: list[_StockReply], stock_attention: StockAttention) -> Decoder:
+        """The real decoder of a vision model. Sequences with pictures are packed too, if that passes a trial."""
+        model = self._stage.model
+        device = self._spec.platform.device(self._spec.device_index)
+
+        def try_packing() -> None:
+            decoder = self._small_decoder([len(reply.tokens) for reply in replies])
+            decoder.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
+            _compare_with_stock(decoder, replies, model, self._spec)
+
+        failure = trial_failure(self._spec, try_packing)
+        packed = self.full_size_decoder()
+        if not failure:
+            packed.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
+            return packed
+        _log.warning("%s takes the plain, slower path for requests with pictures: %s", type(model).__name__, failure)
+        with stock_attention():
+            _require_plain_path(model, self._spec, replies)
+        return MixedDecoder(packed, PlainDecoder(model, self._spec, packed.cache_tokens), stock_attention)
+
     def _small_decoder(self, lengths: list[int]) -> PackedDecoder:
         """A decoder for sequences of these lengths. It runs the model from its tokens to its logits, as stock does."""
         page_size = self._backends.page_size
@@ -126,7 +164,17 @@ def _layers_with_windowed_cache(model: PreTrainedModel, context: int | None) -> 
 
 
 def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> PlainDecoder:
-    """Return the plain decoder, with the model's cache switched on if the trial passes with it."""
+    """Return the plain decoder, with a cache of the size that the settings give."""
+    bytes_per_token = _require_plain_path(model, spec, replies)
+    if not bytes_per_token:
+        return PlainDecoder(model, spec, cache_tokens=None)
+    largest_step = partial(LargestStep(model.config, spec).run, lambda lengths: PlainDecoder(model, spec, None))
+    size = cache_size(spec, model.config, cache_memory_bytes(spec, largest_step), {None: bytes_per_token})
+    return PlainDecoder(model, spec, size.tokens)
+
+
+def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> int:
+    """Try the plain decoder, and leave the model's cache on if it passes with it. Return the cache's bytes per token."""
     name = type(model).__name__
     trial_decoder = PlainDecoder(model, spec, cache_tokens=None)
     trial = partial(_compare_with_stock, trial_decoder, replies, model, spec)
@@ -144,44 +192,43 @@ def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_Stoc
             )
         _log.warning("%s computes the whole sequence again for each token, as it fails with a cache: %s", name, failure)
 
-    bytes_per_token = trial_decoder.bytes_per_token()
-    if not bytes_per_token:
-        return PlainDecoder(model, spec, cache_tokens=None)
-    largest_step = partial(LargestStep(model.config, spec).run, lambda lengths: PlainDecoder(model, spec, None))
-    size = cache_size(spec, model.config, cache_memory_bytes(spec, largest_step), {None: bytes_per_token})
-    return PlainDecoder(model, spec, size.tokens)
+    return trial_decoder.bytes_per_token()
 
 
-def _stock_replies(model: PreTrainedModel, spec: RunnerSpec) -> list[_StockReply]:
-    """Run `generate` on each prompt of the trial alone."""
+def _stock_reply(
+    model: PreTrainedModel, spec: RunnerSpec, prompt: list[int], pictures: PictureInputs | None = None
+) -> _StockReply:
+    """Run `generate` on one prompt of the trial."""
     num_steps = 2  # the prompt, and one token that reads the cache
     if spec.stage[1] > 1:
         num_steps = 1  # a stage cannot choose tokens by itself
-    options = {}
+    options: dict[str, object] = {}
     if model._supports_logits_to_keep():
         # 0 keeps all positions. For only the last of several, torch's CPU kernel copies a 16-bit head, which is slow.
         options["logits_to_keep"] = 0
-    replies = []
-    for salt, length in enumerate(_TRIAL_PROMPT_LENGTHS, start=1):
-        prompt = trial_tokens(model.config.get_text_config(), length, salt)
-        ids = torch.tensor([prompt]).to(spec.platform.device(spec.device_index))
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=num_steps,
-            return_dict_in_generate=True,
-            output_logits=True,
-            **options,
-        )
-        replies.append(_StockReply(length, output.sequences[0].tolist(), list(output.logits)))
-    return replies
+    device = spec.platform.device(spec.device_index)
+    if pictures:
+        options = pictures.on_device(device, model.dtype)
+    ids = torch.tensor([prompt]).to(device)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=num_steps,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **options,
+    )
+    return _StockReply(len(prompt), output.sequences[0].tolist(), list(output.logits), pictures)
 
 
 def _compare_with_stock(decoder: Decoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
     """Take the replies through the decoder together, and raise `TrialError` if its logits are not the stock ones."""
 
     def read_up_to(starts: list[int], ends: list[int]) -> Tensor:
-        spans = [Span(ticket, starts[ticket], ends[ticket], reply.tokens) for ticket, reply in enumerate(replies)]
+        spans = [
+            Span(ticket, starts[ticket], ends[ticket], reply.tokens, reply.prompt_length, pictures=reply.pictures)
+            for ticket, reply in enumerate(replies)
+        ]
         return decoder.forward(spans)
 
     positions = [0] * len(replies)

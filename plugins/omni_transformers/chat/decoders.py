@@ -22,6 +22,8 @@ class Decoder(Protocol):
     def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
         """Read the spans, and return for each the logits of the token after it. A span may be read again.
 
+        A span that `scores_prompt` comes alone, and gets the logits after each of its tokens.
+
         In a pipeline, `incoming` has the hidden states from the stage before, and any stage but the last returns its
         own. The next call may overwrite the result. If the cache has no room, this raises `CacheFullError`.
         """

@@ -36,7 +36,11 @@ class Detokenizer:
     def found_stop_string(self) -> bool:
         return self._stop_filter.found
 
-    def add(self, token: int | None, is_last: bool) -> str:
+    def watch_for(self, stop_strings: Sequence[str]) -> None:
+        """Look for stop strings from here on. There must have been none so far."""
+        self._stop_filter = StopStringFilter(stop_strings)
+
+    def add(self, token: int | None, is_last: bool, shows_special: bool = False) -> str:
         """Add a token, if any, and return the text that is now certain. Half a character at the very end is dropped."""
         special_text = ""
         if token is not None:
@@ -45,7 +49,10 @@ class Detokenizer:
                 self._pending_tokens.append(token)
         self.last_decoded = self._decode_pending(is_last)
         self._stop_filter.add_text(self.last_decoded)
-        self._stop_filter.add_special_token(special_text)
+        if shows_special:
+            self._stop_filter.add_text(special_text)
+        else:
+            self._stop_filter.add_special_token(special_text)
         piece = self._stop_filter.release(is_last)
         self.text += piece
         return piece

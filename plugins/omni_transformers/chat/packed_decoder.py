@@ -1,6 +1,7 @@
 """The fast decoder: all spans go through the model in one pass, and share one paged KV cache."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.chat.stages import ModelStage
 from omni_transformers.replay.steps import AttendToPages, ReplayedSteps
 from omni_transformers.transfers import Transfers
+from omni_transformers.vision.embeddings import PictureEmbeddings
 
 
 def attention_layers(model: PackedModel, tokens: list[int], transfers: Transfers) -> list[AttentionLayer]:
@@ -51,6 +53,7 @@ class PackedDecoder:
         self._transfers = Transfers(spec)
         self.cache_tokens: int | None = size.tokens
         self.paged_cache = KvCache(layers, size, backends.page_size, self._transfers.device)
+        self.picture_embeddings: PictureEmbeddings | None = None  # it is set for a model that reads pictures
         padding = [0, 0, *self.paged_cache.spare_slots()]
         self._replayed_steps = ReplayedSteps(self._run_pass, padding, spec, self._transfers)
 
@@ -60,21 +63,27 @@ class PackedDecoder:
         columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row)]).astype(np.int64)
         attention = RowAttention(row, self.paged_cache, self._backends, self._transfers)
         last_indices = [row.slices[span.ticket].stop - 1 for span in spans]
+        if spans[0].scores_prompt:
+            last_indices = list(range(len(row.token_ids)))
         if incoming is not None:
             incoming = self._transfers.upload(incoming)
 
-        if may_replay and len(row.token_ids) == len(spans):
+        pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
+        if may_replay and len(row.token_ids) == len(spans) and pictures is None:
             output = self._replayed_steps.run(columns, incoming, attention.attend)
             if output is not None:
                 return self._in_order(output, last_indices)
         logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
-        return self._run_pass(self._transfers.upload(columns), incoming, attention.attend, logits_to_keep)
+        with pictures or nullcontext():
+            return self._run_pass(self._transfers.upload(columns), incoming, attention.attend, logits_to_keep)
 
     def cache_share(self, ticket: int) -> int:
         return self.paged_cache.share_of(ticket)
 
     def release(self, ticket: int) -> None:
         self.paged_cache.release(ticket)
+        if self.picture_embeddings:
+            self.picture_embeddings.release(ticket)
 
     def _in_order(self, output: Tensor, indices: list[int]) -> Tensor:
         """Put logits in the order of the spans. Hidden states stay in the order of the row, which all stages share."""

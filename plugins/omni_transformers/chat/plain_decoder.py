@@ -40,7 +40,7 @@ class PlainDecoder:
         lengths |= {span.ticket: span.end for span in spans}
         if self.cache_tokens and len(lengths) > 1 and sum(lengths.values()) > self.cache_tokens:
             raise CacheFullError("the KV cache is full")
-        return torch.stack([self._forward_one(span) for span in spans])
+        return torch.cat([self._forward_one(span) for span in spans])
 
     def cache_share(self, ticket: int) -> int:
         return self._states[ticket].length
@@ -62,8 +62,9 @@ class PlainDecoder:
     def _forward_one(self, span: Span) -> Tensor:
         state = self._states.get(span.ticket)
         starts_over = state is None or state.length != span.start
-        if self._is_bit_exact and starts_over and 0 < span.prompt_length < span.end:
-            # The model's own attention gives other bits for a whole sequence, so take the steps that it first took.
+        # Read whole, the sequence would get other bits, or would not fit the inputs that describe its pictures.
+        retakes_steps = self._is_bit_exact or span.pictures is not None
+        if retakes_steps and starts_over and 0 < span.prompt_length < span.end:
             self._read(span._replace(start=0, end=span.prompt_length))
             for position in range(span.prompt_length, span.end - 1):
                 self._read(span._replace(start=position, end=position + 1))
@@ -80,18 +81,21 @@ class PlainDecoder:
             inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=num_new_tokens, **model_kwargs)
         else:
             # This is a prompt or a retry. A retry reads the whole sequence, as not every cache can be rewound.
-            model_kwargs = self._initial_model_kwargs(ids)
+            model_kwargs = self._initial_model_kwargs(ids, span)
             inputs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **model_kwargs)
+            if span.scores_prompt and "logits_to_keep" in inputs:
+                inputs["logits_to_keep"] = 0
         output = model(**inputs, return_dict=True)
         model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs)
         self._states[span.ticket] = _GenerateState(span.end, model_kwargs)
-        return output.logits[0, -1]
+        return output.logits[0, -span.num_tokens if span.scores_prompt else -1 :]
 
-    def _initial_model_kwargs(self, ids: Tensor) -> dict[str, object]:
+    def _initial_model_kwargs(self, ids: Tensor, span: Span) -> dict[str, object]:
         """Let `generate` set up a sequence, and take the arguments with which its loop would begin."""
-        return self._model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, custom_generate=_return_model_kwargs
-        )
+        inputs = {"attention_mask": torch.ones_like(ids)}
+        if span.pictures:
+            inputs |= span.pictures.on_device(self._device, self._model.dtype)
+        return self._model.generate(ids, **inputs, max_new_tokens=1, custom_generate=_return_model_kwargs)
 
 
 def _return_model_kwargs(

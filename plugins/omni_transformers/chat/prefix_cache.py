@@ -47,7 +47,7 @@ class PrefixCache:
         """Let others find the pages that a span has filled."""
         length = min(span.end, sequence.prompt_length) if self._is_deterministic else span.end
         length -= length % self._unit
-        if length > span.start:
+        if length > span.start and sequence.is_paged:
             keys = self._keys_up_to(sequence, length)
             for tables in self._cache.tables:
                 tables.publish(span.ticket, keys)
@@ -59,6 +59,8 @@ class PrefixCache:
 
     def _skippable_length(self, sequence: TokenSequence) -> int:
         """The last token is always read, since its logits are needed."""
+        if sequence.scores_prompt or not sequence.is_paged:
+            return 0
         length = sequence.prompt_length if self._is_deterministic else len(sequence.tokens)
         return (length - 1) // self._unit * self._unit
 

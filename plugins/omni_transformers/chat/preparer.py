@@ -1,32 +1,42 @@
 """Turns a chat request into tokens, and refuses what the model or its template would reject or ignore."""
 
 import logging
-from functools import partial
 from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from omni_core import ChatRequest, Cost, InvalidRequestError, Limits, Prepared, Preparer, PreparerSpec, SetupError
-from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
+from omni_core import (
+    ChatRequest,
+    ContextLengthError,
+    Cost,
+    InvalidRequestError,
+    Limits,
+    Prepared,
+    Preparer,
+    PreparerSpec,
+    SetupError,
+    Tokens,
+)
 from omni_transformers.attention.backends import page_size_of
 from omni_transformers.chat.generation_config import GenerationDefaults
 from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.template import ChatTemplate, Message, TemplateOptions
+from omni_transformers.chat.prompt_reader import PromptReader
 from omni_transformers.chat.token_tables import TokenTables
 from omni_transformers.limits import (
-    BYTES_PER_LISTED_TOKEN,
     DEFAULT_MAX_MODEL_LEN,
     chat_batch_limits,
     check_token_ids,
     context_length,
+    counting_limit,
+    listed_tokens,
 )
 from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.structured.constraints import Grammars
+from omni_transformers.vision.reader import has_vision_class
 
 _log = logging.getLogger("omni_transformers")
-_MAX_MESSAGES = 16384
-_MANY_MESSAGES = 256  # from here on, counting tokens is cheap next to a template that scans all messages for each one
 
 
 class ChatPreparer(Preparer[ChatRequest, Prompt]):
@@ -43,7 +53,6 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self._config = load_config(spec.model, spec.settings)
         _require_causal_model(spec.model, self._config)
         self._tokenizer = load_tokenizer(spec.model, spec.settings)
-        self._template = ChatTemplate(self._tokenizer)
         self._context_length = context_length(self._config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self._token_tables = TokenTables(self._config)
 
@@ -53,6 +62,10 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self._eos_token_ids = frozenset(self._defaults.eos_token_ids)
         if self._tokenizer.eos_token_id is not None:
             self._eos_token_ids |= {self._tokenizer.eos_token_id}
+        grammars = Grammars(self._tokenizer, self._eos_token_ids)
+        self._reader = PromptReader(
+            spec.model, spec.settings, self._config, self._tokenizer, grammars, self._context_length
+        )
 
     def from_text(self, text: str) -> dict[str, Any]:
         """Read a bare text as a user's message or, if the model has no chat template, as a prompt to continue."""
@@ -61,13 +74,11 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         return {"prompt": text}
 
     def memory_needed(self, request: ChatRequest) -> int:
-        """Estimate the size of the list of tokens, at one token for each character."""
-        num_characters = 0
-        if isinstance(request.prompt, str):
-            num_characters = len(request.prompt)
-        for message in (request.messages or [])[:_MAX_MESSAGES]:
-            num_characters += _length_of_content(message.get("content"))
-        return BYTES_PER_LISTED_TOKEN * min(num_characters, self._context_length)
+        return self._reader.memory_needed(request)
+
+    def tokenize(self, request: ChatRequest, add_special_tokens: bool) -> Tokens:
+        tokens = self._reader.read(request, counting_limit(self._context_length), add_special_tokens).tokens
+        return listed_tokens(tokens, self._tokenizer, self._context_length)
 
     def describe_capacity(self, limits: Limits) -> str:
         """Say how many tokens the KV cache holds, and how many replies can run at once."""
@@ -81,15 +92,24 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         return capacity
 
     def prepare(self, request: ChatRequest) -> Prepared[ChatRequest, Prompt]:
-        tokens = self._tokenize(request)
-        room = self._room_for_reply(len(tokens), needed=request.max_tokens or 1)
-        check_token_ids("the prompt", tokens, self._config)
+        if request.echo and request.messages:
+            raise InvalidRequestError("echo: it needs a prompt in place of messages")
+        if request.max_tokens == 0 and not request.echo:
+            raise InvalidRequestError("max_tokens: it must be at least 1, unless echo is set")
+        tokens, reply_format, pictures = self._reader.read(request, self._context_length)
+        if not tokens:
+            raise InvalidRequestError("the prompt has no tokens")
+        room = self._room_for_reply(len(tokens), needed=1 if request.max_tokens is None else request.max_tokens)
+        if pictures is None:  # a placeholder may lie outside the vocabulary
+            check_token_ids("the prompt", tokens, self._config)
 
         warnings = list(self._defaults.warnings)
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens, length_warnings = self._defaults.max_tokens(len(tokens), room)
             warnings += length_warnings
+        if request.min_tokens > max_tokens:
+            raise InvalidRequestError(f"min_tokens: it is {request.min_tokens}, and the reply may have {max_tokens}")
         request = self._with_defaults(request, max_tokens)
         self._check_generator_device(request)
 
@@ -100,6 +120,8 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             logit_bias=self._token_tables.table_of("logit_bias", request.logit_bias),
             rules=self._defaults.rules,
             warnings=warnings,
+            reply_format=reply_format,
+            pictures=pictures,
         )
         cache_tokens = self._whole_pages(len(tokens) + max_tokens)
         cost = Cost(steps=max_tokens, tokens=len(tokens), chunked=True, cache_tokens=cache_tokens, grows=True)
@@ -138,70 +160,9 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         room = limit - prompt_length
         if room < needed:
             advice = f"max_tokens={room} would do" if room > 0 else "shorten the prompt"
-            raise InvalidRequestError(
-                f"the prompt has {prompt_length} tokens and the reply up to {needed}, but {limit_text}; {advice}"
-            )
+            message = f"the prompt has {prompt_length} tokens and the reply up to {needed}, but {limit_text}; {advice}"
+            raise ContextLengthError.of(message, limit)
         return room
-
-    def _tokenize(self, request: ChatRequest) -> list[int]:
-        """Return the tokens of the request's conversation or of its prompt."""
-        if bool(request.messages) == bool(request.prompt):
-            raise InvalidRequestError("give either messages or a prompt")
-        if request.messages:
-            tokens = self._tokenize_conversation(request.messages, request.chat_template_kwargs or {})
-        elif request.chat_template_kwargs:
-            raise InvalidRequestError("chat_template_kwargs would be ignored, as a prompt takes no template")
-        elif isinstance(request.prompt, list):
-            tokens = request.prompt
-        else:
-            tokens = self._encode(request.prompt or "", add_special_tokens=True)
-        if not tokens:
-            raise InvalidRequestError("the prompt has no tokens")
-        return tokens
-
-    def _tokenize_conversation(self, messages: list[Message], options: TemplateOptions) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequestError("this model has no chat template; give a prompt in place of messages")
-        max_messages = min(_MAX_MESSAGES, self._context_length)
-        if len(messages) > max_messages:
-            raise InvalidRequestError(
-                f"the conversation has {len(messages)} messages, and the limit for a model that reads "
-                f"{self._context_length} tokens is {max_messages}; shorten it"
-            )
-
-        messages = self._template.normalize(messages)
-        self._check_texts_fit(messages)
-        text = self._template.render(messages, options)
-        tokens = self._encode(text, add_special_tokens=False)  # the template has written them
-        if len(tokens) < self._context_length:  # a longer one is refused anyway
-            self._template.check_nothing_dropped(messages, options)
-        return tokens
-
-    def _check_texts_fit(self, messages: list[Message]) -> None:
-        """Refuse a large conversation before the template runs, if its texts alone are too long."""
-        num_characters = sum(len(message["content"]) for message in messages)
-        has_too_many_characters = num_characters > character_limit(self._context_length)
-        if len(messages) < _MANY_MESSAGES and not has_too_many_characters:
-            return
-        # Templates drop the reasoning from earlier replies, so only the other texts are sure to count.
-        texts = [message["content"].strip() for message in messages if message["role"] != "assistant"]
-        num_text_tokens = len(self._encode("".join(texts), add_special_tokens=False))
-        if num_text_tokens + len(messages) > self._context_length:  # each message adds at least one token
-            raise self._far_too_long()
-        if has_too_many_characters:
-            raise too_many_characters(num_characters, self._context_length)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenize a text, unless its start already shows that it is far too long."""
-        encode = partial(self._tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
-        if is_far_too_long(text, self._context_length, encode):
-            raise self._far_too_long()
-        return encode(text)
-
-    def _far_too_long(self) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"the prompt has far more tokens than the model reads, {self._context_length}; shorten it"
-        )
 
 
 def _require_causal_model(model: str, config: PreTrainedConfig) -> None:
@@ -214,18 +175,9 @@ def _require_causal_model(model: str, config: PreTrainedConfig) -> None:
     )
     has_causal_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not was_saved_to_generate or not (has_causal_class or has_own_code):
+    if not was_saved_to_generate or not (has_causal_class or has_own_code or has_vision_class(config)):
         raise SetupError(
-            f"no runner serves {model!r}: {architecture or config.model_type} is not a causal language model, so it "
-            "cannot chat, and the folder has no modules.json from sentence-transformers, so it cannot embed"
+            f"no runner serves {model!r}: {architecture or config.model_type} is not a causal language model, a "
+            "sequence classifier, a text encoder or Whisper, and the folder has no modules.json from "
+            "sentence-transformers"
         )
-
-
-def _length_of_content(content: object) -> int:
-    """Count the characters of a message's content, which has not been validated yet."""
-    if isinstance(content, str):
-        return len(content)
-    if isinstance(content, list):
-        texts = [part.get("text") for part in content if isinstance(part, dict)]
-        return sum(len(text) for text in texts if isinstance(text, str))
-    return 0

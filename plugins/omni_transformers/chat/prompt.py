@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from omni_transformers.chat.logit_rules import LogitRules
 from omni_transformers.chat.token_tables import TokenTable
+from omni_transformers.structured.reply_format import ReplyFormat
+from omni_transformers.vision.inputs import PictureInputs
 
 
 @dataclass(frozen=True)
@@ -16,3 +18,5 @@ class Prompt:
     logit_bias: TokenTable | None
     rules: LogitRules  # from the model's generation settings
     warnings: list[str]
+    reply_format: ReplyFormat
+    pictures: PictureInputs | None

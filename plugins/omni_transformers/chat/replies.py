@@ -15,6 +15,7 @@ from omni_transformers.chat.prompt import Prompt
 from omni_transformers.chat.reply import Reply
 from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.loading import load_tokenizer
+from omni_transformers.structured.constraints import Constraint, Grammars
 from omni_transformers.transfers import Transfers
 
 
@@ -27,6 +28,8 @@ class Replies:
         self._transfers = transfers
         self._tokenizer = load_tokenizer(spec.model, spec.settings)
         self._sampler = BatchSampler(spec, transfers, num_logits)
+        self._num_logits = num_logits
+        self._grammars: Grammars | None = None
         self._replies: dict[int, Reply] = {}
         # A step can be retried after it has done its work here. These two keep it from doing that work twice.
         self._last_outcomes: dict[int, Outcome] = {}  # of the step in which each job last chose a token
@@ -35,7 +38,9 @@ class Replies:
     def start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> list[int]:
         """Begin a reply, and return the tokens of its prompt."""
         tokens = self._show_input(ticket, prepared.payload.tokens)
-        self._replies[ticket] = Reply(ticket, prepared, tokens, self._tokenizer, self._spec)
+        constraint = self._constraint_for(prepared.payload)
+        reply = Reply(ticket, prepared, tokens, self._tokenizer, constraint, self._num_logits, self._spec)
+        self._replies[ticket] = reply
         return tokens
 
     def release(self, ticket: int) -> None:
@@ -46,6 +51,13 @@ class Replies:
     def draw_ahead(self, spans: list[Span]) -> None:
         """Begin to draw the noise that this step will need, while the model runs."""
         self._sampler.draw_ahead([self._replies[span.ticket].sampler for span in spans if self._chooses(span)])
+
+    def score_prompt(self, span: Span, logits: Tensor) -> Tensor:
+        """Take the logits after every token of a span that `scores_prompt`, and return the last row."""
+        echo = self._replies[span.ticket].echo
+        assert echo is not None
+        echo.add_logits(span.start, logits, self._transfers)
+        return logits[-1:]
 
     def finish_step(
         self, spans: list[Span], logits_by_pass: list[Tensor], sequences: Mapping[int, TokenSequence]
@@ -82,6 +94,12 @@ class Replies:
             outcomes[span.ticket] = outcome
         return outcomes
 
+    def _constraint_for(self, prompt: Prompt) -> Constraint | None:
+        if prompt.reply_format.grammar is None:
+            return None
+        self._grammars = self._grammars or Grammars(self._tokenizer, prompt.eos_token_ids)
+        return self._grammars.start(prompt.reply_format.grammar)
+
     def _has_chosen(self, span: Span) -> bool:
         """Whether an earlier attempt at this step has chosen its token already."""
         outcome = self._last_outcomes.get(span.ticket)
@@ -92,14 +110,14 @@ class Replies:
 
     def _row_of(self, span: Span) -> SampledRow:
         reply = self._replies[span.ticket]
-        return SampledRow(reply.sampler, span.tokens, reply.num_alternatives)
+        return SampledRow(reply.sampler, span.tokens, reply.num_alternatives, reply.allowed_tokens())
 
     def _add_token(self, span: Span, choice: Choice, sequence: TokenSequence) -> Outcome:
         """Add a job's next token to its reply. A failure here ends only this job."""
         reply = self._replies[span.ticket]
         self._shown_logits.pop(span.ticket, None)
         try:
-            text, logprobs = reply.add(choice)
+            addition = reply.add(choice)
             output = None
             carry = None
             if reply.finish_reason:
@@ -116,9 +134,10 @@ class Replies:
             position=span.end,
             progress=(reply.num_tokens, reply.max_tokens),
             output=output,
-            text=text,
-            logprobs=logprobs,
+            text=addition.text,
+            logprobs=addition.logprobs,
             carry=carry,
+            data=addition.data,
         )
 
     def _show_input(self, ticket: int, tokens: list[int]) -> list[int]:

@@ -1,18 +1,32 @@
-"""The state of one reply while it is generated: its noise, its sampler, its text and its logprobs."""
+"""The state of one reply while it is generated: its noise, its sampler, its grammar, its text and its logprobs."""
 
+import uuid
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from omni_core import ChatRequest, FinishReason, Logprob, Output, Prepared, RunnerSpec
+from omni_core import ChatRequest, FinishReason, Logprob, Output, Prepared, RunnerSpec, ToolCall
 from omni_core.sdk import Probes
 from omni_transformers.chat.batch_sampler import Choice
 from omni_transformers.chat.detokenizer import Detokenizer
+from omni_transformers.chat.echo import Echo
 from omni_transformers.chat.logprobs import StepLogprobs
 from omni_transformers.chat.prompt import Prompt
 from omni_transformers.chat.sampler import Sampler, SamplingParams
 from omni_transformers.chat.sampling_noise import ReplyNoise
+from omni_transformers.structured.constraints import Constraint
+from omni_transformers.structured.reply_parser import Pieces, make_parser
+
+
+class Addition(NamedTuple):
+    """What one token adds to a stream."""
+
+    text: str
+    logprobs: tuple[Logprob, ...]
+    data: dict[str, Any] | None = None  # any "reasoning" and "tool_calls"
 
 
 class Reply:
@@ -28,6 +42,8 @@ class Reply:
         prepared: Prepared[ChatRequest, Prompt],
         prompt_tokens: Sequence[int],
         tokenizer: PreTrainedTokenizerBase,
+        constraint: Constraint | None,
+        num_logits: int,
         spec: RunnerSpec,
     ) -> None:
         request = prepared.request
@@ -38,10 +54,13 @@ class Reply:
         self.max_tokens = request.max_tokens
         self.num_tokens = 0
         self.finish_reason: FinishReason | None = None  # None until the reply has ended
+        self._min_tokens = request.min_tokens
+        self._num_logits = num_logits
         self._prompt_length = len(prompt_tokens)
         self._eos_token_ids = prompt.eos_token_ids
         self._stop_token_ids = prompt.stop_token_ids
-        self._warnings = prompt.warnings
+        self._stop_strings = request.stop or ()
+        self._constraint = constraint
 
         source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
         self._noise = ReplyNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
@@ -51,60 +70,111 @@ class Reply:
 
         # The reply to a bare prompt continues its text, whereas a reply in a conversation begins a new one.
         context = prompt_tokens if request.prompt else ()
-        self._detokenizer = Detokenizer(tokenizer, request.stop or (), context)
-        self._logprobs: list[Logprob] = []
+        self._detokenizer = Detokenizer(tokenizer, (), context)
+        self._parser = make_parser(prompt.reply_format, tokenizer)
+        self._stops_after_one_call = prompt.reply_format.stops_after_one_call
+        self._output = Output(
+            text="", prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
+        )
         self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
         if request.logprobs is not False:
             self.num_alternatives = 0 if request.logprobs is True else request.logprobs
+        self.echo = Echo(request.prompt, prompt_tokens, tokenizer, self.num_alternatives) if request.echo else None
 
-    def add(self, choice: Choice) -> tuple[str, tuple[Logprob, ...]]:
-        """Add a token that was chosen, and return the text and the logprobs to stream for it."""
+    def allowed_tokens(self) -> np.ndarray | None:
+        """A bit for each token that may come next, or None if all may."""
+        if self._constraint:
+            return self._constraint.allowed_tokens()
+        if self.num_tokens < self._min_tokens:
+            return self._all_but_end_tokens
+        return None
+
+    def add(self, choice: Choice) -> Addition:
+        """Add a token that was chosen, and return what to stream for it. The first one also brings any echo."""
+        echo = self.echo if self.num_tokens == 0 else None
+        if self.max_tokens == 0:
+            self.finish_reason = "length"
+            addition = Addition("", ())
+        else:
+            addition = self._add_token(choice)
+        if echo:
+            addition = Addition(echo.text + addition.text, (*echo.logprobs, *addition.logprobs))
+        self._output.text = f"{self._output.text}{addition.text}"
+        self._output.logprobs += addition.logprobs
+        return addition
+
+    def output(self, sequence: list[int]) -> Output:
+        """Return the reply once it has ended. `sequence` is the prompt and all the tokens that were chosen."""
+        assert self.finish_reason is not None
+        self._output.token_ids = sequence[self._prompt_length : self._prompt_length + self.num_tokens]
+        self._output.finish_reason = self.finish_reason
+        return self._output
+
+    def _add_token(self, choice: Choice) -> Addition:
         token = choice.token
+        if self.num_tokens == self._min_tokens:
+            self._detokenizer.watch_for(self._stop_strings)
         self.num_tokens += 1
         self._noise.use_up()
-        if self.num_alternatives is None:
-            return self._add_text(token), ()
+        step = None
+        if self.num_alternatives is not None:
+            alternatives = dict(choice.alternatives[: self.num_alternatives])
+            step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
 
-        alternatives = dict(choice.alternatives[: self.num_alternatives])
-        step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
         text = self._add_text(token)
+        pieces = self._parser.add(text, is_last=self.finish_reason is not None)
+        data = self._add_reasoning_and_calls(pieces)
+        if step is None:
+            return Addition(pieces.content, (), data)
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
             # So that the tokens join to the text, a character of several tokens belongs to the last of them.
             step.set_text(self._detokenizer.last_decoded)
-        logprob = step.logprob()
-        self._logprobs.append(logprob)
-        return text, (logprob,)
-
-    def output(self, sequence: list[int]) -> Output:
-        """Return the reply once it has ended. `sequence` is the prompt and all the tokens that were added."""
-        assert self.finish_reason is not None
-        return Output(
-            text=self._detokenizer.text,
-            token_ids=sequence[self._prompt_length :],
-            logprobs=self._logprobs,
-            prompt_tokens=self._prompt_length,
-            finish_reason=self.finish_reason,
-            generator_device=self._noise.source.name,
-            warnings=list(self._warnings),
-        )
+        return Addition(pieces.content, (step.logprob(),), data)
 
     def _add_text(self, token: int) -> str:
         """Decode the token, decide whether it ends the reply, and return the text that can now be shown."""
         is_end_token = self._is_end_token(token)
         is_full = self.num_tokens == self.max_tokens
-        if is_end_token and not self._detokenizer.special_text(token):
+        is_done = is_end_token
+        if self._constraint:
+            self._constraint.add(None if is_end_token else token)
+            is_done = self._constraint.may_end if is_end_token else self._constraint.is_complete
+        is_last = is_end_token or is_done or is_full
+
+        special_text = self._detokenizer.special_text(token)
+        if is_end_token and not special_text:
             # An end token is no part of the text. A special one is never shown, and may still complete a stop string.
             text = self._detokenizer.add(None, is_last=True)
         else:
-            text = self._detokenizer.add(token, is_last=is_end_token or is_full)
+            shows_special = not is_end_token and self._parser.shows(special_text)
+            text = self._detokenizer.add(token, is_last, shows_special)
 
-        if is_end_token or self._detokenizer.found_stop_string:
+        if is_done or self._detokenizer.found_stop_string:
             self.finish_reason = "stop"
-        elif is_full:
+        elif is_last:
             self.finish_reason = "length"
         return text
+
+    def _add_reasoning_and_calls(self, pieces: Pieces) -> dict[str, Any] | None:
+        data: dict[str, Any] = {}
+        if pieces.reasoning:
+            data["reasoning"] = pieces.reasoning
+            self._output.reasoning = (self._output.reasoning or "") + pieces.reasoning
+        calls = pieces.calls
+        if calls and self._stops_after_one_call:
+            calls = calls[:1]
+            self.finish_reason = "stop"
+        if calls:
+            data["tool_calls"] = [ToolCall(f"call_{uuid.uuid4().hex[:24]}", *call) for call in calls]
+            self._output.tool_calls += data["tool_calls"]
+        return data or None
 
     def _is_end_token(self, token: int) -> bool:
         if token in self._eos_token_ids:
             return True
         return self._stop_token_ids is not None and token in self._stop_token_ids
+
+    @cached_property
+    def _all_but_end_tokens(self) -> np.ndarray:
+        end_tokens = [*self._eos_token_ids, *(self._stop_token_ids.ids if self._stop_token_ids else ())]
+        return np.packbits(~np.isin(np.arange(self._num_logits), end_tokens), bitorder="little")

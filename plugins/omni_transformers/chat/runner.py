@@ -36,6 +36,8 @@ from omni_transformers.compiled import without_compiler
 from omni_transformers.loading import COMPONENT
 from omni_transformers.settings import TextSettings
 from omni_transformers.transfers import Transfers
+from omni_transformers.vision.decoder import MixedDecoder
+from omni_transformers.vision.reader import load_picture_reader
 
 
 class _Activations(NamedTuple):
@@ -56,10 +58,11 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         self._transfers = Transfers(spec)
         self._backends = Backends(spec)
         with self._backends.context():
-            self._stage = load_stage(spec)  # the whole model, unless there is a pipeline
+            picture_reader, _ = load_picture_reader(spec.model, spec.settings)
+            self._stage = load_stage(spec, reads_pictures=picture_reader is not None)  # the whole model, or one stage
             # The decoder calls the model, and keeps the KV cache.
             with without_compiler(self._stage.model):
-                self._decoder, num_logits = choose_decoder(self._stage, self._backends, spec)
+                self._decoder, num_logits = choose_decoder(self._stage, self._backends, spec, picture_reader)
             start_compiling(self._decoder, self._stage, spec)
             self._can_replay = start_replaying(self._decoder, self._stage, spec)
         self.cache_tokens = self._decoder.cache_tokens
@@ -83,6 +86,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         else:
             plan, incoming = self._planner.plan(batch.work, prefixes), None
         spans = [self._span_of(work.ticket, plan) for work in batch.work if work.ticket in plan.reads]
+        spans.sort(key=lambda span: span.scores_prompt)  # the order of their passes
 
         if self._replies is None:
             hidden_states = self._transfers.download(self._run_model(spans, incoming, may_take_shortcuts))
@@ -91,6 +95,9 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
 
         self._replies.draw_ahead(spans)
         logits = self._run_model(spans, incoming, may_take_shortcuts)
+        for index, (span, *_) in enumerate(self._passes(spans)):
+            if span.scores_prompt:
+                logits[index] = self._replies.score_prompt(span, logits[index])
         outcomes = self._replies.finish_step(spans, logits, self._sequences)
         self._publish([span for span in spans if not outcomes[span.ticket].error], prefixes)
         return [self._complete_outcome(work, outcomes.get(work.ticket), plan) for work in batch.work]
@@ -120,17 +127,25 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         tokens = prepared.payload.tokens
         if self._replies:
             tokens = self._replies.start(ticket, prepared)
-        self._sequences[ticket] = TokenSequence(tokens, prepared.request.cache_salt)
+        request = prepared.request
+        sequence = TokenSequence(tokens, request.cache_salt, prepared.payload.pictures)
+        sequence.scores_prompt = request.echo and request.logprobs is not False
+        sequence.is_paged = not (sequence.pictures and isinstance(self._decoder, MixedDecoder))
+        self._sequences[ticket] = sequence
 
     def _span_of(self, ticket: int, plan: StepPlan) -> Span:
         positions = plan.reads[ticket]
         sequence = self._sequences[ticket]
-        return Span(ticket, positions.start, positions.stop, sequence.tokens, sequence.prompt_length)
+        length = sequence.prompt_length
+        scores_prompt = sequence.scores_prompt and positions.start < length - 1 and len(sequence.tokens) == length
+        return Span(ticket, positions.start, positions.stop, sequence.tokens, length, scores_prompt, sequence.pictures)
 
     def _passes(self, spans: list[Span]) -> list[list[Span]]:
-        if self._spec.settings.deterministic or not spans:  # rounding depends on which sequences share a pass
+        if self._spec.settings.deterministic:  # rounding depends on which sequences share a pass
             return [[span] for span in spans]
-        return [spans]
+        shared = [span for span in spans if not span.scores_prompt]
+        apart = [[span] for span in spans if span.scores_prompt]
+        return [shared, *apart] if shared else apart
 
     def _run_model(self, spans: list[Span], incoming: list[Tensor] | None, may_take_shortcuts: bool) -> list[Tensor]:
         """Take the spans through this stage's layers, and return a tensor for each pass through the model.

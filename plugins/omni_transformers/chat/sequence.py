@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from typing import NamedTuple
 
+from omni_transformers.vision.inputs import PictureInputs
+
 
 class NextToken(NamedTuple):
     """The `carry` of a job: the token that its last step chose."""
@@ -15,21 +17,24 @@ class NextToken(NamedTuple):
 class TokenSequence:
     """A prompt, followed by the tokens that have been chosen so far."""
 
-    def __init__(self, prompt: list[int], cache_salt: str | None) -> None:
+    def __init__(self, prompt: list[int], cache_salt: str | None, pictures: PictureInputs | None = None) -> None:
         self.tokens = list(prompt)  # a copy, as the outputs of one request share its prompt
         self.prompt_length = len(prompt)
         self.cached_tokens = 0  # of the prompt, those that it has not had to read
+        self.pictures = pictures
+        self.scores_prompt = False  # whether it wants the prompt's logprobs, so that it may skip none of it
+        self.is_paged = True  # false if it takes the plain path beside sequences that do not
         self.was_suspended = False
         self.skipped_to = 0  # the position up to which it has taken cached pages
         self.offered_to = 0  # the furthest position that the first stage has proposed to skip to
-        self._first_key = hashlib.sha256(repr(cache_salt).encode()).digest()
+        self._first_key = hashlib.sha256(repr(cache_salt).encode() + (pictures.key if pictures else b"")).digest()
         self._keys: list[bytes] = []
 
     def add(self, chosen: NextToken) -> None:
         self.tokens[chosen.position :] = [chosen.token]  # unlike `append`, this does no harm when a step is retried
 
     def page_keys(self, num_pages: int, page_size: int) -> list[bytes]:
-        """A key for each of the first pages. It is a hash of the salt, and of every token up to the page's end."""
+        """A key for each of the first pages. It is a hash of the salt, any pictures, and every token up to its end."""
         while len(self._keys) < num_pages:
             start = len(self._keys) * page_size
             previous_key = self._keys[-1] if self._keys else self._first_key

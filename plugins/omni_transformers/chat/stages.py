@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -18,6 +17,7 @@ from omni_core import RunnerSpec, SetupError
 from omni_transformers.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
 from omni_transformers.trials import TrialError, require_packable, trial_failure
+from omni_transformers.vision.reader import language_model_class
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,17 @@ class ModelStage:
             return _output_of(self.exit_layer, forward)
 
 
-def load_stage(spec: RunnerSpec) -> ModelStage:
+def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
     """Load the spec's stage of the model, apply the transforms, and put it on its device."""
     index, count = spec.stage
+    config = load_config(spec.model, spec.settings)
+    model_class = language_model_class(config, reads_pictures)
     if count == 1:
         if spec.settings.section(TextSettings).pipeline_layers:
             raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
-        return ModelStage(deploy(load_model(transformers.AutoModelForCausalLM, spec), spec))
+        return ModelStage(deploy(load_model(model_class, spec), spec))
 
-    whole = build_skeleton(transformers.AutoModelForCausalLM, load_config(spec.model, spec.settings), spec.settings)
+    whole = build_skeleton(model_class, config, spec.settings)
     stage_class = _stage_class(type(whole), spec)
     stage_skeleton = build_skeleton(stage_class, whole.config, spec.settings)
     model = load_model(stage_class, spec, skeleton=stage_skeleton, skipped_weights=_skipped_prefixes(stage_skeleton))

@@ -95,6 +95,6 @@ class StepPlanner:
                 return start + 1
             length = sequence.prompt_length
             allowed_tokens = DETERMINISTIC_CHUNK
-        if not self._supports_chunks:
+        if not self._supports_chunks or not sequence.is_paged:
             return length
         return min(start + allowed_tokens, length)

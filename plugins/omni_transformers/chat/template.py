@@ -3,22 +3,31 @@
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from omni_core import InvalidRequestError
-
-Message = dict[str, Any]  # a role, a content, and whatever other keys a template reads
-TemplateOptions = Mapping[str, object]  # a request's `chat_template_kwargs`
+from omni_core import ChatRequest, InvalidRequestError
+from omni_transformers.chat.messages import Message, normalize, parts_of, text_of, with_text_after
+from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls
 
 _OPTIONS_OF_EVERY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}
-_COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _QUOTED_WORD = re.compile(r"""(?<=["'])[\w.-]+(?=["'])""")
 _MESSAGE_KEYS = {"role", "content", "name", "type", "text", "tool_calls"}  # templates quote these, but not as roles
+_SIGNS_OF_REASONING = ("<think>", "</think>", "[THINK]")
 # A marker holds a message's index. It is all digits, as no filter of a template changes those.
 _MARKER = "4071935{}5391704"
 _MARKER_PATTERN = re.compile(_MARKER.format(r"(\d+)"))
+
+
+class Conversation(NamedTuple):
+    """All that goes into a template."""
+
+    messages: list[Message]  # normalised
+    options: Mapping[str, object]
+    tools: Tools = ()
+    has_tools_as_text: bool = False  # whether tools, calls and answers go around the template's own handling of them
 
 
 class ChatTemplate:
@@ -29,37 +38,68 @@ class ChatTemplate:
         # These would reach transformers itself, and not the template.
         self._reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters)
 
+    @cached_property
+    def source(self) -> str:
+        return self._tokenizer.get_chat_template()
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        return any(sign in self.source for sign in _SIGNS_OF_REASONING)
+
+    @cached_property
+    def tool_messages(self) -> ToolMessages:
+        return ToolMessages(lambda messages, tools: self._apply(messages, {}, tools))
+
     def normalize(self, messages: list[Message]) -> list[Message]:
-        """Copy the messages, each with a role that the template knows and with one string as its content."""
-        template_roles = set(_QUOTED_WORD.findall(self._tokenizer.get_chat_template())) - _MESSAGE_KEYS
-        normalized = []
-        for index, message in enumerate(messages):
-            role = _role_of(message, index, template_roles)
-            normalized.append({**message, "role": role, "content": _text_of(message, index)})
+        """Copy the messages, each with a role that the template knows."""
+        template_roles = set(_QUOTED_WORD.findall(self.source)) - _MESSAGE_KEYS
+        normalized = [normalize(message, index, template_roles) for index, message in enumerate(messages)]
+        for index, message in enumerate(normalized):
+            check_tool_calls(message, index)
         return normalized
 
-    def render(self, messages: list[Message], options: TemplateOptions) -> str:
-        """Return the conversation as the text that the model is to continue."""
-        for name in options.keys() - _OPTIONS_OF_EVERY_TEMPLATE:
-            if name in self._reserved_options or name not in self._tokenizer.get_chat_template():
-                raise InvalidRequestError(f"chat_template_kwargs: the model's template takes no {name!r}")
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    def options_for(self, request: ChatRequest) -> dict[str, object]:
+        """The template's arguments. A switch for reasoning means nothing to a model that has none, and is left out."""
+        options = dict(request.chat_template_kwargs or {})
+        effort = request.reasoning_effort
+        if effort and "enable_thinking" in self.source:
+            options.setdefault("enable_thinking", effort != "none")
+        if effort and "reasoning_effort" in self.source:
+            options.setdefault("reasoning_effort", effort)
+        if effort == "none" and self.has_reasoning and not options.keys() & {"enable_thinking", "reasoning_effort"}:
+            raise InvalidRequestError("reasoning_effort: this model's template has no switch for its reasoning")
+        if "enable_thinking" not in self.source and (options.get("enable_thinking") or not self.has_reasoning):
+            options.pop("enable_thinking", None)
 
-    def check_nothing_dropped(self, messages: list[Message], options: TemplateOptions) -> None:
+        for name in options.keys() - _OPTIONS_OF_EVERY_TEMPLATE:
+            if name in self._reserved_options or name not in self.source:
+                raise InvalidRequestError(f"chat_template_kwargs: the model's template takes no {name!r}")
+        return {"add_generation_prompt": not options.get("continue_final_message"), **options}
+
+    def render(self, conversation: Conversation) -> str:
+        """Return the conversation as the text that the model is to continue."""
+        messages, options, tools, has_tools_as_text = conversation
+        if has_tools_as_text:
+            return self._apply(self.tool_messages.as_plain_text(messages, tools), options, ())
+        if tools or any("tool_calls" in message for message in messages):
+            messages = self.tool_messages.for_template(messages)
+        return self._apply(messages, options, tools)
+
+    def check_nothing_dropped(self, conversation: Conversation) -> None:
         """Refuse a message that the template leaves out, for its role or for its place in the conversation.
 
         A template may edit a text, so the texts themselves cannot be searched for. Each is rendered with a marker at
         its end instead, and the markers are searched for.
         """
+        messages = conversation.messages
         marked_messages = list(messages)
         marked_indices = set()
         for index, message in enumerate(messages):
-            if message["content"].strip() and not message.get("tool_calls"):  # a call is shown in place of its text
-                marked_messages[index] = {**message, "content": message["content"] + _MARKER.format(index)}
+            if text_of(message).strip() and not message.get("tool_calls"):  # a call is shown in place of its text
+                marked_messages[index] = with_text_after(message, _MARKER.format(index))
                 marked_indices.add(index)
         try:
-            text = self.render(marked_messages, options)
+            text = self.render(conversation._replace(messages=marked_messages))
         except Exception:  # a marker has upset the template, which shows that it parses the texts
             return
 
@@ -71,37 +111,26 @@ class ChatTemplate:
                 f"{messages[index]['role']!r} at that place"
             )
 
+    def _apply(self, messages: list[Message], options: Mapping[str, object], tools: Tools) -> str:
+        messages = [self._with_templates_content(message) for message in messages]
+        return self._tokenizer.apply_chat_template(messages, tools=list(tools) or None, tokenize=False, **options)
 
-def _role_of(message: Message, index: int, template_roles: set[str]) -> str:
-    """Return the role under which the template is to get the message. `template_roles` are those that it names."""
-    role = message.get("role")
-    if not role or not isinstance(role, str):
-        raise InvalidRequestError(f"messages.{index} needs a role")
-    if role in template_roles:
-        return role
-    if role == "developer":  # OpenAI's newer name for the system role
-        return "system"
-    if role not in _COMMON_ROLES:
-        raise InvalidRequestError(
-            f"messages.{index} has the role {role[:40]!r}, which the model's chat template does not know; "
-            f"use one of: {', '.join(_COMMON_ROLES)}"
-        )
-    return role
+    def _with_templates_content(self, message: Message) -> Message:
+        """The template writes only a placeholder for a picture, so it does not get the picture."""
+        if isinstance(message["content"], str) and not self._needs_parts:
+            return message
+        parts = [{"type": "image"} if part["type"] == "image" else part for part in parts_of(message)]
+        return {**message, "content": parts}
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """The templates of some vision models take only lists of parts."""
 
-def _text_of(message: Message, index: int) -> str:
-    """Return the message's content as one string. A list of text parts is joined with line breaks."""
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        return ""
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise InvalidRequestError(f"messages.{index} has a part that is not text, and this model reads text only")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidRequestError(f"messages.{index} needs text as its content")
-    try:
-        content.encode()
-    except UnicodeError:
-        raise InvalidRequestError(f"messages.{index} is not valid Unicode") from None
-    return content
+        def shows(content: object) -> bool:
+            try:
+                text = self._tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            except Exception:
+                return False
+            return "probe" in text and "'probe'" not in text
+
+        return not shows("probe") and shows([{"type": "text", "text": "probe"}])

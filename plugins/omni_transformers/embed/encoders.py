@@ -1,5 +1,6 @@
 """Two ways to get the token vectors of texts from an encoder: packed into one row, or in groups of like length."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from omni_core import RunnerSpec
 from omni_core.sdk import QuantizedWeight
@@ -47,6 +49,7 @@ class PackedEncoder:
         self._backends = backends
         self._transfers = Transfers(spec)
         self._first_position = first_position(model)
+        self._reads_token_types = reads_token_types(model)
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
         return [spans]
@@ -54,9 +57,14 @@ class PackedEncoder:
     def forward(self, spans: Sequence[Span]) -> list[Tensor]:
         row = PackedRow(spans)
         positions = np.concatenate([self._positions_of(span) for span in row.spans])
-        inputs = self._transfers.upload(np.array([row.token_ids, positions], dtype=np.int64))
+        has_types = self._reads_token_types and any(span.token_types for span in spans)
+        types = [np.concatenate([_token_types_of(span, span.end) for span in row.spans])] if has_types else []
+        inputs = self._transfers.upload(np.array([row.token_ids, positions, *types], dtype=np.int64))
+        options = {"token_type_ids": inputs[2:]} if has_types else {}
         attention = RowAttention(row, None, self._backends, self._transfers)
-        output = self._packed_model.run(inputs[:1], inputs[1:], lambda number, *call: attention.attend(*call))
+        output = self._packed_model.run(
+            inputs[:1], inputs[1:2], lambda number, *call: attention.attend(*call), **options
+        )
         hidden_states = output.last_hidden_state[0]
         return [hidden_states[row.slices[span.ticket]] for span in spans]
 
@@ -78,6 +86,7 @@ class PlainEncoder:
         self._device = spec.platform.device(spec.device_index)
         self._padding_id = getattr(model.config, "pad_token_id", None) or 0
         self._max_length_ratio = _MAX_PADDED_RATIO if may_pad else 1
+        self._reads_token_types = reads_token_types(model)
         self.is_block_sparse = getattr(model, "attention_type", None) == "block_sparse"
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
@@ -91,6 +100,11 @@ class PlainEncoder:
         return passes
 
     def forward(self, spans: Sequence[Span]) -> list[Tensor]:
+        states = self.run_model(spans).last_hidden_state
+        return [vectors[: span.end] for vectors, span in zip(states, spans, strict=True)]
+
+    def run_model(self, spans: Sequence[Span]) -> ModelOutput:
+        """Run one pass, and return the model's own output, with any padding."""
         if self.is_block_sparse:  # BigBird leaves its sparse attention for good when it meets a short text
             self._model.set_attention_type("block_sparse")
         width = max(span.end for span in spans)
@@ -102,16 +116,29 @@ class PlainEncoder:
         lengths = torch.tensor([[span.end] for span in spans])
         mask = (torch.arange(width) < lengths).long()
 
-        output = self._model(ids.to(self._device), attention_mask=mask.to(self._device))
-        return [vectors[: span.end] for vectors, span in zip(output.last_hidden_state, spans, strict=True)]
+        options = {"attention_mask": mask.to(self._device)}
+        if self._reads_token_types and any(span.token_types for span in spans):
+            options["token_type_ids"] = torch.tensor([_token_types_of(span, width) for span in spans]).to(self._device)
+        return self._model(ids.to(self._device), **options)
 
 
-def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> Encoder:
+def reads_token_types(model: PreTrainedModel) -> bool:
+    """Whether the model is told which text of a pair each token belongs to."""
+    has_types = getattr(model.config, "type_vocab_size", 2) > 1
+    return has_types and "token_type_ids" in inspect.signature(model.forward).parameters
+
+
+def _token_types_of(span: Span, width: int) -> list[int]:
+    types = span.token_types or ()
+    return [*types, *[0] * (width - len(types))]
+
+
+def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec, has_pairs: bool = False) -> Encoder:
     """Return the fastest encoder that, in a trial, gives what the model gives for each text alone.
 
     The model has been transformed already, so the choice holds for the model that will really run.
     """
-    spans = _trial_texts(model.config.get_text_config())
+    spans = trial_texts(model.config.get_text_config(), has_pairs)
     with without_compiler(model), QuantizedWeight.without_input_rounding():
         encoder = _fastest_encoder(model, backends, spec, spans)
     warm_up_compiler(model, spec, [lambda: torch.cat(encoder.forward(spans))])
@@ -139,8 +166,8 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
     return padded
 
 
-def _trial_texts(config: PreTrainedConfig) -> list[Span]:
-    """Return a long and a short text."""
+def trial_texts(config: PreTrainedConfig, has_pairs: bool) -> list[Span]:
+    """Return a long and a short text. With `has_pairs`, the long one is a pair."""
     short = trial_tokens(config, 7, salt=1)
     long = trial_tokens(config, 12, salt=2)
     # Some models count these tokens in a text, or derive positions from them.
@@ -148,4 +175,5 @@ def _trial_texts(config: PreTrainedConfig) -> list[Span]:
         token = getattr(config, name, None)
         if isinstance(token, int) and 0 <= token < config.vocab_size:
             long[index] = token
-    return [Span(ticket, start=0, end=len(tokens), tokens=tokens) for ticket, tokens in enumerate([long, short])]
+    types = [int(index > 4) for index in range(len(long))] if has_pairs else None
+    return [Span(0, 0, len(long), long, token_types=types), Span(1, 0, len(short), short)]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedConfig
 
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import fetch_model_files
@@ -56,6 +57,23 @@ class Head(nn.Module):
 
     def forward(self, pooled: Tensor) -> Tensor:
         return self.layers(pooled)[:, : self._truncate_dim]
+
+    def shorten(self, vector: Tensor, dimensions: int) -> Tensor:
+        """A vector's first values. If the model scales its vectors to length 1, these are scaled again."""
+        if self.layers and isinstance(self.layers[-1], _Normalize):
+            return F.normalize(vector[:dimensions], dim=-1)
+        return vector[:dimensions]
+
+
+def vector_size(folder: SentenceFolder, model: str, config: PreTrainedConfig) -> int | None:
+    """The number of values in the model's vectors, if its files tell."""
+    pooling = folder.pooling.config
+    width = pooling.get("embedding_dimension") or pooling.get("word_embedding_dimension")
+    width = width or getattr(config.get_text_config(), "hidden_size", 0)
+    size = width * len(_pooling_modes(folder.pooling, model))
+    for part in folder.after_pooling:
+        size = part.config.get("out_features", size)
+    return min(size, folder.truncate_dim or size) or None
 
 
 def _pooling_modes(pooling: Part, model: str) -> list[_PoolingMode]:

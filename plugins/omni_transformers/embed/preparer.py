@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import (
@@ -16,24 +15,23 @@ from omni_core import (
     Preparer,
     Settings,
     SetupError,
+    Tokens,
 )
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
-from omni_transformers.embed.architecture import encoder_class, first_position, has_position_table
+from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
 from omni_transformers.embed.passage import Passage
+from omni_transformers.embed.pooling import vector_size
 from omni_transformers.embed.sentence_folder import SentenceFolder
 from omni_transformers.limits import (
     BYTES_PER_LISTED_TOKEN,
-    DEFAULT_MAX_MODEL_LEN,
     check_token_ids,
+    counting_limit,
     embedding_batch_limits,
-    length_limit,
-    stated_positions,
+    listed_tokens,
 )
 from omni_transformers.loading import load_config, load_tokenizer
 
-_TOO_LONG_ADVICE = "shorten it, or set truncate_prompt_tokens=-1"
 _FOREIGN_IDS_HINT = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
-_NO_LIMIT = 2**31  # a tokenizer that has no limit states a number above this
 
 
 class EmbedPreparer(Preparer[EmbedRequest, Passage]):
@@ -47,7 +45,9 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
         self._folder = SentenceFolder(model)
         self._config = load_config(model, settings, self._folder.encoder.subfolder)
         self._tokenizer = load_tokenizer(model, settings, self._folder.encoder.subfolder)
-        self._max_length = length_limit(self._model_limit(settings), settings) or DEFAULT_MAX_MODEL_LEN
+        stated_limit = self._folder.encoder.config.get("max_seq_length")
+        self._max_length = max_text_length(self._config, self._tokenizer, stated_limit, settings)
+        self._vector_size = vector_size(self._folder, model, self._config)
         self._opening_tokens, self._closing_tokens = _special_tokens_around_a_text(self._tokenizer, model)
 
     def from_text(self, text: str) -> dict[str, Any]:
@@ -61,8 +61,18 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
         batch = f"up to {limits.max_num_seqs} texts or {limits.max_num_batched_tokens:,} tokens"
         return f"a batch holds {batch}, and a text may have {self._max_length:,} tokens"
 
+    def tokenize(self, request: EmbedRequest, add_special_tokens: bool) -> Tokens:
+        encode = partial(self._tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
+        text = self._in_models_case(self._prompt_named(request.prompt_name) + str(request.input))
+        if is_far_too_long(text, counting_limit(self._max_length), encode):
+            raise too_long(None, self._max_length)
+        return listed_tokens(encode(text), self._tokenizer, self._max_length)
+
     def prepare(self, request: EmbedRequest) -> Prepared[EmbedRequest, Passage]:
-        truncate_to = self._truncation_length(request)
+        if request.dimensions and self._vector_size and request.dimensions > self._vector_size:
+            raise InvalidRequestError(f"dimensions: this model's vectors have only {self._vector_size}")
+        shortest = len(self._opening_tokens) + 1 + len(self._closing_tokens)
+        truncate_to = truncation_length(request.truncate_prompt_tokens, shortest, self._max_length)
         if isinstance(request.input, list):
             tokens = self._accept_token_ids(request, request.input, truncate_to)
             num_unpooled = 0
@@ -74,42 +84,11 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
         if len(tokens) <= num_unpooled:
             raise InvalidRequestError("the input has no tokens")
         if len(tokens) > self._max_length:
-            raise InvalidRequestError(
-                f"the input has {len(tokens)} tokens, and the model reads {self._max_length}; {_TOO_LONG_ADVICE}"
-            )
+            raise too_long(len(tokens), self._max_length)
         return Prepared(request, Cost(steps=1, tokens=len(tokens)), Passage(tokens, num_unpooled))
 
-    def _model_limit(self, settings: Settings) -> int | None:
-        """Return the most tokens that the folder allows and that the model has positions for, if there is a limit."""
-        num_positions = stated_positions(self._config)
-        limit = self._folder.encoder.config.get("max_seq_length")
-        if not limit:
-            limit = min(self._tokenizer.model_max_length, num_positions or _NO_LIMIT)
-
-        # RoBERTa and its kin cannot use their first positions. Only the model's modules show that, so a model without
-        # weights is built, but only if the limit is near enough to the number of positions for it to matter.
-        padding_id = getattr(self._config, "pad_token_id", None) or 0
-        if num_positions and limit + max(padding_id, 1) >= num_positions:
-            with torch.device("meta"):
-                model_class = encoder_class(self._config)
-                skeleton = model_class.from_config(self._config, trust_remote_code=settings.trust_remote_code)
-            if has_position_table(skeleton):
-                limit = min(limit, num_positions - first_position(skeleton))
-        if limit >= _NO_LIMIT:
-            return None
-        return limit
-
-    def _truncation_length(self, request: EmbedRequest) -> int | None:
-        """Return the number of tokens to cut the input to, or None if the request wants it whole."""
-        length = request.truncate_prompt_tokens
-        if length is None:
-            return None
-        if length == -1:
-            length = self._max_length
-        shortest = len(self._opening_tokens) + 1 + len(self._closing_tokens)
-        if not shortest <= length <= self._max_length:
-            raise InvalidRequestError(f"truncate_prompt_tokens is -1, or from {shortest} to {self._max_length}")
-        return length
+    def _in_models_case(self, text: str) -> str:
+        return text.lower() if self._folder.encoder.config.get("do_lower_case") else text
 
     def _accept_token_ids(self, request: EmbedRequest, ids: list[int], truncate_to: int | None) -> list[int]:
         """Check an input that is given as token ids, and cut off its end if the request asks for that."""
@@ -152,14 +131,11 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
 
     def _encode(self, text: str, truncate_to: int | None) -> list[int]:
         """Tokenize a text. A huge one is refused or cut without being tokenized whole."""
-        if self._folder.encoder.config.get("do_lower_case"):
-            text = text.lower()
+        text = self._in_models_case(text)
         encode = partial(self._tokenizer.encode, verbose=False)
         if truncate_to is None:
             if is_far_too_long(text, self._max_length, encode):
-                raise InvalidRequestError(
-                    f"the input has far more tokens than the model reads, {self._max_length}; {_TOO_LONG_ADVICE}"
-                )
+                raise too_long(None, self._max_length)
             return encode(text)
 
         # The text loses the side that its tokenizer would cut, and keeps its special tokens.

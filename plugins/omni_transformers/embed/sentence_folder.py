@@ -40,11 +40,15 @@ class Part(NamedTuple):
         return usable_weights(model, settings, self.subfolder, variant)
 
 
+# What sentence-transformers makes of a model that has no `modules.json`.
+_PLAIN_ENCODER = [Part("Transformer", "", {}), Part("Pooling", "", {"pooling_mode": "mean"})]
+
+
 class SentenceFolder:
     """The parts and prompts of a model. Building it raises `SetupError` for a model that the runner cannot honour."""
 
     def __init__(self, model: str) -> None:
-        parts = [_read_part(model, entry) for entry in read_json(model, "modules.json")]
+        parts = [_read_part(model, entry) for entry in read_json(model, "modules.json")] or _PLAIN_ENCODER
         _check_kinds(model, parts)
         self.encoder = parts[0]
         self.pooling = parts[1]

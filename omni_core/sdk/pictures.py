@@ -1,4 +1,4 @@
-"""Decodes a picture of any common format and mode into the upright 8-bit RGB that pipelines expect.
+"""Decodes a picture of any common format and mode into the upright 8-bit RGB that models expect.
 
 A photo of 49 megapixels takes 200 MB, so conversions go strip by strip, and in place where they can. That also keeps
 them from holding the GIL for long.
@@ -13,11 +13,9 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from omni_core import InvalidRequestError
-from omni_core.sdk import without_alpha
-from omni_diffusers.payload import Size
+from omni_core.errors import InvalidRequestError
+from omni_core.sdk.media import without_alpha
 
-PictureSource = bytes | Image.Image  # a file's bytes, or the caller's own picture
 Box = tuple[int, int, int, int]  # left, top, right and bottom
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow runs other programs for some of the rest
@@ -31,8 +29,6 @@ _TRANSPOSITIONS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-_PNG_ORIENTATION_MARKERS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _warning_filters_lock = threading.Lock()  # the filters belong to the whole process
 
 
@@ -51,33 +47,18 @@ def refusing_bad_picture(name: str) -> Iterator[None]:
         raise InvalidRequestError(f"the {name} is truncated or damaged: {error}") from None
 
 
-def open_header(file: bytes | str) -> Image.Image:
+def open_picture_header(file: bytes | str) -> Image.Image:
     """Open a file, given its bytes or its path, without decoding any pixels."""
     source = io.BytesIO(file) if isinstance(file, bytes) else file
     with _warning_filters_lock, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         return Image.open(source, formats=_FORMATS)
 
 
-def orientation_may_follow_pixels(header: Image.Image, file: bytes) -> bool:
-    """Whether only decoding can tell which way is up. A PNG may put its metadata at its end."""
-    if header.format != "PNG" or "exif" in header.info:
-        return False
-    return any(marker in file for marker in _PNG_ORIENTATION_MARKERS)
-
-
-def upright_size(picture: Image.Image) -> Size:
-    """The size after turning the picture upright, from the metadata that has been read so far."""
-    if picture.format == "TIFF":  # Pillow turns these itself
-        return picture.size
-    exif = Image.Image.getexif(picture)  # a PNG's own method would decode it
-    if exif.get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS:
-        return picture.height, picture.width
-    return picture.size
-
-
-def decode(source: PictureSource, mode: str, size: Size | None = None, resample: int | None = None) -> Image.Image:
+def decode_picture(
+    source: bytes | Image.Image, mode: str, size: tuple[int, int] | None = None, resample: int | None = None
+) -> Image.Image:
     """A new, upright picture, scaled if a size is given. The mode is "RGB" for a picture and "L" for a mask."""
-    picture = open_header(source) if isinstance(source, bytes) else source
+    picture = open_picture_header(source) if isinstance(source, bytes) else source
     is_file = picture is not source
     picture.load()
     transposition = _TRANSPOSITIONS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))

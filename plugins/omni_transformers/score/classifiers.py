@@ -1,0 +1,112 @@
+"""Two ways to get the logits of texts from a sequence classifier.
+
+Nearly every classifier's head reads one vector of a text. So its encoder can run as an embedding model's does, with
+texts packed, and the stock head then gets each text as if it were that one vector. A trial finds which vector it is.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+from omni_core import RunnerSpec, switched
+from omni_core.sdk import QuantizedWeight
+from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.packing import Span
+from omni_transformers.compiled import without_compiler
+from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encoder, trial_texts
+from omni_transformers.loading import COMPONENT
+from omni_transformers.trials import require_agreement, trial_failure, warn_of_plain_path
+
+Summary = Callable[[Tensor], Tensor]  # makes one vector of a text's token vectors
+_SUMMARIES: tuple[Summary, ...] = (lambda vectors: vectors[0], lambda vectors: vectors[-1], partial(torch.mean, dim=0))
+
+
+class Classifier(Protocol):
+    components: Mapping[str, nn.Module]  # for probes
+
+    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
+        """Divide a batch into the lists of texts that may go through the model together."""
+
+    def forward(self, spans: list[Span]) -> Tensor:
+        """Run one pass, and return a row of logits for each text."""
+
+
+class _WholeClassifier:
+    """The way for any architecture: the stock model, on one text at a time."""
+
+    def __init__(self, model: PreTrainedModel, spec: RunnerSpec) -> None:
+        self.components: Mapping[str, nn.Module] = {COMPONENT: model}
+        self._encoder = PlainEncoder(model, spec, may_pad=False)
+
+    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
+        return [[span] for span in spans]
+
+    def forward(self, spans: list[Span]) -> Tensor:
+        return self._encoder.run_model(spans).logits
+
+
+class _SplitClassifier:
+    """The fast way. `head` is the stock model, with a `_GivenVectors` in place of its encoder."""
+
+    def __init__(self, base: PreTrainedModel, encoder: Encoder, head: PreTrainedModel, summary: Summary) -> None:
+        self.components: Mapping[str, nn.Module] = {COMPONENT: base, "head": head}
+        self._encoder = encoder
+        self._head = head
+        self._summary = summary
+
+    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
+        return self._encoder.split_into_passes(spans)
+
+    def forward(self, spans: list[Span]) -> Tensor:
+        return _run_head(self._head, self._summary, self._encoder.forward(spans))
+
+
+class _GivenVectors(nn.Module):
+    """Stands for an encoder, and returns the vectors that it is given. BERT's pooler is a part of the head."""
+
+    def __init__(self, pooler: nn.Module | None) -> None:
+        super().__init__()
+        self.pooler = pooler
+
+    def forward(self, *args: object, inputs_embeds: Tensor, **kwargs: object) -> object:
+        pooled = self.pooler(inputs_embeds) if self.pooler else None
+        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
+
+
+def _run_head(head: PreTrainedModel, summary: Summary, vectors_by_text: list[Tensor]) -> Tensor:
+    vectors = torch.stack([summary(vectors) for vectors in vectors_by_text])[:, None]
+    mask = torch.ones((len(vectors), 1), dtype=torch.int64, device=vectors.device)
+    return head(inputs_embeds=vectors, attention_mask=mask).logits
+
+
+def choose_classifier(model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> Classifier:
+    """Return the fastest way that, in a trial, gives what the stock model gives for each text alone."""
+    base = model.base_model
+    stand_in = _GivenVectors(getattr(base, "pooler", None))
+    with without_compiler(model), QuantizedWeight.without_input_rounding():
+        summary = _find_summary(model, stand_in, spec)
+    if summary is None:
+        warn_of_plain_path(model, "its head reads more of a text than one vector")
+        return _WholeClassifier(model, spec)
+    setattr(model, model.base_model_prefix, stand_in)
+    if stand_in.pooler:
+        base.pooler = None
+    return _SplitClassifier(base, choose_encoder(base, backends, spec, has_pairs=True), model, summary)
+
+
+def _find_summary(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerSpec) -> Summary | None:
+    spans = trial_texts(model.config.get_text_config(), has_pairs=True)
+
+    def trial(summary: Summary) -> None:
+        expected = torch.cat([_WholeClassifier(model, spec).forward([span]) for span in spans])
+        vectors_by_text = [PlainEncoder(model.base_model, spec, may_pad=False).forward([span])[0] for span in spans]
+        with switched(model, **{model.base_model_prefix: stand_in}):
+            logits = _run_head(model, summary, vectors_by_text)
+        require_agreement(logits, expected, model.dtype, spec.settings)
+
+    return next((summary for summary in _SUMMARIES if not trial_failure(spec, partial(trial, summary))), None)

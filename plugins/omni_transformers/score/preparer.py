@@ -1,0 +1,89 @@
+"""Turns a text, or a pair of texts, into tokens for a sequence classifier."""
+
+from functools import partial
+from typing import Any
+
+from omni_core import (
+    ClassifyRequest,
+    Cost,
+    InvalidRequestError,
+    Limits,
+    Prepared,
+    Preparer,
+    PreparerSpec,
+    RerankRequest,
+    Tokens,
+)
+from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
+from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
+from omni_transformers.embed.passage import Passage
+from omni_transformers.files import read_json
+from omni_transformers.limits import BYTES_PER_LISTED_TOKEN, counting_limit, embedding_batch_limits, listed_tokens
+from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.score.activations import relevance_activation
+
+
+class ScorePreparer(Preparer[ClassifyRequest, Passage]):
+    """A model with one label is a reranker, and classifies too. The tokenizer's truncation is not thread-safe."""
+
+    def __init__(self, spec: PreparerSpec) -> None:
+        self.max_num_seqs, self.max_num_batched_tokens = embedding_batch_limits(spec.platform)
+        config = load_config(spec.model, spec.settings)
+        self.request_type = ClassifyRequest
+        if config.num_labels == 1:
+            self.request_type = RerankRequest
+            relevance_activation(spec.model, config)  # so that an unknown one is refused before the weights load
+        self._tokenizer = load_tokenizer(spec.model, spec.settings)
+        stated_limit = read_json(spec.model, "sentence_bert_config.json").get("max_seq_length")
+        self._max_length = max_text_length(config, self._tokenizer, stated_limit, spec.settings)
+
+    def from_text(self, text: str) -> dict[str, Any]:
+        return {"input": text}
+
+    def memory_needed(self, request: ClassifyRequest) -> int:
+        """Estimate the size of the tokens and their types, at one token for each character."""
+        return 2 * BYTES_PER_LISTED_TOKEN * min(sum(map(len, _texts_of(request))), self._max_length)
+
+    def describe_capacity(self, limits: Limits) -> str:
+        batch = f"up to {limits.max_num_seqs} texts or {limits.max_num_batched_tokens:,} tokens"
+        return f"a batch holds {batch}, and a text or a pair may have {self._max_length:,} tokens"
+
+    def tokenize(self, request: ClassifyRequest, add_special_tokens: bool) -> Tokens:
+        texts = self._whole_texts(request, counting_limit(self._max_length))
+        tokens = self._tokenizer.encode(*texts, verbose=False, add_special_tokens=add_special_tokens)
+        return listed_tokens(tokens, self._tokenizer, self._max_length)
+
+    def prepare(self, request: ClassifyRequest) -> Prepared[ClassifyRequest, Passage]:
+        texts = _texts_of(request)
+        shortest = self._tokenizer.num_special_tokens_to_add(pair=len(texts) == 2) + len(texts)
+        truncate_to = truncation_length(request.truncate_prompt_tokens, shortest, self._max_length)
+        if truncate_to is None:
+            texts = self._whole_texts(request, self._max_length)
+        else:
+            shorten = suffix_over_limit if self._tokenizer.truncation_side == "left" else prefix_over_limit
+            texts = [shorten(text, self._max_length, partial(self._tokenizer.encode, verbose=False)) for text in texts]
+
+        # As a batch of one, since the tokenizer would take an empty second text for no second text.
+        batch = [[text] for text in texts]
+        encoded = self._tokenizer(*batch, truncation=truncate_to is not None, max_length=truncate_to, verbose=False)
+        [tokens] = encoded["input_ids"]
+        [token_types] = encoded.get("token_type_ids", [None])
+        if not tokens:
+            raise InvalidRequestError("the input has no tokens")
+        if len(tokens) > self._max_length:
+            raise too_long(len(tokens), self._max_length)
+        return Prepared(request, Cost(steps=1, tokens=len(tokens)), Passage(tokens, token_types=token_types))
+
+    def _whole_texts(self, request: ClassifyRequest, limit: int) -> list[str]:
+        texts = _texts_of(request)
+        if any(is_far_too_long(text, limit, partial(self._tokenizer.encode, verbose=False)) for text in texts):
+            raise too_long(None, self._max_length)
+        return texts
+
+
+def _texts_of(request: ClassifyRequest) -> list[str]:
+    """One text, or the two of a pair in their order."""
+    query = request.query if isinstance(request, RerankRequest) else None
+    if query is not None and request.text_pair is not None:
+        raise InvalidRequestError("text_pair: it cannot be used with a query, which makes a pair with the input")
+    return [text for text in (query, request.input, request.text_pair) if text is not None]

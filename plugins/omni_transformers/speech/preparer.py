@@ -1,0 +1,124 @@
+"""Turns a recording into the spectrogram that Whisper reads."""
+
+import logging
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+from transformers import WhisperFeatureExtractor
+
+from omni_core import (
+    Cost,
+    InvalidRequestError,
+    Limits,
+    Prepared,
+    Preparer,
+    PreparerSpec,
+    Settings,
+    SetupError,
+    TranscribeRequest,
+)
+from omni_transformers.files import read_json
+from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.settings import TextSettings
+from omni_transformers.speech.audio import read_samples, stated_seconds
+from omni_transformers.speech.vocabulary import Vocabulary
+
+_log = logging.getLogger("omni_transformers")
+MAX_RECORDINGS = 16  # at once, unless max_num_seqs is set
+_MARGIN_FRAMES = 2  # a frame's window reaches less far than this into its neighbours
+_DYNAMIC_RANGE = 2  # of the spectrogram's values; quieter ones are raised
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What the runner needs besides the request. It is pickled."""
+
+    features: np.ndarray  # [bands, frames]; a short recording is padded with silence to one window
+    seconds: float
+    seconds_per_frame: float
+    language: str | None
+    prompt_tokens: list[int]
+
+
+class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
+    """Prepares recordings of any length."""
+
+    request_type = TranscribeRequest
+    thread_safe = True
+    max_num_seqs = MAX_RECORDINGS
+
+    def __init__(self, spec: PreparerSpec) -> None:
+        _refuse_unusable_settings(spec.settings)
+        self._max_seconds = spec.settings.section(TextSettings).max_audio_seconds
+        self._max_prompt_tokens = load_config(spec.model, spec.settings).max_target_positions // 2 - 1
+        self._tokenizer = load_tokenizer(spec.model, spec.settings)
+        self._vocabulary = Vocabulary(spec.model)
+        for warning in self._vocabulary.warnings:
+            _log.warning("%s: %s", spec.model, warning)
+        stored = read_json(spec.model, "preprocessor_config.json")
+        stored = stored or read_json(spec.model, "processor_config.json").get("feature_extractor")
+        if not stored:
+            raise SetupError(f"{spec.model} has no preprocessor_config.json; save its processor into the same folder")
+        self._extractor = WhisperFeatureExtractor.from_dict(stored)
+        self._rate: int = self._extractor.sampling_rate
+
+    def from_text(self, text: str) -> dict[str, Any]:
+        return {"audio": text}
+
+    def memory_needed(self, request: TranscribeRequest) -> int:
+        seconds = stated_seconds(request.audio, self._rate)
+        if seconds is None:  # as in a browser's recording; this is enough for the engine to take it for a large one
+            seconds = 10 * self._extractor.chunk_length
+        frames = min(seconds, self._max_seconds) * self._rate / self._extractor.hop_length
+        return 4 * self._extractor.feature_size * max(int(frames), self._extractor.nb_max_frames)
+
+    def describe_capacity(self, limits: Limits) -> str:
+        return f"up to {min(limits.max_num_seqs, limits.cache_tokens or 1)} recordings run at once"
+
+    def prepare(self, request: TranscribeRequest) -> Prepared[TranscribeRequest, Recording]:
+        language = self._vocabulary.language_code(request.language)
+        prompt_tokens = self._tokenize_prompt((request.prompt or "").strip())
+        samples = read_samples(request.audio, self._rate, self._max_seconds)
+        seconds_per_frame = self._extractor.hop_length / self._rate
+        recording = Recording(
+            self._features(samples), len(samples) / self._rate, seconds_per_frame, language, prompt_tokens
+        )
+        # The runner's cache is counted in recordings.
+        return Prepared(request, Cost(steps=ceil(recording.seconds), tokens=0, cache_tokens=1), recording)
+
+    def _tokenize_prompt(self, prompt: str) -> list[int]:
+        if not prompt:
+            return []
+        longest_text = 32 * self._max_prompt_tokens
+        tokens = self._tokenizer.encode(" " + prompt[:longest_text], add_special_tokens=False, verbose=False)
+        if len(tokens) > self._max_prompt_tokens or len(prompt) > longest_text:
+            raise InvalidRequestError(f"prompt: it may have {self._max_prompt_tokens} tokens at most")
+        if max(tokens) >= self._vocabulary.end:
+            raise InvalidRequestError("prompt: it spells out one of the model's special tokens")
+        return [self._vocabulary.start_of_prompt, *tokens]
+
+    def _features(self, samples: np.ndarray) -> np.ndarray:
+        """A long recording is transformed a window at a time. All at once, an hour would take gigabytes."""
+        hop, window = self._extractor.hop_length, self._extractor.nb_max_frames
+        num_frames = len(samples) // hop
+        if num_frames <= window:
+            return self._extractor(samples, sampling_rate=self._rate).input_features[0]
+        features = np.empty((self._extractor.feature_size, num_frames), np.float32)
+        for start in range(0, num_frames, window):
+            margin = min(start, _MARGIN_FRAMES)
+            piece = samples[(start - margin) * hop : (start + window + _MARGIN_FRAMES) * hop]
+            [values] = self._extractor(
+                piece, sampling_rate=self._rate, truncation=False, padding="longest"
+            ).input_features
+            features[:, start : start + window] = values[:, margin : margin + window]
+        return np.maximum(features, features.max() - _DYNAMIC_RANGE, out=features)
+
+
+def _refuse_unusable_settings(settings: Settings) -> None:
+    if settings.pipeline_parallel_size > 1:
+        raise SetupError("a speech model cannot be split into stages; use data_parallel_size")
+    for name in ("bit_exact", "compile"):
+        if settings.affecting_numbers().get(name):
+            raise SetupError(f"{name} does not cover speech models; leave it unset")

@@ -1,0 +1,1 @@
+"""Replies that have a shape: structured output, tool calls and reasoning."""

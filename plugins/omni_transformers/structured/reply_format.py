@@ -1,0 +1,133 @@
+"""Decides from a request how its reply is held to a shape, and how it is taken apart."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from omni_core import ChatRequest, InvalidRequestError
+from omni_transformers.chat.template import ChatTemplate
+from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.grammar import GrammarWriter, answer_shape
+from omni_transformers.structured.tool_forms import HERMES, ToolForm
+from omni_transformers.structured.tool_messages import Tools
+
+_THINK_TAGS = ("<think>", "</think>")
+_MISTRAL_THINK_TAGS = ("[THINK]", "[/THINK]")
+_PROMPT_END = 256  # characters, which hold all that a template writes of the reply
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What the runner needs to know about the shape of a reply. It is pickled."""
+
+    grammar: str | None = None  # in llguidance's Lark syntax
+    tools: Tools = ()  # those that the model may call
+    tool_form: ToolForm | None = None
+    stops_after_one_call: bool = False
+    think_tags: tuple[str, str] | None = None  # if reasoning is to be taken apart
+    starts_in_reasoning: bool = False
+    # If this is set, the tokenizer's `response_template` takes the reply apart. It is the end of the prompt.
+    response_prefix: str | None = None
+
+
+class ReplyFormats:
+    """Makes the formats of one model's replies."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, grammars: Grammars) -> None:
+        self._template = template
+        self._grammars = grammars
+        self._has_response_template = bool(getattr(tokenizer, "response_template", None))
+
+    def has_tools_as_text(self, request: ChatRequest, has_calls: bool) -> bool:
+        """Whether the model gets the request's tools in a system prompt, because its own way is none or is unknown."""
+        tools = offered_tools(request)
+        if not tools and not has_calls:
+            return False
+        support = self._template.tool_messages
+        if not support.template_has_tools:
+            return True
+        return bool(tools) and support.form is None and not self._uses_response_template(request)
+
+    def for_prompt(self, request: ChatRequest) -> ReplyFormat:
+        """The format of the continuation of a bare text."""
+        if request.tools or request.tool_choice not in ("auto", "none"):
+            raise InvalidRequestError("tools: they need messages, as a prompt takes no template")
+        return self._with_grammar(request, ReplyFormat(), may_think=False)
+
+    def for_conversation(self, request: ChatRequest, prompt: str, options: dict[str, object]) -> ReplyFormat:
+        """The format of a reply, given the text that the template has made and the template's arguments."""
+        tools = offered_tools(request)
+        shape = ReplyFormat(tools=tools, stops_after_one_call=not request.parallel_tool_calls)
+        if self._uses_response_template(request):
+            return replace(shape, response_prefix=prompt[-_PROMPT_END:])
+        if tools:
+            shape = replace(shape, tool_form=self._template.tool_messages.form or HERMES)
+
+        tags = _MISTRAL_THINK_TAGS if _MISTRAL_THINK_TAGS[0] in self._template.source else _THINK_TAGS
+        end_of_prompt = prompt[-_PROMPT_END:].rstrip()
+        is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
+        if is_new_reply:
+            shape = replace(shape, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
+        may_think = is_new_reply and self._template.has_reasoning and options.get("enable_thinking") is not False
+        shape = self._with_grammar(request, shape, may_think)
+        if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
+            return replace(shape, think_tags=None, starts_in_reasoning=False)
+        return shape
+
+    def _uses_response_template(self, request: ChatRequest) -> bool:
+        """transformers' parser serves a free reply of a model whose form of calls is not a known one."""
+        if not self._has_response_template or _is_constrained(request):
+            return False
+        support = self._template.tool_messages
+        if offered_tools(request):
+            return support.template_has_tools and support.form is None
+        return request.separate_reasoning and support.form is None
+
+    def _with_grammar(self, request: ChatRequest, shape: ReplyFormat, may_think: bool) -> ReplyFormat:
+        if not _is_constrained(request):
+            return shape
+        answer = answer_shape(request)
+        field = answer.field if answer else "tools"
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(request, name):
+                raise InvalidRequestError(f"{name}: it cannot be used with {field}, which decides where a reply ends")
+
+        writer = GrammarWriter(self._grammars)
+        choice = request.tool_choice
+        if shape.tool_form and choice != "auto":
+            is_one_call = isinstance(choice, dict) or not request.parallel_tool_calls
+            tools = [tool for tool in shape.tools if choice == "required" or _name_of(tool) == _name_of(choice)]
+            body = writer.calls(shape.tool_form, tools, is_one_call)
+        elif shape.tool_form:
+            body = writer.calls_or_answer(shape.tool_form, shape.tools, not request.parallel_tool_calls, answer)
+        else:
+            assert answer is not None
+            body = writer.answer(answer)
+        if shape.think_tags and (may_think or shape.starts_in_reasoning):
+            body = writer.after_reasoning(body, shape.think_tags, shape.starts_in_reasoning)
+        return replace(shape, grammar=writer.finish(body, field))
+
+
+def offered_tools(request: ChatRequest) -> Tools:
+    """The tools that the model is told of. This refuses a `tool_choice` that none of them can meet."""
+    tools = request.tools or []
+    names = [_name_of(tool) for tool in tools]
+    if len(set(names)) < len(names):
+        raise InvalidRequestError("tools: two of them have the same name")
+    choice = request.tool_choice
+    if isinstance(choice, dict) and _name_of(choice) not in names:
+        raise InvalidRequestError(f"tool_choice: there is no tool named {_name_of(choice)!r:.100}")
+    if choice == "required" and not tools:
+        raise InvalidRequestError("tool_choice: a call is required, and there are no tools")
+    return [] if choice == "none" else tools
+
+
+def _is_constrained(request: ChatRequest) -> bool:
+    tools = offered_tools(request)
+    holds_arguments = request.tool_choice != "auto" or any(tool["function"].get("strict") for tool in tools)
+    return bool(answer_shape(request) or (tools and holds_arguments))
+
+
+def _name_of(tool: Any) -> str:
+    return tool["function"]["name"]

@@ -1,0 +1,116 @@
+"""The ways in which families of models write a tool call."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_NAME = r"[\w.:-]{1,128}"
+_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # the JSON that the model wrote
+
+
+@dataclass(frozen=True)
+class ToolForm:
+    """A reply's calls are `start`, then each call with `separator` between, then `end`.
+
+    One call is `before_name`, its name, `after_name`, its arguments and `after_arguments`.
+    """
+
+    opener: str  # a reply's calls begin with this
+    markers: tuple[str, ...]  # the texts that may be single tokens of the model's vocabulary
+    before_name: str
+    after_name: str
+    after_arguments: str = ""
+    start: str = ""
+    separator: str = ""
+    end: str = ""
+
+    def write(self, name: str, arguments: str) -> str:
+        """One call, without `start` and `end`."""
+        return f"{self.before_name}{name}{self.after_name}{arguments}{self.after_arguments}"
+
+    def read(self, text: str, is_last: bool) -> tuple[list[Call], str] | None:
+        """The calls at the start of a text, and the text after them. It is None if they are unfinished or malformed."""
+        try:
+            return self._read(text.removeprefix(self.opener).lstrip(), is_last)
+        except (ValueError, RecursionError):
+            return None
+
+    def _read(self, text: str, is_last: bool) -> tuple[list[Call], str]:
+        if self == MISTRAL_NAMED:
+            head = re.match(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
+            if head is None:
+                raise ValueError("it has no name")
+            _, end = _DECODER.raw_decode(text, head.end())
+            return [Call(head[1], text[head.end() : end])], text[end:]
+
+        value, end = _DECODER.raw_decode(text)
+        calls = [_as_call(item, text[:end]) for item in (value if isinstance(value, list) else [value])]
+        rest = text[end:].lstrip()
+        closer = self.after_arguments.lstrip("}\n")
+        if not calls or not (rest.startswith(closer) or is_last):
+            raise ValueError("it is not closed")
+        return calls, rest.removeprefix(closer)
+
+
+HERMES = ToolForm(
+    opener="<tool_call>",
+    markers=("<tool_call>", "</tool_call>"),
+    before_name='<tool_call>\n{"name": "',
+    after_name='", "arguments": ',
+    after_arguments="}\n</tool_call>",
+    separator="\n",
+)
+# The opener is optional: a reply that begins with a brace may be a call too.
+LLAMA = ToolForm(
+    opener="<|python_tag|>",
+    markers=("<|python_tag|>",),
+    before_name='{"name": "',
+    after_name='", "parameters": ',
+    after_arguments="}",
+    separator="; ",
+)
+MISTRAL_LIST = ToolForm(
+    opener="[TOOL_CALLS]",
+    markers=("[TOOL_CALLS]",),
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after_arguments="}",
+    start="[TOOL_CALLS][",
+    separator=", ",
+    end="]",
+)
+MISTRAL_NAMED = ToolForm(
+    opener="[TOOL_CALLS]",
+    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    before_name="[TOOL_CALLS]",
+    after_name="[ARGS]",
+)
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def _as_call(item: Any, source: str) -> Call:
+    """Make a call of a parsed object. Its arguments are copied from the text, so that their numbers stay as written."""
+    if not isinstance(item, dict) or not isinstance(item.get("name"), str) or not re.fullmatch(_NAME, item["name"]):
+        raise ValueError("it has no name")
+    arguments = item.get("arguments", item.get("parameters"))
+    if isinstance(arguments, str):  # some models write them as a string that holds JSON
+        return Call(item["name"], json.dumps(_DECODER.decode(arguments)))
+    for key in _ARGUMENTS_KEY.finditer(source):
+        value, end = _DECODER.raw_decode(source, key.end())
+        if isinstance(value, dict) and value == arguments:
+            return Call(item["name"], source[key.end() : end])
+    if item.keys() == {"name"}:
+        return Call(item["name"], "{}")
+    raise ValueError("it has no arguments")

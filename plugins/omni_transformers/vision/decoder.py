@@ -1,0 +1,48 @@
+"""The decoder for a vision model whose text can be packed, and whose pictures cannot."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from omni_transformers.attention.packing import Span
+from omni_transformers.chat.packed_decoder import PackedDecoder
+from omni_transformers.chat.plain_decoder import PlainDecoder
+from omni_transformers.vision.embeddings import StockAttention
+
+
+class MixedDecoder:
+    """A `Decoder` that sends each sequence with pictures down the plain path, and packs the others."""
+
+    supports_chunks = True
+
+    def __init__(self, packed: PackedDecoder, plain: PlainDecoder, stock_attention: StockAttention) -> None:
+        self.cache_tokens = packed.cache_tokens
+        self.paged_cache = packed.paged_cache
+        self._packed = packed
+        self._plain = plain
+        self._stock_attention = stock_attention
+        self._plain_tickets: set[int] = set()
+
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+        texts = [span for span in spans if span.pictures is None]
+        if len(texts) == len(spans):
+            return self._packed.forward(spans, incoming, may_replay)
+
+        rows = {}
+        if texts:
+            logits = self._packed.forward(texts, incoming, may_replay)
+            rows.update(zip([span.ticket for span in texts], logits, strict=True))
+        others = [span for span in spans if span.pictures]
+        self._plain_tickets.update(span.ticket for span in others)
+        with self._stock_attention():
+            rows.update(zip([span.ticket for span in others], self._plain.forward(others), strict=True))
+        return torch.stack([rows[span.ticket] for span in spans])
+
+    def cache_share(self, ticket: int) -> int:
+        return (self._plain if ticket in self._plain_tickets else self._packed).cache_share(ticket)
+
+    def release(self, ticket: int) -> None:
+        self._plain_tickets.discard(ticket)
+        self._plain.release(ticket)
+        self._packed.release(ticket)
