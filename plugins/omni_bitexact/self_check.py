@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from omni_bitexact.arithmetic import basic, functions, products, sums
-from omni_bitexact.arithmetic.routes import IntegerProduct, Routes
-from omni_bitexact.mode import using_routes
+from omni_bitexact.arithmetic.routes import IntegerProduct, Routes, current
+from omni_bitexact.mode import exact_arithmetic, using_routes
 from omni_core import Platform, SetupError
 from omni_core.sdk import ExactKernels, describe
 
@@ -39,6 +40,20 @@ def _matmul(device: torch.device) -> Tensor:
     return torch.cat([products.matmul(a, b).flatten(), mixed.flatten()])
 
 
+def _torchs_functions(device: torch.device) -> Tensor:
+    """A backend that is a torch mode may compute a whole function before its ops can reach their definitions."""
+    x = _values(device, 1, 2, 6, 6)
+    with exact_arithmetic(current.routes):
+        results = [
+            torch.einsum("abij,abkj->abik", x, x),
+            F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+            F.layer_norm(x, [6]).softmax(-1),
+            torch.arange(0, 9, 0.37, device=device).sin(),
+            torch.randn(64, generator=torch.Generator().manual_seed(0)).to(device),
+        ]
+    return torch.cat([result.flatten() for result in results])
+
+
 # Each primitive, with the start of the SHA-256 of its answer.
 _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
     "addition": (_on_edges(basic.add), "27a3aa295646aea0"),
@@ -55,6 +70,7 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
         lambda device: products.convolution(_values(device, 2, 3, 7, 20), _values(device, 5, 3, 3, 2), [2, 1], [1, 2]),
         "c41d6e5f12d92017",
     ),
+    "way of calling torch's functions": (_torchs_functions, "2c4f30f0a7fc3917"),
 }
 
 
