@@ -3,8 +3,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
+TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat text_engine embeddings quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
+BENCHMARKS := images pipelines noise chat text_engine embeddings applications quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -21,10 +22,10 @@ demo: .venv/installed
 	$(BIN)/omni parity run $(MODEL) --reference cpu/float32 --candidate cpu/bfloat16 --seed 0 --sampler ddim --steps 25 \
 		-o out/parity.png --html out/parity.html
 
-test: .venv/installed .venv/torch-npu .venv/torchao .venv/bitsandbytes
+test: $(TEST_NEEDS)
 	$(PYTEST) -m 'not slow'
 
-test-all: .venv/installed .venv/torch-npu .venv/torchao .venv/bitsandbytes .venv/jax
+test-all: $(TEST_NEEDS) .venv/jax
 	$(PYTEST)
 	$(JAX_PYTEST)
 
@@ -86,6 +87,16 @@ hardware-wheels:
 .venv/torch-npu: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ --only-binary :all: --platform manylinux_2_28_x86_64 \
 		--python-version 3.11 torch-npu==2.13.0
+
+# Never imported either: it has the chat templates of many published models.
+.venv/trl: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ trl==1.21.0
+
+# Other people's clients, in an environment of their own, as an application would have them.
+.venv/clients: tests/clients/requirements.txt | .venv/installed
+	$(PYTHON) -m venv --clear $@
+	$@/bin/pip install --quiet --requirement $< || (rm -rf $@ && false)
+	touch $@
 
 # These are kept off the path of the other tests, because the model libraries import them if they find them.
 .venv/torchao: | .venv/installed

@@ -12,8 +12,10 @@ import json
 import random
 import tempfile
 import time
+import wave
 from collections import Counter
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,22 +25,38 @@ from loopback import BIN, Client, running, share
 from PIL import Image
 
 from omni_diffusers import tiny
-from omni_transformers.tiny import save_encoder, save_language_model
+from omni_transformers.tiny import save_classifier, save_encoder, save_language_model, save_vision_model, save_whisper
 
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+RERANK = "/v1/rerank"
+CLASSIFY = "/classify"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
 EMBEDDINGS = "/v1/embeddings"
 PICTURES = "/v1/images/generations"
 VIDEOS = "/v1/videos"
 ONE_STEP = {"prompt": "a cat", "num_inference_steps": 1, "extra_params": {"max_sequence_length": 8}}
-BAD_REQUESTS = [(CHAT, {"messages": 1}), (EMBEDDINGS, {"input": "a" * 999}), (PICTURES, ONE_STEP | {"size": "9x9"})]
+BAD_REQUESTS = [
+    (CHAT, {"model": "chat", "messages": 1}),
+    (EMBEDDINGS, {"input": "", "dimensions": 999}),
+    (PICTURES, ONE_STEP | {"size": "9x9"}),
+    (RESPONSES, {"model": "chat", "input": "a", "structured_outputs": {"regex": "(a"}}),
+    (RERANK, {"query": "a", "documents": [1]}),
+    (TRANSCRIPTIONS, {"file": "data:audio/wav;base64,AAAA"}),
+]
 NUM_VARIANTS = 8  # of each case
 NUM_CLIENTS = 64
 NUM_WARM_UP_REQUESTS = 600
 # Each case's share of the traffic, in percent.
 SHARES = {
-    "chat": 25,
-    "stream": 10,
-    "embedding": 42,
+    "chat": 14,
+    "stream": 8,
+    "structured": 5,
+    "vision": 4,
+    "embedding": 24,
+    "rerank": 10,
+    "classify": 10,
+    "transcription": 2,
     "picture": 6,
     "video": 0.5,
     "too large": 1.5,
@@ -49,12 +67,38 @@ EXPECTED_ERRORS = {"bad": "invalid_request", "too large": "out_of_memory"}
 ALLOWED_ERRORS = ("queue_full", "device_lost")  # any request may meet these
 
 
+def picture_file(variant):
+    file = io.BytesIO()
+    Image.new("L", (9, 9), 30 * variant).save(file, "PNG")
+    return file.getvalue()
+
+
+def audio_file(variant):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes((9000 * np.sin(np.arange(2000) / (2 + variant))).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def data_url(file):
+    return "data:;base64," + base64.b64encode(file).decode()
+
+
+@cache
 def request_for(case, variant):
     """The path and the body of one variant of a case."""
-    chat = {"messages": [{"role": "user", "content": "a" * variant}], "seed": variant, "max_tokens": 4}
+    chat = {"model": "chat", "messages": [{"role": "user", "content": "a" * variant}], "seed": variant, "max_tokens": 4}
+    texts = ["text " * variant + ".", "more"]
+    picture = {"type": "image_url", "image_url": {"url": data_url(picture_file(variant))}}
     requests = {
         "chat": (CHAT, chat),
         "stream": (CHAT, chat | {"stream": True}),
+        "structured": (RESPONSES, {"model": "chat", "input": "a", "seed": variant, "guided_regex": "[a-z]{4}"}),
+        "vision": (CHAT, chat | {"model": "vision", "messages": [{"role": "user", "content": [picture]}]}),
+        "rerank": (RERANK, {"query": "a", "documents": texts}),
+        "classify": (CLASSIFY, {"model": "classify", "input": texts}),
+        "transcription": (TRANSCRIPTIONS, {"file": data_url(audio_file(variant))}),
         "embedding": (EMBEDDINGS, {"input": ["text " * variant + "."] * (1 + variant % 2)}),
         "picture": (PICTURES, ONE_STEP | {"size": "8x8", "seed": variant}),
         "video": (VIDEOS, ONE_STEP | {"size": "16x16", "num_frames": 1, "seed": variant}),
@@ -77,8 +121,16 @@ def answer_in(case, content):
     if case == "stream":
         return streamed_text(content)
     reply = json.loads(content)
-    if case == "chat":
+    if case in ("chat", "vision"):
         return reply["choices"][0]["message"]["content"]
+    if case == "structured":
+        return reply["output"][0]["content"][0]["text"]
+    if case == "transcription":
+        return reply["text"]
+    if case == "rerank":
+        return np.array([item["relevance_score"] for item in reply["results"]])
+    if case == "classify":
+        return np.array([item["probs"] for item in reply["data"]])
     if case == "picture":
         file = base64.b64decode(reply["data"][0]["b64_json"])
         return np.asarray(Image.open(io.BytesIO(file)), int)
@@ -144,7 +196,7 @@ class Soak:
         first = self._first_answers.setdefault((case, variant), answer)
         if case == "picture":
             return np.abs(first - answer).max() <= 1
-        if case == "embedding":
+        if case in ("embedding", "rerank", "classify"):
             return np.abs(first - answer).max() <= 1e-4
         return first == answer
 
@@ -206,7 +258,7 @@ async def wait_for_job(client, job_id):
 
 async def warm_up(soak):
     """Get each request's answer alone, and then bring the server's resources to their level under load."""
-    for case in ("chat", "embedding", "picture", "video"):
+    for case in [case for case in SHARES if case not in ("stream", "disconnect", *EXPECTED_ERRORS)]:
         for variant in range(NUM_VARIANTS):
             await share(soak.port, 1, [(case, variant)], soak.ask)
             assert not await soak.settle()
@@ -240,18 +292,23 @@ async def measure(soak, num_requests, num_kills):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--requests", type=int, default=30_000)
+    parser.add_argument("--kills", type=int, default=30)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         models = [
             save_language_model("llama", folder / "chat"),
             save_encoder("bert", folder / "embedding"),
+            save_vision_model("llava", folder / "vision"),
+            save_classifier("bert", folder / "rerank", num_labels=1),
+            save_classifier("bert", folder / "classify", num_labels=3),
+            save_whisper(folder / "speech"),
             tiny.save_tiny(tiny.flux, folder / "flux"),
             tiny.save_tiny(tiny.wan, folder / "wan"),
         ]
         flags = ["--platform", "sim", "--sim-memory", "24MB", "--data-dir", folder / "data"]
+        flags += ["--served-model-name", ",".join(model.name for model in models)]
         flags += ["--max-waiting-queue-length", 48, "--max-generated-image-size", 4096**2]
         with running(BIN / "omni", "serve", *models, *flags) as (port, process):
             report = asyncio.run(measure(Soak(port, process), options.requests, options.kills))

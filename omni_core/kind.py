@@ -35,7 +35,7 @@ class Route(ABC, Generic[OptionsT]):
     options_type: type[RouteOptions] = RouteOptions
     inputs_field: str | None = None  # a field of the body that may hold a list, which makes one request for each item
     input_name: str | None = None  # the request's name for each of those inputs, if it is not `inputs_field`
-    max_inputs: int | None = None  # by default, the server's own limit
+    takes_several = True  # if not, `inputs_field` must hold one input
     takes_forms = False  # whether the body may also be a form, whose uploads arrive as bytes
 
     def request_fields(self, fields: dict[str, object], options: OptionsT) -> dict[str, object]:

@@ -67,6 +67,7 @@ class Output:
     cached_tokens: int = 0  # of the prompt's tokens, those that were found in the KV cache and not computed
     digest: str | None = None  # under `bit_exact`: VERSION:WEIGHTS:VALUES, which is the same on any device
     reasoning: str | None = None  # what a language model thought before its reply
+    reasoning_tokens: int = 0  # of `token_ids`, those up to the end of the reasoning's text
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     def save_video(self, path: str | PathLike[str]) -> None:

@@ -110,6 +110,13 @@ class Settings(SettingsSection):
     # A section that is invalid, and belongs to one command, holds its error until somebody reads it.
     _sections: dict[type, Any] = PrivateAttr(default_factory=dict)
 
+    @classmethod
+    def applies_to(cls, name: str, request_type: type) -> bool:
+        fields = getattr(request_type, "model_fields", ())
+        if name == "max_input_pixels":
+            return "messages" in fields or "image" in fields
+        return name != "pipeline_parallel_size" or "messages" in fields
+
     def section(self, kind: type[Section]) -> Section:
         """The values of a plugin's section, which `omni_settings` must have supplied."""
         section = self._sections[kind]

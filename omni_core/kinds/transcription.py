@@ -39,7 +39,7 @@ class TranscriptionRoute(Route[TranscriptionOptions]):
     inputs_field = "file"
     input_name = "audio"
     takes_forms = True
-    max_inputs = 1
+    takes_several = False
 
     def request_fields(self, fields: dict[str, object], options: TranscriptionOptions) -> dict[str, object]:
         audio = fields["audio"]

@@ -10,6 +10,7 @@ from typing import Annotated, get_args, get_origin
 import typer
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
+from typer.core import TyperOption
 
 from omni_core.errors import SetupError
 from omni_core.settings import Settings, SettingsSection
@@ -46,6 +47,7 @@ def with_flags(
 
         @wraps(command)
         def run(**arguments: object) -> None:
+            arguments.pop("help_all", None)
             if requests:
                 arguments["request"] = _take_given(arguments, request_fields)
             arguments["settings"] = _take_given(arguments, setting_fields)
@@ -58,6 +60,8 @@ def with_flags(
         for name, field in setting_fields.items():
             default = (defaults or {}).get(name, field.default)
             parameters.append(_as_flag(name, field, default, _group_of(name, sections, requests)))
+        if any(getattr(parameter.default, "hidden", False) for parameter in parameters):
+            parameters.append(_help_all_flag())
         # Typer reads both the signature and the annotations.
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -91,7 +95,7 @@ def _take_given(arguments: dict[str, object], names: Iterable[str]) -> dict[str,
 
 
 def _as_flag(name: str, field: FieldInfo, default: object, group: str | None) -> inspect.Parameter:
-    """The Typer parameter for a field. Its value stays text, which pydantic parses later. With no group it is hidden."""
+    """The Typer parameter for a field. Its value stays text, for pydantic to parse. With no group, it is hidden."""
     flag = name.replace("_", "-")
     spellings = [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
     annotation: object = str | None
@@ -108,6 +112,24 @@ def _as_flag(name: str, field: FieldInfo, default: object, group: str | None) ->
         help_text += f" Default: {default}."
     option = typer.Option(None, *spellings, metavar="VALUE", help=help_text, rich_help_panel=group, hidden=not group)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _help_all_flag() -> inspect.Parameter:
+    """A command accepts the settings of every kind of model. Its help shows the others' only with this flag."""
+
+    def show_all(context: typer.Context, is_given: bool) -> None:
+        if not is_given:
+            return
+        for option in context.command.params:
+            if isinstance(option, TyperOption) and option.hidden:
+                option.hidden = False
+                option.rich_help_panel = "For other kinds of model"
+        print(context.get_help())
+        raise typer.Exit
+
+    help_text = "Also show the settings for other kinds of model."
+    option = typer.Option(False, "--help-all", callback=show_all, is_eager=True, help=help_text)
+    return inspect.Parameter("help_all", inspect.Parameter.KEYWORD_ONLY, default=option, annotation=bool)
 
 
 def check_writable(path: Path) -> None:

@@ -46,7 +46,7 @@ class QuantizedWeight(Tensor):
         self.scales = scales
         self.format = format
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({tuple(self.shape)}, {self.format})"
 
     # A subclass that has its own layout overrides these four.

@@ -26,7 +26,7 @@ class NarrowWeight(Tensor):
     def __init__(self, stored: Tensor) -> None:
         self.stored = stored
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"NarrowWeight({self.stored!r})"
 
     def dequantize(self) -> Tensor:

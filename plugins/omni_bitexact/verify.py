@@ -17,7 +17,8 @@ from omni_core.sdk import describe, list_problems, request_hash, with_flags
 
 # The stored settings that shape a result. Any others, such as those that run code, come only from this command's flags.
 _STORED_SETTINGS = ("variant", "revision", "vae_use_tiling")
-_SHOWN_FIELDS = ("text", "token_ids", "embedding")
+_SHOWN_FIELDS = ("text", "token_ids", "embedding", "reasoning")
+_SHOWN_DATA = ("label", "score", "probs")
 _PICTURE_FIELDS = ("image", "control_image", "mask")
 
 
@@ -37,7 +38,9 @@ class _Claim(BaseModel):
 
 @with_flags(omit=["bit_exact"])
 def verify(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A PNG, or JSON Lines from omni chat or omni embed.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A PNG, or JSON Lines from a command such as omni chat.")
+    ],
     settings: dict[str, Any],
     model: Annotated[str | None, typer.Option(help="Where the model is here. Default: as the file says.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="The picture that an edit started from.")] = None,
@@ -90,7 +93,7 @@ def _difference(claim: _Claim, omni: Omni, pictures: dict[str, Any]) -> str | No
             "compare the model's configs and the versions of diffusers and transformers"
         )
     for name, value in claim.shown.items():
-        own = getattr(output, name)
+        own = output.data.get(name) if name in _SHOWN_DATA else getattr(output, name)
         is_same = np.array_equal(np.array(value, own.dtype), own) if isinstance(own, np.ndarray) else value == own
         if not is_same:
             return f"the file's {name} is not that of its digest, so it has been changed since"
@@ -125,9 +128,11 @@ def _read_png(file: Path) -> Iterator[dict[str, Any]]:
 def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
     """A line with several outputs has a claim for each. A line that has an error has none."""
     for number, line in enumerate(file.read_bytes().splitlines(), start=1):
-        record = _as_object(line) if line.strip() else {"error": "blank"}
+        if not line.strip():
+            continue
+        record = _as_object(line)
         for output in [] if "error" in record else record.get("outputs", [record]):
-            shown = {name: output[name] for name in _SHOWN_FIELDS if name in output}
+            shown = {name: output[name] for name in (*_SHOWN_FIELDS, *_SHOWN_DATA) if name in output}
             yield record | dict(output) | {"label": f"{file}, line {number}", "picture": None, "shown": shown}
 
 

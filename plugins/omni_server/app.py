@@ -8,6 +8,7 @@ from fastapi import APIRouter, FastAPI, Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute
 
 from omni_core import InvalidRequestError, RequestKind
@@ -15,7 +16,7 @@ from omni_core.sdk import installed_kinds
 from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response, field_error
 from omni_server.middleware import RequestMiddleware
 from omni_server.protocol.openapi import add_bodies
-from omni_server.routes import chat, images, kinds, meta, videos
+from omni_server.routes import chat, images, kinds, meta, responses, tokenize, videos
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -42,7 +43,7 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_exception_handler(RequestValidationError, _answer_invalid_parameter)
 
-    own_routers = [chat.router, images.router, videos.router]
+    own_routers = [chat.router, responses.router, tokenize.router, images.router, videos.router]
     taken = [*app.routes, *_routes_of([*own_routers, meta.router])]
     # Routes are tried in order. The kinds' come first, as embeddings are the requests that take the least time.
     app.model_routers = [kinds.make_router(_kinds_to_serve(service), taken), *own_routers]
@@ -53,6 +54,9 @@ def make_app(service: Service) -> FastAPI:
         queued_types.update(router.queued_types)
     app.include_router(meta.router)
     app.add_middleware(RequestMiddleware, service=service, queued_types=queued_types)
+    if service.settings.allowed_origins:  # it is outermost, since a browser's preflight request has no key
+        origins = service.settings.allowed_origins
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
     return app
 
 

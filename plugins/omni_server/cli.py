@@ -1,18 +1,21 @@
 """The `omni serve` command, which loads the models and serves them until it gets a signal."""
 
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Annotated
 
 import typer
 
-from omni_core import AsyncOmni, Settings, SetupError, VideoRequest
+from omni_core import AsyncOmni, OmniError, SetupError, VideoRequest
 from omni_core.sdk import require_mp4_writer, resolve_settings, with_flags
 from omni_server.garbage import tune_collector
 from omni_server.http_server import HttpServer, bind
 from omni_server.jobs.manager import JobManager
 from omni_server.jobs.store import JobStore
 from omni_server.limits import RequestLimits
+from omni_server.request_log import start_logging
+from omni_server.served_models import ServedModel, served_models
 from omni_server.service import Service
 from omni_server.settings import SERVING_DEFAULTS, ServerSettings
 from omni_server.signals import exit_at_once, exit_with_cleanup, handle_signals_with
@@ -21,17 +24,17 @@ from omni_server.signals import exit_at_once, exit_with_cleanup, handle_signals_
 _THREAD_SWITCH_SECONDS = 0.001
 
 
-@with_flags()
+@with_flags(omit=["models"], defaults=SERVING_DEFAULTS)
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
     settings: dict[str, object],
+    sources: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help="Hub names or folders.")] = None,
 ) -> None:
-    resolved = resolve_settings(settings)
-    server_settings = resolved.section(ServerSettings)
-    engine_settings = _defaults_for(resolved) | settings
-    names = _served_names(models, server_settings)
+    server_settings = resolve_settings(settings).section(ServerSettings)
+    models = served_models(sources or [], settings)
+    start_logging(server_settings.log_level)
     limits = RequestLimits(server_settings)
-    if resolved.distributed_executor_backend == "ray":  # a private cluster has files to remove
+    executors = {resolve_settings(model.settings).distributed_executor_backend for model in models}
+    if "ray" in executors:  # a private cluster has files to remove
         handle_signals_with(exit_with_cleanup)
     else:
         handle_signals_with(exit_at_once)
@@ -39,15 +42,19 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(bind(server_settings.host, server_settings.port))
         loaded = {}
-        for name, model in zip(names, models, strict=True):
-            loaded[name] = stack.enter_context(AsyncOmni(model, policy=limits.check, **engine_settings))
+        request_defaults = {}
+        for model in models:
+            with _naming(model, among=len(models)):
+                omni = stack.enter_context(AsyncOmni(model.source, policy=limits.check, **model.settings))
+                loaded[model.name] = omni
+                request_defaults[model.name] = model.checked_defaults(omni.engine.request_type)
 
         jobs = None
         if any(issubclass(omni.engine.request_type, VideoRequest) for omni in loaded.values()):
             require_mp4_writer()
             store = stack.enter_context(closing(JobStore(server_settings.job_folder())))
             jobs = JobManager(loaded, store, server_settings.video_expiry)
-        server = HttpServer(Service(loaded, server_settings, limits, jobs))
+        server = HttpServer(Service(loaded, server_settings, limits, jobs, request_defaults))
 
         tune_collector()
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
@@ -56,20 +63,15 @@ def serve(
     raise typer.Exit(server.exit_status)
 
 
-def _defaults_for(settings: Settings) -> dict[str, object]:
-    """A server's defaults for the core's settings, without those that the user has set in any way."""
-    defaults = {name: value for name, value in SERVING_DEFAULTS.items() if name not in settings.model_fields_set}
-    executor = defaults.get("distributed_executor_backend", settings.distributed_executor_backend)
-    if executor == "inline":  # its worker is a thread, which cannot be stopped
-        defaults.pop("step_timeout", None)
-    return defaults
-
-
-def _served_names(models: list[str], settings: ServerSettings) -> list[str]:
-    """The name by which clients ask for each model."""
-    names = models
-    if settings.served_model_name:
-        names = settings.served_model_name.split(",")
-    if len(names) != len(models) or len(set(names)) != len(names):
-        raise SetupError(f"the {len(models)} models need a name each, all different; see --served-model-name")
-    return names
+@contextmanager
+def _naming(model: ServedModel, among: int) -> Iterator[None]:
+    """If there are several models, say which one an error is about."""
+    try:
+        yield
+    except OmniError as error:
+        if among == 1:
+            raise
+        advice = ""
+        if isinstance(error, SetupError) and any(name in str(error) for name in model.settings):
+            advice = "; a [models.NAME] table in the --config file gives a model settings of its own"
+        raise type(error)(f"{model.name}: {error}{advice}") from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fastapi.responses import JSONResponse
 
 from omni_core import (
+    ContextLengthError,
     DeviceLostError,
     DeviceOutOfMemoryError,
     EngineDeadError,
@@ -26,6 +27,10 @@ class FieldError(InvalidRequestError):
     """One field of the body is at fault. `field_error` makes it."""
 
     param: str | None = None  # the field's name
+
+
+class _FieldLengthError(FieldError, ContextLengthError):
+    """One of a field's inputs has more tokens than the model reads."""
 
 
 class UnauthorizedError(OmniError):
@@ -85,6 +90,7 @@ _NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would try any 5xx tw
 _INTERNAL_ERROR = Answer(500, "internal_error", _NO_RETRY)
 _ANSWERS: dict[type, Answer] = {
     InvalidRequestError: Answer(400, "invalid_request"),
+    ContextLengthError: Answer(400, "context_length_exceeded"),
     UnauthorizedError: Answer(401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
     NotFoundError: Answer(404, "not_found"),
     MethodNotAllowedError: Answer(405, "method_not_allowed"),
@@ -114,6 +120,16 @@ def field_error(name: str, problem: str, *, item: int | None = None) -> FieldErr
     error.param = name
     error.index = item
     return error
+
+
+def item_error(name: str, error: InvalidRequestError, item: int | None) -> FieldError:
+    """Turn the refusal of one of several inputs into that of the item of a field."""
+    attributed = field_error(name, str(error), item=item)
+    if not isinstance(error, ContextLengthError):
+        return attributed
+    too_long = _FieldLengthError(str(attributed))
+    vars(too_long).update(vars(attributed), limit=error.limit)
+    return too_long
 
 
 @contextmanager
@@ -151,7 +167,10 @@ def answer_to(error: BaseException) -> Answer:
 
 def message_of(error: BaseException) -> str:
     """The error's message on one line, of bounded length and in valid Unicode."""
-    return describe(error)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    message = describe(error)
+    if isinstance(error, ContextLengthError):  # some clients know an overflow only by these words of OpenAI's
+        message += f". This model's maximum context length is {error.limit} tokens."
+    return message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
 
 
 def error_body(error: BaseException) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""What every request goes through: its id, the key, early refusals, a last answer to any error, and the metrics."""
+"""What every request goes through: its id, the key, early refusals, a last answer to any error, its log line."""
 
 import asyncio
 import hmac
@@ -16,6 +16,7 @@ from omni_core import OmniError, Request
 from omni_server.context import SCOPE_KEY, RequestContext
 from omni_server.errors import DisconnectedError, UnauthorizedError, answer_to, error_response
 from omni_server.protocol.uploads import Upload
+from omni_server.request_log import RequestRecord, current_record, id_for, log_request
 from omni_server.service import Service
 
 _PATHS_WITHOUT_KEY = {"/health", "/metrics", "/docs", "/openapi.json"}
@@ -45,7 +46,9 @@ class RequestMiddleware:
         upload = Upload(stated_size, service.settings, service.upload_budget, service.shutdown)
         context = RequestContext(service, upload)
         scope[SCOPE_KEY] = context
-        exchange = _Exchange(context, receive, send)
+        record = RequestRecord(id_for(headers.get("x-request-id", ""), context.id))
+        current_record.set(record)
+        exchange = _Exchange(context, record, receive, send)
         try:
             self._check_key(scope["path"], headers.get("authorization", ""))
             upload.check_stated_size()
@@ -63,7 +66,9 @@ class RequestMiddleware:
             upload.release()
             context.cleanup.close()
             seconds = time.monotonic() - context.started
-            service.metrics.count_request(self._route_label(scope), exchange.status, seconds)
+            route = self._route_label(scope)
+            service.metrics.count_request(route, record.model, exchange.status, seconds)
+            log_request(record, scope["method"], route, exchange.status, seconds)
 
     def _check_key(self, path: str, header: str) -> None:
         key = self._service.settings.api_key
@@ -83,8 +88,9 @@ class RequestMiddleware:
 class _Exchange:
     """Passes on the ASGI messages of one request, and learns from them how the request ended."""
 
-    def __init__(self, context: RequestContext, receive: Receive, send: Send) -> None:
+    def __init__(self, context: RequestContext, record: RequestRecord, receive: Receive, send: Send) -> None:
         self._context = context
+        self._record = record
         self._receive = receive
         self._send = send
         self._sent_status = 0  # until the response begins
@@ -110,7 +116,7 @@ class _Exchange:
         if message["type"] == "http.response.start":
             self._context.upload.release()  # or a client could hold its share of the budget by reading slowly
             self._sent_status = message["status"]
-            MutableHeaders(scope=message)["x-request-id"] = self._context.id
+            MutableHeaders(scope=message)["x-request-id"] = self._record.id
         elif not message.get("more_body"):
             self._is_complete = True
         await self._send(message)
@@ -118,7 +124,8 @@ class _Exchange:
     async def fail(self, error: Exception) -> None:
         """Answer with the error. If the response has begun, it is left unfinished, which closes the connection."""
         if not isinstance(error, OmniError):
-            _log.exception("request %s failed", self._context.id)
+            _log.exception("request %s failed", self._record.id)
+        self._record.error_code = answer_to(error).code
         _clear_frames(error)
         if self._sent_status:
             self._context.late_status = answer_to(error).status

@@ -12,6 +12,8 @@ from omni_server.jobs.manager import JobManager
 from omni_server.limits import RequestLimits
 from omni_server.metrics import Metrics
 from omni_server.protocol.uploads import UploadBudget
+from omni_server.request_log import record_of_request
+from omni_server.served_models import with_defaults
 from omni_server.settings import ServerSettings
 from omni_server.shutdown import Shutdown
 
@@ -28,11 +30,13 @@ class Service:
         settings: ServerSettings,
         limits: RequestLimits,
         jobs: JobManager | None = None,
+        request_defaults: Mapping[str, Mapping[str, object]] | None = None,
     ) -> None:
         self.models = models
         self.settings = settings
         self.limits = limits
         self.jobs = jobs
+        self._request_defaults = request_defaults or {}  # by model
         self.started_at = int(time.time())
         self.metrics = Metrics(models, jobs)
         self.shutdown = Shutdown()
@@ -41,6 +45,7 @@ class Service:
         # Large bodies take turns on a thread of their own. That bounds their memory, and smaller ones pass them.
         self.small_body_threads = ThreadPoolExecutor(2, "omni-parse")
         self.large_body_thread = ThreadPoolExecutor(1, "omni-parse-large")
+        self.tokenizing_thread = ThreadPoolExecutor(1, "omni-tokenize")
 
     def request_type_of(self, model: str) -> type[Request]:
         return self.models[model].engine.request_type
@@ -59,12 +64,17 @@ class Service:
         if name is None or name == "":
             if len(candidates) != 1:
                 raise field_error("model", f"name one of those that serve this route: {listed}")
-            return candidates[0]
+            name = candidates[0]
         if not isinstance(name, str) or name not in self.models:
             raise NotFoundError(f"no model named {name!r:.100}; this server has: {', '.join(self.models)}")
         if not issubclass(self.request_type_of(name), request_types):
             raise field_error("model", f"{name} does not serve this route; these do: {listed}")
+        record_of_request().model = name
         return name
+
+    def with_defaults(self, model: str, fields: Mapping[str, object]) -> dict[str, object]:
+        """A request's fields, with the defaults that the settings give this model."""
+        return with_defaults(fields, self._request_defaults.get(model, {}))
 
     def check_any_room(self, request_types: Sequence[type[Request]]) -> None:
         """Raise if every model that takes these types of request would refuse a call now."""
@@ -84,12 +94,14 @@ class Service:
         on_progress: Callable[[Progress], None] | None = None,
     ) -> list[Result]:
         """Run requests on a model, and count their tokens whether they finish, fail or are cancelled."""
+        if self._request_defaults.get(model):
+            requests = [self.with_defaults(model, fields) for fields in requests]
         field_names = {*self.request_type_of(model).model_fields, *requests[0]}
         try:
             with attributing_to_fields(field_names):
                 results = await self.models[model].generate(requests, on_progress=on_progress)
         except BaseException as error:
-            self.metrics.count_tokens(model, getattr(error, "results", None) or [])
+            self.metrics.count_work(model, getattr(error, "results", None) or [])
             raise
-        self.metrics.count_tokens(model, results)
+        self.metrics.count_work(model, results)
         return results

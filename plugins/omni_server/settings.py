@@ -1,9 +1,12 @@
 """The settings of `omni serve`."""
 
 import os
+import re
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr
+from pydantic_settings import NoDecode
 
 from omni_core import SettingsSection
 
@@ -11,15 +14,35 @@ from omni_core import SettingsSection
 SERVING_DEFAULTS = {
     "distributed_executor_backend": "process",
     "max_waiting_queue_length": 256,
-    "max_waiting_queue_bytes": 256 * 2**20,
+    "max_waiting_queue_bytes": ByteSize(256 * 2**20),
     "step_timeout": 900,
 }
+
+
+def _split_at_commas(value: object) -> object:
+    """A flag may be repeated, and a flag or a variable may list several values."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return value
+    return [part.strip() for item in items for part in str(item).split(",")]
+
+
+def _as_origin(text: str) -> str:
+    origin = text.removesuffix("/").lower()
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+        raise ValueError("write an origin as SCHEME://HOST or SCHEME://HOST:PORT")
+    return origin
+
+
+_Origins = list[Annotated[str, AfterValidator(_as_origin)]]
+_LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())]
 
 
 class ServerSettings(SettingsSection):
     """Where the server listens, where it keeps video jobs, and how much it lets a request ask for."""
 
     command = "serve"
+    title = "Server"
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, lt=2**16, description="The port to listen on. 0 takes a free one.")
@@ -27,6 +50,12 @@ class ServerSettings(SettingsSection):
         None, min_length=1, description="The key that clients must send as a bearer token."
     )
     served_model_name: str | None = Field(None, description="A name for each model, in order: A,B.")
+    models: dict[str, dict[str, Any]] | None = Field(None, description="Each model's own settings, by its name.")
+    log_level: _LogLevel = Field("info", description="debug, info, warning or error. info has a line for each request.")
+    allowed_origins: Annotated[_Origins | None, NoDecode, BeforeValidator(_split_at_commas)] = Field(
+        None, description="Origins whose pages may call this server, such as http://localhost:3000."
+    )
+    truncate_inputs: bool = Field(False, description="Cut a text to embed, rerank or classify if it is too long.")
     data_dir: Path | None = Field(None, description="Where video jobs are kept. Default: ~/.local/share/omni-core.")
     video_expiry: float = Field(86400, gt=0, description="Seconds for which a finished video job is kept.")
     request_time_limit: float = Field(600, gt=0, description="Seconds for a request, other than a video job.")

@@ -31,7 +31,7 @@ class Compilation(ModelTransform):
         dynamic = True if component == TEXT_MODEL else None
         for block in blocks:
             # Hooks, such as those of offload and of step caches, stay outside a compiled `forward`.
-            block.forward = torch.compile(block.forward, dynamic=dynamic)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward, dynamic=dynamic)
 
     def context(self) -> AbstractContextManager[object]:
         return torch._dynamo.config.patch(recompile_limit=self._limit)

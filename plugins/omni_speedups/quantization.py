@@ -105,7 +105,7 @@ def _replace_gpt2_layers(root: nn.Module) -> None:
             if type(layer).__name__ != "Conv1D":
                 continue
             weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
-            linear = nn.Linear(*weight.shape, device=torch.device("meta"))
+            linear = nn.Linear(weight.shape[0], weight.shape[1], device=torch.device("meta"))
             linear.weight = nn.Parameter(weight.T, requires_grad=False)
             linear.bias = bias
             setattr(parent, name, linear)

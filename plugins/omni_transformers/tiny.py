@@ -153,13 +153,14 @@ def save_vision_model(model_type: Literal["llava", "gemma3"], folder: Path) -> P
     """Save a language model that reads pictures, with its processor, and return its folder."""
     marks = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
     tokenizer = _byte_tokenizer(extra_special_tokens=marks)
-    text_config = {**_CONFIG, "vocab_size": len(tokenizer)}
+    text_config: dict[str, object] = {**_CONFIG, "vocab_size": len(tokenizer), "tie_word_embeddings": False}
     size = {"height": _VISION_CONFIG["image_size"], "width": _VISION_CONFIG["image_size"]}
-    parts = {"image_processor": transformers.SiglipImageProcessorPil(size=size), "tokenizer": tokenizer}
     if model_type == "llava":
-        options = {"vision_feature_select_strategy": "full"}
+        options: dict[str, object] = {"vision_feature_select_strategy": "full"}
         template = _VISION_TEMPLATE.replace("PICTURE", "<image>")
-        processor = transformers.LlavaProcessor(**parts, patch_size=8, chat_template=template, **options)
+        processor = transformers.LlavaProcessor(
+            transformers.SiglipImageProcessorPil(size=size), tokenizer, patch_size=8, chat_template=template, **options
+        )
         text_config["model_type"] = "llama"
     else:
         options = {
@@ -168,13 +169,16 @@ def save_vision_model(model_type: Literal["llava", "gemma3"], folder: Path) -> P
             "eoi_token_index": tokenizer.eoi_token_id,
         }
         template = _VISION_TEMPLATE.replace("PICTURE", "<boi>")
-        processor = transformers.Gemma3Processor(**parts, image_seq_length=4, chat_template=template)
+        processor = transformers.Gemma3Processor(
+            transformers.Gemma3ImageProcessorPil(size=size), tokenizer, image_seq_length=4, chat_template=template
+        )
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=text_config,
         vision_config=dict(_VISION_CONFIG),
         image_token_index=tokenizer.image_token_id,
         initializer_range=0.2,
+        tie_word_embeddings=False,
         **options,
     )
     _save_model(transformers.AutoModelForImageTextToText, config, folder)
@@ -199,7 +203,11 @@ def _save_model(
     """Save the same random weights every time, and leave torch's global generator as it was."""
     with torch.random.fork_rng(devices=[]), switched(transformers.utils.logging, _tqdm_active=False):
         torch.default_generator.manual_seed(0)
-        auto_class.from_config(config).save_pretrained(folder)
+        model = auto_class.from_config(config)
+        for name, weight in model.named_parameters():
+            if name.endswith("mm_input_projection_weight"):  # Gemma 3's starts at zero, which would hide the picture
+                weight.data.normal_(std=0.2)
+        model.save_pretrained(folder)
 
 
 def _save_tokenizer(folder: Path, chat_template: str | None) -> None:

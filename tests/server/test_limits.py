@@ -146,7 +146,7 @@ def test_what_users_send_is_within_the_limits(post):
     ids = [1, *[5] * 1022, 2]
     reply = post("embeddings", json={"input": [ids] * 2048, "truncate_prompt_tokens": 3})
     assert [item["index"] for item in reply.json()["data"]] == list(range(2048))
-    assert_refused(post("chat/completions", json=CHAT | {"tools": [{"about": "a" * 9000}]}), "not supported")
+    assert_refused(post("chat/completions", json=CHAT | {"functions": [{"about": "a" * 9000}]}), "not supported")
     assert post("chat/completions", json=CHAT | {"metadata": {"note": '[{"' * 300_000}}).status_code == 200
 
 

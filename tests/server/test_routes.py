@@ -229,8 +229,8 @@ VIDEO = {**PICTURE, "size": "16x16", "num_frames": 5}
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
-        ("chat/completions", {**CHAT, "tools": [{"type": "function"}]}, 400, "tools: it is not supported"),
-        ("chat/completions", {**CHAT, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ("chat/completions", {**CHAT, "tools": [{"type": "function"}]}, 400, "tools.0.function"),
+        ("chat/completions", {**CHAT, "response_format": {"type": "yaml"}}, 400, "response_format"),
         ("chat/completions", {**CHAT, "on_error": "return"}, 400, "on_error"),
         ("chat/completions", {**CHAT, "stream_options": {"include_usage": True}}, 400, "stream_options"),
         ("chat/completions", {**CHAT, "stream": True, "max_tokens": 999}, 400, "would do"),
@@ -239,7 +239,7 @@ VIDEO = {**PICTURE, "size": "16x16", "num_frames": 5}
         ("chat/completions", {**CHAT, "model": "gpt"}, 404, "no model named 'gpt'"),
         ("chat/completions", {**CHAT, "model": "wan"}, 400, "does not serve this route"),
         ("embeddings", {"input": [[57668, 53901]]}, 400, "check_embedding_ctx_length=False"),
-        ("embeddings", {"input": "a", "dimensions": 8}, 400, "dimensions"),
+        ("embeddings", {"input": "a", "dimensions": 65}, 400, "dimensions"),
         ("embeddings", {"input": []}, 400, "0 items"),
         ("embeddings", {"input": ["a"] * 301}, 400, "--max-items"),
         ("embeddings", {"input": "a" * 10**6}, 413, "--max-body-size"),
@@ -247,7 +247,7 @@ VIDEO = {**PICTURE, "size": "16x16", "num_frames": 5}
         ("images/generations", {"prompt": "a"}, 400, "50 is over this server's limit of 8"),
         ("images/generations", {**PICTURE, "size": "20x16"}, 400, "use width 16 or 24"),
         ("images/generations", {**PICTURE, "stream": True}, 400, "stream"),
-        ("images/generations", {**PICTURE, "quality": "hd"}, 400, "quality"),
+        ("images/generations", {**PICTURE, "quality": "best"}, 400, "quality"),
         ("images/generations", {**PICTURE, "lora": {"name": "a", "path": "a.safetensors"}}, 400, "can name no file"),
         ("images/edits", PICTURE, 400, "an edit needs one"),
         ("images/edits", {**PICTURE, "image": "data:image/png;base64,AAAA"}, 400, "not a picture"),

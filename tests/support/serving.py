@@ -30,9 +30,9 @@ from support.helpers import OMNI, wait_until
 class Server:
     """`omni serve` for these models, by name. `client` is OpenAI's client of it, and `http` a plain one."""
 
-    def __init__(self, models, *flags, key=None):
+    def __init__(self, models, *flags, key=None, command=None):
         names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
-        command = [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
+        command = command or [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True)
         announced = re.search(r"http://\S+", self.process.stdout.readline())

@@ -47,7 +47,7 @@ class ElementwiseKernel:
         self._unused = [None] * (_MAX_INPUTS - num_inputs)
 
     def __call__(self, *values: Tensor | float) -> Tensor:
-        layouts = []
+        layouts: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
         addresses: list[object] = []
         for value in values:
             if isinstance(value, Tensor):

@@ -31,7 +31,7 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product of [batch, rows, terms] and [batch, columns, terms]. `b` may be in half precision."""
-    batch, rows, terms = a.shape
+    batch, rows, _ = a.shape
     if not a.numel() or not b.numel():
         return a.new_zeros((batch, rows, b.shape[1]))
     routes = routes_for(a)

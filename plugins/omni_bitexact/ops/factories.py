@@ -64,7 +64,7 @@ def _box_muller(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _normal(count: int, generator: torch.Generator | None) -> Tensor:
-    """From 16 values on, they come from the same uniform values as torch's, so they differ from its only by rounding."""
+    """From 16 values on, they come from the same uniform values as torch's, so only rounding sets them apart."""
 
     def of_blocks(uniform: Tensor) -> Tensor:
         return torch.stack(_box_muller(*uniform.view(-1, 2, _BLOCK // 2).unbind(1)), dim=1).flatten()

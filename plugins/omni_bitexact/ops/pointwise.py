@@ -43,7 +43,6 @@ _UNARY = {
     "log10": lambda x: basic.divide(functions.log(x), 2.302585092994046),
     "exp2": lambda x: functions.power(2.0, x),
     "tan": lambda x: basic.divide(functions.sin(x), functions.cos(x)),
-    "mish": lambda x: basic.multiply(x, functions.tanh(softplus(x))),
 }
 DEFINITIONS.update({name: partial(apply, function) for name, function in _UNARY.items()})
 
@@ -154,6 +153,11 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     stretched = mul(x, beta)
     return torch.where(stretched > threshold, x, div(apply(functions.log1p, apply(functions.exp, stretched)), beta))
+
+
+@defines("mish")
+def mish(x: Tensor) -> Tensor:
+    return apply(lambda values: basic.multiply(values, functions.tanh(softplus(values))), x)
 
 
 @defines("log_sigmoid_forward")

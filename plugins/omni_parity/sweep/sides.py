@@ -82,7 +82,8 @@ def measure_candidate(model: str, settings: GivenSettings, budget: Budget, round
 
 
 def _open(model: str, settings: GivenSettings) -> Target:
-    return Target(model, **{"max_num_seqs": None, **settings})  # with the usual batches, as it would be deployed
+    deployed: GivenSettings = {"max_num_seqs": None, **settings}  # with the usual batches
+    return Target(model, **deployed)
 
 
 def _accuracy(target: Target, reference: Trace, options: RunOptions) -> Accuracy:
@@ -112,7 +113,7 @@ def _baselines(target: Target, traces: list[Trace]) -> list[Row]:
 def _add_cost(row: Row, target: Target, traces: list[Trace], rounds: int) -> None:
     """Time all the inputs in one call, after a round that warms up. Replies get the lengths of the reference's."""
     for number in range(rounds + 1):
-        requests = []
+        requests: list[object] = []
         for trace in traces:
             same_work: dict[str, object] = {}
             if target.kind.name == CHAT:

@@ -5,6 +5,7 @@ FastAPI could do that, but it would parse a body of any shape on the event loop,
 
 import asyncio
 from collections.abc import Callable, Collection
+from contextvars import copy_context
 from typing import TypeVar
 
 from fastapi import Request as HttpRequest
@@ -20,8 +21,9 @@ from omni_server.service import Service
 
 T = TypeVar("T")
 JSON = "application/json"
-# These fields say who asks, or how the provider should bill or log it.
-_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+# These fields say who asks, or how the provider should bill it, log it or speed it up.
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"}
 _TINY_BODY = 16 * 2**10  # bytes; parsing it takes less than handing it to a thread
 _LARGE_BODY = 2**20
 
@@ -80,7 +82,7 @@ async def _run_parser(request: HttpRequest, size: int, parse: Callable[[], T]) -
     threads = service.large_body_thread if size > _LARGE_BODY else service.small_body_threads
 
     async def parse_on_a_thread() -> T:
-        return await asyncio.get_running_loop().run_in_executor(threads, parse)
+        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, parse)
 
     # A client that leaves is not watched for: its body must stay counted for as long as the thread holds it.
     return await wait_for(request, parse_on_a_thread(), watch_client=False)

@@ -1,13 +1,25 @@
 """Writes a language model's reply in the shapes of OpenAI's two text routes, whole or in chunks."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from omni_core import FinishReason, Logprob, Output, Progress, Result
+from omni_core import Logprob, Output, Progress, Result, ToolCall
 from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
 from omni_server.protocol.replies import digest_field
+from omni_server.protocol.text_order import TextOrder
 
 JsonObject = dict[str, object]
+
+
+class _Part(NamedTuple):
+    """A whole choice, or what one step adds to it."""
+
+    text: str = ""
+    logprobs: Sequence[Logprob] = ()
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
 
 
 class CompletionWriter:
@@ -17,14 +29,13 @@ class CompletionWriter:
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, request_id: str, model: str, seed: int, n: int, streams: bool) -> None:
+    def __init__(self, request_id: str, order: TextOrder) -> None:
         self._id = f"{self.id_prefix}-{request_id}"
-        self._model = model
-        self._seed = seed
-        self._n = n
-        self._streams = streams
+        self._order = order
         self._created = int(time.time())
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
+        self._num_calls: Counter[int] = Counter()  # by choice
+        self._last_steps: dict[int, Progress] = {}  # by prompt
 
     def whole(self, results: list[Result]) -> JsonObject:
         """The reply as one object. Its choices are an iterator, and they hold `Logprob`s for `convert_logprob`."""
@@ -33,19 +44,20 @@ class CompletionWriter:
 
     def step_chunks(self, prompt_index: int, step: Progress) -> Iterator[JsonObject]:
         """Yield the chunk for one step of a prompt's reply, if the step added anything."""
-        if step.text or step.logprobs:
-            choice = self._choice(prompt_index * self._n + step.index, step.text, step.logprobs, None)
-            yield self._head(self.chunk_object) | {"choices": [choice]}
+        self._last_steps[prompt_index] = step
+        data = step.data or {}
+        part = _Part(step.text, step.logprobs, data.get("reasoning"), data.get("tool_calls", ()))
+        if any(part):
+            yield self._chunk(self._choice(prompt_index * self._order.n + step.index, part, None))
 
-    def last_chunks(self, results: list[Result], include_usage: bool) -> Iterator[JsonObject]:
+    def last_chunks(self, results: list[Result]) -> Iterator[JsonObject]:
         """Yield the chunks that end a stream: each choice's finish reason, and then the usage if it is wanted."""
-        head = self._head(self.chunk_object)
         for index, output in enumerate(_outputs_of(results)):
-            choice = self._choice(index, "", (), output.finish_reason) | digest_field(output.digest)
-            yield head | {"choices": [choice], "generator_device": results[0].generator_device}
+            choice = self._choice(index, _Part(), _finish_reason(output)) | digest_field(output.digest)
+            yield self._chunk(choice) | {"generator_device": results[0].generator_device}
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
-        if include_usage:
-            yield head | {"choices": []} | _totals(results)
+        if self._order.include_usage:
+            yield self._head(self.chunk_object) | {"choices": []} | _totals(results)
 
     def convert_logprob(self, logprob: Logprob) -> object:
         """The JSON for one token and its alternatives."""
@@ -55,26 +67,33 @@ class CompletionWriter:
         return {
             "id": self._id,
             "object": object_name,
-            "model": self._model,
+            "model": self._order.model,
             "created": self._created,
-            "seed": self._seed,
+            "seed": self._order.seed,
         }
+
+    def _chunk(self, choice: JsonObject) -> JsonObject:
+        chunk = self._head(self.chunk_object) | {"choices": [choice]}
+        if self._order.has_usage_in_each_chunk:
+            steps = self._last_steps.values()
+            chunk["usage"] = _usage(sum(step.tokens_read for step in steps), sum(step.done for step in steps))
+        return chunk
 
     def _whole_choices(self, outputs: list[Output]) -> Iterator[JsonObject]:
         for index, output in enumerate(outputs):
-            yield self._choice(index, output.text or "", output.logprobs, output.finish_reason) | digest_field(
-                output.digest
-            )
+            part = _Part(output.text or "", output.logprobs, output.reasoning, output.tool_calls)
+            yield self._choice(index, part, _finish_reason(output)) | digest_field(output.digest)
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
-    def _choice(self, index: int, text: str, logprobs: Sequence[Logprob], reason: FinishReason | None) -> JsonObject:
-        choice: JsonObject = {"index": index, "finish_reason": reason, "seed": self._seed + index % self._n}
-        choice.update(self._content(index, text, logprobs))
+    def _choice(self, index: int, part: _Part, reason: str | None) -> JsonObject:
+        choice: JsonObject = {"index": index, "finish_reason": reason, "seed": self._order.seed + index % self._order.n}
+        choice.update(self._content(index, part))
         self._text_offsets.setdefault(index, 0)
         return choice
 
-    def _content(self, index: int, text: str, logprobs: Sequence[Logprob]) -> JsonObject:
+    def _content(self, index: int, part: _Part) -> JsonObject:
         """The fields of a choice that hold its text and its log probabilities."""
+        text, logprobs = part.text, part.logprobs
         if not logprobs:
             return {"text": text, "logprobs": None}
         offsets = []
@@ -93,7 +112,7 @@ class CompletionWriter:
 
     def _logprob_entries(self, logprobs: Sequence[Logprob]) -> Sequence[object]:
         """Convert a chunk's log probabilities. A whole reply leaves that to its encoder, so other threads can run."""
-        if self._streams:
+        if self._order.streams:
             return [self.convert_logprob(logprob) for logprob in logprobs]
         return logprobs
 
@@ -108,14 +127,35 @@ class ChatWriter(CompletionWriter):
     def convert_logprob(self, logprob: Logprob) -> object:
         return chat_entry(logprob)
 
-    def _content(self, index: int, text: str, logprobs: Sequence[Logprob]) -> JsonObject:
-        message = {"content": text}
+    def _content(self, index: int, part: _Part) -> JsonObject:
+        message: JsonObject = {"content": part.text}
         if index not in self._text_offsets:  # only a choice's first chunk has the role
-            message = {"role": "assistant", "content": text}
-        key = "delta" if self._streams else "message"
-        if not logprobs:
+            message = {"role": "assistant", **message}
+        if part.reasoning:  # clients know it by one name or the other
+            message["reasoning"] = message["reasoning_content"] = part.reasoning
+        if part.tool_calls:
+            message["content"] = part.text or None
+            message["tool_calls"] = [self._tool_call(index, call) for call in part.tool_calls]
+        key = "delta" if self._order.streams else "message"
+        if not part.logprobs:
             return {key: message, "logprobs": None}
-        return {key: message, "logprobs": {"content": self._logprob_entries(logprobs)}}
+        return {key: message, "logprobs": {"content": self._logprob_entries(part.logprobs)}}
+
+    def _tool_call(self, index: int, call: ToolCall) -> JsonObject:
+        function = {"name": call.name, "arguments": call.arguments}
+        entry: JsonObject = {"id": call.id, "type": "function", "function": function}
+        if self._order.streams:
+            entry["index"] = self._num_calls[index]
+            self._num_calls[index] += 1
+        return entry
+
+
+def _finish_reason(output: Output) -> str:
+    return "tool_calls" if output.tool_calls and output.finish_reason == "stop" else output.finish_reason
+
+
+def _usage(read: int, written: int) -> JsonObject:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 def _outputs_of(results: list[Result]) -> list[Output]:
@@ -128,10 +168,5 @@ def _totals(results: list[Result]) -> JsonObject:
     written = sum(len(output.token_ids) for output in _outputs_of(results))
     # A prompt counts once for all its outputs, and so does the part of it that none of them had to compute.
     cached = sum(min(output.cached_tokens for output in result.outputs) for result in results)
-    usage = {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+    usage = _usage(read, written) | {"prompt_tokens_details": {"cached_tokens": cached}}
     return {"usage": usage, "generator_device": results[0].generator_device}

@@ -14,7 +14,7 @@ _MAX_NAME_LENGTH = 256
 _MAX_TOKEN_IDS = 2**21  # of one input
 _BODY_SIZE = sys.maxsize  # no limit but that of the body
 # Unless these are empty, they are refused as not supported. A message about their size would hide that.
-_NOT_SUPPORTED = ("tools", "functions", "suffix")
+_NOT_SUPPORTED = ("functions", "suffix")
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,11 @@ _USUAL = _Limit(items=256, values=10_000, characters=4_096)
 _PLUGIN_FIELD = _Limit(items=100_000, values=100_000, characters=_BODY_SIZE)
 _PICTURES = _Limit(items=64, values=1_000, characters=_BODY_SIZE)
 _PICTURE_PROMPT = _Limit(items=256, values=10_000, characters=100_000)
+_SCHEMAS = _Limit(items=1_024, values=100_000, characters=100_000)
 _LIMITS = {
-    "messages": _Limit(items=32_768, values=400_000, characters=_BODY_SIZE),
+    **dict.fromkeys(("messages", "input", "instructions"), _Limit(items=32_768, values=400_000, characters=_BODY_SIZE)),
+    **dict.fromkeys(("tools", "response_format", "text", "structured_outputs"), _SCHEMAS),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), _SCHEMAS),
     "chat_template_kwargs": _Limit(items=256, values=100_000, characters=_BODY_SIZE),
     "logit_bias": _Limit(items=300_000, values=300_000, characters=4_096),
     "stop_token_ids": _Limit(items=4_096, values=4_096, characters=4_096),

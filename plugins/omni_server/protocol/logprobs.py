@@ -1,12 +1,16 @@
 """Log probabilities in the shapes of OpenAI's two text routes."""
 
+import math
+
 from omni_core import Logprob
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
-def finite(logprob: Logprob) -> float:
-    """The log probability as a number that JSON can hold."""
+def finite(logprob: Logprob) -> float | None:
+    """The log probability as a number that JSON can hold. The first token of an echoed prompt has none."""
+    if math.isnan(logprob.logprob):
+        return None
     return max(logprob.logprob, _LOWEST)
 
 
@@ -20,8 +24,10 @@ def _chat_token(logprob: Logprob) -> dict[str, object]:
     return {"token": logprob.token, "logprob": finite(logprob), "bytes": None if data is None else list(data)}
 
 
-def alternatives(logprob: Logprob) -> dict[str, float]:
+def alternatives(logprob: Logprob) -> dict[str, float | None] | None:
     """The chosen token and its alternatives, by name. Where two tokens read the same, the chosen one keeps the name."""
+    if finite(logprob) is None:
+        return None
     chosen_name = token_name(logprob)
     table = {}
     for other in logprob.top:

@@ -7,13 +7,13 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
 FEW_VALUES = 5_000  # numbers and short texts; writing them takes about 5 ms
 BYTES_PER_VALUE = 100  # of a long text or a file, which take about as long to write as one number
 _PIECE_SIZE = 2**18  # bytes
 
-MakeBody = Callable[[], Mapping[str, object]]
+MakeBody = Callable[[], Mapping[str, object] | str]  # a text is sent as it is, and not as JSON
 Convert = Callable[[Any], object]
 
 
@@ -44,8 +44,11 @@ async def json_reply(make_body: MakeBody, num_values: int, convert: Convert = _a
 
 def _begin_reply(make_body: MakeBody, convert: Convert) -> Response:
     """Write the first piece before the response begins, so that a failure in it still gets an error's status."""
+    body = make_body()
+    if isinstance(body, str):
+        return PlainTextResponse(body)
     encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=convert)
-    pieces = _in_pieces(_fragments(encoder, make_body()))
+    pieces = _in_pieces(_fragments(encoder, body))
     first = next(pieces)
     if len(first) < _PIECE_SIZE:  # only the last piece is short
         return Response(first, media_type="application/json")

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from omni_core import Progress, Result
 from omni_server.context import context_of, wait_for
 from omni_server.errors import answer_to, error_body
+from omni_server.request_log import record_of_request
 
 Chunk = Mapping[str, object]  # the JSON of one event
 Generate = Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]]
@@ -28,8 +29,13 @@ async def stream_reply(
     generate: Generate,
     chunks_of_step: Callable[[Progress], Iterable[Chunk]],
     chunks_of_results: Callable[[list[Result]], Iterable[Chunk]],
+    chunk_of_error: Callable[[Exception], Chunk] = error_body,
+    has_named_events: bool = False,
 ) -> EventSourceResponse:
-    """Call `generate` with a callback for its progress, and stream the chunks of each step and then of the results."""
+    """Call `generate` with a callback for its progress, and stream the chunks of each step and then of the results.
+
+    With `has_named_events`, each event is named after its chunk's "type", and no [DONE] follows the last.
+    """
     steps: asyncio.Queue[Progress | None] = asyncio.Queue()  # None follows the last step
 
     def on_work_done(task: asyncio.Task[list[Result]]) -> None:
@@ -59,9 +65,10 @@ async def stream_reply(
                 yield chunk
         except Exception as error:
             context_of(request).late_status = answer_to(error).status
-            yield error_body(error)
+            record_of_request().error_code = answer_to(error).code
+            yield chunk_of_error(error)
 
-    return _CancellingResponse(_as_events(chunks()), work)
+    return _CancellingResponse(_as_events(chunks(), has_named_events), work)
 
 
 class _CancellingResponse(EventSourceResponse):
@@ -78,12 +85,13 @@ class _CancellingResponse(EventSourceResponse):
             self._work.cancel()  # here, as a generator that never started runs no `finally`
 
 
-async def _as_events(chunks: AsyncIterator[Chunk]) -> AsyncIterator[bytes]:
-    """Yield an event for each chunk, and then the one with which OpenAI's API ends a stream."""
+async def _as_events(chunks: AsyncIterator[Chunk], has_named_events: bool) -> AsyncIterator[bytes]:
+    """Yield an event for each chunk, and then any with which OpenAI's API ends such a stream."""
     turn_ends = time.monotonic() + _TURN_SECONDS
     async for chunk in chunks:
         if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
             await asyncio.sleep(0)
             turn_ends = time.monotonic() + _TURN_SECONDS
-        yield format_sse_event(data_str=json.dumps(chunk))
-    yield format_sse_event(data_str="[DONE]")
+        yield format_sse_event(data_str=json.dumps(chunk), event=str(chunk["type"]) if has_named_events else None)
+    if not has_named_events:
+        yield format_sse_event(data_str="[DONE]")

@@ -10,7 +10,9 @@ from omni_server.protocol.json_parser import json_or_text, parse_object
 from omni_server.protocol.pictures import picture_bytes
 
 _UNSUPPORTED = {
-    "quality": ("auto", "standard"),
+    # These two are hints to OpenAI's own models, and several clients always send them.
+    "quality": ("auto", "standard", "hd", "low", "medium", "high"),
+    "style": ("vivid", "natural"),
     "background": ("auto", "opaque"),
     "moderation": ("auto",),
     "stream": (False,),

@@ -29,11 +29,12 @@ from omni_core import (
     VideoRequest,
 )
 from omni_server.context import service_of, wait_for
-from omni_server.errors import field_error
+from omni_server.errors import field_error, item_error
 from omni_server.protocol.bodies import read_body
 from omni_server.protocol.field_limits import check_field, check_plugin_field, check_text_input, split_inputs
 from omni_server.protocol.fields import Fields, adapt_noise, names_in_body, take_options
-from omni_server.protocol.openapi import Body
+from omni_server.protocol.forms import MULTIPART
+from omni_server.protocol.openapi import Body, UploadedFile
 from omni_server.protocol.replies import BYTES_PER_VALUE, FEW_VALUES, json_reply
 from omni_server.protocol.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
@@ -94,7 +95,8 @@ class _KindEndpoint:
         self._request_type = request_type
         self._route = route
         self._plugin_fields = _plugin_fields(request_type, route)
-        self._input_info = request_type.model_fields.get(route.inputs_field or "")
+        self._input_name = route.input_name or route.inputs_field or ""
+        self._input_info = request_type.model_fields.get(self._input_name)
         self._input_can_be_a_list = self._input_info is not None and _can_be_a_list(self._input_info.annotation)
 
     def body(self) -> Body:
@@ -103,17 +105,26 @@ class _KindEndpoint:
         name = self._route.inputs_field
         if name is None:
             return Body(parts)
+        omit = [self._input_name] if self._route.input_name else []
+        if self._route.takes_forms:
+            return Body(parts, omit, {name: UploadedFile}, MULTIPART)
         one_input = self._input_info.annotation if self._input_info else Any
-        return Body(parts, other_fields={name: one_input | GenericAlias(list, one_input)})
+        return Body(parts, omit, other_fields={name: one_input | GenericAlias(list, one_input)})
 
     async def respond(self, request: HttpRequest) -> Response:
         inputs_field = self._route.inputs_field
-        order = await read_body(request, self._read_order, inputs_field=inputs_field, plugin_fields=self._plugin_fields)
+        order = await read_body(
+            request,
+            self._read_order,
+            accepts_forms=self._route.takes_forms,
+            inputs_field=inputs_field,
+            plugin_fields=self._plugin_fields,
+        )
         try:
             results = await wait_for(request, service_of(request).generate(order.model, order.requests))
         except InvalidRequestError as error:
             if inputs_field and len(order.requests) > 1:
-                raise field_error(inputs_field, str(error), item=error.index) from None
+                raise item_error(inputs_field, error, error.index) from None
             raise
         return await json_reply(partial(self._route.reply, order.model, results, order.options), _count_values(results))
 
@@ -130,7 +141,7 @@ class _KindEndpoint:
                 requests.append(self._route.request_fields(fields | own_fields, options))
             except InvalidRequestError as error:
                 if self._route.inputs_field and len(inputs) > 1:
-                    raise field_error(self._route.inputs_field, str(error), item=index) from None
+                    raise item_error(self._route.inputs_field, error, index) from None
                 raise
         return _Order(model, options, requests)
 
@@ -141,6 +152,10 @@ class _KindEndpoint:
         if name is None or (name not in fields and has_default):
             return [{}]
 
+        if self._route.input_name and (name not in fields or self._route.input_name in fields):
+            raise field_error(name, f"this route takes its input as {name}")
+        if not self._route.takes_several and isinstance(fields.get(name), list):
+            raise field_error(name, "give only one")
         inputs = split_inputs(name, fields.pop(name, []), max_items, self._input_can_be_a_list)
         for value in inputs:
             if name in self._plugin_fields:
@@ -149,7 +164,7 @@ class _KindEndpoint:
                 check_text_input(name, value)
             else:
                 check_field(name, value)
-        return [{name: value} for value in inputs]
+        return [{self._input_name: value} for value in inputs]
 
     def _adapt(self, fields: Fields) -> None:
         """Treat the core's fields as the server's own routes do. Above all, a picture can never be a path."""

@@ -118,7 +118,7 @@ def _read_order(service: Service, fields: Fields) -> tuple[str, Fields]:
     adapt_visual(fields)
     if validate_field("n", fields.get("n", 1), INTEGER) != 1:
         raise field_error("n", "a job makes one video; send one job for each seed")
-    return model, fields
+    return model, service.with_defaults(model, fields)
 
 
 def _encode_mp4(output: Output) -> bytes:

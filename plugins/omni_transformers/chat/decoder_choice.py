@@ -174,7 +174,7 @@ def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_Stoc
 
 
 def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> int:
-    """Try the plain decoder, and leave the model's cache on if it passes with it. Return the cache's bytes per token."""
+    """Try the plain decoder, with the model's cache on if it passes that way. Return the cache's bytes per token."""
     name = type(model).__name__
     trial_decoder = PlainDecoder(model, spec, cache_tokens=None)
     trial = partial(_compare_with_stock, trial_decoder, replies, model, spec)

@@ -160,6 +160,7 @@ class Reply:
         if pieces.reasoning:
             data["reasoning"] = pieces.reasoning
             self._output.reasoning = (self._output.reasoning or "") + pieces.reasoning
+            self._output.reasoning_tokens = self.num_tokens
         calls = pieces.calls
         if calls and self._stops_after_one_call:
             calls = calls[:1]

@@ -120,7 +120,7 @@ class SpeechRunner(Runner[TranscribeRequest, Recording]):
         return Outcome(work.ticket, position, progress=(total, total), output=output)
 
     def _switch_attention_and_try(self, model: PreTrainedModel) -> None:
-        """Raise `TrialError` unless a made-up window gives the stock model's logits, after three tokens and a fourth."""
+        """Raise `TrialError` unless a made-up window gives stock's logits, after three tokens and a fourth."""
         config = model.config
         shape = (config.num_mel_bins, 2 * config.max_source_positions)
         features = np.sin(np.arange(math.prod(shape), dtype=np.float32)).reshape(shape)

@@ -80,7 +80,7 @@ class Transcript:
     def _begin_window(self) -> None:
         self.position = 0  # of the first unread token
         self.unread = [*self._recording.prompt_tokens, self._vocabulary.start]
-        self._take: Callable[[np.ndarray, float], None] = self._take_start
+        self._take = self._take_start
         self._written: list[int] = []
         self._logprobs: list[float] = []
         self._no_speech_prob = 0.0

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Collection
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 32
+_COMPILER_STACK_BYTES = 512 * 2**20  # only the part that is used takes memory
+_MAX_SECONDS_PER_TOKEN = 1  # of the processor's time; a token usually takes under a millisecond
 _MAX_PROBLEM_LENGTH = 300  # characters; llguidance quotes the grammar
 
 
@@ -49,7 +53,8 @@ class Grammars:
     def _compile(self, grammar: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        return LLMatcher(self._vocabulary(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(verbose_errors=False)
+        return _compiler_thread().submit(LLMatcher, self._vocabulary(), grammar, log_level=0, limits=limits).result()
 
     def _vocabulary(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
@@ -63,14 +68,30 @@ class Grammars:
             return self._indexed
 
 
+@cache
+def _compiler_thread() -> ThreadPoolExecutor:
+    """llguidance follows each `$ref` by recursion. On a usual stack, a long chain of them would end the process."""
+    thread = ThreadPoolExecutor(1, "omni-grammar")
+    usual_size = threading.stack_size(_COMPILER_STACK_BYTES)
+    try:
+        thread.submit(int).result()  # this starts it
+    finally:
+        threading.stack_size(usual_size)
+    return thread
+
+
 class Constraint:
     """Where one reply stands in its grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._is_too_slow = False
 
     @property
     def problem(self) -> str:
+        """Why the grammar cannot be followed any further, or an empty string."""
+        if self._is_too_slow:
+            return f"finding the tokens that it allows takes over {_MAX_SECONDS_PER_TOKEN} s"
         return " ".join(self._matcher.get_error().split("\n")[0].split())[:_MAX_PROBLEM_LENGTH]
 
     @property
@@ -84,11 +105,14 @@ class Constraint:
 
     def allowed_tokens(self) -> np.ndarray:
         """A bit for each token, in bytes whose lowest bit comes first."""
-        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        started = time.thread_time()
+        bits = self._matcher.compute_bitmask()
+        self._is_too_slow = time.thread_time() - started > _MAX_SECONDS_PER_TOKEN  # every other reply waits meanwhile
+        return np.frombuffer(bits, np.uint8)
 
     def add(self, token: int | None) -> None:
         """Advance by a token, or by none if the reply ends. This raises if the grammar has proved too costly."""
         if token is not None:
             self._matcher.consume_token(token)
-        if self._matcher.is_error():
+        if self.problem:
             raise GenerationError(f"the reply cannot be held to its grammar: {self.problem}")

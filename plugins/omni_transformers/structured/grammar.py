@@ -10,7 +10,10 @@ from omni_transformers.structured.constraints import Grammars
 from omni_transformers.structured.tool_forms import LLAMA, ToolForm
 from omni_transformers.structured.tool_messages import Tools
 
-MAX_GRAMMAR_LENGTH = 100_000  # characters; compiling that much holds up a step for up to about 0.1 s
+# A grammar is compiled between two steps. That takes time in proportion to the square of the last two sizes.
+_MAX_GRAMMAR_LENGTH = 100_000  # characters
+_MAX_PATTERN_LENGTH = 2_000  # characters
+_MAX_PROPERTIES = 400  # of one object
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # With free whitespace, a model that is kept from what it wants to say may write spaces until its tokens run out.
@@ -50,14 +53,17 @@ def answer_shape(request: ChatRequest) -> AnswerShape | None:
 class GrammarWriter:
     """Collects the rules of one grammar. Each method returns an expression, for another method or for `finish`."""
 
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: Grammars, field: str) -> None:
+        """Each `InvalidRequestError` begins with `field`, which is the request's field that the grammar is from."""
         self._grammars = grammars
+        self._field = field
         self._rules: list[str] = []
 
     def answer(self, shape: AnswerShape) -> str:
         if shape.schema is not None:
             return self._json(shape.schema)
         if shape.regex is not None:
+            self._check_size(len(shape.regex), _MAX_PATTERN_LENGTH, "characters in a pattern")
             return self._rule(_as_lark_regex(shape.regex))
         # One terminal, as the parser has a far lower limit on alternatives than the lexer.
         self._rules.append("CHOICE: " + " | ".join(map(_quoted, shape.choices or ())))
@@ -87,15 +93,30 @@ class GrammarWriter:
             return f"{reasoning} {body}"
         return f"({self._text(tags[0], tags)} {reasoning})? {body}"
 
-    def finish(self, body: str, field: str) -> str:
-        """Return the grammar, or raise `InvalidRequestError` with the name of the request's field that it is from."""
+    def finish(self, body: str) -> str:
+        """Return the grammar, once it has been compiled."""
         grammar = "\n".join([f"start: {body}", *self._rules])
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
-            raise InvalidRequestError(
-                f"{field}: its grammar has {len(grammar):,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}"
-            )
-        self._grammars.check(grammar, field)
+        self._check_size(len(grammar), _MAX_GRAMMAR_LENGTH, "characters as a grammar")
+        self._grammars.check(grammar, self._field)
         return grammar
+
+    def _check_size(self, size: int, limit: int, what: str) -> None:
+        if size > limit:
+            raise InvalidRequestError(f"{self._field}: it has {size:,} {what}, and the limit is {limit:,}")
+
+    def _check_parts(self, schema: Mapping[str, Any]) -> None:
+        pending: list[object] = [schema]
+        while pending:
+            part = pending.pop()
+            if isinstance(part, list):
+                pending += part
+            elif isinstance(part, Mapping):
+                pending += part.values()
+                names = [name for key in ("properties", "required") for name in _items_of(part.get(key))]
+                self._check_size(len(set(map(str, names))), _MAX_PROPERTIES, "properties in an object")
+                for pattern in (part.get("pattern"), *_items_of(part.get("patternProperties"))):
+                    if isinstance(pattern, str):
+                        self._check_size(len(pattern), _MAX_PATTERN_LENGTH, "characters in a pattern")
 
     def _calls(self, form: ToolForm, schemas: Mapping[str, Any], is_one_call: bool, is_opened: bool = False) -> str:
         """With `is_opened`, the form's opener is left out at the start."""
@@ -113,6 +134,7 @@ class GrammarWriter:
         return self._rule(f"{self._text(start, form.markers)} {named_call} {further} {self._text(form.end, ())}")
 
     def _json(self, schema: Mapping[str, Any]) -> str:
+        self._check_parts(schema)
         return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, separators=(",", ":")))
 
     def _text(self, text: str, markers: tuple[str, ...]) -> str:
@@ -135,6 +157,10 @@ class GrammarWriter:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {expression}")
         return name
+
+
+def _items_of(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | Mapping) else []
 
 
 def _schema_of(tool: Any) -> Mapping[str, Any]:

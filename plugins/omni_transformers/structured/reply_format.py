@@ -69,7 +69,8 @@ class ReplyFormats:
         is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
         if is_new_reply:
             shape = replace(shape, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
-        may_think = is_new_reply and self._template.has_reasoning and options.get("enable_thinking") is not False
+        is_switched_off = options.get("enable_thinking") is False or options.get("reasoning_effort") == "none"
+        may_think = is_new_reply and self._template.has_reasoning and not is_switched_off
         shape = self._with_grammar(request, shape, may_think)
         if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
             return replace(shape, think_tags=None, starts_in_reasoning=False)
@@ -93,7 +94,7 @@ class ReplyFormats:
             if getattr(request, name):
                 raise InvalidRequestError(f"{name}: it cannot be used with {field}, which decides where a reply ends")
 
-        writer = GrammarWriter(self._grammars)
+        writer = GrammarWriter(self._grammars, field)
         choice = request.tool_choice
         if shape.tool_form and choice != "auto":
             is_one_call = isinstance(choice, dict) or not request.parallel_tool_calls
@@ -106,7 +107,7 @@ class ReplyFormats:
             body = writer.answer(answer)
         if shape.think_tags and (may_think or shape.starts_in_reasoning):
             body = writer.after_reasoning(body, shape.think_tags, shape.starts_in_reasoning)
-        return replace(shape, grammar=writer.finish(body, field))
+        return replace(shape, grammar=writer.finish(body))
 
 
 def offered_tools(request: ChatRequest) -> Tools:

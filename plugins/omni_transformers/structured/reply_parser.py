@@ -39,7 +39,7 @@ def make_parser(shape: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> Reply
 
 
 class _MarkerParser:
-    """For the forms in `tool_forms`. Each state is a method, which returns whether the next state should run at once."""
+    """For the forms in `tool_forms`. Each state is a method, which returns whether it has changed the state."""
 
     def __init__(self, shape: ReplyFormat) -> None:
         self._form = shape.tool_form

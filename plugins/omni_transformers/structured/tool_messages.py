@@ -65,6 +65,8 @@ class ToolMessages:
     def for_template(self, messages: list[Message]) -> list[Message]:
         """The conversation for a template that has tools."""
         messages = [_with_parsed_arguments(message) for message in messages]
+        if self.form == MISTRAL_LIST:  # its template drops the system message unless the user has spoken last
+            messages = _without_system_message(messages, into=-1)
         if self.form in (MISTRAL_LIST, MISTRAL_NAMED):
             return [_with_short_ids(message) for message in messages]
         if self.form == LLAMA:  # its template takes one call in a message
@@ -85,17 +87,14 @@ class ToolMessages:
             else:
                 plain.append(_with_calls_as_text(message))
             follows_answer = message["role"] == "tool"
-        if not tools:
-            return plain
-
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        prompt = TOOLS_PROMPT.format(tools=listed)
-        first, *others = plain
-        if first["role"] == "system":
-            return [with_text_after(first, "\n\n" + prompt), *others]
-        if self._takes_system_message:
-            return [{"role": "system", "content": prompt}, *plain]
-        return [with_text_before(first, prompt + "\n\n"), *others]
+        if tools:
+            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            prompt = TOOLS_PROMPT.format(tools=listed)
+            if plain[0]["role"] == "system":
+                plain[0] = with_text_after(plain[0], "\n\n" + prompt)
+            else:
+                plain.insert(0, {"role": "system", "content": prompt})
+        return plain if self._takes_system_message else _without_system_message(plain, into=0)
 
 
 def check_tool_calls(message: Message, index: int) -> None:
@@ -112,6 +111,17 @@ def _tried(render: Render, messages: list[Message], tools: Tools) -> str:
         return render(messages, tools)
     except Exception:  # a template refuses a role by raising
         return ""
+
+
+def _without_system_message(messages: list[Message], into: int) -> list[Message]:
+    """Put the system message's text before that of one of the user's messages: 0 is the first, and -1 the last."""
+    system, *others = messages
+    user_indices = [index for index, message in enumerate(others) if message["role"] == "user"]
+    if system["role"] != "system" or not user_indices:
+        return messages
+    index = user_indices[into]
+    others[index] = with_text_before(others[index], text_of(system) + "\n\n")
+    return others
 
 
 def _with_parsed_arguments(message: Message) -> Message:

@@ -29,7 +29,7 @@ class MixedDecoder:
         if len(texts) == len(spans):
             return self._packed.forward(spans, incoming, may_replay)
 
-        rows = {}
+        rows: dict[int, Tensor] = {}
         if texts:
             logits = self._packed.forward(texts, incoming, may_replay)
             rows.update(zip([span.ticket for span in texts], logits, strict=True))

@@ -63,7 +63,7 @@ class PictureReader:
             return self._process(text, pictures)
 
     def trial_prompt(self) -> tuple[list[int], PictureInputs]:
-        """A prompt with one small picture. This switches tiling off for good, since each tile costs seconds on a CPU."""
+        """A prompt with one small picture. This switches tiling off for good, as a tile takes a CPU seconds."""
         for name in _TILING_SWITCHES:
             if getattr(self._processor.image_processor, name, False):
                 setattr(self._processor.image_processor, name, False)
@@ -96,7 +96,7 @@ def has_vision_class(config: PreTrainedConfig) -> bool:
 
 
 def language_model_class(config: PreTrainedConfig, reads_pictures: bool) -> type[PreTrainedModel]:
-    """The auto class that loads a language model. Where there is one without the part for pictures, text needs no more."""
+    """The auto class that loads a language model. For text alone, one without the part for pictures will do."""
     has_causal_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if has_vision_class(config) and (reads_pictures or not has_causal_class):
         return transformers.AutoModelForImageTextToText

@@ -1,0 +1,153 @@
+"""Writes a language model's reply in the shape of OpenAI's Responses API, whole or as events."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from omni_core import ChatRequest, Progress, Result, ToolCall
+from omni_server.errors import error_body
+from omni_server.protocol.replies import digest_field
+from omni_server.protocol.responses_input import ResponseOptions
+from omni_server.protocol.text_order import TextOrder
+
+JsonObject = dict[str, Any]
+_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}  # of the one part of each type of item
+
+
+class ResponseWriter:
+    """Builds the items of one response, and yields the events that tell of each change."""
+
+    def __init__(self, request_id: str, order: TextOrder, options: ResponseOptions) -> None:
+        self._request_id = request_id
+        self._order = order
+        self._options = options
+        self._created = int(time.time())
+        self._numbers = count()
+        self._has_begun = False
+        self._items: list[JsonObject] = []  # those that are done
+        self._open_type: str | None = None  # of the item that is being written
+        self._open_text = ""
+
+    def whole(self, result: Result) -> JsonObject:
+        """The response as one object."""
+        events = [*self._add(result.reasoning, result.text, result.tool_calls), *self.last_events([result])]
+        return events[-1]["response"]
+
+    def step_events(self, step: Progress) -> Iterator[JsonObject]:
+        if not self._has_begun:
+            self._has_begun = True
+            for name in ("created", "in_progress"):
+                yield self._event(name, response=self._response("in_progress"))
+        data = step.data or {}
+        yield from self._add(data.get("reasoning"), step.text, data.get("tool_calls", ()))
+
+    def last_events(self, results: list[Result]) -> Iterator[JsonObject]:
+        [result] = results
+        status = "incomplete" if result.finish_reason == "length" else "completed"
+        if self._open_type != "message" and not result.tool_calls and not result.text:  # clients expect a message
+            yield from self._open("message")
+        yield from self._close(status)
+        yield self._event(status, response=self._response(status) | _totals(result))
+
+    def error_event(self, error: Exception) -> JsonObject:
+        body: JsonObject = error_body(error)
+        details = {name: body["error"][name] for name in ("code", "message", "param")}
+        return {"type": "error", "sequence_number": next(self._numbers), **details, **body}
+
+    def _add(self, reasoning: str | None, text: str | None, calls: Sequence[ToolCall]) -> Iterator[JsonObject]:
+        for item_type, delta in (("reasoning", reasoning), ("message", text)):
+            if delta:
+                if self._open_type != item_type:
+                    yield from self._open(item_type)
+                self._open_text += delta
+                yield self._part_event(f"{_PART_TYPES[item_type]}.delta", delta=delta, logprobs=[])
+        for call in calls:
+            yield from self._close("completed")
+            yield from self._add_call(call)
+
+    def _add_call(self, call: ToolCall) -> Iterator[JsonObject]:
+        place = {"item_id": self._item_id("fc"), "output_index": len(self._items)}
+        item = {"id": place["item_id"], "type": "function_call", "call_id": call.id, "name": call.name}
+        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
+        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
+        yield self._event("function_call_arguments.done", **place, arguments=call.arguments, name=call.name)
+        yield from self._finish_item(item | {"arguments": call.arguments, "status": "completed"})
+
+    def _open(self, item_type: str) -> Iterator[JsonObject]:
+        yield from self._close("completed")
+        self._open_type = item_type
+        self._open_text = ""
+        yield self._item_event("added", self._open_item("in_progress", parts=[]))
+        yield self._part_event("content_part.added", part=self._open_part())
+
+    def _close(self, status: str) -> Iterator[JsonObject]:
+        if self._open_type is None:
+            return
+        yield self._part_event(f"{_PART_TYPES[self._open_type]}.done", text=self._open_text, logprobs=[])
+        yield self._part_event("content_part.done", part=self._open_part())
+        yield from self._finish_item(self._open_item(status, parts=[self._open_part()]))
+        self._open_type = None
+
+    def _finish_item(self, item: JsonObject) -> Iterator[JsonObject]:
+        yield self._item_event("done", item)
+        self._items.append(item)
+
+    def _open_item(self, status: str, parts: list[JsonObject]) -> JsonObject:
+        item = {"id": self._open_id(), "type": self._open_type, "status": status, "content": parts}
+        if self._open_type == "message":
+            return {**item, "role": "assistant"}
+        return {**item, "summary": []}
+
+    def _open_part(self) -> JsonObject:
+        if self._open_type == "message":
+            return {"type": "output_text", "text": self._open_text, "annotations": [], "logprobs": []}
+        return {"type": "reasoning_text", "text": self._open_text}
+
+    def _open_id(self) -> str:
+        return self._item_id("msg" if self._open_type == "message" else "rs")
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._request_id}{len(self._items)}"
+
+    def _event(self, name: str, /, **fields: object) -> JsonObject:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_event(self, change: str, item: JsonObject) -> JsonObject:
+        return self._event(f"output_item.{change}", output_index=len(self._items), item=item)
+
+    def _part_event(self, name: str, **fields: object) -> JsonObject:
+        return self._event(name, item_id=self._open_id(), output_index=len(self._items), content_index=0, **fields)
+
+    def _response(self, status: str) -> JsonObject:
+        [fields] = self._order.requests
+        return {
+            "id": f"resp_{self._request_id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self._order.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": list(self._items),
+            "store": False,
+            "seed": self._order.seed,
+            "max_output_tokens": fields.get("max_tokens"),
+            "parallel_tool_calls": fields.get("parallel_tool_calls", True),
+            **self._options.model_dump(include={"instructions", "tools", "tool_choice"}),
+        }
+
+
+def _totals(result: Result) -> JsonObject:
+    """The fields of a response that are known only once it has ended."""
+    assert isinstance(result.request, ChatRequest)
+    [output] = result.outputs
+    usage = {
+        "input_tokens": output.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": output.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": len(output.token_ids),
+        "output_tokens_details": {"reasoning_tokens": output.reasoning_tokens},
+        "total_tokens": output.prompt_tokens + len(output.token_ids),
+    }
+    sampling = {"temperature": result.request.temperature, "top_p": result.request.top_p}
+    return {"usage": usage, "generator_device": output.generator_device, **sampling, **digest_field(output.digest)}

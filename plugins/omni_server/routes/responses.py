@@ -1,0 +1,49 @@
+"""The route `/v1/responses`. It is stateless: each request brings its whole conversation."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import Request as HttpRequest
+from fastapi.responses import Response
+from pydantic import Field
+
+from omni_core import ChatRequest
+from omni_server.context import context_of, wait_for
+from omni_server.protocol.bodies import read_body
+from omni_server.protocol.fields import Fields
+from omni_server.protocol.openapi import Body
+from omni_server.protocol.replies import json_reply
+from omni_server.protocol.responses_input import ResponseOptions, adapt_response_fields
+from omni_server.protocol.responses_writer import ResponseWriter
+from omni_server.protocol.sse import stream_reply
+from omni_server.protocol.text_order import StreamOptions, TextOrder, adapt_template_options, read_text_order
+from omni_server.routes.router import ModelRouter
+from omni_server.service import Service
+
+router = ModelRouter()
+_BODY = Body(
+    [ChatRequest, StreamOptions, ResponseOptions],
+    omit=["messages", "prompt", "n", "logprobs", "echo", "max_tokens", "response_format", "reasoning_effort"],
+    other_fields={"max_output_tokens": Annotated[int, Field(ge=1, description="Default: until the context is full.")]},
+)
+
+
+@router.model_route("/v1/responses", _BODY, queues=[ChatRequest])
+async def responses(request: HttpRequest) -> Response:
+    """Replies to a conversation, with reasoning, text and calls of functions as separate items."""
+    context = context_of(request)
+    order, options = await read_body(request, _read_order)
+    writer = ResponseWriter(context.id, order, options)
+    generate = partial(context.service.generate, order.model, order.requests)
+    if order.streams:
+        events = (writer.step_events, writer.last_events, writer.error_event)
+        return await stream_reply(request, generate, *events, has_named_events=True)
+    [result] = await wait_for(request, generate())
+    return await json_reply(partial(writer.whole, result), num_values=0)
+
+
+def _read_order(service: Service, fields: Fields) -> tuple[TextOrder, ResponseOptions]:
+    model = service.choose_model(fields.pop("model", None), ChatRequest)
+    options = adapt_response_fields(fields)
+    adapt_template_options(fields)
+    return read_text_order(service, model, fields, [{}]), options

@@ -1,0 +1,119 @@
+"""Speech to text, against stock Whisper."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from omni_core import InvalidRequestError, Omni, SetupError
+from omni_core.sdk import format_transcript
+from omni_transformers.tiny import save_whisper
+from support.helpers import omni as command
+from support.speech import RATE, SENTENCES, WHISPER, StockWhisper, audio_file, speak, tone
+
+pytestmark = pytest.mark.xdist_group("speech")
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    with Omni(WHISPER, platform="cpu") as omni:
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def stock():
+    return StockWhisper(WHISPER)
+
+
+@pytest.fixture(scope="module")
+def tiny_whisper(tmp_path_factory):
+    return save_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+def test_short_and_two_minute_recordings_in_one_batch_give_stocks_transcripts(whisper, stock):
+    long = speak(" ".join(SENTENCES * 5))[: 121 * RATE]
+    recordings = [speak(SENTENCES[0]), long, speak("Guten Morgen, das Wetter ist heute sehr schön.", "de")]
+    results = whisper.transcribe(recordings)
+    assert [result.text for result in results] == [stock.text(samples) for samples in recordings]
+    assert "bridge" in results[0].text
+    assert results[1].data["duration"] == 121
+
+    segments = results[1].data["segments"]
+    times = [time for segment in segments for time in (segment["start"], segment["end"])]
+    assert times == sorted(times)
+    assert 110 < times[-1] <= 121
+    cues = format_transcript(results[1], "srt").split("\n\n")[:-1]
+    assert len(cues) == len(segments)
+    assert re.fullmatch(rf"{len(cues)}\n00:0[12]:\d\d,\d{{3}} --> 00:0[12]:\d\d,\d{{3}}\n\S.*", cues[-1])
+
+
+@pytest.mark.slow
+def test_the_real_model_on_sim(stock):
+    samples = speak(" ".join(SENTENCES * 5))[: 121 * RATE]
+    with Omni(WHISPER, platform="sim") as omni:
+        assert omni.transcribe(samples)[0].text == stock.text(samples)
+
+
+def test_common_formats(whisper):
+    samples = speak(SENTENCES[2])
+    forms = [("wav", "pcm_s16le", 44100, "stereo"), ("mp3", "mp3", 22050), ("flac", "flac"), ("ipod", "aac", 48000)]
+    files = [audio_file(samples, *form) for form in [*forms, ("webm", "libopus", 48000)]]
+    for result in whisper.transcribe(files, language="en-US"):
+        assert "close the window" in result.text.lower()
+        assert result.data["duration"] == pytest.approx(len(samples) / RATE, abs=0.15)
+
+
+@pytest.mark.parametrize("profile", [None, "ascend"])
+def test_options_alone_and_in_a_batch_that_is_larger_than_its_slots(tiny_whisper, profile):
+    stock = StockWhisper(tiny_whisper)
+    prompt_ids = torch.tensor([stock.model.generation_config.prev_sot_token_id, *stock.tokenizer.encode(" ab")])
+    cases = [
+        (tone(0.5), {}, {}),
+        (tone(1), {"language": "german"}, {"language": "de"}),
+        (tone(0.9, 700), {"prompt": "ab"}, {"prompt_ids": prompt_ids}),
+        (tone(3.3), {}, {}),
+        (tone(2.5, 300), {"language": "en", "prompt": "ab"}, {"language": "en", "prompt_ids": prompt_ids}),
+    ]
+    expected = [stock.text_tokens(samples, **options) for samples, _, options in cases]
+    assert len(set(map(tuple, expected))) == len(cases)
+    device = {"platform": "sim", "sim_profile": profile} if profile else {"platform": "cpu"}
+    with Omni(tiny_whisper, max_num_seqs=3, **device) as omni:
+        requests = [{"audio": samples, **fields} for samples, fields, _ in cases]
+        for results in (omni.transcribe(requests), [omni.transcribe(request)[0] for request in requests]):
+            assert [stock.without_special(result.token_ids) for result in results] == expected
+        sampled = [omni.transcribe(tone(1), temperature=1, seed=seed)[0].token_ids for seed in (1, 1, 2)]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_what_is_refused(tiny_whisper, tmp_path):
+    (tmp_path / "a.wav").write_bytes(audio_file(tone(1)))
+    playlist = f"ffconcat version 1.0\nfile '{tmp_path}/a.wav'\n".encode()
+    cases = [
+        ({"audio": b"not audio"}, "damaged, or is not WAV"),
+        ({"audio": playlist}, "damaged, or is not WAV"),
+        ({"audio": tmp_path / "missing.wav"}, "cannot read"),
+        ({"audio": audio_file(tone(3))}, "max_audio_seconds"),
+        ({"audio": np.zeros(0, np.float32)}, "empty"),
+        ({"audio": np.zeros((2, 9), np.float32)}, "one channel"),
+        ({"audio": np.full(9, np.nan)}, "NaN"),
+        ({"audio": tone(1), "language": "klingon"}, "it has: de, en|it has: en, de"),
+        ({"audio": tone(1), "prompt": "a" * 99}, "11 tokens at most"),
+    ]
+    with Omni(tiny_whisper, max_audio_seconds=2) as omni:
+        for request, cause in cases:
+            with pytest.raises(InvalidRequestError, match=cause):
+                omni.transcribe(request)
+        assert omni.transcribe(np.zeros(1, np.float32))[0].error is None
+    with pytest.raises(SetupError, match="bit_exact does not cover speech"):
+        Omni(tiny_whisper, bit_exact=True)
+
+
+def test_the_command_takes_its_format_from_the_suffix(tiny_whisper, tmp_path):
+    (tmp_path / "a.wav").write_bytes(audio_file(tone(2)))
+    done = command("transcribe", tiny_whisper, tmp_path / "a.wav", "-o", tmp_path / "a.json", "--language", "de")
+    assert done.returncode == 0, done.stderr
+    written = json.loads((tmp_path / "a.json").read_text())
+    assert (written["language"], written["duration"]) == ("german", 2)
+    assert written["text"] == StockWhisper(tiny_whisper).text(tone(2), language="de")

@@ -1,0 +1,227 @@
+"""Tool calls and reasoning, through the chat templates of published models."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import transformers
+from hypothesis import given, settings, strategies as st
+
+from omni_core import InvalidRequestError, Omni, Probe
+from omni_transformers.structured import tool_forms
+from omni_transformers.structured.reply_format import ReplyFormat
+from omni_transformers.structured.reply_parser import make_parser
+from omni_transformers.structured.tool_messages import TOOLS_PROMPT
+from omni_transformers.tiny import save_language_model
+from support.texts import Script, user
+
+TEMPLATES = Path(__file__).parents[2] / ".venv/trl/trl/chat_templates"
+CITY = {"type": "string", "enum": ["Oslo", "Rome"], "description": "Where."}
+SCHEMA = {"type": "object", "properties": {"city": CITY}, "required": ["city"], "additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Today's weather.", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "sights", "description": "What to see.", "parameters": SCHEMA}},
+]
+CALLS = [("weather", {"city": "Oslo"}), ("sights", {"city": "Rome"})]
+OSLO, ROME = (json.dumps(arguments) for _, arguments in CALLS)
+HERMES_REPLY = "\n".join(
+    f'<tool_call>\n{{"name": "{name}", "arguments": {json.dumps(a)}}}\n</tool_call>' for name, a in CALLS
+)
+# By template: the markers that are special tokens in such a model, and how it writes `CALLS`.
+FAMILIES = {
+    "qwen2_5": ([], HERMES_REPLY),
+    "qwen3": (["<think>", "</think>", "<tool_call>", "</tool_call>"], HERMES_REPLY),
+    "llama3_1": (
+        ["<|python_tag|>"],
+        f'<|python_tag|>{{"name": "weather", "parameters": {OSLO}}}; {{"name": "sights", "parameters": {ROME}}}',
+    ),
+    "mistral_7b_v0_3": (
+        ["[TOOL_CALLS]"],
+        f'[TOOL_CALLS][{{"name": "weather", "arguments": {OSLO}}}, {{"name": "sights", "arguments": {ROME}}}]',
+    ),
+    "mistral_medium_3_5": (
+        ["[TOOL_CALLS]", "[ARGS]"],
+        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]sights[ARGS]{ROME}",
+    ),
+    "gemma": ([], HERMES_REPLY),  # it has neither tools nor a system role
+    "smollm2": ([], HERMES_REPLY),
+}
+
+
+class Prompts(Probe):
+    def on_step_input(self, ticket, inputs):
+        if len(inputs["input_ids"]) > 1:
+            self.last = inputs["input_ids"]
+        return inputs
+
+
+class Scripted:
+    """A tiny model with a published template, which says what it is told to."""
+
+    def __init__(self, template, folder, markers=(), **tokenizer_options):
+        if not TEMPLATES.exists():
+            pytest.skip("`make test` installs the templates")
+        save_language_model("llama", folder, vocab_size=272, max_position_embeddings=8192)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **tokenizer_options)
+        self.tokenizer.add_tokens(list(markers), special_tokens=True)
+        self.tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
+        self.tokenizer.save_pretrained(folder)
+        self._script, self._prompts = Script(), Prompts()
+        self.omni = Omni(folder, platform="cpu", probes=[self._script, self._prompts])
+
+    def say(self, reply, messages=None, **fields):
+        """The result of a reply. What was streamed is checked against it."""
+        self._script.tokens = self.tokenizer.encode(reply)
+        steps = []
+        [result] = self.omni.chat(
+            [messages or user("Hi")], on_progress=steps.append, **{"seed": 0, "max_tokens": 300, **fields}
+        )
+        assert "".join(step.text for step in steps) == result.text
+        added = [step.data or {} for step in steps]
+        assert "".join(data.get("reasoning", "") for data in added) == (result.reasoning or "")
+        assert [call for data in added for call in data.get("tool_calls", ())] == result.tool_calls
+        return result
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self._prompts.last)
+
+
+def calls_in(result):
+    return [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_a_loop_of_calls_in_each_form(template, tmp_path):
+    markers, reply = FAMILIES[template]
+    model = Scripted(template, tmp_path, markers)
+    with model.omni:
+        first = model.say(reply, tools=TOOLS)
+        assert (calls_in(first), first.text) == (CALLS, "")
+        assert "Today's weather." in model.last_prompt
+        assert (TOOLS_PROMPT[:20] in model.last_prompt) == (template in ("gemma", "smollm2"))
+        assert calls_in(model.say(reply, tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
+
+        calls = [{"id": call.id, "type": "function", "function": vars(call)} for call in first.tool_calls]
+        answers = [
+            {"role": "tool", "tool_call_id": call.id, "content": f"answer of {call.name}"} for call in first.tool_calls
+        ]
+        history = [
+            {"role": "system", "content": "Be kind."},
+            *user("Hi"),
+            {"role": "assistant", "content": None, "tool_calls": calls, "refusal": None},
+            *answers,
+        ]
+        second = model.say("It is {cold}.", history, tools=TOOLS)
+        assert (second.text, second.tool_calls) == ("It is {cold}.", [])
+        assert all(
+            text in model.last_prompt for text in ("Be kind.", OSLO, ROME, "answer of weather", "answer of sights")
+        )
+
+        # The model wants to say something else, or to give other arguments, and may not.
+        named = {"type": "function", "function": {"name": "sights"}}
+        strict = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+        forced = [
+            model.say("No.", tools=TOOLS, tool_choice=named, reasoning_effort="none"),
+            model.say("No.", tools=TOOLS, tool_choice="required", reasoning_effort="none"),
+            model.say(reply.replace("Oslo", "Bonn"), tools=strict),
+        ]
+        for result in forced:
+            assert result.tool_calls
+            for _, arguments in calls_in(result):
+                jsonschema.validate(arguments, SCHEMA)
+        assert [call.name for call in forced[0].tool_calls] == ["sights"]
+        assert calls_in(model.say(reply.removeprefix("<|python_tag|>"), tools=TOOLS, tool_choice="required")) == CALLS
+        assert model.say("Just text.", tools=strict).text == "Just text."
+        assert model.say("{}", tools=TOOLS, response_format={"type": "json_object"}).text == "{}"
+        assert not model.say(reply, tools=TOOLS, tool_choice="none").tool_calls
+
+
+def test_reasoning_comes_apart_also_before_calls_and_structured_output(tmp_path):
+    model = Scripted("qwen3", tmp_path, FAMILIES["qwen3"][0])
+    thought = "<think>\nSo, a < b.\n</think>\n\n"
+    with model.omni:
+        result = model.say(thought + "Yes.")
+        assert (result.reasoning, result.text) == ("So, a < b.", "Yes.")
+        result = model.say(f"{thought}Let me look.\n{HERMES_REPLY}", tools=TOOLS)
+        assert (result.reasoning, result.text, calls_in(result)) == ("So, a < b.", "Let me look.", CALLS)
+        result = model.say(thought + "no", structured_outputs={"choice": ["no", "yes"]})
+        assert (result.reasoning, result.text) == ("So, a < b.", "no")
+        assert model.say("Yes.", reasoning_effort="none").reasoning is None
+        assert model.last_prompt.endswith("</think>\n\n")
+
+        cut = model.say(HERMES_REPLY, tools=TOOLS, max_tokens=12)
+        assert (cut.text, cut.tool_calls, cut.finish_reason) == ('<tool_call>\n{"name": "', [], "length")
+
+
+def test_a_template_that_opens_the_reasoning_itself(tmp_path):
+    model = Scripted("deepseek_r1_distill", tmp_path)
+    with model.omni:
+        for fields in ({}, {"structured_outputs": {"choice": ["Yes."]}}):
+            result = model.say("Hm.\n</think>\n\nYes.", **fields)
+            assert (result.reasoning, result.text) == ("Hm.", "Yes.")
+        assert model.say("Hm.</think>Yes.", separate_reasoning=False).text == "Hm.</think>Yes."
+        with pytest.raises(InvalidRequestError, match="no switch"):
+            model.say("", reasoning_effort="none")
+
+
+def test_another_form_goes_through_the_tokenizers_response_template(tmp_path):
+    calls = {
+        "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>\w+)>",
+        "close_pattern": r"</function>\s*</tool_call>",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"},
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    described = {"start_anchor": "<|im_start|>assistant\n", "fields": {"tool_calls": calls, "content": {}}}
+    model = Scripted("qwen3_coder", tmp_path, response_template=described)
+    reply = "Wait.\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    with model.omni:
+        result = model.say(reply, tools=TOOLS)
+        assert (result.text, calls_in(result)) == ("Wait.", CALLS[:1])
+        assert "<function=" in model.last_prompt
+        assert model.say("No.", tools=TOOLS, tool_choice="required").tool_calls
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n", "a", "{", "}", '{"name": "weather"}']
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9), st.sampled_from([tool_forms.HERMES, tool_forms.LLAMA]))
+def test_the_parts_of_a_reply_do_not_depend_on_its_tokens_and_no_letter_is_lost(fragments, form):
+    text = "".join(fragments)
+
+    def parts(pieces):
+        parser = make_parser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
+        added = [*(parser.add(piece, is_last=False) for piece in pieces), parser.add("", is_last=True)]
+        calls = [call for each in added for call in each.calls]
+        return "".join(each.reasoning for each in added), "".join(each.content for each in added), calls
+
+    reasoning, content, calls = parts(text)
+    assert (reasoning, content, calls) == parts([text])
+    letters = (reasoning + content).replace("tool_call", "").count("a") + 2 * len(calls)
+    assert letters == text.replace("tool_call", "").count("a")
+
+
+def test_what_is_refused_and_which_hints_are_accepted(llama):
+    cases = [
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "no tool named 'x'"),
+        ({"tools": TOOLS * 2}, "the same name"),
+        ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools.0.function.name"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "tool_calls"),
+        ({"messages": None, "prompt": "a", "tools": TOOLS}, "they need messages"),
+    ]
+    with Omni(llama) as omni:
+        for fields, cause in cases:
+            with pytest.raises(InvalidRequestError, match=cause):
+                omni.chat([{"messages": user("Hi"), **fields}])
+        hints = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
+        plain, hinted = omni.chat([{}, hints], messages=user("Hi"), seed=1, max_tokens=5)
+        assert plain.token_ids == hinted.token_ids
+
+
+def test_the_docs_quote_the_system_prompt():
+    assert TOOLS_PROMPT.format(tools="...") in (Path(__file__).parents[2] / "docs/tools.md").read_text()
