@@ -26,8 +26,15 @@ _WHOLE_FUNCTIONS: dict[object, Definition] = {
 }
 # These are the commonest calls. They would come to the same, but each op that reaches `_Ops` costs a call of Python.
 _VIEWS = {Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.unsqueeze, Tensor.flatten, Tensor.unflatten}
-_VIEWS |= {Tensor.contiguous, Tensor.__getitem__, Tensor.index_select, Tensor.index_copy_, Tensor.neg}
-_ARITHMETIC: dict[object, Definition] = {Tensor.add: pointwise.add, Tensor.mul: pointwise.mul}
+_VIEWS |= {Tensor.contiguous, Tensor.__getitem__, Tensor.index_select, Tensor.index_copy_, Tensor.neg, torch.cat}
+_ARITHMETIC: dict[object, Definition] = {
+    Tensor.add: pointwise.add,
+    Tensor.mul: pointwise.mul,
+    Tensor.pow: pointwise.power,
+    Tensor.mean: reductions.mean,
+    torch.rsqrt: DEFINITIONS["rsqrt"],
+    F.silu: DEFINITIONS["silu"],
+}
 _RUNNERS_OPS: dict[str, Definition] = {"weigh_values": layers.weigh_values}  # which they wrap with `as_one_op`
 
 
@@ -168,18 +175,23 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if op in _VIEWS:
             definition = op
-        elif op in _ARITHMETIC and not kwargs and args[0].dtype is torch.float32:
+        elif op in _ARITHMETIC and args and args[0].dtype is torch.float32 and _are_plain(kwargs):
             definition = _ARITHMETIC[op]
+            kwargs = {} if "inplace" in kwargs else kwargs
         else:
             definition = _WHOLE_FUNCTIONS.get(op) or _RUNNERS_OPS.get(getattr(op, "__name__", ""))
         if definition is None or _has_no_values(args or tuple(kwargs.values()), {}):
             return op(*args, **kwargs)
         # The definition's own steps must reach the device's kernels.
         modes = [torch._C._pop_torch_dispatch_stack(None)]
-        while not isinstance(modes[-1], _Ops):
+        while type(modes[-1]) is not _Ops:
             modes.append(torch._C._pop_torch_dispatch_stack(None))
         try:
             return definition(*args, **kwargs)
         finally:
             for mode in reversed(modes):
                 torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def _are_plain(kwargs: dict[str, Any]) -> bool:
+    return not kwargs or (kwargs.keys() <= {"keepdim", "inplace"} and not kwargs.get("inplace"))

@@ -107,7 +107,9 @@ def elementwise(function: Callable[..., Value]) -> Callable[..., Tensor]:
 
     @wraps(function)
     def op(*values: Tensor | float) -> Tensor:
-        like = next(value for value in values if isinstance(value, Tensor))
+        like = values[0]
+        if not isinstance(like, Tensor):
+            like = next(value for value in values if isinstance(value, Tensor))
         routes = routes_for(like)
         if "elementwise" in routes.trusted:
             if function not in routes.fused:

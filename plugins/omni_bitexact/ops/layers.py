@@ -27,9 +27,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     *outputs, terms = weight.shape
     if input.shape[-1] != terms:
         raise RuntimeError(f"shapes cannot be multiplied ({tuple(input.shape)} and {tuple(weight.shape)})")
-    leading = input.shape[:-1]
-    result = products.matmul(single(input).reshape(1, leading.numel(), terms), _as_stored(weight).reshape(1, -1, terms))
-    result = result.view(*leading, *outputs) if leading or outputs else result.view(())
+    x = single(input)
+    if x.dim() == 3 and len(x) == 1 and len(outputs) == 1:  # as in a language model, where each call of torch counts
+        result = products.matmul(x, _as_stored(weight)[None])
+    else:
+        leading = input.shape[:-1]
+        result = products.matmul(x.reshape(1, leading.numel(), terms), _as_stored(weight).reshape(1, -1, terms))
+        result = result.view(*leading, *outputs) if leading or outputs else result.view(())
     return like(result if bias is None else basic.add(result, single(bias)), input.dtype)
 
 

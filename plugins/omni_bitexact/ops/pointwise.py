@@ -17,9 +17,13 @@ _MOST_FACTORS = 16  # up to this whole exponent, a power is a product
 
 def apply(function: Callable[..., Tensor], *values: Any) -> Tensor:
     """Call a function of float32 on operands of any real dtype. A lone number may be on the host, as torch allows."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if all(type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.dim() for tensor in tensors):
+    for value in values:
+        is_plain = type(value) is Tensor and value.dtype is torch.float32 and value.dim()
+        if not is_plain and isinstance(value, Tensor):
+            break
+    else:
         return function(*values)
+    tensors = [value for value in values if isinstance(value, Tensor)]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     if device is not None:
         values = tuple(value.item() if _is_host_number(value) else value for value in values)

@@ -16,10 +16,13 @@
 #define DEPTH 256                     // terms at a time
 #define BLOCK_ROWS 128
 #define BLOCK_COLUMNS 264
-#define FEW_ROWS 4  // up to so many, a panel would be mostly empty
+#define FEW_ROWS 4       // up to so many, a panel would be mostly empty
+#define MOST_TERMS 8192  // whose sum a double holds
 
 typedef double wide __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
-typedef long longs __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
+typedef float narrow __attribute__((vector_size(2 * LANES), aligned(4), may_alias));  // as many floats as that
+typedef unsigned short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int mask __attribute__((vector_size(4 * LANES)));
 
 INLINE float as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
 INLINE unsigned as_bits(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
@@ -34,10 +37,18 @@ INLINE float value_at(const void *row, long k, const int is_half) {
 // The smallest e for which every magnitude in the row is below 2^e.
 INLINE int exponent_of(const void *row, long count, const int is_half) {
     int largest = 0;
-#pragma omp simd reduction(max : largest)
-    for (long k = 0; k < count; k++) {
-        int magnitude = as_bits(value_at(row, k, is_half)) & 0x7fffffff;
-        largest = MAX(largest, magnitude);
+    if (is_half) {
+        short top = 0;
+        for (long k = 0; k < count; k++) {
+            short magnitude = ((const short *)row)[k] & 0x7fff;
+            top = MAX(top, magnitude);
+        }
+        largest = top << 16;
+    } else {
+        for (long k = 0; k < count; k++) {
+            int magnitude = as_bits(value_at(row, k, 0)) & 0x7fffffff;
+            largest = MAX(largest, magnitude);
+        }
     }
     return largest >= 0x7f800000 ? NOT_FINITE : MAX((largest >> 23) - 126, LOWEST_EXPONENT);
 }
@@ -73,15 +84,32 @@ struct product {
     long rows, columns, terms, is_half, row_step, column_step;
 };
 
-static void widen(const struct product *p, long column, long first, long depth, float scale, double *into) {
-    const char *row = p->b + (column * p->terms + first) * (p->is_half ? 2 : 4);
-    if (p->is_half) {
-#pragma omp simd
-        for (long k = 0; k < depth; k++) into[k] = to_integer(value_at(row, k, 1), scale);
+// Rounds LANES values from value k on, and gives them as two vectors of doubles. Compilers vectorise `to_integer` badly.
+INLINE void round_vector(const void *row, long k, float scale, const int is_half, wide out[2]) {
+    union { vec whole; narrow half[2]; } rounded;
+    if (is_half) {  // eight bits cannot round up to the limit
+        vec x = (vec)(__builtin_convertvector(*(const halves *)((const short *)row + k), words) << 16);
+        rounded.whole = (x * scale + 0x1.8p23f) - 0x1.8p23f;
     } else {
-#pragma omp simd
-        for (long k = 0; k < depth; k++) into[k] = to_integer(value_at(row, k, 0), scale);
+        vec x = (*(const vec *)((const float *)row + k) * scale + 0x1.8p23f) - 0x1.8p23f;
+        mask is_too_large = (x >= (float)(1 << PRODUCT_BITS)) - (x <= (float)-(1 << PRODUCT_BITS));  // true is -1
+        rounded.whole = x + __builtin_convertvector(is_too_large, vec);
     }
+    UNROLLED for (int v = 0; v < 2; v++)
+        UNROLLED for (int i = 0; i < WIDE; i++) out[v][i] = rounded.half[v][i];
+}
+
+INLINE void widen_row(const void *row, long depth, float scale, const int is_half, double *into) {
+    long k = 0;
+    for (; k + LANES <= depth; k += LANES) round_vector(row, k, scale, is_half, (wide *)(into + k));
+    for (; k < depth; k++) into[k] = to_integer(value_at(row, k, is_half), scale);
+}
+
+static void widen(const struct product *p, long column, long first, long depth, int exponent, double *into) {
+    const char *row = p->b + (column * p->terms + first) * (p->is_half ? 2 : 4);
+    if (exponent == NOT_FINITE) memset(into, 0, depth * sizeof(double));
+    else if (p->is_half) widen_row(row, depth, scale_of(exponent), 1, into);
+    else widen_row(row, depth, scale_of(exponent), 0, into);
 }
 
 static int column_exponent(const struct product *p, long column) {
@@ -106,36 +134,47 @@ static void fill_panel(const struct product *p, long row, long first, long depth
     }
 }
 
-static void multiply_panel(const double *panel, const double *weights, long depth, long *totals) {
+static void multiply_panel(const double *panel, const double *weights, long depth, double *totals) {
     wide sum[COLUMNS][2];
     UNROLLED for (int c = 0; c < COLUMNS; c++) sum[c][0] = sum[c][1] = (wide){0};
     for (long k = 0; k < depth; k++)
         UNROLLED for (int c = 0; c < COLUMNS; c++)
             UNROLLED for (int v = 0; v < 2; v++) sum[c][v] += ((const wide *)panel)[2 * k + v] * weights[c * (DEPTH + 8) + k];
     UNROLLED for (int c = 0; c < COLUMNS; c++)
-        UNROLLED for (int v = 0; v < 2; v++) ((longs *)(totals + c * BLOCK_ROWS))[v] += __builtin_convertvector(sum[c][v], longs);
+        UNROLLED for (int v = 0; v < 2; v++) ((wide *)(totals + c * BLOCK_ROWS))[v] += sum[c][v];
 }
 
 struct scratch {
     double panels[BLOCK_ROWS * DEPTH], weights[COLUMNS * (DEPTH + 8)];
-    long totals[BLOCK_COLUMNS * BLOCK_ROWS];
+    double totals[BLOCK_COLUMNS * BLOCK_ROWS];
+    long carried[BLOCK_COLUMNS * BLOCK_ROWS];  // for sums of over MOST_TERMS terms
 };
+
+static void carry(struct scratch *s, long rows, long columns, int is_first) {
+    for (long c = 0; c < columns; c++)
+        for (long i = c * BLOCK_ROWS; i < c * BLOCK_ROWS + rows; i++) {
+            s->carried[i] = (is_first ? 0 : s->carried[i]) + (long)s->totals[i];
+            s->totals[i] = 0;
+        }
+}
 
 static void multiply_block(const struct product *p, long row, long column, long columns, struct scratch *s) {
     long rows = MIN(BLOCK_ROWS, p->rows - row);
     int exponents[BLOCK_COLUMNS];
-    double column_units[BLOCK_COLUMNS];
+    double column_units[BLOCK_COLUMNS], row_units[BLOCK_ROWS];
+    for (long r = 0; r < rows; r++) row_units[r] = p->units[p->starts ? 0 : row + r];
     for (long c = 0; c < columns; c++) column_units[c] = unit_of(exponents[c] = column_exponent(p, column + c));
     for (long c = 0; c < CEIL_DIV(columns, COLUMNS) * COLUMNS; c++)
-        memset(s->totals + c * BLOCK_ROWS, 0, CEIL_DIV(rows, SIDE) * SIDE * sizeof(long));
+        memset(s->totals + c * BLOCK_ROWS, 0, CEIL_DIV(rows, SIDE) * SIDE * sizeof(double));
 
     for (long first = 0; first < p->terms; first += DEPTH) {
         long depth = MIN(DEPTH, p->terms - first);
+        if (first && first % MOST_TERMS == 0) carry(s, rows, columns, first == MOST_TERMS);
         for (long r = 0; r < rows; r += SIDE) fill_panel(p, row + r, first, depth, s->panels + r * DEPTH);
         for (long c = 0; c < columns; c += COLUMNS) {
             for (long i = 0; i < COLUMNS; i++) {
                 long own = MIN(c + i, columns - 1);
-                widen(p, column + own, first, depth, scale_of(exponents[own]), s->weights + i * (DEPTH + 8));
+                widen(p, column + own, first, depth, exponents[own], s->weights + i * (DEPTH + 8));
             }
             for (long r = 0; r < rows; r += SIDE)
                 multiply_panel(s->panels + r * DEPTH, s->weights, depth, s->totals + c * BLOCK_ROWS + r);
@@ -143,43 +182,61 @@ static void multiply_block(const struct product *p, long row, long column, long 
     }
     for (long c = 0; c < columns; c++) {
         float results[BLOCK_ROWS];
+        double *totals = s->totals + c * BLOCK_ROWS;
+        if (p->terms > MOST_TERMS)
+            for (long r = 0; r < rows; r++) totals[r] = (float)(s->carried[c * BLOCK_ROWS + r] + (long)totals[r]);
 #pragma omp simd
-        for (long r = 0; r < rows; r++)
-            results[r] = flushed((float)s->totals[c * BLOCK_ROWS + r] * column_units[c] * p->units[p->starts ? 0 : row + r]);
+        for (long r = 0; r < rows; r++) results[r] = flushed((float)totals[r] * column_units[c] * row_units[r]);
         for (long r = 0; r < rows; r++) p->out[(row + r) * p->row_step + (column + c) * p->column_step] = results[r];
     }
 }
 
-static long dot_of_halves(const float *a, const char *b, long depth, float scale) {
-    double sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (long k = 0; k < depth; k++) sum += (double)a[k] * to_integer(value_at(b, k, 1), scale);
-    return sum;
+// Adds the products of a row of weights and each of `rows` rows of `a`, which are `depth` apart, to their totals.
+INLINE void add_dots(const double *a, const int rows, const void *b, const int is_half, long depth, float scale, long *totals) {
+    wide sums[FEW_ROWS][2] = {0}, weights[2];
+    long k = 0;
+    for (; k + LANES <= depth; k += LANES) {
+        round_vector(b, k, scale, is_half, weights);
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < 2; v++) sums[r][v] += ((const wide *)(a + r * depth + k))[v] * weights[v];
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        wide lanes = sums[r][0] + sums[r][1];
+        double sum = 0;
+        UNROLLED for (int i = 0; i < WIDE; i++) sum += lanes[i];
+        for (long rest = k; rest < depth; rest++) sum += a[r * depth + rest] * to_integer(value_at(b, rest, is_half), scale);
+        totals[r] += (long)sum;
+    }
 }
 
-// A plain matrix of few rows, as a reply's next token is. Its time goes into rounding the weights.
+#define ADD_DOTS(count)                                                  \
+    case count:                                                          \
+        if (p->is_half) add_dots(s->panels, count, b, 1, depth, scale, totals); \
+        else add_dots(s->panels, count, b, 0, depth, scale, totals);     \
+        break
+
+// A plain matrix of few rows, as a reply's next token is. Its time goes into reading and rounding the weights.
 static void multiply_few_rows(const struct product *p, long column, long columns, struct scratch *s) {
-    long most_terms = 8192;  // whose sum a double holds
-    for (long c = column; c < column + columns; c++) {
-        int exponent = column_exponent(p, c);
-        long totals[FEW_ROWS] = {0};
-        for (long first = 0; first < p->terms; first += most_terms) {
-            long depth = MIN(most_terms, p->terms - first);
-            if (p->rows == 1 && p->is_half) {
-                totals[0] += dot_of_halves(p->a + first, p->b + (c * p->terms + first) * 2, depth, scale_of(exponent));
-                continue;
-            }
-            widen(p, c, first, depth, scale_of(exponent), s->panels);
-            for (long r = 0; r < p->rows; r++) {
-                const float *a = p->a + r * p->terms + first;
-                double sum = 0;
-#pragma omp simd reduction(+ : sum)
-                for (long k = 0; k < depth; k++) sum += a[k] * s->panels[k];
-                totals[r] += (long)sum;
-            }
+    int exponents[BLOCK_COLUMNS];
+    memset(s->carried, 0, columns * FEW_ROWS * sizeof(long));
+    for (long first = 0; first < p->terms; first += MOST_TERMS) {
+        long depth = MIN(MOST_TERMS, p->terms - first);
+        for (long r = 0; r < p->rows; r++)
+            for (long k = 0; k < depth; k++) s->panels[r * depth + k] = p->a[r * p->terms + first + k];
+        for (long c = 0; c < columns; c++) {
+            if (first == 0) exponents[c] = column_exponent(p, column + c);
+            if (exponents[c] == NOT_FINITE) continue;
+            const char *b = p->b + ((column + c) * p->terms + first) * (p->is_half ? 2 : 4);
+            float scale = scale_of(exponents[c]);
+            long *totals = s->carried + c * FEW_ROWS;
+            switch (p->rows) { ADD_DOTS(1); ADD_DOTS(2); ADD_DOTS(3); ADD_DOTS(4); }
         }
-        for (long r = 0; r < p->rows; r++) p->out[r * p->row_step + c] = flushed((float)totals[r] * unit_of(exponent) * p->units[r]);
     }
+    for (long c = 0; c < columns; c++)
+        for (long r = 0; r < p->rows; r++) {
+            float total = s->carried[c * FEW_ROWS + r];
+            p->out[r * p->row_step + column + c] = flushed(total * unit_of(exponents[c]) * p->units[r]);
+        }
 }
 
 // Runs `batch` products. The steps say how far apart their operands and results are. Returns 1 if memory runs out.
@@ -189,7 +246,8 @@ static long multiply_all(struct product first, long batch, long a_step, long uni
     long width = CEIL_DIV(CEIL_DIV(first.columns, column_blocks), COLUMNS) * COLUMNS;
 #pragma omp parallel num_threads(threads) if (batch * first.rows * first.columns * first.terms > 32768) reduction(| : failed)
     {
-        struct scratch *s = aligned_alloc(64, sizeof(struct scratch));
+        static __thread struct scratch *s;  // it lasts as long as the thread, since a new one would fault its pages in
+        if (!s) s = aligned_alloc(64, sizeof(struct scratch));
         failed = !s;
 #pragma omp for collapse(3) schedule(dynamic)
         for (long i = 0; i < batch; i++)
@@ -201,7 +259,6 @@ static long multiply_all(struct product first, long batch, long a_step, long uni
                     if (!p.starts && p.rows <= FEW_ROWS) multiply_few_rows(&p, column, MIN(width, p.columns - column), s);
                     else multiply_block(&p, row, column, MIN(width, p.columns - column), s);
                 }
-        free(s);
     }
     return failed;
 }
