@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import urllib.request
+import wave
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -119,6 +120,15 @@ def check_the_readme():
 def check_the_other_commands():
     Path("texts.csv").write_text("id,text\n7,a cat\n")
     assert len(json.loads(omni("embed embedding texts.csv"))["embedding"]) == 64
+    assert "score" in json.loads(omni("rerank rerank texts.csv --query cats"))
+    assert len(json.loads(omni("classify classify texts.csv"))["probs"]) == 3
+    with wave.open("silence.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(8000))
+    assert json.loads(omni("transcribe transcription silence.wav --format verbose_json"))["duration"] == 0.5
+    assert omni("""chat vision --prompt a --image out.png --structured-outputs '{"choice": ["yes"]}'""") == "yes\n"
+    omni("embed embedding texts.csv --bit-exact -o exact.jsonl")
+    assert "the bits match" in omni("verify exact.jsonl")
     assert re.search(r"(\d+) of \1 checks pass", omni("conformance --platform cpu"))
     omni("parity record ddpm --on cpu --steps 2 -o ddpm.parity")
     omni("parity check ddpm.parity --on cpu --json report.json")
