@@ -28,6 +28,6 @@ def test_a_sound_device_agrees_and_a_faulty_op_is_named(name, tmp_path):
     with Target(folder, platform="sim") as sound:
         report = sound.check(recording)
     assert report.verdict in ("identical", "rounding"), as_text(report)
-    with Target(folder, platform="sim", sim_faults=FAULT) as faulty:
+    with Target(folder, platform="sim", sim_faults="tf32") as faulty:
         report = faulty.check(recording)
-    assert (report.verdict, report.causes[0].op) == ("differs", OP), as_text(report)
+    assert (report.verdict, report.causes[0].op) == ("differs", "linear"), as_text(report)
