@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from omni_core.request import Request
     from omni_core.result import Output
     from omni_core.runner import RunnerSpec
+    from omni_core.sdk.exact_kernels import ExactKernels
 
 
 class ModelTransform(ABC):
@@ -26,6 +27,7 @@ class ModelTransform(ABC):
     lossy = True  # whether the outputs may change by more than rounding
     # Whether its `context` computes every op itself, to the same bits on any device. Tuned kernels are then off.
     defines_arithmetic = False
+    exact_kernels: ExactKernels | None = None  # the platform's, if such a transform computes its products with them
 
     def before_loading(self, spec: RunnerSpec) -> None:  # noqa: B027
         """Called in each worker once its device is ready, before any other method."""

@@ -33,6 +33,7 @@ from .modules import (
     replace_parameter as replace_parameter,
     stored_bytes as stored_bytes,
 )
+from .native_op import NativeOp as NativeOp, watching_native_ops as watching_native_ops
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor, fx
 
+    from omni_core.attention import AttentionBackend
+
 
 class ExactKernels:
     """Override the methods that you have kernels for. Each returns None for a call that it leaves to portable code.
 
     A kernel must give the definition's bits. It is tried on known answers at start-up, and is left out if it fails.
+    With a `matmul`, decoding steps are replayed, so a kernel that is not made of torch's ops must be a `NativeOp`.
     """
 
     def int8_matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
@@ -37,4 +40,8 @@ class ExactKernels:
 
     def elementwise(self, graph: fx.Graph) -> Callable[..., Tensor | None] | None:
         """One kernel for a graph of IEEE ops on float32 and int32. It takes tensors, which broadcast, and numbers."""
+        return None
+
+    def attention_backend(self) -> AttentionBackend | None:
+        """The defined attention for the text runners, over pages of the default size."""
         return None

@@ -38,6 +38,8 @@ class BitExact(ModelTransform):
 
     def before_loading(self, spec: RunnerSpec) -> None:
         self._routes = choose_routes(spec.platform, spec.device_index, self._uses_kernels)
+        if "matmul" in self._routes.trusted:
+            self.exact_kernels = self._routes.kernels
         index, num_stages = spec.stage
         if index == num_stages - 1:  # only the last stage has outputs
             self._weights = weights_fingerprint(spec)

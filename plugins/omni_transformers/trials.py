@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, Settings
-from omni_core.sdk import describe
+from omni_core.sdk import ExactKernels, describe
 from omni_transformers.attention.packed_model import PACKED_ATTENTION
 from omni_transformers.limits import context_length
 
@@ -41,6 +41,18 @@ def require_agreement(ours: Tensor, stock: Tensor, dtype: torch.dtype, settings:
     size = float(stock.norm())
     if not difference <= tolerance * size:  # written this way, a NaN fails too
         raise TrialError(f"its results are off by {difference:.1e} in {size:.1e}")
+
+
+def require_same_work(ours: Tensor, plain: Tensor, dtype: torch.dtype, spec: RunnerSpec) -> None:
+    """Hold a faster way to the plain one, as `require_agreement` does. Under `bit_exact`, no bit may differ."""
+    require_agreement(ours, plain, dtype, spec.settings)
+    if spec.is_bit_exact and not torch.equal(ours, plain):
+        raise TrialError("its last bits are not the definition's")
+
+
+def exact_kernels_of(spec: RunnerSpec) -> ExactKernels | None:
+    """The platform's kernels for `bit_exact`, if they are in use."""
+    return next((transform.exact_kernels for transform in spec.transforms if transform.exact_kernels), None)
 
 
 def trial_failure(spec: RunnerSpec, trial: Callable[[], None]) -> str | None:

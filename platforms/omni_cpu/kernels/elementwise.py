@@ -2,13 +2,15 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
+from omni_core.sdk import NativeOp
 from omni_cpu.kernels import compiler
 
 _MAX_INPUTS = 5
@@ -37,7 +39,7 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 _NUMBER: _Layout = ((), ())
 
 
-class ElementwiseKernel:
+class ElementwiseKernel(NativeOp):
     """Call it with tensors of float32 on the host, and with numbers."""
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -46,10 +48,10 @@ class ElementwiseKernel:
         self._function = compiler.typed_function(library, "elementwise", [ctypes.c_void_p] * (3 + _MAX_INPUTS))
         self._unused = [None] * (_MAX_INPUTS - num_inputs)
 
-    def __call__(self, *values: Tensor | float) -> Tensor:
+    def prepare(self, args: tuple[Any, ...], out: Tensor | None) -> tuple[Callable[[], object], Tensor]:
         layouts: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
         addresses: list[object] = []
-        for value in values:
+        for value in args:
             if isinstance(value, Tensor):
                 layouts.append((value.shape, value.stride()))
                 addresses.append(value.data_ptr())
@@ -57,9 +59,11 @@ class ElementwiseKernel:
                 layouts.append(_NUMBER)
                 addresses.append(ctypes.byref(ctypes.c_float(value)))
         plan = _plan(tuple(layouts))
-        out = torch.empty_strided(plan.shape, plan.strides, dtype=torch.float32, device="cpu")
-        self._function(plan.table, out.data_ptr(), torch.get_num_threads(), *addresses, *self._unused)
-        return out
+        if out is None:
+            out = torch.empty_strided(plan.shape, plan.strides, dtype=torch.float32, device="cpu")
+        addresses += self._unused
+        out_address = out.data_ptr()
+        return lambda: self._function(plan.table, out_address, torch.get_num_threads(), *addresses), out
 
 
 class _Plan(NamedTuple):

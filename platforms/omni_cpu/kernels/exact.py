@@ -3,15 +3,18 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from omni_core.sdk import ExactKernels
+from omni_core import AttentionBackend
+from omni_core.sdk import ExactKernels, NativeOp
 from omni_cpu.kernels import compiler
 from omni_cpu.kernels.elementwise import ElementwiseKernel
+from omni_cpu.kernels.exact_attention import ExactAttention
 
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
 
@@ -20,21 +23,13 @@ class NativeExactKernels(ExactKernels):
     """They round the weights as they read them, so no second copy of a weight is kept."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        batch, rows, terms = a.shape
-        columns = b.shape[1]
-        a, b = a.contiguous(), _readable(b)
-        out = a.new_empty((batch, rows, columns))
-        scratch = a.new_empty(batch * rows * (terms + 2))
-        addresses = (a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch.data_ptr())
-        _run("matmul", *addresses, batch, rows, columns, terms, b.dtype is torch.bfloat16)
-        return out
+        return _MATMUL(a.contiguous(), b)
 
     def convolution(self, x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
         x, weight = x.contiguous(), _readable(weight)
         starts, offsets = _windows(x.shape[1:], weight.shape[1:], (1, *stride), (1, *dilation))
         out = x.new_empty((len(x), len(weight), *starts.shape[1:]))
-        scratch = x.new_empty(x.numel() + 2 * len(x))
-        addresses = [tensor.data_ptr() for tensor in (x, weight, out, scratch)]
+        addresses = [tensor.data_ptr() for tensor in (x, weight, out)]
         sizes = (len(x), math.prod(x.shape[1:]), starts.size, len(weight), offsets.size)
         _run("convolution", *addresses, starts.ctypes.data, offsets.ctypes.data, *sizes, weight.dtype is torch.bfloat16)
         return out
@@ -48,13 +43,38 @@ class NativeExactKernels(ExactKernels):
         return integers, units.float()
 
     def sum_rows(self, x: Tensor) -> Tensor:
-        x = x.contiguous()
-        out = x.new_empty(len(x))
-        _function("sum_rows", 5)(x.data_ptr(), out.data_ptr(), *x.shape, torch.get_num_threads())
-        return out
+        return _SUM_ROWS(x.contiguous())
 
     def elementwise(self, graph: fx.Graph) -> Callable[..., Tensor | None]:
         return ElementwiseKernel(graph)
+
+    def attention_backend(self) -> AttentionBackend:
+        return ExactAttention()
+
+
+class _Matmul(NativeOp):
+    def prepare(self, args: tuple[Any, ...], out: Tensor | None) -> tuple[Callable[[], object], Tensor]:
+        a, b = args
+        batch, rows, terms = a.shape
+        columns = b.shape[1]
+        if out is None:
+            out = a.new_empty((batch, rows, columns))
+        if b.dtype is torch.float16 or not b.is_contiguous():  # the readable copy lasts only as long as each call
+            return lambda: self.bind((a, _readable(b)), out)(), out
+        addresses = (a.data_ptr(), b.data_ptr(), out.data_ptr())
+        return partial(_run, "matmul", *addresses, batch, rows, columns, terms, b.dtype is torch.bfloat16), out
+
+
+class _SumRows(NativeOp):
+    def prepare(self, args: tuple[Any, ...], out: Tensor | None) -> tuple[Callable[[], object], Tensor]:
+        [x] = args
+        if out is None:
+            out = x.new_empty(len(x))
+        return partial(_run, "sum_rows", x.data_ptr(), out.data_ptr(), *x.shape), out
+
+
+_MATMUL = _Matmul()
+_SUM_ROWS = _SumRows()
 
 
 def _readable(weight: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from omni_bitexact.arithmetic import basic, products, sums
 from omni_bitexact.narrow_weight import NarrowWeight
 from omni_bitexact.ops.pointwise import add, lerp, mul
-from omni_bitexact.ops.table import defines, is_inexact, like, single, undefined
+from omni_bitexact.ops.table import defines, host_values, is_inexact, like, single, undefined
 
 _MOST_SCORES = 2**22  # of attention, at once
 
@@ -68,7 +68,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = Non
     """Each run of rows is multiplied by the matrix of its own expert."""
     if a.dim() != 2 or b.dim() != 3 or offs is None or bias is not None:
         raise undefined("this form of _grouped_mm")
-    ends = offs.tolist()
+    ends = host_values(offs).tolist()
     parts = [mm(a[start:end], b[index]) for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False))]
     return torch.cat([*parts, parts[0].new_zeros((len(a) - ends[-1], b.shape[2]))])
 
@@ -79,7 +79,7 @@ def solve(matrix: Tensor, target: Tensor, left: bool = True, check_errors: bool 
     if matrix.dim() != 2 or not left:
         raise undefined("a batch of linear systems")
     size = len(matrix)
-    rows = torch.cat([single(matrix), single(target).reshape(size, -1)], dim=1).cpu().numpy().astype(np.float64)
+    rows = host_values(torch.cat([single(matrix), single(target).reshape(size, -1)], dim=1)).astype(np.float64)
     for column in range(size):
         pivot = column + int(np.abs(rows[column:, column]).argmax())
         rows[[column, pivot]] = rows[[pivot, column]]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni_bitexact.arithmetic import basic, functions, sums
 from omni_bitexact.ops.pointwise import add, power
-from omni_bitexact.ops.table import DEFINITIONS, defines, is_inexact, like, single, undefined
+from omni_bitexact.ops.table import DEFINITIONS, defines, host_values, is_inexact, like, single, undefined
 
 Axes = int | Sequence[int] | None
 RowFunction = Callable[[Tensor], Tensor]
@@ -103,7 +103,7 @@ def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """In order, in float64 on the host. Schedulers use it for their constants."""
     if not is_inexact(x):
         return NotImplemented
-    products = np.cumprod(single(x).cpu().numpy().astype(np.float64), axis=dim)
+    products = np.cumprod(host_values(single(x)).astype(np.float64), axis=dim)
     return like(basic.flush(torch.from_numpy(products.astype(np.float32))).to(x.device), dtype or x.dtype)
 
 
@@ -114,7 +114,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float =
         return NotImplemented
     rounds: list[list[int]] = []  # no place comes twice in one
     counts: dict[int, int] = {}
-    for position, place in enumerate(index.tolist()):
+    for position, place in enumerate(host_values(index).tolist()):
         counts[place] = counts.get(place, -1) + 1
         if counts[place] == len(rounds):
             rounds.append([])
@@ -155,7 +155,7 @@ def scatter(x: Tensor, *args: Any, reduce: str | None = None) -> Any:
 def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     """Counts on the host. A mixture of experts uses it for the number of tokens of each expert."""
     limits = (low, high) if low != high else None
-    counts, _ = np.histogram(single(x).cpu().numpy().astype(np.float64), bins, limits)
+    counts, _ = np.histogram(host_values(single(x)).astype(np.float64), bins, limits)
     return like(torch.from_numpy(counts).to(x.device), None).to(torch.float32 if x.dtype is torch.float64 else x.dtype)
 
 

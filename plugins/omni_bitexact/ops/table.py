@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,3 +72,10 @@ def like(result: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype is torch.float16 or dtype is torch.bfloat16:
         return result.to(dtype)
     return result
+
+
+def host_values(x: Tensor) -> np.ndarray:
+    """A tensor's values as an array. A definition must read them in no other way."""
+    x = x.cpu()
+    torch.equal(x, x)  # whoever records a decoding step sees only ops, and must learn that the host has looked
+    return x.numpy()

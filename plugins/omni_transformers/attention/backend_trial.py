@@ -9,7 +9,7 @@ from omni_core import AttentionBackend, AttentionBatch, AttentionLayer, RunnerSp
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
 from omni_transformers.attention.portable import slots_of
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import require_agreement
+from omni_transformers.trials import require_same_work
 
 _SMALL_WINDOW = 21  # stands for a model's own, which no short batch would fill
 
@@ -42,7 +42,7 @@ def try_backend(
     with spec.platform.host_context():
         wide_query, wide_keys, wide_values = (tensor.float() for tensor in inputs)
         expected = reference_attention(wide_query, wide_keys, wide_values, *reference_arguments(layer, batch))
-        require_agreement(output, expected, layer.dtype, spec.settings)
+        require_same_work(output, expected, layer.dtype, spec)
 
 
 def _make_batch(page_size: int, is_paged: bool, is_decoding: bool, transfers: Transfers) -> AttentionBatch:

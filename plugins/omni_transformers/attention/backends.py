@@ -9,7 +9,7 @@ from omni_transformers.attention.backend_trial import try_backend
 from omni_transformers.attention.method_backend import MethodBackend, overrides_attention_methods
 from omni_transformers.attention.platform_ops import as_platform_op
 from omni_transformers.attention.portable import PortableAttention
-from omni_transformers.trials import trial_failure
+from omni_transformers.trials import exact_kernels_of, trial_failure
 
 _log = logging.getLogger("omni_transformers")
 
@@ -32,6 +32,10 @@ class Backends:
             self._candidates.append(MethodBackend(spec.platform, self.page_size))
         if spec.settings.tuned and self._own_backend:
             self._candidates.append(self._own_backend)
+        exact_kernels = exact_kernels_of(spec)
+        exact_backend = exact_kernels.attention_backend() if exact_kernels else None
+        if exact_backend:
+            self._candidates.append(exact_backend)
         self._trusted: dict[tuple[AttentionLayer, bool, bool], list[AttentionBackend]] = {}
 
     def context(self) -> AbstractContextManager[object]:

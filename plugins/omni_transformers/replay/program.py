@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from omni_core.sdk import RecordedCall
+from omni_core.sdk import NativeOp, RecordedCall
 from omni_transformers.replay.recorder import Buffer, Call, Place
 
 Function = Callable[[], object]
@@ -114,6 +114,8 @@ def _run_with_torch(
     """A function that computes the op into its outputs, with a single kernel if torch has one for that."""
     if not outputs:
         return partial(op, *args, **kwargs)
+    if isinstance(op, NativeOp):
+        return op.bind(args, outputs[0])
     if op in _COPYING_OPS:
         return partial(outputs[0].copy_, args[0])
     out_variant = _out_variant(op) if isinstance(op, OpOverload) else None

@@ -15,6 +15,8 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from omni_core.sdk import NativeOp, watching_native_ops
+
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 # These read a host tensor's values without any op that a dispatch mode would see.
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}
@@ -62,8 +64,14 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _Ops(self), _Functions(self):
+        with _Ops(self), _Functions(self), watching_native_ops(self._add_native_call):
             yield
+
+    def _add_native_call(self, op: NativeOp, args: tuple[Any, ...]) -> Tensor:
+        with self.paused():
+            output = op.compute(args)
+            self.add_call(op, args, {}, output, changed=[])
+        return output
 
     def add_live_call(self, function: Callable[..., None], args: tuple[Any, ...], like: Callable[[], Tensor]) -> Tensor:
         """Note that each replay must call `function(output, *args)` here. `like` makes the output to go on with."""

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from omni_core import AttentionLayer, RunnerSpec, SetupError
 from omni_core.sdk import RecordedCall, compiled_modules
 from omni_transformers.attention.portable import ScoreChanges
+from omni_transformers.replay.modes import LiftedModes, num_modes
 from omni_transformers.replay.program import Function, build_program
 from omni_transformers.replay.recorder import Recorder
 from omni_transformers.settings import TextSettings
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import require_agreement, trial_failure
+from omni_transformers.trials import exact_kernels_of, require_same_work, trial_failure
 
 _log = logging.getLogger("omni_transformers")
 
@@ -34,8 +35,8 @@ def why_not_replayed(model: nn.Module, spec: RunnerSpec) -> str | None:
     """Return what rules replaying out before it is tried, if anything does."""
     if spec.settings.section(TextSettings).enforce_eager:
         return "enforce_eager is set"
-    if spec.is_bit_exact:
-        return "bit_exact computes each op itself"
+    if spec.is_bit_exact and not exact_kernels_of(spec):  # a recording would hold a rounded copy of every weight
+        return "bit_exact has no fused kernels here"
     if not spec.platform.replays_steps:
         return f"{spec.platform.name} does not support it"
     if compiled_modules(model):
@@ -54,11 +55,12 @@ class ReplayedSteps:
         self._transfers = transfers
         self._steps: dict[int, _RecordedStep] = {}  # by the size of the batch
         self._has_failed = False
+        self._num_own_modes = 2 if spec.is_bit_exact else 0
 
     def run(self, columns: np.ndarray, incoming: Tensor | None, attend: AttendToPages) -> Tensor | None:
         """Return what the pass would, or None if it cannot be replayed. The next replay may overwrite the result."""
-        # A torch mode has been promised the model's own calls.
-        if self._has_failed or torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        # Any other torch mode has been promised the model's own calls.
+        if self._has_failed or num_modes() != self._num_own_modes:
             return None
         count = columns.shape[1]
         size = _padded_size(count)
@@ -81,7 +83,7 @@ class ReplayedSteps:
         is_finite = expected.isfinite()  # a request that overflows is no fault of the replay
         replayed = torch.where(is_finite, replayed, 0)
         expected = torch.where(is_finite, expected, 0)
-        require_agreement(replayed, expected, getattr(torch, self._spec.settings.dtype), self._spec.settings)
+        require_same_work(replayed, expected, getattr(torch, self._spec.settings.dtype), self._spec)
         self._steps[size] = step
 
     def _fuse(self, calls: list[RecordedCall]) -> list[Function]:
@@ -114,9 +116,10 @@ class _RecordedStep:
         self._incoming = None
         if incoming is not None:
             self._incoming = incoming.new_zeros((self._size, *incoming.shape[1:]))
-        # These two belong to the step that is being replayed.
+        # These three belong to the step that is being replayed.
         self._count = 0
         self._attend: AttendToPages
+        self._modes: LiftedModes
 
         recorder = Recorder()
 
@@ -124,10 +127,11 @@ class _RecordedStep:
             shape = (self._size, layer.num_heads, layer.value_size)
             return recorder.add_live_call(self._attend_into, (layer, query, *others), partial(query.new_zeros, shape))
 
-        with recorder.recording():
-            output = run_pass(self._inputs, self._incoming, note_attention)
-        inputs = [recorder.place_of(tensor) for tensor in (self._inputs, self._incoming) if tensor is not None]
-        self._functions, self._output = build_program(recorder.calls, inputs, recorder.place_of(output), fuse)
+        with LiftedModes() as modes:
+            with recorder.recording(), modes.restored():
+                output = run_pass(self._inputs, self._incoming, note_attention)
+            inputs = [recorder.place_of(tensor) for tensor in (self._inputs, self._incoming) if tensor is not None]
+            self._functions, self._output = build_program(recorder.calls, inputs, recorder.place_of(output), fuse)
 
     def run(self, inputs: Tensor, count: int, incoming: Tensor | None, attend: AttendToPages) -> Tensor:
         self._inputs.copy_(inputs)
@@ -135,7 +139,8 @@ class _RecordedStep:
             self._incoming[:count].copy_(incoming)
         self._count = count
         self._attend = attend
-        _call_each(self._functions)
+        with LiftedModes() as self._modes:
+            _call_each(self._functions)
         return self._output[:count]
 
     def _attend_into(
@@ -145,7 +150,9 @@ class _RecordedStep:
             output[self._count :].zero_()
             output = output[: self._count]
             query = query[: self._count]
-        output.copy_(self._attend(layer, query, keys, values, changes))
+        with self._modes.restored():
+            result = self._attend(layer, query, keys, values, changes)
+        output.copy_(result)
 
 
 def _call_each(functions: list[Function]) -> None:

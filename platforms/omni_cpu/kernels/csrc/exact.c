@@ -1,66 +1,13 @@
 // Products and sums as docs/bit-exact-definition.md defines them. The values are rounded to integers, and a double holds
 // every partial sum exactly, so the order of the terms, the vectors and the threads cannot change a bit.
-#include <stdlib.h>
-#include <string.h>
+#include "exact.h"
 
-#include "matmul.h"
-
-#define PRODUCT_BITS 20
-#define SUM_BITS 30
-#define LOWEST_EXPONENT -90
-#define NOT_FINITE 999  // stands for the exponent of a row that has an infinity or a NaN
-
-#define WIDE (LANES / 2)              // doubles in a vector
 #define SIDE (2 * WIDE)               // rows of `a` in a panel
 #define COLUMNS (LANES == 16 ? 12 : 6)  // rows of `b` that are multiplied by a panel together
 #define DEPTH 256                     // terms at a time
 #define BLOCK_ROWS 128
 #define BLOCK_COLUMNS 264
 #define FEW_ROWS 4       // up to so many, a panel would be mostly empty
-#define MOST_TERMS 8192  // whose sum a double holds
-
-typedef double wide __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
-typedef float narrow __attribute__((vector_size(2 * LANES), aligned(4), may_alias));  // as many floats as that
-typedef unsigned short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-typedef int mask __attribute__((vector_size(4 * LANES)));
-
-INLINE float as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
-INLINE unsigned as_bits(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
-INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
-INLINE float flushed(float x) { return __builtin_fabsf(x) < 0x1p-125f ? 0 : x; }
-
-// Value k of a row of float32 or, if it `is_half`, of bfloat16.
-INLINE float value_at(const void *row, long k, const int is_half) {
-    return is_half ? as_float(((const unsigned short *)row)[k] << 16) : ((const float *)row)[k];
-}
-
-// The smallest e for which every magnitude in the row is below 2^e.
-INLINE int exponent_of(const void *row, long count, const int is_half) {
-    int largest = 0;
-    if (is_half) {
-        short top = 0;
-        for (long k = 0; k < count; k++) {
-            short magnitude = ((const short *)row)[k] & 0x7fff;
-            top = MAX(top, magnitude);
-        }
-        largest = top << 16;
-    } else {
-        for (long k = 0; k < count; k++) {
-            int magnitude = as_bits(value_at(row, k, 0)) & 0x7fffffff;
-            largest = MAX(largest, magnitude);
-        }
-    }
-    return largest >= 0x7f800000 ? NOT_FINITE : MAX((largest >> 23) - 126, LOWEST_EXPONENT);
-}
-
-INLINE float to_integer(float x, float scale) {
-    float rounded = (x * scale + 0x1.8p23f) - 0x1.8p23f, limit = (1 << PRODUCT_BITS) - 1;
-    rounded = rounded < limit ? rounded : limit;  // a NaN becomes the limit; its row is NaN anyway
-    return rounded > -limit ? rounded : -limit;
-}
-
-INLINE float scale_of(int exponent) { return exponent == NOT_FINITE ? 0 : power_of_two(PRODUCT_BITS - exponent); }
-INLINE double unit_of(int exponent) { return exponent == NOT_FINITE ? __builtin_nan("") : power_of_two(exponent - PRODUCT_BITS); }
 
 // Rounds each row to integers, and notes what 1 stands for in it.
 void round_rows(const float *x, float *integers, double *units, long rows, long count, long threads) {
@@ -83,27 +30,6 @@ struct product {
     float *out;
     long rows, columns, terms, is_half, row_step, column_step;
 };
-
-// Rounds LANES values from value k on, and gives them as two vectors of doubles. Compilers vectorise `to_integer` badly.
-INLINE void round_vector(const void *row, long k, float scale, const int is_half, wide out[2]) {
-    union { vec whole; narrow half[2]; } rounded;
-    if (is_half) {  // eight bits cannot round up to the limit
-        vec x = (vec)(__builtin_convertvector(*(const halves *)((const short *)row + k), words) << 16);
-        rounded.whole = (x * scale + 0x1.8p23f) - 0x1.8p23f;
-    } else {
-        vec x = (*(const vec *)((const float *)row + k) * scale + 0x1.8p23f) - 0x1.8p23f;
-        mask is_too_large = (x >= (float)(1 << PRODUCT_BITS)) - (x <= (float)-(1 << PRODUCT_BITS));  // true is -1
-        rounded.whole = x + __builtin_convertvector(is_too_large, vec);
-    }
-    UNROLLED for (int v = 0; v < 2; v++)
-        UNROLLED for (int i = 0; i < WIDE; i++) out[v][i] = rounded.half[v][i];
-}
-
-INLINE void widen_row(const void *row, long depth, float scale, const int is_half, double *into) {
-    long k = 0;
-    for (; k + LANES <= depth; k += LANES) round_vector(row, k, scale, is_half, (wide *)(into + k));
-    for (; k < depth; k++) into[k] = to_integer(value_at(row, k, is_half), scale);
-}
 
 static void widen(const struct product *p, long column, long first, long depth, int exponent, double *into) {
     const char *row = p->b + (column * p->terms + first) * (p->is_half ? 2 : 4);
@@ -263,38 +189,37 @@ static long multiply_all(struct product first, long batch, long a_step, long uni
     return failed;
 }
 
-// `a` is [batch, rows, terms] and `b` is [batch, columns, terms]. `scratch` has room for `a`, and 8 bytes for each row.
-long matmul(const float *a, const char *b, float *out, double *scratch, long batch, long rows, long columns, long terms,
-            long is_half, long threads) {
-    float *integers = (float *)(scratch + batch * rows);
-    round_rows(a, integers, scratch, batch * rows, terms, threads);
-    struct product p = {integers, 0, 0, scratch, b, out, rows, columns, terms, is_half, columns, 1};
-    return multiply_all(p, batch, rows * terms, rows, columns * terms * (is_half ? 2 : 4), threads);
+// Rounds the rows of `x` into new memory, which starts with their units.
+static double *rounded_copy(const float *x, long rows, long count, long threads) {
+    double *units = malloc(rows * (sizeof(double) + count * sizeof(float)));
+    if (units) round_rows(x, (float *)(units + rows), units, rows, count, threads);
+    return units;
 }
 
-// `x` is [batch, size], and `out` is [batch, filters, places]. `scratch` has room for `x`, and 8 bytes for each sample.
-long convolution(const float *x, const char *weight, float *out, double *scratch, const long *starts, const long *offsets,
-                 long batch, long size, long places, long filters, long terms, long is_half, long threads) {
-    float *integers = (float *)(scratch + batch);
-    round_rows(x, integers, scratch, batch, size, threads);
-    struct product p = {integers, starts, offsets, scratch, weight, out, places, filters, terms, is_half, 1, places};
-    return multiply_all(p, batch, size, 1, 0, threads);
+// `a` is [batch, rows, terms] and `b` is [batch, columns, terms].
+long matmul(const float *a, const char *b, float *out, long batch, long rows, long columns, long terms, long is_half,
+            long threads) {
+    double *units = rounded_copy(a, batch * rows, terms, threads);
+    if (!units) return 1;
+    struct product p = {(float *)(units + batch * rows), 0, 0, units, b, out, rows, columns, terms, is_half, columns, 1};
+    long failed = multiply_all(p, batch, rows * terms, rows, columns * terms * (is_half ? 2 : 4), threads);
+    free(units);
+    return failed;
 }
 
-void sum_rows(const float *x, float *out, long rows, long count, long threads) {
+// `x` is [batch, size], and `out` is [batch, filters, places].
+long convolution(const float *x, const char *weight, float *out, const long *starts, const long *offsets, long batch,
+                 long size, long places, long filters, long terms, long is_half, long threads) {
+    double *units = rounded_copy(x, batch, size, threads);
+    if (!units) return 1;
+    struct product p = {(float *)(units + batch), starts, offsets, units, weight, out, places, filters, terms, is_half, 1, places};
+    long failed = multiply_all(p, batch, size, 1, 0, threads);
+    free(units);
+    return failed;
+}
+
+long sum_rows(const float *x, float *out, long rows, long count, long threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 1 && rows * count > 16384)
-    for (long row = 0; row < rows; row++) {
-        const float *values = x + row * count;
-        int exponent = exponent_of(values, count, 0);
-        if (exponent == NOT_FINITE) {
-            out[row] = 0;
-            for (long k = 0; k < count; k++) out[row] += __builtin_isfinite(values[k]) ? 0 : values[k];
-            continue;
-        }
-        float scale = power_of_two(SUM_BITS - exponent);
-        long total = 0;
-#pragma omp simd reduction(+ : total)
-        for (long k = 0; k < count; k++) total += (int)__builtin_rintf(values[k] * scale);
-        out[row] = flushed((float)total * power_of_two(exponent - SUM_BITS));
-    }
+    for (long row = 0; row < rows; row++) out[row] = sum_of(x + row * count, count);
+    return 0;
 }

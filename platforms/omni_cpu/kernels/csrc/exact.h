@@ -1,0 +1,92 @@
+// The rounding of rows that the bit-exact kernels share, as docs/bit-exact-definition.md defines it.
+#include <stdlib.h>
+#include <string.h>
+
+#include "matmul.h"
+
+#define PRODUCT_BITS 20
+#define SUM_BITS 30
+#define LOWEST_EXPONENT -90
+#define NOT_FINITE 999  // stands for the exponent of a row that has an infinity or a NaN
+
+#define WIDE (LANES / 2)              // doubles in a vector
+#define MOST_TERMS 8192  // whose sum a double holds
+
+typedef double wide __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
+typedef float narrow __attribute__((vector_size(2 * LANES), aligned(4), may_alias));  // as many floats as that
+typedef unsigned short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int mask __attribute__((vector_size(4 * LANES)));
+
+INLINE float as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+INLINE unsigned as_bits(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
+INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
+INLINE float flushed(float x) { return __builtin_fabsf(x) < 0x1p-125f ? 0 : x; }
+
+// Value k of a row of float32 or, if it `is_half`, of bfloat16.
+INLINE float value_at(const void *row, long k, const int is_half) {
+    return is_half ? as_float(((const unsigned short *)row)[k] << 16) : ((const float *)row)[k];
+}
+
+// The smallest e for which every magnitude in the row is below 2^e.
+INLINE int exponent_of(const void *row, long count, const int is_half) {
+    int largest = 0;
+    if (is_half) {
+        short top = 0;
+        for (long k = 0; k < count; k++) {
+            short magnitude = ((const short *)row)[k] & 0x7fff;
+            top = MAX(top, magnitude);
+        }
+        largest = top << 16;
+    } else {
+        for (long k = 0; k < count; k++) {
+            int magnitude = as_bits(value_at(row, k, 0)) & 0x7fffffff;
+            largest = MAX(largest, magnitude);
+        }
+    }
+    return largest >= 0x7f800000 ? NOT_FINITE : MAX((largest >> 23) - 126, LOWEST_EXPONENT);
+}
+
+INLINE float to_integer(float x, float scale) {
+    float rounded = (x * scale + 0x1.8p23f) - 0x1.8p23f, limit = (1 << PRODUCT_BITS) - 1;
+    rounded = rounded < limit ? rounded : limit;  // a NaN becomes the limit; its row is NaN anyway
+    return rounded > -limit ? rounded : -limit;
+}
+
+INLINE float scale_of(int exponent) { return exponent == NOT_FINITE ? 0 : power_of_two(PRODUCT_BITS - exponent); }
+INLINE double unit_of(int exponent) { return exponent == NOT_FINITE ? __builtin_nan("") : power_of_two(exponent - PRODUCT_BITS); }
+
+// Rounds LANES values from value k on, and gives them as two vectors of doubles. Compilers vectorise `to_integer` badly.
+INLINE void round_vector(const void *row, long k, float scale, const int is_half, wide out[2]) {
+    union { vec whole; narrow half[2]; } rounded;
+    if (is_half) {  // eight bits cannot round up to the limit
+        vec x = (vec)(__builtin_convertvector(*(const halves *)((const short *)row + k), words) << 16);
+        rounded.whole = (x * scale + 0x1.8p23f) - 0x1.8p23f;
+    } else {
+        vec x = (*(const vec *)((const float *)row + k) * scale + 0x1.8p23f) - 0x1.8p23f;
+        mask is_too_large = (x >= (float)(1 << PRODUCT_BITS)) - (x <= (float)-(1 << PRODUCT_BITS));  // true is -1
+        rounded.whole = x + __builtin_convertvector(is_too_large, vec);
+    }
+    UNROLLED for (int v = 0; v < 2; v++)
+        UNROLLED for (int i = 0; i < WIDE; i++) out[v][i] = rounded.half[v][i];
+}
+
+INLINE void widen_row(const void *row, long depth, float scale, const int is_half, double *into) {
+    long k = 0;
+    for (; k + LANES <= depth; k += LANES) round_vector(row, k, scale, is_half, (wide *)(into + k));
+    for (; k < depth; k++) into[k] = to_integer(value_at(row, k, is_half), scale);
+}
+
+// The defined sum of a row.
+INLINE float sum_of(const float *values, long count) {
+    int exponent = exponent_of(values, count, 0);
+    if (exponent == NOT_FINITE) {
+        float sum = 0;
+        for (long k = 0; k < count; k++) sum += __builtin_isfinite(values[k]) ? 0 : values[k];
+        return sum;
+    }
+    float scale = power_of_two(SUM_BITS - exponent);
+    long total = 0;
+#pragma omp simd reduction(+ : total)
+    for (long k = 0; k < count; k++) total += (int)__builtin_rintf(values[k] * scale);
+    return flushed((float)total * power_of_two(exponent - SUM_BITS));
+}
