@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_bitexact.arithmetic.routes import Routes, current
-from omni_bitexact.ops import factories, layers, pointwise, reductions  # noqa: F401  # importing them fills the table
+from omni_bitexact.ops import factories, layers, pointwise, reductions  # importing them fills the table
 from omni_bitexact.ops.table import DEFINITIONS, EXACT_OPS, Definition, is_inexact, undefined
 
 # torch breaks these up in another way on each device, so they are caught before it can.

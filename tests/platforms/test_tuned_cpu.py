@@ -71,7 +71,7 @@ def test_the_c_kernels_with_narrower_vectors(flag, monkeypatch):
     monkeypatch.setattr(attention, "_function", attention._function.__wrapped__)
     test_packed_attention(32, 1)
     test_cached_attention(16)
-    for name in ("_panel_width", "_lane_count", "linear_function"):
+    for name in ("panel_width", "_lane_count", "linear_function"):
         monkeypatch.setattr(native, name, getattr(native, name).__wrapped__)
     assert_tuned_matches(nn.Linear(130, 192).bfloat16().float(), torch.randn(7, 130), "NativeLinear")
     assert_tuned_matches(nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 13, 19), "WinogradConv")

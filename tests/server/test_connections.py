@@ -134,4 +134,4 @@ def test_ctrl_c_while_loading(llama):
         finally:
             process.kill()
     assert process.returncode == 130
-    assert all(line.startswith("omni: loading ") for line in output.splitlines())
+    assert all("omni_core: loading " in line for line in output.splitlines())

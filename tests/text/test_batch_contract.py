@@ -99,7 +99,7 @@ def test_every_form_of_input(omni):
         ({"prompt": "a", "stop": ""}, "stop"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
         ({"prompt": "a", "generator_device": "cuda-h100"}, "cannot sample tokens"),
-        ({"messages": user("a"), "chat_template_kwargs": {"enable_thinking": False}}, "takes no 'enable_thinking'"),
+        ({"messages": user("a"), "chat_template_kwargs": {"persona": "pirate"}}, "takes no 'persona'"),
         ({"messages": user("a"), "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "takes no 'chat_template'"),
     ],
 )

@@ -1,5 +1,6 @@
 """The speech runner. A job is one recording, and a step gives each recording of the batch its next token."""
 
+import logging
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ from omni_transformers.speech.transcript import Transcript
 from omni_transformers.speech.vocabulary import Vocabulary
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import require_agreement, trial_failure, trial_tokens
+
+_log = logging.getLogger("omni_transformers")
 
 
 @dataclass
@@ -53,9 +56,10 @@ class SpeechRunner(Runner[TranscribeRequest, Recording]):
         with self._backends.context(), QuantizedWeight.without_input_rounding():
             failure = trial_failure(spec, partial(self._switch_attention_and_try, model))
         if failure:
-            raise SetupError(
-                f"{spec.model} cannot be served: batched, it does not give what it gives alone ({failure})"
-            )
+            problem = f"batched, {spec.model} does not give what it gives alone ({failure})"
+            if not spec.probes:
+                raise SetupError(f"{problem}; `omni parity run` can find the op at fault")
+            _log.warning("%s", problem)  # a probe, such as parity's, is there to find out why
         self._probes.attach({"encoder": model.model.encoder, "decoder": model.model.decoder, "head": model.proj_out})
         self._jobs: dict[int, _Job] = {}
 

@@ -175,4 +175,4 @@ def _quoted(text: str) -> str:
 def _as_lark_regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern, '')}/"
+    return f"/{regex_to_lark(pattern, use_ascii='d')}/"

@@ -14,7 +14,7 @@ typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 struct weight {
     const words *codes, *scales;
-    const vec *sums;  // of each output's codes, if the inputs are rounded
+    const vec *sums;  // of each output's codes, if the inputs are rounded, and otherwise NULL
     long group;       // inputs that share a scale
 };
 
@@ -70,8 +70,10 @@ static void single_row(const struct weight *w, long panel, long inputs, const fl
 // y = x @ weight.T + bias, in float32.
 void linear(const float *x, const struct weight *w, const float *bias, float *y, long rows, long inputs, long outputs,
             long threads) {
-    float shifted[rows == 1 ? inputs : 1], totals[inputs / STEP];
-    for (long start = 0; rows == 1 && start < inputs; start += STEP) {
+    // `single_row` sums in another order. Rounded inputs would magnify that, and a row would depend on having company.
+    const int is_single = rows == 1 && !w->sums;
+    float shifted[is_single ? inputs : 1], totals[inputs / STEP];
+    for (long start = 0; is_single && start < inputs; start += STEP) {
         totals[start / STEP] = 0;
         UNROLLED for (int k = 0; k < STEP; k++) {
             int j = k % PER_WORD;
@@ -87,7 +89,7 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
             for (long r = 0; r < count; r++)
                 for (int v = 0; v < VECTORS; v++)
                     ((vec *)(target + r * outputs))[v] = bias ? ((const vec *)(bias + panel * PANEL))[v] : (vec){0};
-            if (rows == 1) {
+            if (is_single) {
                 single_row(w, panel, inputs, shifted, totals, (vec *)target);
                 continue;
             }
