@@ -15,7 +15,8 @@ class RecordedCall:
     """An op with its arguments. Its tensors keep their memory, shapes and strides for as long as the call lives.
 
     The op is an overload such as `torch.ops.aten.add.Tensor`. If an argument is a subclass of `Tensor`, as a tuned
-    weight is, the op may also be the function that the model called, such as `torch.nn.functional.linear`.
+    weight is, the op may also be the function that the model called, such as `torch.nn.functional.linear`. Under
+    `bit_exact` it may be a `NativeOp`.
     """
 
     op: Callable[..., Any]

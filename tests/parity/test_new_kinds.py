@@ -11,6 +11,7 @@ from support.speech import audio_file, tone
 from support.texts import user
 
 
+@pytest.mark.filterwarnings("error:module forward hook")
 @pytest.mark.parametrize("name", ["rerank", "classify", "transcription", "vision"])
 def test_a_sound_device_agrees_and_a_faulty_op_is_named(name, tmp_path):
     folder = tmp_path / "model"

@@ -1,5 +1,6 @@
 """Calls a function before and after each module of a model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ class ModuleHooks:
         self._after = after
         self._handles = ExitStack()
         self._running_wrappers: set[str] = set()  # the module inside one has the same name, and must not count again
+        self._open_calls: Counter[str] = Counter()
 
     def __enter__(self) -> None:
         for name, module in self._modules:
@@ -52,6 +54,7 @@ class ModuleHooks:
         elif name in self._running_wrappers:
             return None
         args, kwargs = arguments
+        self._open_calls[name] += 1
         return self._before(name, module, (args, kwargs))
 
     def _call_after(self, name: str, module: nn.Module, args: object, output: object) -> object:
@@ -59,6 +62,9 @@ class ModuleHooks:
             self._running_wrappers.discard(name)
         elif name in self._running_wrappers:
             return None
+        if not self._open_calls[name]:  # an earlier hook raised, as the one that ends a vision model's pass does
+            return None
+        self._open_calls[name] -= 1
         return self._after(name, output)
 
 
