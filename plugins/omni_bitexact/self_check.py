@@ -40,6 +40,13 @@ def _matmul(device: torch.device) -> Tensor:
     return torch.cat([products.matmul(a, b).flatten(), mixed.flatten()])
 
 
+def _convolutions(device: torch.device) -> Tensor:
+    """The second has the usual 3x3 filters, for which a platform may have a kernel apart."""
+    odd = products.convolution(_values(device, 2, 3, 7, 20), _values(device, 5, 3, 3, 2), [2, 1], [1, 2])
+    usual = products.convolution(_values(device, 1, 32, 10, 12), _values(device, 7, 32, 3, 3), [1, 1], [1, 1])
+    return torch.cat([odd.flatten(), usual.flatten()])
+
+
 def _torchs_functions(device: torch.device) -> Tensor:
     """A backend that is a torch mode may compute a whole function before its ops can reach their definitions."""
     x = _values(device, 1, 2, 6, 6)
@@ -66,10 +73,7 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
     "round_rows": (lambda device: torch.cat(products.round_rows(_values(device, 5, 99)), dim=1), "49d3ea7d2232d408"),
     "sum_rows": (lambda device: sums.row_sum(_values(device, 5, 999)), "86499505cfe439c5"),
     "matmul": (_matmul, "1942986326ff7421"),
-    "convolution": (
-        lambda device: products.convolution(_values(device, 2, 3, 7, 20), _values(device, 5, 3, 3, 2), [2, 1], [1, 2]),
-        "c41d6e5f12d92017",
-    ),
+    "convolution": (_convolutions, "1d3de2ea4d175af2"),
     "way of calling torch's functions": (_torchs_functions, "2c4f30f0a7fc3917"),
 }
 

@@ -15,6 +15,7 @@ from omni_bitexact.arithmetic.routes import PLAIN_HOST, Routes
 from omni_bitexact.mode import exact_arithmetic, using_routes
 from omni_bitexact.self_check import choose_routes
 from omni_core import GenerationError, SetupError, get_platform
+from omni_cpu.kernels import exact
 from omni_cpu.kernels.exact import NativeExactKernels
 from omni_cpu.platform import CpuPlatform
 from omni_cuda.int8 import IntegerKernels
@@ -97,6 +98,25 @@ def test_convolutions(all_routes, samples, filters, stride):
     ]
     weight = filters.view(3, 2, 2, 3)
     assert_on_every_route(all_routes, lambda: products.convolution(x, weight, stride, (2, 1)).flatten(2), expected)
+
+
+@pytest.mark.parametrize(("channels", "filters", "size"), [(16, 1, (10, 10)), (32, 55, (36, 20)), (464, 7, (6, 18))])
+def test_winograds_method_changes_no_bit(channels, filters, size, all_routes):
+    @settings(SEEDED, max_examples=6)
+    @given(matrices(2, channels * math.prod(size)), matrices(filters, channels * 9), st.booleans())
+    def check(samples, weights, is_half):
+        x, weight = samples.view(2, channels, *size), weights.view(filters, channels, 3, 3)
+        assert_like_the_portable_code(x, weight.bfloat16() if is_half else weight)
+
+    def assert_like_the_portable_code(x, weight):
+        assert exact._suits_winograd(x, weight, (1, 1), (1, 1))
+        with using_routes(PLAIN_HOST):
+            expected = products.convolution(x, weight, (1, 1), (1, 1)).numpy()
+        assert_on_every_route(all_routes[:1], lambda: products.convolution(x, weight, (1, 1), (1, 1)), expected)
+
+    check()
+    largest = 1 - 2.0**-20  # so that the sums are as large as they can be
+    assert_like_the_portable_code(torch.full((1, channels, *size), largest), torch.full((2, channels, 3, 3), -largest))
 
 
 def _mask(x):

@@ -1,4 +1,4 @@
-"""The CPU's kernels for `bit_exact`, which call `csrc/exact.c`."""
+"""The CPU's kernels for `bit_exact`, which call `csrc/exact.c` and `csrc/exact_winograd.c`."""
 
 import ctypes
 import math
@@ -17,6 +17,7 @@ from omni_cpu.kernels.elementwise import ElementwiseKernel
 from omni_cpu.kernels.exact_attention import ExactAttention
 
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
+_FEWEST_WINOGRAD_PLACES = 64  # for fewer, transforming the filters costs more than it saves
 
 
 class NativeExactKernels(ExactKernels):
@@ -27,6 +28,8 @@ class NativeExactKernels(ExactKernels):
 
     def convolution(self, x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
         x, weight = x.contiguous(), _readable(weight)
+        if _suits_winograd(x, weight, stride, dilation):
+            return _winograd(x, weight)
         starts, offsets = _windows(x.shape[1:], weight.shape[1:], (1, *stride), (1, *dilation))
         out = x.new_empty((len(x), len(weight), *starts.shape[1:]))
         addresses = [tensor.data_ptr() for tensor in (x, weight, out)]
@@ -77,6 +80,23 @@ _MATMUL = _Matmul()
 _SUM_ROWS = _SumRows()
 
 
+def _suits_winograd(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> bool:
+    if weight.shape[2:] != (3, 3) or {*stride, *dilation} != {1}:
+        return False
+    _, channels, height, width = x.shape
+    is_worth_it = (height - 2) * (width - 2) >= _FEWEST_WINOGRAD_PLACES
+    return is_worth_it and channels % 16 == 0 and height % 2 == 0 and width % 2 == 0
+
+
+def _winograd(x: Tensor, weight: Tensor) -> Tensor:
+    batch, channels, height, width = x.shape
+    out = x.new_empty((batch, len(weight), height - 2, width - 2))
+    addresses = (x.data_ptr(), weight.data_ptr(), out.data_ptr())
+    sizes = (batch, channels, height - 2, width - 2, len(weight))
+    _run("winograd", *addresses, *sizes, weight.dtype is torch.bfloat16)
+    return out
+
+
 def _readable(weight: Tensor) -> Tensor:
     if weight.dtype is torch.float16:
         weight = weight.float()
@@ -105,4 +125,5 @@ def _run(name: str, *arguments: int) -> None:
 @cache
 def _function(name: str, num_arguments: int) -> Callable[..., int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * num_arguments)
-    return signature((name, compiler.library("exact.c", *_FLAGS)))
+    source = "exact_winograd.c" if name == "winograd" else "exact.c"
+    return signature((name, compiler.library(source, *_FLAGS)))

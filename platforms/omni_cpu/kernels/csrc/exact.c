@@ -2,24 +2,9 @@
 // every partial sum exactly, so the order of the terms, the vectors and the threads cannot change a bit.
 #include "exact.h"
 
-#define SIDE (2 * WIDE)               // rows of `a` in a panel
-#define COLUMNS (LANES == 16 ? 12 : 6)  // rows of `b` that are multiplied by a panel together
-#define DEPTH 256                     // terms at a time
 #define BLOCK_ROWS 128
 #define BLOCK_COLUMNS 264
 #define FEW_ROWS 4       // up to so many, a panel would be mostly empty
-
-// Rounds each row to integers, and notes what 1 stands for in it.
-void round_rows(const float *x, float *integers, double *units, long rows, long count, long threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * count > 16384)
-    for (long row = 0; row < rows; row++) {
-        int exponent = exponent_of(x + row * count, count, 0);
-        float scale = scale_of(exponent);
-        units[row] = unit_of(exponent);
-#pragma omp simd
-        for (long k = 0; k < count; k++) integers[row * count + k] = to_integer(x[row * count + k], scale);
-    }
-}
 
 // One batch of a product. Term k of row r of `a` is at a[starts[r] + offsets[k]], which also describes a convolution.
 struct product {
@@ -60,12 +45,9 @@ static void fill_panel(const struct product *p, long row, long first, long depth
     }
 }
 
-static void multiply_panel(const double *panel, const double *weights, long depth, double *totals) {
+static void add_panel(const double *panel, const double *weights, long depth, double *totals) {
     wide sum[COLUMNS][2];
-    UNROLLED for (int c = 0; c < COLUMNS; c++) sum[c][0] = sum[c][1] = (wide){0};
-    for (long k = 0; k < depth; k++)
-        UNROLLED for (int c = 0; c < COLUMNS; c++)
-            UNROLLED for (int v = 0; v < 2; v++) sum[c][v] += ((const wide *)panel)[2 * k + v] * weights[c * (DEPTH + 8) + k];
+    multiply_panel(panel, weights, depth, sum);
     UNROLLED for (int c = 0; c < COLUMNS; c++)
         UNROLLED for (int v = 0; v < 2; v++) ((wide *)(totals + c * BLOCK_ROWS))[v] += sum[c][v];
 }
@@ -103,7 +85,7 @@ static void multiply_block(const struct product *p, long row, long column, long 
                 widen(p, column + own, first, depth, exponents[own], s->weights + i * (DEPTH + 8));
             }
             for (long r = 0; r < rows; r += SIDE)
-                multiply_panel(s->panels + r * DEPTH, s->weights, depth, s->totals + c * BLOCK_ROWS + r);
+                add_panel(s->panels + r * DEPTH, s->weights, depth, s->totals + c * BLOCK_ROWS + r);
         }
     }
     for (long c = 0; c < columns; c++) {
@@ -187,13 +169,6 @@ static long multiply_all(struct product first, long batch, long a_step, long uni
                 }
     }
     return failed;
-}
-
-// Rounds the rows of `x` into new memory, which starts with their units.
-static double *rounded_copy(const float *x, long rows, long count, long threads) {
-    double *units = malloc(rows * (sizeof(double) + count * sizeof(float)));
-    if (units) round_rows(x, (float *)(units + rows), units, rows, count, threads);
-    return units;
 }
 
 // `a` is [batch, rows, terms] and `b` is [batch, columns, terms].

@@ -1,4 +1,4 @@
-// The rounding of rows that the bit-exact kernels share, as docs/bit-exact-definition.md defines it.
+// The rounding and the products that the bit-exact kernels share, as docs/bit-exact-definition.md defines it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,6 +10,9 @@
 #define NOT_FINITE 999  // stands for the exponent of a row that has an infinity or a NaN
 
 #define WIDE (LANES / 2)              // doubles in a vector
+#define SIDE (2 * WIDE)               // rows of `a` in a panel
+#define COLUMNS (LANES == 16 ? 12 : 6)  // rows of `b` that are multiplied by a panel together
+#define DEPTH 256                     // terms at a time
 #define MOST_TERMS 8192  // whose sum a double holds
 
 typedef double wide __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
@@ -55,16 +58,21 @@ INLINE float to_integer(float x, float scale) {
 INLINE float scale_of(int exponent) { return exponent == NOT_FINITE ? 0 : power_of_two(PRODUCT_BITS - exponent); }
 INLINE double unit_of(int exponent) { return exponent == NOT_FINITE ? __builtin_nan("") : power_of_two(exponent - PRODUCT_BITS); }
 
-// Rounds LANES values from value k on, and gives them as two vectors of doubles. Compilers vectorise `to_integer` badly.
+// `to_integer` for finite values. Compilers vectorise that one badly.
+INLINE vec round_floats(vec values, float scale) {
+    vec x = (values * scale + 0x1.8p23f) - 0x1.8p23f;
+    mask is_too_large = (x >= (float)(1 << PRODUCT_BITS)) - (x <= (float)-(1 << PRODUCT_BITS));  // true is -1
+    return x + __builtin_convertvector(is_too_large, vec);
+}
+
+// Rounds LANES values from value k on, and gives them as two vectors of doubles.
 INLINE void round_vector(const void *row, long k, float scale, const int is_half, wide out[2]) {
     union { vec whole; narrow half[2]; } rounded;
     if (is_half) {  // eight bits cannot round up to the limit
         vec x = (vec)(__builtin_convertvector(*(const halves *)((const short *)row + k), words) << 16);
         rounded.whole = (x * scale + 0x1.8p23f) - 0x1.8p23f;
     } else {
-        vec x = (*(const vec *)((const float *)row + k) * scale + 0x1.8p23f) - 0x1.8p23f;
-        mask is_too_large = (x >= (float)(1 << PRODUCT_BITS)) - (x <= (float)-(1 << PRODUCT_BITS));  // true is -1
-        rounded.whole = x + __builtin_convertvector(is_too_large, vec);
+        rounded.whole = round_floats(*(const vec *)((const float *)row + k), scale);
     }
     UNROLLED for (int v = 0; v < 2; v++)
         UNROLLED for (int i = 0; i < WIDE; i++) out[v][i] = rounded.half[v][i];
@@ -89,4 +97,31 @@ INLINE float sum_of(const float *values, long count) {
 #pragma omp simd reduction(+ : total)
     for (long k = 0; k < count; k++) total += (int)__builtin_rintf(values[k] * scale);
     return flushed((float)total * power_of_two(exponent - SUM_BITS));
+}
+
+// Rounds each row to integers, and notes what 1 stands for in it.
+void round_rows(const float *x, float *integers, double *units, long rows, long count, long threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * count > 16384)
+    for (long row = 0; row < rows; row++) {
+        int exponent = exponent_of(x + row * count, count, 0);
+        float scale = scale_of(exponent);
+        units[row] = unit_of(exponent);
+#pragma omp simd
+        for (long k = 0; k < count; k++) integers[row * count + k] = to_integer(x[row * count + k], scale);
+    }
+}
+
+// Rounds the rows of `x` into new memory, which starts with their units.
+static double *rounded_copy(const float *x, long rows, long count, long threads) {
+    double *units = malloc(rows * (sizeof(double) + count * sizeof(float)));
+    if (units) round_rows(x, (float *)(units + rows), units, rows, count, threads);
+    return units;
+}
+
+// The products of a panel, which is [depth][SIDE], and COLUMNS rows of weights, which are DEPTH + 8 apart.
+INLINE void multiply_panel(const double *panel, const double *weights, long depth, wide sum[COLUMNS][2]) {
+    UNROLLED for (int c = 0; c < COLUMNS; c++) sum[c][0] = sum[c][1] = (wide){0};
+    for (long k = 0; k < depth; k++)
+        UNROLLED for (int c = 0; c < COLUMNS; c++)
+            UNROLLED for (int v = 0; v < 2; v++) sum[c][v] += ((const wide *)panel)[2 * k + v] * weights[c * (DEPTH + 8) + k];
 }
