@@ -21,6 +21,7 @@ from omni_core.executors.messages import Ping, output_not_sent, request_not_sent
 from omni_core.runner import Batch, RunnerSpec
 from omni_core.sdk.error_text import describe
 from omni_core.sdk.hub import resolved_revisions
+from omni_core.sdk.logs import log_setup_for_worker
 from omni_core.startup.checkpoint_files import FileSnapshot
 
 _TICK_SECONDS = 0.2  # how often a replica is checked while no answer comes
@@ -101,7 +102,7 @@ class SupervisedExecutor(Executor):
         """The first argument of `run_worker`, for one stage on one device."""
         spec = replace(self.spec, stage=(stage, self.depth), device_index=device_index, cache_tokens=self.cache_tokens)
         try:
-            return pickle.dumps((spec, dict(resolved_revisions), _log.getEffectiveLevel()))
+            return pickle.dumps((spec, dict(resolved_revisions), log_setup_for_worker()))
         except Exception as error:
             message = f"a plugin, a probe or a transform cannot be sent to a worker: {describe(error)}"
             raise SetupError(message) from None

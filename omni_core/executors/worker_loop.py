@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import os
 import pickle
 import signal
@@ -17,7 +16,6 @@ from omni_core.executor import Release
 from omni_core.executors.messages import Ping, output_not_sent, request_not_sent, smallest_cache
 from omni_core.runner import Batch
 from omni_core.sdk.error_text import describe
-from omni_core.sdk.logs import log_to_stderr
 from omni_core.startup.registry import Registry
 from omni_core.worker import Worker
 
@@ -53,9 +51,9 @@ class _Stage:
             torch.set_num_threads(threads)
         self._start_error: OmniError | None = None
         try:
-            self._spec, revisions, log_level = pickle.loads(pickled_spec)
-            if log_level <= logging.INFO:
-                log_to_stderr(log_level)
+            self._spec, revisions, start_logging = pickle.loads(pickled_spec)
+            if start_logging:
+                start_logging()
             resolved_revisions.update(revisions)
             self._worker = Worker(self._spec)
         except OmniError as error:

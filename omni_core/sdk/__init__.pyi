@@ -24,7 +24,12 @@ from .installed import (
     load_plugins as load_plugins,
     resolve_settings as resolve_settings,
 )
-from .logs import format_bytes as format_bytes, log_to_stderr as log_to_stderr, wants_loading_bars as wants_loading_bars
+from .logs import (
+    format_bytes as format_bytes,
+    log_to_stderr as log_to_stderr,
+    log_with_times as log_with_times,
+    wants_loading_bars as wants_loading_bars,
+)
 from .media import require_mp4_writer as require_mp4_writer, without_alpha as without_alpha, write_mp4 as write_mp4
 from .modules import (
     WeightOwner as WeightOwner,

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from rich.filesize import decimal
 
@@ -17,12 +19,29 @@ class _ToStandardError(logging.Handler):
 
 
 _handler = _ToStandardError()
+_timed_handler = logging.StreamHandler()
+_timed_handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     """Print the runtime's log on standard error, as the `omni` command does."""
     _log.addHandler(_handler)
     _log.setLevel(level)
+
+
+def log_with_times(level: int) -> None:
+    """Print every log on standard error as a server does, with times and levels. Libraries show only their warnings."""
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=[_timed_handler])
+    _log.removeHandler(_handler)
+    _log.setLevel(level)
+
+
+def log_setup_for_worker() -> Callable[[], None] | None:
+    """A function that makes another process log as this one does. It can be pickled."""
+    level = _log.getEffectiveLevel()
+    if _timed_handler in logging.root.handlers:
+        return partial(log_with_times, level)
+    return partial(log_to_stderr, level) if level <= logging.INFO else None
 
 
 def wants_loading_bars() -> bool:

@@ -5,8 +5,9 @@ import re
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from omni_core.sdk import log_with_times
+
 _log = logging.getLogger("omni_server")
-_OWN_LOGGERS = ("omni_core", "omni_server")
 _POLLED_ROUTES = ("/health", "/metrics")
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 
@@ -36,13 +37,10 @@ def id_for(given: str, own: str) -> str:
 
 
 def start_logging(level: str) -> None:
-    """Send all logs to standard error, with their times. Libraries show only their warnings."""
+    """Send the logs of the server and of its workers to standard error, from the level of this name up."""
     number = logging.getLevelNamesMapping()[level.upper()]
-    logging.basicConfig(level=max(number, logging.WARNING), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for name in _OWN_LOGGERS:
-        logger = logging.getLogger(name)
-        logger.handlers.clear()  # the command's own, which has no times
-        logger.setLevel(number)
+    log_with_times(number)
+    _log.setLevel(number)
 
 
 def log_request(record: RequestRecord, method: str, route: str, status: int, seconds: float) -> None:

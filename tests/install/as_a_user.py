@@ -117,6 +117,11 @@ def check_the_readme():
         assert Image.open("out.png").size == (32, 32)
 
 
+def check_the_digest_that_the_readme_shows():
+    line, shown = re.search(r"^\$ omni (.*--platform cpu)\n(.*)", README, re.MULTILINE).groups()
+    assert omni(line).strip() == shown
+
+
 def check_the_other_commands():
     Path("texts.csv").write_text("id,text\n7,a cat\n")
     assert len(json.loads(omni("embed embedding texts.csv"))["embedding"]) == 64

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import re
 import tracemalloc
 from urllib.parse import urlencode
 
@@ -13,6 +14,7 @@ from PIL import Image
 
 from omni_core import AsyncOmni, InvalidRequestError, QueueFullError
 from omni_transformers.tiny import save_encoder
+from support.paged import LAYER_BYTES
 from support.pictures import grey_levels, noise_picture
 from support.serving import ExecutorControl, count_in, data_url, decoded, eventually, in_process, png
 from support.texts import user
@@ -280,6 +282,27 @@ def test_work_that_is_cut_short_has_its_errors_status_in_the_metrics_and_its_tok
         metrics = asyncio.run(scenario(omni))
     assert [count_in(metrics, "requests", route="/v1/completions", status=code) for code in (200, 503)] == [0, 1]
     assert [count_in(metrics, "tokens", model="llama", kind=kind) for kind in ("prompt", "completion")] == [2, 3]
+
+
+def test_a_crowded_cache_shows_in_the_metrics(llama):
+    control = ExecutorControl()
+
+    async def scenario(omni):
+        fields = {"max_tokens": 50, "ignore_eos": True}
+        await omni.chat([{"prompt": letter * 20} for letter in "abc"], **fields)
+        control.stall_after = control.num_batches + 1
+        stalled = asyncio.create_task(omni.chat({"prompt": "d" * 40}, **fields))
+        await eventually(lambda: control.num_batches > control.stall_after)
+        async with in_process({"llama": omni}) as http:
+            metrics = (await http.get("/metrics")).text
+        stalled.cancel()
+        return metrics
+
+    with control.open(llama, kv_cache_memory_bytes=144 * 3 * LAYER_BYTES) as omni:
+        metrics = asyncio.run(scenario(omni))
+    assert count_in(metrics, "preemptions", model="llama") > 0
+    usage = re.search(r'^omni_kv_cache_usage{model="llama"} (\S+)', metrics, re.MULTILINE)[1]
+    assert float(usage) == pytest.approx(48 / 144)  # three pages of nine
 
 
 @pytest.mark.parametrize("path", ["images/edits", "chat/completions"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 
 import httpx2 as httpx
@@ -45,6 +46,10 @@ def test_models_health_metrics_and_the_page(server):
     assert server.url.startswith("http://127.0.0.1:")
     assert [httpx.get(server.url + path).status_code for path in ("/health", "/metrics", "/docs")] == [200] * 3
     assert 'omni_requests_total{route="/v1/models",status="200"}' in server.http.get("/metrics").text
+
+
+def test_a_workers_lines_in_the_log_have_the_form_of_the_servers(server):
+    assert re.search(r"^\S+ \S+ INFO omni_core: loading unet", server.log(), re.MULTILINE)
 
 
 def test_usage_counts_the_cached_tokens_of_a_prompt_with_the_same_salt(server):

@@ -161,4 +161,5 @@ class Transcript:
         )
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode([token for token in tokens if token < self._vocabulary.end])
+        text_tokens = [token for token in tokens if token < self._vocabulary.end]
+        return self._tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False)
