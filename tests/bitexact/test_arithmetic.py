@@ -100,7 +100,7 @@ def test_convolutions(all_routes, samples, filters, stride):
     assert_on_every_route(all_routes, lambda: products.convolution(x, weight, stride, (2, 1)).flatten(2), expected)
 
 
-@pytest.mark.parametrize(("channels", "filters", "size"), [(16, 1, (10, 10)), (32, 55, (36, 20)), (464, 7, (6, 18))])
+@pytest.mark.parametrize(("channels", "filters", "size"), [(16, 1, (10, 10)), (32, 79, (36, 36)), (464, 7, (6, 18))])
 def test_winograds_method_changes_no_bit(channels, filters, size, all_routes):
     @settings(SEEDED, max_examples=6)
     @given(matrices(2, channels * math.prod(size)), matrices(filters, channels * 9), st.booleans())

@@ -145,9 +145,11 @@ def convolution(
     if x.shape[1] != weight.shape[1] * groups or any(size <= r for size, r in zip(x.shape[2:], reaches, strict=True)):
         raise RuntimeError(f"a padded input of {tuple(x.shape)} does not fit filters of {tuple(weight.shape)}")
 
-    pairs = zip(x.chunk(groups, dim=1), weight.chunk(groups), strict=True)
-    parts = [products.convolution(own, filters, stride, dilation) for own, filters in pairs]
-    result = parts[0] if groups == 1 else torch.cat(parts, dim=1)
+    if groups == 1:
+        result = products.convolution(x, weight, stride, dilation)
+    else:
+        pairs = zip(x.chunk(groups, dim=1), weight.chunk(groups), strict=True)
+        result = torch.cat([products.convolution(own, filters, stride, dilation) for own, filters in pairs], dim=1)
     if bias is not None:
         result = basic.add(result, single(bias).reshape(-1, *[1] * num_axes))
     return like(result, dtype)

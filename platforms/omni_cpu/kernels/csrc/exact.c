@@ -4,7 +4,8 @@
 
 #define BLOCK_ROWS 128
 #define BLOCK_COLUMNS 264
-#define FEW_ROWS 4       // up to so many, a panel would be mostly empty
+#define LINE 16     // floats in a line of the cache
+#define FEW_ROWS 4  // up to so many, a panel would be mostly empty
 
 // One batch of a product. Term k of row r of `a` is at a[starts[r] + offsets[k]], which also describes a convolution.
 struct product {
@@ -29,19 +30,18 @@ static int column_exponent(const struct product *p, long column) {
 }
 
 static void fill_panel(const struct product *p, long row, long first, long depth, double *panel) {
-    long count = MIN(SIDE, p->rows - row);
-    if (count < SIDE) memset(panel, 0, depth * SIDE * sizeof(double));
-    if (!p->starts) {
-        for (long r = 0; r < count; r++)
-            for (long k = 0; k < depth; k++) panel[k * SIDE + r] = p->a[(row + r) * p->terms + first + k];
-        return;
+    long starts[SIDE];
+    for (long r = 0; r < SIDE; r++) {
+        long own = MIN(row + r, p->rows - 1);  // the last row fills up the last panel
+        starts[r] = p->starts ? p->starts[own] : own * p->terms;
     }
-    const long *starts = p->starts + row;
-    int are_neighbours = count == SIDE && starts[SIDE - 1] - starts[0] == SIDE - 1;
+    int are_neighbours = row + SIDE <= p->rows && starts[SIDE - 1] - starts[0] == SIDE - 1;
     for (long k = 0; k < depth; k++) {
-        const float *source = p->a + p->offsets[first + k];
-        if (are_neighbours) for (long r = 0; r < SIDE; r++) panel[k * SIDE + r] = source[starts[0] + r];
-        else for (long r = 0; r < count; r++) panel[k * SIDE + r] = source[starts[r]];
+        const float *source = p->a + (p->starts ? p->offsets[first + k] : first + k);
+        vec values;
+        if (are_neighbours) values = *(const vec *)(source + starts[0]);
+        else UNROLLED for (int r = 0; r < SIDE; r++) values[r] = source[starts[r]];
+        widen_vector(values, (wide *)(panel + k * SIDE));
     }
 }
 
@@ -66,6 +66,17 @@ static void carry(struct scratch *s, long rows, long columns, int is_first) {
         }
 }
 
+// Writes results to the output in the order of its memory.
+static void store(const struct product *p, float results[LINE][BLOCK_ROWS], long row, long rows, long column, long columns) {
+    float *out = p->out + row * p->row_step + column * p->column_step;
+    if (p->starts)
+        for (long c = 0; c < columns; c++) memcpy(out + c * p->column_step, results[c], rows * sizeof(float));
+    else if (columns == LINE)
+        for (long r = 0; r < rows; r++) UNROLLED for (int c = 0; c < LINE; c++) out[r * p->row_step + c] = results[c][r];
+    else
+        for (long r = 0; r < rows; r++) for (long c = 0; c < columns; c++) out[r * p->row_step + c] = results[c][r];
+}
+
 static void multiply_block(const struct product *p, long row, long column, long columns, struct scratch *s) {
     long rows = MIN(BLOCK_ROWS, p->rows - row);
     int exponents[BLOCK_COLUMNS];
@@ -88,14 +99,18 @@ static void multiply_block(const struct product *p, long row, long column, long 
                 add_panel(s->panels + r * DEPTH, s->weights, depth, s->totals + c * BLOCK_ROWS + r);
         }
     }
-    for (long c = 0; c < columns; c++) {
-        float results[BLOCK_ROWS];
-        double *totals = s->totals + c * BLOCK_ROWS;
-        if (p->terms > MOST_TERMS)
-            for (long r = 0; r < rows; r++) totals[r] = (float)(s->carried[c * BLOCK_ROWS + r] + (long)totals[r]);
+    for (long first = 0; first < columns; first += LINE) {
+        float results[LINE][BLOCK_ROWS];
+        long count = MIN(LINE, columns - first);
+        for (long c = 0; c < count; c++) {
+            double *totals = s->totals + (first + c) * BLOCK_ROWS;
+            const long *carried = s->carried + (first + c) * BLOCK_ROWS;
+            if (p->terms > MOST_TERMS)
+                for (long r = 0; r < rows; r++) totals[r] = (float)(carried[r] + (long)totals[r]);
 #pragma omp simd
-        for (long r = 0; r < rows; r++) results[r] = flushed((float)totals[r] * column_units[c] * row_units[r]);
-        for (long r = 0; r < rows; r++) p->out[(row + r) * p->row_step + (column + c) * p->column_step] = results[r];
+            for (long r = 0; r < rows; r++) results[c][r] = flushed((float)totals[r] * column_units[first + c] * row_units[r]);
+        }
+        store(p, results, row, rows, column + first, count);
     }
 }
 

@@ -65,17 +65,23 @@ INLINE vec round_floats(vec values, float scale) {
     return x + __builtin_convertvector(is_too_large, vec);
 }
 
+INLINE void widen_vector(vec values, wide out[2]) {
+    union { vec whole; narrow half[2]; } parts = {values};
+    UNROLLED for (int v = 0; v < 2; v++) {
+        wide doubles;
+        UNROLLED for (int i = 0; i < WIDE; i++) doubles[i] = parts.half[v][i];
+        out[v] = doubles;
+    }
+}
+
 // Rounds LANES values from value k on, and gives them as two vectors of doubles.
 INLINE void round_vector(const void *row, long k, float scale, const int is_half, wide out[2]) {
-    union { vec whole; narrow half[2]; } rounded;
     if (is_half) {  // eight bits cannot round up to the limit
         vec x = (vec)(__builtin_convertvector(*(const halves *)((const short *)row + k), words) << 16);
-        rounded.whole = (x * scale + 0x1.8p23f) - 0x1.8p23f;
+        widen_vector((x * scale + 0x1.8p23f) - 0x1.8p23f, out);
     } else {
-        rounded.whole = round_floats(*(const vec *)((const float *)row + k), scale);
+        widen_vector(round_floats(*(const vec *)((const float *)row + k), scale), out);
     }
-    UNROLLED for (int v = 0; v < 2; v++)
-        UNROLLED for (int i = 0; i < WIDE; i++) out[v][i] = rounded.half[v][i];
 }
 
 INLINE void widen_row(const void *row, long depth, float scale, const int is_half, double *into) {

@@ -7,8 +7,8 @@
 
 #define POINTS 16
 #define MOST_CHANNELS 224  // in one sum
-#define FILTERS 48         // in one task; a multiple of COLUMNS
-#define TILES 128          // in one task; a multiple of SIDE
+#define FILTERS 72         // in one task; a multiple of COLUMNS
+#define TILES 256          // in one task; a multiple of SIDE
 
 struct shape {
     long channels, height, width, filters, is_half;  // the height and the width are the output's, and even
@@ -110,8 +110,11 @@ static void convolve(const struct shape *s, const vec *inputs, long input_step, 
                 for (long k = 0; k < depth; k++) scratch->weights[f * (DEPTH + 8) + k] = source[k];
             }
             for (long tile = 0; tile < tiles; tile += SIDE) {
-                const float *source = (const float *)(inputs + point * input_step + tile / SIDE * channels + start);
-                for (long k = 0; k < depth * SIDE; k++) scratch->panel[k] = source[k];
+                const vec *source = inputs + point * input_step + tile / SIDE * channels + start;
+                for (long k = 0; k < depth; k++) {
+                    __builtin_prefetch(source + channels + k, 0, 2);
+                    widen_vector(source[k], (wide *)(scratch->panel + k * SIDE));
+                }
                 for (long f = 0; f < count; f += COLUMNS)
                     add_point(scratch->panel, scratch->weights + f * (DEPTH + 8), depth, point,
                               scratch->totals[tile / SIDE][f / COLUMNS]);
