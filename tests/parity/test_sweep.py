@@ -10,6 +10,7 @@ from omni_core import SetupError
 from omni_cpu.kernels.quantized import PackedQuantizedWeight
 from omni_parity.budget import parse_budget
 from omni_parity.sweep import procedure
+from omni_parity.sweep.layers import exempt_patterns
 from omni_parity.sweep.report import conclusions
 from omni_parity.sweep.schema import Row, Sweep
 from omni_parity.target import Target
@@ -110,3 +111,9 @@ def test_a_broken_kernel_is_found_beneath_quantization(bert, monkeypatch):
         assert target.check(recording).verdict == "rounding"
         monkeypatch.setattr(PackedQuantizedWeight, "linear", lambda *arguments: linear(*arguments) * 1.002)
         assert kinds_and_ops(target.check(recording)) == [("kernel", "linear")]
+
+
+def test_a_layer_that_is_costly_in_most_blocks_becomes_one_pattern():
+    layers = ["head", *(f"layers.{block}.{part}" for block in range(4) for part in ("v", "out.0"))]
+    costly = ["layers.3.v", "head", "layers.0.v", "layers.1.out.0", "layers.1.v", "layers.2.out.0"]
+    assert exempt_patterns(costly, layers) == ["layers.*.v", "head", "layers.1.out.0", "layers.2.out.0"]

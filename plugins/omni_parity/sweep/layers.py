@@ -1,7 +1,9 @@
 """Finds the linear layers that a lossy change harms most, by giving each the inputs that it had on the reference."""
 
+import re
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -55,6 +57,22 @@ def costly_layers(errors: dict[str, float]) -> dict[str, float]:
     worst_first = sorted(changed, key=changed.__getitem__, reverse=True)
     most = max(round(_LARGEST_SHARE * len(changed)), 1)
     return {name: changed[name] for name in worst_first[:most] if changed[name] > limit}
+
+
+def exempt_patterns(costly: Collection[str], all_layers: Collection[str]) -> list[str]:
+    """Patterns that exempt the costly layers. A layer that is costly in most blocks is exempted in all, by a `*`."""
+    num_costly = Counter(map(_in_any_block, costly))
+    num_blocks = Counter(map(_in_any_block, all_layers))
+    patterns = []
+    for name in costly:
+        pattern = _in_any_block(name)
+        is_usual = num_costly[pattern] > max(num_blocks[pattern] / 2, 1)
+        patterns.append(pattern if is_usual else name)
+    return list(dict.fromkeys(patterns))
+
+
+def _in_any_block(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name, count=1)
 
 
 @contextmanager

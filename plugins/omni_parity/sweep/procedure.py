@@ -53,8 +53,8 @@ def run_sweep(
             row = measure(target)
             rows.append(row)
             is_worth_mending = row.over_budget or not budget
-            if row.costly_modules and is_worth_mending and "exempt" not in row.flags:
-                rows.append(measure(f"{target},quantization_exempt={','.join(row.costly_modules)}"))
+            if row.exempt_patterns and is_worth_mending and "exempt" not in row.flags:
+                rows.append(measure(f"{target},quantization_exempt={','.join(row.exempt_patterns)}"))
 
     sweep.rows += sorted(rows, key=partial(_inaccuracy, measures_of(sweep.kind)[0]))
     for row in sweep.rows:

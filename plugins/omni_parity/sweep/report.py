@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from typing import NamedTuple
 
 import jinja2
@@ -64,8 +65,9 @@ def conclusions(sweep: Sweep) -> list[str]:
     for row in sweep.rows:
         if row.failure:
             lines.append(f"{short_name(row)} could not run: {row.failure}")
-        elif row.costly_modules and "exempt" not in row.flags and (row.over_budget or not sweep.budget):
-            lines.append(f"{row.name} harms these layers most: --quantization-exempt {','.join(row.costly_modules)}")
+        elif row.exempt_patterns and "exempt" not in row.flags and (row.over_budget or not sweep.budget):
+            patterns = shlex.quote(",".join(row.exempt_patterns))
+            lines.append(f"{row.name} harms these layers most: --quantization-exempt {patterns}")
     lines += sweep.notes
     chosen = next((row for row in sweep.rows if row.name == sweep.choice), None)
     if chosen and chosen.role == "reference":

@@ -48,6 +48,7 @@ class Row(BaseModel):
     held_out_accuracy: dict[str, Spread] = {}
     held_out_over_budget: list[str] = []
     costly_modules: dict[str, float] = {}  # the layers that stand out, with the relative error of their own outputs
+    exempt_patterns: list[str] = []  # for `quantization_exempt`, to leave those layers alone
     flags: str = ""  # for any `omni` command
     samples: list[Sample] = []
 

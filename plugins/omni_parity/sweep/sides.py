@@ -18,7 +18,7 @@ from omni_parity.compare.outputs import compare_outputs
 from omni_parity.ops.jitter import Jitter
 from omni_parity.processes import GivenSettings
 from omni_parity.sweep.inputs import choose_inputs
-from omni_parity.sweep.layers import LayerSamples, costly_layers, measuring_layers, sampling_layers
+from omni_parity.sweep.layers import LayerSamples, costly_layers, exempt_patterns, measuring_layers, sampling_layers
 from omni_parity.sweep.schema import Row, Sample, Spread, Sweep
 from omni_parity.target import Target
 
@@ -78,6 +78,7 @@ def measure_candidate(model: str, settings: GivenSettings, budget: Budget, round
             with measuring_layers(target.watcher.modules, reference.layers) as errors:
                 target.replay(reference.traces[0], "layer by layer", _WITH_OWN_CODE, {})
             row.costly_modules = costly_layers(errors)
+            row.exempt_patterns = exempt_patterns(row.costly_modules, errors)
     return row
 
 
