@@ -1,7 +1,6 @@
 """Under any order of arrivals, aborts and failures in a small cache, each reply is its solo run's and no page leaks."""
 
-from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from hypothesis import HealthCheck, seed, settings, strategies as st
@@ -99,21 +98,38 @@ class CacheMachine(RuleBasedStateMachine):
                 solo = self.expected(request["prompt"], request["temperature"], request["generator_device"], index)
                 assert output.token_ids == solo[: request["max_tokens"]]
                 assert "".join(streamed[result.request_id, index]) == output.text
-                self.seen["counts"].update(outputs=1, hits=output.cached_tokens > 0, misses=output.cached_tokens == 0)
+                self.seen["cached_tokens"].append(output.cached_tokens)
+
+
+def crowd_the_cache(machine):
+    """A fixed run that suspends, hits and evicts, since a few random ones may not."""
+    fields = {"max_tokens": 40, "temperature": 1, "generator_device": "host", "n": 2}
+    bridge, mill, short = ({"prompt": opening, **fields} for opening in OPENINGS)
+    for requests in ([bridge], [short, short], [mill], [short, short], [bridge]):
+        machine.add(requests)
+        while machine.live:
+            machine.step(1)
+            machine.no_page_is_lost()
+    machine.teardown()
 
 
 @pytest.mark.parametrize(
     ("model", "platform", "stages", "examples"),
-    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 7)],
+    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 5)],
 )
 def test_replies_are_their_solo_runs(model, platform, stages, examples, request, solo_tokens):
     folder = request.getfixturevalue(model)
-    seen = {"counts": Counter()}
+    seen = {"cached_tokens": []}
     memory = CACHE_TOKENS * LAYER_BYTES * (3 if stages == 1 else 2)
     limits = {"kv_cache_memory_bytes": memory, "max_num_seqs": 4, "max_num_batched_tokens": 24}
     with OpenEngine(folder, stages, platform=platform, **limits) as opened:
+        new_machine = partial(CacheMachine, opened, partial(solo_tokens, folder), seen)
+        crowd_the_cache(new_machine())
+        assert opened.num_suspended > 0
+        assert seen["cached_tokens"][1] > 0
+        assert seen["cached_tokens"][-2] == 0  # this prompt was the first too, so its pages were evicted
         run_state_machine_as_test(
-            lambda: CacheMachine(opened, lambda *case: solo_tokens(folder, *case), seen),
+            new_machine,
             settings=settings(
                 max_examples=examples,
                 stateful_step_count=12,
@@ -122,7 +138,3 @@ def test_replies_are_their_solo_runs(model, platform, stages, examples, request,
                 suppress_health_check=list(HealthCheck),
             ),
         )
-    counts = seen["counts"]
-    assert opened.num_suspended > 0
-    assert counts["hits"] > 0
-    assert counts["misses"] > len(OPENINGS)  # more than the first of each opening, so pages were evicted
