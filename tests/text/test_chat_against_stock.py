@@ -23,6 +23,17 @@ PACKED = {
     "gemma2": {**WINDOWED, "attn_logit_softcapping": 1.0, "tie_word_embeddings": False},
     "gemma3_text": {**WINDOWED, "tie_word_embeddings": False},
     "qwen3_moe": EXPERTS,
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 32},  # makes a mask of width 0, which no layer uses
+    "gemma4_text": {  # slices its masks before the layers that share their keys
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 8,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 260,
+        "tie_word_embeddings": False,
+    },
     "mixtral": {"num_local_experts": 4, "sliding_window": 8},
     "gpt_oss": {**WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 64, "floor_scale": 4},

@@ -33,8 +33,14 @@ Attend = Callable[[int, AttentionLayer, Tensor, Tensor, Tensor, ScoreChanges], T
 class _Mask:
     """What the model hands to each layer in place of a mask tensor."""
 
-    def __init__(self, window: AttentionWindow) -> None:
-        self.window = window
+    def __init__(self, window: AttentionWindow | None) -> None:
+        self.window = window  # None if it is no window, which is harmless until a layer uses it
+
+    def __getitem__(self, index: object) -> "_Mask":
+        """Gemma 4 slices its masks by `logits_to_keep`, even if that keeps every token."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("it uses only a part of its mask")
+        return self
 
 
 class PackedModel:
@@ -44,7 +50,7 @@ class PackedModel:
         self._model = model
         self._device = spec.platform.device(spec.device_index)
         self._context_length = context_length(model.config, spec.settings) if model.can_generate() else None
-        self._windows: dict[tuple[object, int | None], AttentionWindow] = {}
+        self._windows: dict[tuple[object, int | None], AttentionWindow | None] = {}
         # The `layer_idx` of each layer that has been seen to attend to its whole past.
         self.full_attention_layers: set[int | None] = set()
 
@@ -60,7 +66,7 @@ class PackedModel:
         finally:
             _current_pass.reset(reset_token)
 
-    def window_of(self, function: MaskFunction, size: int | None) -> AttentionWindow:
+    def window_of(self, function: MaskFunction, size: int | None) -> AttentionWindow | None:
         """The window of a mask. The model builds its mask functions anew for each pass, from the same parts."""
         key = (_recipe_of(function), size)
         if key not in self._windows:
@@ -112,6 +118,8 @@ def _attend(
     )
     if has_own_bias or not isinstance(attention_mask, _Mask):
         raise NotImplementedError("its attention has a mask or a bias of its own")
+    if attention_mask.window is None:
+        raise NotImplementedError("its mask is neither causal nor a window")
 
     current = _current_pass.get()
     if attention_mask.window == CAUSAL:

@@ -15,8 +15,10 @@ CAUSAL = AttentionWindow()
 BIDIRECTIONAL = AttentionWindow(after=None)
 
 
-def window_of(function: MaskFunction, size: int | None, context: int | None, device: torch.device) -> AttentionWindow:
-    """Find the window that a mask function describes. `size` is the size that transformers states for a local mask."""
+def window_of(
+    function: MaskFunction, size: int | None, context: int | None, device: torch.device
+) -> AttentionWindow | None:
+    """Find the window that a mask function describes, if any. `size` is what transformers states for a local mask."""
     if function is causal_mask_function:
         return CAUSAL
     if function is bidirectional_mask_function:
@@ -36,7 +38,7 @@ def window_of(function: MaskFunction, size: int | None, context: int | None, dev
     for window in candidates:
         if bool((seen == is_visible(window, positions[:, None], positions)).all()):
             return window
-    raise NotImplementedError("its mask is neither causal nor a window")
+    return None
 
 
 def is_visible(window: AttentionWindow, query_positions: Tensor, key_positions: Tensor) -> Tensor:
