@@ -77,4 +77,4 @@ def test_a_template_may_leave_out_empty_texts_and_those_of_tool_calls(models):
     omni, _ = models["reads only a first system message"]
     call = {"role": "assistant", "content": "Let me look.", "tool_calls": [{"function": {"name": "look"}}]}
     messages = [*conversation("user"), call, {"role": "system", "content": ""}]
-    assert omni.chat(messages, max_tokens=1)[0].finish_reason == "length"
+    assert omni.chat(messages, max_tokens=1, ignore_eos=True)[0].finish_reason == "length"
