@@ -42,7 +42,7 @@ class NativeExactKernels(ExactKernels):
         integers = torch.empty_like(x)
         units = x.new_empty((*x.shape[:-1], 1), dtype=torch.float64)
         addresses = (x.data_ptr(), integers.data_ptr(), units.data_ptr())
-        _function("round_rows", 6)(*addresses, units.numel(), x.shape[-1], torch.get_num_threads())
+        _function("exact.c", "round_rows", 6)(*addresses, units.numel(), x.shape[-1], torch.get_num_threads())
         return integers, units.float()
 
     def sum_rows(self, x: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def _winograd(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty((batch, len(weight), height - 2, width - 2))
     addresses = (x.data_ptr(), weight.data_ptr(), out.data_ptr())
     sizes = (batch, channels, height - 2, width - 2, len(weight))
-    _run("winograd", *addresses, *sizes, weight.dtype is torch.bfloat16)
+    _run("winograd", *addresses, *sizes, weight.dtype is torch.bfloat16, source="exact_winograd.c")
     return out
 
 
@@ -117,13 +117,12 @@ def _windows(
     return starts, offsets
 
 
-def _run(name: str, *arguments: int) -> None:
-    if _function(name, len(arguments) + 1)(*arguments, torch.get_num_threads()):
+def _run(name: str, *arguments: int, source: str = "exact.c") -> None:
+    if _function(source, name, len(arguments) + 1)(*arguments, torch.get_num_threads()):
         raise MemoryError(f"the kernel {name} could not get its scratch memory")
 
 
 @cache
-def _function(name: str, num_arguments: int) -> Callable[..., int]:
+def _function(source: str, name: str, num_arguments: int) -> Callable[..., int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * num_arguments)
-    source = "exact_winograd.c" if name == "winograd" else "exact.c"
     return signature((name, compiler.library(source, *_FLAGS)))

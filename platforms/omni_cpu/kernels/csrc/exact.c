@@ -13,8 +13,8 @@ struct product {
     const long *starts, *offsets;  // both null for a plain matrix
     const double *units;           // of each row of a plain matrix, or else one for all
     const char *b;
-    float *out;
-    long rows, columns, terms, is_half, row_step, column_step;
+    float *out;  // [rows, columns] for a plain matrix, and [columns, rows] for a convolution
+    long rows, columns, terms, is_half;
 };
 
 static void widen(const struct product *p, long column, long first, long depth, int exponent, double *into) {
@@ -68,13 +68,15 @@ static void carry(struct scratch *s, long rows, long columns, int is_first) {
 
 // Writes results to the output in the order of its memory.
 static void store(const struct product *p, float results[LINE][BLOCK_ROWS], long row, long rows, long column, long columns) {
-    float *out = p->out + row * p->row_step + column * p->column_step;
-    if (p->starts)
-        for (long c = 0; c < columns; c++) memcpy(out + c * p->column_step, results[c], rows * sizeof(float));
-    else if (columns == LINE)
-        for (long r = 0; r < rows; r++) UNROLLED for (int c = 0; c < LINE; c++) out[r * p->row_step + c] = results[c][r];
+    if (p->starts) {
+        for (long c = 0; c < columns; c++) memcpy(p->out + (column + c) * p->rows + row, results[c], rows * sizeof(float));
+        return;
+    }
+    float *out = p->out + row * p->columns + column;
+    if (columns == LINE)  // a constant count, which is unrolled
+        for (long r = 0; r < rows; r++) UNROLLED for (int c = 0; c < LINE; c++) out[r * p->columns + c] = results[c][r];
     else
-        for (long r = 0; r < rows; r++) for (long c = 0; c < columns; c++) out[r * p->row_step + c] = results[c][r];
+        for (long r = 0; r < rows; r++) for (long c = 0; c < columns; c++) out[r * p->columns + c] = results[c][r];
 }
 
 static void multiply_block(const struct product *p, long row, long column, long columns, struct scratch *s) {
@@ -158,7 +160,7 @@ static void multiply_few_rows(const struct product *p, long column, long columns
     for (long c = 0; c < columns; c++)
         for (long r = 0; r < p->rows; r++) {
             float total = s->carried[c * FEW_ROWS + r];
-            p->out[r * p->row_step + column + c] = flushed(total * unit_of(exponents[c]) * p->units[r]);
+            p->out[r * p->columns + column + c] = flushed(total * unit_of(exponents[c]) * p->units[r]);
         }
 }
 
@@ -191,7 +193,7 @@ long matmul(const float *a, const char *b, float *out, long batch, long rows, lo
             long threads) {
     double *units = rounded_copy(a, batch * rows, terms, threads);
     if (!units) return 1;
-    struct product p = {(float *)(units + batch * rows), 0, 0, units, b, out, rows, columns, terms, is_half, columns, 1};
+    struct product p = {(float *)(units + batch * rows), 0, 0, units, b, out, rows, columns, terms, is_half};
     long failed = multiply_all(p, batch, rows * terms, rows, columns * terms * (is_half ? 2 : 4), threads);
     free(units);
     return failed;
@@ -202,7 +204,7 @@ long convolution(const float *x, const char *weight, float *out, const long *sta
                  long size, long places, long filters, long terms, long is_half, long threads) {
     double *units = rounded_copy(x, batch, size, threads);
     if (!units) return 1;
-    struct product p = {(float *)(units + batch), starts, offsets, units, weight, out, places, filters, terms, is_half, 1, places};
+    struct product p = {(float *)(units + batch), starts, offsets, units, weight, out, places, filters, terms, is_half};
     long failed = multiply_all(p, batch, size, 1, 0, threads);
     free(units);
     return failed;

@@ -65,6 +65,7 @@ INLINE vec round_floats(vec values, float scale) {
     return x + __builtin_convertvector(is_too_large, vec);
 }
 
+// Turns a vector of floats into two vectors of doubles.
 INLINE void widen_vector(vec values, wide out[2]) {
     union { vec whole; narrow half[2]; } parts = {values};
     UNROLLED for (int v = 0; v < 2; v++) {
