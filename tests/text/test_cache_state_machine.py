@@ -115,7 +115,7 @@ def crowd_the_cache(machine):
 
 @pytest.mark.parametrize(
     ("model", "platform", "stages", "examples"),
-    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 5)],
+    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 7)],
 )
 def test_replies_are_their_solo_runs(model, platform, stages, examples, request, solo_tokens):
     folder = request.getfixturevalue(model)

@@ -61,7 +61,7 @@ def test_common_formats(whisper):
     forms = [("wav", "pcm_s16le", 44100, "stereo"), ("mp3", "mp3", 22050), ("flac", "flac"), ("ipod", "aac", 48000)]
     files = [audio_file(samples, *form) for form in [*forms, ("webm", "libopus", 48000)]]
     for result in whisper.transcribe(files, language="en-US"):
-        assert {"close", "window"} <= set(result.text.lower().split())
+        assert re.search("close (the|that) window", result.text.lower())
         assert result.data["duration"] == pytest.approx(len(samples) / RATE, abs=0.15)
 
 
