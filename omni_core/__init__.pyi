@@ -5,6 +5,8 @@ from .attention import (
     AttentionKernel as AttentionKernel,
     AttentionLayer as AttentionLayer,
     AttentionWindow as AttentionWindow,
+    ScoreChanges as ScoreChanges,
+    write_to_slots as write_to_slots,
 )
 from .engine import Engine as Engine, Status as Status
 from .errors import (

@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from omni_core.sdk.graph_inputs import GraphInputs, PageBuffers
+
 # Takes queries, keys and values, and returns the output. Queries and output have the shape [tokens, heads, head size].
-AttentionKernel = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+# If its backend `takes_score_changes`, a layer that has any gives its `ScoreChanges` as a fourth argument.
+AttentionKernel = Callable[..., "Tensor"]
 
 
 class AttentionWindow(NamedTuple):
@@ -37,6 +40,17 @@ class AttentionLayer(NamedTuple):
     window: AttentionWindow
 
 
+class ScoreChanges(NamedTuple):
+    """What some layers do to their attention scores before the softmax."""
+
+    softcap: float | None = None  # a bound on the scores, as in Gemma 2
+    sinks: Tensor | None = None  # a further score for each head, which takes weight away from the keys, as in GPT-OSS
+
+    @property
+    def is_empty(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+
 @dataclass(frozen=True)
 class AttentionBatch:
     """The sequences of one call. Their queries lie end to end, and each sequence's belong to the last of its keys.
@@ -52,11 +66,17 @@ class AttentionBatch:
     upload: Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting if the platform can
 
 
+def write_to_slots(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """`AttentionBackend.write` in plain torch."""
+    cache.flatten(0, 1).index_copy_(0, slots, rows)
+
+
 class AttentionBackend(ABC):
     """Computes attention for many sequences of mixed lengths. The runner compares it with plain torch at start-up."""
 
     name: str
     page_size = 16  # tokens in one page of the KV cache; a power of two, and at most 256
+    takes_score_changes = False  # whether its kernels for a paged cache compute soft caps and sinks
 
     @abstractmethod
     def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
@@ -65,6 +85,26 @@ class AttentionBackend(ABC):
         A step has up to two batches: the sequences that have a single query, and the others. Neither this method nor
         the kernel may wait for the device.
         """
+
+    def graph_buffers(self, inputs: GraphInputs) -> PageBuffers:
+        """Make the fixed buffers that the kernels of `plan_graph` read. The runner updates them before each launch."""
+        from omni_core.sdk.graph_inputs import PageBuffers
+
+        return PageBuffers(inputs)
+
+    def plan_graph(self, layer: AttentionLayer, buffers: PageBuffers, num_sequences: int) -> AttentionKernel | None:
+        """Return a kernel for decoding that a device graph can hold, or None if there is none.
+
+        The kernel must read every length and page from the buffers, as their values change after the capture.
+        """
+        return None
+
+    def write(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """Store a layer's new keys or values, of shape [tokens, heads, size], in their cache.
+
+        Slot `s` is place `s % page_size` of page `s // page_size`.
+        """
+        write_to_slots(cache, slots, rows)
 
     def context(self) -> AbstractContextManager[object]:
         """A context in which a text model runs, whichever kernel computes its attention."""

@@ -77,12 +77,10 @@ class Engine:
         """
         loader = ModelLoader(os.fspath(model), plugins, probes, transforms, given)
         self.model = loader.spec.model  # give this to `sdk.model_file`, to get the files of the engine's commit
-        self.settings = loader.spec.settings
         self.platform = loader.spec.platform
         self.family = loader.spec.family
         self.transforms = loader.transform_info
         self.policy = policy
-        self._numeric_settings = {**self.settings.affecting_numbers(), "revision": self.settings.revision}
         self._transforms = loader.spec.transforms
         self._process_id = os.getpid()
 
@@ -102,6 +100,8 @@ class Engine:
         with ExitStack() as on_failure, self._changed:
             preparer, self._executor = loader.load(self._apply_policy, self._on_replica_change)
             on_failure.callback(self.close)
+            self.settings = loader.spec.settings  # with the dtype that the device has accepted
+            self._numeric_settings = {**self.settings.affecting_numbers(), "revision": self.settings.revision}
             self.request_type: type[Request] = preparer.request_type
             self.kind = loader.kind_of(self.request_type)
             self.limits = loader.limits_of(preparer, self._executor)
@@ -405,6 +405,8 @@ class Engine:
             return
 
         self.scheduler.advance(job, outcome.position)
+        if outcome.shared_tokens:
+            self.scheduler.note_cached(job, outcome.shared_tokens)
         job.carry = outcome.carry
         job.cache_tokens = outcome.cache_tokens
         state.record_step(job, outcome)

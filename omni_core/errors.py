@@ -19,6 +19,10 @@ class SetupError(OmniError):
     """A setting, model, platform or plugin cannot be used."""
 
 
+class UnsupportedDtypeError(SetupError):
+    """The device cannot compute in the model's dtype."""
+
+
 class InvalidRequestError(OmniError, ValueError):
     """The request was refused, and nothing of it was queued."""
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omni_core._moved import moved_names
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
     from omni_core.attention import AttentionBackend
     from omni_core.sdk.exact_kernels import ExactKernels
-    from omni_core.sdk.recorded_call import RecordedCall
     from omni_core.settings import Settings
 
 __getattr__ = moved_names(__name__)
@@ -65,8 +65,9 @@ class Platform(ABC):
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
     torch_extension: str | None = None  # the module to import before torch knows the device
     loads_on_host: bool = False  # whether weights must be read in `host_context` and then moved to the device
-    # Whether its tensors are plain views of memory, and its ops take `out=`, so that a recorded step can be replayed.
-    replays_steps: bool = False
+    # What a language model gets when the settings leave it to the platform.
+    replays_steps: bool = False  # decoding steps are captured with `capture_graph`, as under `device_graphs`
+    compiles_blocks: bool = False  # its repeated blocks are compiled, as under `compile`
     streams: tuple[NoiseStream, ...] = ()
 
     def __init__(self, streams: Sequence[NoiseStream] = ()) -> None:
@@ -213,16 +214,27 @@ class Platform(ABC):
     def untune(self, module: torch.nn.Module) -> None:  # noqa: B027
         """Undo `tune` for a module and its children."""
 
-    def fuse(self, calls: Sequence[RecordedCall]) -> list[Callable[[], object]]:
-        """Return functions that, called in order, do what these recorded calls do, with the same bits and faster."""
-        return [call.run for call in calls]
+    def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+        """What a language model's linear layers call in place of `F.linear`, or None to leave them as they are.
+
+        If there is one, layers that read the same input are merged, and call it once. It may be `F.linear` itself.
+        """
+        return None
 
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        """Capture work as a device graph, and return the function that launches it. The `device_graphs` setting asks.
+        """Capture work as a device graph, and return a function that launches it and keeps the work alive.
 
-        The work reads and writes fixed buffers, and never waits for the device. It may be run here any number of times.
+        The work may be run here any number of times. It leaves its results in tensors that were made before, so the
+        graphs of one thread may share all other memory. If the work cannot be captured, raise an error that says why.
         """
         raise SetupError(f"{self.name} has no device graphs; leave device_graphs unset")
+
+    def record_event(self, index: int) -> Callable[[], object]:
+        """Return a function that waits for the work that has been queued so far, and raises any error of that work.
+
+        The default also waits for later work, which leaves the device idle between two decoding steps.
+        """
+        return partial(self.synchronize, index)
 
     def exact_kernels(self) -> ExactKernels | None:
         """Faster ways to the bits that `bit_exact` defines. With none, it uses only adds, products and integer ops."""

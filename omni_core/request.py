@@ -1,6 +1,6 @@
 """The base classes of all requests. The built-in kinds of request are in `kinds/`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
@@ -38,6 +38,8 @@ class SeededRequest(Request):
     seed: int | None = Field(None, ge=0, lt=2**63, description="Output i uses seed + i. Default: a fresh one.")
     n: int = Field(1, ge=1, le=1024, description="How many outputs to make.")
     generator_device: str = Field("host", description="Whose noise: host, portable, device, or a named stream.")
+    # The noise of a request that gives neither a seed nor a `generator_device`.
+    unseeded_noise: ClassVar[str] = "host"
 
 
 def as_list_field(value: object) -> object:

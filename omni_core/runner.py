@@ -75,6 +75,7 @@ class Outcome:
     requeue: bool = False
     # For a job whose `Cost.grows`: its share of the KV cache, once it has read all the tokens that it has so far.
     cache_tokens: int | None = None
+    shared_tokens: int = 0  # if this step has read input: how many of the input's first tokens other jobs can now skip
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ It sees only plain data: no tensors and no threads. The engine calls it under a 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from omni_core._moved import moved_names
 
@@ -23,6 +23,9 @@ class Cost:
     # Whether the job takes the cache only as it reaches each token, and its runner can suspend it. A scheduler may then
     # start more jobs than `cache_tokens` allows, and suspend some when a step reports `CacheFullError`.
     grows: bool = False
+    # If its runner can skip tokens that another job has read: a hash of the input up to the end of each whole block.
+    prefix_keys: tuple[int, ...] = field(default=(), repr=False)
+    tokens_per_key: int = 1
 
 
 @dataclass(eq=False)
@@ -45,11 +48,12 @@ class Job:
     max_concurrency: int | None = None  # how many jobs may run on its replica, itself included; the runner sets it
     cache_tokens: int | None = None  # the share of the KV cache that its runner last reported, if its cost grows
     resume_at: int = 0  # after it was suspended: how many tokens it must read before it generates again
+    likely_cached: int = 0  # until its first step is over: the tokens that it is expected to skip
 
     @property
     def pending_tokens(self) -> int:
         """The tokens that are still to be read, or 1 once it generates."""
-        return max(self.cost.tokens - self.position, self.resume_at - self.position, 1)
+        return max(self.cost.tokens - self.position - self.likely_cached, self.resume_at - self.position, 1)
 
     def reset(self) -> None:
         """Forget the job's progress, so that it starts from its seed again."""
@@ -60,6 +64,7 @@ class Job:
         self.carry = None
         self.cache_tokens = None
         self.resume_at = 0
+        self.likely_cached = 0
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,9 @@ class SchedulerInterface(ABC):
         Their cost must grow, and they may not be in flight. They keep their replica, and their output so far.
         """
         return []
+
+    def note_cached(self, job: Job, num_tokens: int) -> None:  # noqa: B027
+        """Note that other jobs on this one's replica can now skip the first tokens of its input."""
 
     def replica_lost(self, replica: int) -> None:  # noqa: B027
         """Note that a replica is down. It is in no list of free replicas until `replica_ready`."""

@@ -74,7 +74,7 @@ class Settings(SettingsSection):
     config: Path | None = Field(None, description="A TOML file of settings.")
     platform: str = Field("auto", description="NAME or NAME:INDEX. auto takes an accelerator before the CPU.")
     dtype: AffectsNumbers[Dtype] = Field(
-        "float32", description="float32, bfloat16, float16, or auto: the checkpoint's own on an accelerator."
+        "auto", description="float32, bfloat16, float16, or auto: the checkpoint's own on an accelerator, else float32."
     )
     variant: AffectsNumbers[str | None] = Field(
         None,

@@ -12,6 +12,7 @@ from omni_core.errors import (
     GenerationError,
     OmniError,
     SetupError,
+    UnsupportedDtypeError,
 )
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
@@ -61,7 +62,9 @@ class Worker:
             self._platform.check_health(index)
         dtypes = self._platform.dtypes(index)
         if settings.dtype not in dtypes:
-            raise SetupError(f"{self._platform.name}:{index} has no {settings.dtype}; use {' or '.join(dtypes)}")
+            raise UnsupportedDtypeError(
+                f"{self._platform.name}:{index} has no {settings.dtype}; use {' or '.join(dtypes)}"
+            )
 
     def _load(self) -> Runner:
         """Build the runner in the contexts of a step, so that its start-up trials compute as its steps will."""

@@ -48,6 +48,8 @@ class Admission:
             filled["seed"] = request.seed
             if request.seed is None:
                 filled["seed"] = fresh_seed()
+                if "generator_device" not in request.model_fields_set:
+                    filled["generator_device"] = request.unseeded_noise
         prepared = self.preparer.prepare(request.model_copy(update=filled))
         self._policy(prepared.request)
         return prepared

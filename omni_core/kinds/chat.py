@@ -24,6 +24,11 @@ class ChatRequest(SeededRequest):
     A sampling field that is left unset takes its value from the model's `generation_config.json`.
     """
 
+    unseeded_noise = "portable"  # the device computes it, whereas `host` noise costs milliseconds for each token
+
+    generator_device: str = Field(
+        "host", description="Whose noise: host, portable or device. A request with no seed uses portable."
+    )
     messages: Annotated[list[dict[str, Any]], FAIL_FAST] | None = Field(None, min_length=1)
     prompt: TextOrTokens | None = None  # continued as it is, with no chat template
     chat_template_kwargs: dict[str, Any] | None = None

@@ -12,6 +12,7 @@ from omni_core.errors import InvalidRequestError, QueueFullError
 from omni_core.scheduler import Job, Limits, SchedulerInterface
 from omni_core.schedulers.batching import choose_batch, fewest_tokens, share_token_budget
 from omni_core.schedulers.cache_use import CacheUse, cache_needed
+from omni_core.schedulers.cached_prefixes import CachedPrefixes
 
 _UNLIMITED = sys.maxsize
 
@@ -42,6 +43,7 @@ class Scheduler(SchedulerInterface):
         self._waiting: dict[int, Job] = {}  # by ticket
         self._running: list[dict[int, Job]] = [{} for _ in range(limits.replicas)]  # least recently served first
         self._caches = [CacheUse(limits.cache_tokens or _UNLIMITED, jobs) for jobs in self._running]
+        self._prefixes = [CachedPrefixes(limits.cache_tokens or 0) for _ in self._running]
         self._places: dict[int, _Place] = {}  # by ticket, for the jobs that wait or run
         self._queue: list[_Place] = []  # a heap; the places of jobs that no longer wait are skipped
         self._turn = 0  # of the job that started last
@@ -137,8 +139,13 @@ class Scheduler(SchedulerInterface):
         assert job.replica is not None
         job.in_flight = False
         job.position = position
+        job.likely_cached = 0
         running = self._running[job.replica]
         running[job.ticket] = running.pop(job.ticket)  # it is now the most recently served
+
+    def note_cached(self, job: Job, num_tokens: int) -> None:
+        assert job.replica is not None
+        self._prefixes[job.replica].add(job.cost, num_tokens)
 
     def split(self, jobs: Sequence[Job], failed_size: int) -> None:
         for job in jobs:
@@ -161,6 +168,7 @@ class Scheduler(SchedulerInterface):
 
     def replica_lost(self, replica: int) -> None:
         self.down.add(replica)
+        self._prefixes[replica].clear()
 
     def replica_ready(self, replica: int) -> None:
         self.down.discard(replica)
@@ -243,13 +251,14 @@ class Scheduler(SchedulerInterface):
             self._turn = max(self._turn, self._places[job.ticket].turn)
             self._start(job, replica)
             batch.append(job)
-            free_tokens -= job.cost.tokens
+            free_tokens -= job.cost.tokens - job.likely_cached
             free_cache -= cache_needed(job)
 
     def _start(self, job: Job, replica: int) -> None:
         self._dequeue(job)
         self._newcomers.pop(job.group, None)
         job.replica = replica
+        job.likely_cached = self._prefixes[replica].tokens_of(job.cost)
         self._running[replica][job.ticket] = job
 
     def _max_concurrency(self, replica: int) -> int:

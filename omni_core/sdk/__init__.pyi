@@ -7,6 +7,7 @@ from .compute import autocast_dtype as autocast_dtype, compute_context as comput
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
 from .exact_kernels import ExactKernels as ExactKernels
 from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
+from .graph_inputs import Columns as Columns, GraphInputs as GraphInputs, PageBuffers as PageBuffers
 from .graphs import capture_torch_graph as capture_torch_graph
 from .host import usable_cores as usable_cores
 from .hub import (
@@ -33,12 +34,13 @@ from .logs import (
 from .media import require_mp4_writer as require_mp4_writer, without_alpha as without_alpha, write_mp4 as write_mp4
 from .modules import (
     WeightOwner as WeightOwner,
+    compile_blocks as compile_blocks,
     compiled_modules as compiled_modules,
     owned_parameters as owned_parameters,
     replace_parameter as replace_parameter,
     stored_bytes as stored_bytes,
 )
-from .native_op import NativeOp as NativeOp, watching_native_ops as watching_native_ops
+from .native_op import LiveOp as LiveOp, NativeOp as NativeOp, watching_native_ops as watching_native_ops
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices
@@ -57,7 +59,6 @@ from .quantized_checkpoints import (
     warn_if_expanded as warn_if_expanded,
 )
 from .quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
-from .recorded_call import RecordedCall as RecordedCall
 from .remote_workers import (
     ReplicaHandle as ReplicaHandle,
     SupervisedExecutor as SupervisedExecutor,

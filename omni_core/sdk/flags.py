@@ -99,7 +99,7 @@ def _as_flag(name: str, field: FieldInfo, default: object, group: str | None) ->
     flag = name.replace("_", "-")
     spellings = [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
     annotation: object = str | None
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         spellings = [f"--{flag}/--no-{flag}"]
         annotation = bool | None
     elif any(get_origin(choice) is list for choice in (field.annotation, *get_args(field.annotation))):

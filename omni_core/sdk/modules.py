@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -50,3 +51,17 @@ def compiled_modules(root: nn.Module) -> list[nn.Module]:
         if is_wrapped or hasattr(module.forward, "_torchdynamo_orig_callable"):
             compiled.append(module)
     return compiled
+
+
+def compile_blocks(model: nn.Module, dynamic: bool | None) -> list[nn.Module]:
+    """Apply `torch.compile` to the blocks that a model repeats, and return them. They share their compiled code.
+
+    The blocks are the members of lists whose classes the model names. `del block.forward` undoes this.
+    """
+    class_names = getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ()
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    blocks = [block for members in lists for block in members if type(block).__name__ in class_names]
+    for block in blocks:
+        # Hooks, such as those of offload and of step caches, stay outside a compiled `forward`.
+        block.forward = torch.compile(block.forward, dynamic=dynamic)
+    return blocks

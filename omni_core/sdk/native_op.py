@@ -1,4 +1,4 @@
-"""Kernels that take addresses. No torch mode sees their work, so they show it to whoever records a decoding step."""
+"""Work that no torch mode can record op by op. It shows itself to whoever records a decoding step on the host."""
 
 from __future__ import annotations
 
@@ -44,7 +44,26 @@ def _call(function: Callable[[], object], *kept: object) -> None:
     function()
 
 
-Watcher = Callable[[NativeOp, tuple[Any, ...]], "Tensor"]
+class LiveOp:
+    """Python code with one result, which a replayed step must run anew each time, as it reads more than its arguments.
+
+    Only a graph on the host can hold one.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> Tensor:
+        if _thread.watcher:
+            return _thread.watcher(self, args)
+        return self.compute(args)
+
+    def compute(self, args: tuple[Any, ...]) -> Tensor:
+        """Run the code, unseen by any watcher."""
+        return self.function(*args)
+
+
+Watcher = Callable[[NativeOp | LiveOp, tuple[Any, ...]], "Tensor"]
 
 
 class _State(threading.local):
@@ -56,7 +75,7 @@ _thread = _State()
 
 @contextmanager
 def watching_native_ops(watcher: Watcher) -> Iterator[None]:
-    """Hand this thread's calls of native ops to a watcher, which must `compute` them."""
+    """Hand this thread's calls of native and live ops to a watcher, which must `compute` them."""
     outer = _thread.watcher
     _thread.watcher = watcher
     try:

@@ -19,9 +19,7 @@ def announce_loading(spec: RunnerSpec, checkpoint: Checkpoint, is_local: bool) -
             line += f": {format_bytes(weight_bytes)} of weights"
         _log.info("%s", line)
 
-    if not spec.platform.is_host:
-        _warn_of_default_dtype(spec, checkpoint)
-    elif is_local and weight_bytes:
+    if spec.platform.is_host and is_local and weight_bytes:
         _warn_of_full_host(spec, weight_bytes)
 
 
@@ -48,16 +46,6 @@ def _describe_device(spec: RunnerSpec, is_local: bool) -> str:
     if not is_local:
         return f"the {spec.platform.name} devices that the executor chooses"
     return f"{spec.platform.name}:{spec.device_index} ({spec.platform.discover()[spec.device_index]})"
-
-
-def _warn_of_default_dtype(spec: RunnerSpec, checkpoint: Checkpoint) -> None:
-    """Warn if the user has chosen no dtype, and the default doubles the size of the weights."""
-    if checkpoint.dtype not in ("bfloat16", "float16") or "dtype" in spec.settings.model_fields_set:
-        return
-    advice = f"dtype='auto' would keep them in {checkpoint.dtype}, in half the memory"
-    if checkpoint.num_parameters:
-        advice += f" ({format_bytes(checkpoint.num_parameters * _BYTES_PER_VALUE[checkpoint.dtype])})"
-    _log.warning("the weights of %s are loaded in float32, which is the default; %s", spec.model, advice)
 
 
 def _warn_of_full_host(spec: RunnerSpec, weight_bytes: int) -> None:

@@ -4,8 +4,9 @@ import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 
-from omni_core.errors import OmniError, SetupError
+from omni_core.errors import OmniError, SetupError, UnsupportedDtypeError
 from omni_core.executor import Executor, ReplicaObserver
 from omni_core.kind import RequestKind
 from omni_core.platform import Platform
@@ -45,6 +46,7 @@ class ModelLoader:
             model = pin_revision(model, settings.revision)
         family = registry.family_for(model)
         self._checkpoint = _inspect_checkpoint(family, model, settings)
+        self._is_dtype_auto = settings.dtype == "auto"
         settings = _settle(settings, self._checkpoint, platform, known_commit(model))
 
         registry.collect("check_settings", required=True, settings=settings)
@@ -80,6 +82,11 @@ class ModelLoader:
             preparer = self._make_preparer(preparer_spec)
             announce_loading(spec, self._checkpoint, self._executor_type.is_local)
             executor = self._start_executor(observer)
+        except UnsupportedDtypeError:  # only a worker can ask its device
+            if not self._is_dtype_auto or spec.settings.dtype == "float32":
+                raise
+            self.spec = replace(spec, settings=spec.settings.model_copy(update={"dtype": "float32"}))
+            return self.load(policy, observer)
         except SetupError as error:
             damage = find_damage(spec.model)
             if damage is None:
@@ -151,7 +158,8 @@ def _settle(settings: Settings, checkpoint: Checkpoint, platform: Platform, comm
     changes: dict[str, object] = {"variant": checkpoint.variant, "revision": commit}
     if settings.dtype == "auto":
         changes["dtype"] = "float32"
-        if checkpoint.dtype and not platform.is_host:
+        is_bit_exact = settings.affecting_numbers().get("bit_exact")  # its arithmetic is defined in float32
+        if checkpoint.dtype and not platform.is_host and not is_bit_exact:
             changes["dtype"] = checkpoint.dtype
     return settings.model_copy(update=changes)
 

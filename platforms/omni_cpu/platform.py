@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from omni_core import AttentionBackend, Settings
-    from omni_core.sdk import ExactKernels, RecordedCall
+    from omni_core.sdk import ExactKernels
 
 
 class CpuPlatform(Platform):
@@ -95,10 +95,10 @@ class CpuPlatform(Platform):
 
         untune(module)
 
-    def fuse(self, calls: Sequence[RecordedCall]) -> list[Callable[[], object]]:
-        from omni_cpu.fusion import fuse
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        from omni_cpu.replay.graph import capture
 
-        return fuse(calls)
+        return capture(work, fuses_ops=self._is_tuned)
 
     def exact_kernels(self) -> ExactKernels:
         from omni_cpu.kernels.exact import NativeExactKernels

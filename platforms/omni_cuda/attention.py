@@ -1,6 +1,7 @@
-"""Attention for the text runners on CUDA: torch's variable-length FlashAttention, and no cuDNN.
+"""Attention for the text runners on CUDA: our Triton kernels for a paged cache, and FlashAttention for whole texts.
 
-cuDNN builds a plan for each new shape, which takes longer than many steps, and a text model's shapes never settle.
+cuDNN is switched off. It builds a plan for each new shape, which takes longer than many steps, and a text model's
+shapes never settle.
 """
 
 import inspect
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, switched
+from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, ScoreChanges, switched
+from omni_core.sdk import PageBuffers
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256
@@ -21,58 +23,88 @@ _HEAD_SIZE_STEP = 8
 _UNLIMITED = -1  # keys on one side of a query
 
 
-class FlashAttention(AttentionBackend):
-    """It serves half precision. Pages need torch 2.13, and so do heads that share their keys."""
+class CudaAttention(AttentionBackend):
+    """Triton is imported at first use. Where it is missing, the runner's start-up trial fails and says so."""
 
-    name = "FlashAttention"
-
-    def __init__(self, reads_pages: bool) -> None:
-        """`reads_pages` is False where it never will, so that the cache keeps the small pages that waste less."""
-        if reads_pages and _has_pages(varlen.varlen_attn):
-            self.page_size = 256  # FlashAttention 2 takes only multiples of this
+    name = "CUDA's attention kernel"
+    takes_score_changes = True
 
     def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
-        size = layer.head_size
-        has_usual_size = size == layer.value_size and size <= _MAX_HEAD_SIZE and size % _HEAD_SIZE_STEP == 0
-        if not has_usual_size or layer.dtype not in _HALF_DTYPES or layer.window.chunk:
-            return None
-        has_pages = _has_pages(varlen.varlen_attn)
-        if batch.block_table is not None and self.page_size % 256:
-            return None
+        if batch.block_table is None:
+            return _flash_kernel(layer, batch)
+        num_sequences, width = batch.block_table.shape
+        tables = [
+            np.cumsum([0, *batch.query_lengths]),
+            batch.key_lengths,
+            np.arange(num_sequences) * width,
+            batch.block_table.ravel(),
+        ]
+        on_device = batch.upload(np.concatenate(tables, dtype=np.int32)).split([len(table) for table in tables])
+        return _paged_kernel(layer, list(on_device), max(batch.query_lengths))
 
-        max_queries = max(batch.query_lengths)
-        max_keys = max(batch.key_lengths)
-        query_starts = batch.upload(np.cumsum([0, *batch.query_lengths], dtype=np.int32))
-        key_starts = batch.upload(np.cumsum([0, *batch.key_lengths], dtype=np.int32))
-        window_size = tuple(_UNLIMITED if keys is None else keys for keys in (layer.window.before, layer.window.after))
-        options: dict = {"scale": layer.scale, "window_size": window_size}
-        if has_pages:
-            options["enable_gqa"] = layer.num_heads != layer.num_kv_heads
-        if has_pages and max_queries > 1:
-            options["num_splits"] = 1  # many queries fill the GPU anyway, and this keeps torch 2.14 from taking cuDNN
-        if batch.block_table is not None:
-            options["block_table"] = batch.upload(batch.block_table)
-            options["seqused_k"] = batch.upload(np.array(batch.key_lengths, dtype=np.int32))
-        repeats = 1 if has_pages else layer.num_heads // layer.num_kv_heads
+    def plan_graph(self, layer: AttentionLayer, buffers: PageBuffers, num_sequences: int) -> AttentionKernel | None:
+        query_starts = torch.arange(num_sequences + 1, dtype=torch.int32, device=buffers.pages.device)
+        tables = [query_starts, buffers.key_lengths[:num_sequences], buffers.page_starts[:num_sequences], buffers.pages]
+        return _paged_kernel(layer, tables, max_queries=1)
 
-        def kernel(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            if repeats > 1:
-                keys = keys.repeat_interleave(repeats, dim=1)
-                values = values.repeat_interleave(repeats, dim=1)
-            query, keys, values = (tensor.to(layer.dtype) for tensor in (query, keys, values))
-            output = varlen.varlen_attn(query, keys, values, query_starts, key_starts, max_queries, max_keys, **options)
-            assert isinstance(output, Tensor)
-            return output
+    def write(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        from omni_cuda.kernels import ops
 
-        return kernel
+        ops.write_cache_(cache, slots, rows)
 
     def context(self) -> AbstractContextManager[object]:
         return switched(_cudnn_attention, enabled=False)
 
 
+def _paged_kernel(layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel | None:
+    """`tables` are the four tensors of int32 that `ops.paged_attention` takes."""
+    if layer.window.after != 0 or layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
+        return None
+    from omni_cuda.kernels import ops
+
+    window = 0 if layer.window.before is None else layer.window.before + 1
+
+    def kernel(query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges | None = None) -> Tensor:
+        softcap, sinks = changes or ScoreChanges()
+        options = (max_queries, layer.scale, window, softcap or 0.0, sinks)
+        return ops.paged_attention(query.to(layer.dtype), keys, values, *tables, *options)
+
+    return kernel
+
+
+def _flash_kernel(layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
+    """torch's variable-length FlashAttention, which serves half precision."""
+    size = layer.head_size
+    has_usual_size = size == layer.value_size and size <= _MAX_HEAD_SIZE and size % _HEAD_SIZE_STEP == 0
+    if not has_usual_size or layer.dtype not in _HALF_DTYPES or layer.window.chunk:
+        return None
+
+    longest = max(batch.query_lengths)
+    starts = batch.upload(np.cumsum([0, *batch.query_lengths], dtype=np.int32))
+    window_size = tuple(_UNLIMITED if keys is None else keys for keys in (layer.window.before, layer.window.after))
+    options: dict = {"scale": layer.scale, "window_size": window_size}
+    repeats = layer.num_heads // layer.num_kv_heads
+    if _takes_shared_keys(varlen.varlen_attn):
+        # Many queries fill the GPU anyway, and one split keeps torch 2.14 from taking cuDNN.
+        options |= {"enable_gqa": repeats > 1, "num_splits": 1}
+        repeats = 1
+
+    def kernel(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if repeats > 1:
+            keys = keys.repeat_interleave(repeats, dim=1)
+            values = values.repeat_interleave(repeats, dim=1)
+        query, keys, values = (tensor.to(layer.dtype) for tensor in (query, keys, values))
+        output = varlen.varlen_attn(query, keys, values, starts, starts, longest, longest, **options)
+        assert isinstance(output, Tensor)
+        return output
+
+    return kernel
+
+
 @cache
-def _has_pages(function: Callable[..., object]) -> bool:
-    return "block_table" in inspect.signature(function).parameters
+def _takes_shared_keys(function: Callable[..., object]) -> bool:
+    """Whether this torch's FlashAttention takes fewer heads of keys than of queries, as it does from 2.13 on."""
+    return {"enable_gqa", "num_splits"} <= inspect.signature(function).parameters.keys()
 
 
 class _CudnnAttention:

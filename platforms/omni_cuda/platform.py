@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omni_core import (
     DeviceLostError,
@@ -22,6 +22,7 @@ from omni_core import (
     SetupError,
     SideStream,
     switched,
+    write_to_slots,
 )
 from omni_core.sdk import ExactKernels, TorchSideStream, capture_torch_graph, pci_devices, pin_if_possible
 from omni_cuda.cards import Card
@@ -58,6 +59,7 @@ class CudaPlatform(Platform):
     name = "cuda"
     resource = "GPU"
     replays_steps = True
+    compiles_blocks = True
 
     def discover(self) -> list[str]:
         import torch
@@ -108,12 +110,27 @@ class CudaPlatform(Platform):
         return IntegerKernels()
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
-        from omni_cuda.attention import FlashAttention
+        from omni_cuda.attention import CudaAttention
 
-        return FlashAttention(reads_pages=settings.dtype != "float32")
+        return CudaAttention()
+
+    def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+        from omni_cuda.linear import choose_linear
+
+        return choose_linear(self, self.module.current_device())
+
+    def host_references(self) -> Mapping[str, Callable[..., Any]]:
+        from torch.nn.functional import linear
+
+        return {"linear": linear, "write_cache_": write_to_slots}
 
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
         return capture_torch_graph(self.module, self.module.CUDAGraph(), work)
+
+    def record_event(self, index: int) -> Callable[[], object]:
+        event = self.module.Event()
+        event.record()
+        return event.synchronize
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         if self.module.is_bf16_supported(including_emulation=False):  # by default, even a T4 says yes

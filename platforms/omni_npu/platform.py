@@ -42,7 +42,6 @@ class NpuPlatform(Platform):
 
     name = "npu"
     torch_extension = "torch_npu"
-    replays_steps = True
     # Listing the devices is slow, so the list is kept. It is pickled with the platform, so workers have it too.
     _devices: list[str] | None = None
 

@@ -1,4 +1,4 @@
-"""The settings of the speed-ups. Each is off unless it is asked for."""
+"""The settings of the speed-ups."""
 
 from typing import Literal, Self
 
@@ -21,7 +21,9 @@ class SpeedupSettings(SettingsSection):
     step_cache: AffectsNumbers[str | None] = Field(
         None, min_length=1, description="Reuse work between denoising steps: first_block, taylorseer or pyramid."
     )
-    compile: AffectsNumbers[bool] = Field(False, description="Compile the model's repeated blocks at start-up.")
+    compile: AffectsNumbers[bool | None] = Field(
+        None, description="Compile the model's repeated blocks at start-up. Default: on for language models on CUDA."
+    )
     compile_limit: int = Field(8, ge=1, description="Versions of a block to compile. Further shapes run uncompiled.")
 
     @model_validator(mode="after")

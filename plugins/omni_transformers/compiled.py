@@ -1,4 +1,4 @@
-"""Start-up for a model that has compiled blocks: the trials run uncompiled, and then the compiler is warmed up."""
+"""Start-up for a model whose blocks are compiled: the trials run uncompiled, and then the compiler is warmed up."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
-from omni_core.sdk import QuantizedWeight, compiled_modules
+from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modules
+from omni_transformers.settings import TextSettings
 from omni_transformers.trials import require_agreement, trial_failure
 
 _log = logging.getLogger("omni_core")
@@ -20,22 +21,44 @@ def without_compiler(model: PreTrainedModel) -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if compiled_modules(model) else nullcontext()
 
 
+def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> None:
+    """Compile the blocks if `compile` is unset and the platform wants that. If it fails, warn and undo it."""
+    is_unset = spec.settings.affecting_numbers().get("compile") is None
+    is_wanted = spec.platform.compiles_blocks and is_unset and not spec.settings.section(TextSettings).enforce_eager
+    # Compiled code hides its ops from a probe, and would reorder the arithmetic that these two settings fix.
+    needs_own_code = spec.is_bit_exact or spec.settings.deterministic or Probes(spec.probes).need_every_pass()
+    if not is_wanted or needs_own_code or compiled_modules(model):
+        return
+    blocks = compile_blocks(model, dynamic=True)
+    failure = _compiler_failure(model, spec, passes) if blocks else "it names no repeated blocks"
+    if failure:
+        _log.warning("%s is not compiled, so it is slower: %s", type(model).__name__, failure)
+        for block in blocks:
+            del block.forward
+
+
 def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> None:
-    """Run some passes compiled, and raise `SetupError` if one differs from the same pass uncompiled."""
+    """If `compile` is set, run some passes, and raise `SetupError` if one differs from the same pass uncompiled."""
     if not any(transform.name == "compile" for transform in spec.transforms):
         return
+    if spec.settings.section(TextSettings).enforce_eager:
+        raise SetupError("compile asks for the compiler, which enforce_eager turns off; set only one")
+    failure = _compiler_failure(model, spec, passes)
+    if failure:
+        raise SetupError(f"{type(model).__name__} cannot be compiled ({failure}); leave compile unset")
+
+
+def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> str | None:
     _log.info("compiling")
+    rounds_inputs = any(
+        isinstance(weight, QuantizedWeight) and weight.format.rounds_inputs for weight in model.parameters()
+    )
+    precision = torch.bfloat16 if rounds_inputs else model.dtype  # which has 8 bits too
 
     def compare() -> None:
         for run_pass in passes:
             with without_compiler(model):
                 expected = run_pass()
-            rounds_inputs = any(
-                isinstance(weight, QuantizedWeight) and weight.format.rounds_inputs for weight in model.parameters()
-            )
-            precision = torch.bfloat16 if rounds_inputs else model.dtype  # which has 8 bits too
             require_agreement(run_pass(), expected, precision, spec.settings)
 
-    failure = trial_failure(spec, compare)
-    if failure:
-        raise SetupError(f"{type(model).__name__} cannot be compiled ({failure}); leave compile unset")
+    return trial_failure(spec, compare)

@@ -41,7 +41,7 @@ class FileFormat:
 
 def _chat_record(model: str, result: Result) -> Record:
     """Describe a result. A single output's fields stand beside the seed, and several are listed under "outputs"."""
-    record: Record = {"seed": result.seed}
+    record: Record = {"seed": result.seed, "generator_device": result.generator_device}
     if len(result.outputs) == 1:
         record.update(_output_record(result.outputs[0]) | provenance(model, result))
     else:

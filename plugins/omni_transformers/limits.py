@@ -30,10 +30,15 @@ class BatchLimits(NamedTuple):
 
 def chat_batch_limits(platform: Platform, settings: Settings) -> BatchLimits:
     """The settings, or else what keeps the device busy without holding up a reply for long."""
-    default = BatchLimits(32, 512) if platform.is_host else BatchLimits(128, 2048)
+    default = BatchLimits(32, 512) if platform.is_host else BatchLimits(256, 8192)
     return BatchLimits(
         settings.max_num_seqs or default.max_num_seqs, settings.max_num_batched_tokens or default.max_num_batched_tokens
     )
+
+
+def skip_unit(page_size: int, is_deterministic: bool) -> int:
+    """Cached tokens are skipped in multiples of this."""
+    return DETERMINISTIC_CHUNK if is_deterministic else page_size
 
 
 def embedding_batch_limits(platform: Platform) -> BatchLimits:

@@ -1,5 +1,7 @@
 """Copies a step's inputs to the device and its results back, so that the host waits only once."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,10 +27,20 @@ class Transfers:
         return wait_for_copies()[0]
 
     def download(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Wait until the device has finished all its work, and return the tensors on the host."""
+        """Wait until the device has done the work that is queued, and return the tensors on the host."""
+        return self.start_download(tensors)()
+
+    def start_download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Queue copies to the host, and return a function that waits for them, but not for any later work."""
         if self._stream is None:
             self._platform.synchronize(self._index)
-            return [tensor.cpu() for tensor in tensors]
+            copies = [tensor.cpu() for tensor in tensors]
+            return lambda: copies
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._platform.synchronize(self._index)
-        return copies
+        wait_for_event = self._platform.record_event(self._index)
+
+        def wait() -> list[Tensor]:
+            wait_for_event()
+            return copies
+
+        return wait

@@ -16,6 +16,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from omni_sim import ascend, counting, driver, graphs, transfers
 from omni_sim.faults import FAULTS, Kernels, sound_convolution
+from omni_sim.paged_kernel import paged_attention
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
 aten = torch.ops.aten
@@ -61,7 +62,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
 
     def unwrap(tensor: Tensor) -> Tensor:
         if tensor.is_cpu:
-            host = tensor
+            host = tensor.clone() if graphs.being_captured() else tensor  # a graph keeps a scalar's value
             is_index = op in _INDEXING_OPS and tensor is not args[0] and not tensor.is_floating_point()
             if tensor.dim() > 0 and not is_index:  # as on a GPU, scalars and indices may come from the host
                 devices.add(tensor.device)
@@ -95,9 +96,13 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> object:
 
     _count_waits(op, args, kwargs)
     kernel = kernels.get(op) or _SOUND_KERNELS.get(op, op)
-    result = kernel(*host_args, **host_kwargs)
-    if graphs.is_capturing():
-        graphs.add_kernel(partial(_run_again, partial(kernel, *host_args, **host_kwargs), result))
+    graph = graphs.being_captured()
+    if graph:
+        result = _capture(graph, op, kernel, host_args, host_kwargs, originals)
+    else:
+        counting.count_kernel_launch()
+        _finish_queued_work(index)
+        result = kernel(*host_args, **host_kwargs)
     if isinstance(result, tuple):
         return tuple(_map_tensors(wrap, result))
     return _map_tensors(wrap, result)
@@ -116,10 +121,38 @@ def _as_tensor(number: float, beside: list[Any]) -> Tensor:
     return torch.tensor(number, dtype=torch.result_type(other, number))
 
 
-def _run_again(kernel: Callable[[], Any], first_result: Any) -> None:
+def _finish_queued_work(index: int) -> None:
+    queue = driver.queue_of(index)
+    if queue.pending:
+        queue.compute(queue.end)
+
+
+def _capture(
+    graph: graphs.SimGraph,
+    op: OpOverload,
+    kernel: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    originals: dict[int, Tensor],
+) -> Any:
+    """Add an op to a graph, and return its results on the host. `originals` has each argument, by its host tensor."""
+    run = partial(kernel, *args, **kwargs)
+    tensors = list(originals.values())
+    if op._schema.is_mutable and not any(each.is_out for each in op._schema.arguments):
+        graph.add_kernel(run, tensors)
+        if graphs.is_in_pool(args[0]):
+            return run()  # later kernels of this capture may index with the result
+        return args[0] if op._schema.returns else None
+    result = run()  # this gives the shapes
+    targets = _map_tensors(lambda host: host if id(host) in originals else graph.place(host), result)
+    graph.add_kernel(partial(_run_again, run, targets), tensors)
+    return tuple(targets) if isinstance(result, tuple) else targets
+
+
+def _run_again(kernel: Callable[[], Any], targets: Any) -> None:
     """Run a graph's kernel, and put its results where they were when it was captured."""
     result = kernel()
-    pairs = zip(first_result, result, strict=True) if isinstance(result, tuple | list) else [(first_result, result)]
+    pairs = zip(targets, result, strict=True) if isinstance(result, tuple | list) else [(targets, result)]
     for target, values in pairs:
         if isinstance(target, Tensor) and target is not values:
             target.copy_(values)
@@ -199,20 +232,36 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         else:
             driver.check_not_lost(tensor.device.index)
             host_views.append(to_host(tensor))
+    _count_copy(target, source, non_blocking)
     kernel = kernels.get(aten.copy_.default, aten.copy_.default)
-    kernel(*host_views)
-    if graphs.is_capturing():
-        graphs.add_kernel(partial(kernel, *host_views))
+    queues = [driver.queue_of(tensor.device.index) for tensor in (target, source) if tensor.device.type == "sim"]
+    # The host's side of a copy from pageable memory is over when the call returns.
+    is_queued = non_blocking and (target.is_cpu or transfers.is_pinned(source))
+    graph = graphs.being_captured()
+    if graph:
+        graph.add_kernel(partial(kernel, *host_views), [target, source])
+        if graphs.is_in_pool(host_views[0]):
+            kernel(*host_views)
+    elif is_queued and queues[0].pending:
+        queues[0].add(partial(kernel, *host_views))
+    else:
+        for queue in queues:
+            if target.is_cpu and not non_blocking:
+                queue.wait(queue.end)
+            queue.compute(queue.end)
+        kernel(*host_views)
+    return target
 
+
+def _count_copy(target: Tensor, source: Tensor, non_blocking: bool) -> None:
     if target.numel() == 0 or target.device == source.device:
-        return target
+        return
     if source.is_cpu:
         counting.count_copy_to_device(target, pinned=transfers.is_pinned(source), blocking=not non_blocking)
     elif target.is_cpu:
         counting.count_copy_to_host(target, blocking=not non_blocking)
     else:
         counting.count_copy_between_devices(target)
-    return target
 
 
 def _to_copy(source: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
@@ -231,20 +280,6 @@ def _attention(
         workspace = ascend.attention_workspace(query.get_device(), query, key, mask)
     with workspace:
         return _run(aten.scaled_dot_product_attention.default, query, key, value, mask, *args, **kwargs)
-
-
-def _paged_attention(
-    query: Tensor, keys: Tensor, values: Tensor, block_table: Tensor, lengths: Tensor, scale: float, before: int | None
-) -> Tensor:
-    """The host's side of `sim::paged_attention`. Each sequence has one query, which sees `before` earlier keys."""
-    op = aten.scaled_dot_product_attention.default
-    attention: Callable[..., Any] = kernels.get(op, op)
-    outputs = []
-    for own_query, pages, length in zip(query, block_table.long(), lengths.tolist(), strict=True):
-        seen = slice(0 if before is None else max(length - 1 - before, 0), length)
-        key, value = (cache[pages].flatten(0, 1)[seen].transpose(0, 1)[None] for cache in (keys, values))
-        outputs.append(attention(own_query[None, :, None], key, value, scale=scale, enable_gqa=True)[0, :, 0])
-    return torch.stack(outputs)
 
 
 def _dropout(x: Tensor, rate: float, train: bool) -> tuple[Tensor, Tensor]:
@@ -293,6 +328,8 @@ def _kernel_for(op: OpOverload) -> Callable[..., object]:
 
 def _register() -> torch.library.Library:
     _setup_privateuseone_for_python_backend(rename="sim", backend_module=driver)
+    for name in ("SimGraph", "graph", "graph_pool_handle"):  # `graphs` imports the driver, so they are added here
+        setattr(driver, name, getattr(graphs, name))
     kernels[aten.histc.default] = _histogram
     library = torch.library.Library("aten", "IMPL")
     for op in _ops_to_register():
@@ -306,10 +343,10 @@ def _register_own_ops() -> torch.library.Library:
     """Define the ops that only this device has."""
     library = torch.library.Library("sim", "DEF")
     library.define(
-        "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_table, Tensor lengths, float scale, "
-        "int? before) -> Tensor"
+        "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, "
+        "Tensor pages, float scale, int? before, float? softcap, Tensor? sinks) -> Tensor"
     )
-    library.impl("paged_attention", _paged_attention, "CPU")
+    library.impl("paged_attention", partial(paged_attention, kernels), "CPU")
     library.impl("paged_attention", partial(_run, torch.ops.sim.paged_attention.default), "PrivateUse1")
     return library
 

@@ -7,7 +7,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +16,11 @@ import torch
 from omni_sim.counting import (
     count_sync,
     counters as counters,  # so that a test can call `torch.sim.counters()`
+    get_sync_debug_mode as get_sync_debug_mode,
     reset_counters as reset_counters,
+    set_sync_debug_mode as set_sync_debug_mode,
 )
+from omni_sim.work_queue import WorkQueue
 
 
 @dataclass
@@ -27,6 +30,8 @@ class _Device:
     peak_allocated: int = 0
     is_lost: bool = False
     generator: torch.Generator = field(default_factory=torch.Generator)
+    has_generator_failed: bool = False
+    queue: WorkQueue = field(default_factory=WorkQueue)
 
 
 _devices = (_Device(), _Device())
@@ -34,6 +39,7 @@ _this_thread = threading.local()
 # It is re-entrant because the garbage collector can free a storage in the middle of an allocation.
 _memory_lock = threading.RLock()
 _kill_switch: Path | None = None
+step_seconds = 0.0  # that each launch of a graph takes
 
 
 def _device(index: int | torch.device | None) -> _Device:
@@ -49,10 +55,11 @@ def _device(index: int | torch.device | None) -> _Device:
 # Controls that only a simulation has
 
 
-def configure(capacity: int, kill_switch: Path | None) -> None:
-    """Set the bytes that each device has, and the file whose appearance makes `synchronize` lose a device."""
-    global _kill_switch
+def configure(capacity: int, kill_switch: Path | None, seconds_per_step: float = 0) -> None:
+    """Set each device's bytes, the file whose appearance makes a wait lose a device, and the time of a graph."""
+    global _kill_switch, step_seconds
     _kill_switch = kill_switch
+    step_seconds = seconds_per_step
     for device in _devices:
         device.capacity = capacity
 
@@ -100,12 +107,46 @@ def check_not_lost(index: int | None) -> None:
         raise RuntimeError("SIM-E900 the unit has fallen off the bus, and its memory pool is gone")
 
 
+# Queued work
+
+
+def queue_of(index: int | None) -> WorkQueue:
+    return _device(index).queue
+
+
 def synchronize(index: int | None = None) -> None:
-    """There is never any work to wait for. But as on real hardware, this is where the loss of a device shows."""
-    count_sync("synchronize")
-    if _take_kill_switch():
-        _device(index).is_lost = True
-    check_not_lost(index)
+    """Wait for all the work that has been queued."""
+    Event().record(index).synchronize("synchronize")
+
+
+class Event:
+    """A point in a device's queue."""
+
+    def record(self, index: int | None = None) -> "Event":
+        self._index = current_device() if index is None else index
+        self._device = _device(index)
+        self._position = self._device.queue.end
+        return self
+
+    def synchronize(self, cause: str = "event") -> None:
+        """Wait until the device has got there. As on real hardware, this is where the loss of a device shows."""
+        count_sync(cause)
+        self._device.queue.wait(self._position)
+        if _take_kill_switch():
+            self._device.is_lost = True
+        check_not_lost(self._index)
+
+
+class Stream:
+    """A device computes on one stream only, so choosing another has no effect."""
+
+
+def current_stream() -> Stream:
+    return Stream()
+
+
+def stream(chosen: Stream) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def _take_kill_switch() -> bool:
@@ -192,11 +233,17 @@ def native_seed(seed: int) -> int:
 
 def generator(index: int) -> torch.Generator:
     """A device's global generator."""
+    if _device(index).has_generator_failed:
+        raise RuntimeError("SIM-E402 the generator is still set up for a capture that has failed")
     return _device(index).generator
 
 
+def set_generator_failed(index: int, has_failed: bool) -> None:
+    _device(index).has_generator_failed = has_failed
+
+
 def manual_seed(seed: int) -> None:
-    generator(current_device()).manual_seed(native_seed(seed))
+    _device(None).generator.manual_seed(native_seed(seed))
 
 
 def manual_seed_all(seed: int) -> None:

@@ -20,6 +20,7 @@ from omni_core import (
     SettingsSection,
     SideStream,
 )
+from omni_core.sdk import capture_torch_graph
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +31,7 @@ class SimSettings(SettingsSection):
 
     sim_memory: ByteSize = Field(ByteSize(4 * 2**30), gt=0, description="Of each simulated device, such as 64MiB.")
     sim_kill_switch: Path | None = Field(None, description="A simulated device is lost when this file appears.")
+    sim_step_seconds: float = Field(0, ge=0, le=60, description="How long each graph keeps a simulated device busy.")
     sim_faults: str | None = Field(None, description="Faults to plant in the simulated device: A,B.")
     sim_profile: Literal["ascend"] | None = Field(None, description="Give the simulated device a real one's limits.")
 
@@ -47,7 +49,7 @@ class SimPlatform(Platform):
         from omni_sim import ascend, backend, driver  # importing the backend registers the device with torch
 
         sim_settings = settings.section(SimSettings)
-        driver.configure(sim_settings.sim_memory, sim_settings.sim_kill_switch)
+        driver.configure(sim_settings.sim_memory, sim_settings.sim_kill_switch, sim_settings.sim_step_seconds)
         backend.plant(sim_settings.sim_faults)
         ascend.enable(sim_settings.sim_profile == "ascend")
 
@@ -87,7 +89,13 @@ class SimPlatform(Platform):
 
         return PagedAttention()
 
-    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        from omni_sim.graphs import capture
+    def linear_kernel(self) -> "Callable[[Tensor, Tensor, Tensor | None], Tensor]":
+        from torch.nn.functional import linear
 
-        return capture(work)
+        return linear
+
+    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
+        return capture_torch_graph(self.module, self.module.SimGraph(), work)
+
+    def record_event(self, index: int) -> Callable[[], object]:
+        return self.module.Event().record(index).synchronize

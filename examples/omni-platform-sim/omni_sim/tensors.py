@@ -45,7 +45,10 @@ def _labelled(memory: torch.UntypedStorage, index: int) -> torch.UntypedStorage:
     """A storage on a sim device that points at host memory, and counts against the device's capacity."""
     device = torch.device("sim", index)
     storage: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
-    driver.charge(index, storage)
+    if hasattr(memory, "users"):  # it is a block of a graph's pool, which has been charged already
+        memory.users.add(storage)
+    else:
+        driver.charge(index, storage)
     storage.memory = memory
     # `deepcopy` clones the storage, and torch has no allocator with which to do that on this device.
     storage.clone = lambda: _labelled(memory.clone(), index)

@@ -81,6 +81,7 @@ def read_text_order(service: Service, model: str, fields: Fields, inputs: list[F
     # the first chunk already carries. vLLM's clients send -1 for no seed.
     if fields.get("seed", -1) == -1:
         fields["seed"] = fresh_seed()
+        fields.setdefault("generator_device", ChatRequest.unseeded_noise)
     adapt_noise(fields)
 
     with attributing_to_fields(_SIZE_FIELDS):  # the engine validates the other fields, which may be large

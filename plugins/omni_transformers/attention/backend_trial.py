@@ -5,17 +5,23 @@ import math
 import numpy as np
 import torch
 
-from omni_core import AttentionBackend, AttentionBatch, AttentionLayer, RunnerSpec
+from omni_core import AttentionBackend, AttentionBatch, AttentionLayer, RunnerSpec, ScoreChanges, write_to_slots
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
 from omni_transformers.attention.portable import slots_of
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import require_same_work
+from omni_transformers.trials import TrialError, require_same_work
 
 _SMALL_WINDOW = 21  # stands for a model's own, which no short batch would fill
+_SOFTCAP = 2.0  # low enough to change scores of about 1
 
 
 def try_backend(
-    backend: AttentionBackend, layer: AttentionLayer, is_paged: bool, is_decoding: bool, spec: RunnerSpec
+    backend: AttentionBackend,
+    layer: AttentionLayer,
+    is_paged: bool,
+    is_decoding: bool,
+    has_changes: bool,
+    spec: RunnerSpec,
 ) -> None:
     """Raise `TrialError` if the backend serves such a layer and batch, and gives a wrong result."""
     window = layer.window
@@ -38,11 +44,28 @@ def try_backend(
     values = _make_keys(generator, batch, backend.page_size, (layer.num_kv_heads, layer.value_size))
     with spec.platform.host_context():
         inputs = [torch.from_numpy(array).to(layer.dtype) for array in (query, keys, values)]
-    output = kernel(*(transfers.upload(tensor) for tensor in inputs)).cpu()
+        changes = ScoreChanges(_SOFTCAP, torch.linspace(-1, 3, layer.num_heads)) if has_changes else ScoreChanges()
+    arguments: list[object] = [transfers.upload(tensor) for tensor in inputs]
+    if changes.sinks is not None:
+        arguments.append(changes._replace(sinks=transfers.upload(changes.sinks)))
+    output = kernel(*arguments).cpu()
     with spec.platform.host_context():
-        wide_query, wide_keys, wide_values = (tensor.float() for tensor in inputs)
-        expected = reference_attention(wide_query, wide_keys, wide_values, *reference_arguments(layer, batch))
+        wide_inputs = [tensor.float() for tensor in inputs]
+        expected = reference_attention(*wide_inputs, *reference_arguments(layer, batch), *changes)
         require_same_work(output, expected, layer.dtype, spec)
+
+
+def try_write(backend: AttentionBackend, layer: AttentionLayer, spec: RunnerSpec) -> None:
+    """Raise `TrialError` unless the backend writes rows, whose heads lie apart, to their slots and to no others."""
+    transfers = Transfers(spec)
+    slots = np.array([backend.page_size, 0], dtype=np.int64)
+    shape = (layer.num_kv_heads, len(slots), layer.head_size)
+    rows = transfers.upload(np.arange(math.prod(shape), dtype=np.float32).reshape(shape) % 251).to(layer.dtype)
+    caches = [rows.new_zeros((2, backend.page_size, layer.num_kv_heads, layer.head_size)) for _ in range(2)]
+    for write, cache in zip((backend.write, write_to_slots), caches, strict=True):
+        write(cache, transfers.upload(slots), rows.transpose(0, 1))
+    if not torch.equal(*caches):
+        raise TrialError("it stores other values")
 
 
 def _make_batch(page_size: int, is_paged: bool, is_decoding: bool, transfers: Transfers) -> AttentionBatch:

@@ -16,13 +16,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from omni_core import AttentionLayer, AttentionWindow, RunnerSpec
-from omni_transformers.attention.portable import ScoreChanges
+from omni_core import AttentionLayer, AttentionWindow, RunnerSpec, ScoreChanges
 from omni_transformers.attention.windows import CAUSAL, MaskFunction, window_of
 from omni_transformers.limits import context_length
 
 PACKED_ATTENTION = "omni_packed"
 _KNOWN_TENSOR_OPTIONS = ("position_ids", "s_aux")
+_NO_BOUND = -1  # stands for None among the numbers of a window
 
 # Takes the number of the call within its pass, the layer, the row's queries, keys and values, and the changes.
 # The number, and not the module's `layer_idx`, picks a layer of the cache: DiffLlama attends twice in each layer, with
@@ -111,8 +111,6 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
     """Compute one layer's attention for transformers, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
-    if torch.compiler.is_compiling():  # the batch changes with every step, so this stays outside a compiled block
-        return torch.compiler.disable(_attend)(module, query, key, value, attention_mask, **options)
     has_own_bias = any(
         isinstance(option, Tensor) and name not in _KNOWN_TENSOR_OPTIONS for name, option in options.items()
     )
@@ -121,22 +119,56 @@ def _attend(
     if attention_mask.window is None:
         raise NotImplementedError("its mask is neither causal nor a window")
 
+    window = attention_mask.window
+    scale = float(options.get("scaling") or query.shape[-1] ** -0.5)
+    changes = ScoreChanges(softcap=options.get("softcap"), sinks=options.get("s_aux"))
+    if torch.compiler.is_compiling():
+        if getattr(module, "attn_temperature_tuning", False):  # its correction needs the pass
+            return torch.compiler.disable(_attend)(module, query, key, value, attention_mask, **options)
+        bounds = [_NO_BOUND if bound is None else bound for bound in window]
+        return _attention_op(query, key, value, bounds, scale, *changes), None
+
     current = _current_pass.get()
-    if attention_mask.window == CAUSAL:
+    if window == CAUSAL:
         current.model.full_attention_layers.add(getattr(module, "layer_idx", None))
     # `vars` is asked because a failed `getattr` on a torch module is slow, and this runs for every layer and token.
     if vars(module).get("attn_temperature_tuning") and not module.use_rope:
         query = _correct_llama4_temperature(query, current.position_ids[0], module.floor_scale, module.attn_scale)
+    return _attend_in_pass(query, key, value, window, scale, changes), None  # there are no attention weights
 
+
+def _attend_in_pass(
+    query: Tensor, key: Tensor, value: Tensor, window: AttentionWindow, scale: float, changes: ScoreChanges
+) -> Tensor:
+    current = _current_pass.get()
     _, num_heads, _, head_size = query.shape
     _, num_kv_heads, _, value_size = value.shape
-    scale = float(options.get("scaling") or head_size**-0.5)
-    layer = AttentionLayer(num_heads, num_kv_heads, head_size, value_size, value.dtype, scale, attention_mask.window)
-    changes = ScoreChanges(softcap=options.get("softcap"), sinks=options.get("s_aux"))
+    layer = AttentionLayer(num_heads, num_kv_heads, head_size, value_size, value.dtype, scale, window)
     by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     output = current.attend(current.num_calls, layer, by_token[0], by_token[1], by_token[2], changes)
     current.num_calls += 1
-    return output.contiguous()[None], None  # some models take a view of it; there are no attention weights
+    return output.contiguous()[None]  # some models take a view of it
+
+
+@torch.library.custom_op("omni_transformers::packed_attention", mutates_args=())
+def _attention_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: list[int],
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attention as the compiler sees it. The batch and the cache are no arguments, so one compiled block serves all."""
+    window = AttentionWindow(*(None if bound == _NO_BOUND else bound for bound in bounds))
+    return _attend_in_pass(query, key, value, window, scale, ScoreChanges(softcap, sinks)).to(value.dtype)
+
+
+@_attention_op.register_fake
+def _attention_output(query: Tensor, key: Tensor, value: Tensor, *others: object) -> Tensor:
+    _, num_heads, num_tokens, _ = query.shape
+    return value.new_empty((1, num_tokens, num_heads, value.shape[-1]))
 
 
 def _correct_llama4_temperature(query: Tensor, positions: Tensor, floor_scale: float, attn_scale: float) -> Tensor:

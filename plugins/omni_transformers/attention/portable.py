@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_core import AttentionBatch, AttentionLayer
+from omni_core import AttentionBatch, AttentionLayer, ScoreChanges
 from omni_core.sdk import as_one_op
 from omni_transformers.attention.windows import CAUSAL, is_visible, visible_keys
 
@@ -22,19 +22,6 @@ _MAX_GATHERED_TOKENS = 16384  # bounds the copy that several replies read from t
 
 # `bit_exact` knows this op by its name. In a plain product, later tokens would share a scale with earlier ones.
 _weigh_values = as_one_op("weigh_values", torch.matmul, torch.matmul)
-
-
-class ScoreChanges(NamedTuple):
-    """What a layer does to its scores that no fused kernel computes."""
-
-    softcap: float | None = None  # a bound on the scores, as in Gemma 2
-    sinks: Tensor | None = None  # a further score for each head, which takes weight away from the keys, as in GPT-OSS
-
-    @property
-    def is_empty(self) -> bool:
-        return self.softcap is None and self.sinks is None
-
-
 _NO_CHANGES = ScoreChanges()
 
 
@@ -134,7 +121,7 @@ class PortableAttention:
         values = values[:, :, key_range.start : key_range.stop]
         if not changes.is_empty:
             mask = self._mask(group, block, key_range) if needs_mask else None
-            return _unfused_attention(query, keys, values, mask, layer.scale, changes)
+            return unfused_attention(query, keys, values, mask, layer.scale, changes)
 
         if len(block) == 1:
             # Heads that share their keys are passed as several queries of one head, so that the keys are read once.
@@ -200,7 +187,7 @@ def _by_sequence(tensor: Tensor, count: int) -> Tensor:
     return tensor.unflatten(0, (count, -1)).transpose(1, 2)
 
 
-def _unfused_attention(
+def unfused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, changes: ScoreChanges
 ) -> Tensor:
     """Compute attention step by step, which a soft cap or sinks need."""

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from omni_core import AttentionBatch, AttentionKernel, AttentionLayer
+from omni_core import AttentionBatch, AttentionKernel, AttentionLayer, ScoreChanges
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.attention.portable import PortableAttention, ScoreChanges
 from omni_transformers.cache.kv_cache import KvCache
 from omni_transformers.transfers import Transfers
 
@@ -45,17 +44,11 @@ class RowAttention:
         return torch.cat([decode(query[:count], *arguments), prefill(query[count:], *arguments)])
 
     def _plan(self, layer: AttentionLayer, spans: Sequence[Span], is_standard: bool) -> AttentionKernel:
-        block_table = None
-        first_positions = [0] * len(spans)
+        query_lengths = [span.num_tokens for span in spans]
+        batch = AttentionBatch(query_lengths, query_lengths, [0] * len(spans), None, self._transfers.upload)
         if self._cache:
-            block_table, first_positions = self._cache.tables_of(layer).block_table(spans)
-        batch = AttentionBatch(
-            query_lengths=[span.num_tokens for span in spans],
-            key_lengths=[span.end - first for span, first in zip(spans, first_positions, strict=True)],
-            first_positions=first_positions,
-            block_table=block_table,
-            upload=self._transfers.upload,
-        )
-        if is_standard:
-            return self._backends.plan(layer, batch)
-        return PortableAttention(layer, batch, self._backends.page_size)
+            pasts = self._cache.tables_of(layer).pasts(spans)
+            batch = AttentionBatch(
+                query_lengths, pasts.key_lengths, pasts.first_positions, pasts.block_table(), self._transfers.upload
+            )
+        return self._backends.plan(layer, batch, has_changes=not is_standard)

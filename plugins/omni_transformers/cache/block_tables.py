@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,21 @@ from omni_transformers.attention.portable import slots_of
 from omni_transformers.cache.page_pool import PagePool
 
 
-@dataclass
+class Pasts(NamedTuple):
+    """Where the keys of some sequences are. Each list has an item for each sequence."""
+
+    key_lengths: list[int]
+    first_positions: list[int]  # of the first key; it is above 0 once a window has dropped pages
+    pages: list[np.ndarray]  # of int32
+
+    def block_table(self) -> np.ndarray:
+        """The pages as the `block_table` of an `AttentionBatch`, in which each row is padded with its last page."""
+        counts = np.fromiter(map(len, self.pages), np.int64, len(self.pages))[:, None]
+        starts = counts.cumsum()[:, None] - counts
+        return np.concatenate(self.pages)[starts + np.minimum(np.arange(counts.max()), counts - 1)]
+
+
+@dataclass(slots=True)
 class _Table:
     """The pages of one sequence. A block is a page's worth of its tokens: block `i` begins at `i * page_size`."""
 
@@ -21,6 +36,8 @@ class _Table:
     num_published: int = 0  # blocks, counted from the start of the sequence
     found: dict[int, int] = field(default_factory=dict)  # by block, the pages that `find` holds until `skip_to`
     found_at: int = 0  # the sequence's position at that time
+    share: int = 0  # what `share_of` last gave
+    share_key: tuple[int, int] = (0, 0)  # its number of pages and the pool's `sharing_changes` at that time
 
     @property
     def end_block(self) -> int:
@@ -37,13 +54,17 @@ class BlockTables:
         self._keys_before = keys_before
         self._tables: dict[int, _Table] = {}
 
-    def reserve(self, span: Span) -> None:
-        """Give a sequence the pages that a span reads and writes, and no others. A span may be read again."""
+    def reserve(self, span: Span, is_ahead: bool = False) -> None:
+        """Give a sequence the pages that a span reads and writes, and no others. A span may be read again.
+
+        With `is_ahead`, the step before is not over, so the pages that it would need for a retry are kept too.
+        """
         table = self._tables.get(span.ticket)
         if table is None:
             table = self._tables[span.ticket] = _Table()
         # Pages past the start are from an attempt that failed, and others may have begun to share them.
-        self._keep_only(table, self._first_block_seen_from(span.start), ceil(span.start / self._page_size))
+        first_block = self._first_block_seen_from(span.start - is_ahead)
+        self._keep_only(table, first_block, ceil(span.start / self._page_size))
         table.num_published = min(table.num_published, span.start // self._page_size)
 
         num_missing = ceil(span.end / self._page_size) - table.end_block
@@ -55,29 +76,44 @@ class BlockTables:
             new_pages = np.array([self.pool.allocate() for _ in range(num_missing)], dtype=np.int32)
             table.pages = np.concatenate([table.pages, new_pages])
 
+    def reserve_tokens(self, spans: Sequence[Span], is_ahead: bool) -> list[int]:
+        """Do what `reserve` and `slots` do, for spans of one token. Most of those go into the page that they have."""
+        page_size = self._page_size
+        slots = []
+        for span in spans:
+            block, place = divmod(span.start, page_size)
+            table = self._tables.get(span.ticket)
+            if table is None or table.end_block != block + 1 or not place or self._keys_before is not None:
+                self.reserve(span, is_ahead)
+                table = self._tables[span.ticket]
+            slots.append(table.pages.item(-1) * page_size + place)
+        return slots
+
     def slots(self, span: Span) -> np.ndarray | list[int]:
         """Where a span's own keys and values go."""
         table = self._tables[span.ticket]
-        if span.num_tokens == 1:  # the usual case, for which NumPy would be slow
-            return [int(table.pages[-1]) * self._page_size + span.start % self._page_size]
+        if span.num_tokens == 1:  # NumPy would be slow for this
+            return [table.pages.item(-1) * self._page_size + span.start % self._page_size]
         indices = np.arange(span.start, span.end) - table.first_block * self._page_size
         return slots_of(table.pages, indices, self._page_size)
 
-    def block_table(self, spans: Sequence[Span]) -> tuple[np.ndarray, list[int]]:
-        """The `block_table` and the `first_positions` of an `AttentionBatch`."""
+    def pasts(self, spans: Sequence[Span]) -> Pasts:
+        """The keys that each span's sequence has, up to the end of the span."""
         tables = [self._tables[span.ticket] for span in spans]
-        block_table = np.empty((len(tables), max(len(table.pages) for table in tables)), dtype=np.int32)
-        for row, table in zip(block_table, tables, strict=True):
-            row[: len(table.pages)] = table.pages
-            row[len(table.pages) :] = table.pages[-1]
-        return block_table, [table.first_block * self._page_size for table in tables]
+        first_positions = [table.first_block * self._page_size for table in tables]
+        key_lengths = [span.end - first for span, first in zip(spans, first_positions, strict=True)]
+        return Pasts(key_lengths, first_positions, [table.pages for table in tables])
 
     def share_of(self, ticket: int) -> int:
         """How many tokens' worth of pages a sequence holds. A shared page is divided among its users."""
-        if ticket not in self._tables:
+        table = self._tables.get(ticket)
+        if table is None:
             return 0
-        num_users = self.pool.num_users[self._tables[ticket].pages]
-        return ceil((1 / num_users).sum() * self._page_size)
+        key = (len(table.pages), self.pool.sharing_changes)
+        if key != table.share_key:
+            table.share = ceil((1 / self.pool.num_users[table.pages]).sum() * self._page_size)
+            table.share_key = key
+        return table.share
 
     def release(self, ticket: int) -> None:
         """Free the pages of a sequence, if it is known."""

@@ -14,7 +14,8 @@ import torch.utils.deterministic
 from torch import Tensor
 
 from omni_core import AttentionLayer, switched
-from omni_transformers.attention.packing import PackedRow
+from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.cache.block_tables import BlockTables
 from omni_transformers.cache.page_pool import PagePool
 
@@ -35,8 +36,10 @@ def token_bytes(layer: AttentionLayer) -> int:
 class KvCache:
     """A tensor of keys and one of values for each layer, of shape [pages, page size, heads, head size]."""
 
-    def __init__(self, layers: Sequence[AttentionLayer], size: CacheSize, page_size: int, device: torch.device) -> None:
-        self.page_size = page_size
+    def __init__(
+        self, layers: Sequence[AttentionLayer], size: CacheSize, backends: Backends, device: torch.device
+    ) -> None:
+        self.page_size = page_size = backends.page_size
         self.tables: list[BlockTables] = []
         self._pool_numbers: dict[int | None, int] = {}
         for keys_before, num_tokens in size.pool_tokens.items():
@@ -44,19 +47,24 @@ class KvCache:
             pool = PagePool(num_pages, max_idle_pages=ceil(num_pages * size.idle_share))
             self._pool_numbers[keys_before] = len(self.tables)
             self.tables.append(BlockTables(pool, page_size, keys_before))
+        self._largest_tables = max(self.tables, key=lambda tables: tables.pool.num_pages)
 
-        self._stores: list[tuple[Tensor, Tensor]] = []
+        self._writers = [backends.cache_writer(layer) for layer in layers]
+        self.stores: list[tuple[Tensor, Tensor]] = []
         # `deterministic` would fill the tensors, and so take all their host memory at once.
         with switched(torch.utils.deterministic, fill_uninitialized_memory=False):
             for layer in layers:
-                # The extra page belongs to no sequence. The padding of a replayed step writes there.
+                # The extra page belongs to no sequence. A graph's padding and its trial write there.
                 shape = (self.tables_of(layer).pool.num_pages + 1, page_size, layer.num_kv_heads)
                 keys = torch.empty((*shape, layer.head_size), dtype=layer.dtype, device=device)
                 values = torch.empty((*shape, layer.value_size), dtype=layer.dtype, device=device)
-                self._stores.append((keys, values))
+                self.stores.append((keys, values))
+
+    def pool_number(self, layer: AttentionLayer) -> int:
+        return self._pool_numbers[layer.window.before]
 
     def tables_of(self, layer: AttentionLayer) -> BlockTables:
-        return self.tables[self._pool_numbers[layer.window.before]]
+        return self.tables[self.pool_number(layer)]
 
     def reserve(self, row: PackedRow) -> np.ndarray:
         """Find room for a row, or raise `CacheFullError`. Return the slot of each token, in a row for each pool."""
@@ -65,23 +73,24 @@ class KvCache:
                 tables.reserve(span)
         return np.stack([np.concatenate([tables.slots(span) for span in row.spans]) for tables in self.tables])
 
-    def spare_slots(self) -> list[int]:
-        """For each pool, a slot that no sequence reads."""
-        return [tables.pool.num_pages * self.page_size for tables in self.tables]
+    def reserve_tokens(self, spans: Sequence[Span], is_ahead: bool = False) -> list[list[int]]:
+        """Do what `reserve` does, for spans of one token each. `BlockTables.reserve` explains `is_ahead`."""
+        return [tables.reserve_tokens(spans, is_ahead) for tables in self.tables]
 
-    def write(
-        self, number: int, layer: AttentionLayer, slots: Tensor, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Store a row's keys and values in the slots that `reserve` gave, and return all the pages of that layer."""
-        keys, values = self._stores[number]
-        own_slots = slots[self._pool_numbers[layer.window.before]]
-        keys.flatten(0, 1).index_copy_(0, own_slots, key.to(layer.dtype))
-        values.flatten(0, 1).index_copy_(0, own_slots, value)
+    def spare_pages(self) -> list[int]:
+        """For each pool, the page that no sequence has."""
+        return [tables.pool.num_pages for tables in self.tables]
+
+    def write(self, number: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a row's keys and values in these slots of a layer, and return all the pages of that layer."""
+        keys, values = self.stores[number]
+        self._writers[number](keys, slots, key.to(keys.dtype))
+        self._writers[number](values, slots, value)
         return keys, values
 
     def share_of(self, ticket: int) -> int:
         """How many tokens' worth of the largest pool a sequence holds."""
-        return max(self.tables, key=lambda tables: tables.pool.num_pages).share_of(ticket)
+        return self._largest_tables.share_of(ticket)
 
     def release(self, ticket: int) -> None:
         """Free the pages of a sequence, if it is known."""

@@ -13,6 +13,7 @@ class PagePool:
     def __init__(self, num_pages: int, max_idle_pages: int) -> None:
         self.num_pages = num_pages
         self.num_users = np.zeros(num_pages, dtype=np.int32)
+        self.sharing_changes = 0  # how often a page that is shared, or becomes so, has gained or lost a user
         self._max_idle_pages = max_idle_pages
         self._free = list(range(num_pages))  # a heap: the lowest go first, so that little host memory is touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -36,12 +37,14 @@ class PagePool:
         for page in pages:
             self.num_users[page] += 1
             self._idle.pop(page, None)
+            self.sharing_changes += 1
 
     def release(self, pages: list[int]) -> None:
         """Take a user from each of a sequence's pages. The later ones will be evicted first, as fewer share them."""
         for page in reversed(pages):
             self.num_users[page] -= 1
             if self.num_users[page]:
+                self.sharing_changes += 1
                 continue
             if page in self._keys_by_page:
                 self._idle[page] = None

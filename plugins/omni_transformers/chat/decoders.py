@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omni_transformers.attention.packing import Span
-from omni_transformers.cache.kv_cache import KvCache
+from omni_transformers.chat.packed_decoder import PackedDecoder
 
 
 class Decoder(Protocol):
@@ -16,13 +16,14 @@ class Decoder(Protocol):
     cache_tokens: int | None  # how many tokens its cache can hold, or None if the cache does not grow with them
 
     @property
-    def paged_cache(self) -> KvCache | None:
-        """Its cache, if sequences can share parts of it."""
+    def packed(self) -> PackedDecoder | None:
+        """The part of it that has a paged cache, and may have graphs."""
 
-    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
         """Read the spans, and return for each the logits of the token after it. A span may be read again.
 
-        A span that `scores_prompt` comes alone, and gets the logits after each of its tokens.
+        A span that `scores_prompt` comes alone, and gets the logits after each of its tokens. With `allow_graphs`, the
+        spans must be in the order of a `PackedRow`.
 
         In a pipeline, `incoming` has the hidden states from the stage before, and any stage but the last returns its
         own. The next call may overwrite the result. If the cache has no room, this raises `CacheFullError`.

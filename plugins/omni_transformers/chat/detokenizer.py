@@ -5,9 +5,10 @@ is written in Python or uses sentencepiece. It cannot show what another token wo
 Nor can it give up the whole characters that it holds back when a reply ends in half a character.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from omni_transformers.chat.stop_strings import StopStringFilter
 
@@ -15,17 +16,44 @@ REPLACEMENT_CHARACTER = "\ufffd"  # what a tokenizer decodes part of a character
 _MAX_CONTEXT_TOKENS = 8
 
 
+class TokenDecoder:
+    """Decodes tokens for all the replies of a runner, and remembers the text of each single token."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.decode: Callable[[list[int]], str]  # it leaves out special tokens
+        kind = type(tokenizer)
+        if kind.decode is TokenizersBackend.decode and kind._decode is TokenizersBackend._decode:
+            self.decode = tokenizer.backend_tokenizer.decode  # the Python around it would take five times as long
+        else:
+            self.decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self._texts: dict[int, str] = {}
+
+    def text_of(self, token: int) -> str:
+        """Decode a token by itself."""
+        text = self._texts.get(token)
+        if text is None:
+            text = self._texts[token] = self.decode([token])
+        return text
+
+    def special_text(self, token: int) -> str:
+        """Return how a special token is spelled, or an empty string for any other token."""
+        if self.text_of(token):
+            return ""
+        return self.tokenizer.decode([token], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
 class Detokenizer:
     """The text of one reply, without its special tokens, and up to its first stop string."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str], context: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, decoder: TokenDecoder, stop_strings: Sequence[str], context: Sequence[int] = ()) -> None:
         """`context` is the prompt, if the reply continues its text."""
-        self.tokenizer = tokenizer
-        self.text = ""  # all that `add` has returned
+        self.tokenizer = decoder.tokenizer
+        self.special_text = decoder.special_text
+        self._text_of = decoder.text_of
+        self._decode = decoder.decode
         self.last_decoded = ""  # the characters that the last token completed, even if they are held back
-        self._stop_filter = StopStringFilter(stop_strings)
+        self._stop_filter = StopStringFilter(stop_strings) if stop_strings else None
         # Some tokenizers drop the space before a first word. So new tokens are decoded after a prefix of earlier
         # ones, whose text is then cut off.
         self._prefix_tokens = self._decodable_end(context)
@@ -34,11 +62,11 @@ class Detokenizer:
 
     @property
     def found_stop_string(self) -> bool:
-        return self._stop_filter.found
+        return self._stop_filter is not None and self._stop_filter.found
 
     def watch_for(self, stop_strings: Sequence[str]) -> None:
         """Look for stop strings from here on. There must have been none so far."""
-        self._stop_filter = StopStringFilter(stop_strings)
+        self._stop_filter = StopStringFilter(stop_strings) if stop_strings else None
 
     def add(self, token: int | None, is_last: bool, shows_special: bool = False) -> str:
         """Add a token, if any, and return the text that is now certain. Half a character at the very end is dropped."""
@@ -48,27 +76,18 @@ class Detokenizer:
             if not special_text:
                 self._pending_tokens.append(token)
         self.last_decoded = self._decode_pending(is_last)
+        if self._stop_filter is None:
+            return self.last_decoded + special_text if shows_special else self.last_decoded
         self._stop_filter.add_text(self.last_decoded)
         if shows_special:
             self._stop_filter.add_text(special_text)
         else:
             self._stop_filter.add_special_token(special_text)
-        piece = self._stop_filter.release(is_last)
-        self.text += piece
-        return piece
-
-    def special_text(self, token: int) -> str:
-        """Return how a special token is spelled, or an empty string for any other token."""
-        if self._decode([token]):
-            return ""
-        return self.tokenizer.decode([token], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._stop_filter.release(is_last)
 
     def preview(self, token: int) -> str:
         """Return the text that a token would add after the last whole character, without adding it."""
         return self._decode([*self._prefix_tokens, token])[len(self._prefix_text) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _decodable_end(self, context: Sequence[int]) -> list[int]:
         """Return the fewest last tokens of the context that decode to whole characters."""
@@ -89,7 +108,7 @@ class Detokenizer:
             return new_text.rstrip(REPLACEMENT_CHARACTER)
         if not new_text or new_text.endswith(REPLACEMENT_CHARACTER):
             return ""
-        self._prefix_tokens = self._pending_tokens
-        self._prefix_text = self._decode(self._prefix_tokens)
+        tokens = self._prefix_tokens = self._pending_tokens
+        self._prefix_text = self._text_of(tokens[0]) if len(tokens) == 1 else self._decode(tokens)
         self._pending_tokens = []
         return new_text

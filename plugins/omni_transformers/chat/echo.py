@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from omni_core import Logprob
-from omni_transformers.chat.batch_sampler import BatchSampler, Choice, logprob_table
-from omni_transformers.chat.detokenizer import Detokenizer
+from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.chat.logprobs import StepLogprobs
+from omni_transformers.sampling.choices import Choice, choice_table, read_choices
 from omni_transformers.transfers import Transfers
 
 _ROWS_AT_ONCE = 128  # each is as long as the vocabulary
@@ -20,25 +19,25 @@ class Echo:
     """Collects a prompt's logprobs as its chunks are read."""
 
     def __init__(
-        self, prompt: object, tokens: Sequence[int], tokenizer: PreTrainedTokenizerBase, num_alternatives: int | None
+        self, prompt: object, tokens: Sequence[int], token_decoder: TokenDecoder, num_alternatives: int | None
     ) -> None:
         """`prompt` is as the request gave it. `num_alternatives` is None if it wants no logprobs."""
-        self.text = prompt if isinstance(prompt, str) else _decoded(tokens, tokenizer)
+        self.text = prompt if isinstance(prompt, str) else token_decoder.decode(list(tokens))
         self.logprobs: list[Logprob] = []
         self._tokens = tokens
         self._num_alternatives = num_alternatives or 0
-        self._detokenizer = Detokenizer(tokenizer, ())
+        self._detokenizer = Detokenizer(token_decoder, ())
         if num_alternatives is not None:
-            self._add(Choice(tokens[0], math.nan))  # nothing comes before the first token
+            self._add(Choice(tokens[0], logprob=math.nan))  # nothing comes before the first token
 
     def add_logits(self, start: int, logits: Tensor, transfers: Transfers) -> None:
         """Take the logits after each token from `start` on. Those that it has had already are passed over."""
         end = min(start + len(logits), len(self._tokens) - 1)
         for first in range(len(self.logprobs) - 1, end, _ROWS_AT_ONCE):
             last = min(first + _ROWS_AT_ONCE, end)
-            tokens = transfers.upload(np.array(self._tokens[first + 1 : last + 1], dtype=np.int64)[:, None])
-            table = logprob_table(logits[first - start : last - start].float(), tokens, self._num_alternatives)
-            for choice in BatchSampler.read_choices(transfers.download([table])):
+            tokens = transfers.upload(np.array(self._tokens[first + 1 : last + 1], dtype=np.int64))
+            table = choice_table(logits[first - start : last - start].float(), tokens, self._num_alternatives)
+            for choice in read_choices(*transfers.download([table])):
                 self._add(choice)
 
     def _add(self, choice: Choice) -> None:
@@ -47,7 +46,3 @@ class Echo:
         if not self._detokenizer.special_text(choice.token):
             step.set_text(self._detokenizer.last_decoded)
         self.logprobs.append(step.logprob())
-
-
-def _decoded(tokens: Sequence[int], tokenizer: PreTrainedTokenizerBase) -> str:
-    return tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig
 
 from omni_core import model_file
 from omni_core.sdk import describe
-from omni_transformers.chat.logit_rules import NEUTRAL_RULES, LogitRules
 from omni_transformers.files import read_json
+from omni_transformers.sampling.logit_rules import NEUTRAL_RULES, LogitRules
 
 # In the dicts below, each field comes with the value at which it has no effect.
 

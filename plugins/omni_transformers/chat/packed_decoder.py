@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from math import ceil
 
 import numpy as np
 from torch import Tensor
 
-from omni_core import AttentionLayer, RunnerSpec
+from omni_core import AttentionLayer, RunnerSpec, ScoreChanges
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.attention.portable import ScoreChanges
 from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.chat.stages import ModelStage
-from omni_transformers.replay.steps import AttendToPages, ReplayedSteps
+from omni_transformers.decoding.graphs import StepGraphs, StepModel
+from omni_transformers.decoding.step import AttendToPages, DecodingStep, trial_step
+from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
 
@@ -49,33 +51,40 @@ class PackedDecoder:
     ) -> None:
         self._model = model
         self._stage = stage
-        self._backends = backends
+        self.backends = backends
         self._transfers = Transfers(spec)
+        self._context_length = context_length(stage.model.config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self.cache_tokens: int | None = size.tokens
-        self.paged_cache = KvCache(layers, size, backends.page_size, self._transfers.device)
+        self.paged_cache = KvCache(layers, size, backends, self._transfers.device)
         self.picture_embeddings: PictureEmbeddings | None = None  # it is set for a model that reads pictures
-        padding = [0, 0, *self.paged_cache.spare_slots()]
-        self._replayed_steps = ReplayedSteps(self._run_pass, padding, spec, self._transfers)
+        self.graphs: StepGraphs | None = None  # they are set once the model is ready to be captured
 
-    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+    @property
+    def packed(self) -> "PackedDecoder":
+        return self
+
+    @property
+    def samples_in_graphs(self) -> bool:
+        """Whether its graphs, if it has any, end by choosing tokens."""
+        return self.graphs is not None and self.graphs.sampler is not None
+
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
+        if incoming is not None:
+            incoming = self._transfers.upload(incoming)
+        if allow_graphs and self.graphs and self.has_graph_for(spans):
+            return self.graphs.forward(self.decoding_step(spans, [span.tokens[span.start] for span in spans]), incoming)
+
         row = PackedRow(spans)
-        # Each token has a column: its id, its position, and its slot in each pool of the cache.
         columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row)]).astype(np.int64)
-        attention = RowAttention(row, self.paged_cache, self._backends, self._transfers)
+        attention = RowAttention(row, self.paged_cache, self.backends, self._transfers)
         last_indices = [row.slices[span.ticket].stop - 1 for span in spans]
         if spans[0].scores_prompt:
             last_indices = list(range(len(row.token_ids)))
-        if incoming is not None:
-            incoming = self._transfers.upload(incoming)
-
-        pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
-        if may_replay and len(row.token_ids) == len(spans) and pictures is None:
-            output = self._replayed_steps.run(columns, incoming, attention.attend)
-            if output is not None:
-                return self._in_order(output, last_indices)
         logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
+        pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
         with pictures or nullcontext():
-            return self._run_pass(self._transfers.upload(columns), incoming, attention.attend, logits_to_keep)
+            on_device = list(self._transfers.upload(columns).unbind())
+            return self._run_pass(on_device, incoming, lambda pool, *call: attention.attend(*call), logits_to_keep)
 
     def cache_share(self, ticket: int) -> int:
         return self.paged_cache.share_of(ticket)
@@ -85,23 +94,43 @@ class PackedDecoder:
         if self.picture_embeddings:
             self.picture_embeddings.release(ticket)
 
-    def _in_order(self, output: Tensor, indices: list[int]) -> Tensor:
-        """Put logits in the order of the spans. Hidden states stay in the order of the row, which all stages share."""
-        if not self._stage.is_last or indices == sorted(indices):
-            return output
-        return output.index_select(0, self._transfers.upload(np.array(indices, dtype=np.int64)))
+    def has_graph_for(self, spans: Sequence[Span]) -> bool:
+        """Whether every span is one token of text, and a graph has room for them all."""
+        for span in spans:
+            if span.end - span.start != 1 or span.scores_prompt:
+                return False
+            if span.pictures and (self.picture_embeddings is None or span.start < span.pictures.end):
+                return False
+        return self.graphs is not None and self.graphs.can_run(len(spans))
+
+    def decoding_step(self, spans: Sequence[Span], token_ids: list[int], is_ahead: bool = False) -> DecodingStep:
+        """Find room in the cache for spans of one token each, and return their inputs for a graph."""
+        slots = self.paged_cache.reserve_tokens(spans, is_ahead)
+        columns = np.array([token_ids, [span.start for span in spans], *slots], dtype=np.int64)
+        return DecodingStep(columns, [tables.pasts(spans) for tables in self.paged_cache.tables])
+
+    def step_model(self) -> StepModel:
+        """Describe the decoding step, for it to be captured."""
+        cache = self.paged_cache
+        vocab_size = self._stage.model.config.get_text_config().vocab_size
+        trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
+        max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
+        return StepModel(self._run_pass, padding, trial, max_pages, self._stage.sample_input)
 
     def _run_pass(
-        self, columns: Tensor, incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0
+        self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0
     ) -> Tensor:
         """Run the model's own code on a row. With `logits_to_keep=0`, every token gets logits."""
-        slots = columns[2:]
+        ids, positions, *slots = columns
 
         def write_and_attend(
             number: int, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, changes: ScoreChanges
         ) -> Tensor:
-            keys, values = self.paged_cache.write(number, layer, slots, key, value)
-            return attend(layer, query, keys, values, changes)
+            pool = self.paged_cache.pool_number(layer)
+            keys, values = self.paged_cache.write(number, slots[pool], key, value)
+            return attend(pool, layer, query, keys, values, changes)
 
-        run_model = partial(self._model.run, columns[:1], columns[1:2], write_and_attend, logits_to_keep=logits_to_keep)
+        run_model = partial(
+            self._model.run, ids[None], positions[None], write_and_attend, logits_to_keep=logits_to_keep
+        )
         return self._stage.run(lambda: run_model().logits, None if incoming is None else incoming[None])[0]

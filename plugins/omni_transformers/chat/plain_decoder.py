@@ -26,7 +26,7 @@ class PlainDecoder:
     """A `Decoder` that runs the stock model on one sequence at a time."""
 
     supports_chunks = False  # a recurrent layer takes a whole prompt or one token
-    paged_cache = None
+    packed = None
 
     def __init__(self, model: PreTrainedModel, spec: RunnerSpec, cache_tokens: int | None) -> None:
         self.cache_tokens = cache_tokens
@@ -35,7 +35,7 @@ class PlainDecoder:
         self._device = spec.platform.device(spec.device_index)
         self._states: dict[int, _GenerateState] = {}
 
-    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
         lengths = {ticket: state.length for ticket, state in self._states.items()}
         lengths |= {span.ticket: span.end for span in spans}
         if self.cache_tokens and len(lengths) > 1 and sum(lengths.values()) > self.cache_tokens:

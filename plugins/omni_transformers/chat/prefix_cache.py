@@ -5,7 +5,7 @@ import numpy as np
 from omni_transformers.attention.packing import Span
 from omni_transformers.cache.kv_cache import KvCache
 from omni_transformers.chat.sequence import TokenSequence
-from omni_transformers.limits import DETERMINISTIC_CHUNK
+from omni_transformers.limits import skip_unit
 
 
 class PrefixCache:
@@ -19,7 +19,7 @@ class PrefixCache:
         self._cache = cache
         self._page_size = cache.page_size
         self._is_deterministic = is_deterministic
-        self._unit = DETERMINISTIC_CHUNK if is_deterministic else cache.page_size  # tokens are skipped in multiples
+        self._unit = skip_unit(cache.page_size, is_deterministic)
 
     def find(self, ticket: int, sequence: TokenSequence, position: int) -> set[int]:
         """Return the later positions from which the sequence could go on. Their pages are held until `skip_to`."""

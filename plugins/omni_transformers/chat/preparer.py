@@ -23,7 +23,6 @@ from omni_transformers.attention.backends import page_size_of
 from omni_transformers.chat.generation_config import GenerationDefaults
 from omni_transformers.chat.prompt import Prompt
 from omni_transformers.chat.prompt_reader import PromptReader
-from omni_transformers.chat.token_tables import TokenTables
 from omni_transformers.limits import (
     DEFAULT_MAX_MODEL_LEN,
     chat_batch_limits,
@@ -31,8 +30,10 @@ from omni_transformers.limits import (
     context_length,
     counting_limit,
     listed_tokens,
+    skip_unit,
 )
 from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.sampling.token_tables import TokenTables
 from omni_transformers.structured.constraints import Grammars
 from omni_transformers.vision.reader import has_vision_class
 
@@ -49,6 +50,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self.max_num_seqs, self.max_num_batched_tokens = chat_batch_limits(spec.platform, spec.settings)
         self._platform_name = spec.platform.name
         self._page_size = page_size_of(spec.platform, spec.settings)
+        self._skip_unit = skip_unit(self._page_size, spec.settings.deterministic)
         self._cache_size = spec.cache_tokens  # a future, which is done before the first request
         self._config = load_config(spec.model, spec.settings)
         _require_causal_model(spec.model, self._config)
@@ -124,8 +126,25 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             pictures=pictures,
         )
         cache_tokens = self._whole_pages(len(tokens) + max_tokens)
-        cost = Cost(steps=max_tokens, tokens=len(tokens), chunked=True, cache_tokens=cache_tokens, grows=True)
+        cost = Cost(
+            steps=max_tokens,
+            tokens=len(tokens),
+            chunked=True,
+            cache_tokens=cache_tokens,
+            grows=True,
+            prefix_keys=self._prefix_keys(request, prompt),
+            tokens_per_key=self._skip_unit,
+        )
         return Prepared(request, cost, prompt)
+
+    def _prefix_keys(self, request: ChatRequest, prompt: Prompt) -> tuple[int, ...]:
+        """Hashes by which the scheduler guesses what is cached. The last token is always read, so none covers it."""
+        if request.echo and request.logprobs is not False:
+            return ()
+        keys = [hash((request.cache_salt, prompt.pictures and prompt.pictures.key))]
+        for end in range(self._skip_unit, len(prompt.tokens), self._skip_unit):
+            keys.append(hash((keys[-1], *prompt.tokens[end - self._skip_unit : end])))
+        return tuple(keys[1:])
 
     def _whole_pages(self, num_tokens: int) -> int:
         """The most of the cache that a sequence of this length takes."""

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from omni_transformers.chat.logit_rules import LogitRules
-from omni_transformers.chat.token_tables import TokenTable
+from omni_transformers.sampling.logit_rules import LogitRules
+from omni_transformers.sampling.token_tables import TokenTable
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.vision.inputs import PictureInputs
 

@@ -6,17 +6,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, FinishReason, Logprob, Output, Prepared, RunnerSpec, ToolCall
 from omni_core.sdk import Probes
-from omni_transformers.chat.batch_sampler import Choice
-from omni_transformers.chat.detokenizer import Detokenizer
+from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.chat.echo import Echo
 from omni_transformers.chat.logprobs import StepLogprobs
 from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.sampler import Sampler, SamplingParams
-from omni_transformers.chat.sampling_noise import ReplyNoise
+from omni_transformers.sampling.choices import Choice
+from omni_transformers.sampling.noise import ReplyNoise
+from omni_transformers.sampling.sampler import SampledRow, Sampler, SamplingParams
 from omni_transformers.structured.constraints import Constraint
 from omni_transformers.structured.reply_parser import Pieces, make_parser
 
@@ -41,7 +40,7 @@ class Reply:
         ticket: int,
         prepared: Prepared[ChatRequest, Prompt],
         prompt_tokens: Sequence[int],
-        tokenizer: PreTrainedTokenizerBase,
+        token_decoder: TokenDecoder,
         constraint: Constraint | None,
         num_logits: int,
         spec: RunnerSpec,
@@ -66,12 +65,13 @@ class Reply:
         self._noise = ReplyNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
         processors = prompt.rules.processors(prompt_tokens, self.max_tokens, spec.platform.device(spec.device_index))
         params = SamplingParams.of(request)
-        self.sampler = Sampler(params, self._prompt_length, prompt.logit_bias, processors, self._noise)
+        self.sampler = Sampler(params, self._noise, num_logits, self._prompt_length, prompt.logit_bias, processors)
+        self.may_run_ahead = constraint is None and "processors" not in self.sampler.features  # those read each token
 
         # The reply to a bare prompt continues its text, whereas a reply in a conversation begins a new one.
         context = prompt_tokens if request.prompt else ()
-        self._detokenizer = Detokenizer(tokenizer, (), context)
-        self._parser = make_parser(prompt.reply_format, tokenizer)
+        self._detokenizer = Detokenizer(token_decoder, (), context)
+        self._parser = make_parser(prompt.reply_format, token_decoder.tokenizer)
         self._stops_after_one_call = prompt.reply_format.stops_after_one_call
         self._output = Output(
             text="", prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
@@ -79,15 +79,16 @@ class Reply:
         self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
         if request.logprobs is not False:
             self.num_alternatives = 0 if request.logprobs is True else request.logprobs
-        self.echo = Echo(request.prompt, prompt_tokens, tokenizer, self.num_alternatives) if request.echo else None
+        self.echo = Echo(request.prompt, prompt_tokens, token_decoder, self.num_alternatives) if request.echo else None
 
-    def allowed_tokens(self) -> np.ndarray | None:
-        """A bit for each token that may come next, or None if all may."""
+    def sampled_row(self, sequence: Sequence[int], is_ahead: bool) -> SampledRow:
+        """What the sampler needs for the next token or, with `is_ahead`, for the one after."""
+        allowed_tokens = None
         if self._constraint:
-            return self._constraint.allowed_tokens()
-        if self.num_tokens < self._min_tokens:
-            return self._all_but_end_tokens
-        return None
+            allowed_tokens = self._constraint.allowed_tokens()
+        elif self.num_tokens + is_ahead < self._min_tokens:
+            allowed_tokens = self._all_but_end_tokens
+        return SampledRow(self.sampler, sequence, is_ahead, self.num_alternatives, allowed_tokens)
 
     def add(self, choice: Choice) -> Addition:
         """Add a token that was chosen, and return what to stream for it. The first one also brings any echo."""

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from typing import NamedTuple
 
+from omni_transformers.attention.packing import Span
 from omni_transformers.vision.inputs import PictureInputs
 
 
@@ -32,6 +33,12 @@ class TokenSequence:
 
     def add(self, chosen: NextToken) -> None:
         self.tokens[chosen.position :] = [chosen.token]  # unlike `append`, this does no harm when a step is retried
+
+    def span(self, ticket: int, start: int, end: int) -> Span:
+        """The tokens that its job reads in one step."""
+        length = self.prompt_length
+        scores_prompt = self.scores_prompt and start < length - 1 and len(self.tokens) == length
+        return Span(ticket, start, end, self.tokens, length, scores_prompt, self.pictures)
 
     def page_keys(self, num_pages: int, page_size: int) -> list[bytes]:
         """A key for each of the first pages. It is a hash of the salt, any pictures, and every token up to its end."""

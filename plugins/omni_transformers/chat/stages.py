@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
+from omni_transformers.compiled import without_compiler
+from omni_transformers.decoding.merged_linears import fuse_linears
 from omni_transformers.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import TrialError, require_packable, trial_failure
+from omni_transformers.trials import TrialError, require_packable, trial_failure, trial_tokens
 from omni_transformers.vision.reader import language_model_class
 
 
@@ -52,7 +54,7 @@ def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
     if count == 1:
         if spec.settings.section(TextSettings).pipeline_layers:
             raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
-        return ModelStage(deploy(load_model(model_class, spec), spec))
+        return ModelStage(_deploy(load_model(model_class, spec), spec))
 
     whole = build_skeleton(model_class, config, spec.settings)
     stage_class = _stage_class(type(whole), spec)
@@ -64,7 +66,7 @@ def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
     num_layers = len(_layers(model))
     own = [number for number, layer in enumerate(_layers(model)) if not isinstance(layer, _Skipped)]
 
-    model = deploy(model, spec)
+    model = _deploy(model, spec)
     layers = _layers(model)  # a transform may have replaced them
     if len(layers) != num_layers:
         raise _cannot_split(model, "a transform has changed the number of its layers")
@@ -82,6 +84,19 @@ def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
     ids = torch.ones((1, 1), dtype=torch.int64).to(spec.platform.device(spec.device_index))
     sample_input = _output_of(last_layer, partial(model, ids, use_cache=False))[0]
     return ModelStage(model, first_layer, exit_layer, sample_input)
+
+
+def _deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
+    """Transform, place and tune the model, and merge its linear layers."""
+    model = deploy(model, spec)
+
+    def run_model() -> Tensor:
+        ids = torch.tensor([trial_tokens(model.config.get_text_config(), 3, salt=1)])
+        return model(ids.to(spec.platform.device(spec.device_index)), use_cache=False).logits
+
+    with without_compiler(model):
+        fuse_linears(model, run_model, spec)
+    return model
 
 
 def split_needs_packing(model: PreTrainedModel, reason: str) -> SetupError:

@@ -17,7 +17,7 @@ from omni_transformers.limits import DETERMINISTIC_CHUNK
 class StepPlan:
     """What the jobs do, by ticket. A job that is in neither table waits for this step."""
 
-    reads: dict[int, range] = field(default_factory=dict)  # the positions of the tokens that it reads
+    reads: dict[int, tuple[int, int]] = field(default_factory=dict)  # the start and end of the tokens that it reads
     skips: dict[int, set[int]] = field(default_factory=dict)  # the positions to which every stage so far can skip
 
 
@@ -34,8 +34,15 @@ class StepPlanner:
     def plan(self, batch: Sequence[Work], prefixes: PrefixCache | None) -> StepPlan:
         """Make the plan, on the first stage. `prefixes` is None if no tokens may be skipped."""
         plan = StepPlan()
+        prefilling = []
+        for work in batch:
+            if work.position == len(self._sequences[work.ticket].tokens) - 1:
+                plan.reads[work.ticket] = (work.position, work.position + 1)
+            else:
+                prefilling.append(work)
+
         keys_being_read = set()
-        for work in sorted(batch, key=lambda work: -work.span):  # of jobs with one prompt, the fastest reads it
+        for work in sorted(prefilling, key=lambda work: -work.span):  # of jobs with one prompt, the fastest reads it
             sequence = self._sequences[work.ticket]
             if prefixes and self._position_of(work) < len(sequence.tokens) - 1:
                 if self._look_up(work, prefixes, plan):
@@ -46,7 +53,7 @@ class StepPlanner:
                 if key:
                     keys_being_read.add(key)
             start = self._position_of(work)
-            plan.reads[work.ticket] = range(start, self._end_of_read(sequence, start, work.span))
+            plan.reads[work.ticket] = (start, self._end_of_read(sequence, start, work.span))
         return plan
 
     def follow(self, plan: StepPlan, batch: Sequence[Work], prefixes: PrefixCache | None) -> None:

@@ -62,8 +62,6 @@ class StopStringFilter:
 
     def _safe_end(self, is_last: bool) -> int:
         """Look for the stop strings, and return the offset up to which the text can be released."""
-        if not self._stop_strings:
-            return self._end_offset
         views = [_View(self._visible_text, self._visible_offsets)]
         if len(self._visible_text) < len(self._full_text):
             views.append(_View(self._full_text, range(self._start_offset, self._end_offset)))

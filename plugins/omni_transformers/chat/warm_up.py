@@ -1,60 +1,50 @@
-"""Records or compiles the first steps at start-up, which also shows whether this model's can be."""
+"""Compiles a language model's blocks and captures its decoding step at start-up, so that no request waits for that."""
 
-import logging
 from functools import partial
 
 from torch import Tensor
 
-from omni_core import Platform, RunnerSpec, SetupError
-from omni_core.sdk import Probes
+from omni_core import RunnerSpec
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.decoders import Decoder
 from omni_transformers.chat.stages import ModelStage
-from omni_transformers.compiled import warm_up_compiler
-from omni_transformers.replay.steps import why_not_replayed
-from omni_transformers.settings import TextSettings
+from omni_transformers.compiled import compile_by_default, warm_up_compiler
+from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
+from omni_transformers.limits import chat_batch_limits
+from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.trials import TrialError, trial_tokens
 
-_log = logging.getLogger("omni_transformers")
 _TICKET = -1  # no job has it
 
 
-def start_replaying(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> bool:
-    """Return whether the decoder may replay its steps. Raise `SetupError` if `device_graphs` is set and it may not."""
-    wants_graphs = spec.settings.section(TextSettings).device_graphs
-    if wants_graphs and type(spec.platform).capture_graph is Platform.capture_graph:
-        raise SetupError(f"{spec.platform.name} has no device graphs; leave device_graphs unset")
-    obstacle = why_not_replayed(stage.model, spec)
-    if decoder.paged_cache is None:
-        obstacle = "the model takes the plain path"
-    if obstacle and wants_graphs:
-        raise SetupError(f"device_graphs cannot be used, as {obstacle}")
-    if obstacle:
-        _log.info("decoding steps are not replayed, as %s", obstacle)
-        return False
-    if Probes(spec.probes).need_every_pass():
-        _log.info("while a probe needs every pass, decoding steps are not replayed and cached prompts are not reused")
-        return True
-
-    # The second token has a past, and a position that the recording has not seen.
-    tokens = trial_tokens(stage.model.config.get_text_config(), 2, salt=1)
-    incoming = stage.sample_input
-    decoder.forward([Span(_TICKET, 0, 1, tokens)], incoming)
-    decoder.forward([Span(_TICKET, 1, 2, tokens)], incoming, may_replay=True)
-    decoder.release(_TICKET)
-    return True
-
-
 def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> None:
-    """If the model is compiled, compile it now for rows of many tokens and of one."""
+    """If the model is to be compiled, compile it now for rows of many tokens and of one."""
 
     def run_pass(count: int) -> Tensor:
-        if decoder.paged_cache is None:
+        if decoder.packed is None:
             raise TrialError("it takes the plain path, whose cache changes its shape with every token")
         tokens = trial_tokens(stage.model.config.get_text_config(), count, salt=1)
         incoming = None if stage.sample_input is None else stage.sample_input.repeat_interleave(count, dim=0)
-        output = decoder.forward([Span(_TICKET, 0, count, tokens)], incoming)
-        decoder.release(_TICKET)
-        return output
+        try:
+            return decoder.forward([Span(_TICKET, 0, count, tokens)], incoming)
+        finally:
+            decoder.release(_TICKET)
 
-    warm_up_compiler(stage.model, spec, [partial(run_pass, 7), partial(run_pass, 1)])
+    passes = [partial(run_pass, 7), partial(run_pass, 1)]
+    if decoder.packed is decoder:  # the plain path would compile a block again for each layer and length
+        compile_by_default(stage.model, spec, passes)
+    warm_up_compiler(stage.model, spec, passes)
+
+
+def start_graphs(decoder: Decoder, stage: ModelStage, sampler: BatchSampler | None, spec: RunnerSpec) -> None:
+    """Give the decoder its graphs, if it is to have any."""
+    packed = decoder.packed
+    if not wants_graphs(stage.model, spec, None if packed else "the model takes the plain path"):
+        return
+    assert packed is not None
+    max_rows = chat_batch_limits(spec.platform, spec.settings).max_num_seqs
+    # Probes must see the logits before a token is chosen. On the host, sampling is faster for reading its values.
+    has_own_passes = spec.probes or spec.settings.deterministic or spec.stage[1] > 1
+    if has_own_passes or spec.platform.is_host:
+        sampler = None
+    packed.graphs = start_step_graphs(packed.step_model(), max_rows, packed.backends, spec, sampler)

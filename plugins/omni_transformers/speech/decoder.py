@@ -1,7 +1,7 @@
 """Runs the stock Whisper on many recordings at once, with its attention replaced by the platform's paged attention.
 
-Each recording has a slot: pages for the keys and values of its tokens, and pages for those of its audio. Each new token
-is given to the attention kernel as a sequence of its own, with one query, which sees all the keys that it is given.
+A recording is two sequences in the KV cache: its tokens, and its audio. Each new token is a row of a decoding step,
+with one query, which sees its tokens so far in self-attention and all of its audio in cross-attention.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,112 +15,132 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from omni_core import AttentionBatch, AttentionKernel, AttentionLayer, RunnerSpec
+from omni_core import AttentionBatch, AttentionLayer, RunnerSpec, ScoreChanges
 from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.packing import Span
 from omni_transformers.attention.windows import BIDIRECTIONAL, CAUSAL
+from omni_transformers.cache.kv_cache import CacheSize, KvCache
+from omni_transformers.decoding.graphs import StepGraphs, StepModel
+from omni_transformers.decoding.step import AttendToPages, DecodingStep, StepAttention, trial_step
 from omni_transformers.transfers import Transfers
 
 PAGED_ATTENTION = "omni_whisper"
 Attend = Callable[[Any, Tensor, Tensor, Tensor], Tensor]  # takes the module, and tensors of [tokens, heads, size]
 _current_attend: ContextVar[Attend] = ContextVar("current_attend")
+_TOKENS, _AUDIO = range(2)  # the two pasts of a step
 
 
 class Read(NamedTuple):
     """The tokens that one recording adds in a step."""
 
-    slot: int
+    ticket: int
     position: int  # of the first
     tokens: list[int]
 
 
-def slot_bytes(config: PreTrainedConfig, dtype: torch.dtype, page_size: int) -> int:
+def recording_bytes(config: PreTrainedConfig, dtype: torch.dtype, page_size: int) -> int:
     """The size of one recording's keys and values."""
-    return (
-        2 * config.decoder_layers * sum(_page_counts(config, page_size)) * page_size * config.d_model * dtype.itemsize
-    )
+    return 2 * config.decoder_layers * _num_pages(config, page_size) * page_size * config.d_model * dtype.itemsize
 
 
-def _page_counts(config: PreTrainedConfig, page_size: int) -> tuple[int, int]:
-    """The pages of a slot's tokens, and those of its audio."""
-    return ceil(config.max_target_positions / page_size), ceil(config.max_source_positions / page_size)
+def _num_pages(config: PreTrainedConfig, page_size: int) -> int:
+    """The most pages that a recording has, for its tokens and its audio."""
+    return ceil(config.max_target_positions / page_size) + ceil(config.max_source_positions / page_size)
 
 
 class SpeechDecoder:
     """Calls a model whose attention implementation has been set to `PAGED_ATTENTION`."""
 
-    def __init__(self, model: PreTrainedModel, num_slots: int, backends: Backends, spec: RunnerSpec) -> None:
+    def __init__(self, model: PreTrainedModel, max_recordings: int, backends: Backends, spec: RunnerSpec) -> None:
         config = model.config
         self._model = model
         self._backends = backends
         self._transfers = Transfers(spec)
-        self._page_size = backends.page_size
-        self._token_pages, audio_pages = _page_counts(config, self._page_size)
-        self._slot_pages = self._token_pages + audio_pages
-        self._audio_length: int = config.max_source_positions
+        self.graphs: StepGraphs | None = None  # they are set once the model is ready to be captured
 
         def layer_of(num_heads: int) -> AttentionLayer:
             size = config.d_model // num_heads
-            return AttentionLayer(
-                num_heads, num_heads, size, size, model.dtype, 1.0, CAUSAL
-            )  # Whisper scales its queries
+            return AttentionLayer(num_heads, num_heads, size, size, model.dtype, 1.0, CAUSAL)  # it scales its queries
 
         self._encoder_layer = layer_of(config.encoder_attention_heads)._replace(window=BIDIRECTIONAL)
         self._layer = layer_of(config.decoder_attention_heads)
-        shape = (num_slots * self._slot_pages, self._page_size, self._layer.num_heads, self._layer.head_size)
-        self._keys, self._values = (
-            [torch.empty(shape, dtype=model.dtype, device=self._transfers.device) for _ in range(config.decoder_layers)]
-            for _ in range(2)
-        )
+        num_tokens = max_recordings * _num_pages(config, backends.page_size) * backends.page_size
+        size = CacheSize(num_tokens, {None: num_tokens})
+        self._cache = KvCache([self._layer] * config.decoder_layers, size, backends, self._transfers.device)
+        [self._tables] = self._cache.tables
         # The decoder skips its cross-attention unless it is given audio. The real keys are in the pages.
         self._unused_audio = torch.zeros((1, 1, config.d_model), dtype=model.dtype, device=self._transfers.device)
 
-    def hear(self, slot: int, features: np.ndarray) -> None:
-        """Encode a window of audio into a slot."""
-        length = self._audio_length
-        kernel = self._backends.plan(
-            self._encoder_layer, AttentionBatch([length], [length], [0], None, self._transfers.upload)
-        )
+    def encode_audio(self, ticket: int, features: np.ndarray) -> None:
+        """Encode a recording's next window, and put its keys and values into the cache."""
+        audio = self._audio_of(ticket)
+        batch = AttentionBatch([audio.end], [audio.end], [0], None, self._transfers.upload)
+        kernel = self._backends.plan(self._encoder_layer, batch)
         inputs = self._transfers.upload(features[None]).to(self._model.dtype)
         [states] = self._run(self._model.model.encoder, lambda module, *tensors: kernel(*tensors), inputs)
 
-        start = (slot * self._slot_pages + self._token_pages) * self._page_size
-        for layer, keys, values in zip(self._model.model.decoder.layers, self._keys, self._values, strict=True):
-            for pages, project in ((keys, layer.encoder_attn.k_proj), (values, layer.encoder_attn.v_proj)):
-                pages.flatten(0, 1)[start : start + length].copy_(project(states).unflatten(1, pages.shape[2:]))
+        self._tables.reserve(audio)
+        slots = self._transfers.upload(np.asarray(self._tables.slots(audio)))
+        heads = (self._layer.num_heads, self._layer.head_size)
+        for number, layer in enumerate(self._model.model.decoder.layers):
+            key = layer.encoder_attn.k_proj(states).unflatten(1, heads)
+            value = layer.encoder_attn.v_proj(states).unflatten(1, heads)
+            self._cache.write(number, slots, key, value)
 
-    def forward(self, reads: Sequence[Read]) -> Tensor:
+    def forward(self, reads: Sequence[Read], allow_graphs: bool = False) -> Tensor:
         """Return for each read the logits after its last token. It may be read again."""
-        lengths = [len(read.tokens) for read in reads]
-        first_pages = np.repeat([read.slot * self._slot_pages for read in reads], lengths)
-        positions = np.concatenate([read.position + np.arange(len(read.tokens)) for read in reads])
+        step = self._step_of(reads)
+        if allow_graphs and self.graphs and step.num_rows == len(reads) and self.graphs.can_run(len(reads)):
+            return self.graphs.forward(step)
+        columns = list(self._transfers.upload(step.columns).unbind())
+        last_rows = self._transfers.upload(np.cumsum([len(read.tokens) for read in reads]) - 1)
+        return self._run_pass(columns, None, StepAttention(step.pasts, self._backends, self._transfers), last_rows)
+
+    def release(self, ticket: int) -> None:
+        self._cache.release(ticket)
+        self._cache.release(self._audio_of(ticket).ticket)
+
+    def step_model(self) -> StepModel:
+        """Describe the decoding step, for it to be captured."""
+        config = self._model.config
+        trial, padding = trial_step(self._cache.spare_pages(), self._cache.page_size, config.vocab_size)
+        trial = trial._replace(pasts=trial.pasts * 2)  # the made-up tokens stand for the audio too
+        return StepModel(self._run_pass, padding, trial, _num_pages(config, self._cache.page_size))
+
+    def _audio_of(self, ticket: int) -> Span:
+        """A recording's audio as a sequence. Its ticket is negative, which no job's is."""
+        return Span(-1 - ticket, 0, self._model.config.max_source_positions, ())
+
+    def _step_of(self, reads: Sequence[Read]) -> DecodingStep:
+        rows: list[Span] = []
+        slots: list[int] = []
+        for read in reads:
+            span = Span(read.ticket, read.position, read.position + len(read.tokens), ())
+            self._tables.reserve(span)
+            slots.extend(self._tables.slots(span))
+            rows += [Span(read.ticket, position, position + 1, ()) for position in range(span.start, span.end)]
         tokens = [token for read in reads for token in read.tokens]
-        columns = self._transfers.upload(
-            np.array([tokens, positions, first_pages * self._page_size + positions], np.int64)
-        )
-        to_tokens = self._plan(first_pages, positions + 1)
-        to_audio = self._plan(first_pages + self._token_pages, np.full_like(positions, self._audio_length))
+        columns = np.array([tokens, [row.start for row in rows], slots], dtype=np.int64)
+        audio = [self._audio_of(row.ticket) for row in rows]
+        return DecodingStep(columns, [self._tables.pasts(rows), self._tables.pasts(audio)])
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = self._keys[module.layer_idx], self._values[module.layer_idx]
+    def _run_pass(
+        self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, last_rows: Tensor | None = None
+    ) -> Tensor:
+        """Run the decoder's own code on a step, and return the logits of `last_rows`, or else of all."""
+        ids, positions, slots = columns
+
+        def write_and_attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if not module.is_causal:
-                return to_audio(query, keys, values)
-            keys.flatten(0, 1).index_copy_(0, columns[2], key)
-            values.flatten(0, 1).index_copy_(0, columns[2], value)
-            return to_tokens(query, keys, values)
+                return attend(_AUDIO, self._layer, query, *self._cache.stores[module.layer_idx], ScoreChanges())
+            keys, values = self._cache.write(module.layer_idx, slots, key, value)
+            return attend(_TOKENS, self._layer, query, keys, values, ScoreChanges())
 
-        options = {"position_ids": columns[1:2], "encoder_hidden_states": self._unused_audio, "use_cache": False}
-        [states] = self._run(self._model.model.decoder, attend, columns[:1], **options)
-        if len(tokens) > len(reads):
-            states = states.index_select(0, self._transfers.upload(np.cumsum(lengths) - 1))
+        options = {"position_ids": positions[None], "encoder_hidden_states": self._unused_audio, "use_cache": False}
+        [states] = self._run(self._model.model.decoder, write_and_attend, ids[None], **options)
+        if last_rows is not None:
+            states = states.index_select(0, last_rows)
         return self._model.proj_out(states)
-
-    def _plan(self, first_pages: np.ndarray, key_lengths: np.ndarray) -> AttentionKernel:
-        last_blocks = (key_lengths - 1) // self._page_size
-        blocks = np.minimum(np.arange(last_blocks.max() + 1), last_blocks[:, None])
-        table = (first_pages[:, None] + blocks).astype(np.int32)
-        count = len(first_pages)
-        batch = AttentionBatch([1] * count, key_lengths.tolist(), [0] * count, table, self._transfers.upload)
-        return self._backends.plan(self._layer, batch)
 
     @staticmethod
     def _run(part: torch.nn.Module, attend: Attend, inputs: Tensor, **options: object) -> Tensor:

@@ -5,14 +5,14 @@ begins where the last whole segment ended.
 """
 
 import zlib
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from omni_core import FinishReason, Output, Prepared, TranscribeRequest
+from omni_transformers.sampling.choices import Choice
 from omni_transformers.speech.preparer import Recording
 from omni_transformers.speech.vocabulary import Vocabulary, language_name
 
@@ -20,7 +20,7 @@ _FRAMES_PER_TIMESTAMP = 2
 
 
 class Transcript:
-    """Says what the model must read next, and takes the logits that follow."""
+    """Says what the model must read next, and which tokens may follow, and takes the one that is chosen."""
 
     def __init__(
         self,
@@ -28,14 +28,12 @@ class Transcript:
         config: PreTrainedConfig,
         vocabulary: Vocabulary,
         tokenizer: PreTrainedTokenizerBase,
-        draw_noise: Callable[[int], np.ndarray],
     ) -> None:
-        """`draw_noise` gives so many exponential values."""
         self._recording = prepared.payload
         self._temperature = prepared.request.temperature
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
-        self._draw_noise = draw_noise
+        self._num_logits: int = config.vocab_size
         self._max_length: int = config.max_target_positions
         self._window_frames: int = config.max_source_positions * _FRAMES_PER_TIMESTAMP
         self._has_timestamps = prepared.request.timestamps or self._recording.features.shape[1] > self._window_frames
@@ -47,10 +45,11 @@ class Transcript:
         self.seek = 0  # the frame at which the window begins
         recorded_frames = round(self._recording.seconds / self._recording.seconds_per_frame)
         self.num_frames = max(min(recorded_frames, self._recording.features.shape[1]), 1)
+        self._phase: Literal["language", "start", "text"]
         self._begin_window()
         if self._language is None and self._recording.prompt_tokens:  # a prompt must not sway the detection
             self.unread = [vocabulary.start]
-            self._take = self._take_language
+            self._phase = "language"
 
     @property
     def is_finished(self) -> bool:
@@ -60,10 +59,48 @@ class Transcript:
         features = self._recording.features[:, self.seek : self.seek + self._window_frames]
         return np.pad(features, ((0, 0), (0, self._window_frames - features.shape[1])))
 
-    def add(self, logits: np.ndarray, log_total: float) -> None:
-        """Take the logits that follow `unread`, and their logsumexp."""
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the next logits follow the window's start token. Those give the probability of no speech."""
+        return self._phase == "start"
+
+    @property
+    def writes_next(self) -> bool:
+        """Whether the next token that is chosen belongs to the text. Any other can only name the language."""
+        has_instructions = self._vocabulary.languages or self._vocabulary.task is not None or not self._has_timestamps
+        return self._phase == "text" or (self.is_at_start and not has_instructions)
+
+    @property
+    def may_write_timestamp(self) -> bool:
+        return self.writes_next and self._has_timestamps
+
+    def allowed_tokens(self) -> np.ndarray | None:
+        """A bit for each token that may be chosen next, or None if the choice does not matter."""
+        if self.writes_next:
+            is_allowed = self._vocabulary.allowed_tokens(self._written, self._has_timestamps, self._num_logits)
+        elif self._language is None:
+            is_allowed = self._vocabulary.language_tokens(self._num_logits)
+        else:
+            return None
+        return np.packbits(is_allowed, bitorder="little")
+
+    def add(self, choice: Choice, no_speech_prob: float) -> None:
+        """Take the token that was chosen after `unread`. The probability is used only at a window's start."""
         self.position += len(self.unread)
-        self._take(logits, log_total)
+        if self.is_at_start:
+            self._no_speech_prob = no_speech_prob
+        if self.writes_next:
+            self._phase = "text"
+            self._write(choice)
+            return
+        self._language = self._language or self._vocabulary.language_of(choice.token)
+        if self._phase == "language":
+            self._begin_window()
+            return
+        mode = None if self._has_timestamps else self._vocabulary.no_timestamps
+        instructions = [self._vocabulary.languages.get(self._language), self._vocabulary.task, mode]
+        self.unread = [token for token in instructions if token is not None]
+        self._phase = "text"
 
     def output(self) -> Output:
         assert self._language is not None
@@ -80,33 +117,14 @@ class Transcript:
     def _begin_window(self) -> None:
         self.position = 0  # of the first unread token
         self.unread = [*self._recording.prompt_tokens, self._vocabulary.start]
-        self._take = self._take_start
+        self._phase = "start"
         self._written: list[int] = []
         self._logprobs: list[float] = []
         self._no_speech_prob = 0.0
 
-    def _take_language(self, logits: np.ndarray, log_total: float) -> None:
-        self._language = self._vocabulary.likeliest_language(logits)
-        self._begin_window()
-
-    def _take_start(self, logits: np.ndarray, log_total: float) -> None:
-        vocabulary = self._vocabulary
-        self._no_speech_prob = float(np.exp(logits[vocabulary.no_speech] - log_total))
-        self._language = self._language or vocabulary.likeliest_language(logits)
-        mode = None if self._has_timestamps else vocabulary.no_timestamps
-        instructions = [vocabulary.languages.get(self._language), vocabulary.task, mode]
-        self.unread = [token for token in instructions if token is not None]
-        self._take = self._take_token
-        if not self.unread:
-            self._take_token(logits, log_total)
-
-    def _take_token(self, logits: np.ndarray, log_total: float) -> None:
-        scores = self._vocabulary.allowed_scores(logits, self._written, self._has_timestamps)
-        if self._temperature:
-            noise = np.maximum(self._draw_noise(len(scores)), np.finfo(np.float32).tiny)
-            scores = scores - self._temperature * np.log(noise)
-        token = int(scores.argmax())
-        self._logprobs.append(float(logits[token]) - log_total)
+    def _write(self, choice: Choice) -> None:
+        token = choice.token
+        self._logprobs.append(choice.logprob)
         self.unread = [token]
         if token == self._vocabulary.end:
             self._end_window()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from omni_core import InvalidRequestError, SetupError
@@ -62,41 +64,51 @@ class Vocabulary:
             raise InvalidRequestError(f"language: this model does not know {given!r}; it has: {', '.join(known)}")
         return code
 
-    def likeliest_language(self, logits: np.ndarray) -> str:
-        return max(self.languages, key=lambda code: logits[self.languages[code]])
+    def language_of(self, token: int) -> str:
+        return next(code for code, own_token in self.languages.items() if own_token == token)
 
-    def allowed_scores(self, logits: np.ndarray, written: Sequence[int], has_timestamps: bool) -> np.ndarray:
-        """A copy of the logits, with -inf for each token that may not follow those of the window so far."""
-        scores = logits.copy()
-        scores[self._never] = -np.inf
+    def language_tokens(self, num_logits: int) -> np.ndarray:
+        """For each token, whether it names a language."""
+        return np.isin(np.arange(num_logits), list(self.languages.values()))
+
+    def allowed_tokens(self, written: Sequence[int], has_timestamps: bool, num_logits: int) -> np.ndarray:
+        """For each token, whether it may follow those of the window so far."""
+        is_allowed = np.ones(num_logits, dtype=bool)
+        is_allowed[self._never] = False
         if not written:
-            scores[self._never_first] = -np.inf
+            is_allowed[self._never_first] = False
         if has_timestamps:
-            self._apply_timestamp_rules(scores, written)
-        return scores
+            self._apply_timestamp_rules(is_allowed, written)
+        return is_allowed
 
-    def _apply_timestamp_rules(self, scores: np.ndarray, written: Sequence[int]) -> None:
+    def prefer_timestamps(self, scores: Tensor, applies: Tensor) -> Tensor:
+        """In the rows to which it applies, rule out all other tokens if the timestamps together are likelier than any.
+
+        Neighbouring timestamps share their probability, so a single one would seldom win.
+        """
+        others, timestamps = scores[:, : self.first_timestamp], scores[:, self.first_timestamp :]
+        timestamps_win = (timestamps.logsumexp(-1) > others.amax(-1)) & applies
+        return torch.cat([others.masked_fill(timestamps_win[:, None], -torch.inf), timestamps], dim=1)
+
+    def _apply_timestamp_rules(self, is_allowed: np.ndarray, written: Sequence[int]) -> None:
         """A segment is a timestamp, some text, and a later timestamp. The next one begins no earlier than that."""
         first = self.first_timestamp
-        scores[self.no_timestamps] = -np.inf
+        is_allowed[self.no_timestamps] = False
         if not written:
-            scores[:first] = -np.inf
+            is_allowed[:first] = False
             if self._latest_first_timestamp is not None:
-                scores[first + self._latest_first_timestamp + 1 :] = -np.inf
+                is_allowed[first + self._latest_first_timestamp + 1 :] = False
             return
 
         latest = max(written)
         has_closed = written[-1] >= first and len(written) > 1 and written[-2] < first
         if has_closed:
-            scores[: self.end] = -np.inf
-            scores[first:latest] = -np.inf
+            is_allowed[: self.end] = False
+            is_allowed[first:latest] = False
         elif written[-1] >= first:
-            scores[first:] = -np.inf
+            is_allowed[first:] = False
         else:
-            scores[first : latest + 1] = -np.inf
-        # Neighbouring timestamps share their probability, so together they compete with the best other token.
-        if np.logaddexp.reduce(scores[first:]) > scores[:first].max():
-            scores[:first] = -np.inf
+            is_allowed[first : latest + 1] = False
 
 
 def language_name(code: str) -> str:

@@ -18,20 +18,19 @@ class MixedDecoder:
 
     def __init__(self, packed: PackedDecoder, plain: PlainDecoder, stock_attention: StockAttention) -> None:
         self.cache_tokens = packed.cache_tokens
-        self.paged_cache = packed.paged_cache
-        self._packed = packed
+        self.packed = packed
         self._plain = plain
         self._stock_attention = stock_attention
         self._plain_tickets: set[int] = set()
 
-    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, may_replay: bool = False) -> Tensor:
+    def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
         texts = [span for span in spans if span.pictures is None]
         if len(texts) == len(spans):
-            return self._packed.forward(spans, incoming, may_replay)
+            return self.packed.forward(spans, incoming, allow_graphs)
 
         rows: dict[int, Tensor] = {}
         if texts:
-            logits = self._packed.forward(texts, incoming, may_replay)
+            logits = self.packed.forward(texts, incoming, allow_graphs)
             rows.update(zip([span.ticket for span in texts], logits, strict=True))
         others = [span for span in spans if span.pictures]
         self._plain_tickets.update(span.ticket for span in others)
@@ -40,9 +39,9 @@ class MixedDecoder:
         return torch.stack([rows[span.ticket] for span in spans])
 
     def cache_share(self, ticket: int) -> int:
-        return (self._plain if ticket in self._plain_tickets else self._packed).cache_share(ticket)
+        return (self._plain if ticket in self._plain_tickets else self.packed).cache_share(ticket)
 
     def release(self, ticket: int) -> None:
         self._plain_tickets.discard(ticket)
         self._plain.release(ticket)
-        self._packed.release(ticket)
+        self.packed.release(ticket)

@@ -1,11 +1,11 @@
 """Turns the calls of a recorded pass into functions over fixed buffers.
 
-Calls that do not depend on the step's inputs are dropped, and their results kept. A buffer that is no longer needed is
-used again, so all the layers share the memory of one.
+Calls that depend on no earlier tensor are dropped, and their results kept. A buffer that is no longer needed is used
+again, so all the layers share the memory of one.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -14,37 +14,36 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from omni_core.sdk import NativeOp, RecordedCall
-from omni_transformers.replay.recorder import Buffer, Call, Place
+from omni_core.sdk import NativeOp
+from omni_cpu.replay.recorded_call import RecordedCall
+from omni_cpu.replay.recorder import Buffer, Call, Place
 
 Function = Callable[[], object]
 _COPYING_OPS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
-_LARGEST_KEPT_RESULT = 2**20  # bytes; a larger one, such as a dequantised weight, is computed again in each step
+_LARGEST_KEPT_RESULT = 2**20  # bytes; a larger one is computed again in each step
 
 
 def build_program(
-    calls: list[Call], inputs: Sequence[Place], output: Place, fuse: Callable[[list[RecordedCall]], list[Function]]
-) -> tuple[list[Function], Tensor]:
-    """Return the functions to call in order, and the tensor in which they leave the output.
-
-    `fuse` gets each run of calls between two live ones.
-    """
-    calls = _calls_that_vary(calls, {place.buffer for place in inputs})
-    memory = _Memory(calls, keep=output.buffer)
+    calls: list[Call], fuse: Callable[[list[RecordedCall]], list[Function]], run_live: Callable[[RecordedCall], None]
+) -> list[Function]:
+    """Return the functions to call in order. `fuse` gets each run of calls between two live ones."""
+    calls = _calls_that_vary(calls)
+    memory = _Memory(calls)
     functions: list[Function] = []
     for is_live, run_of_calls in groupby(calls, key=lambda call: call.is_live):
         bound_calls = [memory.bind(call) for call in run_of_calls]
         if is_live:
-            functions += [partial(call.op, *call.outputs, *call.args) for call in bound_calls]
+            functions += [partial(run_live, call) for call in bound_calls]
         else:
             functions += fuse(bound_calls)
-    return functions, memory.tensor_at(output)
+    return functions
 
 
-def _calls_that_vary(calls: list[Call], inputs: set[Buffer]) -> list[Call]:
+def _calls_that_vary(calls: list[Call]) -> list[Call]:
     """The calls that must run in every step. Raise `NotImplementedError` if the host must see a result of theirs."""
     num_writes = Counter(buffer for call in calls for buffer in call.writes)
-    varying = inputs | {buffer for buffer, count in num_writes.items() if count > 1 or not buffer.is_temporary}
+    varying = {buffer for buffer, count in num_writes.items() if count > 1}
+    varying |= {buffer for call in calls for buffer in (*call.reads, *call.writes) if not buffer.is_temporary}
     kept = []
     for call in calls:
         reads_varying = not varying.isdisjoint(call.reads)
@@ -56,8 +55,6 @@ def _calls_that_vary(calls: list[Call], inputs: set[Buffer]) -> list[Call]:
         if reads_varying or call.is_live or is_large or not varying.isdisjoint(call.writes):
             varying.update(call.writes)
             kept.append(call)
-    if len({buffer.tensor.device for call in kept for buffer in call.writes}) > 1:
-        raise NotImplementedError("it computes on the host in the middle of a step")
     return kept
 
 
@@ -68,9 +65,8 @@ def _size_of(buffer: Buffer) -> int:
 class _Memory:
     """Gives each temporary buffer a home. `bind` must get the calls in order."""
 
-    def __init__(self, calls: list[Call], keep: Buffer) -> None:
+    def __init__(self, calls: list[Call]) -> None:
         self._last_users = {buffer: call for call in calls for buffer in (*call.reads, *call.writes)}
-        self._last_users.pop(keep, None)
         self._homes: dict[Buffer, Buffer] = {}
         self._spare_homes: dict[int, list[Buffer]] = defaultdict(list)  # by size
         self._views: dict[Place, Tensor] = {}

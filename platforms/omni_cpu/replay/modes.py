@@ -7,11 +7,6 @@ from typing import Any
 import torch
 
 
-def num_modes() -> int:
-    """How many torch modes this thread has, of both kinds."""
-    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-
-
 class LiftedModes:
     """Takes this thread's torch modes away for the length of a `with` block."""
 

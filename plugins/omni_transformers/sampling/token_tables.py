@@ -20,20 +20,8 @@ class TokenTable:
     values: np.ndarray
 
     def __contains__(self, token: int) -> bool:
-        return self._index_of(token) is not None
-
-    def value_of(self, token: int) -> float:
-        """Return the token's value, which is 0 if the token is not in the table."""
-        index = self._index_of(token)
-        if index is None:
-            return 0.0
-        return float(self.values[index])
-
-    def _index_of(self, token: int) -> int | None:
         index = int(self.ids.searchsorted(token))
-        if index < len(self.ids) and self.ids[index] == token:
-            return index
-        return None
+        return index < len(self.ids) and self.ids[index] == token
 
 
 class TokenTables:

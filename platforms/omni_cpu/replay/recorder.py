@@ -1,4 +1,4 @@
-"""Watches one pass through a model, and notes each op that computes something.
+"""Watches some work, such as a pass through a model, and notes each op that computes something.
 
 Views are left out: a tensor is noted as a place in a block of memory, so a replay finds it without making any view.
 """
@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni_core.sdk import NativeOp, watching_native_ops
+from omni_core.sdk import LiveOp, NativeOp, watching_native_ops
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 # These read a host tensor's values without any op that a dispatch mode would see.
@@ -50,8 +50,12 @@ class Call:
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)  # its outputs, and the arguments that it changes
     outputs: list[Place] = field(default_factory=list)
-    is_live: bool = False  # whether it is Python that must run in every step, such as attention over the current pasts
     needs_values: bool = False  # whether the host reads a value, or a shape depends on one
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it is Python that must run in every step, such as attention over the current pasts."""
+        return isinstance(self.op, LiveOp)
 
 
 class Recorder:
@@ -67,19 +71,10 @@ class Recorder:
         with _Ops(self), _Functions(self), watching_native_ops(self._add_native_call):
             yield
 
-    def _add_native_call(self, op: NativeOp, args: tuple[Any, ...]) -> Tensor:
+    def _add_native_call(self, op: NativeOp | LiveOp, args: tuple[Any, ...]) -> Tensor:
         with self.paused():
             output = op.compute(args)
             self.add_call(op, args, {}, output, changed=[])
-        return output
-
-    def add_live_call(self, function: Callable[..., None], args: tuple[Any, ...], like: Callable[[], Tensor]) -> Tensor:
-        """Note that each replay must call `function(output, *args)` here. `like` makes the output to go on with."""
-        with self.paused():
-            output = like()
-            call = self.add_call(function, args, {}, output, changed=[])
-        assert call is not None
-        call.is_live = True
         return output
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""One op of a step that a runner has recorded, in the form in which `Platform.fuse` gets it."""
+"""One op of a step that has been recorded, with the tensors on which it is replayed."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_core.sdk import RecordedCall
 from omni_cpu.kernels import compiler, self_test
 from omni_cpu.kernels.quantized import PackedQuantizedWeight
+from omni_cpu.replay.recorded_call import RecordedCall
 from omni_cpu.tuned_weight import TunedWeight
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ class _Instruction(NamedTuple):
 
 
 def fuse(calls: Sequence[RecordedCall]) -> list[Callable[[], object]]:
-    """`Platform.fuse`."""
+    """Return functions that, called in order, do what these calls do, with the same bits and faster."""
     if not _works():
         return [call.run for call in calls]
     functions: list[Callable[[], object]] = []

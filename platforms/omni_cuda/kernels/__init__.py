@@ -1,0 +1,1 @@
+"""Triton kernels, and the torch ops that launch them. Only `ops` is imported by the rest of the platform."""

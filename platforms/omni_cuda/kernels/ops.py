@@ -1,0 +1,62 @@
+"""The Triton kernels as torch ops, so that parity can check each call and `torch.compile` can keep it in its graph.
+
+Importing this module raises `ImportError` where Triton is not installed.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from omni_cuda.kernels import narrow_matmul, paged_attention as attention
+
+
+@torch.library.custom_op("omni_cuda::paged_attention", mutates_args=())
+def paged_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_starts: Tensor,
+    key_lengths: Tensor,
+    page_starts: Tensor,
+    pages: Tensor,
+    max_queries: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Causal attention for queries of shape [tokens, heads, size], over caches of [pages, page size, heads, size].
+
+    Sequence `i` has the queries from `query_starts[i]` to `query_starts[i + 1]`, which belong to the last of its
+    `key_lengths[i]` keys. `pages` lists its pages from index `page_starts[i]` on. These four tensors are int32.
+    `window` counts the query's own key. A `window` or a `softcap` of 0 is none.
+    """
+    sequences = (query_starts, key_lengths, page_starts, pages, max_queries)
+    return attention.attend(query, keys, values, *sequences, scale, window, softcap, sinks)
+
+
+@paged_attention.register_fake
+def _attention_output(query: Tensor, keys: Tensor, values: Tensor, *others: object) -> Tensor:
+    return query.new_empty((*query.shape[:2], values.shape[-1]))
+
+
+@torch.library.custom_op("omni_cuda::write_cache_", mutates_args=("cache",))
+def write_cache_(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """`AttentionBackend.write`."""
+    attention.write(cache, slots, rows)
+
+
+@torch.library.custom_op("omni_cuda::linear", mutates_args=())
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. The kernel is chosen in here, so that one compiled block serves every size of batch."""
+    num_inputs = x.shape[-1]
+    has_few_rows = 0 < x.numel() <= narrow_matmul.MAX_ROWS * num_inputs
+    is_half = x.dtype == weight.dtype and x.element_size() == 2
+    if has_few_rows and is_half and weight.is_contiguous() and num_inputs % narrow_matmul.INPUTS_STEP == 0:
+        return narrow_matmul.narrow_matmul(x.reshape(-1, num_inputs), weight, bias).view(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias).contiguous()
+
+
+@linear.register_fake
+def _linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))

@@ -1,0 +1,118 @@
+"""Turns linear layers that read the same input, such as attention's three projections, into one product.
+
+No code knows any model: a pass through the model shows which layers get the same tensor. Each layer keeps its name,
+and its weight becomes a view of the merged one. So the state dict stays as it is, and no memory is added.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from omni_core import RunnerSpec
+from omni_transformers.trials import require_agreement, trial_failure
+
+_log = logging.getLogger("omni_transformers")
+LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class _Group:
+    """The layers of one product, and its outputs between the calls of the first layer and the last."""
+
+    def __init__(self, layers: list[nn.Linear], kernel: LinearKernel) -> None:
+        self.kernel = kernel
+        self.sizes = tuple(layer.out_features for layer in layers)
+        self.weight = _join([layer.weight for layer in layers])
+        self.bias = None if layers[0].bias is None else _join([layer.bias for layer in layers])
+        self.pending: tuple[Tensor, tuple[Tensor, ...]] | None = None  # the input, and each layer's output
+
+
+class FusedLinear(nn.Linear):
+    """A linear layer that calls the platform's kernel. In a group, the first computes the outputs of them all."""
+
+    kernel: LinearKernel
+    group: _Group | None
+    is_first: bool
+    is_last: bool
+    index_in_group: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        group = self.group
+        if group is not None and self.is_first:
+            group.pending = (x, group.kernel(x, group.weight, group.bias).split(group.sizes, dim=-1))
+        if group is None or group.pending is None or group.pending[0] is not x:
+            return self.kernel(x, self.weight, self.bias)
+        output = group.pending[1][self.index_in_group]
+        if self.is_last:
+            group.pending = None
+        return output
+
+
+def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: RunnerSpec) -> None:
+    """Merge the model's plain linear layers where it can, and give them the platform's kernel, if there is one.
+
+    `run_model` takes a few tokens through the model. If that then gives another result, the layers are put back.
+    """
+    kernel = spec.platform.linear_kernel() if spec.settings.tuned else None
+    if kernel is None:
+        return
+    layers = [module for module in model.modules() if _is_plain_linear(module)]
+
+    def fuse_and_compare() -> None:
+        expected, groups = _find_groups(model, layers, run_model)
+        for layer in layers:
+            layer.__class__ = FusedLinear
+            vars(layer).update(kernel=kernel, group=None)
+        for members in groups:
+            group = _Group(members, kernel)
+            for index, layer in enumerate(members):
+                is_last = index == len(members) - 1
+                vars(layer).update(group=group, index_in_group=index, is_first=index == 0, is_last=is_last)
+        require_agreement(run_model(), expected, getattr(torch, spec.settings.dtype), spec.settings)
+
+    failure = trial_failure(spec, fuse_and_compare) if layers else None
+    if failure:
+        _log.warning("linear layers are not merged, so they are slower: %s", failure)
+        for layer in layers:
+            layer.__class__ = nn.Linear
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Whether it is torch's own layer with a float weight. A quantised or tuned one has a kernel of its own."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
+
+
+def _find_groups(
+    model: nn.Module, layers: list[nn.Module], run_model: Callable[[], Tensor]
+) -> tuple[Tensor, list[list[nn.Linear]]]:
+    """Run the model. Return its output, and each list of sibling layers that were called in turn on one tensor."""
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    num_owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    groups: dict[object, list[nn.Linear]] = {}
+    inputs = []  # they are kept, so that no other tensor takes the `id` of one
+    num_calls: Counter[nn.Module] = Counter()
+
+    def note_call(layer: nn.Linear, args: tuple[Tensor, ...]) -> None:
+        num_calls[layer] += 1
+        if args and num_owners[id(layer.weight)] == 1:
+            inputs.append(args[0])
+            key = (parents[layer], id(args[0]), args[0]._version, layer.bias is None, layer.weight.dtype)
+            groups.setdefault(key, []).append(layer)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note_call))
+        output = run_model()
+    called_once = [[layer for layer in members if num_calls[layer] == 1] for members in groups.values()]
+    return output, [members for members in called_once if len(members) > 1]
+
+
+def _join(parameters: list[nn.Parameter]) -> nn.Parameter:
+    """Put parameters end to end in one, and make each a view of its part."""
+    whole = torch.cat(parameters)
+    for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
+        parameter.data = part
+    return nn.Parameter(whole, requires_grad=False)  # as a parameter, its shape is fixed for the compiler

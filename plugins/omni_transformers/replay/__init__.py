@@ -1,1 +1,0 @@
-"""Records the ops of a decoding step once, and replays them without the Python code of the model."""
