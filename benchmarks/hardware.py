@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hardware_report.checks import CHECKS
-from hardware_report.context import Options
+from hardware_report.context import Options, is_accelerator
 from hardware_report.report import make_report, select_checks
 
 from omni_core import OmniError, get_platform
@@ -34,7 +34,7 @@ def make_parser():
         help="for parity and speed (default: bfloat16 at the full size, float32 at the small one)",
     )
     parser.add_argument(
-        "--time-limit", type=positive_seconds, default=180, metavar="SECONDS", help="for each check (default: 180)"
+        "--time-limit", type=positive_seconds, metavar="SECONDS", help="for each check (default: its own)"
     )
     return parser
 
@@ -42,8 +42,7 @@ def make_parser():
 def choose_options(arguments):
     """Fill in the defaults that depend on the platform. This leaves the device alone, which may hang or crash."""
     platform = get_platform(arguments.platform.partition(":")[0])
-    is_accelerator = not platform.is_host and platform.auto_priority is not None  # `auto` never takes a simulated one
-    size = arguments.size or ("full" if is_accelerator else "small")
+    size = arguments.size or ("full" if is_accelerator(platform) else "small")
     dtype = arguments.dtype or ("bfloat16" if size == "full" else "float32")
     return Options(arguments.platform, size, dtype, arguments.time_limit)
 

@@ -1,5 +1,6 @@
 """What a check is, and what it is given. Importing this module loads no torch."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,14 @@ from pathlib import Path
 from hardware_report.results import Row
 from omni_core import Platform, SetupError
 from omni_core.sdk import choose_platform, resolve_settings
+
+# The `omni` script is not on the path if the package was installed into a plain folder.
+OMNI_COMMAND = (sys.executable, "-c", "from omni_core.cli import main; main()")
+
+
+def is_accelerator(platform: Platform) -> bool:
+    """Whether a platform is a real accelerator, and neither the CPU nor a simulated device."""
+    return not platform.is_host and platform.auto_priority is not None  # `auto` never takes a simulated one
 
 
 class SkipError(Exception):
@@ -20,7 +29,7 @@ class Options:
     platform: str  # NAME or NAME:INDEX
     size: str  # of the models: "full" or "small"
     dtype: str
-    time_limit: float  # in seconds, for each check
+    time_limit: float | None  # in seconds, for each check; None leaves each its own
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,11 @@ class Context:
             raise SkipError(f"the device has no {self.options.dtype}; give --dtype one of: {', '.join(dtypes)}")
 
     @property
+    def log_file(self) -> Path:
+        """The file that takes the check's output. The report shows its end if the check fails."""
+        return self.folder / "log.txt"
+
+    @property
     def _rows_file(self) -> Path:
         return self.folder / "rows.jsonl"
 
@@ -74,3 +88,4 @@ class Check:
     name: str  # GROUP or GROUP-PART
     about: str
     run: Callable[[Context], str]
+    time_limit: float = 300  # in seconds, unless the user gives one

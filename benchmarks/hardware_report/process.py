@@ -20,7 +20,6 @@ from omni_core.sdk import describe, load_plugins
 _LOG_CHARACTERS = 6000  # of a failed check's output, counted from the end
 _KILL_SECONDS = 10  # a process that is stuck in a driver may never end
 _RESULT_FILE = "result.json"
-_LOG_FILE = "log.txt"
 
 
 def run_check(check: Check, options: Options) -> CheckResult:
@@ -28,7 +27,7 @@ def run_check(check: Check, options: Options) -> CheckResult:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="omni-report-") as folder:
         context = Context(options, Path(folder))
-        (context.folder / _LOG_FILE).touch()
+        context.log_file.touch()
         problem = _run_process(check, context)
         if problem:
             result = CheckResult(name=check.name, about=check.about, status="failed", summary=problem)
@@ -36,7 +35,7 @@ def run_check(check: Check, options: Options) -> CheckResult:
             result = CheckResult.model_validate_json((context.folder / _RESULT_FILE).read_bytes())
         result.rows = context.rows()
         if result.status == "failed":
-            log = (context.folder / _LOG_FILE).read_text(encoding="utf-8", errors="replace")
+            log = context.log_file.read_text(encoding="utf-8", errors="replace")
             result.log = log[-_LOG_CHARACTERS:]
     result.seconds = round(time.monotonic() - started, 1)
     return result
@@ -44,8 +43,8 @@ def run_check(check: Check, options: Options) -> CheckResult:
 
 def _run_process(check: Check, context: Context) -> str | None:
     """Run the check's process. Return what went wrong with it, or None if it ended well and left a result."""
-    process = multiprocessing.get_context("spawn").Process(target=_child_main, args=(check, context))
-    time_limit = context.options.time_limit
+    time_limit = context.options.time_limit or check.time_limit
+    process = multiprocessing.get_context("spawn").Process(target=_child_main, args=(check, context, time_limit))
     process.start()
     try:
         has_ended = multiprocessing.connection.wait([process.sentinel], time_limit)
@@ -65,16 +64,16 @@ def _run_process(check: Check, context: Context) -> str | None:
     return None
 
 
-def _child_main(check: Check, context: Context) -> None:
+def _child_main(check: Check, context: Context, time_limit: float) -> None:
     os.setsid()  # it now leads a process group, which can be ended as a whole
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    with (context.folder / _LOG_FILE).open("ab") as log:
+    with context.log_file.open("ab") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     sys.stdout.reconfigure(line_buffering=True)
     # After a crash or a hang, the log then says where each thread was.
     faulthandler.enable()
-    faulthandler.dump_traceback_later(0.95 * context.options.time_limit)
+    faulthandler.dump_traceback_later(0.95 * time_limit)
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["TMPDIR"] = tempfile.tempdir = str(context.folder)  # so that a killed check leaves no files

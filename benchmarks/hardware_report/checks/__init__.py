@@ -5,7 +5,7 @@ The report's own process imports these modules, so they import torch and the mod
 
 from functools import partial
 
-from hardware_report.checks import conformance, environment, noise, parity, speed, text_engine
+from hardware_report.checks import chat_speed, conformance, environment, noise, parity, speed, text_engine
 from hardware_report.context import Check
 from hardware_report.models.workloads import MODELS
 
@@ -19,8 +19,15 @@ CHECKS = [
         for name, title in MODELS.items()
     ],
     Check("text-engine", "Whether the fast ways to run a language model work here.", text_engine.check_text_engine),
+    Check(
+        "speed-chat",
+        f"{MODELS['chat']}, timed beside the stock library and the memory's limit.",
+        chat_speed.measure_chat_speed,
+        time_limit=900,  # it saves 16 GB of weights, loads them three times, and compiles twice
+    ),
     *[
         Check(f"speed-{name}", f"{title}, timed beside the stock library.", partial(speed.measure_speed, name))
         for name, title in MODELS.items()
+        if name != "chat"
     ],
 ]

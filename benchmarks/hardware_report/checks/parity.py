@@ -7,13 +7,11 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from hardware_report.context import Context
+from hardware_report.context import OMNI_COMMAND, Context
 from hardware_report.models.workloads import parity_request
 from omni_core import switched
 from omni_core.cli import main as omni_main
 
-# The `omni` script is not on the path if the package was installed into a plain folder.
-_OMNI = (sys.executable, "-c", "from omni_core.cli import main; main()")
 _PASSING_VERDICTS = ("identical", "rounding")
 
 
@@ -39,7 +37,7 @@ def check_parity(name: str, context: Context) -> str:
 
     report_file = context.folder / "parity.json"
     arguments = ["parity", "check", recording, "--on", f"{options.platform}/{options.dtype}", "--json", report_file]
-    done = subprocess.run([*_OMNI, *arguments], cwd=context.folder, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([*OMNI_COMMAND, *arguments], cwd=context.folder, stdout=subprocess.PIPE, text=True)
     if not report_file.exists():
         raise RuntimeError(f"`omni parity check` ended with status {done.returncode}; the log says why")
     return _add_findings(context, json.loads(report_file.read_text()), done.stdout.strip())

@@ -1,23 +1,24 @@
-"""Times omni-core and the stock library on the same weights and device, for one request and for many."""
+"""Times an encoder or a pipeline beside the stock library, for one request and for many, and compares the outputs."""
 
 import gc
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from hardware_report.context import Context
-from hardware_report.models.workloads import Requests, speed_requests
+from hardware_report.models.workloads import Requests, speed_requests, unrelated_request
 from omni_core import Omni, Output, Platform
 from omni_core.sdk import format_bytes
 
-Run = Callable[[Requests], list[np.ndarray]]  # gives the tokens, the vector or the pixels of each request
+Run = Callable[[Requests], list[np.ndarray]]  # gives the vector or the pixels of each request
 
 _ROUNDS = 3  # after one run that warms up
-_MAX_MODEL_LEN = 1024  # without a limit, the KV cache would take much of the device, whatever the requests need
+# How far an output may be from stock's, as a share of the distance between stock's outputs for unrelated requests.
+_MAX_DISTANCE = {"float32": 0.02, "float16": 0.15, "bfloat16": 0.15}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Timing:
 
 
 def measure_speed(name: str, context: Context) -> str:
-    """A speed-up is stock's time divided by ours. No speed fails the check, but unequal amounts of work do."""
+    """A speed-up is stock's time divided by ours. No speed fails the check, but outputs that disagree do."""
     platform, index = context.open_device()
     context.require_dtype(platform, index)
     from hardware_report.models.building import save_model
@@ -46,13 +47,20 @@ def measure_speed(name: str, context: Context) -> str:
 
     # They take the device in turn, so that each has all its memory. Ours is first, and pays for its cold start.
     settings = {"platform": options.platform, "dtype": options.dtype}
-    if name == "chat":
-        settings["max_model_len"] = _MAX_MODEL_LEN
-        settings["enable_prefix_caching"] = False  # the rounds repeat their prompts
-    ours = _time_library(_load_omni(model, settings), loads, platform, index)
-    stock = _time_library(load_stock(name, model, options.dtype, platform.device(index)), loads, platform, index)
+    bytes_before = _free_unused_memory(platform, index)
+    with _load_omni(model, settings) as run:
+        ours = _time_loads(run, loads, platform, index, bytes_before)
+    del run  # it holds the model
+    bytes_before = _free_unused_memory(platform, index)
+    with load_stock(name, model, options.dtype, platform.device(index)) as run:
+        stock = _time_loads(run, loads, platform, index, bytes_before)
+        unrelated = run([unrelated_request(request) for request in many])
 
-    speedups = [f"{_add_comparison(context, label, ours[label], stock[label]):.2f}x for {label}" for label in loads]
+    speedups = []
+    for label, requests in loads.items():
+        speedups.append(f"{_add_times(context, label, ours[label], stock[label]):.2f}x for {label}")
+        outputs = (ours[label].outputs, stock[label].outputs, unrelated[: len(requests)])
+        add_agreement(context, f"Outputs, {label}", *outputs)
     return f"{' and '.join(speedups)}, against stock"
 
 
@@ -67,40 +75,42 @@ def _as_array(output: Output) -> np.ndarray:
         return np.asarray(output.image)
     if output.frames:
         return np.stack(output.frames)
-    if output.embedding is not None:
-        return output.embedding
-    return np.asarray(output.token_ids)
+    return output.embedding
 
 
-def _time_library(
-    library: AbstractContextManager[Run], loads: dict[str, Requests], platform: Platform, index: int
-) -> dict[str, Timing]:
-    """Load a library's model, time it on each list of requests, and unload it."""
+def _free_unused_memory(platform: Platform, index: int) -> int | None:
+    """Free what the last library left, and return the bytes still in use, or None if the platform does not count."""
     gc.collect()
     platform.empty_cache()
-    counters = platform.module
-    counts_memory = hasattr(counters, "max_memory_allocated")
-    bytes_before = counters.memory_allocated(index) if counts_memory else 0
+    if not hasattr(platform.module, "max_memory_allocated"):
+        return None
+    return platform.module.memory_allocated(index)
 
+
+def _time_loads(
+    run: Run, loads: dict[str, Requests], platform: Platform, index: int, bytes_before: int | None
+) -> dict[str, Timing]:
+    """Time a library on each list of requests. `bytes_before` is what the device held before its model was loaded."""
+    counters = platform.module
+    counts_memory = bytes_before is not None
     timings = {}
-    with library as run:
-        for label, requests in loads.items():
-            if counts_memory:
-                counters.reset_peak_memory_stats(index)
-            times = []
-            for _ in range(1 + _ROUNDS):
-                platform.synchronize(index)
-                started = time.perf_counter()
-                outputs = run(requests)
-                platform.synchronize(index)
-                times.append(time.perf_counter() - started)
-            peak_bytes = counters.max_memory_allocated(index) - bytes_before if counts_memory else None
-            timings[label] = Timing(times[0], statistics.median(times[1:]), peak_bytes, outputs)
+    for label, requests in loads.items():
+        if counts_memory:
+            counters.reset_peak_memory_stats(index)
+        times = []
+        for _ in range(1 + _ROUNDS):
+            platform.synchronize(index)
+            started = time.perf_counter()
+            outputs = run(requests)
+            platform.synchronize(index)
+            times.append(time.perf_counter() - started)
+        peak_bytes = counters.max_memory_allocated(index) - bytes_before if counts_memory else None
+        timings[label] = Timing(times[0], statistics.median(times[1:]), peak_bytes, outputs)
     return timings
 
 
-def _add_comparison(context: Context, label: str, ours: Timing, stock: Timing) -> float:
-    """Add the rows for one list of requests, and return the speed-up."""
+def _add_times(context: Context, label: str, ours: Timing, stock: Timing) -> float:
+    """Add the rows of time and memory for one list of requests, and return the speed-up."""
     speedup = stock.seconds / ours.seconds
     context.add(
         f"Time, {label}",
@@ -117,21 +127,38 @@ def _add_comparison(context: Context, label: str, ours: Timing, stock: Timing) -
     else:
         text = f"{format_bytes(ours.peak_bytes)} against stock's {format_bytes(stock.peak_bytes)}"
         context.add(f"Peak memory, {label}", text, peak_bytes=ours.peak_bytes, stock_peak_bytes=stock.peak_bytes)
-    _add_agreement(context, f"Outputs, {label}", ours.outputs, stock.outputs)
     return speedup
 
 
-def _add_agreement(context: Context, name: str, ours: list[np.ndarray], stock: list[np.ndarray]) -> None:
-    """Say how close the outputs are. Whether a difference is more than rounding is for parity to judge."""
+def add_agreement(
+    context: Context, name: str, ours: list[np.ndarray], stock: list[np.ndarray], unrelated: list[np.ndarray]
+) -> None:
+    """Add a row that fails unless each output is far nearer to stock's than stock's for an unrelated request is.
+
+    All the outputs of a model with random weights can be much alike, so a small difference alone would prove little.
+    """
     if [output.shape for output in ours] != [output.shape for output in stock]:
         context.add(name, "their shapes are not stock's, so the two did not do the same work", passed=False)
         return
-    our_values = np.concatenate(ours, axis=None)
-    stock_values = np.concatenate(stock, axis=None)
-    if our_values.dtype == np.int64:
-        equal = float(np.mean(our_values == stock_values))
-        context.add(name, f"{equal:.0%} of the tokens are stock's", equal_tokens=equal)
+    errors = _distances(ours, stock)
+    scales = _distances(unrelated, stock)
+    if not np.isfinite([errors, scales]).all():
+        context.add(name, "some values are not finite", passed=False)
         return
-    stock_values = stock_values.astype(np.float64)
-    error = float(np.linalg.norm(our_values - stock_values) / np.linalg.norm(stock_values))
-    context.add(name, f"their relative difference from stock's is {error:.1e}", relative_difference=error)
+    if not scales.all():
+        context.add(name, "stock gives the same output for an unrelated request, so nothing is tested", passed=False)
+        return
+
+    worst = float(np.max(errors / scales))
+    allowed = _MAX_DISTANCE[context.options.dtype]
+    difference = float(np.linalg.norm(errors) / np.linalg.norm(np.concatenate(stock, axis=None).astype(np.float64)))
+    text = (
+        f"The worst is {worst:.2g} as far from stock's as an unrelated output is, and {allowed} is allowed. "
+        f"Their relative difference from stock's is {difference:.1e}."
+    )
+    context.add(name, text, passed=worst <= allowed, share_of_unrelated=worst, relative_difference=difference)
+
+
+def _distances(outputs: list[np.ndarray], others: list[np.ndarray]) -> np.ndarray:
+    pairs = zip(outputs, others, strict=True)
+    return np.array([np.linalg.norm(output.astype(np.float64) - other) for output, other in pairs])

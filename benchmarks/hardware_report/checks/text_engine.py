@@ -1,65 +1,85 @@
-"""Tries the platform's attention, the replayed step, device graphs, prefix reuse and the noise for sampling."""
+"""Compares the text engine's default path with `enforce_eager`, and tries prefix reuse and the noise for sampling."""
 
+import gc
 import logging
-import statistics
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from logging.handlers import BufferingHandler
 
+from hardware_report.chat.in_python import stream_in_python
+from hardware_report.chat.timing import Timing, time_load
 from hardware_report.context import Context
-from hardware_report.models.workloads import Requests, speed_requests
-from omni_core import Omni, Platform
+from hardware_report.models.workloads import ChatLoad, chat_loads, token_text
+from omni_core import Omni
 
-_ROUNDS = 3  # after one run that warms up, and records the steps
-_MAX_MODEL_LEN = 1024
+_LOGGERS = ("omni_transformers", "omni_cuda")  # each gives a warning when one of its fast paths steps down
 
 
 def check_text_engine(context: Context) -> str:
-    """The check fails if a fast path steps down, or if a repeated prompt is not found in the cache."""
+    """The check fails if a fast path steps down, a reply disagrees with stock, or a repeated prompt is not cached."""
     platform, index = context.open_device()
     context.require_dtype(platform, index)
-    from hardware_report.models.building import save_model
+    from hardware_report.chat.agreement import add_reply_agreement
+    from hardware_report.chat.stock import StockChat
+    from hardware_report.models.building import save_timed_llama, timed_llama_config
 
     options = context.options
     model = context.folder / "model"
-    context.add("Model", save_model("chat", model, options.size, options.dtype, for_parity=False))
-    _, requests = speed_requests("chat", options.size)
-    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": _MAX_MODEL_LEN}
-    warnings = BufferingHandler(capacity=1000)
+    context.add("Model", save_timed_llama(timed_llama_config(options.size, full_depth=False), model, options.dtype))
+    one, several, *_ = chat_loads(options.size)
+    context.add("Requests", one.about)
+    # A seed makes `host` the default noise, and no seed `portable`.
+    sampled = [replace(several, temperature=1), replace(several, temperature=1, is_seeded=True)]
+    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": one.max_model_len}
+
+    with failing_on_step_downs(context):
+        with Omni(model, **settings) as omni:
+            default = _time_loads(context, "Default", omni, [one, several, *sampled])
+            _add_prefix_reuse(context, omni, one.prompt_tokens)
+        gc.collect()
+        platform.empty_cache()
+        with Omni(model, **settings, enforce_eager=True) as omni:
+            eager = _time_loads(context, "Eager", omni, [one, several])
+
+    stock = StockChat(model, options.dtype, platform.device(index))
+    for name, timing in (default | eager).items():
+        add_reply_agreement(context, f"Outputs: {name}", timing.replies, stock.logits_of)
+    speedup = eager[f"Eager, {one.name}"].step_seconds / default[f"Default, {one.name}"].step_seconds
+    return f"for one chat, the default path has {speedup:.2f}x the speed of enforce_eager"
+
+
+@contextmanager
+def failing_on_step_downs(context: Context) -> Iterator[None]:
+    """Watch the engine's logs, and then add a row that fails if they had a warning."""
+    warnings = BufferingHandler(capacity=100_000)
     warnings.setLevel(logging.WARNING)
-    logging.getLogger("omni_transformers").addHandler(warnings)
-
-    ways = {"The model's own code": {"enforce_eager": True}, "Replayed": {}}
-    if type(platform).capture_graph is not Platform.capture_graph:
-        ways["Device graphs"] = {"device_graphs": True}
-    for name, changes in ways.items():
-        with Omni(model, **settings, **changes) as omni:
-            _add_rate(context, f"{name}, one chat", omni, requests[:1])
-            _add_rate(context, f"{name}, {len(requests)} chats", omni, requests)
-            if not changes:
-                _add_sampling_and_reuse(context, omni, requests)
-
-    step_downs = [record.getMessage() for record in warnings.buffer]
-    context.add("Fast paths", "; ".join(step_downs) or "each passed its start-up trial", passed=not step_downs)
-    return f"{len(ways)} ways to run a step were timed"
+    for name in _LOGGERS:
+        logging.getLogger(name).addHandler(warnings)
+    try:
+        yield
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeHandler(warnings)
+        step_downs = dict.fromkeys(record.getMessage() for record in warnings.buffer)
+        context.add("Fast paths", "; ".join(step_downs) or "none stepped down", passed=not step_downs)
 
 
-def _add_sampling_and_reuse(context: Context, omni: Omni, requests: Requests) -> None:
-    for stream in ("host", "portable"):
-        sampled = [request | {"temperature": 1, "seed": 0, "generator_device": stream} for request in requests]
-        _add_rate(context, f"Sampled with {stream} noise, {len(requests)} chats", omni, sampled)
-    long_prompt = {"prompt": "x" * 300, "max_tokens": 1}
-    omni.generate(long_prompt)
-    cached_tokens = omni.generate(long_prompt)[0].outputs[0].cached_tokens
-    text = f"{cached_tokens} of 300 tokens were cached"
-    context.add("A repeated prompt", text, passed=cached_tokens >= 256, cached_tokens=cached_tokens)
+def _time_loads(context: Context, way: str, omni: Omni, loads: list[ChatLoad]) -> dict[str, Timing]:
+    """Add a row for each load, and return the timings by the names of their rows."""
+    timings = {}
+    for load in loads:
+        name = f"{way}, {load.name}"
+        timings[name] = time_load(partial(stream_in_python, omni), load)
+        context.add(name, timings[name].describe(), **timings[name].figures())
+    return timings
 
 
-def _add_rate(context: Context, name: str, omni: Omni, requests: Requests) -> None:
-    """The prompts are cached after the first run, so this is nearly the rate of decoding alone."""
-    times = []
-    for _ in range(1 + _ROUNDS):
-        started = time.perf_counter()
-        results = omni.generate(requests)
-        times.append(time.perf_counter() - started)
-    rate = sum(len(result.token_ids) for result in results) / statistics.median(times[1:])
-    context.add(name, f"{rate:.0f} tokens a second", tokens_per_second=rate)
+def _add_prefix_reuse(context: Context, omni: Omni, length: int) -> None:
+    """Only whole pages are reused, and the last token is always computed, so not all of a prompt can be cached."""
+    request = {"prompt": token_text(range(length)), "max_tokens": 1}
+    omni.generate(request)
+    cached_tokens = omni.generate(request)[0].outputs[0].cached_tokens
+    text = f"{cached_tokens} of {length} tokens were cached"
+    context.add("A repeated prompt", text, passed=cached_tokens >= 0.7 * length, cached_tokens=cached_tokens)

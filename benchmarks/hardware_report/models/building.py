@@ -1,4 +1,4 @@
-"""Saves real model classes with random weights and few layers, in the folders that a user's models come in.
+"""Saves real model classes with random weights, in the folders that a user's models come in.
 
 At the full size, every layer is as wide as in the published config of the model that it is named for. The text
 encoders of the pipelines are the exception: they give outputs of the real width, from one thin layer.
@@ -11,12 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import diffusers
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 from accelerate import init_empty_weights
 
+from hardware_report.models.workloads import token_text
+
 _SMALL_DIVISOR = 16  # of each width, at the small size
+_MAX_WRITERS = 16  # each holds one tensor in float32
 
 
 class Shape(NamedTuple):
@@ -54,16 +58,42 @@ def save_model(name: str, folder: Path, size: str, dtype: str, for_parity: bool)
     return f"{about}; {count / 1e6:,.0f} million parameters in all"
 
 
+def timed_llama_config(size: str, full_depth: bool) -> transformers.LlamaConfig:
+    """The language model that is timed. Only the full size can have all its layers."""
+    shape = Shape(size == "small", for_parity=False)
+    if shape.is_small:
+        return _llama_config(shape, num_layers=2)
+    return _llama_config(shape, num_layers=32 if full_depth else 4)
+
+
+def save_timed_llama(config: transformers.LlamaConfig, folder: Path, dtype: str) -> str:
+    """Save a language model without ever holding all its weights, and return a description of it."""
+    with init_empty_weights():
+        model = transformers.LlamaForCausalLM(config)
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = dtype
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+    _word_tokenizer(config.vocab_size).save_pretrained(folder)
+    _write_weights(model, folder, getattr(torch, dtype))
+    return f"{_describe_llama(config)}; {model.num_parameters() / 1e6:,.0f} million parameters in all"
+
+
 # The models
 
 
 def _llama(shape):
-    config = transformers.LlamaConfig(
+    config = _llama_config(shape, num_layers=1)  # only parity builds it this way
+    return transformers.LlamaForCausalLM(config), _describe_llama(config)
+
+
+def _llama_config(shape, num_layers):
+    return transformers.LlamaConfig(
         # Parity checks each op on the CPU in float64, in which the real output layer takes 4 GB.
         vocab_size=shape.width(16_384 if shape.for_parity else 128_256),
         hidden_size=shape.width(4096),
         intermediate_size=shape.width(14_336),
-        num_hidden_layers=shape.layers(4),
+        num_hidden_layers=num_layers,
         num_attention_heads=shape.width(32, small=4),
         num_key_value_heads=shape.width(8, small=1),
         max_position_embeddings=8192,
@@ -71,8 +101,10 @@ def _llama(shape):
         bos_token_id=None,
         eos_token_id=None,
     )
-    about = f"{config.num_hidden_layers} of 32 layers, {config.hidden_size} wide, {config.vocab_size:,} tokens"
-    return transformers.LlamaForCausalLM(config), about
+
+
+def _describe_llama(config):
+    return f"{config.num_hidden_layers} of 32 layers, {config.hidden_size} wide, {config.vocab_size:,} tokens"
 
 
 def _bert(shape):
@@ -204,6 +236,13 @@ def _character_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(characters), pad_token="<pad>")
 
 
+def _word_tokenizer(vocab_size):
+    """Every token is a word, so each step streams some text, and a reply's text tells its tokens."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(_numbered(token_text(range(vocab_size)).split()), "t0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def _numbered(pieces):
     return {piece: number for number, piece in enumerate(pieces)}
 
@@ -223,8 +262,8 @@ def _save_mean_pooling(folder, width):
 def _fill_weights(modules, dtype):
     """Give values to the modules' empty parameters, and return how many values that is.
 
-    A generator draws on one core, which would take a quarter of a minute for the language model. So each tensor has a
-    generator of its own, and they draw side by side.
+    A generator draws on one core, which is slow for a large model. So each tensor has a generator of its own, and they
+    draw side by side.
     """
     for module in modules:
         if isinstance(module, transformers.PreTrainedModel):
@@ -239,6 +278,23 @@ def _fill_weights(modules, dtype):
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return sum(threads.map(fill, range(len(parameters))))
+
+
+def _write_weights(model, folder, dtype):
+    """Write random values for a model's empty parameters as a sharded checkpoint, with a file for each tensor."""
+    parameters = list(model.named_parameters())
+
+    def write(seed):
+        name, parameter = parameters[seed]
+        file = f"model-{seed + 1:05}-of-{len(parameters):05}.safetensors"
+        values = _random_values(name, parameter.shape, seed).to(dtype)
+        safetensors.torch.save_file({name: values}, folder / file, metadata={"format": "pt"})
+        return name, file
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_WRITERS)) as threads:
+        files = dict(threads.map(write, range(len(parameters))))
+    index = {"metadata": {"total_size": model.num_parameters() * dtype.itemsize}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _random_values(name, shape, seed):

@@ -1,4 +1,4 @@
-"""Runs the report's requests with transformers and diffusers alone, as their own manuals would."""
+"""Runs the report's encoder and pipelines with transformers and diffusers alone, as their own manuals would."""
 
 from contextlib import contextmanager
 
@@ -7,29 +7,17 @@ import numpy as np
 import torch
 import transformers
 
+from omni_core import switched
+
 _EMBEDDING_BATCH = 32  # the default of sentence-transformers
 
 
 @contextmanager
 def load_stock(name, folder, dtype, device):
     """Load a model, and give a function from a list of requests to an array for each."""
-    load = {"chat": _load_chat, "embedding": _load_encoder}.get(name, _load_pipeline)
+    load = _load_encoder if name == "embedding" else _load_pipeline
     with torch.inference_mode():
         yield load(folder, getattr(torch, dtype), device)
-
-
-def _load_chat(folder, dtype, device):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-
-    def run(requests):
-        inputs = tokenizer([request["prompt"] for request in requests], padding=True, return_tensors="pt").to(device)
-        lengths = [request["max_tokens"] for request in requests]
-        sequences = model.generate(**inputs, max_new_tokens=max(lengths), do_sample=False)
-        replies = sequences[:, inputs.input_ids.shape[1] :].cpu().numpy()
-        return [reply[:length] for reply, length in zip(replies, lengths, strict=True)]
-
-    return run
 
 
 def _load_encoder(folder, dtype, device):
@@ -59,13 +47,27 @@ def _load_pipeline(folder, dtype, device):
     def run(requests):
         shared = {name: value for name, value in requests[0].items() if name not in ("prompt", "seed")}
         extra_params = shared.pop("extra_params", {})
-        [outputs] = pipeline(
-            prompt=[request["prompt"] for request in requests],
-            generator=[torch.Generator().manual_seed(request["seed"]) for request in requests],
-            output_type="pil",
-            **shared,
-            **extra_params,
-        ).values()
+        with _noise_in_float32():
+            [outputs] = pipeline(
+                prompt=[request["prompt"] for request in requests],
+                generator=[torch.Generator().manual_seed(request["seed"]) for request in requests],
+                output_type="pil",
+                **shared,
+                **extra_params,
+            ).values()
         return [np.asarray(output) for output in outputs]
 
     return run
+
+
+def _noise_in_float32():
+    """Make `torch.randn` draw in float32 and cast, as omni-core does.
+
+    In some versions of torch, a seed gives other values in half precision, and so another picture.
+    """
+    randn = torch.randn
+
+    def draw_and_cast(*args, dtype=None, **kwargs):
+        return randn(*args, dtype=torch.float32, **kwargs).to(dtype or torch.get_default_dtype())
+
+    return switched(torch, randn=draw_and_cast)
