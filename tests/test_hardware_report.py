@@ -1,17 +1,21 @@
-"""The hardware report: how it survives its checks, a quick part of the real ones, and what it runs without."""
+"""The hardware report: how it survives its checks, what they measure, what fails them, and what it runs without."""
 
 import importlib
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
-from omni_core import GeneratorNoise, get_platform
+from omni_core import GeneratorNoise, Omni, get_platform
 from support.helpers import python, wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -73,6 +77,17 @@ def report_of(package, tmp_path, monkeypatch):
         return package("report").make_report(checks, options, tmp_path)
 
     return make
+
+
+@pytest.fixture
+def context(package, tmp_path):
+    """For calling a check, or a part of one, in this process."""
+    module = package("context")
+    return module.Context(module.Options("cpu", "small", "bfloat16", None), tmp_path)
+
+
+def verdicts(context, prefix=""):
+    return {row.name: row.passed for row in context.rows() if row.name.startswith(prefix)}
 
 
 def run_report(folder, platform, *flags, **variables):
@@ -197,7 +212,7 @@ def test_the_whole_report_on_the_simulated_device(tmp_path):
     assert checks.pop("noise-device")["status"] == "skipped"
     assert statuses(checks) == dict.fromkeys(checks, "passed")
     assert status == 0
-    assert figures(checks["speed-chat"])["Outputs, 8 at once"]["equal_tokens"] == 1
+    assert figures(checks["speed-chat"])["Outputs, HTTP, 8 chats"]["best_token_share"] > 0.99
     for name in ("speed-sd", "speed-flux", "speed-wan"):
         assert figures(checks[name])["Outputs, one request"]["relative_difference"] < 1e-3
 
@@ -253,9 +268,201 @@ def test_all_but_mp4_and_serving_works_without_their_packages(tmp_path, llama, b
 
 
 @pytest.mark.slow
-def test_the_text_engine_is_tried_with_device_graphs(tmp_path):
+def test_the_text_engine_is_compared_with_enforce_eager(tmp_path):
     status, checks = run_report(tmp_path, "sim", "--only", "text-engine")
     rows = figures(checks["text-engine"])
     assert status == 0
-    assert rows["Device graphs, one chat"]["tokens_per_second"] > 0
-    assert rows["A repeated prompt"]["cached_tokens"] == 288
+    assert rows["Default, 1 chat"]["tokens_per_second"] > 0
+    assert rows["Outputs: Eager, 1 chat"]["best_token_share"] > 0.9
+    assert rows["A repeated prompt"]["cached_tokens"] == 48
+
+
+@pytest.mark.parametrize("logger", ["omni_transformers", "omni_cuda"])
+def test_a_fast_path_that_steps_down_fails_the_text_engine(logger, package, context):
+    with package("checks.text_engine").failing_on_step_downs(context):
+        logging.getLogger(logger).warning("steps are not %s", "captured")
+    [row] = context.rows()
+    assert (row.passed, row.text) == (False, "steps are not captured")
+
+
+def test_a_file_of_an_earlier_report_is_still_valid(package):
+    row = {"name": "Outputs, 32 at once", "text": "", "passed": None, "figures": {"equal_tokens": 0.9}}
+    check = {
+        "name": "speed-chat",
+        "about": "",
+        "status": "passed",
+        "summary": "",
+        "seconds": 1,
+        "rows": [row],
+        "log": "",
+    }
+    stored = {"format": 1, "platform": "cuda", "size": "full", "dtype": "bfloat16", "started": "", "seconds": 1}
+    stored |= {"checks": [check], "passed": True}
+    assert package("results").Report.model_validate(stored).model_dump() == stored
+
+
+# The speed of chats
+
+
+def test_chats_are_timed_in_python_over_http_and_by_stock(tmp_path):
+    status, checks = run_report(tmp_path, "cpu", "--only", "speed-chat")
+    assert status == 0, checks["speed-chat"]
+    rows = figures(checks["speed-chat"])
+    passed = {row["name"]: row["passed"] for row in checks["speed-chat"]["rows"]}
+
+    for way in ("Python", "HTTP"):
+        for load in ("1 chat", "4 chats", "8 chats", "8 chats, sampled", "8 chats, sampled, top_p 0.9"):
+            assert rows[f"{way}, {load}"]["first_token_ms"] > 0
+            assert passed[f"{way}, {load}"] is None  # the target is not for the small size
+            assert passed[f"Outputs, {way}, {load}"]
+    eight = rows["Python, 8 chats"]
+    reads = rows["A step reads"]
+    step_bytes = reads["weight_bytes"] + 8 * eight["mean_context"] * reads["cached_token_bytes"]
+    assert eight["limit_ms"] == pytest.approx(1000 * step_bytes / rows["Bandwidth"]["bytes_per_second"])
+    assert eight["share_of_limit"] == pytest.approx(eight["limit_ms"] / eight["step_ms"])
+    assert eight["tokens_per_second"] == pytest.approx(8000 / eight["step_ms"])
+    stock = rows["Stock, 8 chats"]
+    assert stock["python_speedup"] == pytest.approx(stock["step_ms"] / eight["step_ms"])
+
+
+def timing_of(package, *seconds_of_each_chat):
+    """The timing of chats with prompts of 10 tokens, whose tokens arrive at these times."""
+    timing = package("chat.timing")
+    load = package("models.workloads").ChatLoad(len(seconds_of_each_chat), 10, 6)
+
+    def stream_replies(requests):
+        return [
+            timing.Reply(request, arrivals=[timing.Arrival(time, count) for count, time in enumerate(times, 1)])
+            for request, times in zip(requests, seconds_of_each_chat, strict=True)
+        ]
+
+    return timing.time_load(stream_replies, load)
+
+
+def test_a_step_is_timed_only_while_all_chats_decode(package):
+    # The first chat is slowed by the second's prefill, and the second is faster once it is alone.
+    timing = timing_of(package, [10, 20, 30, 32, 34, 36], [30, 32, 34, 36, 37, 38])
+    assert timing.step_seconds == 2
+    assert timing.mean_context == 10 + (4.5 + 2.5) / 2
+    assert (timing.first_token_seconds, timing.slowest_first_token_seconds) == (20, 30)
+
+
+@pytest.mark.parametrize(
+    ("second_chat", "bandwidth", "is_enforced", "passed"),
+    [
+        ([1, 2, 3], 124, True, True),
+        ([1, 2, 3], 126, True, False),
+        ([1, 2, 3], 126, False, None),
+        ([4, 5, 6], 1, True, False),  # one chat after the other
+    ],
+)
+def test_a_step_must_reach_80_percent_of_the_limit(second_chat, bandwidth, is_enforced, passed, package, context):
+    chat_speed = package("checks.chat_speed")
+    sizes = package("chat.limit").ModelBytes(weights=90, step_weights=76, cached_token=1)  # a step reads 100 bytes
+    target = chat_speed.Target(sizes, bandwidth, is_enforced)
+    chat_speed.add_timing(context, "row", timing_of(package, [1, 2, 3], second_chat), target)
+    assert verdicts(context) == {"row": passed}
+
+
+def test_the_full_model_has_the_sizes_of_llama_8b(package):
+    config = package("models.building").timed_llama_config("full", full_depth=True)
+    sizes = package("chat.limit").ModelBytes.of(config, "bfloat16")
+    assert sizes.weights == 2 * 8_030_261_248
+    milliseconds_at_3_tb_a_second = [sizes.read_by_step(count, 1024) / 3e9 for count in (1, 32, 128)]
+    assert milliseconds_at_3_tb_a_second == pytest.approx([5.05, 6.44, 10.7], rel=0.005)
+
+
+def test_no_two_prompts_share_a_prefix(package):
+    workloads = package("models.workloads")
+    requests = [request for load in workloads.chat_loads("full") for turn in (0, 1) for request in load.requests(turn)]
+    assert len({tuple(request["prompt"].split()[:4]) for request in requests}) == len(requests)
+
+
+# Wrong outputs
+
+
+def test_replies_are_held_to_stocks_logits(package, context, tmp_path):
+    building = package("models.building")
+    building.save_timed_llama(building.timed_llama_config("small", full_depth=True), tmp_path / "model", "bfloat16")
+    load = package("models.workloads").ChatLoad(8, 64, 32)
+    stream = package("chat.in_python").stream_in_python
+    with Omni(tmp_path / "model", platform="cpu", dtype="bfloat16", max_model_len=load.max_model_len) as omni:
+        greedy = stream(omni, load.requests(0))
+        sampled = stream(omni, replace(load, temperature=1, is_seeded=True).requests(0))
+    first, second, *others = greedy
+
+    def claiming(replies, **fields):
+        return [replace(reply, request=reply.request | fields) for reply in replies]
+
+    right = {"greedy": greedy, "sampled": sampled}
+    wrong = {
+        "one wrong token": [second, replace(first, tokens=[*first.tokens[:-1], 7]), *others],
+        "another chat's reply": [replace(first, tokens=second.tokens)],
+        "cut short": [replace(first, tokens=first.tokens[:-1])],
+        "not sampled": claiming(greedy, temperature=1),
+        "top_p ignored": claiming(sampled, top_p=0.5),
+        "random tokens": [replace(reply, tokens=list(range(32))) for reply in sampled],
+    }
+    stock = package("chat.stock").StockChat(tmp_path / "model", "bfloat16", torch.device("cpu"))
+    for name, replies in (right | wrong).items():
+        package("chat.agreement").add_reply_agreement(context, name, replies, stock.logits_of)
+    assert verdicts(context) == dict.fromkeys(right, True) | dict.fromkeys(wrong, False)
+
+
+@pytest.mark.slow
+def test_wrong_replies_fail_the_chat_check_which_runs_without_the_server(package, context, monkeypatch):
+    stock_chat = package("chat.stock").StockChat
+    logits_of = stock_chat.logits_of
+    monkeypatch.setattr(stock_chat, "logits_of", lambda self, reply: -logits_of(self, reply))
+    monkeypatch.setitem(sys.modules, "uvicorn", None)  # this makes importing it fail
+    for name in [name for name in sys.modules if name.startswith("omni_server.")]:
+        monkeypatch.delitem(sys.modules, name)
+
+    assert "HTTP was skipped" in package("checks.chat_speed").measure_chat_speed(context)
+    assert list(verdicts(context, "Outputs").values()) == [False] * 5
+    assert "uvicorn" in next(row.text for row in context.rows() if row.name == "HTTP")
+
+
+@pytest.mark.parametrize(
+    "name", ["embedding", "sd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("flux", "wan"))]
+)
+def test_one_wrong_output_fails_a_speed_check(name, package, context, monkeypatch):
+    class GivesTheFirstResultTwice(Omni):
+        def generate(self, requests):
+            results = super().generate(requests)
+            return [*results[:-1], results[0]]
+
+    speed = package("checks.speed")
+    monkeypatch.setattr(speed, "Omni", GivesTheFirstResultTwice)
+    monkeypatch.setattr(speed, "_ROUNDS", 1)
+    speed.measure_speed(name, context)
+    assert list(verdicts(context, "Outputs").values()) == [True, False]  # for one request, and for many
+
+
+@pytest.mark.parametrize(
+    ("ours", "unrelated"),
+    [([1, np.nan], [5, 5]), ([1, 2, 0], [5, 5]), ([1, 2], [1, 2]), ([1, 2.001], [1.001, 2])],
+    ids=["not finite", "another shape", "all outputs are the same", "near, but no nearer than an unrelated one"],
+)
+def test_outputs_that_prove_nothing_fail(ours, unrelated, package, context):
+    package("checks.speed").add_agreement(context, "row", [np.array(ours)], [np.array([1, 2])], [np.array(unrelated)])
+    assert verdicts(context) == {"row": False}
+
+
+@pytest.mark.slow
+def test_stock_has_our_noise_even_if_half_precision_draws_other_values(package, context, monkeypatch):
+    randn = torch.randn
+
+    def differs_in_bfloat16(*args, **kwargs):
+        values = randn(*args, **kwargs)
+        return -values if values.dtype == torch.bfloat16 else values
+
+    load_stock = package("models.stock").load_stock
+
+    def load_with_other_noise(*args):
+        monkeypatch.setattr(torch, "randn", differs_in_bfloat16)
+        return load_stock(*args)
+
+    monkeypatch.setattr(package("models.stock"), "load_stock", load_with_other_noise)
+    package("checks.speed").measure_speed("sd", context)
+    assert list(verdicts(context, "Outputs").values()) == [True, True]
