@@ -274,7 +274,7 @@ def test_the_text_engine_is_compared_with_enforce_eager(tmp_path):
     assert status == 0
     assert rows["Default, 1 chat"]["tokens_per_second"] > 0
     assert rows["Outputs: Eager, 1 chat"]["best_token_share"] > 0.9
-    assert rows["A repeated prompt"]["cached_tokens"] == 48
+    assert rows["A repeated prompt"]["cached_tokens"] == 288
 
 
 @pytest.mark.parametrize("logger", ["omni_transformers", "omni_cuda"])
@@ -386,7 +386,7 @@ def test_replies_are_held_to_stocks_logits(package, context, tmp_path):
     building.save_timed_llama(building.timed_llama_config("small", full_depth=True), tmp_path / "model", "bfloat16")
     load = package("models.workloads").ChatLoad(8, 64, 32)
     stream = package("chat.in_python").stream_in_python
-    with Omni(tmp_path / "model", platform="cpu", dtype="bfloat16", max_model_len=load.max_model_len) as omni:
+    with Omni(tmp_path / "model", platform="cpu", dtype="bfloat16", max_model_len=128) as omni:
         greedy = stream(omni, load.requests(0))
         sampled = stream(omni, replace(load, temperature=1, is_seeded=True).requests(0))
     first, second, *others = greedy

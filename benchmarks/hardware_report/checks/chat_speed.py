@@ -19,11 +19,13 @@ from hardware_report.chat.in_python import stream_in_python
 from hardware_report.chat.over_http import serving
 from hardware_report.chat.timing import StreamReplies, Timing, time_load
 from hardware_report.context import Context, SkipError, is_accelerator
-from hardware_report.models.workloads import ChatLoad, chat_loads
+from hardware_report.models.workloads import MAX_MODEL_LEN, ChatLoad, chat_loads
 from omni_core import Omni, Platform
 from omni_core.sdk import format_bytes, load_plugins
 
 if TYPE_CHECKING:
+    from transformers import LlamaConfig
+
     from hardware_report.chat.limit import ModelBytes
     from hardware_report.chat.stock import StockChat
 
@@ -64,7 +66,7 @@ def measure_chat_speed(context: Context) -> str:
     context.add("Model", save_timed_llama(config, model, options.dtype))
     context.add("Requests", f"{loads[0].about}; stock generates them as one batch")
 
-    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": loads[0].max_model_len}
+    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": MAX_MODEL_LEN}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), load_plugins) as other_process:
         ours = {"Python": other_process.submit(_time_in_python, context, model, settings, loads, target).result()}
     try:
@@ -77,7 +79,7 @@ def measure_chat_speed(context: Context) -> str:
     return _summary(ours, target)
 
 
-def _measure_target(context: Context, platform: Platform, index: int, config: object) -> Target:
+def _measure_target(context: Context, platform: Platform, index: int, config: LlamaConfig) -> Target:
     from hardware_report.chat.limit import ModelBytes, measure_bandwidth
 
     options = context.options

@@ -11,7 +11,7 @@ from logging.handlers import BufferingHandler
 from hardware_report.chat.in_python import stream_in_python
 from hardware_report.chat.timing import Timing, time_load
 from hardware_report.context import Context
-from hardware_report.models.workloads import ChatLoad, chat_loads, token_text
+from hardware_report.models.workloads import MAX_MODEL_LEN, ChatLoad, chat_loads, token_text
 from omni_core import Omni
 
 _LOGGERS = ("omni_transformers", "omni_cuda")  # each gives a warning when one of its fast paths steps down
@@ -32,12 +32,12 @@ def check_text_engine(context: Context) -> str:
     context.add("Requests", one.about)
     # A seed makes `host` the default noise, and no seed `portable`.
     sampled = [replace(several, temperature=1), replace(several, temperature=1, is_seeded=True)]
-    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": one.max_model_len}
+    settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": MAX_MODEL_LEN}
 
     with failing_on_step_downs(context):
         with Omni(model, **settings) as omni:
             default = _time_loads(context, "Default", omni, [one, several, *sampled])
-            _add_prefix_reuse(context, omni, one.prompt_tokens)
+            _add_prefix_reuse(context, omni)
         gc.collect()
         platform.empty_cache()
         with Omni(model, **settings, enforce_eager=True) as omni:
@@ -76,10 +76,10 @@ def _time_loads(context: Context, way: str, omni: Omni, loads: list[ChatLoad]) -
     return timings
 
 
-def _add_prefix_reuse(context: Context, omni: Omni, length: int) -> None:
-    """Only whole pages are reused, and the last token is always computed, so not all of a prompt can be cached."""
-    request = {"prompt": token_text(range(length)), "max_tokens": 1}
+def _add_prefix_reuse(context: Context, omni: Omni) -> None:
+    """Only whole pages are reused, so the prompt is longer than the largest page, of 256 tokens."""
+    request = {"prompt": token_text(range(300)), "max_tokens": 1}
     omni.generate(request)
     cached_tokens = omni.generate(request)[0].outputs[0].cached_tokens
-    text = f"{cached_tokens} of {length} tokens were cached"
-    context.add("A repeated prompt", text, passed=cached_tokens >= 0.7 * length, cached_tokens=cached_tokens)
+    text = f"{cached_tokens} of 300 tokens were cached"
+    context.add("A repeated prompt", text, passed=cached_tokens >= 256, cached_tokens=cached_tokens)

@@ -16,6 +16,8 @@ MODELS = {
     "wan": "A video transformer like Wan2.1 14B's",
 }
 
+MAX_MODEL_LEN = 2048  # it keeps the KV cache of a small model from taking much of the device
+
 _SENTENCE = "a lighthouse on a cliff at dawn with gulls over a calm sea "
 
 # The CPU must repeat these, and check each op, so they are small even for models of the full size.
@@ -64,11 +66,6 @@ class ChatLoad:
     @property
     def about(self) -> str:
         return f"distinct prompts of {self.prompt_tokens} tokens, with streamed replies of {self.reply_tokens}"
-
-    @property
-    def max_model_len(self) -> int:
-        """A limit with room to spare. It keeps the KV cache of a small model from taking much of the device."""
-        return 2 * (self.prompt_tokens + self.reply_tokens)
 
     def requests(self, round_number: int) -> Requests:
         """Each load and round has random prompts of its own, so that none is found in the prefix cache."""
