@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
 TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat text_engine embeddings applications quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
+BENCHMARKS := images pipelines noise chat text_engine host_overhead embeddings applications quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -1,10 +1,17 @@
 """Times contenders against each other. Each has its own process, and they take turns, so noise affects all alike."""
 
+import importlib
+import io
 import multiprocessing
 import resource
 import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -74,6 +81,22 @@ def speedup(baseline_times, our_times):
     """The median over the rounds of the baseline's time divided by ours, and the range of that ratio as text."""
     ratios = [baseline / ours for baseline, ours in zip(baseline_times, our_times, strict=True)]
     return statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
+@contextmanager
+def checkout_of(commit):
+    """Yield a temporary folder that has the files of one of the project's commits."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parent.parent)
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        yield folder
+
+
+def use_checkout(folder):
+    """Make this process import the project from a folder of `checkout_of`. With None, it uses the installed one."""
+    if folder:
+        sys.path[:0] = [folder, f"{folder}/platforms", f"{folder}/plugins", f"{folder}/examples/omni-platform-sim"]
+        assert importlib.import_module("omni_core").__file__.startswith(folder)
 
 
 def matmul_peak():

@@ -1,17 +1,13 @@
 """What the paged cache, prefix reuse, batched sampling and the replayed step are worth, in float32 on the CPU."""
 
 import argparse
-import io
 import statistics
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 
 from chat import MANY, MODEL
-from harness import Contender, Report, race, speedup
+from harness import Contender, Report, checkout_of, race, speedup, use_checkout
 
 RELEASE = "65001a1"
 CONTEXT_BYTES = 8192 * 30 * 2 * 3 * 64 * 4  # tokens, layers, keys and values, heads, head size, float32
@@ -106,11 +102,9 @@ def measure_sampling(report, rounds):
 
 def narrow_model(folder, source):
     """One reply of a model that is nearly all overhead. `source` is a checkout to use in place of this one."""
-    if source:
-        sys.path[:0] = [source, f"{source}/platforms", f"{source}/plugins"]
+    use_checkout(source)
     import omni_core
 
-    assert not source or omni_core.__file__.startswith(source)
     omni = omni_core.Omni(folder, platform="cpu")
     return lambda: omni.chat("Hi", max_tokens=200, temperature=0, ignore_eos=True)[0].token_ids
 
@@ -118,11 +112,8 @@ def narrow_model(folder, source):
 def measure_overhead(report, rounds):
     from omni_transformers.tiny import save_language_model
 
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as release:
+    with tempfile.TemporaryDirectory() as folder, checkout_of(RELEASE) as release:
         save_language_model("llama", Path(folder), num_hidden_layers=30)
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parent.parent)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(release, filter="data")
         entries = {"release": (narrow_model, (folder, release), ()), "now": (narrow_model, (folder, None), ())}
         _, times = race(entries, rounds)
     ratio, spread = speedup(times["release"], times["now"])

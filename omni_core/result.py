@@ -79,7 +79,7 @@ class Output:
         write_mp4(self.frames, self.fps, path)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # not frozen, which would triple the cost of making one for each token
 class Progress:
     """How many steps a request has done, over all its outputs, and what the last step added to output `index`."""
 

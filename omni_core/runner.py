@@ -31,7 +31,7 @@ class Prepared(Generic[RequestT, PayloadT]):
     payload: PayloadT = None  # type: ignore[assignment]  # whatever else the runner needs, such as token ids
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would triple the cost of making one for each token
 class Work(Generic[RequestT, PayloadT]):
     """One step of one job."""
 
@@ -56,7 +56,7 @@ class StageOutput(Batch[RequestT, PayloadT]):
     activations: Any  # what the next stage needs; it is pickled
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, as `Work` is not
 class Outcome:
     """What a step did for one job. If it has an `output` or an `error`, the job has ended."""
 

@@ -64,7 +64,7 @@ class Admission:
             raise InvalidRequestError(describe(error)) from None
 
     def _check_generator_device(self, name: str) -> None:
-        if name not in ("device", self.platform.name):  # those are valid, and only a worker can open them
+        if name not in ("device", "portable", self.platform.name):  # those are valid, and only a worker can open them
             self.platform.noise(0, name)
 
 

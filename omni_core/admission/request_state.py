@@ -38,8 +38,9 @@ class RequestState:
     # These change as it runs.
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
     outputs: dict[int, Output] = field(default_factory=dict)
-    progress_sent: dict[int, tuple[int, int]] = field(default_factory=dict)
-    steps_done: dict[int, int] = field(default_factory=dict)
+    progress: dict[int, tuple[int, int]] = field(default_factory=dict)  # the furthest that each job has reported
+    steps_done: int = 0  # over all its jobs, and so is the next
+    total_steps: int = 0
     tokens_read: int = 0
     num_requeues: int = 0
     seconds_to_start: float | None = None
@@ -59,6 +60,7 @@ class RequestState:
         request = self.prepared.request
         self.admitted_at = time.monotonic()
         self.tickets = range(first_ticket, first_ticket + getattr(request, "n", 1))
+        self.total_steps = len(self.tickets) * self.prepared.cost.steps
         for ticket in self.tickets:
             self.jobs[ticket] = Job(ticket, self.request_id, group, self.prepared.cost, request.priority)
         return list(self.jobs.values())
@@ -75,34 +77,28 @@ class RequestState:
 
     def record_step(self, job: Job, outcome: Outcome) -> None:
         """Count a step's work, and tell the listener. Steps that are done again after a restart count only once."""
-        tokens_read = job.cost.tokens
-        if not outcome.output:
-            tokens_read = min(tokens_read, outcome.position)
-        self.tokens_read = max(self.tokens_read, tokens_read)
-        if outcome.progress is None:
+        if self.tokens_read < job.cost.tokens:
+            tokens_read = job.cost.tokens if outcome.output else min(job.cost.tokens, outcome.position)
+            self.tokens_read = max(self.tokens_read, tokens_read)
+        progress = outcome.progress
+        last_progress = self.progress.get(job.ticket)
+        if progress is None or (last_progress and progress <= last_progress):
             return
 
         if self.seconds_to_first_step is None:
             self.seconds_to_first_step = self._age()
-        done, _ = outcome.progress
-        self.steps_done[job.ticket] = max(self.steps_done.get(job.ticket, 0), done)
-        is_new = outcome.progress > self.progress_sent.get(job.ticket, (-1, 0))
-        if self.listener and self.wants_progress and is_new:
-            self.progress_sent[job.ticket] = outcome.progress
-            if outcome.text or outcome.logprobs or outcome.data:
+        last_done, last_total = last_progress or (0, job.cost.steps)
+        self.progress[job.ticket] = progress
+        self.steps_done += progress[0] - last_done
+        self.total_steps += progress[1] - last_total
+        if self.listener and self.wants_progress:
+            text, logprobs, data = outcome.text, outcome.logprobs, outcome.data
+            if text or logprobs or data:
                 self.has_streamed = True
                 job.can_restart = False
-            self.listener(self._progress_after(outcome))
-
-    def _progress_after(self, outcome: Outcome) -> Progress:
-        assert self.prepared is not None
-        done = sum(done for done, _ in self.progress_sent.values())
-        total = sum(total for _, total in self.progress_sent.values())
-        num_unstarted = len(self.tickets) - len(self.progress_sent)
-        total += num_unstarted * self.prepared.cost.steps
-        index = self.tickets.index(outcome.ticket)
-        added = (outcome.text, outcome.logprobs, outcome.data)
-        return Progress(self.request_id, done, total, index, *added, self.tokens_read)
+            index = job.ticket - self.tickets.start
+            counts = (self.steps_done, self.total_steps)
+            self.listener(Progress(self.request_id, *counts, index, text, logprobs, data, self.tokens_read))
 
     def _age(self) -> float:
         return time.monotonic() - self.admitted_at
@@ -128,7 +124,7 @@ class RequestState:
             self.request_id,
             reason,
             self.prepared.request,
-            steps_done=sum(self.steps_done.values()),
+            steps_done=self.steps_done,
             tokens_read=self.tokens_read,
             settings=dict(settings),
             transforms=transforms,

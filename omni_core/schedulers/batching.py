@@ -16,6 +16,8 @@ def choose_batch(ready: list[Job], max_size: int, token_budget: int) -> tuple[li
     """Take jobs in order for the next batch. Return them, and the size that their `batch_limit`s let it grow to."""
     if len(ready) > max_size:
         ready = _interleave_groups(ready)
+    if not any(job.batch_limit for job in ready):
+        return ready[: min(max_size, token_budget)], max_size
     batch: list[Job] = []
     for job in ready:
         size_with_job = min(max_size, job.batch_limit or max_size)

@@ -7,9 +7,11 @@ Results depend on this definition, so it never changes.
 
 import hashlib
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,22 +30,26 @@ class PortableNoise(NoiseSource):
     tokens_per_block = 256
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed = seed
+        self._hash_of_seed = hashlib.blake2b(f"{seed} ".encode(), digest_size=8)
         self._device = device
         self._num_draws = 0
 
     def next_keys(self) -> tuple[int, int]:
         """Use up one draw, and return its keys. `uniform_rows` computes the draws of many sources at once."""
-        digest = hashlib.blake2b(f"{self._seed} {self._num_draws}".encode(), digest_size=8).digest()
+        hasher = self._hash_of_seed.copy()
+        hasher.update(b"%d" % self._num_draws)
         self._num_draws += 1
-        return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
+        return struct.unpack("<II", hasher.digest())
 
     @staticmethod
     def uniform_rows(keys: Tensor, count: int) -> Tensor:
         """For each row of two keys in int64, the first `count` values of that draw. They lie strictly within 0 to 1."""
-        counters = torch.arange(count, device=keys.device)
-        words = _mix(_mix(counters ^ keys[:, :1]) ^ keys[:, 1:])
-        return ((words >> 9).float() + 0.5) * 2.0**-23
+        if keys.is_cpu:  # NumPy has words of 32 bits, with which this is several times as fast
+            bits = _uniform_bits(np.arange(count, dtype=np.uint32), keys.numpy().astype(np.uint32))
+            bits = torch.from_numpy(bits.view(np.int32))
+        else:
+            bits = _uniform_bits(torch.arange(count, device=keys.device), keys)
+        return (bits.float() + 0.5) * 2.0**-23
 
     def normal(self, shape: tuple[int, ...]) -> Tensor:
         """Turn each two neighbouring uniform values into one normal value, by the Box-Muller transform."""
@@ -65,8 +71,13 @@ class PortableNoise(NoiseSource):
         return self.uniform_rows(keys, count)[0]
 
 
-def _mix(words: Tensor) -> Tensor:
-    """A one-to-one scrambling of 32-bit words, which are held in int64."""
+def _uniform_bits(counters: Any, keys: Any) -> Any:
+    """The upper 23 bits of each row's words. The arguments are tensors of int64, or arrays of uint32."""
+    return _mix(_mix(counters ^ keys[:, :1]) ^ keys[:, 1:]) >> 9
+
+
+def _mix(words: Any) -> Any:
+    """A one-to-one scrambling of 32-bit words."""
     words = ((words ^ (words >> 16)) * _MULTIPLIERS[0]) & _WORD_MASK
     words = ((words ^ (words >> 15)) * _MULTIPLIERS[1]) & _WORD_MASK
     return words ^ (words >> 15)

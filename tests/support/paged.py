@@ -36,7 +36,7 @@ class OpenEngine:
 
     @property
     def block_tables(self):
-        return [tables for runner in self.runners for tables in runner._decoder.paged_cache.tables]
+        return [tables for runner in self.runners for tables in runner._decoder.packed.paged_cache.tables]
 
     def pages_in_use(self):
         return sum(int((tables.pool.num_users > 0).sum()) for tables in self.block_tables)

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from omni_core import Engine, ModelTransform, Omni, Probe, SetupError
-from omni_cpu import fusion
+from omni_cpu.replay import fusion
 from omni_sim import graphs
 from omni_transformers.tiny import save_language_model
 from support.paged import LAYER_BYTES, WINDOWED

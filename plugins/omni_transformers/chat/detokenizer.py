@@ -38,7 +38,7 @@ class TokenDecoder:
 
     def special_text(self, token: int) -> str:
         """Return how a special token is spelled, or an empty string for any other token."""
-        if self.text_of(token):
+        if self._texts.get(token) or self.text_of(token):
             return ""
         return self.tokenizer.decode([token], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 

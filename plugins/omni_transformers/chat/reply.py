@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +20,8 @@ from omni_transformers.structured.constraints import Constraint
 from omni_transformers.structured.reply_parser import Pieces, make_parser
 
 
-class Addition(NamedTuple):
-    """What one token adds to a stream."""
-
-    text: str
-    logprobs: tuple[Logprob, ...]
-    data: dict[str, Any] | None = None  # any "reasoning" and "tool_calls"
+# What one token adds to a stream: text, logprobs, and any "reasoning" and "tool_calls".
+Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
 
 
 class Reply:
@@ -73,8 +69,9 @@ class Reply:
         self._detokenizer = Detokenizer(token_decoder, (), context)
         self._parser = make_parser(prompt.reply_format, token_decoder.tokenizer)
         self._stops_after_one_call = prompt.reply_format.stops_after_one_call
+        self._pieces: list[str] = []  # of its text
         self._output = Output(
-            text="", prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
+            prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
         )
         self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
         if request.logprobs is not False:
@@ -92,22 +89,22 @@ class Reply:
 
     def add(self, choice: Choice) -> Addition:
         """Add a token that was chosen, and return what to stream for it. The first one also brings any echo."""
-        echo = self.echo if self.num_tokens == 0 else None
+        is_first = self.num_tokens == 0
         if self.max_tokens == 0:
             self.finish_reason = "length"
-            addition = Addition("", ())
-        else:
-            addition = self._add_token(choice)
-        if echo:
-            addition = Addition(echo.text + addition.text, (*echo.logprobs, *addition.logprobs))
-        self._output.text = f"{self._output.text}{addition.text}"
-        self._output.logprobs += addition.logprobs
-        return addition
+        text, logprobs, data = self._add_token(choice) if self.max_tokens else ("", (), None)
+        if is_first and self.echo:
+            text = self.echo.text + text
+            logprobs = (*self.echo.logprobs, *logprobs)
+        self._pieces.append(text)
+        self._output.logprobs += logprobs
+        return text, logprobs, data
 
     def output(self, sequence: list[int]) -> Output:
         """Return the reply once it has ended. `sequence` is the prompt and all the tokens that were chosen."""
         assert self.finish_reason is not None
         self._output.token_ids = sequence[self._prompt_length : self._prompt_length + self.num_tokens]
+        self._output.text = "".join(self._pieces)
         self._output.finish_reason = self.finish_reason
         return self._output
 
@@ -123,14 +120,17 @@ class Reply:
             step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
 
         text = self._add_text(token)
-        pieces = self._parser.add(text, is_last=self.finish_reason is not None)
-        data = self._add_reasoning_and_calls(pieces)
+        data = None
+        if self._parser:
+            pieces = self._parser.add(text, is_last=self.finish_reason is not None)
+            text = pieces.content
+            data = self._add_reasoning_and_calls(pieces)
         if step is None:
-            return Addition(pieces.content, (), data)
+            return text, (), data
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
             # So that the tokens join to the text, a character of several tokens belongs to the last of them.
             step.set_text(self._detokenizer.last_decoded)
-        return Addition(pieces.content, (step.logprob(),), data)
+        return text, (step.logprob(),), data
 
     def _add_text(self, token: int) -> str:
         """Decode the token, decide whether it ends the reply, and return the text that can now be shown."""
@@ -142,12 +142,11 @@ class Reply:
             is_done = self._constraint.may_end if is_end_token else self._constraint.is_complete
         is_last = is_end_token or is_done or is_full
 
-        special_text = self._detokenizer.special_text(token)
-        if is_end_token and not special_text:
-            # An end token is no part of the text. A special one is never shown, and may still complete a stop string.
-            text = self._detokenizer.add(None, is_last=True)
+        if is_end_token:
+            # It is no part of the text. A special one is never shown, and may still complete a stop string.
+            text = self._detokenizer.add(token if self._detokenizer.special_text(token) else None, is_last=True)
         else:
-            shows_special = not is_end_token and self._parser.shows(special_text)
+            shows_special = self._parser is not None and self._parser.shows(self._detokenizer.special_text(token))
             text = self._detokenizer.add(token, is_last, shows_special)
 
         if is_done or self._detokenizer.found_stop_string:

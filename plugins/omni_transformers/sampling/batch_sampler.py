@@ -32,11 +32,14 @@ class BatchSampler:
         self._is_deterministic = spec.settings.deterministic
         self._has_probes = bool(spec.probes)
         self._penalties = Penalties(num_logits, transfers)
+        self._described: list[Sampler] = []
+        self._fixed_columns: tuple[np.ndarray, np.ndarray]  # of those samplers
         # A platform that computes on the host has no idle cores to draw with.
         self._host_noise = None if spec.platform.is_host else HostNoiseBuffers(spec.platform, num_logits)
 
     def release(self, sampler: Sampler) -> None:
         self._penalties.release(sampler)
+        self._described = []
 
     def draw_ahead(self, rows: Sequence[SampledRow], num_skipped: int = 0) -> None:
         """Let other threads draw the host's noise for these rows, or for the step that is `num_skipped` later."""
@@ -62,19 +65,18 @@ class BatchSampler:
     def describe(self, rows: Sequence[SampledRow], features: frozenset[Feature]) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows' `Floats` and `Ints`, as two tables of shape [columns, rows] on the host."""
         samplers = [row.sampler for row in rows]
-        with np.errstate(over="ignore"):  # a huge value becomes infinite, as it would in any op on float32
-            floats = np.array([sampler.floats for sampler in samplers], dtype=np.float32).T
-        ints = np.zeros((len(Ints._fields), len(rows)), np.int64)
-        ints[:2].T[:] = [sampler.ints for sampler in samplers]
+        if samplers != self._described:  # a batch seldom changes from one step to the next
+            self._described = samplers
+            self._fixed_columns = _fixed_columns(samplers)
+        floats, ints = (table.copy(order="C") for table in self._fixed_columns)
         if "by block" in features:
-            ints[2:4].T[:] = [
+            keys = [
                 row.sampler.noise.keys(row.is_ahead) if row.sampler.method == "by block" else (0, 0) for row in rows
             ]
-        if "by token" in features:
-            ints[4] = (np.cumsum([sampler.method == "by token" for sampler in samplers]) - 1).clip(min=0)
+            ints[2:4] = list(zip(*keys, strict=True))
         if not PENALTY_FEATURES.isdisjoint(features):
             ints[5:].T[:] = [self._penalties.columns_of(row) for row in rows]
-        return np.ascontiguousarray(floats), ints
+        return floats, ints
 
     def token_noise(self, rows: Sequence[SampledRow]) -> Tensor | None:
         """A row of noise for each of the rows that sample by token, if any do. It may be on the host or the device."""
@@ -153,6 +155,16 @@ def features_of(rows: Sequence[SampledRow]) -> frozenset[Feature]:
 def most_alternatives(rows: Sequence[SampledRow]) -> int | None:
     """How many alternatives the logprobs of these rows need, or None if no row wants logprobs."""
     return max((row.num_alternatives for row in rows if row.num_alternatives is not None), default=None)
+
+
+def _fixed_columns(samplers: list[Sampler]) -> tuple[np.ndarray, np.ndarray]:
+    """The two tables of `describe`, with the columns that stay the same from step to step."""
+    with np.errstate(over="ignore"):  # a huge value becomes infinite, as it would in any op on float32
+        floats = np.array([sampler.floats for sampler in samplers], dtype=np.float32).T
+    ints = np.zeros((len(Ints._fields), len(samplers)), np.int64)
+    ints[:2].T[:] = [sampler.ints for sampler in samplers]
+    ints[4] = (np.cumsum([sampler.method == "by token" for sampler in samplers]) - 1).clip(min=0)
+    return floats, ints
 
 
 def _draws_of(rows: Sequence[SampledRow], num_skipped: int = 0) -> list[Draw]:

@@ -32,9 +32,12 @@ class ReplyParser(Protocol):
         """Take more of the reply, and return what is certain by now."""
 
 
-def make_parser(shape: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> ReplyParser:
+def make_parser(shape: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> ReplyParser | None:
+    """Return the parser for a reply, or None if all of it is content."""
     if shape.response_prefix is not None:
         return _ResponseTemplateParser(shape, tokenizer)
+    if not (shape.tool_form or shape.think_tags):
+        return None
     return _MarkerParser(shape)
 
 

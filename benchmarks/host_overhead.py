@@ -1,0 +1,106 @@
+"""Whether the host keeps an accelerator busy, and what it spends on each streamed token.
+
+`sim` takes a set time for each decoding step, so its best rate is known. It also computes on the host, which counts
+against the host here. The model has one tiny layer, so nearly all the rest is the runtime's own work.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from harness import Report, checkout_of, race, speedup, use_checkout
+from loopback import BIN, running, share
+
+RELEASE = "bea566f"
+REPLY_TOKENS = 250
+FIELDS = {"max_tokens": REPLY_TOKENS, "ignore_eos": True, "temperature": 1}
+
+
+def streamed_replies(folder, settings, fields, source=None):
+    """128 sampled replies, with a progress event for each token."""
+    use_checkout(source)
+    from omni_core import Omni
+
+    omni = Omni(folder, max_num_seqs=128, **settings)
+    prompts = [{"prompt": [3 + number, 4]} for number in range(128)]
+
+    def run():
+        pieces = []
+        omni.chat(prompts, on_progress=lambda event: pieces.append(event.text), **FIELDS, **fields)
+        assert len(pieces) == len(prompts) * REPLY_TOKENS
+
+    return run
+
+
+def measure_python(report, folder, rounds):
+    seconds = 0.012
+    settings = {"platform": "sim", "sim_step_seconds": seconds}
+    _, times = race({"sim": (streamed_replies, (folder, settings, {}), ())}, rounds)
+    _add_share(report, "128 streamed replies at 12 ms a step", seconds, times["sim"])
+
+
+def measure_http(report, folder, rounds):
+    seconds = 0.008
+
+    async def stream(client, number):
+        body = {"prompt": [3 + number, 4], "stream": True, **FIELDS}
+        status, events = await client.call("/v1/completions", body)
+        assert status == 200, events
+        assert events.count(b'"text"') > 0.9 * REPLY_TOKENS  # a special token has no text, and gets no chunk
+
+    # Most of the tiny tokenizer's tokens are half a character, and get no chunk. This model has the printable ones.
+    folder = save_model(Path(folder, "printable"), vocab_size=97)
+    times = []
+    with running(BIN / "omni", "serve", folder, "--platform", "sim", "--sim-step-seconds", seconds) as (port, _):
+        for _ in range(rounds + 1):
+            started = time.perf_counter()
+            asyncio.run(share(port, 32, range(32), stream))
+            times.append(time.perf_counter() - started)
+    _add_share(report, "32 streams over HTTP at 8 ms a step", seconds, times[1:])
+
+
+def _add_share(report, measure, step_seconds, times):
+    """The times are those of whole calls, with admission and prefill. The first token takes no decoding step."""
+    shares = [(REPLY_TOKENS - 1) * step_seconds / seconds for seconds in times]
+    notes = f"{min(shares):.2f} to {max(shares):.2f}"
+    report.add(f"Share of the device's rate, {measure}", statistics.median(shares), at_least=0.9, notes=notes)
+
+
+def measure_token_cost(report, folder, rounds):
+    with checkout_of(RELEASE) as release:
+        for name, fields in (("no seed", {}), ("seeded", {"seed": 1})):
+            arguments = (folder, {"platform": "cpu"}, fields)
+            entries = {
+                "release": (streamed_replies, (*arguments, release), ()),
+                "now": (streamed_replies, arguments, ()),
+            }
+            _, times = race(entries, rounds)
+            ratio, spread = speedup(times["now"], times["release"])
+            costs = {label: statistics.median(each) / 128 / REPLY_TOKENS * 1e6 for label, each in times.items()}
+            notes = f"{spread}; {costs['now']:.1f} / {costs['release']:.1f} µs"
+            report.add(f"Cost of a streamed token over that at {RELEASE}, {name}", ratio, at_most=0.5, notes=notes)
+
+
+def save_model(folder, **changes):
+    from omni_transformers.tiny import save_language_model
+
+    return save_language_model("llama", folder, num_hidden_layers=1, **changes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    report = Report()
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder))
+        for measure in (measure_python, measure_http, measure_token_cost):
+            measure(report, folder, rounds)
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
