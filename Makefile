@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
-TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients
+TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients .venv/triton
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat text_engine host_overhead embeddings applications quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
@@ -104,6 +104,10 @@ hardware-wheels:
 
 .venv/bitsandbytes: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0
+
+# A CUDA build of torch brings its own. With no GPU, the tests interpret the kernels, and compile them without running.
+.venv/triton: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.9.0
 
 # Without its dependencies, it has no telemetry.
 .venv/openvino: | .venv/installed

@@ -35,7 +35,7 @@ class CudaAttention(AttentionBackend):
         num_sequences, width = batch.block_table.shape
         tables = [
             np.cumsum([0, *batch.query_lengths]),
-            batch.key_lengths,
+            np.array(batch.key_lengths),
             np.arange(num_sequences) * width,
             batch.block_table.ravel(),
         ]

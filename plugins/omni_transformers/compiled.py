@@ -1,7 +1,7 @@
 """Start-up for a model whose blocks are compiled: the trials run uncompiled, and then the compiler is warmed up."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -21,7 +21,7 @@ def without_compiler(model: PreTrainedModel) -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if compiled_modules(model) else nullcontext()
 
 
-def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> None:
+def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> None:
     """Compile the blocks if `compile` is unset and the platform wants that. If it fails, warn and undo it."""
     is_unset = spec.settings.affecting_numbers().get("compile") is None
     is_wanted = spec.platform.compiles_blocks and is_unset and not spec.settings.section(TextSettings).enforce_eager
@@ -37,7 +37,7 @@ def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: list[Ca
             del block.forward
 
 
-def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> None:
+def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> None:
     """If `compile` is set, run some passes, and raise `SetupError` if one differs from the same pass uncompiled."""
     if not any(transform.name == "compile" for transform in spec.transforms):
         return
@@ -48,7 +48,7 @@ def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: list[Call
         raise SetupError(f"{type(model).__name__} cannot be compiled ({failure}); leave compile unset")
 
 
-def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: list[Callable[[], Tensor]]) -> str | None:
+def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> str | None:
     _log.info("compiling")
     rounds_inputs = any(
         isinstance(weight, QuantizedWeight) and weight.format.rounds_inputs for weight in model.parameters()

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from omni_transformers.replay import steps
 from transformers import AutoModelForCausalLM
 
 from omni_bitexact.arithmetic.routes import PLAIN_HOST
@@ -12,7 +13,6 @@ from omni_bitexact.mode import exact_arithmetic
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, Omni
 from omni_cpu.kernels.exact_attention import ExactAttention
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
-from omni_transformers.replay import steps
 from omni_transformers.tiny import save_language_model
 from support.paged import WINDOWED
 

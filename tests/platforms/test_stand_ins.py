@@ -9,8 +9,7 @@ import os
 import pickle
 import re
 import sys
-from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,8 +32,9 @@ from omni_core.sdk import transfers as sdk_transfers
 from omni_core.testing import Conformance
 from omni_cuda import platform as cuda
 from omni_npu import host_kernels, platform as npu
-from omni_sim import backend, transfers
+from omni_sim import backend, graphs, transfers
 from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock, stock_picture
+from support.texts import Stock
 
 TORCH_NPU = Path(sys.prefix, "torch-npu/torch_npu/npu")  # `make test` unpacks it there
 OUT_OF_MEMORY = {
@@ -145,9 +145,11 @@ class StandIn:
             **vars(backend.driver),
             "get_device_name": lambda index: f"Card {index}",
             "is_bf16_supported": lambda including_emulation=None: self.bfloat16 or self.emulates(including_emulation),
-            "Stream": lambda device: Stream("side", self.log),
+            "CUDAGraph": graphs.SimGraph,
+            "NPUGraph": graphs.SimGraph,
+            "Stream": lambda device=None: Stream("side", self.log),
             "stream": lambda stream: switched(self, current=stream),
-            "current_stream": lambda device: self.current,
+            "current_stream": lambda device=None: self.current,
             "set_compile_mode": lambda jit_compile: self.log.append(f"jit_compile={jit_compile}"),
             "use_compatible_impl": lambda enabled: self.log.append(f"compatible={enabled}"),
             "get_device_properties": lambda index: cuda_device_properties(
@@ -474,16 +476,25 @@ def test_conformance_computes_the_cpus_outputs_where_torch_npu_is_hidden(vendor,
 
 
 def test_a_graph_is_captured_with_the_vendors_own_names(vendor):
-    name, stand_in = vendor
-    graph = SimpleNamespace(replay=lambda: stand_in.log.append("replayed"))
-
-    @contextmanager
-    def capture(target, capture_error_mode):
-        stand_in.log.append(target)
-        yield
-        stand_in.log.append("captured")
-
-    stand_in.behaviour |= {f"{name.upper()}Graph": lambda: graph, "graph": capture}
-    launch = get_platform(name).capture_graph(0, lambda: stand_in.log.append("work"))
+    name, _ = vendor
+    total = torch.zeros(1, device="sim")
+    launch = get_platform(name).capture_graph(0, lambda: total.add_(1))
+    total.zero_()
     launch()
-    assert stand_in.log == [graph, "work", "captured", "replayed"]
+    launch()
+    assert total.item() == 2
+
+
+def test_a_language_model_with_neither_triton_nor_a_compiler(vendor, llama, monkeypatch, caplog):
+    """CUDA tries each of its fast paths, says which are off, and answers. The NPU tries none."""
+    name, _ = vendor
+    monkeypatch.setitem(sys.modules, "triton", None)  # this makes importing it fail
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))
+    with Omni(llama, platform=name) as omni:
+        assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
+    torch.compiler.reset()
+    notices = ["few rows are off", "kernel is off for replies", "is not compiled", "steps are not replayed"]
+    assert [notice in caplog.text for notice in notices] == [name == "cuda"] * 4
+    assert ("import of triton halted" in caplog.text) == (name == "cuda")
+    with pytest.raises(SetupError, match="device_graphs cannot be used"):
+        Omni(llama, platform=name, device_graphs=True, compile=False)

@@ -12,7 +12,7 @@ from torch.nn.attention import varlen
 
 from omni_core import AttentionLayer, AttentionWindow, RunnerSpec, get_platform
 from omni_core.sdk import resolve_settings
-from omni_cuda.attention import FlashAttention
+from omni_cuda.attention import CudaAttention
 from omni_npu.attention import FusedInferAttention
 from omni_transformers.attention.backend_trial import try_backend
 
@@ -39,7 +39,7 @@ def pasts(tensor, block_table, lengths):
 def passes_trial(backend, window, batch):
     layer = AttentionLayer(4, 2, 16, 16, torch.bfloat16, 0.3, window)
     spec = RunnerSpec(None, "model", resolve_settings({"platform": "cpu"}), get_platform("cpu"))
-    try_backend(backend, layer, *BATCHES[batch], spec)
+    try_backend(backend, layer, *BATCHES[batch], False, spec)
 
 
 @pytest.fixture
@@ -50,14 +50,12 @@ def flash_calls(monkeypatch):
     def varlen_attn(*args, **kwargs):
         signature.bind(*args, **kwargs)
         query, key, value, query_starts, key_starts, max_queries, max_keys = args
-        block_table = kwargs.get("block_table")
-        lengths = key_starts.diff() if block_table is None else kwargs["seqused_k"]
+        lengths = key_starts.diff()
         assert query_starts.dtype == lengths.dtype == torch.int32
         assert (max_queries, max_keys) == (query_starts.diff().max(), lengths.max())
-        assert block_table is None or key.shape[1] % 256 == 0
         assert kwargs.get("enable_gqa") or query.shape[-2] == key.shape[-2]
         calls.append(kwargs)
-        keys, values = (pasts(tensor, block_table, lengths.tolist()) for tensor in (key, value))
+        keys, values = (tensor.split(lengths.tolist()) for tensor in (key, value))
         sequences = zip(query.split(query_starts.diff().tolist()), keys, values, strict=True)
         return torch.cat([attend(*each, kwargs["scale"], *kwargs["window_size"]) for each in sequences])
 
@@ -67,15 +65,13 @@ def flash_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("window", [AttentionWindow(), AttentionWindow(64)], ids=str)
-@pytest.mark.parametrize("batch", BATCHES)
-def test_cuda_calls_torchs_variable_length_attention(window, batch, flash_calls):
-    passes_trial(FlashAttention(reads_pages=True), window, batch)
-    has_pages = "block_table" in inspect.signature(varlen.varlen_attn).parameters
-    assert len(flash_calls) == (1 if has_pages or batch == "texts" else 0)
+def test_cuda_calls_torchs_variable_length_attention_for_whole_texts(window, flash_calls):
+    passes_trial(CudaAttention(), window, "texts")
+    assert len(flash_calls) == 1
 
 
 def test_cuda_keeps_cudnn_away_from_a_text_model():
-    with FlashAttention(reads_pages=False).context():
+    with CudaAttention().context():
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -1,6 +1,9 @@
 """Engines whose chat runners are in this process, so that a test can look at their pages."""
 
+from unittest import mock
+
 from omni_core import Engine
+from omni_transformers.chat.launcher import _Launch
 from support.toy import ToyPlugin
 
 LAYER_BYTES = 2 * 2 * 16 * 4  # of one token in a tiny model: keys and values, heads, size, float32
@@ -27,6 +30,36 @@ class OpenEngine:
             release(replica, message)
 
         self.executor.release = counting_release
+        self.num_launched_ahead = 0
+        self._waits_until_failure = None
+        for runner in self.runners:
+            if runner._launcher:
+                self._watch(runner._launcher)
+
+    def fail_a_wait(self, num_skipped):
+        """Make a later step of several jobs raise as it waits for its tokens, as a kernel's error would."""
+        self._waits_until_failure = num_skipped
+
+    def _watch(self, launcher):
+        launch_ahead = launcher._launch_ahead
+        choose = launcher.choose
+
+        def counting_launch(*arguments):
+            launch_ahead(*arguments)
+            self.num_launched_ahead += bool(launcher._ahead)
+
+        def failing_choose(spans, *arguments):
+            if self._waits_until_failure is None or len(spans) < 2:  # a request that failed alone is not retried
+                return choose(spans, *arguments)
+            self._waits_until_failure -= 1
+            if self._waits_until_failure >= 0:
+                return choose(spans, *arguments)
+            self._waits_until_failure = None
+            with mock.patch.object(_Launch, "choices", side_effect=RuntimeError("a kernel failed")):
+                return choose(spans, *arguments)
+
+        launcher._launch_ahead = counting_launch
+        launcher.choose = failing_choose
 
     def __enter__(self):
         return self

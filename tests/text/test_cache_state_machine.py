@@ -11,12 +11,20 @@ from support.paged import LAYER_BYTES, OpenEngine
 
 CACHE_TOKENS = 128
 OPENINGS = ["The river under the old bridge runs cold. ", "The river under the old mill is slow. ", "Why? "]
+OPTIONS = [
+    {},
+    {"top_p": 0.9, "top_k": 20},
+    {"repetition_penalty": 1.5, "frequency_penalty": 0.5},
+    {"stop_token_ids": list(range(0, 259, 9)), "min_tokens": 1},  # so that it stops while its next step is under way
+    {"stop": ["e", "A"]},
+]
 REQUESTS = st.fixed_dictionaries(
     {
         "prompt": st.builds(str.__add__, st.sampled_from(OPENINGS), st.sampled_from(["", "And then it ran dry. "])),
         "max_tokens": st.sampled_from([1, 18, 40]),
         "temperature": st.sampled_from([0, 1]),
         "generator_device": st.sampled_from(["host", "portable"]),
+        "options": st.sampled_from(range(len(OPTIONS))),
         "n": st.sampled_from([1, 1, 2]),
     }
 )
@@ -24,18 +32,18 @@ FIELDS = {"seed": 3, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def solo_tokens():
-    """The tokens of each output of a request, when it runs alone on the CPU with no shortcut."""
+def solo_output():
+    """Each output of a request, when it runs alone on the CPU with no graph and no cached prompt."""
     engines = {}
 
     @cache
-    def tokens(model, prompt, temperature, generator_device, index):
+    def output(model, index, options, **request):
         if model not in engines:
             engines[model] = Omni(model, platform="cpu", enable_prefix_caching=False, enforce_eager=True)
-        request = {"prompt": prompt, "temperature": temperature, "generator_device": generator_device}
-        return engines[model].chat(request, max_tokens=40, **FIELDS | {"seed": FIELDS["seed"] + index})[0].token_ids
+        fields = FIELDS | OPTIONS[options] | {"seed": FIELDS["seed"] + index}
+        return engines[model].chat(request | {"n": 1}, **fields)[0].outputs[0]
 
-    yield tokens
+    yield output
     for omni in engines.values():
         omni.close()
 
@@ -49,7 +57,10 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(requests=st.lists(REQUESTS, min_size=1, max_size=3))
     def add(self, requests):
-        call = self.engine.new_call(requests, FIELDS)
+        inputs = [request | OPTIONS[request["options"]] for request in requests]
+        for fields in inputs:
+            del fields["options"]
+        call = self.engine.new_call(inputs, FIELDS)
         call.prepare()
         for state, request in zip(call.requests, requests, strict=True):
             self.live[state.request_id] = request
@@ -79,6 +90,11 @@ class CacheMachine(RuleBasedStateMachine):
 
         runner.step = fail_once
 
+    @rule(num_skipped=st.integers(0, 2))
+    def fail_a_wait_for_the_device(self, num_skipped):
+        """On an accelerator, the next step has been launched by then."""
+        self.opened.fail_a_wait(num_skipped)
+
     @rule(times=st.integers(1, 12))
     def step(self, times):
         for _ in range(times):
@@ -93,17 +109,17 @@ class CacheMachine(RuleBasedStateMachine):
             self.engine.step()
         assert self.opened.pages_in_use() == 0
         for request, result, streamed in self.seen.pop("results", []):
-            assert result.finish_reason in ("length", "abort"), result.error
+            assert result.finish_reason != "error", result.error
             for index, output in enumerate(result.outputs):
-                solo = self.expected(request["prompt"], request["temperature"], request["generator_device"], index)
-                assert output.token_ids == solo[: request["max_tokens"]]
-                assert "".join(streamed[result.request_id, index]) == output.text
+                solo = self.expected(index, **request)
+                assert (output.token_ids, output.finish_reason) == (solo.token_ids, solo.finish_reason)
+                assert "".join(streamed[result.request_id, index]) == output.text == solo.text
                 self.seen["cached_tokens"].append(output.cached_tokens)
 
 
 def crowd_the_cache(machine):
     """A fixed run that suspends, hits and evicts, since a few random ones may not."""
-    fields = {"max_tokens": 40, "temperature": 1, "generator_device": "host", "n": 2}
+    fields = {"max_tokens": 40, "temperature": 1, "generator_device": "host", "n": 2, "options": 0}
     bridge, mill, short = ({"prompt": opening, **fields} for opening in OPENINGS)
     for requests in ([bridge], [short, short], [mill], [short, short], [bridge]):
         machine.add(requests)
@@ -115,19 +131,24 @@ def crowd_the_cache(machine):
 
 @pytest.mark.parametrize(
     ("model", "platform", "stages", "examples"),
-    [("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 7)],
+    [
+        *(("llama", "cpu", 1, 12), ("windowed", "cpu", 1, 12), ("windowed", "cpu", 2, 12), ("llama", "sim", 2, 7)),
+        *(("llama", "sim", 1, 20), ("windowed", "sim", 1, 20)),  # these two launch each step ahead
+    ],
 )
-def test_replies_are_their_solo_runs(model, platform, stages, examples, request, solo_tokens):
+def test_replies_are_their_solo_runs(model, platform, stages, examples, request, solo_output):
     folder = request.getfixturevalue(model)
     seen = {"cached_tokens": []}
     memory = CACHE_TOKENS * LAYER_BYTES * (3 if stages == 1 else 2)
     limits = {"kv_cache_memory_bytes": memory, "max_num_seqs": 4, "max_num_batched_tokens": 24}
     with OpenEngine(folder, stages, platform=platform, **limits) as opened:
-        new_machine = partial(CacheMachine, opened, partial(solo_tokens, folder), seen)
+        new_machine = partial(CacheMachine, opened, partial(solo_output, folder), seen)
         crowd_the_cache(new_machine())
         assert opened.num_suspended > 0
         assert seen["cached_tokens"][1] > 0
         assert seen["cached_tokens"][-2] == 0  # this prompt was the first too, so its pages were evicted
+        if (platform, stages) == ("sim", 1):
+            assert opened.num_launched_ahead > 100
         run_state_machine_as_test(
             new_machine,
             settings=settings(

@@ -1,5 +1,7 @@
 """The limits of the KV cache and of a batch, and what a failure in a batch does to the other requests."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -72,6 +74,7 @@ def test_a_failed_batch_is_retried_without_spending_noise_or_cache(kind, load, t
             raise RuntimeError("a kernel failed")
 
     monkeypatch.setattr(omni.engine.platform, "synchronize", fail_after_sampling)
+    monkeypatch.setattr(omni.engine.platform, "record_event", lambda index: partial(fail_after_sampling, index))
     assert [result.token_ids for result in omni.chat(prompts, **FIELDS)] == expected
     assert len(failures) >= 2  # so steps that read the cache failed too, and not only the prompts'
 

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
-from omni_core import Memory, Omni, SetupError, get_platform
+from omni_core import Memory, Omni, Platform, SetupError, get_platform
 from support.texts import Stock, Tally, edit_json
 
 GREEDY = {"max_tokens": 8, "temperature": 0}
@@ -79,9 +79,9 @@ def test_the_only_variant_of_an_embedding_model(sentence_model, load, tmp_path):
     weights.unlink()
     stock = SentenceTransformer(str(folder), device="cpu", model_kwargs={"variant": "fp16", "dtype": torch.float32})
     np.testing.assert_allclose(
-        [result.embedding for result in load(folder).embed(TEXTS)], stock.encode(TEXTS), atol=1e-4
+        [result.embedding for result in load(folder, dtype="float32").embed(TEXTS)], stock.encode(TEXTS), atol=1e-4
     )
-    with Omni(folder, platform="sim", dtype="auto") as omni:
+    with Omni(folder, platform="sim") as omni:
         assert omni.engine.settings.dtype == "float16"  # its config says float32
 
 
@@ -138,17 +138,28 @@ def test_a_lone_file_of_weights_is_refused(llama):
 def test_the_log_says_what_is_loaded_and_what_fits(resave, tmp_path, caplog):
     resave(tmp_path, torch.bfloat16)
     caplog.set_level(logging.INFO, "omni_core")
-    Omni(tmp_path, platform="sim", kv_cache_memory_bytes=768_000).close()  # a token takes 768 bytes
-    loading, advice, ready = [record.message for record in caplog.records if record.name == "omni_core"]
-    assert loading == f"loading {tmp_path} on sim:0 (Simulated accelerator 0), in float32: 576.8 kB of weights"
-    assert advice.endswith("dtype='auto' would keep them in bfloat16, in half the memory (288.4 kB)")
-    assert re.fullmatch(r"ready in [\d.]+ s: the KV cache holds 1,000 tokens; up to 128 replies run at once", ready)
+    Omni(tmp_path, platform="sim", kv_cache_memory_bytes=384_000).close()  # a token takes 384 bytes
+    loading, ready = [record.message for record in caplog.records if record.name == "omni_core"]
+    assert loading == f"loading {tmp_path} on sim:0 (Simulated accelerator 0), in bfloat16: 288.4 kB of weights"
+    assert re.fullmatch(r"ready in [\d.]+ s: the KV cache holds 1,000 tokens; up to 256 replies run at once", ready)
 
 
-@pytest.mark.parametrize(("platform", "settings"), [("cpu", {}), ("sim", {"dtype": "float32"})])
-def test_no_advice_on_the_host_or_for_a_chosen_dtype(platform, settings, resave, load, tmp_path, caplog):
-    load(resave(tmp_path, torch.bfloat16), **settings)
-    assert [record for record in caplog.records if record.name == "omni_core"] == []
+@pytest.mark.parametrize(
+    ("settings", "device_dtypes", "dtype"),
+    [
+        ({"platform": "cpu"}, ("float32", "bfloat16"), "float32"),
+        ({"platform": "sim"}, ("float32", "bfloat16"), "bfloat16"),
+        ({"platform": "sim", "bit_exact": True}, ("float32", "bfloat16"), "float32"),
+        ({"platform": "sim"}, ("float32", "float16"), "float32"),
+    ],
+)
+def test_the_default_dtype_suits_the_device(settings, device_dtypes, dtype, resave, tmp_path, monkeypatch):
+    monkeypatch.setattr(Platform, "dtypes", lambda self, index: device_dtypes)
+    tally = Tally()
+    with Omni(resave(tmp_path, torch.bfloat16), probes=[tally], **settings) as omni:
+        [result] = omni.chat("a", max_tokens=1)
+    assert result.settings["dtype"] == dtype
+    assert tally.model.dtype == getattr(torch, dtype)
 
 
 def test_a_warning_when_the_weights_exceed_the_hosts_memory(bert, monkeypatch, caplog):

@@ -182,7 +182,7 @@ def test_gpu_memory_utilization_leaves_room_for_the_largest_step(tmp_path):
         ({"gpu_memory_utilization": 0.5}, "cannot be used, as the CPU shares"),
         ({"gpu_memory_utilization": 0.5, "kv_cache_memory_bytes": "1GiB"}, "set only one"),
         ({"gpu_memory_utilization": 90}, "less than or equal to 1"),
-        ({"device_graphs": True}, "cpu has no device graphs"),
+        ({"compile": True, "enforce_eager": True}, "set only one"),
         ({"device_graphs": True, "enforce_eager": True}, "set only one"),
     ],
 )

@@ -1,16 +1,20 @@
-"""A decoding step is recorded once and replayed, with the bits of the model's own code and one wait for the device."""
+"""A decoding step is captured once and replayed, with the bits of the model's own code, or else it says why not."""
 
+import gc
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from omni_core import Engine, ModelTransform, Omni, Probe, SetupError
+from omni_core import AttentionBackend, ModelTransform, Omni, Probe, SetupError
 from omni_cpu.replay import fusion
-from omni_sim import graphs
+from omni_sim import backend
+from omni_sim.attention import PagedAttention
+from omni_transformers.sampling import distribution
 from omni_transformers.tiny import save_language_model
-from support.paged import LAYER_BYTES, WINDOWED
+from support.paged import WINDOWED
 from support.texts import Stock
 
 NOT_REPLAYED = "decoding steps are not replayed"
@@ -66,7 +70,7 @@ def test_a_replay_has_the_bits_of_the_models_own_pass(kind, dtype, load, tmp_pat
     assert NOT_REPLAYED not in caplog.text
 
 
-@pytest.mark.parametrize("settings", [{"platform": "cpu"}, {"platform": "sim", "device_graphs": True}])
+@pytest.mark.parametrize("settings", [{"platform": "cpu"}, {"platform": "sim"}])
 def test_batches_of_every_size_give_stocks_tokens(settings, llama, caplog):
     stock = Stock(llama)
     requests = [{"messages": [{"role": "user", "content": "ab" * count}], "max_tokens": count} for count in range(2, 9)]
@@ -141,42 +145,63 @@ def test_the_log_says_why_a_model_is_not_replayed(tmp_path, caplog):
         Omni(folder, platform="sim", device_graphs=True)
 
 
-@pytest.mark.parametrize("generator_device", ["host", "portable", "device"])
-def test_a_step_of_32_sampled_replies_waits_once_and_copies_no_past(generator_device, llama):
-    options = [{}, {"top_p": 0.8, "top_k": 9}, {"repetition_penalty": 1.3, "logprobs": 2}, {"frequency_penalty": 1}]
-    requests = [{"prompt": [5 + index] * (100 + index), **options[index % 4]} for index in range(32)]
-    fields = {"seed": 1, "max_tokens": 9, "ignore_eos": True, "generator_device": generator_device}
-    with Engine(llama, platform="sim", sim_profile="ascend", device_graphs=True) as engine:
-        engine.add(requests, **fields)
-        for _ in range(4):
-            engine.step()
+def test_an_attention_kernel_that_a_graph_cannot_hold(llama, monkeypatch, caplog):
+    monkeypatch.setattr(PagedAttention, "plan_graph", AttentionBackend.plan_graph)
+    with Omni(llama, platform="sim") as omni:
+        assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
+    assert f"{NOT_REPLAYED}, so they are slower: the platform has no attention kernel" in caplog.text
+    with pytest.raises(SetupError, match="device_graphs cannot be used, as the decoding step cannot be captured"):
+        Omni(llama, platform="sim", device_graphs=True)
+
+
+def test_a_graph_that_keeps_the_lengths_of_its_capture_is_found_at_start_up(llama, monkeypatch, caplog):
+    def plan_graph(self, layer, buffers, num_sequences):
+        frozen = SimpleNamespace(**vars(buffers) | {"key_lengths": buffers.key_lengths.clone()})
+        return sound_plan(self, layer, frozen, num_sequences)
+
+    sound_plan = PagedAttention.plan_graph
+    monkeypatch.setattr(PagedAttention, "plan_graph", plan_graph)
+    Omni(llama, platform="sim").close()
+    assert f"{NOT_REPLAYED}, so they are slower: its results are off by" in caplog.text
+
+
+def test_a_model_that_waits_for_the_device_is_not_captured_and_spoils_nothing(llama, caplog):
+    edit = Change(
+        lambda model: model.model.norm.register_forward_hook(lambda *call: call[2] + 0 * call[2].sum().item())
+    )
+    with Omni(llama, platform="sim", transforms=[edit]) as omni:
+        assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
+    assert f"{NOT_REPLAYED}, so they are slower: NotImplementedError: it waits for the device" in caplog.text
+    assert torch.randn(2, device="sim").isfinite().all()
+
+
+def test_a_sampler_that_cannot_be_captured_runs_after_the_graph(llama, monkeypatch, caplog):
+    def waiting_threshold(probs, order, top_p):
+        top_p[0].item()
+        return threshold(probs, order, top_p)
+
+    threshold = distribution._top_p_threshold
+    monkeypatch.setattr(distribution, "_top_p_threshold", waiting_threshold)
+    with Omni(llama, platform="sim", max_num_seqs=2) as omni:
         torch.sim.reset_counters()
-        torch.sim.reset_peak_memory_stats(0)
-        before = torch.sim.memory_allocated(0)
-        assert engine.step() == []
-        counters = torch.sim.counters()
-        extra_bytes = torch.sim.max_memory_allocated(0) - before
-    assert counters.syncs == {"synchronize": 1}
-    assert counters.to_host.bytes < 32 * 64
-    assert extra_bytes < 32 * 100 * LAYER_BYTES / 2  # which is the keys of the past in one layer
+        [result] = omni.chat("Hi", max_tokens=8, seed=1, top_k=5)
+    assert result.token_ids == Stock(llama).tokens("Hi", 8, seed=1, top_k=5)
+    assert torch.sim.counters().graph_launches == 7
+    assert "sampling runs outside the decoding step's graph" in caplog.text
 
 
-@pytest.mark.parametrize("breach", [lambda x: x.sum().item(), lambda x: x.cpu(), lambda x: torch.ones(2).to("sim")])
-def test_sim_refuses_what_a_graph_cannot_hold(breach, llama):
-    Omni(llama, platform="sim").close()
-    values = torch.ones(2).to("sim")
-    with pytest.raises(RuntimeError, match="SIM-E400"):
-        graphs.capture(lambda: breach(values))
+def test_graphs_that_do_not_fit_leave_their_memory_to_the_requests(llama, caplog):
+    gc.collect()
+    room = backend.driver.memory_allocated(0) + 2 * 2**20
+    with Omni(llama, platform="sim", sim_memory=room) as omni:
+        assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
+    assert f"{NOT_REPLAYED}, so they are slower: the device has no room" in caplog.text
 
 
-def test_a_graph_on_sim_keeps_addresses_and_no_python(llama):
-    Omni(llama, platform="sim").close()
-    state = {"input": torch.ones(2).to("sim")}
-    fixed_input = state["input"]
-    launch = graphs.capture(lambda: state.update(output=state["input"] * 2 + 1))
-    output = state["output"]
-    state["input"] = torch.zeros(2).to("sim")
-    fixed_input.fill_(5)
-    launch()
-    assert state["output"] is output
-    assert output.tolist() == [11, 11]
+@pytest.mark.parametrize("settings", [{"device_graphs": False}, {"enforce_eager": True}])
+def test_graphs_can_be_turned_off(settings, load, llama):
+    passes, counter = count_passes()
+    omni = load(llama, transforms=[counter], **settings)
+    passes.clear()
+    omni.chat("a", **FIELDS)
+    assert len(passes) == FIELDS["max_tokens"]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings, strategies as st
 
 from omni_core import ChatRequest, Omni, Probe
-from omni_transformers.chat import token_tables
+from omni_transformers.sampling import token_tables
 from support.texts import Stock
 
 FLOATS = [-1e39, -2, -1, 0, 5e-324, 1e-46, 1e-38, 1e-7, 0.9, 1 - 1e-16, 1, 2, 3e38, 1e39, sys.float_info.max]

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from omni_cuda.kernels import OPTIONS
+
 MAX_ROWS = 16  # from 32 on, cuBLAS is as fast
 INPUTS_STEP = 64  # the number of inputs must be a multiple of this, as the loops have no masks
 _MANY_OUTPUTS = 8192
@@ -75,12 +77,12 @@ def narrow_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if num_rows == 1:
         tiling = {"OUTPUTS": 2, "TILE": min(widest_tile, 2048), "num_warps": 4}
         grid = (triton.cdiv(num_outputs, tiling["OUTPUTS"]),)
-        _one_row_kernel[grid](*tensors, num_outputs, num_inputs, bias is not None, **tiling)
+        _one_row_kernel[grid](*tensors, num_outputs, num_inputs, bias is not None, **tiling, **OPTIONS)
         return output
 
     tiling = {"ROWS": MAX_ROWS, "OUTPUTS": 32, "TILE": min(widest_tile, 512), "num_warps": 4, "num_stages": 3}
     if num_outputs > _MANY_OUTPUTS:
         tiling |= {"OUTPUTS": 64, "TILE": min(widest_tile, 256)}
     grid = (triton.cdiv(num_outputs, tiling["OUTPUTS"]),)
-    _few_rows_kernel[grid](*tensors, num_rows, num_outputs, num_inputs, bias is not None, **tiling)
+    _few_rows_kernel[grid](*tensors, num_rows, num_outputs, num_inputs, bias is not None, **tiling, **OPTIONS)
     return output

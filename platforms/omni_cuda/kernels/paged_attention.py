@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from omni_cuda.kernels import OPTIONS
+
 _LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in units of log 2, for `exp2`
 _FEWEST_PROGRAMS = 256  # that fill a large GPU
 _MAX_SPLITS = 16
@@ -165,7 +167,7 @@ def write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     num_tokens, num_heads, size = rows.shape
     rows = _with_dense_heads(rows)
     block = triton.next_power_of_2(num_heads * size)
-    _write_kernel[(num_tokens,)](cache, slots.contiguous(), rows, *rows.stride()[:2], num_heads, size, block)
+    _write_kernel[(num_tokens,)](cache, slots.contiguous(), rows, *rows.stride()[:2], num_heads, size, block, **OPTIONS)
 
 
 def attend(
@@ -214,10 +216,11 @@ def attend(
         SOFTCAP=softcap,
         HAS_SINKS=sinks is not None,
         **tiling,
+        **OPTIONS,
     )
     if num_splits > 1:
         _join_kernel[(num_tokens * num_heads,)](
-            parts, part_weights, output, value_size, _padded(value_size), num_splits
+            parts, part_weights, output, value_size, _padded(value_size), num_splits, **OPTIONS
         )
     return output
 

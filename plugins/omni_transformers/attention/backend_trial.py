@@ -50,8 +50,9 @@ def try_backend(
         arguments.append(changes._replace(sinks=transfers.upload(changes.sinks)))
     output = kernel(*arguments).cpu()
     with spec.platform.host_context():
-        wide_inputs = [tensor.float() for tensor in inputs]
-        expected = reference_attention(*wide_inputs, *reference_arguments(layer, batch), *changes)
+        wide_query, wide_keys, wide_values = (tensor.float() for tensor in inputs)
+        options: tuple = (*reference_arguments(layer, batch), *changes)
+        expected = reference_attention(wide_query, wide_keys, wide_values, *options)
         require_same_work(output, expected, layer.dtype, spec)
 
 

@@ -36,6 +36,7 @@ class _Table:
     num_published: int = 0  # blocks, counted from the start of the sequence
     found: dict[int, int] = field(default_factory=dict)  # by block, the pages that `find` holds until `skip_to`
     found_at: int = 0  # the sequence's position at that time
+    last_start: int = 0  # of the span that `reserve` last got
     share: int = 0  # what `share_of` last gave
     share_key: tuple[int, int] = (0, 0)  # its number of pages and the pool's `sharing_changes` at that time
 
@@ -63,7 +64,8 @@ class BlockTables:
         if table is None:
             table = self._tables[span.ticket] = _Table()
         # Pages past the start are from an attempt that failed, and others may have begun to share them.
-        first_block = self._first_block_seen_from(span.start - is_ahead)
+        first_block = self._first_block_seen_from(table.last_start if is_ahead else span.start)
+        table.last_start = span.start
         self._keep_only(table, first_block, ceil(span.start / self._page_size))
         table.num_published = min(table.num_published, span.start // self._page_size)
 

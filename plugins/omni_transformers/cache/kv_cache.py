@@ -13,7 +13,7 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from omni_core import AttentionLayer, switched
+from omni_core import AttentionLayer, RunnerSpec, switched
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.cache.block_tables import BlockTables
@@ -36,9 +36,7 @@ def token_bytes(layer: AttentionLayer) -> int:
 class KvCache:
     """A tensor of keys and one of values for each layer, of shape [pages, page size, heads, head size]."""
 
-    def __init__(
-        self, layers: Sequence[AttentionLayer], size: CacheSize, backends: Backends, device: torch.device
-    ) -> None:
+    def __init__(self, layers: Sequence[AttentionLayer], size: CacheSize, backends: Backends, spec: RunnerSpec) -> None:
         self.page_size = page_size = backends.page_size
         self.tables: list[BlockTables] = []
         self._pool_numbers: dict[int | None, int] = {}
@@ -51,13 +49,16 @@ class KvCache:
 
         self._writers = [backends.cache_writer(layer) for layer in layers]
         self.stores: list[tuple[Tensor, Tensor]] = []
+        device = spec.platform.device(spec.device_index)
+        # A probe that checks a write sees the whole tensor, where leftover values could hide an error.
+        allocate = torch.zeros if spec.probes and not spec.platform.is_host else torch.empty
         # `deterministic` would fill the tensors, and so take all their host memory at once.
         with switched(torch.utils.deterministic, fill_uninitialized_memory=False):
             for layer in layers:
                 # The extra page belongs to no sequence. A graph's padding and its trial write there.
                 shape = (self.tables_of(layer).pool.num_pages + 1, page_size, layer.num_kv_heads)
-                keys = torch.empty((*shape, layer.head_size), dtype=layer.dtype, device=device)
-                values = torch.empty((*shape, layer.value_size), dtype=layer.dtype, device=device)
+                keys = allocate((*shape, layer.head_size), dtype=layer.dtype, device=device)
+                values = allocate((*shape, layer.value_size), dtype=layer.dtype, device=device)
                 self.stores.append((keys, values))
 
     def pool_number(self, layer: AttentionLayer) -> int:

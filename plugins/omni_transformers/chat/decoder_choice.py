@@ -21,6 +21,7 @@ from omni_transformers.chat.largest_step import LargestStep
 from omni_transformers.chat.packed_decoder import PackedDecoder, attention_layers
 from omni_transformers.chat.plain_decoder import PlainDecoder
 from omni_transformers.chat.stages import ModelStage, split_needs_packing
+from omni_transformers.decoding.graph_choice import why_no_graphs
 from omni_transformers.limits import context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
@@ -116,7 +117,8 @@ class _PackedCandidate:
     def full_size_decoder(self) -> PackedDecoder:
         config = self._stage.model.config
         largest_step = LargestStep(config, self._spec)
-        memory_bytes = cache_memory_bytes(self._spec, lambda: largest_step.run(self._small_decoder))
+        has_graphs = why_no_graphs(self._stage.model, self._spec) is None
+        memory_bytes = cache_memory_bytes(self._spec, lambda: largest_step.run(self._small_decoder, has_graphs))
         bytes_by_window: Counter[int | None] = Counter()
         for layer in self._layers:
             bytes_by_window[layer.window.before] += token_bytes(layer)

@@ -15,8 +15,9 @@ from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.chat.stages import ModelStage
-from omni_transformers.decoding.graphs import StepGraphs, StepModel
+from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.decoding.step import AttendToPages, DecodingStep, trial_step
+from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
@@ -55,7 +56,7 @@ class PackedDecoder:
         self._transfers = Transfers(spec)
         self._context_length = context_length(stage.model.config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self.cache_tokens: int | None = size.tokens
-        self.paged_cache = KvCache(layers, size, backends, self._transfers.device)
+        self.paged_cache = KvCache(layers, size, backends, spec)
         self.picture_embeddings: PictureEmbeddings | None = None  # it is set for a model that reads pictures
         self.graphs: StepGraphs | None = None  # they are set once the model is ready to be captured
 
@@ -122,6 +123,10 @@ class PackedDecoder:
     ) -> Tensor:
         """Run the model's own code on a row. With `logits_to_keep=0`, every token gets logits."""
         ids, positions, *slots = columns
+        # The compiler would build a block again for a view of another tensor, so a block gets none.
+        positions = positions[None].clone()
+        if incoming is not None:
+            incoming = incoming[None].clone()
 
         def write_and_attend(
             number: int, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, changes: ScoreChanges
@@ -130,7 +135,5 @@ class PackedDecoder:
             keys, values = self.paged_cache.write(number, slots[pool], key, value)
             return attend(pool, layer, query, keys, values, changes)
 
-        run_model = partial(
-            self._model.run, ids[None], positions[None], write_and_attend, logits_to_keep=logits_to_keep
-        )
-        return self._stage.run(lambda: run_model().logits, None if incoming is None else incoming[None])[0]
+        run_model = partial(self._model.run, ids[None], positions, write_and_attend, logits_to_keep=logits_to_keep)
+        return self._stage.run(lambda: run_model().logits, incoming)[0]

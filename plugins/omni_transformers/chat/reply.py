@@ -19,7 +19,6 @@ from omni_transformers.sampling.sampler import SampledRow, Sampler, SamplingPara
 from omni_transformers.structured.constraints import Constraint
 from omni_transformers.structured.reply_parser import Pieces, make_parser
 
-
 # What one token adds to a stream: text, logprobs, and any "reasoning" and "tool_calls".
 Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
 

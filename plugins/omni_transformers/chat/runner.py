@@ -58,6 +58,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
 
     def __init__(self, spec: RunnerSpec) -> None:
         self._probes = Probes(spec.probes)
+        self._is_pipeline = spec.stage[1] > 1
         self._transfers = Transfers(spec)
         backends = Backends(spec)
         with backends.context():
@@ -128,10 +129,9 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         """Bring a job's sequence up to date with what its last step has chosen or skipped."""
         if work.start and work.ticket not in self._sequences:  # a job that is retried or resumed has started already
             self._start(work.ticket, work.start)
-        sequence = self._sequences[work.ticket]
         if isinstance(work.carry, NextToken):
-            sequence.add(work.carry)
-        if self._prefixes and sequence.offered_to:  # a pipeline may have agreed on a skip
+            self._sequences[work.ticket].add(work.carry)
+        if self._prefixes and self._is_pipeline:  # the stages may have agreed on a skip
             self._prefixes.skip_to(work.ticket, work.position)
 
     def _start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> None:

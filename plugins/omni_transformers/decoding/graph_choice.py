@@ -7,7 +7,8 @@ from torch import nn
 from omni_core import Platform, RunnerSpec, SetupError
 from omni_core.sdk import Probes, compiled_modules
 from omni_transformers.attention.backends import Backends
-from omni_transformers.decoding.graphs import StepGraphs, StepModel
+from omni_transformers.decoding.graphs import StepGraphs
+from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.settings import TextSettings
 from omni_transformers.trials import exact_kernels_of
@@ -18,7 +19,7 @@ _log = logging.getLogger("omni_transformers")
 def wants_graphs(model: nn.Module, spec: RunnerSpec, obstacle: str | None = None) -> bool:
     """Whether to try graphs. If `device_graphs` asks for them and something rules them out, raise `SetupError`."""
     is_asked = spec.settings.section(TextSettings).device_graphs
-    obstacle = obstacle or _obstacle(model, spec)
+    obstacle = obstacle or why_no_graphs(model, spec)
     if obstacle and is_asked:
         raise SetupError(f"device_graphs cannot be used, as {obstacle}")
     if obstacle:
@@ -35,12 +36,13 @@ def start_step_graphs(
     graphs = StepGraphs(model, max_rows, backends, spec, sampler)
     if Probes(spec.probes).need_every_pass():
         _log.info("while a probe needs every pass, decoding steps are not replayed and cached prompts are not reused")
-    elif graphs.can_run(1 if spec.platform.is_host else max_rows) and not spec.platform.is_host:
-        graphs.capture_all()
+    else:
+        graphs.capture_at_start()
     return graphs
 
 
-def _obstacle(model: nn.Module, spec: RunnerSpec) -> str | None:
+def why_no_graphs(model: nn.Module, spec: RunnerSpec) -> str | None:
+    """Return what rules graphs out before they are tried, if anything does."""
     settings = spec.settings.section(TextSettings)
     platform = spec.platform
     if settings.enforce_eager:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_core import RunnerSpec
+from omni_core.sdk import Probes
 from omni_transformers.trials import require_agreement, trial_failure
 
 _log = logging.getLogger("omni_transformers")
@@ -56,7 +57,9 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
 
     `run_model` takes a few tokens through the model. If that then gives another result, the layers are put back.
     """
-    kernel = spec.platform.linear_kernel() if spec.settings.tuned else None
+    # A probe that works on the model's own code may replace a weight, which the merged one would not follow.
+    is_wanted = spec.settings.tuned and not Probes(spec.probes).need_every_pass()
+    kernel = spec.platform.linear_kernel() if is_wanted else None
     if kernel is None:
         return
     layers = [module for module in model.modules() if _is_plain_linear(module)]
@@ -110,7 +113,7 @@ def _find_groups(
     return output, [members for members in called_once if len(members) > 1]
 
 
-def _join(parameters: list[nn.Parameter]) -> nn.Parameter:
+def _join(parameters: list[Tensor]) -> nn.Parameter:
     """Put parameters end to end in one, and make each a view of its part."""
     whole = torch.cat(parameters)
     for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):

@@ -30,6 +30,10 @@ class DecodingStep(NamedTuple):
     def num_rows(self) -> int:
         return self.columns.shape[1]
 
+    def first_rows(self, count: int) -> "DecodingStep":
+        pasts = [Pasts(lengths[:count], firsts[:count], pages[:count]) for lengths, firsts, pages in self.pasts]
+        return DecodingStep(self.columns[:, :count], pasts)
+
 
 def trial_step(pages: list[int], page_size: int, vocab_size: int) -> tuple[DecodingStep, list[int]]:
     """Return a short made-up sequence with a token to a row, and the columns of a row of padding.

@@ -20,8 +20,9 @@ from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.attention.windows import BIDIRECTIONAL, CAUSAL
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
-from omni_transformers.decoding.graphs import StepGraphs, StepModel
+from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.decoding.step import AttendToPages, DecodingStep, StepAttention, trial_step
+from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.transfers import Transfers
 
 PAGED_ATTENTION = "omni_whisper"
@@ -66,7 +67,7 @@ class SpeechDecoder:
         self._layer = layer_of(config.decoder_attention_heads)
         num_tokens = max_recordings * _num_pages(config, backends.page_size) * backends.page_size
         size = CacheSize(num_tokens, {None: num_tokens})
-        self._cache = KvCache([self._layer] * config.decoder_layers, size, backends, self._transfers.device)
+        self._cache = KvCache([self._layer] * config.decoder_layers, size, backends, spec)
         [self._tables] = self._cache.tables
         # The decoder skips its cross-attention unless it is given audio. The real keys are in the pages.
         self._unused_audio = torch.zeros((1, 1, config.d_model), dtype=model.dtype, device=self._transfers.device)
@@ -132,7 +133,8 @@ class SpeechDecoder:
 
         def write_and_attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if not module.is_causal:
-                return attend(_AUDIO, self._layer, query, *self._cache.stores[module.layer_idx], ScoreChanges())
+                keys, values = self._cache.stores[module.layer_idx]
+                return attend(_AUDIO, self._layer, query, keys, values, ScoreChanges())
             keys, values = self._cache.write(module.layer_idx, slots, key, value)
             return attend(_TOKENS, self._layer, query, keys, values, ScoreChanges())
 

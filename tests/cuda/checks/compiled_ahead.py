@@ -1,0 +1,83 @@
+"""Compiles each kernel for an A100 and an H100 with no GPU, as a launch with the shapes of real models would."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from omni_cuda.kernels import narrow_matmul, paged_attention
+
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one program may have, by compute capability
+DEVICES = {80: 0, 90: 1}  # Triton keeps the compiled kernels of each device apart
+
+
+@pytest.fixture(params=SHARED_BYTES)
+def compiled(request, monkeypatch):
+    """Makes a launch compile its kernel and no more. This is the list of those kernels, which must fit the card."""
+    capability = request.param
+    kernels = []
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: DEVICES[capability],
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+
+    def compile_only(kernel, grid):
+        return lambda *args, **kwargs: kernels.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+    yield kernels
+    assert kernels
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+        assert "tf32" not in kernel.asm["ptx"]
+
+
+def attend(query_lengths, size=128, dtype=torch.bfloat16, window=0, softcap=0.0, has_sinks=False, offset=0):
+    count = len(query_lengths)
+    query = torch.empty(sum(query_lengths), 32, size, dtype=dtype)
+    cache = torch.empty(1, 16, 8, size, dtype=dtype)
+    tables = [torch.empty(offset + length, dtype=torch.int32)[offset:] for length in (count + 1, count, count, 9)]
+    sinks = torch.empty(32, dtype=dtype) if has_sinks else None
+    paged_attention.attend(query, cache, cache, *tables, max(query_lengths), 0.1, window, softcap, sinks)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {},
+        {"size": 256, "window": 4096, "softcap": 50.0},
+        {"size": 64, "window": 128, "has_sinks": True},
+        {"dtype": torch.float32},
+        {"size": 256, "dtype": torch.float32},
+    ],
+    ids=["llama", "gemma 2", "gpt-oss", "float32", "wide float32"],
+)
+def test_attention(layer, compiled):
+    attend([1], **layer)
+    attend([200], **layer)
+    assert [kernel.name for kernel in compiled] == ["_attend_kernel", "_join_kernel", "_attend_kernel"]
+
+
+def test_the_write_and_the_products(compiled):
+    cache = torch.empty(1, 16, 8, 128, dtype=torch.bfloat16)
+    paged_attention.write(cache, torch.empty(3, dtype=torch.int64), cache[0, :3])
+    for outputs in (4096, 28672):
+        weight = torch.empty(outputs, 4096, dtype=torch.bfloat16)
+        narrow_matmul.narrow_matmul(weight[:1], weight, None)
+        narrow_matmul.narrow_matmul(weight[:8], weight, weight[:, 0].contiguous())
+    assert len(compiled) == 5
+
+
+def test_no_later_batch_needs_a_kernel_that_start_up_has_not_compiled(compiled):
+    for query_lengths in ([7], *([1] * size for size in (1, 2, 4, 8, 16, 32))):
+        attend(query_lengths)
+    at_start = {id(kernel) for kernel in compiled}
+    for count in range(1, 70):
+        attend([1] * count, offset=count)
+        attend([count + 1, 2], offset=count)
+    assert {id(kernel) for kernel in compiled} == at_start

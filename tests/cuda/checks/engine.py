@@ -1,0 +1,91 @@
+"""A tiny model through the engine on CUDA's path: its Triton kernels, interpreted, inside the graphs of `sim`."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+
+from omni_core import Omni, Probe
+from omni_cuda.attention import CudaAttention
+from omni_cuda.kernels import ops, paged_attention
+from omni_cuda.linear import choose_linear
+from omni_cuda.platform import CudaPlatform
+from omni_sim import backend
+from omni_sim.platform import SimPlatform
+from omni_transformers.tiny import save_language_model
+from parity.comparing import check, kinds_and_ops, record
+from support.paged import WINDOWED
+from support.texts import Stock
+
+SMALL = {"num_hidden_layers": 1, "num_key_value_heads": 1, "vocab_size": 64, "intermediate_size": 64}
+PROMPTS = [list(range(3, 18)), [7, 9]]  # the first crosses into a second page as it decodes
+
+
+@pytest.fixture(scope="module")
+def calls():
+    """Gives `sim` CUDA's kernels, and counts the calls of each op."""
+    calls = Counter()
+
+    def run(op, *arguments):
+        calls[op.__name__] += 1
+        return backend._run(op, *arguments)
+
+    library = torch.library.Library("omni_cuda", "IMPL")
+    for op in (ops.paged_attention, ops.write_cache_, ops.linear):
+        library.impl(op._name, partial(run, op._opoverload), "PrivateUse1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SimPlatform, "attention_backend", lambda self, settings: CudaAttention())
+        patch.setattr(SimPlatform, "linear_kernel", lambda self: choose_linear(self, 0))
+        patch.setattr(SimPlatform, "host_references", CudaPlatform.host_references)
+        patch.setattr(paged_attention, "_MAX_SPLITS", 2)  # the interpreter takes the programs one at a time
+        yield calls
+    library._destroy()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "changes"),
+    [
+        ("qwen2", "float16", {}),
+        ("gemma2", "float32", WINDOWED | {"sliding_window": 6, "layer_types": ["sliding_attention"]}),
+    ],
+)
+def test_replies_are_stocks(kind, dtype, changes, calls, tmp_path, caplog):
+    folder = save_language_model(kind, tmp_path, **SMALL | changes)
+    stock = Stock(folder, attn_implementation="eager").model
+    with Omni(folder, platform="sim", dtype=dtype, max_num_seqs=2, max_num_batched_tokens=9) as omni:
+        torch.sim.reset_counters()
+        requests = [{"prompt": prompt} for prompt in PROMPTS]
+        results = omni.chat(requests, max_tokens=4, temperature=0, ignore_eos=True, logprobs=True)
+    assert not caplog.records
+    assert torch.sim.counters().graph_launches >= 3
+    assert len(calls) == 3
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        logits = stock(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.log_softmax(-1).amax(-1).tolist()
+        tolerance = 0.03 if dtype == "float16" else 1e-4
+        assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("faulty_op", [None, ops.linear, ops.write_cache_], ids=str)
+def test_parity_sees_the_kernels(faulty_op, calls, tmp_path, monkeypatch):
+    """A fault is planted once start-up is over, or the trials would switch its kernel off."""
+    folder = save_language_model("llama", tmp_path, **SMALL)
+    recording = record(folder, {"prompt": [5, 6, 7], "max_tokens": 2, "temperature": 0})
+
+    class Plant(Probe):
+        def attach(self, modules):
+            if faulty_op:
+                op = faulty_op._opoverload
+                monkeypatch.setitem(backend.kernels, op, partial(with_one_argument_doubled, op))
+
+        def needs_every_pass(self):
+            return False
+
+    report = check(recording, platform="sim", dtype="float16", probes=[Plant()])
+    assert kinds_and_ops(report) == ([("kernel", faulty_op._name)] if faulty_op else [])
+    assert report.verdict == ("differs" if faulty_op else "rounding")
+
+
+def with_one_argument_doubled(op, first, second, third):
+    return op(first, second, 2 * third) if op._schema.is_mutable else op(2 * first, second, third)

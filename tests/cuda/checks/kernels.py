@@ -1,0 +1,134 @@
+"""Each kernel in Triton's interpreter, against plain torch. Its bfloat16 is wrong, so half precision is float16."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, ScoreChanges, get_platform, write_to_slots
+from omni_core.sdk import GraphInputs
+from omni_cuda.attention import CudaAttention
+from omni_cuda.kernels import ops
+
+BATCHES = {"decoding": ([1, 1, 1], [1, 70, 333]), "chunks": ([2, 70, 45], [90, 70, 200])}
+LAYERS = {
+    "grouped": (4, 1, 128, 128, torch.float16, None, None, False),
+    "window and soft cap": (6, 2, 80, 80, torch.float16, 36, 5.0, False),
+    "window and sinks": (8, 1, 64, 64, torch.float16, 127, None, True),
+    "wide heads": (2, 1, 256, 256, torch.float16, None, None, False),
+    "narrower values": (1, 1, 192, 128, torch.float16, None, None, False),
+    "many heads to a key": (40, 1, 8, 8, torch.float16, None, None, False),
+    "float32": (2, 1, 128, 128, torch.float32, None, None, False),
+}
+
+
+def formula(query, key, value, layer, changes):
+    """One sequence's attention in float64, from tensors of shape [tokens, heads, size]."""
+    key, value = (each.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * layer.scale
+    if changes.softcap:
+        scores = (scores / changes.softcap).tanh() * changes.softcap
+    distance = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+    scores = scores.masked_fill((distance < 0) | (distance > (layer.window.before or len(key))), -torch.inf)
+    if changes.sinks is not None:
+        scores = torch.cat([scores, changes.sinks.double()[:, None, None].expand(-1, len(query), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
+
+
+class Case:
+    """Sequences in shuffled pages, with NaN in every slot that none of them owns."""
+
+    def __init__(self, name, query_lengths, key_lengths, page_size=16):
+        torch.manual_seed(0)
+        heads, kv_heads, size, value_size, dtype, before, softcap, has_sinks = LAYERS[name]
+        self.layer = AttentionLayer(heads, kv_heads, size, value_size, dtype, size**-0.5, AttentionWindow(before))
+        self.changes = ScoreChanges(softcap, torch.randn(heads) if has_sinks else None)
+        width = -(-max(key_lengths) // page_size)
+        self.table = torch.randperm(len(key_lengths) * width).view(-1, width).int().numpy()
+        shape = (self.table.size, page_size, kv_heads)
+        self.keys, self.values = (torch.full((*shape, each), torch.nan, dtype=dtype) for each in (size, value_size))
+        self.query = torch.randn(heads, sum(query_lengths), size).to(dtype).transpose(0, 1)  # as a model has it
+        expected = []
+        for query, pages, length in zip(self.query.split(query_lengths), self.table, key_lengths, strict=True):
+            places = np.arange(length)
+            slots = torch.from_numpy(pages[places // page_size] * page_size + places % page_size)
+            key, value = (torch.randn(length, kv_heads, each).to(dtype) for each in (size, value_size))
+            write_to_slots(self.keys, slots, key)
+            write_to_slots(self.values, slots, value)
+            expected.append(formula(query, key, value, self.layer, self.changes))
+        self.expected = torch.cat(expected)
+
+    def check(self, output):
+        error = (output - self.expected).norm() / self.expected.norm()
+        assert error <= 2 * torch.finfo(self.layer.dtype).eps + 1e-6
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_attention(name, batch):
+    query_lengths, key_lengths = BATCHES[batch]
+    case = Case(name, query_lengths, key_lengths, page_size=4 if name == "grouped" else 16)
+    batch = AttentionBatch(query_lengths, key_lengths, [0] * 3, case.table, torch.from_numpy)
+    case.check(CudaAttention().plan(case.layer, batch)(case.query, case.keys, case.values, case.changes))
+
+
+def test_decoding_so_many_sequences_that_their_keys_are_not_split():
+    key_lengths = [1 + index % 5 * 20 for index in range(130)]
+    case = Case("many heads to a key", [1] * 130, key_lengths)
+    batch = AttentionBatch([1] * 130, key_lengths, [0] * 130, case.table, torch.from_numpy)
+    case.check(CudaAttention().plan(case.layer, batch)(case.query, case.keys, case.values))
+
+
+@pytest.mark.parametrize("name", ["grouped", "window and sinks"])
+def test_a_graphs_kernel_follows_its_buffers_and_gives_padding_zeros(name):
+    inputs = GraphInputs(get_platform("cpu"), 0, max_rows=4, max_list_items=64)
+    buffers = CudaAttention().graph_buffers(inputs)
+    kernel = None
+    for key_lengths in ([40, 7, 150], [18, 1]):
+        case = Case(name, [1] * len(key_lengths), key_lengths)
+        kernel = kernel or CudaAttention().plan_graph(case.layer, buffers, 4)
+        buffers.update(key_lengths, list(case.table))
+        inputs.send()
+        padded = F.pad(case.query, (0, 0, 0, 0, 0, 4 - len(key_lengths)), value=1)
+        output = kernel(padded, case.keys, case.values, case.changes)
+        case.check(output[: len(key_lengths)])
+        assert not output[len(key_lengths) :].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_write_to_the_cache(dtype):
+    merged = torch.randn(5, 7 * 24).to(dtype)
+    by_head = torch.randn(3, 5, 24).to(dtype).transpose(0, 1)
+    slots = torch.tensor([17, 0, 3, 31, 16])
+    for rows in (merged[:, 24:96].view(5, 3, 24), by_head, torch.randn(24, 3, 5).to(dtype).permute(2, 1, 0)):
+        ours, expected = torch.zeros(2, 2, 16, 3, 24, dtype=dtype)
+        ops.write_cache_(ours, slots, rows)
+        write_to_slots(expected, slots, rows)
+        assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 576, 101), (2, 1024, 70), (16, 64, 8200), (17, 64, 9), (3, 100, 9)]
+)
+def test_products(rows, inputs, outputs, has_bias):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(1, inputs, rows).half().mT, torch.randn(outputs, inputs).half(), torch.randn(outputs)
+    bias = bias.half() * 9 if has_bias else None
+    expected = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    output = ops.linear(x, weight, bias)
+    assert output.shape == expected.shape
+    assert (output - expected).norm() <= torch.finfo(torch.float16).eps * expected.norm()
+
+
+def test_the_ops_are_what_they_tell_the_compiler():
+    case = Case("narrower values", [1], [5])
+    tables = [torch.tensor(values, dtype=torch.int32) for values in ([0, 1], [5], [0], case.table[0].tolist())]
+    keys, values = case.keys.nan_to_num(), case.values.nan_to_num()
+    calls = {
+        ops.paged_attention: (case.query, keys, values, *tables, 1, 0.1, 0, 0.0, None),
+        ops.write_cache_: (keys, torch.tensor([2]), case.query),
+        ops.linear: (torch.ones(1, 2, 64).half(), torch.ones(3, 64).half(), None),
+    }
+    for op, arguments in calls.items():
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
