@@ -120,12 +120,12 @@ def test_replies_that_take_turns_in_a_full_batch(llama, alone):
 
 
 def test_a_prompt_is_read_again_after_its_window_has_moved_on_for_the_step_ahead(windowed):
-    requests = [{"prompt": letter * 70, "temperature": 0, **FIELDS} for letter in "ab"]
+    requests = [{"prompt": letter * 90, "temperature": 0, **FIELDS} for letter in "ab"]
     with Omni(windowed, platform="cpu") as omni:
         expected = [result.token_ids for result in omni.chat(requests)]
-    with OpenEngine(windowed, platform="sim", max_num_seqs=2) as opened:
-        ids = opened.engine.add(requests)
-        opened.fail_a_wait(num_skipped=0)
+    with OpenEngine(windowed, platform="sim", max_num_seqs=2, max_num_batched_tokens=96) as opened:
+        ids = [opened.engine.add(request)[0] for request in requests]
+        opened.fail_a_wait(num_skipped=1)  # that of their second and last chunk
         results = drain(opened.engine)
         assert opened.pages_in_use() == 0
     assert [results[name].token_ids for name in ids] == expected
