@@ -8,13 +8,15 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing
+from functools import partial
 from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Self
 
 from omni_core.admission.call import Call
 from omni_core.admission.input_forms import Inputs, as_conversations, as_recordings, as_texts
+from omni_core.admission.mailbox import Mailbox
 from omni_core.admission.request_state import OnError
 from omni_core.engine import Engine
 from omni_core.kinds.chat import ChatRequest
@@ -126,6 +128,7 @@ class AsyncOmni(_OmniBase):
         self._small_call_threads = ThreadPoolExecutor(2, "omni-prepare")
         self._large_call_thread = ThreadPoolExecutor(1, "omni-prepare-large")
         self._being_prepared: set[Call] = set()
+        self._mailbox: Mailbox | None = None  # of the loop that made the last call
 
     async def generate(self, requests: Inputs, **keywords: Any) -> list[Result]:
         """Run any kind of model, as `Omni.generate` does."""
@@ -199,11 +202,10 @@ class AsyncOmni(_OmniBase):
         """Admit a call, and yield its events until all its requests have ended. Leaving early cancels it."""
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Progress | Result] = asyncio.Queue()
-
-        def listener(event: Progress | Result) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
+        mailbox = self._mailbox
+        if mailbox is None or mailbox.loop is not loop:
+            mailbox = self._mailbox = Mailbox(loop)
+        listener = partial(mailbox.post, events.put_nowait)
         try:
             num_unfinished = self.engine.admit(call, listener, progress)
             while num_unfinished:

@@ -25,8 +25,9 @@ class Compilation(ModelTransform):
     def apply(self, component: str, module: nn.Module) -> None:
         if component != TEXT_MODEL and not is_denoiser(component):
             return
-        # A text model's shapes change with every step. A denoiser's become variable only once a second one is seen.
-        if not compile_blocks(module, dynamic=True if component == TEXT_MODEL else None):
+        # A size becomes variable once a second one is seen. An encoder is warmed up with only one, so it must be told.
+        is_encoder = component == TEXT_MODEL and not module.can_generate()  # type: ignore[operator]
+        if not compile_blocks(module, dynamic=True if is_encoder else None):
             raise SetupError(f"{type(module).__name__} names no repeated blocks to compile; leave compile unset")
 
     def context(self) -> AbstractContextManager[object]:

@@ -29,7 +29,7 @@ def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: Sequenc
     needs_own_code = spec.is_bit_exact or spec.settings.deterministic or Probes(spec.probes).need_every_pass()
     if not is_wanted or needs_own_code or compiled_modules(model):
         return
-    blocks = compile_blocks(model, dynamic=True)
+    blocks = compile_blocks(model, dynamic=None)
     failure = _compiler_failure(model, spec, passes) if blocks else "it names no repeated blocks"
     if failure:
         _log.warning("%s is not compiled, so it is slower: %s", type(model).__name__, failure)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from omni_transformers.replay import steps
 from transformers import AutoModelForCausalLM
 
 from omni_bitexact.arithmetic.routes import PLAIN_HOST
@@ -13,6 +12,7 @@ from omni_bitexact.mode import exact_arithmetic
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, Omni
 from omni_cpu.kernels.exact_attention import ExactAttention
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
+from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.tiny import save_language_model
 from support.paged import WINDOWED
 
@@ -35,8 +35,8 @@ def test_a_replayed_step_has_the_portable_bits(kind, changes, dtype, tmp_path, c
     expected = digests(folder, tuned=False)
     caplog.clear()
     replays = []
-    run = steps._RecordedStep.run
-    monkeypatch.setattr(steps._RecordedStep, "run", lambda *arguments: replays.append(1) or run(*arguments))
+    run = StepGraphs.forward
+    monkeypatch.setattr(StepGraphs, "forward", lambda *arguments: replays.append(1) or run(*arguments))
     assert digests(folder) == expected
     assert len(replays) >= 11
     assert not [record.message for record in caplog.records if record.levelname == "WARNING"]

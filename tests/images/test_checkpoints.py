@@ -243,7 +243,9 @@ class TestDevices:
     def test_a_transform_sees_one_component_at_a_time_on_the_host(self, tiny, sim):
         witness = Witness()
         devices = dict.fromkeys(["text_encoder", "unet", "vae"], sim)
-        pipeline = load_pipeline(str(tiny["sd"]), resolve_settings({}), Transforms([witness]), devices=devices)
+        pipeline = load_pipeline(
+            str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([witness]), devices=devices
+        )
         assert witness.places == [["cpu"], ["sim", "cpu"], ["sim", "sim", "cpu"]]
         assert pipeline.vae.device == sim
 
@@ -252,17 +254,19 @@ class TestDevices:
         sizes = {"block_out_channels": (32, 64), "motion_layers_per_block": 1, "motion_norm_num_groups": 8}
         diffusers.MotionAdapter(**sizes).save_pretrained(folder / "motion_adapter")
         with pytest.raises(SetupError, match=r"builds a new unet.*save_pretrained"):
-            load_pipeline(str(folder), resolve_settings({}), Transforms([Witness()]))
+            load_pipeline(str(folder), resolve_settings({"dtype": "float32"}), Transforms([Witness()]))
 
     def test_hub_kernels_stay_off(self, tiny, monkeypatch):
         asked = []
         monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda _, use, *rest: asked.append(use))
-        load_pipeline(str(tiny["sd"]), resolve_settings({}), Transforms([]))
+        load_pipeline(str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([]))
         assert asked == [False]
 
     def test_each_component_is_logged(self, tiny, sim, caplog):
         with caplog.at_level(logging.INFO, "omni_core"):
-            load_pipeline(str(tiny["sd"]), resolve_settings({}), Transforms([]), devices={"unet": sim})
+            load_pipeline(
+                str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([]), devices={"unet": sim}
+            )
         assert caplog.messages == [
             "loading text_encoder (1 of 3) onto cpu",
             "loading unet (2 of 3) onto sim:0",

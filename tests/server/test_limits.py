@@ -130,7 +130,9 @@ def test_param_is_never_a_word_that_is_no_field(post, models, monkeypatch):
 def test_unseeded_prompts_share_one_seed_that_gives_them_again(post):
     body = {"prompt": ["a", "b"], "n": 2, "max_tokens": 4}
     first = post("completions", json=body).json()
-    again = post("completions", json=body | {"seed": first["seed"]}).json()
+    again = post("completions", json=body | {"seed": first["seed"], "generator_device": "portable"}).json()
+    assert first["generator_device"] == "portable"
+    assert post("completions", json=body | {"seed": 1}).json()["generator_device"] == "host"
     assert again["choices"] == first["choices"]
 
 

@@ -120,7 +120,7 @@ def test_replies_that_take_turns_in_a_full_batch(llama, alone):
 
 
 def test_a_prompt_is_read_again_after_its_window_has_moved_on_for_the_step_ahead(windowed):
-    requests = [{"prompt": letter * 90, "temperature": 0, **FIELDS} for letter in "ab"]
+    requests = [{"prompt": list(range(first, first + 90)), "temperature": 0, **FIELDS} for first in (3, 99)]
     with Omni(windowed, platform="cpu") as omni:
         expected = [result.token_ids for result in omni.chat(requests)]
     with OpenEngine(windowed, platform="sim", max_num_seqs=2, max_num_batched_tokens=96) as opened:

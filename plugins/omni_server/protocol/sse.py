@@ -54,21 +54,30 @@ async def stream_reply(
     if first_step is None:
         work.result()  # this raises if the request was refused
 
-    async def chunks() -> AsyncIterator[Chunk]:
+    async def events() -> AsyncIterator[bytes]:
         step = first_step
+        turn_ends = time.monotonic() + _TURN_SECONDS
         try:
-            while step is not None:
-                for chunk in chunks_of_step(step):
-                    yield chunk
+            while True:
+                for chunk in chunks_of_results(work.result()) if step is None else chunks_of_step(step):
+                    yield _as_event(chunk, has_named_events)
+                    if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
+                        await asyncio.sleep(0)
+                        turn_ends = time.monotonic() + _TURN_SECONDS
+                if step is None:
+                    break
+                must_wait = steps.empty()
                 step = await steps.get()
-            for chunk in chunks_of_results(work.result()):
-                yield chunk
+                if must_wait:  # the other tasks have had their turn
+                    turn_ends = time.monotonic() + _TURN_SECONDS
         except Exception as error:
             context_of(request).late_status = answer_to(error).status
             record_of_request().error_code = answer_to(error).code
-            yield chunk_of_error(error)
+            yield _as_event(chunk_of_error(error), has_named_events)
+        if not has_named_events:
+            yield format_sse_event(data_str="[DONE]")
 
-    return _CancellingResponse(_as_events(chunks(), has_named_events), work)
+    return _CancellingResponse(events(), work)
 
 
 class _CancellingResponse(EventSourceResponse):
@@ -85,13 +94,5 @@ class _CancellingResponse(EventSourceResponse):
             self._work.cancel()  # here, as a generator that never started runs no `finally`
 
 
-async def _as_events(chunks: AsyncIterator[Chunk], has_named_events: bool) -> AsyncIterator[bytes]:
-    """Yield an event for each chunk, and then any with which OpenAI's API ends such a stream."""
-    turn_ends = time.monotonic() + _TURN_SECONDS
-    async for chunk in chunks:
-        if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
-            await asyncio.sleep(0)
-            turn_ends = time.monotonic() + _TURN_SECONDS
-        yield format_sse_event(data_str=json.dumps(chunk), event=str(chunk["type"]) if has_named_events else None)
-    if not has_named_events:
-        yield format_sse_event(data_str="[DONE]")
+def _as_event(chunk: Chunk, is_named: bool) -> bytes:
+    return format_sse_event(data_str=json.dumps(chunk), event=str(chunk["type"]) if is_named else None)

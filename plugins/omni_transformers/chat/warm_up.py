@@ -10,15 +10,16 @@ from omni_transformers.chat.decoders import Decoder
 from omni_transformers.chat.stages import ModelStage
 from omni_transformers.compiled import compile_by_default, warm_up_compiler
 from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
-from omni_transformers.limits import chat_batch_limits
+from omni_transformers.limits import chat_batch_limits, context_length
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.trials import TrialError, trial_tokens
 
 _TICKET = -1  # no job has it
+_TYPICAL_TOKENS = 123  # the compiler would tie the number to any other size that happened to equal it
 
 
 def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> None:
-    """If the model is to be compiled, compile it now for rows of many tokens and of one."""
+    """If the model is to be compiled, compile it now for rows of one token and of many."""
 
     def run_pass(count: int) -> Tensor:
         if decoder.packed is None:
@@ -30,7 +31,10 @@ def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> No
         finally:
             decoder.release(_TICKET)
 
-    passes = [partial(run_pass, 7), partial(run_pass, 1)]
+    # The second pass makes the number of tokens variable, and nothing else. The kernels are tuned for its size.
+    limits = (_TYPICAL_TOKENS, decoder.cache_tokens, context_length(stage.model.config, spec.settings))
+    many = min(limit for limit in limits if limit)
+    passes = [partial(run_pass, 1), partial(run_pass, many)]
     if decoder.packed is decoder:  # the plain path would compile a block again for each layer and length
         compile_by_default(stage.model, spec, passes)
     warm_up_compiler(stage.model, spec, passes)

@@ -67,6 +67,23 @@ def test_replies_are_stocks(kind, dtype, changes, calls, tmp_path, caplog):
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=tolerance)
 
 
+def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path, monkeypatch):
+    def compiler(graph, inputs):
+        called.append([str(node.target) for node in graph.graph.nodes if "omni_" in str(node.target)])
+        return graph.forward
+
+    called = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    monkeypatch.setattr(SimPlatform, "compiles_blocks", True)
+    folder = save_language_model("llama", tmp_path, **SMALL | {"num_hidden_layers": 2, "max_position_embeddings": 23})
+    with Omni(folder, platform="sim", max_num_seqs=2) as omni:
+        [result] = omni.chat({"prompt": PROMPTS[0]}, max_tokens=3, temperature=0, ignore_eos=True)
+    expected = Stock(folder).model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=3, eos_token_id=-1)
+    assert result.token_ids == expected[0, -3:].tolist()
+    linear = "omni_cuda.linear.default"
+    assert called == [[linear, "omni_transformers.packed_attention.default", linear, linear, linear]] * 2
+
+
 @pytest.mark.parametrize("faulty_op", [None, ops.linear, ops.write_cache_], ids=str)
 def test_parity_sees_the_kernels(faulty_op, calls, tmp_path, monkeypatch):
     """A fault is planted once start-up is over, or the trials would switch its kernel off."""
