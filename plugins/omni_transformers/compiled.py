@@ -13,7 +13,8 @@ from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modu
 from omni_transformers.settings import TextSettings
 from omni_transformers.trials import require_agreement, trial_failure
 
-_log = logging.getLogger("omni_core")
+_log = logging.getLogger("omni_transformers")
+_MAX_VERSIONS = 32  # of a block; each kind of layer takes two, and torch's limit of 8 is too few for Gemma 4
 
 
 def without_compiler(model: PreTrainedModel) -> AbstractContextManager[object]:
@@ -30,7 +31,8 @@ def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: Sequenc
     if not is_wanted or needs_own_code or compiled_modules(model):
         return
     blocks = compile_blocks(model, dynamic=None)
-    failure = _compiler_failure(model, spec, passes) if blocks else "it names no repeated blocks"
+    with torch._dynamo.config.patch(recompile_limit=_MAX_VERSIONS):
+        failure = _compiler_failure(model, spec, passes) if blocks else "it names no repeated blocks"
     if failure:
         _log.warning("%s is not compiled, so it is slower: %s", type(model).__name__, failure)
         for block in blocks:
@@ -49,7 +51,7 @@ def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[
 
 
 def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> str | None:
-    _log.info("compiling")
+    logging.getLogger("omni_core").info("compiling")  # this is the log that the command shows
     rounds_inputs = any(
         isinstance(weight, QuantizedWeight) and weight.format.rounds_inputs for weight in model.parameters()
     )

@@ -1,12 +1,14 @@
 """A prompt that begins like an earlier one skips the tokens that are cached, and gives the same reply."""
 
+import itertools
+
 import pytest
 import torch
 
 from omni_core import ModelTransform, Omni, Probe
 from support.helpers import drain
 from support.paged import LAYER_BYTES, OpenEngine
-from support.texts import Stock
+from support.texts import Stock, Tally
 
 OPENING = [3 + index * 7 % 250 for index in range(70)]
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -106,3 +108,31 @@ def test_a_prompt_that_overflows_leaves_nothing_for_others_to_find(stages, llama
         result = drain(opened.engine)[sound]
     expected = Stock(llama).model.generate(torch.tensor([OPENING]), max_new_tokens=6, eos_token_id=-1)
     assert result.token_ids == expected[0, -6:].tolist()
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_step_is_charged_only_for_tokens_that_are_not_cached(stages, llama):
+    def count_steps(**fields):
+        opened.engine.add([{"prompt": [3 + number] * 129} for number in range(16)], max_tokens=1, **fields)
+        for count in itertools.count(1):
+            opened.engine.step()
+            if not opened.engine.has_unfinished():
+                return count
+
+    with OpenEngine(llama, stages, platform="cpu", max_num_batched_tokens=258, kv_cache_memory_bytes="8MiB") as opened:
+        uncached = count_steps()
+        assert uncached >= 8
+        assert count_steps() == {1: 1, 2: 4}[stages]  # in a pipeline, each of two batches skips and then reads
+        assert count_steps(cache_salt="another user") == uncached
+
+
+def test_a_wrong_guess_at_the_cache_does_not_overfill_a_step(llama):
+    requests = [{"prompt": [3 + number] * 65, "max_tokens": 1, "temperature": 0} for number in range(8)]
+    tally = Tally()
+    tally.needs_every_pass = lambda: is_cache_off
+    is_cache_off = False
+    with Omni(llama, platform="cpu", probes=[tally], max_num_batched_tokens=70) as omni:
+        expected = [result.token_ids for result in omni.chat(requests)]
+        is_cache_off = True
+        assert [result.token_ids for result in omni.chat(requests)] == expected
+    assert max(width for _, width in tally.shapes) == 70

@@ -119,6 +119,13 @@ def test_replies_that_take_turns_in_a_full_batch(llama, alone):
         check_against_solo_runs(drain(engine).values(), alone)
 
 
+def test_the_halves_of_a_failed_batch_keep_their_noise_while_they_take_turns(llama, alone):
+    with OpenEngine(llama, platform="sim", max_num_seqs=4) as opened:
+        opened.engine.add([{"prompt": "ab", "seed": seed, "temperature": 5} for seed in range(4)], **FIELDS)
+        opened.fail_a_wait(num_skipped=2)
+        check_against_solo_runs(drain(opened.engine).values(), alone)
+
+
 def test_a_prompt_is_read_again_after_its_window_has_moved_on_for_the_step_ahead(windowed):
     requests = [{"prompt": list(range(first, first + 90)), "temperature": 0, **FIELDS} for first in (3, 99)]
     with Omni(windowed, platform="cpu") as omni:
@@ -155,3 +162,10 @@ def test_the_noise_of_a_reply_and_the_request_that_repeats_it(fields, noise, eng
     [result] = drain(engine).values()
     assert result.generator_device == result.request.generator_device == noise
     check_against_solo_runs([result], alone)
+
+
+def test_the_engine_accepts_portable_noise_without_touching_the_device(engine, monkeypatch):
+    """With workers in other processes, torch does not know the device here."""
+    monkeypatch.setattr(engine.platform, "device", None)
+    [request] = engine.validate({"prompt": "a", "generator_device": "portable"})
+    assert request.generator_device == "portable"

@@ -87,6 +87,21 @@ def test_options_alone_and_in_a_batch_that_is_larger_than_its_slots(tiny_whisper
     assert sampled[0] == sampled[1] != sampled[2]
 
 
+def test_whispers_steps_are_graphs_and_only_tokens_leave_the_device(tiny_whisper, caplog):
+    request = {"audio": tone(3.3), "temperature": 1, "seed": 1}
+    with Omni(tiny_whisper, platform="cpu", enforce_eager=True) as omni:
+        [expected] = omni.transcribe(request)
+    with Omni(tiny_whisper, platform="sim", max_num_seqs=2) as omni:
+        torch.sim.reset_counters()
+        [result] = omni.transcribe(request)
+    counters = torch.sim.counters()
+    assert result.token_ids == expected.token_ids
+    assert counters.graph_launches >= len(result.token_ids) - len(result.data["segments"])
+    assert counters.graph_captures == 0
+    assert counters.to_host.bytes <= 16 * counters.syncs["event"]
+    assert "not replayed" not in caplog.text
+
+
 def test_what_is_refused(tiny_whisper, tmp_path):
     (tmp_path / "a.wav").write_bytes(audio_file(tone(1)))
     playlist = f"ffconcat version 1.0\nfile '{tmp_path}/a.wav'\n".encode()

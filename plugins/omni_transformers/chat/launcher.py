@@ -65,11 +65,14 @@ class Launcher:
 
     def choose(self, spans: list[Span], incoming: list[Tensor] | None, allow_graphs: bool) -> list[Choice]:
         """Return a choice for each span, in order. One that does not end its sequence gets no token."""
+        previous = self._latest
         try:
             launches = self._launch_missing(spans, incoming, allow_graphs)
             if self._packed and self._packed.samples_in_graphs:
                 self._launch_ahead(spans, launches)
-            if self._latest:
+            if self._latest and self._latest is not previous:
+                if previous:  # even if none of its jobs is here, as the buffer of its noise may be the next to be filled
+                    previous.choices()
                 self._sampler.draw_ahead(self._latest.rows, num_skipped=1)
             pairs = zip(spans, launches, strict=True)
             return [launch.choices()[launch.index_of[span.ticket]] for span, launch in pairs]

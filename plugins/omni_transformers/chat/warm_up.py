@@ -1,7 +1,9 @@
 """Compiles a language model's blocks and captures its decoding step at start-up, so that no request waits for that."""
 
 from functools import partial
+from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from omni_core import RunnerSpec
@@ -15,26 +17,32 @@ from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.trials import TrialError, trial_tokens
 
 _TICKET = -1  # no job has it
-_TYPICAL_TOKENS = 123  # the compiler would tie the number to any other size that happened to equal it
+_TRIAL_TOKENS = 124  # the kernels are tuned for about this many; few models have a size of 123 to be mistaken for it
 
 
 def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> None:
     """If the model is to be compiled, compile it now for rows of one token and of many."""
 
-    def run_pass(count: int) -> Tensor:
+    def read_up_to(*ends: int) -> Tensor:
         if decoder.packed is None:
             raise TrialError("it takes the plain path, whose cache changes its shape with every token")
-        tokens = trial_tokens(stage.model.config.get_text_config(), count, salt=1)
-        incoming = None if stage.sample_input is None else stage.sample_input.repeat_interleave(count, dim=0)
+        tokens = trial_tokens(stage.model.config.get_text_config(), ends[-1], salt=1)
+        outputs = []
         try:
-            return decoder.forward([Span(_TICKET, 0, count, tokens)], incoming)
+            for start, end in pairwise([0, *ends]):
+                incoming = stage.sample_input
+                if incoming is not None:
+                    incoming = incoming.repeat_interleave(end - start, dim=0)
+                outputs.append(decoder.forward([Span(_TICKET, start, end, tokens)], incoming))
         finally:
             decoder.release(_TICKET)
+        return torch.cat(outputs)
 
-    # The second pass makes the number of tokens variable, and nothing else. The kernels are tuned for its size.
-    limits = (_TYPICAL_TOKENS, decoder.cache_tokens, context_length(stage.model.config, spec.settings))
-    many = min(limit for limit in limits if limit)
-    passes = [partial(run_pass, 1), partial(run_pass, many)]
+    # A prompt after a single token makes the number of tokens variable, and nothing else. A reply to that prompt shows
+    # that the two compiled versions agree on the cache.
+    limits = (_TRIAL_TOKENS, decoder.cache_tokens, context_length(stage.model.config, spec.settings))
+    length = min(limit for limit in limits if limit)
+    passes = [partial(read_up_to, 1), partial(read_up_to, length - 1, length)]
     if decoder.packed is decoder:  # the plain path would compile a block again for each layer and length
         compile_by_default(stage.model, spec, passes)
     warm_up_compiler(stage.model, spec, passes)

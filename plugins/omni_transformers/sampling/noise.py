@@ -20,14 +20,18 @@ _NUM_BUFFERS = 3  # two steps may be on the device, while the noise for a third 
 class Draw:
     """A value for each token of the vocabulary, as `torch.multinomial` draws them. Any thread may ask first."""
 
-    def __init__(self, source: NoiseSource) -> None:
+    def __init__(self, source: NoiseSource, previous: "Draw | None") -> None:
         self.source = source
+        self._previous = previous  # it must be drawn first, as both come from one stream
         self._values: Tensor | None = None
         self._lock = threading.Lock()
 
     def values(self, num_logits: int) -> Tensor:
         with self._lock:
             if self._values is None:
+                if self._previous:
+                    self._previous.values(num_logits)
+                    self._previous = None
                 self._values = self.source.exponential(num_logits)
             return self._values
 
@@ -55,9 +59,9 @@ class ReplyNoise:
         return self._upcoming[offset]
 
     def draw(self, offset: int) -> Draw:
-        """The draw for a token. Its values may be asked for once those of the token before are there."""
+        """The draw for a token, whose values are made when they are first asked for."""
         if offset == len(self._upcoming):
-            self._upcoming.append(Draw(self.source))
+            self._upcoming.append(Draw(self.source, self._upcoming[-1] if offset else None))
         return self._upcoming[offset]
 
     def as_shown(self, values: Tensor) -> Tensor:
