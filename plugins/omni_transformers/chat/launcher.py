@@ -71,7 +71,8 @@ class Launcher:
             if self._packed and self._packed.samples_in_graphs:
                 self._launch_ahead(spans, launches)
             if self._latest and self._latest is not previous:
-                if previous:  # even if none of its jobs is here, as the buffer of its noise may be the next to be filled
+                # Wait for it even if none of its jobs is here: its noise's buffer may be the next to be filled.
+                if previous:
                     previous.choices()
                 self._sampler.draw_ahead(self._latest.rows, num_skipped=1)
             pairs = zip(spans, launches, strict=True)
