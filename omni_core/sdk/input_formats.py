@@ -18,7 +18,6 @@ _NO_DELIMITER = "\x1f"  # for a table of one column, whose texts may have commas
 _PLAIN_HEADER = re.compile(r'"?\w+"?([,;\t]"?\w+"?)+')
 _JSON_START = re.compile(r'\{"|\[\{|\["|[\[{]$')
 _NOT_SPACE = re.compile(r"\S")
-_MOST_TITLE_LINES = 10
 _BATCH_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/images/generations")
 _BATCH_KEYS_WITHOUT_EFFECT = ("model", "user", "metadata", "store", "service_tier")
 _BATCH_USUAL_VALUES = {"stream": False, "encoding_format": "float", "response_format": {"type": "text"}}
@@ -61,22 +60,33 @@ def read_inputs(lines: NumberedLines, suffix: str, list_field: str) -> Iterator[
     first = next(((number, text) for number, text in lines if text.strip()), None)
     if first is None:
         return
-    lines = chain([first], lines)
     start = first[1].strip()
-    if suffix in _JSON_SUFFIXES:
+    looks_like_table = suffix != ".txt" and _PLAIN_HEADER.fullmatch(start) and _find_delimiter(start)
+    if suffix in _TABLE_SUFFIXES or (looks_like_table and not suffix):
+        yield from _read_table(*first, lines)
+        return
+    lines = chain([first], lines)
+    if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(start)):
         yield from _read_json(lines, list_field)
-    elif suffix in _TABLE_SUFFIXES or (_PLAIN_HEADER.fullmatch(start) and _find_delimiter(start)):
-        yield from _read_table(lines)
-    elif suffix != ".txt" and _JSON_START.match(start):
-        yield from _read_json(lines, list_field)
+    elif looks_like_table:
+        raise FormatError(first[0], "it could be a text or a table's header; end the file's name in .txt or .csv")
     else:
         for number, text in lines:
             if text.strip():
                 yield Line(number, text.rstrip("\n"))
 
 
-def _read_table(lines: NumberedLines) -> Iterator[Line]:
-    header_number, header, delimiter = _find_header(lines)
+def _read_table(header_number: int, header: str, lines: NumberedLines) -> Iterator[Line]:
+    if re.fullmatch(r"sep=.\s*", header):  # Excel's hint
+        header_number, header = next(lines, (header_number, ""))
+    delimiter = _find_delimiter(header)
+    if delimiter is None:
+        columns = max((_column_names(header, each) for each in _DELIMITERS), key=len)
+        raise FormatError(
+            header_number,
+            f"a table's first line must name a column prompt, text or input, and it has: {', '.join(columns):.300}; "
+            "rename one, delete any title above the header or, if each line is one text, end the file's name in .txt",
+        )
     names = _column_names(header, delimiter)
     text_columns = [name for name in names if name in _TEXT_NAMES]
     if len(text_columns) > 1:
@@ -91,26 +101,10 @@ def _read_table(lines: NumberedLines) -> Iterator[Line]:
             raise FormatError(number, f"a quote is not closed, or one inside a text is not doubled ({error})") from None
         if row is None:
             return
-        is_repeated_header = [_column_name(cell) for cell in row] == names and len(names) > 1
-        if any(cell.strip() for cell in row) and not is_repeated_header:
+        if len(names) > 1 and [_column_name(cell) for cell in row] == names:
+            raise FormatError(number, "it repeats the header, as where files were joined; delete it")
+        if any(cell.strip() for cell in row):
             yield _from_row(number, names, row, text_columns[0])
-
-
-def _find_header(lines: NumberedLines) -> tuple[int, str, str]:
-    """Its number, its text and its delimiter. A spreadsheet may have a title above it."""
-    seen = []
-    for number, text in islice(lines, _MOST_TITLE_LINES):
-        delimiter = _find_delimiter(text)
-        if delimiter:
-            return number, text, delimiter
-        seen.append((number, text))
-    number, text = seen[0]
-    columns = max((next(csv.reader([text], delimiter=delimiter)) for delimiter in _DELIMITERS), key=len)
-    raise FormatError(
-        number,
-        f"a table needs a column named prompt, text or input, and its columns are: {', '.join(columns):.300}; "
-        "rename one or, if each line is one text, end the file's name in .txt",
-    )
 
 
 def _find_delimiter(text: str) -> str | None:

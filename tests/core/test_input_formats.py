@@ -24,7 +24,7 @@ def read(path, text, kind=ChatRequest):
     [
         ("in.csv", f"prompt\nSay hi\n{QUOTED}\n"),
         ("in.csv", f"\ufeffText ,topic\nSay hi,a\n,\n\n{QUOTED},b"),
-        ("in.CSV", f"sep=;\nMy prompts;\n\ntopic;Input\na;Say hi\nb;{QUOTED};\n"),
+        ("in.CSV", f"sep=;\ntopic;Input\na;Say hi\nb;{QUOTED};\n"),
         ("in.tsv", f"topic\tprompt\na\tSay hi\nb\t{QUOTED}\n"),
         ("piped", f"topic,prompt\na, Say hi\nb, {QUOTED}\n"),
         ("in.json", json.dumps(TEXTS)),
@@ -39,6 +39,11 @@ def test_forms_of_the_same_two_prompts(name, text, newline, tmp_path):
 
 def test_a_table_of_one_column_needs_no_quotes_for_a_comma(tmp_path):
     assert read(tmp_path / "in.csv", "prompt\nHello, world; bye\n") == [("Hello, world; bye", {}, {})]
+
+
+@pytest.mark.parametrize("first", ["input,output", "id\ttext", '{"text": "a"}'])
+def test_a_text_file_is_text_whatever_its_first_line(first, tmp_path):
+    assert read(tmp_path / "in.txt", f"{first}\nhello, world\n") == [(first, {}, {}), ("hello, world", {}, {})]
 
 
 def test_ids_come_back_and_other_fields_are_passed_on(tmp_path):
@@ -68,7 +73,11 @@ def test_an_openai_batch_file(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("in.csv", "question;answer\na;b\n", "line 1: .* its columns are: question, answer"),
+        ("in.csv", "question;answer\na;b\n", "line 1: .* it has: question, answer"),
+        ("in.csv", "id,type,content\n1,text,What is rain?\n2,code,a\n", "line 1: .* it has: id, type, content"),
+        ("in.csv", "a cat\na dog\ntext\na bird\n", "line 1: .* delete any title"),
+        ("in.csv", "input,output\na,b\ninput,output\nc,d\n", "line 3: it repeats the header"),
+        ("in.md", "input,output\nhello, world\n", "line 1: it could be a text or a table's header"),
         ("in.csv", "prompt,input\na,b\n", "line 1: the columns prompt and input"),
         ("in.csv", 'id,prompt\n1,"a\nb"\n2,Hello, world\n', "line 4: it has 3 cells"),
         ("in.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),
