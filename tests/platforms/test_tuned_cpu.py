@@ -1,7 +1,9 @@
 import copy
+import hashlib
 import io
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -255,6 +257,25 @@ def test_a_cached_library_that_is_cut_short_is_built_again(tmp_path):
     library.write_bytes(whole[: len(whole) // 2])
     assert python(code, env=environment).stdout == width
     assert library.read_bytes() == whole
+
+
+@needs_compiler
+@pytest.mark.parametrize("open_to_others", ["library", "its folder", "the folder above", None])
+def test_a_cached_library_that_others_could_have_written_is_not_loaded(open_to_others, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    load = compiler.library.__wrapped__
+    load("exponential.c")
+    [genuine] = tmp_path.glob("cache/omni-core/*.so")
+    genuine.unlink()
+    other = tmp_path / "other.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", other], input=b"int planted;", check=True)
+    digest = hashlib.sha256(other.read_bytes()).hexdigest()[:16]
+    planted = other.rename(genuine.with_stem(f"{genuine.stem[:-16]}{digest}"))
+    planted.chmod(0o755)
+    if open_to_others:
+        {"library": planted, "its folder": planted.parent}.get(open_to_others, tmp_path / "cache").chmod(0o777)
+    compiler._make_private.cache_clear()
+    assert hasattr(load("exponential.c"), "exponential" if open_to_others else "planted")
 
 
 @pytest.mark.parametrize(
