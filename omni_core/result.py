@@ -71,12 +71,14 @@ class Output:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     def save_video(self, path: str | PathLike[str]) -> None:
-        """Write the frames to an MP4 file, as H.264."""
+        """Write the frames to an MP4 file, as H.264. If that fails, an older file is left as it was."""
         from omni_core.sdk.media import write_mp4
+        from omni_core.sdk.output_files import written_aside
 
         if not self.frames or not self.fps:
             raise ValueError("this output is not a video")
-        write_mp4(self.frames, self.fps, path)
+        with written_aside(path) as draft:
+            write_mp4(self.frames, self.fps, draft)
 
 
 @dataclass(unsafe_hash=True)  # not frozen, which would triple the cost of making one for each token

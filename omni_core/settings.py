@@ -127,10 +127,15 @@ class Settings(SettingsSection):
     def affecting_numbers(self) -> dict[str, object]:
         """The settings that are marked `AffectsNumbers`, in the core and in all plugins, with their values as JSON."""
         values: dict[str, object] = {}
-        for section in (self, *self._sections.values()):
-            if isinstance(section, SetupError):
-                continue
+        for section in self._valid_sections():
             fields = type(section).model_fields
             names = {name for name, field in fields.items() if _AFFECTS_NUMBERS in field.metadata}
             values.update(section.model_dump(mode="json", include=names))
         return values
+
+    def all_values(self) -> dict[str, object]:
+        """Every setting of the core and of the plugins, by its name."""
+        return {name: value for section in self._valid_sections() for name, value in section}
+
+    def _valid_sections(self) -> list[SettingsSection]:
+        return [section for section in (self, *self._sections.values()) if not isinstance(section, SetupError)]

@@ -6,7 +6,7 @@ from .checkpoints import (
 from .compute import autocast_dtype as autocast_dtype, compute_context as compute_context
 from .error_text import describe as describe, list_problems as list_problems, not_finite as not_finite
 from .exact_kernels import ExactKernels as ExactKernels
-from .flags import ModelArgument as ModelArgument, check_writable as check_writable, with_flags as with_flags
+from .flags import ModelArgument as ModelArgument, with_flags as with_flags
 from .graph_inputs import Columns as Columns, GraphInputs as GraphInputs, PageBuffers as PageBuffers
 from .graphs import capture_torch_graph as capture_torch_graph
 from .host import usable_cores as usable_cores
@@ -42,6 +42,13 @@ from .modules import (
 )
 from .native_op import LiveOp as LiveOp, NativeOp as NativeOp, watching_native_ops as watching_native_ops
 from .noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
+from .output_files import (
+    OutputGuard as OutputGuard,
+    check_writable as check_writable,
+    streamed_file as streamed_file,
+    write_text_file as write_text_file,
+    written_aside as written_aside,
+)
 from .overrides import switched as switched
 from .pci import PciDevice as PciDevice, pci_devices as pci_devices
 from .pictures import (
@@ -65,7 +72,7 @@ from .remote_workers import (
     run_worker as run_worker,
 )
 from .seeds import fresh_seed as fresh_seed
-from .stored_requests import provenance as provenance, request_hash as request_hash
+from .stored_requests import provenance as provenance, reply_record as reply_record, request_hash as request_hash
 from .tokenizing import (
     character_limit as character_limit,
     is_far_too_long as is_far_too_long,

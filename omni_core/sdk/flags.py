@@ -1,10 +1,8 @@
 """Makes a command's flags from the fields of requests and settings, so that each is declared only once."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
-from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
 import typer
@@ -12,7 +10,6 @@ from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 from typer.core import TyperOption
 
-from omni_core.errors import SetupError
 from omni_core.settings import Settings, SettingsSection
 from omni_core.startup.registry import Registry
 
@@ -130,10 +127,3 @@ def _help_all_flag() -> inspect.Parameter:
     help_text = "Also show the settings for other kinds of model."
     option = typer.Option(False, "--help-all", callback=show_all, is_eager=True, help=help_text)
     return inspect.Parameter("help_all", inspect.Parameter.KEYWORD_ONLY, default=option, annotation=bool)
-
-
-def check_writable(path: Path) -> None:
-    """Raise `SetupError` unless a file can be written at this path. Call it before the work whose result goes there."""
-    existing = path if path.exists() else path.parent
-    if path.is_dir() or not path.parent.is_dir() or not os.access(existing, os.W_OK):
-        raise SetupError(f"cannot write {path}: it must be a file in a writable folder that exists")

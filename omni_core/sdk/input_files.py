@@ -61,7 +61,7 @@ class InputFile:
 
     def run(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Run the inputs, and yield each with its result, in order. After the last, raise if any has failed."""
-        failures = 0
+        failures = done = 0
         first = ""
         with progress_bar("Running") as show:
             for done, (line, result) in enumerate(self._results(engine, fields), 1):
@@ -70,6 +70,10 @@ class InputFile:
                     first = first or f"{line.unit} {line.number}: {describe(result.error)}"
                 yield line, result
                 show(Progress("", done, self.count))
+        if done != self.count:
+            raise GenerationError(
+                f"{self._path} changed while it ran: it had {self.count} inputs, and {done} were read"
+            )
         if failures:
             raise GenerationError(f"{failures} of {self.count} inputs failed; the first is {first}")
 

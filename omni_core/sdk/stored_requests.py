@@ -1,11 +1,13 @@
-"""What a file must say about a bit-exact output for `omni verify` to make it again."""
+"""What a file of results says about an output, and what `omni verify` needs to make it again."""
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 
 from omni_core.request import SeededRequest
-from omni_core.result import Result
+from omni_core.result import Output, Result
 
 _FORMAT = 1
 _NOT_STORED = {"request_id", "priority", "cache_salt", "n"}
@@ -17,6 +19,25 @@ def request_hash(fields: Mapping[str, object], inputs: Iterable[bytes] = ()) -> 
     for data in inputs:
         digest.update(hashlib.sha256(data).digest())
     return digest.hexdigest()[:16]
+
+
+def reply_record(output: Output) -> dict[str, object]:
+    """A language model's reply, as values that JSON can hold."""
+    record: dict[str, object] = {
+        "text": output.text,
+        "finish_reason": output.finish_reason,
+        "token_ids": output.token_ids,
+    }
+    if output.logprobs:
+        entries = [asdict(logprob) for logprob in output.logprobs]
+        if math.isnan(entries[0]["logprob"]):  # the first token of an echo has none, and JSON has no NaN
+            entries[0]["logprob"] = None
+        record["logprobs"] = entries
+    if output.reasoning:
+        record["reasoning"] = output.reasoning
+    if output.tool_calls:
+        record["tool_calls"] = [asdict(call) for call in output.tool_calls]
+    return record
 
 
 def provenance(model: str, result: Result, index: int = 0) -> dict[str, object]:

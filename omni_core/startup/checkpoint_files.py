@@ -46,6 +46,11 @@ def _files_in(path: Path, names: re.Pattern[str]) -> list[Path]:
     return found
 
 
+def model_files_in(path: Path) -> list[Path]:
+    """The files of a folder that decide a model's results. A path that is a file stands for itself."""
+    return _files_in(path, _MODEL_FILES)
+
+
 def find_damage(model: str) -> str | None:
     """What is wrong with the files of a model that did not load, and what to do; None if they look whole."""
     folder = Path(model)
@@ -57,7 +62,7 @@ def find_damage(model: str) -> str | None:
 
 
 def _find_lfs_pointer(folder: Path) -> str | None:
-    for path in _files_in(folder, _MODEL_FILES):
+    for path in model_files_in(folder):
         # A clone often has only its safetensors fetched, and is none the worse for it.
         is_spare = _PICKLES.fullmatch(path.name) and any(path.parent.glob("*.safetensors"))
         with path.open("rb") as file:

@@ -8,7 +8,8 @@ import typer
 
 from omni_core.errors import SetupError
 from omni_core.sdk.error_text import describe
-from omni_core.sdk.flags import check_writable, with_flags
+from omni_core.sdk.flags import with_flags
+from omni_core.sdk.output_files import OutputGuard, write_text_file
 from omni_core.testing.census import take_census
 from omni_core.testing.kit import Conformance
 from omni_core.testing.report import ConformanceReport, census_lines
@@ -37,11 +38,12 @@ def conformance(
     model: Model = None,
     request_json: CensusRequest = None,
 ) -> None:
-    for path in filter(None, (json_file, html_file)):
-        check_writable(path)
     if model is None and (request_json or "dtype" in settings):
         raise SetupError("--request and --dtype are for --model; the checks cover every dtype of the device")
     request = _parse_request(request_json)
+    guard = OutputGuard(model, request, expected_failures, settings=settings)
+    for path in filter(None, (json_file, html_file)):
+        guard.check(path)
     kit = Conformance(platform, **settings)
     reason = kit.why_unusable()
     if reason:
@@ -51,9 +53,9 @@ def conformance(
 
     def save() -> None:
         if json_file:
-            json_file.write_text(report.as_json(), encoding="utf-8")
+            write_text_file(json_file, report.as_json())
         if html_file:
-            html_file.write_text(report.as_html(), encoding="utf-8")
+            write_text_file(html_file, report.as_html())
 
     # The files are written after each check. If a kernel crashes the process, it was in the first of `not_run`.
     save()

@@ -1,39 +1,21 @@
 """The command `omni verify`: make stored results again on this machine, and compare their digests."""
 
 import json
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from PIL import Image
-from pydantic import BaseModel, Field, ValidationError
 
+from omni_bitexact.claims import REPLY_FIELDS, Claim, read_claims
 from omni_bitexact.digest import VERSION, Digest, values_hash
-from omni_core import InvalidRequestError, Omni, Output, SetupError
-from omni_core.sdk import describe, list_problems, request_hash, with_flags
+from omni_core import ChatRequest, Omni, Output, Result, SetupError
+from omni_core.sdk import reply_record, request_hash, with_flags
 
 # The stored settings that shape a result. Any others, such as those that run code, come only from this command's flags.
 _STORED_SETTINGS = ("variant", "revision", "vae_use_tiling")
-_SHOWN_FIELDS = ("text", "token_ids", "embedding", "reasoning")
-_SHOWN_DATA = ("label", "score", "probs")
 _PICTURE_FIELDS = ("image", "control_image", "mask")
-
-
-class _Claim(BaseModel):
-    """What a PNG's metadata, or a line of results, says about one output."""
-
-    model: str
-    digest: str = Field(pattern=r"^[^:]+:[0-9a-f]+:[0-9a-f]+$")
-    request: dict[str, Any]
-    request_hash: str
-    settings: dict[str, Any] = {}
-    label: str = ""
-    # The output itself, as the file has it: a picture, or some of `_SHOWN_FIELDS`.
-    picture: Any = None
-    shown: dict[str, Any] = {}
 
 
 @with_flags(omit=["bit_exact"])
@@ -48,7 +30,9 @@ def verify(
     mask: Annotated[Path | None, typer.Option(help="The mask of an edit.")] = None,
 ) -> None:
     """Make each result of a file again, and say whether its bits match or else what differs."""
-    claims = _read_claims(file)
+    claims, failures = read_claims(file)
+    for label in failures:
+        print(f"{label}: not checked, as it holds an error and no result")
     pictures = {name: value for name, value in zip(_PICTURE_FIELDS, (image, control_image, mask), strict=True) if value}
     all_match = True
     with ExitStack() as stack:
@@ -60,14 +44,15 @@ def verify(
             key = repr((claim.model, stored))
             if key not in engines:
                 stack.close()
-                engines = {key: stack.enter_context(Omni(model or claim.model, **stored | settings, bit_exact=True))}
+                omni = Omni(model or _model_of(claim), **stored | settings, bit_exact=True)
+                engines = {key: stack.enter_context(omni)}
             difference = _difference(claim, engines[key], pictures)
             print(f"{claim.label}: {difference or f'the bits match: {claim.digest}'}", flush=True)
             all_match &= difference is None
     raise typer.Exit(0 if all_match else 1)
 
 
-def _difference(claim: _Claim, omni: Omni, pictures: dict[str, Any]) -> str | None:
+def _difference(claim: Claim, omni: Omni, pictures: dict[str, Any]) -> str | None:
     stored = Digest(*claim.digest.split(":"))
     if stored.version != VERSION:
         return f"the version differs: the file has definition {stored.version}, and this release has {VERSION}"
@@ -92,52 +77,37 @@ def _difference(claim: _Claim, omni: Omni, pictures: dict[str, Any]) -> str | No
             f"the bits differ, {made.values} here against {stored.values}, with the same weights, request and version; "
             "compare the model's configs and the versions of diffusers and transformers"
         )
-    for name, value in claim.shown.items():
-        own = output.data.get(name) if name in _SHOWN_DATA else getattr(output, name)
-        is_same = np.array_equal(np.array(value, own.dtype), own) if isinstance(own, np.ndarray) else value == own
-        if not is_same:
-            return f"the file's {name} is not that of its digest, so it has been changed since"
-    return None
+    # A palette, or a colour that is marked transparent, changes what the same numbers show.
+    if claim.picture and (claim.picture.mode == "P" or "transparency" in claim.picture.info):
+        return "the file's colours are not those of its digest, so they have been changed since"
+    changed = _changed_field(claim.shown, result)
+    return changed and f"the file's {changed} is not that of its digest, so it has been changed since"
 
 
-def _read_claims(file: Path) -> list[_Claim]:
+def _changed_field(shown: dict[str, Any], result: Result) -> str | None:
+    """The first field that a line has added, dropped or changed, against the result that was made again."""
+    [output] = result.outputs
+    own = {"finish_reason": output.finish_reason, "embedding": output.embedding, **output.data}
+    if isinstance(result.request, ChatRequest):
+        own = json.loads(json.dumps(reply_record(output)))
+        own |= {"seed": result.seed, "generator_device": result.generator_device}
+        shown = dict.fromkeys(REPLY_FIELDS) | shown
+    return next((name for name, value in shown.items() if not _is_same(name, value, own.get(name))), None)
+
+
+def _is_same(name: str, shown: Any, own: Any) -> bool:
     try:
-        records = list(_read_png(file) if file.suffix.lower() == ".png" else _read_lines(file))
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {file}: {describe(error)}") from None
-    claims = []
-    for record in records:
-        if "digest" not in record:
-            raise InvalidRequestError(f"{record['label']} has no digest; make it with --bit-exact")
-        try:
-            claims.append(_Claim(**record))
-        except ValidationError as error:
-            raise InvalidRequestError(f"{record['label']} cannot be verified: {list_problems(error)}") from None
-    if not claims:
-        raise InvalidRequestError(f"{file} has no results")
-    return claims
+        if isinstance(own, np.ndarray):
+            return np.array_equal(np.array(shown, own.dtype), own)
+        if name == "tool_calls" and own:  # their ids are random
+            return [call | {"id": None} for call in shown] == [call | {"id": None} for call in own]
+    except (TypeError, ValueError):  # it has another form
+        return False
+    return shown == own
 
 
-def _read_png(file: Path) -> Iterator[dict[str, Any]]:
-    with Image.open(file) as picture:
-        picture.load()
-        metadata = _as_object(picture.info.get("omni", "{}"))
-        yield metadata | {"label": str(file), "picture": picture.copy(), "shown": {}}
-
-
-def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A line with several outputs has a claim for each. A line that has an error has none."""
-    for number, line in enumerate(file.read_bytes().splitlines(), start=1):
-        if not line.strip():
-            continue
-        record = _as_object(line)
-        for output in [] if "error" in record else record.get("outputs", [record]):
-            shown = {name: output[name] for name in (*_SHOWN_FIELDS, *_SHOWN_DATA) if name in output}
-            yield record | dict(output) | {"label": f"{file}, line {number}", "picture": None, "shown": shown}
-
-
-def _as_object(text: str | bytes) -> dict[str, Any]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError("it holds JSON that is not an object")
-    return value
+def _model_of(claim: Claim) -> str:
+    """A PNG has only the last part of a model's path, which must not be taken for a name on the hub."""
+    if claim.picture and "/" not in claim.model and not Path(claim.model).exists():
+        raise SetupError(f"{claim.label} was made by a local model named {claim.model!r}; give its path with --model")
+    return claim.model

@@ -10,6 +10,7 @@ from PIL import Image
 from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Output, Result, SetupError, VideoRequest
 from omni_core.sdk import (
     ModelArgument,
+    OutputGuard,
     check_writable,
     describe,
     input_file,
@@ -17,6 +18,7 @@ from omni_core.sdk import (
     require_mp4_writer,
     with_flags,
     without_alpha,
+    written_aside,
 )
 from omni_diffusers.payload import VisualRequest
 
@@ -38,13 +40,15 @@ def generate(
 ) -> None:
     # Whatever can be refused is refused before the model loads.
     checked_request = _request_for(output, request)
-    for path in _numbered_paths(output, checked_request.n):
-        check_writable(path)
+    guard = OutputGuard(model, request, file, settings=settings)
     if _is_video(output):
         require_mp4_writer()
     if file:
-        _generate_from_file(model, file, output, request, settings)
+        check_writable(_path_for(output, 1))
+        _generate_from_file(model, file, output, guard, request, settings)
         return
+    for path in _numbered_paths(output, checked_request.n):
+        guard.check(path)
     with Omni(model, **settings) as omni, progress_bar("Denoising") as on_progress:
         _check_model_makes(output, omni.engine)
         [result] = omni.generate(checked_request, on_progress=on_progress)
@@ -66,18 +70,27 @@ def _request_for(output: Path, fields: Flags) -> VisualRequest:
     return request_type(**fields)
 
 
-def _generate_from_file(model: str, file: Path, output: Path, fields: Flags, settings: Flags) -> None:
+def _generate_from_file(
+    model: str, file: Path, output: Path, guard: OutputGuard, fields: Flags, settings: Flags
+) -> None:
     """Run each line of a file, and name its outputs by the line's number."""
     if "prompt" in fields:
         raise InvalidRequestError("--prompt does not go with --file")
     with input_file(file, "prompt") as inputs, Engine(model, **settings) as engine:
         _check_model_makes(output, engine)
         inputs.validate(engine, fields)
+        for line in inputs:  # a line may name a picture that another line would replace
+            guard.add_inputs(line.item, line.columns)
+        for line in inputs:
+            own_fields = line.item if isinstance(line.item, dict) else line.columns
+            count = int(float({**fields, **own_fields}.get("n") or 1))
+            for path in _numbered_paths(_path_for(output, line.number), count):
+                guard.check(path)
         for line, result in inputs.run(engine, fields):
             if result.error:
                 print(f"omni: line {line.number}: {describe(result.error)}", file=sys.stderr)
             else:
-                _save_result(result, output.with_stem(f"{output.stem}-{line.number}"), engine)
+                _save_result(result, _path_for(output, line.number), engine)
 
 
 def _check_model_makes(output: Path, engine: Engine) -> None:
@@ -91,11 +104,15 @@ def _check_model_makes(output: Path, engine: Engine) -> None:
         raise SetupError(f"cannot write {output}: this model makes pictures, so end its name in .png, .jpg or .webp")
 
 
+def _path_for(output: Path, number: int) -> Path:
+    return output.with_stem(f"{output.stem}-{number}")
+
+
 def _numbered_paths(output: Path, count: int) -> list[Path]:
     """A path for each of a request's outputs."""
     if count == 1:
         return [output]
-    return [output.with_stem(f"{output.stem}-{index}") for index in range(count)]
+    return [_path_for(output, index) for index in range(count)]
 
 
 def _save_result(result: Result, output: Path, engine: Engine) -> None:
@@ -120,7 +137,8 @@ def _save_result(result: Result, output: Path, engine: Engine) -> None:
 def _save_picture(picture: Image.Image, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES_WITH_ALPHA:
         picture = without_alpha(picture)
-    picture.save(path, quality=95)
+    with written_aside(path) as draft:
+        picture.save(draft, quality=95)
 
 
 def _summary(made: Output) -> str:

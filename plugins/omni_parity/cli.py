@@ -14,7 +14,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console
 
 from omni_core import InvalidRequestError, OmniError, SetupError
-from omni_core.sdk import ModelArgument, check_writable, describe, with_flags
+from omni_core.sdk import ModelArgument, OutputGuard, describe, with_flags, write_text_file, written_aside
 from omni_parity.budget import parse_budget
 from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
 from omni_parity.processes import SET_BY_TARGET, check_file, in_own_process, record_to_file, target_settings
@@ -61,9 +61,10 @@ def record(
     max_size: MaxSize = _DEFAULT_BUDGET,
 ) -> None:
     """Record a request on the reference, in one file."""
-    check_writable(output)
     cases = cases_from_flags(request, seeds, file)
-    record_to_file(output, model, target_settings(on, settings), cases, _parse_size(max_size))
+    target = target_settings(on, settings)
+    OutputGuard(model, file, cases, target, settings=settings).check(output)
+    record_to_file(output, model, target, cases, _parse_size(max_size))
     print(f"{output}: {len(cases)} of {model} on {on}, {output.stat().st_size / 1e6:.1f} MB")
 
 
@@ -80,8 +81,9 @@ def check(
 ) -> None:
     """Check a target against a recording, and say why they differ."""
     files = _ReportFiles(json_file, html_file, output)
-    files.check_writable(input_file=recording)
-    report = check_file(recording, model, target_settings(on, settings), reproducers, parse_budget(budget))
+    target = target_settings(on, settings)
+    files.check(OutputGuard(recording, model, target, settings=settings))
+    report = check_file(recording, model, target, reproducers, parse_budget(budget))
     _show_and_exit(report, files)
 
 
@@ -102,12 +104,12 @@ def run(
 ) -> None:
     """Record on one target and check on another, each in its own process."""
     files = _ReportFiles(json_file, html_file, output)
-    files.check_writable(input_file=file)
     cases = cases_from_flags(request, seeds, file)
     size = _parse_size(max_size)
     limits = parse_budget(budget)
     reference_settings = target_settings(reference, settings)
     candidate_settings = target_settings(candidate, settings)
+    files.check(OutputGuard(model, file, cases, reference_settings, candidate_settings, settings=settings))
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording")
         in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, size))
@@ -132,15 +134,15 @@ def sweep(
     html_file: HtmlFile = None,
 ) -> None:
     """Measure the speed, memory and accuracy of several targets, and name the fastest that fits a budget."""
-    _ReportFiles(json_file, html_file, None).check_writable(input_file=file)
     cases = cases_from_flags(request, seeds, file)
+    _ReportFiles(json_file, html_file, None).check(OutputGuard(model, file, cases, settings=settings))
     result = run_sweep(model, reference, candidate or [], settings, cases, parse_budget(budget), rounds)
     Console(width=None if sys.stdout.isatty() else 160).print(sweep_report.as_table(result))
     print("\n".join(["", *sweep_report.conclusions(result)]))
     if json_file:
-        json_file.write_text(result.as_json())
+        write_text_file(json_file, result.as_json())
     if html_file:
-        html_file.write_text(sweep_report.as_html(result), encoding="utf-8")
+        write_text_file(html_file, sweep_report.as_html(result))
     if all(row.failure for row in result.rows if row.role == "candidate"):
         raise typer.Exit(_COULD_NOT_FINISH)
 
@@ -160,25 +162,22 @@ class _ReportFiles:
     html: Path | None
     picture: Path | None
 
-    def check_writable(self, input_file: Path | None) -> None:
+    def check(self, guard: OutputGuard) -> None:
         if self.picture and self.picture.suffix.lower() != ".png":
             raise SetupError(f"cannot write {self.picture}: end its name in .png")
-        for path in (self.json, self.html, self.picture):
-            if path is None:
-                continue
-            check_writable(path)
-            if input_file and path.resolve() == input_file.resolve():
-                raise SetupError(f"cannot write {path}: it is the input; choose another name")
+        for path in filter(None, (self.json, self.html, self.picture)):
+            guard.check(path)
 
     def write(self, report: Report) -> None:
         if self.json:
-            self.json.write_text(report.as_json())
+            write_text_file(self.json, report.as_json())
         if self.html:
-            self.html.write_text(as_html(report), encoding="utf-8")
+            write_text_file(self.html, as_html(report))
         if self.picture:
             sheet = side_by_side(report)
             if sheet:
-                sheet.save(self.picture)
+                with written_aside(self.picture) as draft:
+                    sheet.save(draft)
             else:
                 print(f"{self.picture} is not written, as there are not two pictures to show")
 

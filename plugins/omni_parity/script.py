@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from omni_core import SetupError
-from omni_core.sdk import autocast_dtype, check_writable
+from omni_core.sdk import autocast_dtype, check_writable, write_text_file
 from omni_parity.capture import compiled
 from omni_parity.capture.meter import warn_if_over_budget
 from omni_parity.capture.options import Inspection, RunOptions, sample_passes
@@ -46,7 +46,7 @@ class ScriptReport(dict[str, Any]):
         return as_text(Report.model_validate(self))
 
     def save_html(self, path: str | PathLike[str]) -> None:
-        Path(path).write_text(as_html(Report.model_validate(self)), encoding="utf-8")
+        write_text_file(path, as_html(Report.model_validate(self)))
 
 
 @contextmanager

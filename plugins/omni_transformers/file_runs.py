@@ -1,13 +1,12 @@
 """Runs a file of inputs for a command, and writes a line of JSON for each."""
 
 import json
-import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,11 @@ from omni_core import (
     EmbedRequest,
     Engine,
     InvalidRequestError,
-    Output,
     Request,
     RerankRequest,
     Result,
-    SetupError,
 )
-from omni_core.sdk import InputFile, check_writable, describe, input_file, provenance
+from omni_core.sdk import InputFile, OutputGuard, describe, input_file, provenance, reply_record, streamed_file
 
 Flags = dict[str, Any]  # the values that the user gave, by the name of their field or setting
 Record = dict[str, object]  # part of one line of output
@@ -43,27 +40,13 @@ def _chat_record(model: str, result: Result) -> Record:
     """Describe a result. A single output's fields stand beside the seed, and several are listed under "outputs"."""
     record: Record = {"seed": result.seed, "generator_device": result.generator_device}
     if len(result.outputs) == 1:
-        record.update(_output_record(result.outputs[0]) | provenance(model, result))
+        record.update(reply_record(result.outputs[0]) | provenance(model, result))
     else:
         record["outputs"] = [
-            _output_record(output) | provenance(model, result, index) for index, output in enumerate(result.outputs)
+            reply_record(output) | provenance(model, result, index) for index, output in enumerate(result.outputs)
         ]
     if result.warnings:
         record["warnings"] = result.warnings
-    return record
-
-
-def _output_record(output: Output) -> Record:
-    record: Record = {"text": output.text, "finish_reason": output.finish_reason, "token_ids": output.token_ids}
-    if output.logprobs:
-        entries = [asdict(logprob) for logprob in output.logprobs]
-        if math.isnan(entries[0]["logprob"]):  # the first token of an echo has none, and JSON has no NaN
-            entries[0]["logprob"] = None
-        record["logprobs"] = entries
-    if output.reasoning:
-        record["reasoning"] = output.reasoning
-    if output.tool_calls:
-        record["tool_calls"] = [asdict(call) for call in output.tool_calls]
     return record
 
 
@@ -87,23 +70,26 @@ def run_file(
     model: str, path: Path, output: Path | None, file_format: FileFormat, fields: Flags, settings: Flags
 ) -> None:
     """Validate every input of the file, then run them all, and write a line of JSON for each."""
-    if output:
-        check_output(output, path)
-
-    with input_file(path, file_format.list_field) as inputs, Engine(model, **settings) as engine:
+    guard = OutputGuard(model, path, settings=settings)
+    with input_file(path, file_format.list_field) as inputs, ExitStack() as stack:
+        if file_format.request_type is ChatRequest:  # its messages may name pictures
+            for line in inputs:
+                guard.add_inputs(line.item if isinstance(line.item, dict) else None)
+        guard.check(output)
+        engine = stack.enter_context(Engine(model, **settings))
         engine.expect(file_format.request_type)
         inputs.validate(engine, fields)
         if file_format.required_field and file_format.required_field not in fields:
             _require_field(inputs, file_format.required_field, path)
-        with _open_output(output) as stream:  # only now, so that a bad input leaves an older output file as it was
-            for line, result in inputs.run(engine, fields):
-                record: Record = {"line": line.number, **line.labels, "finish_reason": result.finish_reason}
-                if result.error:
-                    record["error"] = describe(result.error)
-                else:
-                    record.update(file_format.record_of(model, result))
-                # Standard output may have any encoding, so it gets only ASCII.
-                print(json.dumps(record, ensure_ascii=output is None), file=stream, flush=True)
+        stream = stack.enter_context(streamed_file(output)) if output else sys.stdout
+        for line, result in inputs.run(engine, fields):
+            record: Record = {"line": line.number, **line.labels, "finish_reason": result.finish_reason}
+            if result.error:
+                record["error"] = describe(result.error)
+            else:
+                record.update(file_format.record_of(model, result))
+            # Standard output may have any encoding, so it gets only ASCII.
+            print(json.dumps(record, ensure_ascii=output is None), file=stream, flush=True)
 
 
 def _require_field(inputs: InputFile, name: str, path: Path) -> None:
@@ -112,19 +98,3 @@ def _require_field(inputs: InputFile, name: str, path: Path) -> None:
             raise InvalidRequestError(
                 f"{path}, {line.unit} {line.number}: it has no {name}; give it one, or use --{name}"
             )
-
-
-def check_output(output: Path, source: Path) -> None:
-    """Raise `SetupError` unless the output can be written, and is not the input."""
-    check_writable(output)
-    if output.exists() and source.exists() and output.samefile(source):
-        raise SetupError(f"cannot write {output}: it is the input; give -o another file")
-
-
-@contextmanager
-def _open_output(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield sys.stdout
-    else:
-        with path.open("w", encoding="utf-8") as stream:
-            yield stream

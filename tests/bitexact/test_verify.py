@@ -1,8 +1,10 @@
 """`omni verify` makes a file's results again, the server gives digests, and parity names the op whose bits differ."""
 
 import json
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image, PngImagePlugin
@@ -12,6 +14,7 @@ from omni_core.cli import main
 from omni_core.testing import fix_weights
 from omni_cpu.kernels.exact import NativeExactKernels
 from omni_parity.target import Target
+from omni_transformers.tiny import save_language_model
 from parity.comparing import record
 from support.pictures import noise_picture
 from support.serving import Server
@@ -31,11 +34,11 @@ def command(monkeypatch, tmp_path, capsys):
     return run
 
 
-def edited_png(path, pixels=None, **changes):
+def edited_png(path, pixels=None, options=None, **changes):
     picture = Image.open(path)
     chunks = PngImagePlugin.PngInfo()
     chunks.add_text("omni", json.dumps(json.loads(picture.info["omni"]) | changes))
-    (pixels or picture).save("edited.png", pnginfo=chunks)
+    (pixels or picture).save("edited.png", pnginfo=chunks, **options or {})
     return "edited.png"
 
 
@@ -51,15 +54,22 @@ def test_a_picture(command, tiny, tmp_path):
         status, printed = command("verify", file, "--platform", "cpu", *more)
         return status, printed.partition(f"{file}: ")[2].partition(":")[0]
 
-    start = ["--image", "start.png"]
+    status, printed = command("verify", "cat.png")
+    assert (status, "give its path with --model" in printed) == (2, True)
+    start = ["--image", "start.png", "--model", tiny["sd"]]
     assert verify("cat.png", *start, "--no-tuned") == (0, "the bits match")
-    assert verify("cat.png") == (1, "the request differs")
+    assert verify("cat.png", "--model", tiny["sd"]) == (1, "the request differs")
     other_request = metadata["request"] | {"prompt": "a dog"}
     assert verify(edited_png("cat.png", request=other_request), *start) == (1, "the request differs")
     assert verify(edited_png("cat.png", digest=digest.replace("v1", "v9")), *start) == (1, "the version differs")
     assert "pixels are not those" in verify(edited_png("cat.png", pixels=noise_picture(1)), *start)[1]
     other_weights = fix_weights(shutil.copytree(tiny["sd"], tmp_path / "other"))
     assert verify("cat.png", *start, "--model", other_weights) == (1, "the weights differ")
+    genuine = Image.open("cat.png")
+    animation = {"save_all": True, "default_image": True, "append_images": [Image.new("RGB", genuine.size, "red")]}
+    assert verify(edited_png("cat.png", options=animation), *start)[0] == 2
+    see_through = {"transparency": genuine.getpixel((0, 0))}
+    assert "colours are not those" in verify(edited_png("cat.png", options=see_through), *start)[1]
     status, printed = command("verify", "start.png")
     assert (status, "has no digest" in printed) == (2, True)
 
@@ -79,6 +89,41 @@ def test_lines_of_results(command, llama, bert, tmp_path):
     both.write_text(json.dumps(line))
     status, printed = command("verify", both, "--platform", "cpu")
     assert (status, "the file's text is not that of its digest" in printed) == (1, True)
+
+
+def test_every_field_of_a_line_is_compared(command, tmp_path):
+    model = save_language_model("llama", tmp_path / "model", max_position_embeddings=2048)
+    parameters = {"properties": {"to": {"enum": ["Ann"]}}, "required": ["to"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "pay", "parameters": parameters}}]
+    call = {"text": "x", "logprobs": 1, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    Path("in.jsonl").write_text(f'{json.dumps(call)}\n{{"prompt": "a", "n": 2, "max_tokens": 2}}')
+    command("chat", model, "--file", "in.jsonl", "--max-tokens", 90, "--seed", 1, "--bit-exact", "-o", "out.jsonl")
+    one, several = map(json.loads, Path("out.jsonl").read_text().splitlines())
+
+    def verify(*lines):
+        Path("edited.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        return command("verify", "edited.jsonl")
+
+    status, printed = verify(one, several, {"line": 3, "finish_reason": "error", "error": "out of memory"})
+    assert (status, printed.count("the bits match"), "line 3: not checked" in printed) == (0, 3, True)
+
+    edits = [
+        ("tool_calls", one | {"tool_calls": [one["tool_calls"][0] | {"arguments": '{"to": "Eve"}'}]}),
+        ("tool_calls", {name: value for name, value in one.items() if name != "tool_calls"}),
+        ("logprobs", one | {"logprobs": [one["logprobs"][0] | {"token": "other"}, *one["logprobs"][1:]]}),
+        ("finish_reason", one | {"finish_reason": "length"}),
+        ("seed", one | {"seed": 99}),
+        ("generator_device", one | {"generator_device": "portable"}),
+        ("reasoning", one | {"reasoning": "forged"}),
+        ("text", one | {"text": "forged", "error": None}),
+        ("text", one | {"text": "forged", "error": "lost"}),
+        ("seed", several | {"outputs": several["outputs"][1:]}),
+    ]
+    status, printed = verify(*(line for _, line in edits))
+    assert (status, re.findall(r"the file's (\w+) is not", printed)) == (1, [name for name, _ in edits])
+    for line in ({"outputs": 5}, several | {"outputs": []}, several | {"text": "forged"}, {"text": "a", "error": "b"}):
+        status, printed = verify(one, line)
+        assert (status, "line 2" in printed) == (2, True)
 
 
 def test_the_server_gives_the_digests_that_python_does(llama, bert, tiny, tmp_path):

@@ -3,8 +3,10 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -153,3 +155,55 @@ def test_chat_with_an_embedding_model_says_what_to_use(omni, bert):
     done = omni("chat", bert, input="")
     assert done.returncode == 2
     assert "it is an embedding model, so use `omni embed`" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "embed {bert} - -o stdin",
+        "embed {bert} in.txt -o {bert}/model.safetensors",
+        "chat {llama} --file in.jsonl -o p-2.png",
+        "transcribe {llama} - -o stdin",
+        "generate {sd} --image p-2.png -o p-2.png",
+        "generate {sd} --mask p-2.png --image stdin -n 3 -o p.png",
+        "generate {sd} --file edits.jsonl --steps 2 -o p.png",
+        "parity record {sd} --on cpu --file in.txt -o in.txt",
+        "parity run {sd} --reference cpu --candidate cpu --image p-2.png -o p-2.png",
+        "parity sweep {bert} --file in.txt --json {bert}/config.json",
+        "conformance --platform cpu --expected-failures in.txt --json in.txt",
+    ],
+)
+def test_no_command_writes_over_a_file_that_it_reads(command, omni, bert, llama, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bert = shutil.copytree(bert, "bert")
+    Image.new("RGB", (16, 16)).save("p-2.png")
+    Path("in.txt").write_text("a cat\n")
+    Path("in.jsonl").write_text(json.dumps(user([{"type": "image", "image": "p-2.png"}])))
+    Path("edits.jsonl").write_text('{"prompt": "a", "image": "p-2.png"}\n"a dog"\n')
+    Path("stdin").write_text("a cat\n")
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    done = omni(*command.format(bert=bert, llama=llama, sd=tiny["sd"]).split(), input="a cat\n")
+    assert (done.returncode, "it is an input" in done.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_file_that_loses_lines_while_it_runs_is_an_error(tmp_path):
+    path = tmp_path / "in.jsonl"
+    path.write_text('{"steps": 1}\n' * 3)
+    with input_file(path, "") as inputs, ToyPlugin().open() as engine:
+        path.write_text('{"steps": 1}\n')
+        with pytest.raises(GenerationError, match="it had 3 inputs, and 1 were read"):
+            list(inputs.run(engine, {}))
+
+
+def test_a_picture_names_no_local_path(omni, tiny, tmp_path):
+    assert omni("generate", f"{tiny['sd']}/", "--prompt", "a", "--steps", 1, "-o", tmp_path / "a.png").returncode == 0
+    metadata = Image.open(tmp_path / "a.png").info["omni"]
+    assert (json.loads(metadata)["model"], "/" in metadata) == (Path(tiny["sd"]).name, False)
+
+
+@pytest.mark.parametrize(("variable", "flags"), [("", []), (" ", []), ("secret", ["--api-key", ""])])
+def test_an_empty_api_key_starts_no_server(variable, flags, omni):
+    os.environ["OMNI_API_KEY"] = variable
+    done = omni("serve", "./no-model", *flags)
+    assert (done.returncode, "the key is empty" in done.stderr) == (2, True)

@@ -1,6 +1,8 @@
 """Turns what a pipeline returns into an `Output`, with its warnings and its PNG metadata."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 from diffusers.utils import BaseOutput
@@ -20,18 +22,25 @@ _METADATA_FORMAT = 1  # readers ignore the keys that they do not know, so a new 
 def describe_setup(spec: RunnerSpec) -> dict[str, object]:
     """The part of a picture's metadata that is the same for every request: what made it, besides the request."""
     settings = spec.settings.affecting_numbers()
-    # People share pictures, and the adapters' paths would tell of their own machine.
+    # People share pictures, and a path would tell of their own machine.
+    base_pipeline = spec.settings.section(PipelineSettings).base_pipeline
+    settings["base_pipeline"] = base_pipeline and _public_name(base_pipeline)
     settings["lora_modules"] = adapter_names(spec.settings.section(PipelineSettings))
     settings["revision"] = spec.settings.revision
     checkpoint = {"variant": spec.settings.variant, "revision": spec.settings.revision}  # the engine has resolved both
     return {
-        "model": spec.model,
+        "model": _public_name(spec.model),
         **{key: value for key, value in checkpoint.items() if value},
         "platform": spec.platform.name,
         "dtype": spec.settings.dtype,
         "settings": settings,
         "transforms": [transform.describe() for transform in spec.transforms],
     }
+
+
+def _public_name(model: str) -> str:
+    """A hub name as it is, or only the last part of a path."""
+    return Path(os.path.abspath(model)).name if os.path.exists(model) else model
 
 
 def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object], is_bit_exact: bool) -> Output:

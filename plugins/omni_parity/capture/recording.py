@@ -4,7 +4,6 @@ The file is safetensors, with the format's number in its header. Each tensor is 
 tensor, the index, holds everything else as compressed JSON.
 """
 
-import os
 import zlib
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from omni_core import SetupError
+from omni_core.sdk import written_aside
 from omni_parity.capture.setup import Setup
 from omni_parity.capture.tensor_store import TensorStore, digest_of
 from omni_parity.capture.trace import Stored, Trace
@@ -64,15 +64,12 @@ def save(recording: Recording, path: Path, budget: int) -> None:
         tensors.update(trace.store.tensors)
     tensors[_INDEX_KEY] = torch.frombuffer(bytearray(index), dtype=torch.uint8)
 
-    draft = path.with_name(f".{path.name}.{os.getpid()}")  # a full disk must not cost the last recording
     try:
-        save_file(tensors, draft, {_FORMAT_KEY: str(FORMAT)})
-        _check_readable(tensors[_INDEX_KEY], draft)
-        draft.replace(path)
+        with written_aside(path) as draft:
+            save_file(tensors, draft, {_FORMAT_KEY: str(FORMAT)})
+            _check_readable(tensors[_INDEX_KEY], draft)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _check_readable(index: torch.Tensor, path: Path) -> None:

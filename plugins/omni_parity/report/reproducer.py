@@ -12,6 +12,7 @@ import torch
 from torch.overrides import resolve_name
 
 from omni_core import Platform
+from omni_core.sdk import write_text_file, written_aside
 from omni_parity.ops.backend import plain_torch
 from omni_parity.ops.findings import Finding, Layout
 from omni_parity.ops.op_call import higher_precision
@@ -139,7 +140,8 @@ def write_reproducer(finding: Finding, folder: Path, setup: BackendSetup) -> Rep
 
     folder.mkdir(parents=True, exist_ok=True)
     script = folder / f"reproduce_{finding.op.strip('_')}.py"
-    torch.save({"expected": expected, **writer.tensors}, script.with_suffix(".pt"))
+    with written_aside(script.with_suffix(".pt")) as draft:
+        torch.save({"expected": expected, **writer.tensors}, draft)
     for source_parts in setup.sources():
         source = _SCRIPT.format(
             limit=finding.fault.limit,
@@ -149,7 +151,7 @@ def write_reproducer(finding: Finding, folder: Path, setup: BackendSetup) -> Rep
             num_written=int(call.is_in_place),
             **source_parts,
         )
-        script.write_text(source, encoding="utf-8")
+        write_text_file(script, source)
         reproducer = _run(script, setup.environment())
         if reproducer.reproduces:
             break

@@ -16,6 +16,7 @@ from pathlib import Path
 import filelock
 
 from omni_core import Output, SetupError
+from omni_core.sdk import write_mp4
 from omni_server.errors import StorageError
 from omni_server.jobs.records import ID_PATTERN, JsonObject, StoredRequest, VideoJob, read_job, read_request
 
@@ -86,9 +87,10 @@ class JobStore:
 
     def save_video(self, job_id: str, output: Output) -> None:
         """Write a job's MP4. It gets its final name only once it is whole and on disk."""
-        draft = self._draft_path(job_id)
+        assert output.fps is not None
+        draft = self._draft_path(job_id)  # it has a fixed name, so that one left by a killed server is found again
         try:
-            output.save_video(draft)
+            write_mp4(output.frames, output.fps, draft)
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
             draft.replace(self.video_path(job_id))

@@ -8,9 +8,18 @@ from typing import Annotated
 import typer
 
 from omni_core import Omni, TranscribeRequest
-from omni_core.sdk import ModelArgument, TranscriptFormat, format_transcript, needs_timestamps, progress_bar, with_flags
+from omni_core.sdk import (
+    ModelArgument,
+    OutputGuard,
+    TranscriptFormat,
+    format_transcript,
+    needs_timestamps,
+    progress_bar,
+    with_flags,
+    write_text_file,
+)
 from omni_transformers.data_urls import read_file
-from omni_transformers.file_runs import Flags, check_output
+from omni_transformers.file_runs import Flags
 
 _FORMAT_OF_SUFFIX: dict[str, TranscriptFormat] = {".srt": "srt", ".vtt": "vtt", ".json": "verbose_json"}
 
@@ -27,8 +36,7 @@ def transcribe(
     ] = None,
 ) -> None:
     """Write down the speech in a recording, as text, JSON or subtitles."""
-    if output:
-        check_output(output, file)
+    OutputGuard(model, file, settings=settings).check(output)
     file_format = file_format or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "text")
     audio = sys.stdin.buffer.read() if str(file) == "-" else read_file("audio", file)
     parsed = TranscribeRequest(audio=audio, **{"timestamps": needs_timestamps(file_format), **request})
@@ -40,6 +48,6 @@ def transcribe(
     transcript = format_transcript(result, file_format)
     text = transcript if isinstance(transcript, str) else json.dumps(transcript, ensure_ascii=False) + "\n"
     if output:
-        output.write_text(text, encoding="utf-8")
+        write_text_file(output, text)
     else:
         sys.stdout.buffer.write(text.encode())
