@@ -188,19 +188,36 @@ def test_another_form_goes_through_the_tokenizers_response_template(tmp_path):
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n", "a", "{", "}", '{"name": "weather"}']
 
 
+def parts(pieces, form=tool_forms.HERMES):
+    parser = make_parser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
+    added = [*(parser.add(piece, is_last=False) for piece in pieces), parser.add("", is_last=True)]
+    calls = [call for each in added for call in each.calls]
+    return "".join(each.reasoning for each in added), "".join(each.content for each in added), calls
+
+
+@pytest.mark.parametrize(
+    "form", [tool_forms.HERMES, tool_forms.LLAMA, tool_forms.MISTRAL_LIST, tool_forms.MISTRAL_NAMED]
+)
+@pytest.mark.parametrize("after", [" here.", "` tag.", " {broken} one."])
+def test_a_marker_that_opens_no_call_stays_as_written_and_hides_no_later_call(form, after):
+    prose = f"Put a \n {form.opener}{after}"
+    arguments = ['{"v": 0}', '{"v": false}', '{"v": 0.00}', '{"v": 0.0}']
+    calls = form.start + form.separator.join(form.write("weather", each) for each in arguments) + form.end
+    text = f"{prose}\n{form.opener}{calls.removeprefix(form.opener)}"
+    assert parts(prose, form) == ("", prose, [])
+    assert parts(text, form) == parts([text], form) == ("", prose, [("weather", each) for each in arguments])
+
+
+def test_a_call_that_is_cut_in_its_closing_tag_leaves_no_text():
+    assert parts(tool_forms.HERMES.write("weather", "{}")[:-5]) == ("", "", [("weather", "{}")])
+
+
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=9), st.sampled_from([tool_forms.HERMES, tool_forms.LLAMA]))
 def test_the_parts_of_a_reply_do_not_depend_on_its_tokens_and_no_letter_is_lost(fragments, form):
     text = "".join(fragments)
-
-    def parts(pieces):
-        parser = make_parser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
-        added = [*(parser.add(piece, is_last=False) for piece in pieces), parser.add("", is_last=True)]
-        calls = [call for each in added for call in each.calls]
-        return "".join(each.reasoning for each in added), "".join(each.content for each in added), calls
-
-    reasoning, content, calls = parts(text)
-    assert (reasoning, content, calls) == parts([text])
+    reasoning, content, calls = parts(text, form)
+    assert (reasoning, content, calls) == parts([text], form)
     letters = (reasoning + content).replace("tool_call", "").count("a") + 2 * len(calls)
     assert letters == text.replace("tool_call", "").count("a")
 

@@ -50,8 +50,10 @@ class _MarkerParser:
         self._tool_names = {tool["function"]["name"] for tool in shape.tools}
         self._markers = {*(self._tags or ()), *(self._form.markers if self._form else ())}
         self._held = ""
+        self._may_close = False  # whether the newest text could end a call, so that parsing it is worth a try
         self._state = self._start if self._tags else self._start_of_content
         self._skipped = ""  # the characters to drop before the next text
+        self._gap = ""  # the whitespace before a marker, which is content after all if no call follows
         if shape.starts_in_reasoning:
             self._state = self._reasoning
             self._skipped = "\n"
@@ -61,9 +63,8 @@ class _MarkerParser:
 
     def add(self, text: str, is_last: bool) -> Pieces:
         self._held += text
+        self._may_close = not _CLOSING_CHARACTERS.isdisjoint(text)
         pieces = Pieces()
-        if self._state == self._call and not is_last and not _CLOSING_CHARACTERS.intersection(text):
-            return pieces
         while True:
             self._held = self._held.lstrip(self._skipped)
             if not self._held:
@@ -88,7 +89,7 @@ class _MarkerParser:
     def _reasoning(self, pieces: Pieces, is_last: bool) -> bool:
         assert self._tags is not None
         text, is_closed = self._take_up_to(self._tags[1], is_last)
-        pieces.reasoning += text
+        pieces.reasoning += text.rstrip() if is_closed else text
         if is_closed:
             self._held = self._held.removeprefix(self._tags[1])
             self._state = self._start_of_content
@@ -111,31 +112,38 @@ class _MarkerParser:
             self._held = ""
             return False
         text, is_opened = self._take_up_to(self._form.opener, is_last)
-        pieces.content += text
+        pieces.content += text.rstrip() if is_opened else text
         if is_opened:
+            self._gap = text[len(text.rstrip()) :]
             self._state = self._call
         return is_opened
 
     def _call(self, pieces: Pieces, is_last: bool) -> bool:
         assert self._form is not None
-        found = self._form.read(self._held, is_last)
+        has_opener = self._held.startswith(self._form.opener)
+        may_be_call = not has_opener or self._form.may_begin_call(self._held)
+        found = self._form.read(self._held, is_last) if may_be_call and (is_last or self._may_close) else None
         # Without an opener, only the name tells a call from an answer in JSON.
-        if found and (self._held.startswith(self._form.opener) or found[0][0].name in self._tool_names):
+        if found and (has_opener or found[0][0].name in self._tool_names):
             calls, self._held = found
             pieces.calls += calls
             self._state = self._start_of_content
             self._skipped = " \n;"
-            return True
-        if is_last:
-            pieces.content += self._held
-            self._held = ""
-        return False
+        elif is_last or not may_be_call:  # a real call may come later
+            end = len(self._form.opener) if has_opener else 0
+            pieces.content += self._gap + self._held[:end]
+            self._held = self._held[end:]
+            self._state = self._content
+        else:
+            return False
+        self._gap = ""
+        return True
 
     def _take_up_to(self, marker: str, is_last: bool) -> tuple[str, bool]:
-        """Take the text before a marker, or else all that cannot be its start. Whitespace before it is dropped."""
+        """Take the text before a marker, or else all that cannot be its start or the whitespace before that."""
         index = self._held.find(marker)
         if index >= 0:
-            text, self._held = self._held[:index].rstrip(), self._held[index:]
+            text, self._held = self._held[:index], self._held[index:]
             return text, True
         end = len(self._held)
         if not is_last:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ class ToolForm:
         """One call, without `start` and `end`."""
         return f"{self.before_name}{name}{self.after_name}{arguments}{self.after_arguments}"
 
+    def may_begin_call(self, text: str) -> bool:
+        """Whether what follows the opener at the start of a text could still turn out to be a call."""
+        start = rf"{_NAME}(\[|$)" if self == MISTRAL_NAMED else r"[\[{]"
+        return re.compile(rf"\s*($|{start})").match(text, len(self.opener)) is not None
+
     def read(self, text: str, is_last: bool) -> tuple[list[Call], str] | None:
         """The calls at the start of a text, and the text after them. It is None if they are unfinished or malformed."""
         try:
@@ -50,12 +56,13 @@ class ToolForm:
             return [Call(head[1], text[head.end() : end])], text[end:]
 
         value, end = _DECODER.raw_decode(text)
-        calls = [_as_call(item, text[:end]) for item in (value if isinstance(value, list) else [value])]
+        keys = _ARGUMENTS_KEY.finditer(text, 0, end)
+        calls = [_as_call(item, keys) for item in (value if isinstance(value, list) else [value])]
         rest = text[end:].lstrip()
         closer = self.after_arguments.lstrip("}\n")
         if not calls or not (rest.startswith(closer) or is_last):
             raise ValueError("it is not closed")
-        return calls, rest.removeprefix(closer)
+        return calls, "" if closer.startswith(rest) else rest.removeprefix(closer)  # the reply may end inside it
 
 
 HERMES = ToolForm(
@@ -100,17 +107,20 @@ def _refuse_constant(name: str) -> None:
 _DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
-def _as_call(item: Any, source: str) -> Call:
-    """Make a call of a parsed object. Its arguments are copied from the text, so that their numbers stay as written."""
+def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
+    """Make a call of a parsed object. Its arguments are copied from the text, so that their numbers stay as written.
+
+    `keys` gives the places in the text where arguments may begin, after those of the calls before.
+    """
     if not isinstance(item, dict) or not isinstance(item.get("name"), str) or not re.fullmatch(_NAME, item["name"]):
         raise ValueError("it has no name")
     arguments = item.get("arguments", item.get("parameters"))
     if isinstance(arguments, str):  # some models write them as a string that holds JSON
         return Call(item["name"], json.dumps(_DECODER.decode(arguments)))
-    for key in _ARGUMENTS_KEY.finditer(source):
-        value, end = _DECODER.raw_decode(source, key.end())
-        if isinstance(value, dict) and value == arguments:
-            return Call(item["name"], source[key.end() : end])
     if item.keys() == {"name"}:
         return Call(item["name"], "{}")
+    for key in keys:
+        value, end = _DECODER.raw_decode(key.string, key.end())
+        if isinstance(value, dict) and repr(value) == repr(arguments):  # to `==`, false is 0
+            return Call(item["name"], key.string[key.end() : end])
     raise ValueError("it has no arguments")
