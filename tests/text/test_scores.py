@@ -73,6 +73,20 @@ def test_architectures_with_single_texts_and_pairs_in_one_batch(model_type, chan
     assert len(tally.shapes) == num_passes
 
 
+def test_a_decoders_classifier_reads_the_last_token_that_is_not_padding(tmp_path):
+    folder = save_classifier("llama", tmp_path, num_labels=3, pad_token_id=2)
+    texts = ["a</s>b</s>", "ab</s></s></s>", "</s></s>", "a</s>b"]
+    tally = Tally()
+    with Omni(folder, platform="cpu", probes=[tally]) as omni:
+        results = omni.classify(texts)
+    stock = transformers.pipeline("text-classification", str(folder), device="cpu", top_k=None)
+    assert stock.tokenizer.encode(texts[0])[-1] == 2
+    for result, scores in zip(results, stock(texts), strict=True):
+        expected = [entry["score"] for entry in sorted(scores, key=lambda entry: entry["label"])]
+        np.testing.assert_allclose(result.data["probs"], expected, rtol=0, atol=1e-4)
+    assert len(tally.shapes) == 1
+
+
 def test_a_saved_cross_encoder_keeps_its_activation_and_the_commands_write_its_scores(tmp_path):
     stock = CrossEncoder(str(save_classifier("bert", tmp_path / "plain", num_labels=1)), activation_fn=torch.nn.Tanh())
     stock.save(str(tmp_path / "saved"), create_model_card=False)

@@ -22,8 +22,7 @@ from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encod
 from omni_transformers.loading import COMPONENT
 from omni_transformers.trials import require_agreement, trial_failure, warn_of_plain_path
 
-Summary = Callable[[Tensor], Tensor]  # makes one vector of a text's token vectors
-_SUMMARIES: tuple[Summary, ...] = (lambda vectors: vectors[0], lambda vectors: vectors[-1], partial(torch.mean, dim=0))
+Summary = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors
 
 
 class Classifier(Protocol):
@@ -63,7 +62,7 @@ class _SplitClassifier:
         return self._encoder.split_into_passes(spans)
 
     def forward(self, spans: list[Span]) -> Tensor:
-        return _run_head(self._head, self._summary, self._encoder.forward(spans))
+        return _run_head(self._head, self._summary, self._encoder.forward(spans), spans)
 
 
 class _GivenVectors(nn.Module):
@@ -78,8 +77,8 @@ class _GivenVectors(nn.Module):
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
-def _run_head(head: PreTrainedModel, summary: Summary, vectors_by_text: list[Tensor]) -> Tensor:
-    vectors = torch.stack([summary(vectors) for vectors in vectors_by_text])[:, None]
+def _run_head(head: PreTrainedModel, summary: Summary, vectors_by_text: list[Tensor], spans: list[Span]) -> Tensor:
+    vectors = torch.stack([summary(*text) for text in zip(vectors_by_text, spans, strict=True)])[:, None]
     mask = torch.ones((len(vectors), 1), dtype=torch.int64, device=vectors.device)
     return head(inputs_embeds=vectors, attention_mask=mask).logits
 
@@ -100,13 +99,27 @@ def choose_classifier(model: PreTrainedModel, backends: Backends, spec: RunnerSp
 
 
 def _find_summary(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerSpec) -> Summary | None:
-    spans = trial_texts(model.config.get_text_config(), has_pairs=True)
+    config = model.config.get_text_config()
+    padding = getattr(config, "pad_token_id", None)
+    spans = trial_texts(config, has_pairs=True)
+    if isinstance(padding, int) and 0 <= padding < config.vocab_size:  # it is often the end token, so texts end in it
+        spans[-1] = spans[-1]._replace(tokens=[*spans[-1].tokens[:-2], padding, padding])
+
+    def last_before_padding(vectors: Tensor, span: Span) -> Tensor:
+        return vectors[next((index for index in reversed(range(span.end)) if span.tokens[index] != padding), 0)]
+
+    summaries: list[Summary] = [
+        lambda vectors, span: vectors[0],
+        last_before_padding,
+        lambda vectors, span: vectors[-1],
+        lambda vectors, span: vectors.mean(dim=0),
+    ]
 
     def trial(summary: Summary) -> None:
         expected = torch.cat([_WholeClassifier(model, spec).forward([span]) for span in spans])
         vectors_by_text = [PlainEncoder(model.base_model, spec, may_pad=False).forward([span])[0] for span in spans]
         with switched(model, **{model.base_model_prefix: stand_in}):
-            logits = _run_head(model, summary, vectors_by_text)
+            logits = _run_head(model, summary, vectors_by_text, spans)
         require_agreement(logits, expected, model.dtype, spec.settings)
 
-    return next((summary for summary in _SUMMARIES if not trial_failure(spec, partial(trial, summary))), None)
+    return next((summary for summary in summaries if not trial_failure(spec, partial(trial, summary))), None)
