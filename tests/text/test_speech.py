@@ -1,7 +1,11 @@
 """Speech to text, against stock Whisper."""
 
+import io
 import json
 import re
+import shutil
+import wave
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ import torch
 
 from omni_core import InvalidRequestError, Omni, SetupError
 from omni_core.sdk import format_transcript
+from omni_transformers.speech.audio import read_samples
 from omni_transformers.tiny import save_whisper
 from support.helpers import omni as command
 from support.speech import RATE, SENTENCES, WHISPER, StockWhisper, audio_file, speak, tone
@@ -102,6 +107,66 @@ def test_whispers_steps_are_graphs_and_only_tokens_leave_the_device(tiny_whisper
     assert "not replayed" not in caplog.text
 
 
+def wav_file(samples, rate=RATE):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as output:
+        output.setparams((samples.shape[1], 2, rate, 0, "NONE", ""))
+        output.writeframes((samples * 2**15).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def test_recordings_that_were_joined_or_have_a_bad_packet(tiny_whisper):
+    mp3 = audio_file(tone(1), "mp3", "mp3", 44100, "stereo")
+    aac = [audio_file(tone(1), "adts", "aac", *form) for form in [(44100, "stereo"), (44100, "mono")]]
+    files = [mp3 + audio_file(tone(1), "mp3", "mp3", 48000), aac[0] + aac[1], mp3 + mp3, mp3 + mp3 + bytes(3000)]
+    with Omni(tiny_whisper, platform="cpu") as omni:
+        results = omni.transcribe(files)
+    assert [result.data["duration"] for result in results] == pytest.approx([2] * 4, abs=0.2)
+    assert [len(result.warnings) for result in results] == [1, 0, 1, 1]
+    assert "may have gaps" in results[0].warnings[0]
+
+
+@pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("ipod", "aac")])
+def test_a_damaged_recording_gives_bounded_samples_or_a_refusal(form):
+    whole = audio_file(tone(0.5), *form)
+    random = np.random.default_rng(0)
+    lengths = []
+    for _ in range(100):
+        damaged = bytearray(whole)
+        for place in random.integers([64, 600, len(whole)]):
+            damaged[place] = random.integers(256)
+        with suppress(InvalidRequestError):
+            lengths.append(len(read_samples(damaged, RATE, max_seconds=2)[0]))
+    assert 0 < min(lengths) <= max(lengths) <= 2 * RATE
+
+
+@pytest.mark.parametrize("num_channels", [9, 32])
+def test_many_channels_give_their_mean(num_channels):
+    tracks = np.random.default_rng(0).uniform(-0.9, 0.9, (8000, num_channels))
+    samples, _ = read_samples(wav_file(tracks), RATE, 10)
+    np.testing.assert_allclose(samples, tracks.mean(axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("file", "task"), [("generation_config.json", "translate"), ("config.json", "transcribe")])
+def test_forced_decoder_ids_set_the_language_and_the_task(file, task, tiny_whisper, tmp_path):
+    folder = shutil.copytree(tiny_whisper, tmp_path / "model")
+    stored = json.loads((folder / "generation_config.json").read_text())
+    stored["task_to_id"]["translate"] = stored["prev_sot_token_id"]  # the tiny model has no token of its own for it
+    texts = []
+    for token in stored["lang_to_id"].values():
+        (folder / "generation_config.json").write_text(json.dumps(stored))
+        forced = {"forced_decoder_ids": [[1, token], [2, stored["task_to_id"][task]]]}
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | forced))
+        stock = StockWhisper(folder)
+        features = stock.extractor(tone(1), sampling_rate=RATE, return_tensors="pt")
+        with Omni(folder, platform="cpu") as omni:
+            for fields in ({}, {"language": "en"}):
+                # Later on, the random model writes timestamps that nobody asked for, at which stock starts again.
+                texts.append(omni.transcribe(tone(1), **fields)[0].token_ids[:8])
+                assert texts[-1] == stock.without_special(stock.model.generate(**features, **fields)[0].tolist())[:8]
+    assert texts[0] != texts[2]
+
+
 def test_what_is_refused(tiny_whisper, tmp_path):
     (tmp_path / "a.wav").write_bytes(audio_file(tone(1)))
     playlist = f"ffconcat version 1.0\nfile '{tmp_path}/a.wav'\n".encode()
@@ -110,6 +175,7 @@ def test_what_is_refused(tiny_whisper, tmp_path):
         ({"audio": playlist}, "damaged, or is not WAV"),
         ({"audio": tmp_path / "missing.wav"}, "cannot read"),
         ({"audio": audio_file(tone(3))}, "max_audio_seconds"),
+        ({"audio": wav_file(np.zeros((30, 1)), rate=16)}, "its rate is 16 Hz"),
         ({"audio": np.zeros(0, np.float32)}, "empty"),
         ({"audio": np.zeros((2, 9), np.float32)}, "one channel"),
         ({"audio": np.full(9, np.nan)}, "NaN"),

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, groupby
 from os import PathLike
 from typing import Any
 
@@ -18,19 +18,22 @@ _OPEN_OPTIONS = {
     "protocol_whitelist": "none",
 }
 _FORMAT_NAMES = "WAV, FLAC, MP3, AAC, Ogg, MP4, M4A, WebM, MPEG, AIFF, AMR or CAF"
+_LOWEST_RATE = 1000  # Hz; at a lower one, a single frame could be hours long
+_MOST_SPEAKERS = 8
 
 
-def read_samples(audio: object, rate: int, max_seconds: float) -> np.ndarray:
-    """Return float32 samples, or raise `InvalidRequestError` with the reason why there are none."""
+def read_samples(audio: object, rate: int, max_seconds: float) -> tuple[np.ndarray, list[str]]:
+    """Return float32 samples and any warnings, or raise `InvalidRequestError` with the reason why there are none."""
     file = _file_of(audio)
-    samples = _checked_array(audio) if file is None else _decode(file, rate, max_seconds)
+    warnings: list[str] = []
+    samples = _checked_array(audio) if file is None else _decode(file, rate, max_seconds, warnings)
     if len(samples) > rate * max_seconds:
-        raise InvalidRequestError(f"audio: it is longer than max_audio_seconds, which is {max_seconds:g}")
+        raise _too_long(max_seconds)
     if not len(samples):
         raise InvalidRequestError("audio: the recording is empty")
     if not np.isfinite(samples).all():
         raise InvalidRequestError("audio: it holds NaN or infinity")
-    return samples
+    return samples, warnings
 
 
 def stated_seconds(audio: object, rate: int) -> float | None:
@@ -74,20 +77,64 @@ def _opened(file: bytes) -> Iterator[Any]:
         raise InvalidRequestError(f"audio: it is damaged, or is not {_FORMAT_NAMES} ({error.strerror})") from None
 
 
-def _decode(file: bytes, rate: int, max_seconds: float) -> np.ndarray:
-    """Decoding stops soon after `max_seconds`, whatever the header says."""
+def _decode(file: bytes, rate: int, max_seconds: float, warnings: list[str]) -> np.ndarray:
     import av
 
-    resampler = av.AudioResampler("flt", "mono", rate)
     pieces = [np.empty(0, np.float32)]
-    count = 0
     with _opened(file) as container:
         if not container.streams.audio:
             raise InvalidRequestError("audio: the file has no sound")
-        for frame in chain(container.decode(audio=0), [None]):  # None flushes the resampler
-            for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray()[0].copy())
-                count += resampled.samples
-            if count > rate * max_seconds:
-                break
+        # A resampler takes one form of frame, and files that were joined may have several.
+        for _, frames in groupby(_frames_of(container, max_seconds, warnings), key=_form_of):
+            resampler = av.AudioResampler("flt", "mono", rate)
+            for frame in chain(frames, [None]):  # None flushes it
+                pieces += [resampled.to_ndarray()[0].copy() for resampled in resampler.resample(frame)]
     return np.concatenate(pieces)
+
+
+def _frames_of(container: Any, max_seconds: float, warnings: list[str]) -> Iterator[Any]:
+    """Yield the decoded frames, and raise before one that would pass `max_seconds`, whatever the header says."""
+    import av
+
+    seconds = 0.0
+    num_packets = num_skipped = 0
+    for packet in container.demux(audio=0):
+        num_packets += bool(packet.size)  # the last one only flushes the decoder
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            num_skipped += 1
+            continue
+        for frame in frames:
+            if frame.sample_rate < _LOWEST_RATE:
+                raise InvalidRequestError(
+                    f"audio: its rate is {frame.sample_rate} Hz, and the lowest is {_LOWEST_RATE}"
+                )
+            seconds += frame.samples / frame.sample_rate
+            if seconds > max_seconds + 1:  # the exact length is checked once it is resampled
+                raise _too_long(max_seconds)
+            yield _mixed_down(frame) if frame.layout.nb_channels > _MOST_SPEAKERS else frame
+    if num_skipped:
+        problem = f"{num_skipped} of its {num_packets} packets could not be decoded"
+        if 2 * num_skipped > num_packets:
+            raise InvalidRequestError(f"audio: it is damaged, as {problem}")
+        warnings.append(f"the recording may have gaps, as {problem}")
+
+
+def _form_of(frame: Any) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _mixed_down(frame: Any) -> Any:
+    """The mean of a frame's channels. FFmpeg mixes only those whose speakers' places it knows."""
+    import av
+
+    samples = frame.to_ndarray()
+    channels = samples if frame.format.is_planar else samples.reshape(-1, frame.layout.nb_channels).T
+    mono = av.AudioFrame.from_ndarray(channels.mean(axis=0).astype(samples.dtype)[None], frame.format.name, "mono")
+    mono.sample_rate = frame.sample_rate
+    return mono
+
+
+def _too_long(max_seconds: float) -> InvalidRequestError:
+    return InvalidRequestError(f"audio: it is longer than max_audio_seconds, which is {max_seconds:g}")

@@ -39,7 +39,9 @@ class Recording:
     seconds: float
     seconds_per_frame: float
     language: str | None
+    task: int | None  # its token
     prompt_tokens: list[int]
+    warnings: list[str]
 
 
 class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
@@ -79,11 +81,18 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
 
     def prepare(self, request: TranscribeRequest) -> Prepared[TranscribeRequest, Recording]:
         language = self._vocabulary.language_code(request.language)
+        task = self._vocabulary.task if request.language else self._vocabulary.default_task
         prompt_tokens = self._tokenize_prompt((request.prompt or "").strip())
-        samples = read_samples(request.audio, self._rate, self._max_seconds)
+        samples, warnings = read_samples(request.audio, self._rate, self._max_seconds)
         seconds_per_frame = self._extractor.hop_length / self._rate
         recording = Recording(
-            self._features(samples), len(samples) / self._rate, seconds_per_frame, language, prompt_tokens
+            self._features(samples),
+            len(samples) / self._rate,
+            seconds_per_frame,
+            language,
+            task,
+            prompt_tokens,
+            warnings,
         )
         # The runner's cache is counted in recordings.
         return Prepared(request, Cost(steps=ceil(recording.seconds), tokens=0, cache_tokens=1), recording)

@@ -67,7 +67,7 @@ class Transcript:
     @property
     def writes_next(self) -> bool:
         """Whether the next token that is chosen belongs to the text. Any other can only name the language."""
-        has_instructions = self._vocabulary.languages or self._vocabulary.task is not None or not self._has_timestamps
+        has_instructions = self._vocabulary.languages or self._recording.task is not None or not self._has_timestamps
         return self._phase == "text" or (self.is_at_start and not has_instructions)
 
     @property
@@ -98,7 +98,7 @@ class Transcript:
             self._begin_window()
             return
         mode = None if self._has_timestamps else self._vocabulary.no_timestamps
-        instructions = [self._vocabulary.languages.get(self._language), self._vocabulary.task, mode]
+        instructions = [self._vocabulary.languages.get(self._language), self._recording.task, mode]
         self.unread = [token for token in instructions if token is not None]
         self._phase = "text"
 
@@ -111,7 +111,7 @@ class Transcript:
             "segments": self._segments,
         }
         text = self._decode(tokens).strip()
-        warnings = list(self._vocabulary.warnings)
+        warnings = self._vocabulary.warnings + self._recording.warnings
         return Output(text=text, token_ids=tokens, data=data, finish_reason=self._finish_reason, warnings=warnings)
 
     def _begin_window(self) -> None:

@@ -1,6 +1,7 @@
 """Whisper's special tokens, and the rules for which token may come next."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,8 +42,13 @@ class Vocabulary:
         self.languages: dict[str, int] = {
             name.strip("<|>"): token for name, token in stored.get("lang_to_id", {}).items()
         }
-        self.task: int | None = stored.get("task_to_id", {}).get(stored.get("task") or "transcribe")
-        self.default_language: str | None = stored.get("language")
+        tasks: dict[str, int] = stored.get("task_to_id", {})
+        self.task = tasks.get(stored.get("task") or "transcribe")
+        # These two are for a request that names no language.
+        forced = _forced_tokens(model, stored)
+        self.default_task = next((token for token in tasks.values() if token in forced), self.task)
+        forced_language = next((code for code, token in self.languages.items() if token in forced), None)
+        self.default_language: str | None = stored.get("language") or forced_language
         self.warnings = [
             f"{name} in the model's generation_config.json is not applied, so the text may differ from transformers'"
             for name, neutral in _UNAPPLIED_SETTINGS.items()
@@ -109,6 +115,16 @@ class Vocabulary:
             is_allowed[first:] = False
         else:
             is_allowed[first : latest + 1] = False
+
+
+def _forced_tokens(model: str, stored: dict[str, Any]) -> list[int | None]:
+    """The tokens of `forced_decoder_ids`, the older way to set a language and a task. The newer way overrides it."""
+    if stored.get("language") or stored.get("task"):
+        return []
+    pairs = stored.get("forced_decoder_ids")
+    if pairs is None:
+        pairs = read_json(model, "config.json").get("forced_decoder_ids")
+    return [token for _, token in pairs or ()]
 
 
 def language_name(code: str) -> str:
