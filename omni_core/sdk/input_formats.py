@@ -81,7 +81,7 @@ def _read_table(header_number: int, header: str, lines: NumberedLines) -> Iterat
         header_number, header = next(lines, (header_number, ""))
     delimiter = _find_delimiter(header)
     if delimiter is None:
-        columns = max((_column_names(header, each) for each in _DELIMITERS), key=len)
+        columns = max((header.strip().split(each) for each in _DELIMITERS), key=len)
         raise FormatError(
             header_number,
             f"a table's first line must name a column prompt, text or input, and it has: {', '.join(columns):.300}; "

@@ -79,7 +79,7 @@ class ServerSettings(SettingsSection):
     max_n: int = Field(16, ge=1, description="Outputs of one input.")
     max_items: int = Field(2048, ge=1, description="Texts or prompts in one request.")
     max_total_logprobs: int = Field(
-        1_000_000, ge=1, description="Log probabilities, alternatives included, that a list of prompts may ask for."
+        1_000_000, ge=1, description="Log probabilities, alternatives included, that several replies may ask for."
     )
 
     def job_folder(self) -> Path:

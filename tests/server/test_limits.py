@@ -81,6 +81,7 @@ OVER_A_LIMIT = {
     "4,096 characters": lambda: ("chat/completions", CHAT | {"stop": ["a" * 4_097]}),
     "2,097,152 token ids": lambda: ("embeddings", {"input": [[1] * (2**21 + 1)]}),
     "--max-total-logprobs": lambda: ("completions", {"prompt": ["a"] * 2048, "n": 2, "logprobs": 20}),
+    "or lower n": lambda: ("completions", {"prompt": "a", "n": 16, "logprobs": 20, "max_tokens": 4000}),
     "100,000 characters": lambda: ("images/generations", PICTURE | {"prompt": " " * 100_001}),
     "64 items": lambda: ("images/edits", PICTURE | {"control_image": ["data:;base64,"] * 65}),
     "10,000 values": lambda: ("images/generations", PICTURE | {"extra_params": json.dumps({"sigmas": [1] * 10_001})}),

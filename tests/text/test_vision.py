@@ -86,6 +86,7 @@ def test_the_forms_of_a_picture_and_what_is_refused(tmp_path):
         (asking("a", b"nothing"), "not a picture"),
         (asking("a", png(picture)[:-99]), "damaged"),
         (asking("a", *[picture] * 3), "max_chat_pictures is 2"),
+        (asking("a", Image.new("1", (1, 1500))), "at most 100 times"),
         (asking("a", Image.new("1", (99, 99))), "max_input_pixels is 5000"),
     ]
     with Omni(folder, max_chat_pictures=2, max_input_pixels=5000) as omni:

@@ -92,7 +92,7 @@ def read_text_order(service: Service, model: str, fields: Fields, inputs: list[F
     if size.echo:
         num_tokens += sum(_likely_tokens(own_fields.get("prompt")) for own_fields in inputs)
     max_logprobs = size.n * num_tokens * logprobs_per_token
-    if len(inputs) > 1:  # one prompt's `max_tokens` is often the whole context, however short the reply
+    if len(inputs) * size.n > 1:  # one prompt's `max_tokens` is often the whole context, however short the reply
         _check_total_logprobs(max_logprobs, service.settings.max_total_logprobs)
 
     return TextOrder(
@@ -132,7 +132,7 @@ def _check_total_logprobs(count: int, limit: int) -> None:
         raise field_error(
             "logprobs",
             f"the prompts could give {count:,} of them, over this server's limit of {limit:,} "
-            "(--max-total-logprobs); send fewer prompts at a time",
+            "(--max-total-logprobs); send fewer prompts, or lower n or max_tokens",
         )
 
 

@@ -21,6 +21,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _FURTHER_FILES = ("chat_template.json", "video_preprocessor_config.json")
 _TILING_SWITCHES = ("do_image_splitting", "crop_to_patches")
 _USUAL_SIZE = (1024, 768)
+_MAX_ASPECT_RATIO = 100  # many processors scale the shorter side to a fixed size
 _TRIAL_SIZE = (64, 64)
 
 
@@ -59,6 +60,12 @@ class PictureReader:
                     raise InvalidRequestError(
                         f"messages: their pictures have {pixels} pixels, and max_input_pixels is {self._max_pixels}"
                     )
+                for width, height in (header.size for header in headers):
+                    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+                        raise InvalidRequestError(
+                            f"messages: a picture is {width}x{height}, and one side may be at most "
+                            f"{_MAX_ASPECT_RATIO} times the other"
+                        )
                 pictures = [decode_picture(source, "RGB") for source in sources]
             return self._process(text, pictures)
 
