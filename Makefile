@@ -4,6 +4,8 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
 TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients .venv/triton
+# The interpreter of the Triton that comes with torch 2.11 fails with NumPy 2.4.
+TRITON := triton==3.9.0
 MODEL := google/ddpm-cifar10-32
 BENCHMARKS := images pipelines noise chat text_engine host_overhead embeddings applications quantization bit_exact serving neighbours soak scaling parity_cost parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
@@ -47,6 +49,7 @@ test-torch:
 	$(PYTHON) -m venv .venv-torch$(TORCH)
 	.venv-torch$(TORCH)/bin/pip install --quiet 'torch==$(TORCH).*' --editable '.[dev,vision]' \
 		--editable examples/omni-platform-sim
+	.venv-torch$(TORCH)/bin/pip install --quiet --no-deps --upgrade --target .venv-torch$(TORCH)/triton $(TRITON)
 	.venv-torch$(TORCH)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
 
 supported-models: .venv/installed
@@ -107,7 +110,7 @@ hardware-wheels:
 
 # A CUDA build of torch brings its own. With no GPU, the tests interpret the kernels, and compile them without running.
 .venv/triton: | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.9.0
+	$(BIN)/pip install --quiet --no-deps --target $@ $(TRITON)
 
 # Without its dependencies, it has no telemetry.
 .venv/openvino: | .venv/installed

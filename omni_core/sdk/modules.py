@@ -1,6 +1,8 @@
 """Facts about a loaded model's modules and weights, which both platforms and runners need."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -58,6 +60,8 @@ def compile_blocks(model: nn.Module, dynamic: bool | None) -> list[nn.Module]:
 
     The blocks are the members of lists whose classes the model names. `del block.forward` undoes this.
     """
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        _keep_device_guard_alive()
     class_names = getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ()
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     blocks = [block for members in lists for block in members if type(block).__name__ in class_names]
@@ -65,3 +69,14 @@ def compile_blocks(model: nn.Module, dynamic: bool | None) -> list[nn.Module]:
         # Hooks, such as those of offload and of step caches, stay outside a compiled `forward`.
         block.forward = torch.compile(block.forward, dynamic=dynamic)
     return blocks
+
+
+@cache
+def _keep_device_guard_alive() -> ThreadPoolExecutor:
+    """With no GPU, torch 2.11's compiler installs a stand-in for CUDA that is freed when its thread ends.
+
+    The next engine to compile would then crash the process. So a thread that lasts installs it first.
+    """
+    thread = ThreadPoolExecutor(1, thread_name_prefix="omni-device-guard")
+    thread.submit(torch._C._ensureCUDADeviceGuardSet).result()
+    return thread
