@@ -194,7 +194,7 @@ def test_a_killed_stage_on_ray_shows_in_the_health_and_is_replaced(llama):
     with Server({"llama": llama}, "--distributed-executor-backend", "ray", "--pipeline-parallel-size", 2) as server:
         expected = complete(server).choices[0].text
         family = psutil.Process(server.process.pid).children(recursive=True)
-        next(child for child in family if "ray::Stage" in " ".join(child.cmdline())).kill()
+        next(child for child in family if "ray::WorkerActor" in " ".join(child.cmdline())).kill()
         wait_until(lambda: server.http.get("/health").status_code == 503)
         assert complete(server).choices[0].text == expected
         family = psutil.Process(server.process.pid).children(recursive=True)
