@@ -199,4 +199,4 @@ def test_a_png_names_the_settings_and_transforms_but_no_adapters_path(tiny, tmp_
     assert metadata.pop("transforms") == ["weights in eighths"]
     assert metadata.pop("settings") == result.settings | {"tuned": False, "lora_modules": ["ink"]}
     assert metadata.pop("request")["lora"] == {"name": "ink", "scale": 1}
-    assert metadata == {"format": 1, "model": str(tiny["sd"]), "platform": "cpu", "dtype": "float32"}
+    assert metadata == {"format": 1, "model": tiny["sd"].name, "platform": "cpu", "dtype": "float32"}
