@@ -39,8 +39,8 @@ class RequestState:
     jobs: dict[int, Job] = field(default_factory=dict)  # those that have not ended
     outputs: dict[int, Output] = field(default_factory=dict)
     progress: dict[int, tuple[int, int]] = field(default_factory=dict)  # the furthest that each job has reported
-    steps_done: int = 0  # over all its jobs, and so is the next
-    total_steps: int = 0
+    steps_done: int = 0  # over all its jobs
+    total_steps: int = 0  # over all its jobs; one that has not reported counts with its estimate
     tokens_read: int = 0
     num_requeues: int = 0
     seconds_to_start: float | None = None

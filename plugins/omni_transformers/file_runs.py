@@ -81,6 +81,7 @@ def run_file(
         inputs.validate(engine, fields)
         if file_format.required_field and file_format.required_field not in fields:
             _require_field(inputs, file_format.required_field, path)
+        # Only now, so that a bad input leaves no output file.
         stream = stack.enter_context(streamed_file(output)) if output else sys.stdout
         for line, result in inputs.run(engine, fields):
             record: Record = {"line": line.number, **line.labels, "finish_reason": result.finish_reason}

@@ -22,10 +22,10 @@ _METADATA_FORMAT = 1  # readers ignore the keys that they do not know, so a new 
 def describe_setup(spec: RunnerSpec) -> dict[str, object]:
     """The part of a picture's metadata that is the same for every request: what made it, besides the request."""
     settings = spec.settings.affecting_numbers()
+    pipeline = spec.settings.section(PipelineSettings)
     # People share pictures, and a path would tell of their own machine.
-    base_pipeline = spec.settings.section(PipelineSettings).base_pipeline
-    settings["base_pipeline"] = base_pipeline and _public_name(base_pipeline)
-    settings["lora_modules"] = adapter_names(spec.settings.section(PipelineSettings))
+    settings["base_pipeline"] = pipeline.base_pipeline and _public_name(pipeline.base_pipeline)
+    settings["lora_modules"] = adapter_names(pipeline)
     settings["revision"] = spec.settings.revision
     checkpoint = {"variant": spec.settings.variant, "revision": spec.settings.revision}  # the engine has resolved both
     return {

@@ -19,7 +19,7 @@ _OPEN_OPTIONS = {
 }
 _FORMAT_NAMES = "WAV, FLAC, MP3, AAC, Ogg, MP4, M4A, WebM, MPEG, AIFF, AMR or CAF"
 _LOWEST_RATE = 1000  # Hz; at a lower one, a single frame could be hours long
-_MOST_SPEAKERS = 8
+_MOST_SPEAKERS = 8  # channels that FFmpeg mixes down itself, as in 7.1
 
 
 def read_samples(audio: object, rate: int, max_seconds: float) -> tuple[np.ndarray, list[str]]:
