@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modules
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import require_agreement, trial_failure
+from omni_transformers.trials import nudged_results, require_agreement, trial_failure
 
 _log = logging.getLogger("omni_transformers")
 _MAX_VERSIONS = 32  # of a block; each kind of layer takes two, and torch's limit of 8 is too few for Gemma 4
@@ -59,8 +60,14 @@ def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence
 
     def compare() -> None:
         for run_pass in passes:
-            with without_compiler(model):
-                expected = run_pass()
-            require_agreement(run_pass(), expected, precision, spec.settings)
+            run_plain = partial(_run_uncompiled, model, run_pass)
+            nudged = nudged_results(model, run_plain, precision)
+            expected = run_plain()
+            require_agreement(run_pass(), expected, precision, spec.settings, nudged)
 
     return trial_failure(spec, compare)
+
+
+def _run_uncompiled(model: PreTrainedModel, run_pass: Callable[[], Tensor]) -> Tensor:
+    with without_compiler(model):
+        return run_pass()

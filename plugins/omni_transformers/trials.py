@@ -1,10 +1,14 @@
 """Start-up trials. A way of running a model is used only after it has given what the stock model gives."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, Settings
@@ -15,7 +19,9 @@ from omni_transformers.limits import context_length
 _log = logging.getLogger("omni_transformers")
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _DEFAULT_ATTENTIONS = ("sdpa", "eager")
-_TF32_EPSILON = 2**-10
+_FLOAT32_TOLERANCE = 1e-4
+_TF32_TOLERANCE = 2**-6
+_NUM_NUDGES = 3  # a near-tie, such as a router's, does not turn in every run
 
 
 class TrialError(Exception):
@@ -27,27 +33,58 @@ def trial_tokens(config: PreTrainedConfig, count: int, salt: int) -> list[int]:
     return [(7 + salt * 31 * index) % config.vocab_size for index in range(count)]
 
 
-def require_agreement(ours: Tensor, stock: Tensor, dtype: torch.dtype, settings: Settings) -> None:
-    """Raise `TrialError` if the two differ by more than another order of summing explains."""
-    epsilon = torch.finfo(dtype).eps
-    if settings.allow_tf32:
-        epsilon = max(epsilon, _TF32_EPSILON)
-    tolerance = max(1e-4, 16 * epsilon)
+def require_agreement(
+    ours: Tensor, plain: Tensor, dtype: torch.dtype, settings: Settings, nudged: Iterable[Tensor] = ()
+) -> None:
+    """Raise `TrialError` if the two differ by more than rounding explains.
 
-    is_banned = ours.isneginf() & stock.isneginf()  # some models rule out tokens themselves
-    ours = ours.float().masked_fill(is_banned, 0)
-    stock = stock.float().masked_fill(is_banned, 0)
-    difference = float((ours - stock).norm())
-    size = float(stock.norm())
-    if not difference <= tolerance * size:  # written this way, a NaN fails too
+    That is two epsilons of a 16-bit dtype. A deep model adds up many roundings, so its trial also gives `nudged`
+    results, and may be off by twice as much as one of those. They are computed only if they are needed.
+    """
+    share = max(_TF32_TOLERANCE if settings.allow_tf32 else _FLOAT32_TOLERANCE, 2 * torch.finfo(dtype).eps)
+    size = float(plain.float().nan_to_num(neginf=0).norm())
+    difference = _distance(ours, plain)
+    allowances = chain([share * size], (2 * _distance(result, plain) for result in nudged))
+    if not any(difference <= allowance < math.inf for allowance in allowances):  # written this way, a NaN fails too
         raise TrialError(f"its results are off by {difference:.1e} in {size:.1e}")
 
 
-def require_same_work(ours: Tensor, plain: Tensor, dtype: torch.dtype, spec: RunnerSpec) -> None:
+def require_same_work(
+    ours: Tensor, plain: Tensor, dtype: torch.dtype, spec: RunnerSpec, nudged: Iterable[Tensor] = ()
+) -> None:
     """Hold a faster way to the plain one, as `require_agreement` does. Under `bit_exact`, no bit may differ."""
-    require_agreement(ours, plain, dtype, spec.settings)
+    require_agreement(ours, plain, dtype, spec.settings, nudged)
     if spec.is_bit_exact and not torch.equal(ours, plain):
         raise TrialError("its last bits are not the definition's")
+
+
+def nudged_results(model: nn.Module, run_plain: Callable[[], Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """Show what 16-bit rounding does to this model: run it a few times with each block's input rounded otherwise."""
+    if dtype.itemsize != 2:
+        return
+    blocks = {block for members in model.modules() if isinstance(members, nn.ModuleList) for block in members}
+    for salt in range(1, _NUM_NUDGES + 1):
+        with ExitStack() as hooks:
+            for block in blocks:
+                nudge = partial(_nudge_input, torch.finfo(dtype).eps / 2, salt)
+                hooks.enter_context(block.register_forward_pre_hook(nudge, with_kwargs=True))
+            result = run_plain()
+        yield result
+
+
+def _nudge_input(share: float, salt: int, block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    """Move each of the hidden states by at most this share of itself."""
+    states = args[0] if args else kwargs.get("hidden_states")
+    if not (isinstance(states, Tensor) and states.is_floating_point()):
+        return None
+    wave = torch.arange(states.numel(), dtype=torch.float32, device=states.device).mul(salt).sin().view(states.shape)
+    states = (states * (1 + share * wave)).to(states.dtype)
+    return ((states, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": states})
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    is_banned = first.isneginf() & second.isneginf()  # some models rule out tokens themselves
+    return float((first.float() - second.float()).masked_fill(is_banned, 0).norm())
 
 
 def exact_kernels_of(spec: RunnerSpec) -> ExactKernels | None:

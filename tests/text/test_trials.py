@@ -6,9 +6,11 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from omni_core import Omni, SetupError
+from omni_core import Omni, Settings, SetupError
+from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.tiny import save_encoder, save_language_model
+from omni_transformers.trials import TrialError, require_agreement
 from support.texts import Stock, edit_json
 
 PLAIN = "takes the plain, slower path"
@@ -75,6 +77,34 @@ def test_the_trial_tolerates_tf32_only_where_it_is_allowed(model, allow_tf32, re
     monkeypatch.setattr(RowAttention, "attend", rounded)
     Omni(request.getfixturevalue(model), platform="cpu", allow_tf32=allow_tf32).close()
     assert (PLAIN not in caplog.text) == allow_tf32
+
+
+@pytest.mark.parametrize(("layers", "error"), [(3, 0.0), (24, 0.0), (3, 0.04)])
+def test_in_bfloat16_a_trial_allows_what_rounding_does_to_the_model_and_no_more(
+    layers, error, tmp_path, monkeypatch, caplog
+):
+    run = PackedModel.run
+
+    def with_error(self, *arguments, **options):
+        output = run(self, *arguments, **options)
+        output.logits = output.logits * (1 + error)
+        return output
+
+    monkeypatch.setattr(PackedModel, "run", with_error)
+    folder = save_language_model("llama", tmp_path, num_hidden_layers=layers, initializer_range=0.1)
+    Omni(folder, platform="cpu", dtype="bfloat16").close()
+    assert (PLAIN in caplog.text) == bool(error)
+
+
+@pytest.mark.parametrize(("dtype", "passes", "fails"), [(torch.bfloat16, 0.01, 0.02), (torch.float16, 0.001, 0.003)])
+def test_a_kernel_may_be_off_by_two_epsilons(dtype, passes, fails):
+    plain = torch.linspace(-1, 1, 50)
+    require_agreement(plain * (1 + passes), plain, dtype, Settings())
+    for wrong in (plain * (1 + fails), plain * torch.nan, plain * torch.inf):
+        with pytest.raises(TrialError, match="off by"):
+            require_agreement(wrong, plain, dtype, Settings())
+        with pytest.raises(TrialError, match="off by"):  # a nudge that overflows allows nothing
+            require_agreement(wrong, plain, dtype, Settings(), [plain * torch.inf])
 
 
 def test_big_bird_keeps_its_sparse_attention_after_a_short_text(tmp_path):

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from omni_transformers.limits import context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     TrialError,
+    nudged_results,
     require_agreement,
     switch_to_packed_attention,
     trial_failure,
@@ -47,6 +49,7 @@ class _StockReply(NamedTuple):
     prompt_length: int
     tokens: list[int]  # the prompt and the reply
     logits: list[Tensor]  # of each step
+    repeat: Callable[[], Tensor]  # runs `generate` again, held to the same tokens, and returns all its logits
     pictures: PictureInputs | None = None
 
 
@@ -212,15 +215,17 @@ def _stock_reply(
     if pictures:
         options = pictures.on_device(device, model.dtype)
     ids = torch.tensor([prompt]).to(device)
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=num_steps,
-        return_dict_in_generate=True,
-        output_logits=True,
-        **options,
-    )
-    return _StockReply(len(prompt), output.sequences[0].tolist(), list(output.logits), pictures)
+    options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": num_steps}
+    generate = partial(model.generate, ids, return_dict_in_generate=True, output_logits=True, **options)
+    output = generate()
+    tokens = output.sequences[0].tolist()
+    stock_attention = stock_attention_of(model)
+
+    def repeat() -> Tensor:
+        with stock_attention():
+            return torch.cat(generate(prefix_allowed_tokens_fn=lambda row, so_far: [tokens[len(so_far)]]).logits)
+
+    return _StockReply(len(prompt), tokens, list(output.logits), repeat, pictures)
 
 
 def _compare_with_stock(decoder: Decoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
@@ -240,11 +245,12 @@ def _compare_with_stock(decoder: Decoder, replies: list[_StockReply], model: Pre
         read_up_to(positions, ends)
         positions = ends
 
-    logits = []
-    stock_logits = []
+    steps = []
     for step in range(len(replies[0].logits)):
         ends = [reply.prompt_length + step for reply in replies]
-        logits.append(read_up_to(positions, ends))
-        stock_logits += [reply.logits[step] for reply in replies]
+        steps.append(read_up_to(positions, ends))
         positions = ends
-    require_agreement(torch.cat(logits), torch.cat(stock_logits), model.dtype, spec.settings)
+    logits = torch.stack(steps, dim=1).flatten(0, 1)  # reply by reply
+    stock_logits = torch.cat([row for reply in replies for row in reply.logits])
+    nudged = nudged_results(model, lambda: torch.cat([reply.repeat() for reply in replies]), model.dtype)
+    require_agreement(logits, stock_logits, model.dtype, spec.settings, nudged)

@@ -116,7 +116,7 @@ class PackedDecoder:
         vocab_size = self._stage.model.config.get_text_config().vocab_size
         trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
-        return StepModel(self._run_pass, padding, trial, max_pages, self._stage.sample_input)
+        return StepModel(self._run_pass, padding, trial, max_pages, self._stage.sample_input, self._stage.model)
 
     def _run_pass(
         self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0

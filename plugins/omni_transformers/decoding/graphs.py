@@ -24,7 +24,7 @@ from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, featu
 from omni_transformers.sampling.graph_sampler import VARIANTS, GraphSampler, Variant
 from omni_transformers.sampling.sampler import SampledRow
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import require_same_work, trial_failure
+from omni_transformers.trials import nudged_results, require_same_work, trial_failure
 
 _log = logging.getLogger("omni_transformers")
 
@@ -120,7 +120,9 @@ class StepGraphs:
         output = self._run(launch, trial, self._model.sample_input)
         if buffers.sampler:
             buffers.sampler.check_trial(output, variant)
-        require_same_work(output, buffers.run_eagerly(trial), getattr(torch, self._spec.settings.dtype), self._spec)
+        run_plain = partial(buffers.run_eagerly, trial)
+        dtype = getattr(torch, self._spec.settings.dtype)
+        require_same_work(output, run_plain(), dtype, self._spec, nudged_results(self._model.module, run_plain, dtype))
         self._launches[size, variant] = launch
 
     def _step_down(self, variant: Variant, reason: str) -> None:

@@ -12,9 +12,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from omni_core import RunnerSpec
+from omni_core import RunnerSpec, switched
 from omni_core.sdk import Probes
-from omni_transformers.trials import require_agreement, trial_failure
+from omni_transformers.trials import nudged_results, require_agreement, trial_failure
 
 _log = logging.getLogger("omni_transformers")
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -74,7 +74,14 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
             for index, layer in enumerate(members):
                 is_last = index == len(members) - 1
                 vars(layer).update(group=group, index_in_group=index, is_first=index == 0, is_last=is_last)
-        require_agreement(run_model(), expected, getattr(torch, spec.settings.dtype), spec.settings)
+        dtype = getattr(torch, spec.settings.dtype)
+        require_agreement(run_model(), expected, dtype, spec.settings, nudged_results(model, run_unmerged, dtype))
+
+    def run_unmerged() -> Tensor:
+        with ExitStack() as switches:
+            for layer in layers:
+                switches.enter_context(switched(layer, __class__=nn.Linear))
+            return run_model()
 
     failure = trial_failure(spec, fuse_and_compare) if layers else None
     if failure:

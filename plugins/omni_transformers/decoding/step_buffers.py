@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_core import AttentionKernel, AttentionLayer, RunnerSpec, ScoreChanges
 from omni_core.sdk import GraphInputs, LiveOp
@@ -23,6 +23,7 @@ class StepModel(NamedTuple):
     trial: DecodingStep  # one short sequence, a token to a row, in pages that no other sequence has
     max_pages: int  # that one row can have, over all its pasts
     sample_input: Tensor | None = None  # hidden states of one token, if they come from the stage before
+    module: nn.Module = nn.Module()
 
 
 class StepBuffers:
