@@ -22,7 +22,8 @@ def stock_picture():
 def exact(model, requests):
     from omni_core import Omni
 
-    omni = Omni(model, platform="cpu", bit_exact=True, enable_prefix_caching=False)
+    settings = {"enable_prefix_caching": False} if model == chat.MODEL else {}  # the rounds repeat their prompts
+    omni = Omni(model, platform="cpu", bit_exact=True, **settings)
     return lambda: len(omni.generate(requests))
 
 

@@ -15,7 +15,7 @@ from omni_core.probe import Probe
 from omni_core.request import Request
 from omni_core.result import Logprob, Output
 from omni_core.scheduler import Cost, Limits
-from omni_core.settings import Settings
+from omni_core.settings import Settings, SettingsSection
 from omni_core.transform import ModelTransform
 
 RequestT = TypeVar("RequestT", bound=Request, default=Any)
@@ -208,10 +208,15 @@ class RunnerFamily(ABC):
     priority = 0  # of the families that serve a model, the highest gets it
     applies_transforms = False  # whether its runners apply `RunnerSpec.transforms`; if not, transforms are refused
     config_files: tuple[str, ...] = ()  # a model's JSON files that shape its outputs but are no module's `config`
+    request_types: tuple[type[Request], ...] = ()  # those that its models may take, for `uses_setting`
 
     @abstractmethod
     def serves(self, model: str) -> bool:
         """Whether this family can run the model, which is a folder or a name."""
+
+    def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
+        """Whether its models can use a setting. One that they cannot use is refused before anything is loaded."""
+        return not self.request_types or any(section.applies_to(name, each) for each in self.request_types)
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint | None:
         """Choose the variant of a model's weights, and describe them, without loading or downloading them.

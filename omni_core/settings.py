@@ -48,7 +48,7 @@ class SettingsSection(BaseSettings):
 
     @classmethod
     def applies_to(cls, name: str, request_type: type) -> bool:
-        """Whether a setting matters to a model that takes such requests. If not, its command's help leaves it out."""
+        """Whether a setting matters to a model that takes such requests. If not, such a model refuses it."""
         return True
 
     @classmethod
@@ -127,7 +127,7 @@ class Settings(SettingsSection):
     def affecting_numbers(self) -> dict[str, object]:
         """The settings that are marked `AffectsNumbers`, in the core and in all plugins, with their values as JSON."""
         values: dict[str, object] = {}
-        for section in self._valid_sections():
+        for section in self.valid_sections():
             fields = type(section).model_fields
             names = {name for name, field in fields.items() if _AFFECTS_NUMBERS in field.metadata}
             values.update(section.model_dump(mode="json", include=names))
@@ -135,7 +135,8 @@ class Settings(SettingsSection):
 
     def all_values(self) -> dict[str, object]:
         """Every setting of the core and of the plugins, by its name."""
-        return {name: value for section in self._valid_sections() for name, value in section}
+        return {name: value for section in self.valid_sections() for name, value in section}
 
-    def _valid_sections(self) -> list[SettingsSection]:
+    def valid_sections(self) -> list[SettingsSection]:
+        """The core's section and each plugin's, without any whose values are invalid."""
         return [section for section in (self, *self._sections.values()) if not isinstance(section, SetupError)]

@@ -24,6 +24,7 @@ from .installed import (
     installed_kinds as installed_kinds,
     load_plugins as load_plugins,
     resolve_settings as resolve_settings,
+    share_settings as share_settings,
 )
 from .logs import (
     format_bytes as format_bytes,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from omni_core.kind import RequestKind
 from omni_core.platform import Platform
 from omni_core.settings import Settings
+from omni_core.startup.family_settings import share_settings as share_settings
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
 

@@ -19,6 +19,7 @@ from omni_core.sdk.hub import known_commit, pin_revision
 from omni_core.settings import Settings
 from omni_core.startup.announcements import announce_loading, announce_ready
 from omni_core.startup.checkpoint_files import find_damage
+from omni_core.startup.family_settings import refuse_for_model, unusable_settings
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
 from omni_core.transform import ModelTransform, TransformInfo
@@ -36,6 +37,7 @@ class ModelLoader:
         given: Mapping[str, object],
     ) -> None:
         self._began = time.monotonic()
+        self._given = given
         self._registry = registry = Registry(plugins)
         settings = load_settings(registry.sections(), given)
         self.scheduler_type: type[SchedulerInterface] = registry.find("scheduler", settings.scheduler)
@@ -64,6 +66,7 @@ class ModelLoader:
             probes=(*probes, *plugin_probes),
             transforms=transforms,
         )
+        self._refuse_unusable_settings()
         self.transform_info = tuple(
             TransformInfo(transform.name, transform.describe(), transform.lossy) for transform in self.spec.transforms
         )
@@ -80,6 +83,7 @@ class ModelLoader:
             defaults = {name: value for each in spec.transforms for name, value in each.request_defaults().items()}
             preparer_spec = PreparerSpec(spec.model, spec.settings, spec.platform, policy, cache_tokens, defaults)
             preparer = self._make_preparer(preparer_spec)
+            self._refuse_unusable_settings(preparer.request_type)
             announce_loading(spec, self._checkpoint, self._executor_type.is_local)
             executor = self._start_executor(observer)
         except UnsupportedDtypeError:  # only a worker can ask its device
@@ -94,6 +98,11 @@ class ModelLoader:
             raise SetupError(f"cannot load {spec.model}: {damage}") from error
         cache_tokens.set_result(executor.cache_tokens)
         return preparer, executor
+
+    def _refuse_unusable_settings(self, request_type: type[Request] | None = None) -> None:
+        spec = self.spec
+        unusable = unusable_settings(self._registry, spec.family, spec.settings, request_type)
+        refuse_for_model(unusable, spec.model, spec.family, self._given)
 
     def _make_preparer(self, spec: PreparerSpec) -> Preparer:
         try:

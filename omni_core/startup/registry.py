@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from omni_core.settings import SettingsSection
 
 _log = logging.getLogger("omni_core")
+# What these hooks supply works with any model, and so may the settings of a plugin that has one of them.
+_HOOKS_FOR_ANY_MODEL = ("platforms", "noise_streams", "transforms", "probes", "schedulers", "executors")
 
 
 class Registry:
@@ -147,6 +149,17 @@ class Registry:
                         f"plugins {owner} and {plugin} both have a setting {name!r}, so both get the same value"
                     )
         return [section for _, section in found]
+
+    def section_owners(self) -> dict[type[SettingsSection], tuple[type[RunnerFamily], ...]]:
+        """The sections that only certain families read: those of a plugin that supplies only runners to an engine."""
+        general = {each.plugin_name for hook in _HOOKS_FOR_ANY_MODEL for each in self._implementations(hook)}
+        families = self.collect("runners")
+        owners: dict[type[SettingsSection], tuple[type[RunnerFamily], ...]] = {}
+        for plugin, section in self.collect("settings"):
+            own_families = tuple(type(family) for supplier, family in families if supplier == plugin)
+            if own_families and plugin not in general:
+                owners[section] = owners.get(section, ()) + own_families
+        return owners
 
     def choose_platform(self, choice: str, is_local: bool = True) -> tuple[Platform, int]:
         """The platform and device index for `auto`, `NAME` or `NAME:INDEX`.

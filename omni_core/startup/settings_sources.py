@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from omni_core.settings import EnvironmentSource, Section, Settings, SettingsSec
 def load_settings(sections: Sequence[type[SettingsSection]], given: Mapping[str, Any]) -> Settings:
     """Build the core's settings and each plugin's section. A name that none of them has is an error."""
     in_file = {}
-    path = given.get("config") or _from_environment(Settings).get("config")
+    path = _config_path(given)
     if path:
         in_file = _read_toml(Path(path))
     _check_names([*given, *in_file], [Settings, *sections])
@@ -39,6 +40,20 @@ def load_settings(sections: Sequence[type[SettingsSection]], given: Mapping[str,
             raise SetupError(f"{min(changed)} needs distributed_executor_backend {section_type.executor!r}")
         settings._sections[section_type] = section
     return settings
+
+
+def source_of(name: str, given: Mapping[str, Any]) -> str:
+    """Where a setting's value came from, to follow its name in an error. It is empty for a keyword or a flag."""
+    if name in given:
+        return ""
+    for variable, value in os.environ.items():
+        if value and variable.lower() == f"omni_{name}":
+            return f" (from {variable})"
+    return f" (from {_config_path(given)})"
+
+
+def _config_path(given: Mapping[str, Any]) -> str | Path | None:
+    return given.get("config") or _from_environment(Settings).get("config")
 
 
 def _check_names(names: Iterable[str], sections: Sequence[type[SettingsSection]]) -> None:

@@ -19,6 +19,7 @@ from omni_core.errors import SetupError
 from omni_core.omni import Omni
 from omni_core.result import Output
 from omni_core.sdk.error_text import describe
+from omni_core.startup.family_settings import usable_keywords
 from omni_core.startup.registry import Registry
 
 Requests = Sequence[Mapping[str, object]]
@@ -44,7 +45,8 @@ def generate(omni: Omni, requests: Requests) -> list[Output]:
 
 
 def _generate_on_cpu(folder: str, plugins: list[object], requests: Requests) -> list[Output]:
-    with Omni(folder, plugins=plugins, platform="cpu", tuned=False) as omni:
+    keywords = usable_keywords(folder, {"platform": "cpu", "tuned": False}, plugins)  # variables hold here too
+    with Omni(folder, plugins=plugins, **keywords) as omni:
         return generate(omni, requests)
 
 

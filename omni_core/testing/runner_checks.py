@@ -9,6 +9,7 @@ from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
 from omni_core.sdk.error_text import describe
+from omni_core.startup.family_settings import usable_keywords
 from omni_core.testing.fixed_weights import fix_weights
 from omni_core.testing.reference import generate
 from omni_core.testing.subject import CheckFailure, HostFailure, Subject
@@ -27,7 +28,7 @@ def check_runner(model: TinyModel, subject: Subject) -> str:
         with subject.on_host():
             model.save(Path(folder))
         # The engine's worker enters the platform's context itself.
-        with subject.platform.host_context(), Omni(folder, plugins=subject.plugins, **keywords) as on_device:
+        with subject.platform.host_context(), _open(folder, subject, keywords) as on_device:
             kind = on_device.engine.kind
             outputs = generate(on_device, model.requests)
         try:
@@ -62,12 +63,17 @@ def check_digests(model: TinyModel, subject: Subject) -> None:
         with subject.on_host():
             model.save(Path(folder))
             fix_weights(Path(folder))
-        with subject.platform.host_context(), Omni(folder, plugins=subject.plugins, **keywords) as on_device:
+        with subject.platform.host_context(), _open(folder, subject, keywords) as on_device:
             outputs = generate(on_device, model.requests)
     for number, (output, expected) in enumerate(zip(outputs, model.digests, strict=True)):
         if not str(output.digest).endswith(expected):
             fix = "the op that `omni parity run --bit-exact` names; if it names none, the model's library has changed"
             raise CheckFailure(f"output {number} has the digest {output.digest}, which should end in {expected}", fix)
+
+
+def _open(folder: str, subject: Subject, keywords: dict[str, object]) -> Omni:
+    """The kit's settings are for all its models, so each takes those that it can use."""
+    return Omni(folder, plugins=subject.plugins, **usable_keywords(folder, keywords, subject.plugins))
 
 
 def _compare_outputs(kind: RequestKind, label: str, output: Output, expected: Output) -> list[str]:

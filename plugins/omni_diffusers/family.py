@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
-from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings
+from omni_core import (
+    Checkpoint,
+    ImageRequest,
+    Preparer,
+    PreparerSpec,
+    Runner,
+    RunnerFamily,
+    RunnerSpec,
+    Settings,
+    VideoRequest,
+)
 from omni_core.sdk import model_file
 from omni_diffusers.payload import PipelinePayload, VisualRequest
 from omni_diffusers.settings import PipelineSettings
@@ -14,6 +24,7 @@ class DiffusersFamily(RunnerFamily):
     """Serves stock diffusers pipelines that make pictures or video."""
 
     name = "diffusers"
+    request_types = (ImageRequest, VideoRequest)
     applies_transforms = True
     config_files = ("model_index.json", "scheduler/scheduler_config.json")
 

@@ -6,8 +6,7 @@ transform supplies that field's default, and declares it as a lossy change.
 
 from torch import nn
 
-from omni_core import ModelTransform, SetupError
-from omni_speedups.components import TEXT_MODEL
+from omni_core import ModelTransform
 
 
 class DefaultStepCache(ModelTransform):
@@ -25,5 +24,4 @@ class DefaultStepCache(ModelTransform):
         return {"step_cache": self._choice}
 
     def apply(self, component: str, module: nn.Module) -> None:
-        if component == TEXT_MODEL:
-            raise SetupError("step_cache is for pictures and video, and this is a text model; leave it unset")
+        """The weights stay as they are."""

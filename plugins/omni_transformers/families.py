@@ -1,6 +1,21 @@
 """The families of text and speech models. Each imports transformers only when it has a model to serve."""
 
-from omni_core import Checkpoint, Preparer, PreparerSpec, Runner, RunnerFamily, RunnerSpec, Settings, model_file
+from omni_core import (
+    ChatRequest,
+    Checkpoint,
+    ClassifyRequest,
+    EmbedRequest,
+    Preparer,
+    PreparerSpec,
+    RerankRequest,
+    Runner,
+    RunnerFamily,
+    RunnerSpec,
+    Settings,
+    SettingsSection,
+    TranscribeRequest,
+    model_file,
+)
 from omni_transformers.checkpoint import inspect_checkpoint
 from omni_transformers.embed.sentence_folder import SentenceFolder
 from omni_transformers.files import read_json
@@ -21,6 +36,7 @@ class ChatFamily(_Family):
     """Causal language models, which answer conversations and continue texts. Some also read pictures."""
 
     name = "chat"
+    request_types = (ChatRequest,)
     priority = -2  # it takes whatever is left, and says why it cannot serve that
 
     def serves(self, model: str) -> bool:
@@ -41,6 +57,7 @@ class EmbeddingFamily(_Family):
     """Models in the folder format of sentence-transformers, which turn a text into a vector."""
 
     name = "embedding"
+    request_types = (EmbedRequest,)
     priority = 0
     config_files = ("1_Pooling/config.json", "sentence_bert_config.json")
 
@@ -91,6 +108,7 @@ class ScoreFamily(_Family):
     """Sequence classifiers. One that has a single label is a reranker."""
 
     name = "classifier"
+    request_types = (ClassifyRequest, RerankRequest)
 
     def serves(self, model: str) -> bool:
         return _is_classifier(model)
@@ -110,10 +128,14 @@ class SpeechFamily(_Family):
     """Whisper models, which write down speech."""
 
     name = "speech"
+    request_types = (TranscribeRequest,)
     config_files = ("generation_config.json", "preprocessor_config.json")
 
     def serves(self, model: str) -> bool:
         return _architecture_of(model) == "WhisperForConditionalGeneration"
+
+    def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
+        return name != "max_num_batched_tokens" and super().uses_setting(section, name)  # it batches by recordings
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
         from omni_transformers.speech.preparer import SpeechPreparer

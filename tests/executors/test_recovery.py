@@ -82,7 +82,6 @@ def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_
         ({"data_parallel_size": 2}, "needs distributed_executor_backend"),
         ({**PROCESS, "ray_address": "auto"}, "ray_address needs distributed_executor_backend 'ray'"),
         ({**PROCESS, "platform": "sim", "data_parallel_size": 3}, "3 workers need a device each, and sim has 2"),
-        ({**PROCESS, "pipeline_parallel_size": 2}, "an embedding model cannot be split"),
         ({**PROCESS, "probes": [lambda: 0]}, "cannot be sent to a worker"),
         (
             {
@@ -95,9 +94,9 @@ def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_
         ),
     ],
 )
-def test_what_cannot_start_says_why(settings, cause, bert):
+def test_what_cannot_start_says_why(settings, cause, llama):
     with pytest.raises(SetupError, match=cause):
-        Omni(bert, **settings)
+        Omni(llama, **settings)
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_patterns_exempt_modules(llama):
         ({"quantization": "int8", "quantization_exempt": "lm_head,layer.1"}, "has layer.1, which matches no module"),
         ({"quantization_exempt": "lm_head"}, "needs quantization"),
         ({"quantization": "fp8"}, "'int8' or 'int4'"),
-        ({"step_cache": "first_block"}, "this is a text model"),
+        ({"step_cache": "first_block"}, "cannot use step_cache"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(settings, cause, llama):

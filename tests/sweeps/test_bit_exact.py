@@ -63,7 +63,7 @@ def missing_definition(family, name):
             return named[1]
         if name in _WITH_TIES:
             return None
-        with Omni(folder, platform="cpu", enforce_eager=True) as omni:
+        with Omni(folder, platform="cpu", enforce_eager=family == "language model") as omni:
             [ordinary] = omni.generate([request])[0].outputs
     if family == "language model":
         assert exact.logprobs[0].logprob == pytest.approx(ordinary.logprobs[0].logprob, abs=2e-3)

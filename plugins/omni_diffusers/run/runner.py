@@ -15,7 +15,7 @@ When memory runs out, the work is tried again at one of four levels. Each is the
 
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
-from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Output, Runner, RunnerSpec, SetupError, Work
+from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Output, Runner, RunnerSpec, Work
 from omni_core.sdk import Probes
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.shared_state import SharedState
@@ -34,9 +34,6 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     """Runs each job as one call of a stock pipeline, which is paused between steps."""
 
     def __init__(self, spec: RunnerSpec) -> None:
-        _, num_stages = spec.stage
-        if num_stages > 1:
-            raise SetupError("a diffusers pipeline cannot be split into stages; use data_parallel_size")
         self._spec = spec
         self._setup = describe_setup(spec)
         self._model = LoadedPipeline(spec, self._make_room_for_vae)
