@@ -64,7 +64,7 @@ class ChatRequest(SeededRequest):
     tools: Annotated[list[Tool], FAIL_FAST] | None = Field(None, description="The functions that the model may call.")
     tool_choice: ToolChoice = Field("auto", description="none, auto, required, or one tool by its name.")
     parallel_tool_calls: bool = Field(True, description="Let one reply make several calls.")
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
         None, description="How much a reasoning model should think, such as none, low or high."
     )
     separate_reasoning: bool = Field(True, description="Keep a model's reasoning out of the text of its reply.")

@@ -1,12 +1,16 @@
 """A message reaches the model under a role that its template knows, or is refused."""
 
 import shutil
+from pathlib import Path
 
 import pytest
+import transformers
 
-from omni_core import InvalidRequestError, Omni
-from support.texts import Stock
+from omni_core import ChatRequest, InvalidRequestError, Omni
+from omni_transformers.chat.template import ChatTemplate, Conversation
+from support.texts import Stock, user
 
+PUBLISHED_TEMPLATES = Path(__file__).parents[2] / ".venv/trl/trl/chat_templates"
 TEMPLATES = {
     "writes any role": "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}",
     "drops other roles": (
@@ -65,7 +69,7 @@ def test_a_role_is_rendered_as_the_template_knows_it(template, given, rendered, 
         ("writes any role", "User", "messages.0 has the role 'User'"),
         ("drops other roles", "content", "messages.0 has the role 'content'"),
         ("drops other roles", "user assistant tool", "messages.2 would be ignored.*'tool'"),
-        ("reads only a first system message", "system user developer user", "messages.2 would be ignored.*'system'"),
+        ("drops other roles", "system user developer tool", "messages.3 would be ignored.*'tool'"),
     ],
 )
 def test_a_role_that_would_be_lost_is_refused(template, roles, cause, models):
@@ -78,3 +82,46 @@ def test_a_template_may_leave_out_empty_texts_and_those_of_tool_calls(models):
     call = {"role": "assistant", "content": "Let me look.", "tool_calls": [{"function": {"name": "look"}}]}
     messages = [*conversation("user"), call, {"role": "system", "content": ""}]
     assert omni.chat(messages, max_tokens=1, ignore_eos=True)[0].finish_reason == "length"
+
+
+def published(name, llama):
+    if not PUBLISHED_TEMPLATES.exists():
+        pytest.skip("`make test` installs the templates")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokenizer.chat_template = (PUBLISHED_TEMPLATES / f"{name}.jinja").read_text()
+    return ChatTemplate(tokenizer)
+
+
+def test_system_messages_are_joined_only_where_the_template_would_lose_one(models):
+    messages = [{"role": role, "content": role[0]} for role in ("system", "user", "developer", "user")]
+    for name, expected in [
+        ("reads only a first system message", "[s\n\nd]u;u;"),
+        ("writes any role", "<s>system:s</s><s>user:u</s><s>system:d</s><s>user:u</s>"),
+    ]:
+        omni, stock = models[name]
+        ours, theirs = omni.chat([messages, {"prompt": stock.tokenizer.encode(expected)}], temperature=0, max_tokens=6)
+        assert (ours.outputs[0].prompt_tokens, ours.token_ids) == (theirs.outputs[0].prompt_tokens, theirs.token_ids)
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "qwen3_vl", "gemma", "gemma3", "smollm3", "gptoss", "mistral_nemo"])
+def test_published_templates_take_system_messages_anywhere(name, llama):
+    template = published(name, llama)
+    for roles in ("system developer user", "developer developer user", "user assistant developer user system"):
+        messages = [{"role": role, "content": f"text {index}"} for index, role in enumerate(roles.split())]
+        text, _ = template.render(Conversation(template.normalize(messages), {"add_generation_prompt": True}))
+        assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
+
+
+@pytest.mark.parametrize(
+    ("fields", "end"),
+    [
+        ({"reasoning_effort": "max"}, "<think>"),
+        ({"reasoning_effort": "none"}, "</think>"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "<think>"),
+        ({"chat_template_kwargs": {"thinking": True}}, "<think>"),
+    ],
+)
+def test_a_switch_for_reasoning_that_is_named_thinking(fields, end, llama):
+    template = published("deepseekv3_v5", llama)
+    text, _ = template.render(Conversation(user("Hi"), template.options_for(ChatRequest(**fields))))
+    assert text.endswith(end)

@@ -6,8 +6,10 @@ from omni_core import InvalidRequestError
 
 Message = dict[str, Any]  # a role, a content, and whatever other keys a template reads
 Part = dict[str, Any]  # {"type": "text", "text": ...}, or {"type": "image", "image": ...}
+Content = str | list[Part]
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+SYSTEM_ROLES = ("system", "developer")
 
 
 def normalize(message: Message, index: int, template_roles: set[str]) -> Message:
@@ -33,16 +35,40 @@ def pictures_of(message: Message) -> list[object]:
     return [part["image"] for part in parts_of(message) if part["type"] == "image"]
 
 
+def joined(*contents: Content) -> Content:
+    """Join the contents of messages. The result is a text, unless one of them has pictures."""
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return "".join(texts)
+    return [part for content in contents if content for part in parts_of({"content": content})]
+
+
 def with_text_after(message: Message, text: str) -> Message:
-    if isinstance(message["content"], str):
-        return {**message, "content": message["content"] + text}
-    return {**message, "content": [*message["content"], {"type": "text", "text": text}]}
+    return {**message, "content": joined(message["content"], text)}
 
 
-def with_text_before(message: Message, text: str) -> Message:
-    if isinstance(message["content"], str):
-        return {**message, "content": text + message["content"]}
-    return {**message, "content": [{"type": "text", "text": text}, *message["content"]]}
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Join all system and developer messages, in their order, into one system message at the start."""
+    contents: list[Content] = []
+    for message in messages:
+        if message["role"] in SYSTEM_ROLES and message["content"]:
+            contents += ["\n\n", message["content"]]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    if not contents:
+        return others
+    return [{"role": "system", "content": joined(*contents[1:])}, *others]
+
+
+def without_system_message(messages: list[Message], into: int = 0) -> list[Message]:
+    """Put all system and developer messages before the text of a user's message: 0 is the first, and -1 the last."""
+    if not any(message["role"] == "user" for message in messages):
+        return messages
+    system, *others = with_one_system_message(messages)
+    if system["role"] != "system":
+        return [system, *others]
+    index = [index for index, message in enumerate(others) if message["role"] == "user"][into]
+    others[index] = {**others[index], "content": joined(system["content"], "\n\n", others[index]["content"])}
+    return others
 
 
 def _role_of(message: Message, index: int, template_roles: set[str]) -> str:
@@ -61,7 +87,7 @@ def _role_of(message: Message, index: int, template_roles: set[str]) -> str:
     return role
 
 
-def _content_of(message: Message, index: int) -> str | list[Part]:
+def _content_of(message: Message, index: int) -> Content:
     """A list that has only texts is joined with line breaks."""
     content = message.get("content")
     if content is None and any(message.get(key) for key in ("tool_calls", "reasoning", "reasoning_content")):

@@ -90,34 +90,31 @@ class PromptReader:
             )
 
         messages = self._template.normalize(messages)
-        given_pictures = self._pictures_in(messages)
+        self._check_reads_pictures(messages)
         self._check_texts_fit(messages, limit)
         options = self._template.options_for(request)
         as_text = self._formats.has_tools_as_text(request, any("tool_calls" in message for message in messages))
         conversation = Conversation(messages, options, offered_tools(request), as_text)
-        text = self._template.render(conversation)
+        text, messages = self._template.render(conversation)
         # Most templates write the special tokens themselves.
         tokens = self._encode(text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
         if len(tokens) >= limit:  # it will be refused
             return ReadPrompt(tokens, ReplyFormat())
 
-        self._template.check_nothing_dropped(conversation)
         reply_format = self._formats.for_conversation(request, text, options)
+        given_pictures = [picture for message in messages for picture in pictures_of(message)]
         if self._pictures and given_pictures:
             tokens, pictures = self._pictures.read(text, given_pictures)
             return ReadPrompt(tokens, reply_format, pictures)
         return ReadPrompt(tokens, reply_format)
 
-    def _pictures_in(self, messages: list[Message]) -> list[object]:
-        pictures = []
+    def _check_reads_pictures(self, messages: list[Message]) -> None:
         for index, message in enumerate(messages):
-            pictures += pictures_of(message)
-            if pictures and not self._pictures:
+            if pictures_of(message) and not self._pictures:
                 raise InvalidRequestError(
                     f"messages.{index} has a part that is not text, and this model reads text only, "
                     f"as {self._why_no_pictures}"
                 )
-        return pictures
 
     def _check_texts_fit(self, messages: list[Message], limit: int) -> None:
         """Refuse a large conversation before the template runs, if its texts alone are too long."""

@@ -2,23 +2,38 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, InvalidRequestError
-from omni_transformers.chat.messages import Message, normalize, parts_of, text_of, with_text_after
+from omni_transformers.chat.messages import (
+    SYSTEM_ROLES,
+    Message,
+    normalize,
+    parts_of,
+    text_of,
+    with_one_system_message,
+    with_text_after,
+    without_system_message,
+)
 from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls
 
 _OPTIONS_OF_EVERY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}
 _QUOTED_WORD = re.compile(r"""(?<=["'])[\w.-]+(?=["'])""")
 _MESSAGE_KEYS = {"role", "content", "name", "type", "text", "tool_calls"}  # templates quote these, but not as roles
 _SIGNS_OF_REASONING = ("<think>", "</think>", "[THINK]")
+_SWITCH_NAMES = ("enable_thinking", "thinking")  # templates have one of these names for the switch of their reasoning
+_READS_THINKING = re.compile(r"(?<![\w.])thinking(?: is (?:not )?(?:un)?defined| ?\| ?default)")
 # A marker holds a message's index. It is all digits, as no filter of a template changes those.
 _MARKER = "4071935{}5391704"
 _MARKER_PATTERN = re.compile(_MARKER.format(r"(\d+)"))
+
+
+Arrangement = Callable[[list[Message]], list[Message]]
 
 
 class Conversation(NamedTuple):
@@ -36,7 +51,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         # These would reach transformers itself, and not the template.
-        self._reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters)
+        self._reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
 
     @cached_property
     def source(self) -> str:
@@ -62,30 +77,61 @@ class ChatTemplate:
         """The template's arguments. A switch for reasoning means nothing to a model that has none, and is left out."""
         options = dict(request.chat_template_kwargs or {})
         effort = request.reasoning_effort
-        if effort and "enable_thinking" in self.source:
-            options.setdefault("enable_thinking", effort != "none")
+        switches = [options.pop(name) for name in _SWITCH_NAMES if name in options]
+        if effort:
+            switches.append(effort != "none")
         if effort and "reasoning_effort" in self.source:
             options.setdefault("reasoning_effort", effort)
-        if effort == "none" and self.has_reasoning and not options.keys() & {"enable_thinking", "reasoning_effort"}:
-            raise InvalidRequestError("reasoning_effort: this model's template has no switch for its reasoning")
-        if "enable_thinking" not in self.source and (options.get("enable_thinking") or not self.has_reasoning):
-            options.pop("enable_thinking", None)
+        if switches and self._switch_name:
+            options[self._switch_name] = switches[0]
+        elif switches and not switches[0] and self.has_reasoning and options.get("reasoning_effort") != "none":
+            field = "reasoning_effort" if effort == "none" else "chat_template_kwargs"
+            raise InvalidRequestError(f"{field}: this model's template has no switch for its reasoning")
 
         for name in options.keys() - _OPTIONS_OF_EVERY_TEMPLATE:
             if name in self._reserved_options or name not in self.source:
                 raise InvalidRequestError(f"chat_template_kwargs: the model's template takes no {name!r}")
         return {"add_generation_prompt": not options.get("continue_final_message"), **options}
 
-    def render(self, conversation: Conversation) -> str:
-        """Return the conversation as the text that the model is to continue."""
+    def is_reasoning_off(self, options: Mapping[str, object]) -> bool:
+        """Whether the template's arguments, as `options_for` returns them, tell the model not to reason."""
+        return options.get(self._switch_name) is False or options.get("reasoning_effort") == "none"
+
+    def render(self, conversation: Conversation) -> tuple[str, list[Message]]:
+        """Return the text that the model is to continue, and the messages in the order in which it has them.
+
+        Many templates take only one system message, at the start, and some take none. If the template refuses the
+        conversation or drops a message, the system messages are joined, and then moved into the user's first message.
+        """
+        if any(message["role"] in SYSTEM_ROLES for message in conversation.messages):
+            for arrange in (list, with_one_system_message):
+                with suppress(Exception):  # a template refuses by raising
+                    return self._render_whole(conversation, arrange)
+            return self._render_whole(conversation, without_system_message)
+        return self._render_whole(conversation, list)
+
+    @cached_property
+    def _switch_name(self) -> str:
+        """The argument that turns the model's reasoning on and off, or an empty string."""
+        if "enable_thinking" in self.source:
+            return "enable_thinking"
+        return "thinking" if _READS_THINKING.search(self.source) else ""
+
+    def _render_whole(self, conversation: Conversation, arrange: Arrangement) -> tuple[str, list[Message]]:
+        rendered = self._render(conversation._replace(messages=arrange(conversation.messages)))
+        self._check_nothing_dropped(conversation, arrange)
+        return rendered
+
+    def _render(self, conversation: Conversation) -> tuple[str, list[Message]]:
         messages, options, tools, has_tools_as_text = conversation
         if has_tools_as_text:
-            return self._apply(self.tool_messages.as_plain_text(messages, tools), options, ())
-        if tools or any("tool_calls" in message for message in messages):
+            messages = self.tool_messages.as_plain_text(messages, tools)
+            tools = ()
+        elif tools or any("tool_calls" in message for message in messages):
             messages = self.tool_messages.for_template(messages)
-        return self._apply(messages, options, tools)
+        return self._apply(messages, options, tools), messages
 
-    def check_nothing_dropped(self, conversation: Conversation) -> None:
+    def _check_nothing_dropped(self, conversation: Conversation, arrange: Arrangement) -> None:
         """Refuse a message that the template leaves out, for its role or for its place in the conversation.
 
         A template may edit a text, so the texts themselves cannot be searched for. Each is rendered with a marker at
@@ -99,13 +145,13 @@ class ChatTemplate:
                 marked_messages[index] = with_text_after(message, _MARKER.format(index))
                 marked_indices.add(index)
         try:
-            text = self.render(conversation._replace(messages=marked_messages))
+            text, _ = self._render(conversation._replace(messages=arrange(marked_messages)))
         except Exception:  # a marker has upset the template, which shows that it parses the texts
             return
 
         dropped_indices = marked_indices - {int(index) for index in _MARKER_PATTERN.findall(text)}
         if dropped_indices:
-            index = min(dropped_indices)
+            index = max(dropped_indices)
             raise InvalidRequestError(
                 f"messages.{index} would be ignored, as the model's chat template leaves out a message with the role "
                 f"{messages[index]['role']!r} at that place"

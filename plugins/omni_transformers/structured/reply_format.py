@@ -69,8 +69,7 @@ class ReplyFormats:
         is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
         if is_new_reply:
             shape = replace(shape, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
-        is_switched_off = options.get("enable_thinking") is False or options.get("reasoning_effort") == "none"
-        may_think = is_new_reply and self._template.has_reasoning and not is_switched_off
+        may_think = is_new_reply and self._template.has_reasoning and not self._template.is_reasoning_off(options)
         shape = self._with_grammar(request, shape, may_think)
         if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
             return replace(shape, think_tags=None, starts_in_reasoning=False)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_transformers.chat.messages import Message, text_of, with_text_after, with_text_before
+from omni_transformers.chat.messages import SYSTEM_ROLES, Message, joined, with_text_after, without_system_message
 from omni_transformers.structured.tool_forms import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolForm
 
 Tools = Sequence[Any]  # in OpenAI's form
@@ -66,7 +66,7 @@ class ToolMessages:
         """The conversation for a template that has tools."""
         messages = [_with_parsed_arguments(message) for message in messages]
         if self.form == MISTRAL_LIST:  # its template drops the system message unless the user has spoken last
-            messages = _without_system_message(messages, into=-1)
+            messages = without_system_message(messages, into=-1)
         if self.form in (MISTRAL_LIST, MISTRAL_NAMED):
             return [_with_short_ids(message) for message in messages]
         if self.form == LLAMA:  # its template takes one call in a message
@@ -79,22 +79,21 @@ class ToolMessages:
         follows_answer = False
         for message in messages:
             if message["role"] == "tool":
-                answer = f"<tool_response>\n{text_of(message)}\n</tool_response>"
+                answer = joined("<tool_response>\n", message["content"], "\n</tool_response>")
                 if follows_answer:
-                    plain[-1] = with_text_after(plain[-1], "\n" + answer)
-                else:
-                    plain.append({"role": "user", "content": answer})
+                    answer = joined(plain.pop()["content"], "\n", answer)
+                plain.append({"role": "user", "content": answer})
             else:
                 plain.append(_with_calls_as_text(message))
             follows_answer = message["role"] == "tool"
         if tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             prompt = TOOLS_PROMPT.format(tools=listed)
-            if plain[0]["role"] == "system":
+            if plain[0]["role"] in SYSTEM_ROLES:
                 plain[0] = with_text_after(plain[0], "\n\n" + prompt)
             else:
                 plain.insert(0, {"role": "system", "content": prompt})
-        return plain if self._takes_system_message else _without_system_message(plain, into=0)
+        return plain if self._takes_system_message else without_system_message(plain)
 
 
 def check_tool_calls(message: Message, index: int) -> None:
@@ -111,17 +110,6 @@ def _tried(render: Render, messages: list[Message], tools: Tools) -> str:
         return render(messages, tools)
     except Exception:  # a template refuses a role by raising
         return ""
-
-
-def _without_system_message(messages: list[Message], into: int) -> list[Message]:
-    """Put the system message's text before that of one of the user's messages: 0 is the first, and -1 the last."""
-    system, *others = messages
-    user_indices = [index for index, message in enumerate(others) if message["role"] == "user"]
-    if system["role"] != "system" or not user_indices:
-        return messages
-    index = user_indices[into]
-    others[index] = with_text_before(others[index], text_of(system) + "\n\n")
-    return others
 
 
 def _with_parsed_arguments(message: Message) -> Message:
@@ -142,8 +130,8 @@ def _with_calls_as_text(message: Message) -> Message:
     if not calls:
         return message
     written = [HERMES.write(call["name"], json.dumps(call["arguments"], ensure_ascii=False)) for call in calls]
-    text = "\n".join(filter(None, [text_of(message), *written]))
-    return {"role": message["role"], "content": text}
+    gap = "\n" if message["content"] else ""
+    return {"role": message["role"], "content": joined(message["content"], gap, "\n".join(written))}
 
 
 def _one_call_each(message: Message) -> list[Message]:
