@@ -45,8 +45,6 @@ def _chat_record(model: str, result: Result) -> Record:
         record["outputs"] = [
             reply_record(output) | provenance(model, result, index) for index, output in enumerate(result.outputs)
         ]
-    if result.warnings:
-        record["warnings"] = result.warnings
     return record
 
 
@@ -89,6 +87,8 @@ def run_file(
                 record["error"] = describe(result.error)
             else:
                 record.update(file_format.record_of(model, result))
+            if result.warnings:
+                record["warnings"] = result.warnings
             # Standard output may have any encoding, so it gets only ASCII.
             print(json.dumps(record, ensure_ascii=output is None), file=stream, flush=True)
 

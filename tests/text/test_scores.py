@@ -36,6 +36,39 @@ def test_a_real_reranker(load):
     assert (refusal.value.index, refusal.value.limit) == (3, 512)
 
 
+def test_coheres_fields_and_defaults(load):
+    omni = load(RERANKER)
+    stock = CrossEncoder(RERANKER, device="cpu")
+
+    def rerank(path, documents, options=None, **fields):
+        route = next(route for route in omni.engine.kind.routes if route.path == path)
+        options = route.options_type(query=QUERY, **options or {})
+        return omni.generate([route.request_fields({"input": each, **fields}, options) for each in documents])
+
+    def check(results, pairs, **options):
+        np.testing.assert_allclose([each.score for each in results], stock.predict(pairs, **options), atol=1e-4)
+
+    results = rerank("/v2/rerank", DOCUMENTS)
+    check(results, [(QUERY, document) for document in DOCUMENTS], activation_fn=torch.sigmoid)
+    assert [len(result.warnings) for result in results] == [0, 0, 0, 1]
+
+    results = rerank("/v1/rerank", DOCUMENTS, max_tokens_per_doc=2, max_tokens_per_query=3)
+    check(results, [("How many people", start) for start in ("Berlin has", "Paris is", "", "Berlin is")])
+    assert not any(result.warnings for result in results)
+
+    document = {"title": "Berlin", "text": "It is large.", "id": 7}
+    check(rerank("/v1/rerank", [document]), [(QUERY, "It is large.")])
+    results = rerank("/v1/rerank", [document], {"rank_fields": ["title", "text"]})
+    check(results, [(QUERY, "title: Berlin\ntext: It is large.")])
+
+    long = DOCUMENTS[3]
+    check(omni.rerank(long, [long, "Berlin"], max_tokens_per_doc=4096)[1:], [(long, "Berlin")])
+    with pytest.raises(ContextLengthError):
+        rerank("/v2/rerank", [long], {"max_chunks_per_doc": 5})
+    with pytest.raises(InvalidRequestError, match="rank_fields"):
+        rerank("/v2/rerank", [{"title": "Berlin"}])
+
+
 def test_a_real_classifier(load):
     texts = ["What a wonderful film.", "It was dull, and far too long."]
     omni = load(SENTIMENT)

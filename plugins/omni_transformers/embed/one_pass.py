@@ -76,7 +76,9 @@ class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
         row = self._probes.filter("on_step_output", span.ticket, row)
         if not np.isfinite(row.numpy()).all():
             return Outcome(span.ticket, position=span.end, error=not_finite(self.row_name, self._settings.dtype))
-        output = self.output_of(self._jobs[span.ticket].request, row)
+        job = self._jobs[span.ticket]
+        output = self.output_of(job.request, row)
+        output.warnings = job.payload.warnings
         output.prompt_tokens = span.end
         output.probe_data = self._probes.finish(span.ticket)
         return Outcome(span.ticket, position=span.end, progress=(1, 1), output=output)

@@ -1,7 +1,10 @@
 """Turns a text, or a pair of texts, into tokens for a sequence classifier."""
 
 from functools import partial
+from itertools import compress
 from typing import Any
+
+import numpy as np
 
 from omni_core import (
     ClassifyRequest,
@@ -57,6 +60,19 @@ class ScorePreparer(Preparer[ClassifyRequest, Passage]):
         texts = _texts_of(request)
         shortest = self._tokenizer.num_special_tokens_to_add(pair=len(texts) == 2) + len(texts)
         truncate_to = truncation_length(request.truncate_prompt_tokens, shortest, self._max_length)
+        if isinstance(request, RerankRequest) and (request.max_tokens_per_doc or request.max_tokens_per_query):
+            passage = self._encode_starts(request, truncate_to)
+        else:
+            passage = self._encode(request, truncate_to)
+        if not passage.tokens:
+            raise InvalidRequestError("the input has no tokens")
+        if len(passage.tokens) > self._max_length:
+            raise too_long(len(passage.tokens), self._max_length)
+        return Prepared(request, Cost(steps=1, tokens=len(passage.tokens)), passage)
+
+    def _encode(self, request: ClassifyRequest, truncate_to: int | None) -> Passage:
+        """Tokenize a text or a pair, and cut it as its tokenizer does."""
+        texts = _texts_of(request)
         if truncate_to is None:
             texts = self._whole_texts(request, self._max_length)
         else:
@@ -68,11 +84,32 @@ class ScorePreparer(Preparer[ClassifyRequest, Passage]):
         encoded = self._tokenizer(*batch, truncation=truncate_to is not None, max_length=truncate_to, verbose=False)
         [tokens] = encoded["input_ids"]
         [token_types] = encoded.get("token_type_ids", [None])
-        if not tokens:
-            raise InvalidRequestError("the input has no tokens")
-        if len(tokens) > self._max_length:
-            raise too_long(len(tokens), self._max_length)
-        return Prepared(request, Cost(steps=1, tokens=len(tokens)), Passage(tokens, token_types=token_types))
+        return Passage(tokens, token_types=token_types)
+
+    def _encode_starts(self, request: RerankRequest, truncate_to: int | None) -> Passage:
+        """Tokenize the start of a query and the start of a document, each within its own limit."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        query, document = (prefix_over_limit(text, self._max_length, encode) for text in _texts_of(request))
+        encoded = self._tokenizer([query], [document], return_special_tokens_mask=True, verbose=False)
+        is_kept = np.array(encoded["special_tokens_mask"][0], dtype=bool)
+        query_places, document_places = np.split(np.flatnonzero(~is_kept), [len(encode(query))])
+        query_places = query_places[: request.max_tokens_per_query or None]
+        document_places = document_places[: max(request.max_tokens_per_doc or 0, 0) or None]
+
+        warnings = []
+        limit = truncate_to or self._max_length
+        room = limit - int(is_kept.sum())
+        may_cut = request.max_tokens_per_doc or truncate_to
+        if may_cut and len(query_places) + len(document_places) > room:
+            query_places = query_places[: max(room - len(document_places), room // 2)]
+            document_places = document_places[: room - len(query_places)]
+            warnings.append(f"a query and a document were cut to the {limit} tokens that are read of the two together")
+        is_kept[query_places] = is_kept[document_places] = True
+
+        [tokens] = encoded["input_ids"]
+        [token_types] = encoded.get("token_type_ids", [None])
+        token_types = token_types and list(compress(token_types, is_kept))
+        return Passage(list(compress(tokens, is_kept)), token_types=token_types, warnings=warnings)
 
     def _whole_texts(self, request: ClassifyRequest, limit: int) -> list[str]:
         texts = _texts_of(request)
@@ -83,7 +120,11 @@ class ScorePreparer(Preparer[ClassifyRequest, Passage]):
 
 def _texts_of(request: ClassifyRequest) -> list[str]:
     """One text, or the two of a pair in their order."""
-    query = request.query if isinstance(request, RerankRequest) else None
+    query = None
+    if isinstance(request, RerankRequest):
+        query = request.query
+        if query is None and (request.normalize or request.max_tokens_per_doc or request.max_tokens_per_query):
+            raise InvalidRequestError("query: normalize, max_tokens_per_doc and max_tokens_per_query need one")
     if query is not None and request.text_pair is not None:
         raise InvalidRequestError("text_pair: it cannot be used with a query, which makes a pair with the input")
     return [text for text in (query, request.input, request.text_pair) if text is not None]

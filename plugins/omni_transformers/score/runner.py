@@ -1,5 +1,6 @@
 """The runner of classifiers and rerankers. A job is one text or one pair, and takes a single step."""
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -35,7 +36,8 @@ class ScoreRunner(OnePassRunner[ClassifyRequest]):
 
     def output_of(self, request: ClassifyRequest, row: Tensor) -> Output:
         if self._to_relevance and isinstance(request, RerankRequest) and request.query is not None:
-            return Output(data={"score": self._to_relevance(row).item()})
+            activation = torch.sigmoid if request.normalize else self._to_relevance
+            return Output(data={"score": activation(row).item()})
         probs = self._to_probs(row).numpy()
         best = int(probs.argmax())
         return Output(data={"label": self._labels[best], "score": float(probs[best]), "probs": probs})
