@@ -28,6 +28,9 @@ class TranscriptionOptions(RouteOptions):
     timestamp_granularities: Annotated[list[Literal["segment"]] | None, BeforeValidator(as_list_field)] = Field(
         None, description="Times are given for segments, and not for words."
     )
+    chunking_strategy: Literal["auto"] | None = Field(
+        None, description="A long recording is always divided where the model ends a segment."
+    )
     stream: bool = Field(False, description="Only false is supported.")
 
 

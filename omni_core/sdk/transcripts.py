@@ -18,10 +18,13 @@ def format_transcript(result: Result, file_format: TranscriptFormat) -> dict[str
     """The result of a `TranscribeRequest` as a JSON object, or as the text of a file."""
     data = result.data
     usage = {"type": "duration", "seconds": math.ceil(data["duration"])}
+    brief: dict[str, object] = {"text": result.text, "usage": usage}
+    if result.warnings:
+        brief |= {"finish_reason": result.finish_reason, "warnings": result.warnings}
     if file_format == "json":
-        return {"text": result.text, "usage": usage}
+        return brief
     if file_format == "verbose_json":
-        return {"task": "transcribe", "text": result.text, "usage": usage, "seed": result.seed, **data}
+        return {"task": "transcribe", **brief, "seed": result.seed, **data}
     if file_format == "text":
         return f"{result.text}\n"
 

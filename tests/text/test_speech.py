@@ -61,6 +61,49 @@ def test_the_real_model_on_sim(stock):
         assert omni.transcribe(samples)[0].text == stock.text(samples)
 
 
+def test_silence_hum_and_noise_give_no_text_and_speech_beside_them_is_kept(whisper, stock):
+    noise = np.random.default_rng(0).normal(0, 0.01, 4 * RATE)
+    hum = 0.3 * np.sin(np.arange(4 * RATE) / 6)
+    silent = [np.zeros(3 * RATE), noise, hum, {"audio": noise / 10, "language": "de", "prompt": "Hallo"}]
+    german = speak("Guten Morgen, das Wetter ist heute sehr schön.", "de")
+    quiet = speak(SENTENCES[0]) / 1000
+    *results, late, faint = whisper.transcribe([*silent, np.pad(german, (31 * RATE, 0)), quiet])
+    assert [(result.text, result.data["segments"], result.warnings) for result in results] == [("", [], [])] * 4
+    assert (late.text[:12], late.data["language"]) == ("Guten Morgen", "german")
+    assert faint.text == stock.text(quiet) != ""
+
+
+def test_dense_speech_is_written_whole_and_a_loop_is_removed(tmp_path):
+    stock = StockWhisper(WHISPER)
+    stock.model.config.max_target_positions = 150
+    positions = stock.model.model.decoder.embed_positions
+    positions.weight.data = positions.weight.data[:150]
+    for part in (stock.model, stock.extractor, stock.tokenizer):
+        part.save_pretrained(tmp_path)
+    long_prompt = " ".join(SENTENCES[::-1])  # it leaves room for too few tokens
+    dense = {"audio": speak(" ".join(SENTENCES))[: 29 * RATE], "prompt": long_prompt}
+    loop = {"audio": speak("yes, " * 12), "timestamps": True, "prompt": "Well. " * 30}
+    with Omni(tmp_path, platform="cpu") as omni:
+        whole, looped = omni.transcribe([dense, loop])
+    assert re.search("bridge.*window.*garden.*mountains", whole.text)
+    assert whole.finish_reason == "stop"
+    assert 1 <= looped.text.lower().count("yes") <= 12
+    assert looped.finish_reason == "length"
+    assert "began to repeat itself" in looped.warnings[-1]
+
+
+def test_a_cut_transcript_and_a_cut_prompt_are_reported(tiny_whisper):
+    with Omni(tiny_whisper, platform="cpu") as omni:
+        prompts = ["x" * 10**5 + "hello world", "yhello world"]
+        plain, *prompted = omni.transcribe([tone(0.5), *({"audio": tone(1), "prompt": text} for text in prompts)])
+    assert prompted[0].token_ids == prompted[1].token_ids
+    assert "the last 11 tokens of the prompt" in prompted[0].warnings[0]
+    for form in ("json", "verbose_json"):
+        reply = format_transcript(plain, form)
+        assert reply["finish_reason"] == "length"
+        assert "limit of 24 tokens" in reply["warnings"][0]
+
+
 def test_common_formats(whisper):
     samples = speak(SENTENCES[2])
     forms = [("wav", "pcm_s16le", 44100, "stereo"), ("mp3", "mp3", 22050), ("flac", "flac"), ("ipod", "aac", 48000)]
@@ -122,8 +165,7 @@ def test_recordings_that_were_joined_or_have_a_bad_packet(tiny_whisper):
     with Omni(tiny_whisper, platform="cpu") as omni:
         results = omni.transcribe(files)
     assert [result.data["duration"] for result in results] == pytest.approx([2] * 4, abs=0.2)
-    assert [len(result.warnings) for result in results] == [1, 0, 1, 1]
-    assert "may have gaps" in results[0].warnings[0]
+    assert ["may have gaps" in " ".join(result.warnings) for result in results] == [True, False, True, True]
 
 
 @pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("ipod", "aac")])
@@ -180,7 +222,6 @@ def test_what_is_refused(tiny_whisper, tmp_path):
         ({"audio": np.zeros((2, 9), np.float32)}, "one channel"),
         ({"audio": np.full(9, np.nan)}, "NaN"),
         ({"audio": tone(1), "language": "klingon"}, "it has: de, en|it has: en, de"),
-        ({"audio": tone(1), "prompt": "a" * 99}, "11 tokens at most"),
     ]
     with Omni(tiny_whisper, max_audio_seconds=2) as omni:
         for request, cause in cases:

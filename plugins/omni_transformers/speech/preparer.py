@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -19,6 +20,7 @@ from omni_core import (
     SetupError,
     TranscribeRequest,
 )
+from omni_core.sdk import suffix_over_limit
 from omni_transformers.files import read_json
 from omni_transformers.loading import load_config, load_tokenizer
 from omni_transformers.settings import TextSettings
@@ -82,8 +84,8 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
     def prepare(self, request: TranscribeRequest) -> Prepared[TranscribeRequest, Recording]:
         language = self._vocabulary.language_code(request.language)
         task = self._vocabulary.task if request.language else self._vocabulary.default_task
-        prompt_tokens = self._tokenize_prompt((request.prompt or "").strip())
         samples, warnings = read_samples(request.audio, self._rate, self._max_seconds)
+        prompt_tokens = self._tokenize_prompt((request.prompt or "").strip(), warnings)
         seconds_per_frame = self._extractor.hop_length / self._rate
         recording = Recording(
             self._features(samples),
@@ -97,13 +99,15 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
         # The runner's cache is counted in recordings.
         return Prepared(request, Cost(steps=ceil(recording.seconds), tokens=0, cache_tokens=1), recording)
 
-    def _tokenize_prompt(self, prompt: str) -> list[int]:
+    def _tokenize_prompt(self, prompt: str, warnings: list[str]) -> list[int]:
+        """Whisper reads the end of a long prompt, which is often the transcript so far."""
         if not prompt:
             return []
-        longest_text = 32 * self._max_prompt_tokens
-        tokens = self._tokenizer.encode(" " + prompt[:longest_text], add_special_tokens=False, verbose=False)
-        if len(tokens) > self._max_prompt_tokens or len(prompt) > longest_text:
-            raise InvalidRequestError(f"prompt: it may have {self._max_prompt_tokens} tokens at most")
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        tokens = encode(suffix_over_limit(" " + prompt, self._max_prompt_tokens, encode))
+        if len(tokens) > self._max_prompt_tokens:
+            tokens = tokens[-self._max_prompt_tokens :]
+            warnings.append(f"the model read only the last {len(tokens)} tokens of the prompt, which is its limit")
         if max(tokens) >= self._vocabulary.end:
             raise InvalidRequestError("prompt: it spells out one of the model's special tokens")
         return [self._vocabulary.start_of_prompt, *tokens]

@@ -1,7 +1,7 @@
 """The state of one transcription. Whisper hears a window of 30 seconds at a time, and writes it down token by token.
 
 In a long recording it also writes timestamps. A segment that the window cuts off is dropped, and the next window
-begins where the last whole segment ended.
+begins where the last whole segment ended. What it writes for a window without speech is dropped too.
 """
 
 import zlib
@@ -11,8 +11,9 @@ from typing import Any, Literal
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from omni_core import FinishReason, Output, Prepared, TranscribeRequest
+from omni_core import Output, Prepared, TranscribeRequest
 from omni_transformers.sampling.choices import Choice
+from omni_transformers.speech.hallucinations import is_silence, loop_start
 from omni_transformers.speech.preparer import Recording
 from omni_transformers.speech.vocabulary import Vocabulary, language_name
 
@@ -39,7 +40,8 @@ class Transcript:
         self._has_timestamps = prepared.request.timestamps or self._recording.features.shape[1] > self._window_frames
         self._language = self._recording.language
         self._segments: list[dict[str, Any]] = []
-        self._finish_reason: FinishReason = "stop"
+        self._unprompted_at: int | None = None  # the window that is written again without the prompt
+        self._losses: list[str] = []  # for each window whose text was cut short, where and why
 
         self.seconds = self._recording.seconds
         self.seek = 0  # the frame at which the window begins
@@ -47,9 +49,6 @@ class Transcript:
         self.num_frames = max(min(recorded_frames, self._recording.features.shape[1]), 1)
         self._phase: Literal["language", "start", "text"]
         self._begin_window()
-        if self._language is None and self._recording.prompt_tokens:  # a prompt must not sway the detection
-            self.unread = [vocabulary.start]
-            self._phase = "language"
 
     @property
     def is_finished(self) -> bool:
@@ -112,47 +111,105 @@ class Transcript:
         }
         text = self._decode(tokens).strip()
         warnings = self._vocabulary.warnings + self._recording.warnings
-        return Output(text=text, token_ids=tokens, data=data, finish_reason=self._finish_reason, warnings=warnings)
+        output = Output(text=text, token_ids=tokens, data=data, warnings=warnings)
+        if self._losses:
+            output.finish_reason = "length"
+            others = f"; so it is in {len(self._losses) - 1} later places" if len(self._losses) > 1 else ""
+            output.warnings.append(f"the transcript is cut short {self._losses[0]}{others}")
+        return output
 
     def _begin_window(self) -> None:
         self.position = 0  # of the first unread token
-        self.unread = [*self._recording.prompt_tokens, self._vocabulary.start]
+        prompt_tokens = [] if self.seek == self._unprompted_at else self._recording.prompt_tokens
+        self.unread = [*prompt_tokens, self._vocabulary.start]
         self._phase = "start"
+        if self._language is None and prompt_tokens:  # a prompt must not sway the detection
+            self.unread = [self._vocabulary.start]
+            self._phase = "language"
         self._written: list[int] = []
         self._logprobs: list[float] = []
         self._no_speech_prob = 0.0
 
     def _write(self, choice: Choice) -> None:
-        token = choice.token
         self._logprobs.append(choice.logprob)
-        self.unread = [token]
-        if token == self._vocabulary.end:
-            self._end_window()
-            return
-        self._written.append(token)
-        if self.position + 1 >= self._max_length:
-            if not self._has_timestamps:  # with them, the next window takes up the rest
-                self._finish_reason = "length"
-            self._end_window()
+        self.unread = [choice.token]
+        has_ended = choice.token == self._vocabulary.end
+        if not has_ended:
+            self._written.append(choice.token)
+            if self.position + 1 < self._max_length:
+                return
 
-    def _end_window(self) -> None:
-        """Keep the window's whole segments, and move on to the audio after them."""
-        tokens = self._written
+        if self._has_no_speech():
+            self._skip_window()
+        elif has_ended:
+            self.seek += self._keep_segments(self._written)
+        else:
+            self._end_full_window()
+        self._begin_window()
+
+    @property
+    def _num_window_frames(self) -> int:
+        """The frames of the window that were recorded, and are not padding."""
+        return min(self._window_frames, self.num_frames - self.seek)
+
+    @property
+    def _is_guessing(self) -> bool:
+        """Whether the model gave its own tokens for this window a low probability."""
+        return float(np.mean(self._logprobs)) < self._vocabulary.logprob_threshold
+
+    def _has_no_speech(self) -> bool:
+        if self._is_guessing and self._no_speech_prob > self._vocabulary.no_speech_threshold:
+            return True
+        return is_silence(self.window()[:, : self._num_window_frames], self._no_speech_prob)
+
+    def _skip_window(self) -> None:
+        self.seek += self._num_window_frames
+        if not self._segments and not self.is_finished:  # the language must be detected from speech
+            self._language = self._recording.language
+
+    def _end_full_window(self) -> None:
+        """End a window that has reached the token limit, because its speech is dense or because the model is in a loop.
+
+        The next window takes up the rest after the last whole segment. If there is none, the window is written again:
+        with timestamps, and then without the prompt, which takes up room and often causes the loop.
+        """
+        loop = loop_start(self._written, self._vocabulary.first_timestamp)
+        tokens = self._written[:loop]
+        if not self._is_guessing:  # otherwise, more text would be more guesses
+            first_timestamp = self._vocabulary.first_timestamp
+            if tokens[-1] >= first_timestamp > min(tokens[-2:]):  # open the next segment, as speech may follow
+                tokens.append(tokens[-1])
+            if not self._has_timestamps:
+                self._has_timestamps = True
+                return
+            has_whole_segment = any(min(pair) >= first_timestamp for pair in pairwise(tokens))
+            if not has_whole_segment and self._recording.prompt_tokens and self.seek != self._unprompted_at:
+                self._unprompted_at = self.seek
+                return
+        num_frames = self._num_window_frames
+        frames_done = self._keep_segments(tokens)
+        self.seek += frames_done
+        if frames_done == num_frames:
+            cause = "began to repeat itself" if loop else f"reached its limit of {self._max_length} tokens"
+            start, end = (frame * self._recording.seconds_per_frame for frame in (self.seek - num_frames, self.seek))
+            self._losses.append(f"between {start:.0f} and {end:.0f} s, where the model {cause}")
+
+    def _keep_segments(self, tokens: list[int]) -> int:
+        """Keep the window's whole segments, and return the number of frames that they account for."""
         is_time = [token >= self._vocabulary.first_timestamp for token in tokens]
         cuts = [index for index in range(1, len(tokens)) if is_time[index - 1] and is_time[index]]
-        frames_done = min(self._window_frames, self.num_frames - self.seek)
+        frames_done = self._num_window_frames
         if not cuts:
             times = [self._frame_of(token) for token in tokens if token >= self._vocabulary.first_timestamp]
             self._add_segment(tokens, times[0] if times else 0, times[-1] if len(times) > 1 else frames_done)
+            return frames_done
+        if is_time[-2:] == [False, True]:  # the last segment is whole, and no speech follows it
+            cuts.append(len(tokens))
         else:
-            if is_time[-2:] == [False, True]:  # the last segment is whole, and no speech follows it
-                cuts.append(len(tokens))
-            else:
-                frames_done = self._frame_of(tokens[cuts[-1] - 1]) or frames_done
-            for start, end in pairwise([0, *cuts]):
-                self._add_segment(tokens[start:end], self._frame_of(tokens[start]), self._frame_of(tokens[end - 1]))
-        self.seek += frames_done
-        self._begin_window()
+            frames_done = self._frame_of(tokens[cuts[-1] - 1]) or frames_done
+        for start, end in pairwise([0, *cuts]):
+            self._add_segment(tokens[start:end], self._frame_of(tokens[start]), self._frame_of(tokens[end - 1]))
+        return frames_done
 
     def _frame_of(self, timestamp: int) -> int:
         return max(timestamp - self._vocabulary.first_timestamp, 0) * _FRAMES_PER_TIMESTAMP

@@ -14,8 +14,6 @@ from omni_transformers.files import read_json
 # Each changes what `generate` gives, unless it has this value.
 _UNAPPLIED_SETTINGS = {
     "num_beams": 1,
-    "no_speech_threshold": None,
-    "logprob_threshold": None,
     "compression_ratio_threshold": None,
     "condition_on_prev_tokens": False,
     "repetition_penalty": 1,
@@ -54,6 +52,9 @@ class Vocabulary:
             for name, neutral in _UNAPPLIED_SETTINGS.items()
             if stored.get(name) not in (None, neutral)
         ]
+        # A window has no speech if it passes both of these. The defaults are those of OpenAI's Whisper.
+        self.no_speech_threshold: float = stored.get("no_speech_threshold") or 0.6
+        self.logprob_threshold: float = stored.get("logprob_threshold") or -1
         self._never = stored.get("suppress_tokens") or []
         self._never_first = stored.get("begin_suppress_tokens") or []
         self._latest_first_timestamp: int | None = stored.get("max_initial_timestamp_index")
