@@ -48,7 +48,7 @@ class PromptReader:
             self._bytes_per_picture = self._pictures.bytes_per_picture
         elif has_vision_class(config):
             _log.warning("%s reads text only, as %s", model, self._why_no_pictures)
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, self._pictures.control_tokens.spellings if self._pictures else ())
         self._formats = ReplyFormats(tokenizer, self._template, grammars)
 
     def memory_needed(self, request: ChatRequest) -> int:
@@ -77,7 +77,7 @@ class PromptReader:
         reply_format = self._formats.for_prompt(request)
         if isinstance(request.prompt, list):
             return ReadPrompt(request.prompt, reply_format)
-        return ReadPrompt(self._encode(request.prompt or "", add_special_tokens, limit), reply_format)
+        return ReadPrompt(self._encode(self._tokenizer, request.prompt or "", add_special_tokens, limit), reply_format)
 
     def _read_conversation(self, request: ChatRequest, messages: list[Message], limit: int) -> ReadPrompt:
         if not self._tokenizer.chat_template:
@@ -96,8 +96,9 @@ class PromptReader:
         as_text = self._formats.has_tools_as_text(request, any("tool_calls" in message for message in messages))
         conversation = Conversation(messages, options, offered_tools(request), as_text)
         text, messages = self._template.render(conversation)
+        tokenizer = self._template.control_tokens.tokenizer_for(text[: character_limit(limit)])  # more is refused
         # Most templates write the special tokens themselves.
-        tokens = self._encode(text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
+        tokens = self._encode(tokenizer, text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
         if len(tokens) >= limit:  # it will be refused
             return ReadPrompt(tokens, ReplyFormat())
 
@@ -124,15 +125,15 @@ class PromptReader:
             return
         # Templates drop the reasoning from earlier replies, so only the other texts are sure to count.
         texts = [text_of(message).strip() for message in messages if message["role"] != "assistant"]
-        num_text_tokens = len(self._encode("".join(texts), False, limit))
+        num_text_tokens = len(self._encode(self._tokenizer, "".join(texts), False, limit))
         if num_text_tokens + len(messages) > limit:  # each message adds at least one token
             raise self._far_too_long()
         if has_too_many_characters:
             raise too_many_characters(num_characters, limit)
 
-    def _encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+    def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """Tokenize a text, unless its start already shows that it is far too long."""
-        encode = partial(self._tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
+        encode = partial(tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
         if is_far_too_long(text, limit, encode):
             raise self._far_too_long()
         return encode(text)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, InvalidRequestError
+from omni_transformers.chat.control_tokens import ControlTokens
 from omni_transformers.chat.messages import (
     SYSTEM_ROLES,
     Message,
@@ -20,12 +21,15 @@ from omni_transformers.chat.messages import (
     with_text_after,
     without_system_message,
 )
-from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls
+from omni_transformers.structured.tool_forms import CALL_MARKERS
+from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls, with_parsed_arguments
 
 _OPTIONS_OF_EVERY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}
 _QUOTED_WORD = re.compile(r"""(?<=["'])[\w.-]+(?=["'])""")
 _MESSAGE_KEYS = {"role", "content", "name", "type", "text", "tool_calls"}  # templates quote these, but not as roles
-_SIGNS_OF_REASONING = ("<think>", "</think>", "[THINK]")
+_THINK_TAGS = ("<think>", "</think>")
+_MISTRAL_THINK_TAGS = ("[THINK]", "[/THINK]")
+_SPLIT_AT = re.compile(r"""\.split\(["']([^"']{2,})["']""")
 _SWITCH_NAMES = ("enable_thinking", "thinking")  # templates have one of these names for the switch of their reasoning
 _READS_THINKING = re.compile(r"(?<![\w.])thinking(?: is (?:not )?(?:un)?defined| ?\| ?default)")
 # A marker holds a message's index. It is all digits, as no filter of a template changes those.
@@ -48,8 +52,10 @@ class Conversation(NamedTuple):
 class ChatTemplate:
     """The chat template of a tokenizer."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, picture_tokens: Collection[str] = ()) -> None:
+        """`picture_tokens` are the control tokens of the model's processor of pictures."""
         self._tokenizer = tokenizer
+        self.control_tokens = ControlTokens(tokenizer, picture_tokens)
         # These would reach transformers itself, and not the template.
         self._reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
 
@@ -59,7 +65,11 @@ class ChatTemplate:
 
     @cached_property
     def has_reasoning(self) -> bool:
-        return any(sign in self.source for sign in _SIGNS_OF_REASONING)
+        return any(tag in self.source for tag in self.think_tags)
+
+    @cached_property
+    def think_tags(self) -> tuple[str, str]:
+        return _MISTRAL_THINK_TAGS if _MISTRAL_THINK_TAGS[0] in self.source else _THINK_TAGS
 
     @cached_property
     def tool_messages(self) -> ToolMessages:
@@ -71,7 +81,7 @@ class ChatTemplate:
         normalized = [normalize(message, index, template_roles) for index, message in enumerate(messages)]
         for index, message in enumerate(normalized):
             check_tool_calls(message, index)
-        return normalized
+        return [with_parsed_arguments(message) for message in normalized]
 
     def options_for(self, request: ChatRequest) -> dict[str, object]:
         """The template's arguments. A switch for reasoning means nothing to a model that has none, and is left out."""
@@ -102,7 +112,9 @@ class ChatTemplate:
 
         Many templates take only one system message, at the start, and some take none. If the template refuses the
         conversation or drops a message, the system messages are joined, and then moved into the user's first message.
+        The text is for the tokenizer that `control_tokens` names.
         """
+        conversation = self._escaped(conversation)
         if any(message["role"] in SYSTEM_ROLES for message in conversation.messages):
             for arrange in (list, with_one_system_message):
                 with suppress(Exception):  # a template refuses by raising
@@ -116,6 +128,27 @@ class ChatTemplate:
         if "enable_thinking" in self.source:
             return "enable_thinking"
         return "thinking" if _READS_THINKING.search(self.source) else ""
+
+    @cached_property
+    def _reply_markers(self) -> set[str]:
+        """The control tokens that belong inside a reply. A template splits a reply to find its reasoning."""
+        return {*self.think_tags, *CALL_MARKERS, *_SPLIT_AT.findall(self.source)}
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        """Escape the control tokens in all that the caller gave. That includes replies, which may quote the user."""
+        escape = self.control_tokens.escape
+        messages = []
+        for message in conversation.messages:
+            kept = self._reply_markers if message["role"] == "assistant" else ()
+            content = message["content"]
+            if isinstance(content, str):
+                content = escape(content, kept)
+            else:
+                content = [part if part["type"] == "image" else escape(part, kept) for part in content]
+            messages.append({**escape({**message, "content": ""}), "role": message["role"], "content": content})
+        return conversation._replace(
+            messages=messages, options=escape(conversation.options), tools=escape(conversation.tools)
+        )
 
     def _render_whole(self, conversation: Conversation, arrange: Arrangement) -> tuple[str, list[Message]]:
         rendered = self._render(conversation._replace(messages=arrange(conversation.messages)))

@@ -12,8 +12,6 @@ from omni_transformers.structured.grammar import GrammarWriter, answer_shape
 from omni_transformers.structured.tool_forms import HERMES, ToolForm
 from omni_transformers.structured.tool_messages import Tools
 
-_THINK_TAGS = ("<think>", "</think>")
-_MISTRAL_THINK_TAGS = ("[THINK]", "[/THINK]")
 _PROMPT_END = 256  # characters, which hold all that a template writes of the reply
 
 
@@ -64,7 +62,7 @@ class ReplyFormats:
         if tools:
             shape = replace(shape, tool_form=self._template.tool_messages.form or HERMES)
 
-        tags = _MISTRAL_THINK_TAGS if _MISTRAL_THINK_TAGS[0] in self._template.source else _THINK_TAGS
+        tags = self._template.think_tags
         end_of_prompt = prompt[-_PROMPT_END:].rstrip()
         is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
         if is_new_reply:

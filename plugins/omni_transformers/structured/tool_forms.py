@@ -98,6 +98,7 @@ MISTRAL_NAMED = ToolForm(
     before_name="[TOOL_CALLS]",
     after_name="[ARGS]",
 )
+CALL_MARKERS = {*HERMES.markers, *LLAMA.markers, *MISTRAL_NAMED.markers}
 
 
 def _refuse_constant(name: str) -> None:

@@ -64,7 +64,6 @@ class ToolMessages:
 
     def for_template(self, messages: list[Message]) -> list[Message]:
         """The conversation for a template that has tools."""
-        messages = [_with_parsed_arguments(message) for message in messages]
         if self.form == MISTRAL_LIST:  # its template drops the system message unless the user has spoken last
             messages = without_system_message(messages, into=-1)
         if self.form in (MISTRAL_LIST, MISTRAL_NAMED):
@@ -112,7 +111,7 @@ def _tried(render: Render, messages: list[Message], tools: Tools) -> str:
         return ""
 
 
-def _with_parsed_arguments(message: Message) -> Message:
+def with_parsed_arguments(message: Message) -> Message:
     """OpenAI's API has a call's arguments as JSON text, and templates take an object."""
     calls = []
     for call in message.get("tool_calls", ()):
@@ -126,7 +125,7 @@ def _with_parsed_arguments(message: Message) -> Message:
 
 
 def _with_calls_as_text(message: Message) -> Message:
-    calls = [call["function"] for call in _with_parsed_arguments(message).get("tool_calls", ())]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
     if not calls:
         return message
     written = [HERMES.write(call["name"], json.dumps(call["arguments"], ensure_ascii=False)) for call in calls]

@@ -1,5 +1,6 @@
 """Decodes the pictures of a conversation, and runs the model's own processor on them."""
 
+import copy
 import hashlib
 import threading
 from functools import cached_property
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from omni_core import InvalidRequestError, Settings
 from omni_core.sdk import decode_picture, describe, fetch_model_files, open_picture_header, refusing_bad_picture
+from omni_transformers.chat.control_tokens import ControlTokens
 from omni_transformers.data_urls import read_data_url, read_file
 from omni_transformers.files import fetch_tokenizer, files_in
 from omni_transformers.loading import load_config
@@ -34,6 +36,10 @@ class PictureReader:
         self._max_pixels = settings.max_input_pixels
         self._max_pictures = settings.section(TextSettings).max_chat_pictures
         self._lock = threading.Lock()  # the processor keeps state, and a large picture takes much memory
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._processor.tokenizer)
 
     @cached_property
     def bytes_per_picture(self) -> int:
@@ -83,7 +89,9 @@ class PictureReader:
 
     def _process(self, text: str, pictures: list[Image.Image]) -> tuple[list[int], PictureInputs]:
         options = {"add_special_tokens": self.adds_special_tokens(text), "return_tensors": "pt"}
-        arguments = dict(self._processor(text=[text], images=[pictures], **options))
+        processor = copy.copy(self._processor)
+        processor.tokenizer = self.control_tokens.tokenizer_for(text)
+        arguments = dict(processor(text=[text], images=[pictures], **options))
         tokens = arguments.pop("input_ids")[0].tolist()
         arguments.pop("attention_mask", None)
 
@@ -133,6 +141,7 @@ def load_picture_reader(model: str, settings: Settings) -> tuple[PictureReader |
     processor.chat_template = getattr(processor, "chat_template", None) or processor.tokenizer.chat_template
     if not processor.chat_template:
         return None, "it has no chat template"
+    processor.tokenizer.chat_template = processor.chat_template
     return PictureReader(processor, settings), ""
 
 
