@@ -49,17 +49,17 @@ def serve(
                 loaded[model.name] = omni
                 request_defaults[model.name] = model.checked_defaults(omni.engine.request_type)
 
+        aliases = {model.source: model.name for model in models if model.is_named_after_source}
         jobs = None
         if any(issubclass(omni.engine.request_type, VideoRequest) for omni in loaded.values()):
             require_mp4_writer()
             store = stack.enter_context(closing(JobStore(server_settings.job_folder())))
-            jobs = JobManager(loaded, store, server_settings.video_expiry)
-        server = HttpServer(Service(loaded, server_settings, limits, jobs, request_defaults))
+            jobs = JobManager(loaded, store, server_settings.video_expiry, aliases)
+        server = HttpServer(Service(loaded, server_settings, limits, jobs, request_defaults, aliases))
 
         tune_collector()
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-        server.run([listener])  # it handles the signals for as long as it runs
-        handle_signals_with(exit_at_once)
+        server.run([listener])  # it takes over the signals
     raise typer.Exit(server.exit_status)
 
 

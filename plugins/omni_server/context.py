@@ -1,16 +1,18 @@
-"""The state of one HTTP request, and the way in which its route waits for work."""
+"""The state of one HTTP request, and the way in which its route runs work and waits for it."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fastapi import Request as HttpRequest
 
-from omni_server.errors import DisconnectedError, ShuttingDownError, TimeLimitError
+from omni_core import ChatRequest, Progress, Result
+from omni_server.api_keys import Client
+from omni_server.errors import DisconnectedError, ShuttingDownError, TimeLimitError, attributing_to_fields
 from omni_server.protocol.uploads import Upload
 from omni_server.service import Service
 
@@ -28,10 +30,53 @@ class RequestContext:
     started: float = field(default_factory=time.monotonic)
     cleanup: ExitStack = field(default_factory=ExitStack)  # for what a route must undo once its response has been sent
     late_status: int | None = None  # of an error that came after the response had begun
+    client: Client | None = None  # once its key has been checked
+    user_id: str = ""  # of the end user whom the body names
+    warnings: list[str] = field(default_factory=list)  # for the response's header
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    async def generate(
+        self,
+        model: str,
+        requests: Sequence[Mapping[str, object]],
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> list[Result]:
+        """Run requests on a model and note their warnings. Their tokens count even if they fail or are cancelled."""
+        service = self.service
+        request_type = service.request_type_of(model)
+        requests = [service.with_defaults(model, fields) for fields in requests]
+        if issubclass(request_type, ChatRequest):
+            requests = [self._with_cache_salt(fields) for fields in requests]
+        try:
+            with attributing_to_fields({*request_type.model_fields, *requests[0]}):
+                results = await service.models[model].generate(requests, on_progress=on_progress)
+        except BaseException as error:
+            service.metrics.count_work(model, getattr(error, "results", None) or [])
+            raise
+        service.metrics.count_work(model, results)
+
+        for result in results:
+            for output in result.outputs:
+                output.warnings = [service.without_paths(warning) for warning in output.warnings]
+        self.warn(warning for result in results for warning in result.warnings)
+        return results
+
+    def _with_cache_salt(self, fields: Mapping[str, object]) -> dict[str, object]:
+        assert self.client
+        return {**fields, "cache_salt": self.client.cache_salt(self.user_id, fields.get("cache_salt"))}
 
 
 def context_of(request: HttpRequest) -> RequestContext:
     return request.scope[SCOPE_KEY]
+
+
+def client_of(request: HttpRequest) -> Client:
+    """Who sent a request to a route that needs a key."""
+    client = context_of(request).client
+    assert client
+    return client
 
 
 def service_of(request: HttpRequest) -> Service:

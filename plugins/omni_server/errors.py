@@ -1,9 +1,10 @@
 """The server's own errors, the HTTP status of every error, and the JSON in which OpenAI's API reports one."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi.responses import JSONResponse
 
@@ -34,7 +35,7 @@ class _FieldLengthError(FieldError, ContextLengthError):
 
 
 class UnauthorizedError(OmniError):
-    """The request does not have the server's key."""
+    """The request has none of the server's keys."""
 
 
 class NotFoundError(OmniError):
@@ -47,6 +48,10 @@ class MethodNotAllowedError(OmniError):
 
 class TooLargeError(OmniError):
     """The body is over `max_body_size`."""
+
+
+class HeadersTooLargeError(OmniError):
+    """The request has too many headers, or too large ones."""
 
 
 class SlowBodyError(OmniError):
@@ -97,6 +102,7 @@ _ANSWERS: dict[type, Answer] = {
     SlowBodyError: Answer(408, "body_timeout", {"Connection": "close"}),
     TooLargeError: Answer(413, "request_too_large"),
     JobFailedError: Answer(422, "job_failed"),
+    HeadersTooLargeError: Answer(431, "headers_too_large", {"Connection": "close"}),
     DisconnectedError: Answer(499, "client_disconnected"),  # only the metrics see it
     GenerationError: Answer(500, "generation_failed", _NO_RETRY),
     DeviceLostError: Answer(500, "device_lost", _NO_RETRY),
@@ -173,11 +179,14 @@ def message_of(error: BaseException) -> str:
     return message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
 
 
-def error_body(error: BaseException) -> dict[str, object]:
-    """The JSON object that reports an error, in a response or in a stream."""
+def error_body(error: BaseException, without_paths: Callable[[str], str] = str) -> dict[str, Any]:
+    """The JSON object that reports an error, in a response or in a stream.
+
+    Give `without_paths` unless the server has worded the error itself.
+    """
     answer = answer_to(error)
     details: dict[str, object] = {
-        "message": message_of(error),
+        "message": without_paths(message_of(error)),
         "type": "invalid_request_error" if answer.status < 500 else "server_error",
         "param": error.param if isinstance(error, FieldError) else None,
         "code": answer.code,
@@ -189,6 +198,6 @@ def error_body(error: BaseException) -> dict[str, object]:
     return {"error": details}
 
 
-def error_response(error: BaseException) -> JSONResponse:
+def error_response(error: BaseException, without_paths: Callable[[str], str] = str) -> JSONResponse:
     answer = answer_to(error)
-    return JSONResponse(error_body(error), answer.status, answer.headers)
+    return JSONResponse(error_body(error, without_paths), answer.status, answer.headers)

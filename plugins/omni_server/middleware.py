@@ -1,7 +1,6 @@
 """What every request goes through: its id, the key, early refusals, a last answer to any error, its log line."""
 
 import asyncio
-import hmac
 import logging
 import time
 import traceback
@@ -14,7 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core import OmniError, Request
 from omni_server.context import SCOPE_KEY, RequestContext
-from omni_server.errors import DisconnectedError, UnauthorizedError, answer_to, error_response
+from omni_server.errors import DisconnectedError, answer_to, error_response
+from omni_server.protocol.headers import warnings_header
 from omni_server.protocol.uploads import Upload
 from omni_server.request_log import RequestRecord, current_record, id_for, log_request
 from omni_server.service import Service
@@ -50,7 +50,8 @@ class RequestMiddleware:
         current_record.set(record)
         exchange = _Exchange(context, record, receive, send)
         try:
-            self._check_key(scope["path"], headers.get("authorization", ""))
+            if scope["path"] not in _PATHS_WITHOUT_KEY:
+                context.client = service.api_keys.client_of(headers.get("authorization", ""))
             upload.check_stated_size()
             if scope["method"] == "POST" and scope["path"] in self._queued_types:
                 service.check_any_room(self._queued_types[scope["path"]])
@@ -69,14 +70,6 @@ class RequestMiddleware:
             route = self._route_label(scope)
             service.metrics.count_request(route, record.model, exchange.status, seconds)
             log_request(record, scope["method"], route, exchange.status, seconds)
-
-    def _check_key(self, path: str, header: str) -> None:
-        key = self._service.settings.api_key
-        if not key or path in _PATHS_WITHOUT_KEY:
-            return
-        scheme, _, given = header.encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.get_secret_value().encode()):
-            raise UnauthorizedError("this server needs its key, as the header Authorization: Bearer KEY")
 
     def _route_label(self, scope: Scope) -> str:
         """The route's path as it was declared, so that a client cannot make up labels."""
@@ -116,7 +109,8 @@ class _Exchange:
         if message["type"] == "http.response.start":
             self._context.upload.release()  # or a client could hold its share of the budget by reading slowly
             self._sent_status = message["status"]
-            MutableHeaders(scope=message)["x-request-id"] = self._record.id
+            headers = {"x-request-id": self._record.id, **warnings_header(self._context.warnings)}
+            MutableHeaders(scope=message).update(headers)
         elif not message.get("more_body"):
             self._is_complete = True
         await self._send(message)
@@ -130,7 +124,7 @@ class _Exchange:
         if self._sent_status:
             self._context.late_status = answer_to(error).status
         else:
-            await self._refuse(error_response(error))
+            await self._refuse(error_response(error, self._context.service.without_paths))
 
     async def _refuse(self, response: Response) -> None:
         """Send a response at once, but end the exchange only after the body, which may still be on its way."""

@@ -1,10 +1,11 @@
 """Works out which models a server loads, under which names, and with which settings and defaults for requests."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omni_core import ClassifyRequest, EmbedRequest, InvalidRequestError, Request, Settings, SetupError
-from omni_core.sdk import resolve_settings
+from omni_core.sdk import resolve_settings, share_settings
+from omni_server.local_paths import public_name
 from omni_server.settings import SERVING_DEFAULTS, ServerSettings
 
 # Each group has other ways to say one thing. A request that gives any of them gets no default for the others.
@@ -18,11 +19,12 @@ _INPUTS = {"input": "", "audio": b""}  # they stand for the required fields whil
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str  # by which clients ask for it
+    name: str  # by which clients ask for it, and which they are shown
     source: str  # a hub name or a folder
     settings: dict[str, object]  # the keywords of its engine
     request_defaults: dict[str, object]
     truncates_inputs: bool
+    is_named_after_source: bool  # if so, clients may also ask for it by its source
 
     def checked_defaults(self, request_type: type[Request]) -> dict[str, object]:
         """The defaults for its requests. This raises `SetupError` for one that every request would be refused for."""
@@ -39,13 +41,22 @@ class ServedModel:
 
 
 def served_models(sources: list[str], given: Mapping[str, object]) -> list[ServedModel]:
-    """The models that the command names, and then those that only the settings' `models` table has."""
+    """The models that the command names, and then those that only the settings' `models` table has.
+
+    This raises `SetupError` for a model that no runner serves, and for a setting that no model can use.
+    """
     server_settings = resolve_settings(given).section(ServerSettings)
-    names = server_settings.served_model_name.split(",") if server_settings.served_model_name else sources
+    tables = dict(server_settings.models or {})
+    if server_settings.served_model_name:
+        names = server_settings.served_model_name.split(",")
+    else:
+        names = _default_names(sources, taken=[name for name, table in tables.items() if "model" in table])
+        for name, path in zip(names, sources, strict=True):
+            if path in tables:  # a table may be named after a model's path
+                tables[name] = tables.get(name, {}) | tables.pop(path)
     if len(names) != len(sources) or len(set(names)) != len(names):
         raise SetupError(f"the {len(sources)} models need a name each, all different; see --served-model-name")
     by_name: dict[str, str | None] = dict(zip(names, sources, strict=True))
-    tables = server_settings.models or {}
     for name in tables:
         by_name.setdefault(name, None)
     if not by_name:
@@ -57,11 +68,14 @@ def served_models(sources: list[str], given: Mapping[str, object]) -> list[Serve
             models.append(_served_model(name, source, dict(tables.get(name, {})), given, server_settings))
         except SetupError as error:
             raise SetupError(f"models.{name}: {error}") from None
-    return models
+    keywords = share_settings(given, [(model.source, model.settings) for model in models])
+    return [replace(model, settings=settings) for model, settings in zip(models, keywords, strict=True)]
 
 
 def with_defaults(fields: Mapping[str, object], defaults: Mapping[str, object]) -> dict[str, object]:
     """A request's fields, with its model's defaults for what it leaves unsaid."""
+    if not defaults:
+        return dict(fields)
     usable = dict(defaults)
     for group in _ALTERNATIVES:
         if not group.isdisjoint(fields):
@@ -71,6 +85,19 @@ def with_defaults(fields: Mapping[str, object], defaults: Mapping[str, object]) 
     if "messages" in fields and isinstance(template_defaults, dict) and isinstance(own_arguments, dict):
         return {**usable, **fields, "chat_template_kwargs": template_defaults | own_arguments}
     return {**usable, **fields}
+
+
+def _default_names(sources: list[str], taken: list[str]) -> list[str]:
+    """Name each model without its path. Where a folder's base name is in use, it gets a number, as in `final-2`."""
+    names: dict[str, str] = {}
+    for source in dict.fromkeys(sources):
+        name = base_name = public_name(source)
+        number = 1
+        while name != source and name in (*names.values(), *sources, *taken):
+            number += 1
+            name = f"{base_name}-{number}"
+        names[source] = name
+    return [names[source] for source in sources]
 
 
 def _served_model(
@@ -90,9 +117,9 @@ def _served_model(
     for key in table.keys() & {"config", *ServerSettings.model_fields}:
         raise SetupError(f"{key} belongs to the whole server; move it above the tables")
 
-    settings = {**given, **table}
-    settings = _serving_defaults(resolve_settings(settings)) | settings
-    return ServedModel(name, own_source, settings, request_defaults, truncates_inputs)
+    settings = _serving_defaults(resolve_settings({**given, **table})) | table
+    is_named_after_source = source is not None and not shared.served_model_name
+    return ServedModel(name, own_source, settings, request_defaults, truncates_inputs, is_named_after_source)
 
 
 def _serving_defaults(settings: Settings) -> dict[str, object]:

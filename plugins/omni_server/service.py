@@ -1,15 +1,17 @@
 """What all the requests of one server share: its models, limits, threads and metrics."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from omni_core import AsyncOmni, OmniError, Progress, Request, Result
-from omni_server.errors import NotFoundError, attributing_to_fields, field_error
+from omni_core import AsyncOmni, OmniError, Request
+from omni_server.api_keys import ApiKeys
+from omni_server.errors import NotFoundError, field_error
 from omni_server.garbage import FullCollections
 from omni_server.jobs.manager import JobManager
 from omni_server.limits import RequestLimits
+from omni_server.local_paths import PathFilter
 from omni_server.metrics import Metrics
 from omni_server.protocol.uploads import UploadBudget
 from omni_server.request_log import record_of_request
@@ -21,7 +23,8 @@ from omni_server.shutdown import Shutdown
 class Service:
     """The served models by name, and the state that the routes share.
 
-    Each model's engine must have `limits.check` as its policy. `jobs` is None if no model makes video.
+    Each model's engine must have `limits.check` as its policy. `jobs` is None if no model makes video. `aliases`
+    gives the served name for each path that a client may send in its place.
     """
 
     def __init__(
@@ -31,12 +34,17 @@ class Service:
         limits: RequestLimits,
         jobs: JobManager | None = None,
         request_defaults: Mapping[str, Mapping[str, object]] | None = None,
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
         self.models = models
         self.settings = settings
         self.limits = limits
         self.jobs = jobs
         self._request_defaults = request_defaults or {}  # by model
+        self._served_names = {**(aliases or {}), **{name: name for name in models}}
+        self.api_keys = ApiKeys(settings.api_key or [])
+        engines = [omni.engine for omni in models.values()]
+        self.without_paths = PathFilter([(engine.model, engine.settings.all_values()) for engine in engines])
         self.started_at = int(time.time())
         self.metrics = Metrics(models, jobs)
         self.shutdown = Shutdown()
@@ -54,6 +62,12 @@ class Service:
         """The names of the models that take any of these types of request."""
         return [name for name in self.models if issubclass(self.request_type_of(name), request_types)]
 
+    def find_model(self, name: object) -> str:
+        """Return the served name of the model that a client asks for, or raise `NotFoundError`."""
+        if isinstance(name, str) and name in self._served_names:
+            return self._served_names[name]
+        raise NotFoundError(f"no model named {name!r:.100}; this server has: {', '.join(self.models)}")
+
     def choose_model(self, name: object, *request_types: type[Request]) -> str:
         """Return the model that a body names or, if it names none, the only one that could serve it.
 
@@ -65,8 +79,7 @@ class Service:
             if len(candidates) != 1:
                 raise field_error("model", f"name one of those that serve this route: {listed}")
             name = candidates[0]
-        if not isinstance(name, str) or name not in self.models:
-            raise NotFoundError(f"no model named {name!r:.100}; this server has: {', '.join(self.models)}")
+        name = self.find_model(name)
         if not issubclass(self.request_type_of(name), request_types):
             raise field_error("model", f"{name} does not serve this route; these do: {listed}")
         record_of_request().model = name
@@ -86,22 +99,3 @@ class Service:
                 engine.check_room()
                 return
         engines[-1].check_room()
-
-    async def generate(
-        self,
-        model: str,
-        requests: Sequence[Mapping[str, object]],
-        on_progress: Callable[[Progress], None] | None = None,
-    ) -> list[Result]:
-        """Run requests on a model, and count their tokens whether they finish, fail or are cancelled."""
-        if self._request_defaults.get(model):
-            requests = [self.with_defaults(model, fields) for fields in requests]
-        field_names = {*self.request_type_of(model).model_fields, *requests[0]}
-        try:
-            with attributing_to_fields(field_names):
-                results = await self.models[model].generate(requests, on_progress=on_progress)
-        except BaseException as error:
-            self.metrics.count_work(model, getattr(error, "results", None) or [])
-            raise
-        self.metrics.count_work(model, results)
-        return results

@@ -1,7 +1,9 @@
 """The settings of `omni serve`."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -34,14 +36,26 @@ def _as_origin(text: str) -> str:
     return origin
 
 
-def _refuse_blank(key: SecretStr | None) -> SecretStr | None:
-    """Other empty variables count as unset. This one is what `OMNI_API_KEY=$KEY` gives when KEY is missing."""
-    text = os.environ.get("OMNI_API_KEY") if key is None else key.get_secret_value()
-    if text is not None and not text.strip():
+def _as_keys(value: object) -> object:
+    """A text is one key, commas and all, unless it is a JSON list."""
+    # Other empty variables count as unset. This one is what `OMNI_API_KEY=$KEY` gives when KEY is missing.
+    if not os.environ.get("OMNI_API_KEY", "unset").strip():
+        return [""]
+    if not isinstance(value, str):
+        return value
+    if value.startswith("["):
+        with suppress(ValueError):
+            return json.loads(value)
+    return [value]
+
+
+def _refuse_blank(key: SecretStr) -> SecretStr:
+    if not key.get_secret_value().strip():
         raise ValueError("the key is empty; give one, or unset OMNI_API_KEY for a server that needs none")
     return key
 
 
+_Key = Annotated[SecretStr, AfterValidator(_refuse_blank)]
 _Origins = list[Annotated[str, AfterValidator(_as_origin)]]
 _LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())]
 
@@ -54,8 +68,8 @@ class ServerSettings(SettingsSection):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, lt=2**16, description="The port to listen on. 0 takes a free one.")
-    api_key: Annotated[SecretStr | None, AfterValidator(_refuse_blank)] = Field(
-        None, description="The key that clients must send as a bearer token."
+    api_key: Annotated[list[_Key] | None, NoDecode, BeforeValidator(_as_keys)] = Field(
+        None, min_length=1, description="A key that clients send as a bearer token. Repeat it for several."
     )
     served_model_name: str | None = Field(None, description="A name for each model, in order: A,B.")
     models: dict[str, dict[str, Any]] | None = Field(None, description="Each model's own settings, by its name.")

@@ -173,7 +173,7 @@ def test_an_overflow_has_openais_code_and_words(server, path, body):
             "cannot be compiled",
         ),
         ("/v1/responses", {"model": "chat", "input": "a", "previous_response_id": "b"}, "stores nothing"),
-        ("/v1/responses", {"model": "chat", "input": "a", "tools": [{"type": "web_search"}]}, "only functions"),
+        ("/v1/responses", {"model": "chat", "input": "a", "tools": [{"type": "computer"}]}, "not 'computer'"),
         ("/v1/responses", {"model": "chat", "input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
         ("/v1/rerank", {"query": "q", "documents": ["a", 1]}, "documents[1]"),
         ("/v1/rerank", {"documents": ["a"]}, "query"),

@@ -5,16 +5,21 @@ import json
 import shutil
 import sqlite3
 import threading
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import omni_core as oc
+from omni_core.sdk import written_aside
+from omni_server.jobs.manager import JobManager
 from omni_server.jobs.store import JobStore
 from support.serving import ExecutorControl, data_url, eventually, frames_of, in_process, png
 
 OTHER_ID = "video_" + "ab" * 16
+ANN, BOB = ({"Authorization": f"Bearer {key}"} for key in ("ann", "bob"))
+KEYS = {"api_key": ["ann", "bob"]}
 
 
 class ToyVideos(oc.RunnerFamily):
@@ -78,6 +83,7 @@ class ToyRunner(oc.Runner):
                 self.prompts[work.ticket] = work.start.request.prompt
         self.family.wait_while_held(["later " * work.position + self.prompts[work.ticket] for work in batch.work])
         video = oc.Output(frames=[Image.new("RGB", (16, 16))], fps=1.0, generator_device="host")
+        video.warnings, video.digest = ["see /usr/lib/a.txt"], "v1:a:b"
         return [
             oc.Outcome(work.ticket, work.position + 1, (work.position + 1, 2), video if work.position else None)
             for work in batch.work
@@ -425,3 +431,71 @@ def test_the_released_database_runs_its_queued_job(tmp_path, request):
     assert ran.prompt == "a cat'; --"
     assert ran.seed == 7
     assert ran.image == [b"first", b"last"]
+
+
+@pytest.fixture
+def models():
+    toy = ToyVideos()
+    with toy.control.open("toy", toy) as omni:
+        yield {"a": omni}
+
+
+async def listed(http, headers):
+    return (await http.get("/v1/videos?order=asc", headers=headers)).json()["data"]
+
+
+def test_a_job_belongs_to_its_key_also_after_a_restart(models, tmp_path):
+    async def check_only_ann_has(http, job):
+        assert await listed(http, BOB) == []
+        for method, path in [("GET", job), ("GET", f"{job}/content"), ("DELETE", job)]:
+            reply = await http.request(method, f"/v1/videos/{path}", headers=BOB)
+            assert "no video job" in reply.json()["error"]["message"]
+        [shown] = await listed(http, ANN)
+        assert shown["id"] == job
+        assert "owner" not in shown
+
+    async def scenario():
+        async with in_process(models, tmp_path, **KEYS) as http:
+            job = (await http.post("/v1/videos", json={"prompt": "a cat"}, headers=ANN)).json()["id"]
+            await check_only_ann_has(http, job)
+            await eventually(lambda: sql(tmp_path, "SELECT id FROM jobs WHERE expires_at"))
+        async with in_process(models, tmp_path, api_key=["bob", "ann"]) as http:
+            await check_only_ann_has(http, job)
+            assert (await listed(http, ANN))[0]["warnings"] == ["see a.txt"]
+            stored = await http.get(f"/v1/videos/{job}/content", headers=ANN)
+            direct = await http.post("/v1/videos/sync", json={"prompt": "a cat"}, headers=ANN)
+            for video in (stored, direct):
+                assert (video.headers["x-warnings"], video.headers["x-digest"]) == ("see a.txt", "v1:a:b")
+        async with in_process(models, tmp_path) as http:
+            assert await listed(http, {}) == []
+
+    asyncio.run(scenario())
+
+
+def test_jobs_of_schema_1_go_to_the_first_key_and_lose_their_models_path(models, tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "fixtures/jobs_schema_1.sqlite", tmp_path / "jobs.sqlite")
+    sql(tmp_path, "UPDATE jobs SET job = json_set(job, '$.model', iif(expires_at, '/srv/gone', '/srv/a'))")
+    sql(tmp_path, "UPDATE jobs SET expires_at = 4e9 WHERE expires_at")
+    sql(tmp_path, "DELETE FROM pictures")
+
+    async def scenario():
+        with closing(JobStore(tmp_path)) as store:
+            async with in_process(models, **KEYS) as http:
+                http.service.jobs = jobs = JobManager(models, store, 600, aliases={"/srv/a": "a"})
+                await jobs.start()
+                await eventually(lambda: not store.unfinished())
+                await jobs.stop(asyncio.Event())
+                shown = [(job["model"], job["status"]) for job in await listed(http, ANN)]
+                assert shown == [("gone", "completed"), ("a", "completed")]
+                assert await listed(http, BOB) == []
+
+    asyncio.run(scenario())
+
+
+def test_the_drafts_of_a_killed_server_go_with_their_job(tmp_path):
+    [job] = asyncio.run(complete_jobs(tmp_path, 1))
+    with closing(JobStore(tmp_path)) as store, suppress(FileNotFoundError), written_aside(store.video_path(job)):
+        (tmp_path / f"videos/{job}.draft").touch()
+        assert len(files_in(tmp_path)) == 3
+        store.delete(job)
+        assert files_in(tmp_path) == []

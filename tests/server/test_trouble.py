@@ -223,7 +223,7 @@ def test_an_accepted_job_survives_kill_9(tiny, tmp_path):
     assert len(after) == 5
     np.testing.assert_array_equal(after, before)
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
 
 
 @pytest.mark.slow

@@ -34,7 +34,8 @@ class Server:
         names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
         command = command or [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True)
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self._log}
+        self.process = subprocess.Popen(list(map(str, command)), **streams, text=True)
         announced = re.search(r"http://\S+", self.process.stdout.readline())
         assert announced, self.log()
         self.url = announced[0]

@@ -20,10 +20,12 @@ from omni_core import (
     Result,
     VideoRequest,
 )
+from omni_server.api_keys import Client
 from omni_server.errors import DamagedJobError, NotFoundError, StorageError, attributing_to_fields
 from omni_server.jobs.queue import MAX_OUTAGES, MAX_STARTS, OpenJob, next_to_start
 from omni_server.jobs.records import StoredRequest, VideoJob, new_job, request_to_store
 from omni_server.jobs.store import JobStore
+from omni_server.local_paths import public_name
 
 _POLL_SECONDS = 0.2  # for a worker to come back, or an engine's queue to empty
 _RETRY_SECONDS = 1  # after a job could not start
@@ -36,7 +38,15 @@ class JobManager:
     Every job is in the store. Those that have not ended, or whose end could not be written yet, are also in memory.
     """
 
-    def __init__(self, models: Mapping[str, AsyncOmni], store: JobStore, seconds_to_keep: float) -> None:
+    def __init__(
+        self,
+        models: Mapping[str, AsyncOmni],
+        store: JobStore,
+        seconds_to_keep: float,
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        """A job of schema 1 may name its model by a path. `aliases` gives the served name for each such path."""
+        self._aliases = aliases or {}
         self._models = {name: omni for name, omni in models.items() if _makes_video(omni)}
         self._store = store
         self._seconds_to_keep = seconds_to_keep
@@ -53,7 +63,8 @@ class JobManager:
     async def start(self) -> None:
         """Take up the jobs that an earlier run of the server left unfinished."""
         for record, starts in await to_thread(self._store.unfinished):
-            job = OpenJob(record, starts=starts)
+            name = self._aliases.get(record.model, record.model)
+            job = OpenJob(record.model_copy(update={"model": name}), starts=starts)
             self._open[record.id] = job
             await self._resume(job)
         self._background_tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._sweep())]
@@ -93,7 +104,7 @@ class JobManager:
 
     # What the routes ask for
 
-    async def submit(self, model: str, fields: Mapping[str, object]) -> VideoJob:
+    async def submit(self, client: Client, model: str, fields: Mapping[str, object]) -> VideoJob:
         """Validate a job and write it down. From then on it survives a restart."""
         self._models[model].engine.check_room(on_their_way=self._count_on_their_way(model))
         turn: AbstractAsyncContextManager[None] = nullcontext()
@@ -102,7 +113,7 @@ class JobManager:
         self._num_being_validated[model] += 1
         try:
             async with turn:
-                record, request, pictures = await to_thread(self._validate, self._new_id(), model, fields)
+                record, request, pictures = await to_thread(self._validate, self._new_id(), client, model, fields)
         finally:
             self._num_being_validated[model] -= 1
 
@@ -117,26 +128,28 @@ class JobManager:
         self._dispatch()
         return record
 
-    async def get(self, job_id: str) -> VideoJob:
-        """Return a job as it is now, or raise `NotFoundError`."""
+    async def get(self, client: Client, job_id: str) -> VideoJob:
+        """Return one of a client's jobs as it is now, or raise `NotFoundError`."""
+        record: VideoJob | None
         if job_id in self._open:
-            return self._shown(self._open[job_id])
-        record = await to_thread(self._store.get, job_id)
-        if record is None:
+            record = self._shown(self._open[job_id])
+        else:
+            record = await to_thread(self._store.get, job_id)
+        if record is None or record.owner not in client.job_owners:
             raise NotFoundError(f"no video job {job_id!r:.60}; it may have been deleted, or have expired")
-        return record
+        return self._renamed(record)
 
-    async def page(self, after: str | None, count: int, ascending: bool) -> list[VideoJob]:
-        """Return up to `count` jobs that follow the id `after`, as they are now."""
-        records = await to_thread(self._store.page, after, count, ascending)
+    async def page(self, client: Client, after: str | None, count: int, ascending: bool) -> list[VideoJob]:
+        """Return up to `count` of a client's jobs that follow the id `after`, as they are now."""
+        records = await to_thread(self._store.page, after, count, ascending, client.job_owners)
         for index, record in enumerate(records):
             if record.id in self._open:
                 records[index] = self._shown(self._open[record.id])
-        return records
+        return [self._renamed(record) for record in records]
 
-    async def delete(self, job_id: str) -> None:
-        """Cancel a job if it has not ended, and remove it with its video."""
-        await self.get(job_id)
+    async def delete(self, client: Client, job_id: str) -> None:
+        """Cancel one of a client's jobs if it has not ended, and remove it with its video."""
+        await self.get(client, job_id)
         job = self._open.get(job_id)
         if job:
             while job.task:
@@ -173,13 +186,20 @@ class JobManager:
         return f"video_{self._last_timestamp:016x}{secrets.token_hex(8)}"
 
     def _validate(
-        self, job_id: str, model: str, fields: Mapping[str, object]
+        self, job_id: str, client: Client, model: str, fields: Mapping[str, object]
     ) -> tuple[VideoJob, StoredRequest, list[bytes]]:
         """Have the engine accept a request without queueing it. Returns the job, and the request in its stored form."""
         with attributing_to_fields({*VideoRequest.model_fields, *fields}):
             [filled_in] = self._models[model].engine.validate([fields])
             request, pictures = request_to_store(fields, filled_in.seed)
-        return new_job(job_id, model, filled_in), request, pictures
+        return new_job(job_id, client.id, model, filled_in), request, pictures
+
+    def _renamed(self, record: VideoJob) -> VideoJob:
+        """The job with the name that a client may see."""
+        name = self._aliases.get(record.model, record.model)
+        if name and name not in self._models:
+            name = public_name(name)
+        return record.model_copy(update={"model": name})
 
     def _shown(self, job: OpenJob) -> VideoJob:
         """The job as a client sees it. One whose worker is lost will start over, so it reads as queued meanwhile."""

@@ -1,13 +1,14 @@
 """A video job and its request as the database holds them, and how to read a row that may be damaged."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from omni_core import InvalidRequestError, VideoRequest
 from omni_core.sdk import list_problems
+from omni_server.api_keys import NO_KEY
 from omni_server.errors import DamagedJobError, answer_to, message_of
 
 ID_PATTERN = r"^video_[0-9a-f]{32}$"  # the first 16 digits are the job's time, in nanoseconds
@@ -45,6 +46,7 @@ class VideoJob(BaseModel):
     error: Failure | None = None
     warnings: list[str] | None = None  # set when the job has completed
     digest: str | None = None  # of the frames of a bit-exact video, before they are encoded
+    owner: str = Field(NO_KEY, exclude=True)  # the id of the client that made it, which has a column of its own
 
     @property
     def has_ended(self) -> bool:
@@ -52,6 +54,12 @@ class VideoJob(BaseModel):
 
     def as_json(self) -> JsonObject:
         return self.model_dump(exclude={name for name in ("warnings", "digest") if getattr(self, name) is None})
+
+    def with_messages(self, change: Callable[[str], str]) -> Self:
+        """A copy whose warnings and error have gone through a function."""
+        warnings = self.warnings and [change(warning) for warning in self.warnings]
+        error = self.error and Failure(code=self.error.code, message=change(self.error.message))
+        return self.model_copy(update={"warnings": warnings, "error": error})
 
     def queued(self) -> Self:
         """A copy that waits to start from the beginning."""
@@ -100,13 +108,14 @@ class StoredRequest(BaseModel):
         return fields
 
 
-def new_job(job_id: str, model: str, request: VideoRequest) -> VideoJob:
+def new_job(job_id: str, owner: str, model: str, request: VideoRequest) -> VideoJob:
     """Make the job for a request whose defaults and seed have been filled in."""
     seconds = None
     if request.num_frames and request.fps:
         seconds = f"{request.num_frames / request.fps:.4g}"
     return VideoJob(
         id=job_id,
+        owner=owner,
         model=model,
         status="queued",
         created_at=int(time.time()),
@@ -132,8 +141,12 @@ def request_to_store(fields: Mapping[str, object], seed: int | None) -> tuple[St
     return StoredRequest(**stored), pictures
 
 
-def read_job(job_id: str, data: bytes, expires_at: float | None) -> VideoJob:
+def read_job(job_id: str, data: bytes, expires_at: float | None, owner: bytes) -> VideoJob:
     """Return the job that a row holds, or a failed job in its place if the row is damaged."""
+    return _parse_job(job_id, data, expires_at).model_copy(update={"owner": owner.decode(errors="replace")})
+
+
+def _parse_job(job_id: str, data: bytes, expires_at: float | None) -> VideoJob:
     try:
         job = VideoJob.model_validate_json(data)
     except ValidationError as error:

@@ -9,14 +9,15 @@ import os
 import re
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import filelock
 
 from omni_core import Output, SetupError
-from omni_core.sdk import write_mp4
+from omni_core.sdk import write_mp4, written_aside
+from omni_server.api_keys import NO_KEY
 from omni_server.errors import StorageError
 from omni_server.jobs.records import ID_PATTERN, JsonObject, StoredRequest, VideoJob, read_job, read_request
 
@@ -31,10 +32,14 @@ _MIGRATIONS = [
     CREATE INDEX jobs_by_expiry ON jobs (expires_at);
     CREATE TABLE pictures (job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, data BLOB NOT NULL);
     CREATE INDEX pictures_by_job ON pictures (job);
+    """,
     """
+    ALTER TABLE jobs ADD COLUMN owner TEXT NOT NULL DEFAULT '';
+    CREATE INDEX jobs_by_owner ON jobs (owner, id);
+    """,
 ]
 # SQLite lets any column hold anything, and Python fails a whole query over one text that is not UTF-8.
-_JOB_COLUMNS = "id, CAST(job AS BLOB), CAST(expires_at AS REAL)"
+_JOB_COLUMNS = "id, CAST(job AS BLOB), CAST(expires_at AS REAL), CAST(owner AS BLOB)"
 _HAS_A_VALID_ID = f"typeof(id) = 'text' AND id GLOB 'video_{'[0-9a-f]' * 32}'"
 
 
@@ -70,8 +75,8 @@ class JobStore:
 
     def add(self, job: VideoJob, request: StoredRequest, pictures: list[bytes]) -> None:
         with self._transaction() as database:
-            row = (job.id, json.dumps(job.as_json()), json.dumps(request.as_json()))
-            database.execute("INSERT INTO jobs (id, job, request) VALUES (?, ?, ?)", row)
+            row = (job.id, job.owner, json.dumps(job.as_json()), json.dumps(request.as_json()))
+            database.execute("INSERT INTO jobs (id, owner, job, request) VALUES (?, ?, ?, ?)", row)
             database.executemany("INSERT INTO pictures VALUES (?, ?)", [(job.id, data) for data in pictures])
 
     def add_to_starts(self, job_id: str, change: int) -> None:
@@ -88,15 +93,12 @@ class JobStore:
     def save_video(self, job_id: str, output: Output) -> None:
         """Write a job's MP4. It gets its final name only once it is whole and on disk."""
         assert output.fps is not None
-        draft = self._draft_path(job_id)  # it has a fixed name, so that one left by a killed server is found again
         try:
-            write_mp4(output.frames, output.fps, draft)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(self.video_path(job_id))
+            with written_aside(self.video_path(job_id)) as draft:
+                write_mp4(output.frames, output.fps, draft)
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
         except OSError as error:
-            with suppress(OSError):
-                _remove_file(draft)
             raise StorageError(f"the video could not be written: {error.strerror}") from None
 
     def delete(self, job_id: str) -> None:
@@ -105,8 +107,8 @@ class JobStore:
         In that order, a full disk gets room for SQLite's journal, and no file is left that no row names.
         """
         try:
-            _remove_file(self.video_path(job_id))
-            _remove_file(self._draft_path(job_id))
+            for path in [self.video_path(job_id), *self._drafts(job_id)]:
+                _remove_file(path)
         except OSError as error:
             raise StorageError(f"the video could not be deleted: {error.strerror}") from None
         with self._transaction() as database:
@@ -123,17 +125,18 @@ class JobStore:
             return None
         return read_job(*row)
 
-    def page(self, after: str | None, count: int, ascending: bool) -> list[VideoJob]:
-        """Return up to `count` jobs that follow an id. Ids rise with time, so that id's job need not exist any more."""
+    def page(self, after: str | None, count: int, ascending: bool, owners: Sequence[str] = (NO_KEY,)) -> list[VideoJob]:
+        """Return up to `count` jobs of these owners that follow an id. Ids rise with time, so its job may be gone."""
         if ascending:
             order = "id > ? ORDER BY id"
             cursor = after or ""
         else:
             order = "id < ? ORDER BY id DESC"
             cursor = after or "~"  # which sorts after every id
-        query = f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {_HAS_A_VALID_ID} AND {order} LIMIT ?"
+        is_theirs = f"owner IN ({', '.join('?' * len(owners))})"
+        query = f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {_HAS_A_VALID_ID} AND {is_theirs} AND {order} LIMIT ?"
         with self._transaction() as database:
-            rows = database.execute(query, (cursor, count)).fetchall()
+            rows = database.execute(query, (*owners, cursor, count)).fetchall()
         return [read_job(*row) for row in rows]
 
     def unfinished(self) -> list[tuple[VideoJob, int]]:
@@ -144,7 +147,7 @@ class JobStore:
         )
         with self._transaction() as database:
             rows = database.execute(query).fetchall()
-        return [(read_job(job_id, data, expires_at), starts) for job_id, data, expires_at, starts in rows]
+        return [(read_job(*row), starts) for *row, starts in rows]
 
     def expired(self, now: float) -> list[str]:
         """Return the ids of the jobs that are due to be deleted."""
@@ -169,8 +172,9 @@ class JobStore:
     def video_path(self, job_id: str) -> Path:
         return self._videos / f"{job_id}.mp4"
 
-    def _draft_path(self, job_id: str) -> Path:
-        return self._videos / f"{job_id}.draft"
+    def _drafts(self, job_id: str) -> list[Path]:
+        """The unfinished videos that a killed server may have left, in a folder of schema 1 too."""
+        return [*self._videos.glob(f"{job_id}.partial-*.mp4"), self._videos / f"{job_id}.draft"]
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

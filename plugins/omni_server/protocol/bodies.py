@@ -11,6 +11,7 @@ from typing import TypeVar
 from fastapi import Request as HttpRequest
 
 from omni_core import InvalidRequestError
+from omni_server.api_keys import USER_FIELDS, user_id_in
 from omni_server.context import context_of, service_of, wait_for
 from omni_server.errors import field_error
 from omni_server.protocol.field_limits import check_field, check_names, check_plugin_field
@@ -21,9 +22,9 @@ from omni_server.service import Service
 
 T = TypeVar("T")
 JSON = "application/json"
-# These fields say who asks, or how the provider should bill it, log it or speed it up.
-_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"}
+# These fields say who asks, or how the provider should bill it, log it or speed it up. None changes the output.
+_WITHOUT_EFFECT = {*USER_FIELDS, "metadata", "client_metadata", "store", "service_tier", "request_id"}
+_WITHOUT_EFFECT |= {"prompt_cache_retention", "prompt_cache_options", "prediction"}
 _TINY_BODY = 16 * 2**10  # bytes; parsing it takes less than handing it to a thread
 _LARGE_BODY = 2**20
 
@@ -51,6 +52,7 @@ async def read_body(
 
     def parse() -> T:
         fields = _merge_extra_body(_parse_and_clear(body, media_type, content_type))
+        context.user_id = user_id_in(fields)
         for name, value in list(fields.items()):
             if value is None or (name in _WITHOUT_EFFECT and name not in plugin_fields):
                 del fields[name]

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from omni_core import Logprob, Output, Progress, Result, ToolCall
+from omni_server.context import RequestContext
 from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
-from omni_server.protocol.replies import digest_field
+from omni_server.protocol.replies import digest_field, warnings_field
 from omni_server.protocol.text_order import TextOrder
 
 JsonObject = dict[str, object]
@@ -29,8 +30,9 @@ class CompletionWriter:
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, request_id: str, order: TextOrder) -> None:
-        self._id = f"{self.id_prefix}-{request_id}"
+    def __init__(self, context: RequestContext, order: TextOrder) -> None:
+        self._context = context
+        self._id = f"{self.id_prefix}-{context.id}"
         self._order = order
         self._created = int(time.time())
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
@@ -40,7 +42,8 @@ class CompletionWriter:
     def whole(self, results: list[Result]) -> JsonObject:
         """The reply as one object. Its choices are an iterator, and they hold `Logprob`s for `convert_logprob`."""
         choices = self._whole_choices(_outputs_of(results))
-        return self._head(self.whole_object) | _totals(results) | {"choices": choices}
+        warnings = warnings_field(self._context.warnings)
+        return self._head(self.whole_object) | _totals(results) | warnings | {"choices": choices}
 
     def step_chunks(self, prompt_index: int, step: Progress) -> Iterator[JsonObject]:
         """Yield the chunk for one step of a prompt's reply, if the step added anything."""
@@ -52,9 +55,10 @@ class CompletionWriter:
 
     def last_chunks(self, results: list[Result]) -> Iterator[JsonObject]:
         """Yield the chunks that end a stream: each choice's finish reason, and then the usage if it is wanted."""
+        at_end = {"generator_device": results[0].generator_device, **warnings_field(self._context.warnings)}
         for index, output in enumerate(_outputs_of(results)):
             choice = self._choice(index, _Part(), _finish_reason(output)) | digest_field(output.digest)
-            yield self._chunk(choice) | {"generator_device": results[0].generator_device}
+            yield self._chunk(choice) | at_end
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
         if self._order.include_usage:
             yield self._head(self.chunk_object) | {"choices": []} | _totals(results)

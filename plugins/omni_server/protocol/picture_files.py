@@ -9,6 +9,7 @@ from fastapi.responses import Response
 
 from omni_core import Result
 from omni_core.sdk import without_alpha
+from omni_server.protocol.headers import digest_header
 from omni_server.protocol.replies import BYTES_PER_VALUE, digest_field
 
 
@@ -57,6 +58,7 @@ class PictureFiles:
         """A response whose body is the one file, or a ZIP archive of several."""
         seeds = ",".join(str(file.seed) for file in self.files)
         headers = {"X-Seed": seeds, "X-Generator-Device": self.generator_device}
+        headers |= digest_header(file.digest for file in self.files)
         if len(self.files) == 1:
             [file] = self.files
             return Response(file.data, media_type=f"image/{file.format}", headers=headers)

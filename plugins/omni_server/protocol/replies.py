@@ -31,6 +31,11 @@ def digest_field(digest: str | None) -> dict[str, object]:
     return {"digest": digest} if digest else {}
 
 
+def warnings_field(warnings: list[str]) -> dict[str, object]:
+    """The field for a reply's warnings, if it has any."""
+    return {"warnings": warnings} if warnings else {}
+
+
 async def json_reply(make_body: MakeBody, num_values: int, convert: Convert = _as_plain_value) -> Response:
     """Return the response for the object that `make_body` gives. A value that is an iterator is sent as a list.
 

@@ -1,14 +1,14 @@
 """Turns a body of OpenAI's Responses API into the fields of a `ChatRequest`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from omni_core import RouteOptions
 from omni_server.errors import field_error
-from omni_server.protocol.fields import Fields, drop_unsupported, rename, take_options
+from omni_server.protocol.fields import Fields, drop_unsupported, rename, take_options, validate_field
+from omni_server.protocol.responses_tools import Item, Toolbox, as_chat_call, search_answer
 
-Item = dict[str, Any]
 _Items = Annotated[list[Item], Field(fail_fast=True)]
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt")
 _UNSUPPORTED = {
@@ -17,9 +17,8 @@ _UNSUPPORTED = {
     "top_logprobs": (0,),
     "logprobs": (False,),
     "n": (1,),
-    # A reasoning item has its text in the clear, so there is nothing to encrypt.
-    "include": ([], ["reasoning.encrypted_content"]),
 }
+_TEXTS = TypeAdapter(list[str])
 _TEXT_PARTS = ("input_text", "output_text", "text")
 
 
@@ -30,11 +29,16 @@ class _Settings(BaseModel):
 class ReasoningOptions(_Settings):
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="The reasoning is given whole.")
+    generate_summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="The same as summary.")
+    mode: Literal["standard"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = Field(
+        None, description="current_turn drops earlier turns' reasoning. Otherwise the chat template gets all of it."
+    )
 
 
 class TextOptions(_Settings):
     format: Item | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class ResponseOptions(RouteOptions):
@@ -42,73 +46,78 @@ class ResponseOptions(RouteOptions):
 
     input: str | _Items = Field(description="A user's text, or the whole conversation so far.")
     instructions: str | None = Field(None, description="A system message.")
-    tools: _Items = Field([], description="Functions. There are no built-in tools.")
+    tools: _Items = Field([], description="Functions, custom tools and namespaces. Hosted tools are left out.")
     tool_choice: str | Item = "auto"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     max_tool_calls: int | None = Field(None, description="It limits only built-in tools, so it has no effect.")
 
 
-def adapt_response_fields(fields: Fields) -> ResponseOptions:
-    """Change the fields in place into those of a chat. Return the options, some of which the reply repeats."""
+def adapt_response_fields(fields: Fields) -> tuple[ResponseOptions, Toolbox]:
+    """Change the fields in place into those of a chat. Return the options and the tools, which the reply needs."""
     for name in fields.keys() & _NEEDS_STATE:
         raise field_error(name, "this server stores nothing; send the whole conversation as the input")
     if "messages" in fields:
         raise field_error("messages", "this route takes input, and /v1/chat/completions messages")
     drop_unsupported(fields, _UNSUPPORTED)
+    # The other extras belong to items that are never made, or to reasoning, whose text is given in the clear.
+    if "message.output_text.logprobs" in validate_field("include", fields.pop("include", []), _TEXTS):
+        raise field_error("include", "this route gives no logprobs, and /v1/chat/completions does")
     rename(fields, "max_output_tokens", "max_tokens")
     options = take_options(fields, ResponseOptions)
 
-    fields.update(messages=_messages_of(options), n=1)
-    if options.tools:
-        fields["tools"] = [_as_chat_tool(tool) for tool in options.tools]
+    items = [{"role": "user", "content": options.input}] if isinstance(options.input, str) else options.input
+    messages = _messages_of(items, options.reasoning.context)
+    fields.update(messages=_with_instructions(messages, options.instructions), n=1)
+    toolbox = Toolbox(options.tools, items)
+    if toolbox.functions:
+        fields["tools"] = toolbox.functions
     if options.tool_choice != "auto":
-        choice = options.tool_choice
-        fields["tool_choice"] = choice if isinstance(choice, str) else _nested("function", choice)
+        fields["tool_choice"] = toolbox.chat_choice(options.tool_choice)
     if options.text.format:
-        is_schema = options.text.format.get("type") == "json_schema"
-        fields["response_format"] = _nested("json_schema", options.text.format) if is_schema else options.text.format
+        fields["response_format"] = _as_response_format(options.text.format)
+    if options.text.verbosity:
+        fields["verbosity"] = options.text.verbosity
     if options.reasoning.effort:
         fields["reasoning_effort"] = options.reasoning.effort
-    return options
+    return options, toolbox
 
 
-def _nested(key: str, flat: Item) -> Item:
-    """Where this API has an object's details beside its type, a chat has them under a key."""
-    details = {name: value for name, value in flat.items() if name != "type" and value is not None}
-    return {"type": flat.get("type"), key: details}
+def _as_response_format(text_format: Item) -> Item:
+    """Where this API has a schema's details beside the type, a chat has them under a key."""
+    if text_format.get("type") != "json_schema":
+        return text_format
+    details = {name: value for name, value in text_format.items() if name != "type" and value is not None}
+    return {"type": "json_schema", "json_schema": details}
 
 
-def _as_chat_tool(tool: Item) -> Item:
-    if tool.get("type") != "function":
-        raise field_error("tools", f"only functions are supported, and not {tool.get('type')!r:.60}")
-    return _nested("function", tool)
-
-
-def _messages_of(options: ResponseOptions) -> list[Item]:
+def _messages_of(items: list[Item], reasoning_context: str | None) -> list[Item]:
     """The items of one turn of the model, which are its reasoning, its text and its calls, make one message."""
-    items = [{"role": "user", "content": options.input}] if isinstance(options.input, str) else options.input
+    reasoning_start = 0
+    if reasoning_context == "current_turn":
+        reasoning_start = max((index for index, item in enumerate(items) if item.get("role") == "user"), default=0)
+
     messages: list[Item] = []
     for index, item in enumerate(items):
-        item_type = item.get("type", "message")
+        item_type = item.get("type") or "message"
         if item_type == "message":
             _add_message(messages, item.get("role"), _content_of(item.get("content"), index))
         elif item_type == "reasoning":
             parts = item.get("content") or item.get("summary") or []
-            if parts:
+            if parts and index >= reasoning_start:
                 messages.append({"role": "assistant", "reasoning_content": _joined_text(parts, index)})
-        elif item_type == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            call = {"id": item.get("call_id"), "type": "function", "function": function}
-            _assistants_turn(messages).setdefault("tool_calls", []).append(call)
-        elif item_type == "function_call_output":
+        elif item_type in ("function_call", "custom_tool_call", "tool_search_call"):
+            _assistants_turn(messages).setdefault("tool_calls", []).append(as_chat_call(item))
+        elif item_type in ("function_call_output", "custom_tool_call_output"):
             content = _content_of(item.get("output"), index)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
-        else:
+        elif item_type == "tool_search_output":
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": search_answer(item)})
+        elif item_type != "additional_tools":
             raise field_error("input", f"an item of the type {item_type!r:.60} is not supported", item=index)
     if not messages:
         raise field_error("input", "it is empty")
-    return _with_instructions(messages, options.instructions)
+    return messages
 
 
 def _add_message(messages: list[Item], role: object, content: object) -> None:
@@ -143,9 +152,11 @@ def _content_of(content: object, index: int) -> object:
 def _as_chat_part(part: object, index: int) -> Item:
     if isinstance(part, dict) and part.get("type") in _TEXT_PARTS:
         return {"type": "text", "text": part.get("text")}
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return part
     if isinstance(part, dict) and part.get("type") == "input_image":
         return {"type": "image_url", "image_url": part.get("image_url")}
-    raise field_error("input", "its parts must be input_text, output_text or input_image", item=index)
+    raise field_error("input", "its parts must be input_text, output_text, refusal or input_image", item=index)
 
 
 def _joined_text(parts: object, index: int) -> str:

@@ -6,20 +6,23 @@ from itertools import count
 from typing import Any
 
 from omni_core import ChatRequest, Progress, Result, ToolCall
-from omni_server.errors import error_body
-from omni_server.protocol.replies import digest_field
+from omni_server.context import RequestContext
+from omni_server.protocol.replies import digest_field, warnings_field
 from omni_server.protocol.responses_input import ResponseOptions
+from omni_server.protocol.responses_tools import Toolbox
 from omni_server.protocol.text_order import TextOrder
 
 JsonObject = dict[str, Any]
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}  # of the one part of each type of item
+_ID_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "tool_search_call": "tsc"}
 
 
 class ResponseWriter:
     """Builds the items of one response, and yields the events that tell of each change."""
 
-    def __init__(self, request_id: str, order: TextOrder, options: ResponseOptions) -> None:
-        self._request_id = request_id
+    def __init__(self, context: RequestContext, order: TextOrder, options: ResponseOptions, toolbox: Toolbox) -> None:
+        self._context = context
+        self._toolbox = toolbox
         self._order = order
         self._options = options
         self._created = int(time.time())
@@ -36,9 +39,7 @@ class ResponseWriter:
 
     def step_events(self, step: Progress) -> Iterator[JsonObject]:
         if not self._has_begun:
-            self._has_begun = True
-            for name in ("created", "in_progress"):
-                yield self._event(name, response=self._response("in_progress"))
+            yield from self._begin()
         data = step.data or {}
         yield from self._add(data.get("reasoning"), step.text, data.get("tool_calls", ()))
 
@@ -46,14 +47,25 @@ class ResponseWriter:
         [result] = results
         status = "incomplete" if result.finish_reason == "length" else "completed"
         if self._open_type != "message" and not result.tool_calls and not result.text:  # clients expect a message
+            yield from self._close(status)
             yield from self._open("message")
         yield from self._close(status)
         yield self._event(status, response=self._response(status) | _totals(result))
 
-    def error_event(self, error: Exception) -> JsonObject:
-        body: JsonObject = error_body(error)
+    def error_events(self, body: JsonObject) -> Iterator[JsonObject]:
+        """Report a failure twice. OpenAI's library raises at the first event, and Codex reads only the second."""
+        if not self._has_begun:
+            yield from self._begin()
         details = {name: body["error"][name] for name in ("code", "message", "param")}
-        return {"type": "error", "sequence_number": next(self._numbers), **details, **body}
+        yield {"type": "error", "sequence_number": next(self._numbers), **details, **body}
+        code = "server_error" if body["error"]["type"] == "server_error" else "invalid_prompt"  # the API has few codes
+        error = {"code": code, "message": details["message"]}
+        yield self._event("failed", response=self._response("failed") | {"error": error})
+
+    def _begin(self) -> Iterator[JsonObject]:
+        self._has_begun = True
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response("in_progress"))
 
     def _add(self, reasoning: str | None, text: str | None, calls: Sequence[ToolCall]) -> Iterator[JsonObject]:
         for item_type, delta in (("reasoning", reasoning), ("message", text)):
@@ -67,12 +79,17 @@ class ResponseWriter:
             yield from self._add_call(call)
 
     def _add_call(self, call: ToolCall) -> Iterator[JsonObject]:
-        place = {"item_id": self._item_id("fc"), "output_index": len(self._items)}
-        item = {"id": place["item_id"], "type": "function_call", "call_id": call.id, "name": call.name}
-        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
-        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
-        yield self._event("function_call_arguments.done", **place, arguments=call.arguments, name=call.name)
-        yield from self._finish_item(item | {"arguments": call.arguments, "status": "completed"})
+        item = self._toolbox.call_item(call)
+        item["id"] = self._item_id(_ID_PREFIXES[item["type"]])
+        key = "input" if "input" in item else "arguments"
+        if isinstance(item[key], str):
+            place = {"item_id": item["id"], "output_index": len(self._items)}
+            yield self._item_event("added", item | {key: "", "status": "in_progress"})
+            yield self._event(f"{item['type']}_{key}.delta", **place, delta=item[key])
+            yield self._event(f"{item['type']}_{key}.done", **place, **{key: item[key]}, name=item["name"])
+        else:
+            yield self._item_event("added", item | {"status": "in_progress"})
+        yield from self._finish_item(item | {"status": "completed"})
 
     def _open(self, item_type: str) -> Iterator[JsonObject]:
         yield from self._close("completed")
@@ -108,7 +125,7 @@ class ResponseWriter:
         return self._item_id("msg" if self._open_type == "message" else "rs")
 
     def _item_id(self, prefix: str) -> str:
-        return f"{prefix}_{self._request_id}{len(self._items)}"
+        return f"{prefix}_{self._context.id}{len(self._items)}"
 
     def _event(self, name: str, /, **fields: object) -> JsonObject:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -122,7 +139,7 @@ class ResponseWriter:
     def _response(self, status: str) -> JsonObject:
         [fields] = self._order.requests
         return {
-            "id": f"resp_{self._request_id}",
+            "id": f"resp_{self._context.id}",
             "object": "response",
             "created_at": self._created,
             "model": self._order.model,
@@ -135,6 +152,7 @@ class ResponseWriter:
             "max_output_tokens": fields.get("max_tokens"),
             "parallel_tool_calls": fields.get("parallel_tool_calls", True),
             **self._options.model_dump(include={"instructions", "tools", "tool_choice"}),
+            **warnings_field(self._context.warnings),
         }
 
 

@@ -1,14 +1,16 @@
 """Streams a reply as server-sent events.
 
 The 200 goes out only once the request has been admitted and has begun, so a refusal keeps its own status. A FastAPI
-route that yields its events could not wait like that.
+route that yields its events could not wait like that. A proxy drops a connection that is silent for long, so a stream
+with nothing to say sends comments, and one that has waited long for its turn begins anyway.
 """
 
 import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Final
 
 from fastapi import Request as HttpRequest
 from fastapi.sse import EventSourceResponse, format_sse_event
@@ -22,6 +24,18 @@ from omni_server.request_log import record_of_request
 Chunk = Mapping[str, object]  # the JSON of one event
 Generate = Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]]
 _TURN_SECONDS = 0.005  # for which a stream with a backlog keeps the event loop
+_TICK_SECONDS = 15.0  # a stream is silent for at most twice as long; proxies often allow 60 s
+
+
+class _Mark(Enum):
+    """What a stream's queue holds besides the steps of its work."""
+
+    TICK = auto()
+    END = auto()
+
+
+_TICK: Final = _Mark.TICK  # looking up a member for each token would be slower
+_END: Final = _Mark.END
 
 
 async def stream_reply(
@@ -29,20 +43,31 @@ async def stream_reply(
     generate: Generate,
     chunks_of_step: Callable[[Progress], Iterable[Chunk]],
     chunks_of_results: Callable[[list[Result]], Iterable[Chunk]],
-    chunk_of_error: Callable[[Exception], Chunk] = error_body,
+    chunks_of_error: Callable[[dict[str, Any]], Iterable[Chunk]] = lambda body: [body],
     has_named_events: bool = False,
 ) -> EventSourceResponse:
     """Call `generate` with a callback for its progress, and stream the chunks of each step and then of the results.
 
-    With `has_named_events`, each event is named after its chunk's "type", and no [DONE] follows the last.
+    `chunks_of_error` gets the usual body of an error. With `has_named_events`, each event is named after its chunk's
+    "type", and no [DONE] follows the last.
     """
-    steps: asyncio.Queue[Progress | None] = asyncio.Queue()  # None follows the last step
+    context = context_of(request)
+    loop = asyncio.get_running_loop()
+    steps: asyncio.Queue[Progress | _Mark] = asyncio.Queue()
+    timer: asyncio.TimerHandle
+
+    def tick() -> None:
+        nonlocal timer
+        steps.put_nowait(_TICK)
+        timer = loop.call_later(_TICK_SECONDS, tick)
 
     def on_work_done(task: asyncio.Task[list[Result]]) -> None:
         if not task.cancelled():
             task.exception()  # or asyncio would log it as never retrieved, if the client has gone
-        steps.put_nowait(None)
+        timer.cancel()
+        steps.put_nowait(_END)
 
+    timer = loop.call_later(_TICK_SECONDS, tick)
     # Once the response has begun, it watches for a disconnect itself.
     work = asyncio.create_task(wait_for(request, generate(steps.put_nowait), watch_client=False))
     work.add_done_callback(on_work_done)
@@ -51,29 +76,38 @@ async def stream_reply(
     except BaseException:
         work.cancel()
         raise
-    if first_step is None:
+    if first_step is _END:
         work.result()  # this raises if the request was refused
 
     async def events() -> AsyncIterator[bytes]:
         step = first_step
+        is_silent = True  # since the last tick
         turn_ends = time.monotonic() + _TURN_SECONDS
         try:
             while True:
-                for chunk in chunks_of_results(work.result()) if step is None else chunks_of_step(step):
+                if step is _TICK:
+                    if is_silent:
+                        yield format_sse_event(comment="keep-alive")
+                    is_silent = True
+                    step = await steps.get()
+                    continue
+                for chunk in chunks_of_results(work.result()) if step is _END else chunks_of_step(step):
+                    is_silent = False
                     yield _as_event(chunk, has_named_events)
                     if time.monotonic() > turn_ends:  # neither a queue with items nor a socket with room ever yields
                         await asyncio.sleep(0)
                         turn_ends = time.monotonic() + _TURN_SECONDS
-                if step is None:
+                if step is _END:
                     break
                 must_wait = steps.empty()
                 step = await steps.get()
                 if must_wait:  # the other tasks have had their turn
                     turn_ends = time.monotonic() + _TURN_SECONDS
         except Exception as error:
-            context_of(request).late_status = answer_to(error).status
+            context.late_status = answer_to(error).status
             record_of_request().error_code = answer_to(error).code
-            yield _as_event(chunk_of_error(error), has_named_events)
+            for chunk in chunks_of_error(error_body(error, context.service.without_paths)):
+                yield _as_event(chunk, has_named_events)
         if not has_named_events:
             yield format_sse_event(data_str="[DONE]")
 

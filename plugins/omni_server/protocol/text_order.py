@@ -1,14 +1,17 @@
 """Reads what the routes of language models share: the size of the work, the stream, and other servers' spellings."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from omni_core import ChatRequest, RouteOptions
 from omni_core.sdk import fresh_seed
 from omni_server.errors import attributing_to_fields, field_error
+from omni_server.protocol.chat_messages import adapt_messages
 from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, take_options
+from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, take_options, validate_field
+from omni_server.protocol.forms import as_list
 from omni_server.protocol.json_parser import parse_object
 from omni_server.service import Service
 
@@ -16,7 +19,6 @@ _UNSUPPORTED = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "best_of": (1,),
     "suffix": ("",),
     "skip_special_tokens": (True,),
@@ -43,6 +45,24 @@ class TemplateOptions(RouteOptions):
     enable_thinking: bool | None = None
 
 
+class _FunctionName(BaseModel):
+    name: str
+
+
+class _NamedTool(BaseModel):
+    function: _FunctionName
+
+
+class _AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[_NamedTool] = Field(fail_fast=True)
+
+
+_ALLOWED_TOOLS = TypeAdapter(_AllowedTools)
+_NAMED_TOOL = TypeAdapter(_NamedTool)
+_VERBOSITY: TypeAdapter[str] = TypeAdapter(Literal["low", "medium", "high"])
+
+
 @dataclass(frozen=True)
 class TextOrder:
     """What a body asks of a language model."""
@@ -56,6 +76,7 @@ class TextOrder:
     has_usage_in_each_chunk: bool
     logprobs_per_token: int  # alternatives included
     max_logprobs: int  # in the whole reply
+    warnings: list[str]  # about the body
 
 
 def adapt_template_options(fields: Fields) -> None:
@@ -71,7 +92,10 @@ def read_text_order(service: Service, model: str, fields: Fields, inputs: list[F
     """Read what is left of a body. `inputs` has the fields that differ from one request to the next."""
     options = _take_stream_options(fields)
     drop_unsupported(fields, _UNSUPPORTED)
+    warnings = _take_verbosity(fields)
     _adapt_guided_fields(fields)
+    _adapt_allowed_tools(fields)
+    adapt_messages(fields)
     if fields.get("max_tokens") == -1:  # llama.cpp's clients mean no limit by this
         fields["max_tokens"] = None
     fields = service.with_defaults(model, fields)
@@ -105,6 +129,7 @@ def read_text_order(service: Service, model: str, fields: Fields, inputs: list[F
         has_usage_in_each_chunk=options.stream_options.get("continuous_usage_stats", False),
         logprobs_per_token=logprobs_per_token,
         max_logprobs=max_logprobs,
+        warnings=warnings,
     )
 
 
@@ -141,6 +166,29 @@ def _adapt_guided_fields(fields: Fields) -> None:
         if "structured_outputs" in fields:
             raise field_error(name, "give only one of structured_outputs and the guided_ fields")
         fields["structured_outputs"] = {_GUIDED_FIELDS[name]: fields.pop(name)}
+
+
+def _take_verbosity(fields: Fields) -> list[str]:
+    """Only OpenAI's own models know this hint, which some clients always send. Returns any warning about it."""
+    verbosity = validate_field("verbosity", fields.pop("verbosity", "medium"), _VERBOSITY)
+    if verbosity == "medium":
+        return []
+    return [f"the model has no verbosity to set to {verbosity}; ask for a length in the instructions"]
+
+
+def _adapt_allowed_tools(fields: Fields) -> None:
+    """Offer the model only the tools that a `tool_choice` of the type allowed_tools names."""
+    choice = fields.get("tool_choice")
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return
+    allowed = validate_field("tool_choice", choice.get("allowed_tools"), _ALLOWED_TOOLS)
+    names = {tool.function.name for tool in allowed.tools}
+    tools = as_list(fields.get("tools"))
+    offered = [validate_field("tools", tool, _NAMED_TOOL).function.name for tool in tools]
+    for name in names.difference(offered):
+        raise field_error("tool_choice", f"no tool has the name {name!r:.200}")
+    fields["tools"] = [tool for tool, name in zip(tools, offered, strict=True) if name in names]
+    fields["tool_choice"] = allowed.mode
 
 
 def _likely_tokens(prompt: object) -> int:

@@ -10,7 +10,7 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from omni_core import ChatRequest, ImageRequest, Progress, Result, RouteOptions
-from omni_server.context import context_of, wait_for
+from omni_server.context import RequestContext, context_of, wait_for
 from omni_server.errors import field_error
 from omni_server.protocol.bodies import read_body
 from omni_server.protocol.completions import ChatWriter, CompletionWriter, JsonObject
@@ -111,10 +111,10 @@ def _read_completion(service: Service, fields: Fields) -> TextOrder:
 
 async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[CompletionWriter]) -> Response:
     context = context_of(request)
-    service = context.service
-    writer = writer_type(context.id, order)
+    context.warn(order.warnings)
+    writer = writer_type(context, order)
     if order.max_logprobs > _MANY_LOGPROBS:
-        context.cleanup.enter_context(service.full_collections.deferred())
+        context.cleanup.enter_context(context.service.full_collections.deferred())
 
     prompt_indexes = {}  # by request id
     for index, fields in enumerate(order.requests):
@@ -126,9 +126,9 @@ async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[Com
         return writer.step_chunks(prompt_indexes[step.request_id], step)
 
     if order.streams:
-        return await stream_reply(request, partial(_generate, service, order), chunks_of_step, writer.last_chunks)
+        return await stream_reply(request, partial(_generate, context, order), chunks_of_step, writer.last_chunks)
 
-    results = await wait_for(request, _generate(service, order))
+    results = await wait_for(request, _generate(context, order))
     outputs = [output for result in results for output in result.outputs]
     num_logprobs = order.logprobs_per_token * sum(len(output.logprobs) for output in outputs)
     num_values = _VALUES_IN_AN_ENTRY * (len(outputs) + num_logprobs)
@@ -136,14 +136,14 @@ async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[Com
 
 
 async def _generate(
-    service: Service, order: TextOrder, on_progress: Callable[[Progress], None] | None = None
+    context: RequestContext, order: TextOrder, on_progress: Callable[[Progress], None] | None = None
 ) -> list[Result]:
     """Run an order's requests. If they may make very many log probabilities, keep those from stalling the server."""
     if order.max_logprobs <= _MANY_LOGPROBS:
-        return await service.generate(order.model, order.requests, on_progress)
-    with service.full_collections.deferred():  # here too, as cancelled work outlives its response
+        return await context.generate(order.model, order.requests, on_progress)
+    with context.service.full_collections.deferred():  # here too, as cancelled work outlives its response
         try:
-            return await service.generate(order.model, order.requests, on_progress)
+            return await context.generate(order.model, order.requests, on_progress)
         except BaseException as error:
             await asyncio.to_thread(_free_logprobs, getattr(error, "results", None) or [])
             raise

@@ -11,7 +11,7 @@ from fastapi.responses import Response
 from pydantic import Field, TypeAdapter
 
 from omni_core import ImageRequest, RouteOptions
-from omni_server.context import context_of, service_of, wait_for
+from omni_server.context import context_of, wait_for
 from omni_server.errors import field_error
 from omni_server.protocol.bodies import read_body
 from omni_server.protocol.field_limits import check_field
@@ -178,7 +178,7 @@ async def respond_with_picture_chat(request: HttpRequest, order: PictureOrder) -
 
 
 async def _generate(request: HttpRequest, order: PictureOrder) -> PictureFiles:
-    results = await wait_for(request, service_of(request).generate(order.model, order.requests))
+    results = await wait_for(request, context_of(request).generate(order.model, order.requests))
     options = order.file_options
     file_format = options.output_format.replace("jpg", "jpeg")
     return await asyncio.to_thread(encode_pictures, results, file_format, options.output_compression)

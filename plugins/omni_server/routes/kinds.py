@@ -2,15 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import GenericAlias, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import numpy as np
 from fastapi import Request as HttpRequest
-from fastapi.responses import Response
+from fastapi.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route as HttpRoute
 
 from omni_core import (
@@ -28,14 +27,15 @@ from omni_core import (
     SetupError,
     VideoRequest,
 )
-from omni_server.context import service_of, wait_for
+from omni_server.context import context_of, wait_for
 from omni_server.errors import field_error, item_error
 from omni_server.protocol.bodies import read_body
 from omni_server.protocol.field_limits import check_field, check_plugin_field, check_text_input, split_inputs
 from omni_server.protocol.fields import Fields, adapt_noise, names_in_body, take_options
 from omni_server.protocol.forms import MULTIPART
+from omni_server.protocol.headers import digest_header
 from omni_server.protocol.openapi import Body, UploadedFile
-from omni_server.protocol.replies import BYTES_PER_VALUE, FEW_VALUES, json_reply
+from omni_server.protocol.replies import BYTES_PER_VALUE, FEW_VALUES, json_reply, warnings_field
 from omni_server.protocol.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
@@ -112,6 +112,7 @@ class _KindEndpoint:
         return Body(parts, omit, other_fields={name: one_input | GenericAlias(list, one_input)})
 
     async def respond(self, request: HttpRequest) -> Response:
+        context = context_of(request)
         inputs_field = self._route.inputs_field
         order = await read_body(
             request,
@@ -121,12 +122,20 @@ class _KindEndpoint:
             plugin_fields=self._plugin_fields,
         )
         try:
-            results = await wait_for(request, service_of(request).generate(order.model, order.requests))
+            results = await wait_for(request, context.generate(order.model, order.requests))
         except InvalidRequestError as error:
             if inputs_field and len(order.requests) > 1:
                 raise item_error(inputs_field, error, error.index) from None
             raise
-        return await json_reply(partial(self._route.reply, order.model, results, order.options), _count_values(results))
+
+        def make_body() -> Mapping[str, object] | str:
+            body = self._route.reply(order.model, results, order.options)
+            return body if isinstance(body, str) else {**warnings_field(context.warnings), **body}
+
+        response = await json_reply(make_body, _count_values(results))
+        if isinstance(response, PlainTextResponse):
+            response.headers.update(digest_header(result.digest for result in results))
+        return response
 
     def _read_order(self, service: Service, fields: Fields) -> _Order:
         model = service.choose_model(fields.pop("model", None), self._request_type)

@@ -5,7 +5,6 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from omni_server.context import service_of
-from omni_server.errors import NotFoundError
 from omni_server.service import Service
 
 router = APIRouter()
@@ -40,9 +39,7 @@ async def models(request: HttpRequest) -> Response:
 async def model(request: HttpRequest, name: str) -> Response:
     """Describes one served model."""
     service = service_of(request)
-    if name not in service.models:
-        raise NotFoundError(f"no model named {name!r:.100}")
-    return JSONResponse(_describe_model(service, name))
+    return JSONResponse(_describe_model(service, service.find_model(name)))
 
 
 def _describe_model(service: Service, name: str) -> dict[str, object]:

@@ -14,6 +14,7 @@ from omni_server.protocol.fields import Fields
 from omni_server.protocol.openapi import Body
 from omni_server.protocol.replies import json_reply
 from omni_server.protocol.responses_input import ResponseOptions, adapt_response_fields
+from omni_server.protocol.responses_tools import Toolbox
 from omni_server.protocol.responses_writer import ResponseWriter
 from omni_server.protocol.sse import stream_reply
 from omni_server.protocol.text_order import StreamOptions, TextOrder, adapt_template_options, read_text_order
@@ -32,18 +33,19 @@ _BODY = Body(
 async def responses(request: HttpRequest) -> Response:
     """Replies to a conversation, with reasoning, text and calls of functions as separate items."""
     context = context_of(request)
-    order, options = await read_body(request, _read_order)
-    writer = ResponseWriter(context.id, order, options)
-    generate = partial(context.service.generate, order.model, order.requests)
+    order, options, toolbox = await read_body(request, _read_order)
+    context.warn([*order.warnings, *toolbox.warnings])
+    writer = ResponseWriter(context, order, options, toolbox)
+    generate = partial(context.generate, order.model, order.requests)
     if order.streams:
-        events = (writer.step_events, writer.last_events, writer.error_event)
+        events = (writer.step_events, writer.last_events, writer.error_events)
         return await stream_reply(request, generate, *events, has_named_events=True)
     [result] = await wait_for(request, generate())
     return await json_reply(partial(writer.whole, result), num_values=0)
 
 
-def _read_order(service: Service, fields: Fields) -> tuple[TextOrder, ResponseOptions]:
+def _read_order(service: Service, fields: Fields) -> tuple[TextOrder, ResponseOptions, Toolbox]:
     model = service.choose_model(fields.pop("model", None), ChatRequest)
-    options = adapt_response_fields(fields)
+    options, toolbox = adapt_response_fields(fields)
     adapt_template_options(fields)
-    return read_text_order(service, model, fields, [{}]), options
+    return read_text_order(service, model, fields, [{}]), options, toolbox

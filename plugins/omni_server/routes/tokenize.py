@@ -11,6 +11,7 @@ from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, RouteOptions, 
 from omni_server.context import service_of, wait_for
 from omni_server.errors import field_error
 from omni_server.protocol.bodies import read_body
+from omni_server.protocol.chat_messages import adapt_messages
 from omni_server.protocol.fields import Fields, take_options
 from omni_server.protocol.openapi import Body
 from omni_server.protocol.replies import json_reply
@@ -69,6 +70,7 @@ def _read_order(service: Service, fields: Fields) -> tuple[str, Fields, Tokenize
         raise field_error("prompt", "give a text, or else messages")
     if issubclass(service.request_type_of(model), ChatRequest):
         adapt_template_options(fields)
+        adapt_messages(fields)
     elif "messages" in fields:
         raise field_error("messages", f"{model} has no chat template; give a prompt")
     else:

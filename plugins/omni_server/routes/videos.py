@@ -11,13 +11,14 @@ from fastapi import Query, Request as HttpRequest
 from fastapi.responses import FileResponse, JSONResponse, Response
 
 from omni_core import Output, VideoRequest
-from omni_server.context import context_of, service_of, wait_for
+from omni_server.context import client_of, context_of, service_of, wait_for
 from omni_server.errors import JobFailedError, NotFoundError, StorageError, field_error
 from omni_server.jobs.manager import JobManager
-from omni_server.jobs.records import ID_PATTERN
+from omni_server.jobs.records import ID_PATTERN, VideoJob
 from omni_server.protocol.bodies import read_body
 from omni_server.protocol.fields import INTEGER, Fields, validate_field
 from omni_server.protocol.forms import MULTIPART
+from omni_server.protocol.headers import digest_header
 from omni_server.protocol.openapi import Body, UploadedFile
 from omni_server.protocol.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
@@ -37,7 +38,7 @@ _POLL_HEADERS = {"openai-poll-after-ms": "250"}  # how often OpenAI's clients sh
 async def create(request: HttpRequest) -> Response:
     """Accepts a video job, which then survives a restart of the server."""
     model, fields = await read_body(request, _read_order, accepts_forms=True)
-    job = await _jobs_of(request).submit(model, fields)
+    job = await _jobs_of(request).submit(client_of(request), model, fields)
     return JSONResponse(job.as_json())
 
 
@@ -45,15 +46,14 @@ async def create(request: HttpRequest) -> Response:
 async def create_and_wait(request: HttpRequest) -> Response:
     """Makes a video while the client waits, and answers with the MP4 itself."""
     model, fields = await read_body(request, _read_order, accepts_forms=True)
-    [result] = await wait_for(request, service_of(request).generate(model, [fields]))
+    [result] = await wait_for(request, context_of(request).generate(model, [fields]))
     headers = {
         "X-Model": quote(model),
         "X-Inference-Time-S": f"{time.monotonic() - context_of(request).started:.3f}",
         "X-Seed": str(result.seed),
         "X-Generator-Device": result.generator_device,
+        **digest_header([result.digest]),
     }
-    if result.warnings:
-        headers["X-Warnings"] = quote("; ".join(result.warnings), safe=" ,;")
     mp4 = await asyncio.to_thread(_encode_mp4, result.outputs[0])
     return Response(mp4, media_type="video/mp4", headers=headers)
 
@@ -66,11 +66,11 @@ async def list_jobs(
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """Lists the video jobs, a page at a time. `after` may name a job that has been deleted."""
-    found = await _jobs_of(request).page(after, limit + 1, ascending=order == "asc")
+    found = await _jobs_of(request).page(client_of(request), after, limit + 1, ascending=order == "asc")
     page = found[:limit]
     body = {
         "object": "list",
-        "data": [job.as_json() for job in page],
+        "data": [job.with_messages(service_of(request).without_paths).as_json() for job in page],
         "first_id": page[0].id if page else None,
         "last_id": page[-1].id if page else None,
         "has_more": len(found) > limit,
@@ -81,28 +81,27 @@ async def list_jobs(
 @router.get("/v1/videos/{video_id}")
 async def retrieve(request: HttpRequest, video_id: str) -> Response:
     """Gives a job's status. Fetching a failed job returns 200, with the cause in `error`."""
-    job = await _jobs_of(request).get(video_id)
+    job = await _get_job(request, video_id)
     return JSONResponse(job.as_json(), headers=_POLL_HEADERS)
 
 
 @router.delete("/v1/videos/{video_id}")
 async def delete(request: HttpRequest, video_id: str) -> Response:
     """Deletes a job with its video, and cancels the job if it has not ended."""
-    await _jobs_of(request).delete(video_id)
+    await _jobs_of(request).delete(client_of(request), video_id)
     return JSONResponse({"id": video_id, "object": "video.deleted", "deleted": True})
 
 
 @router.get("/v1/videos/{video_id}/content", response_class=FileResponse)
 async def content(request: HttpRequest, video_id: str, variant: Literal["video"] = "video") -> Response:
     """Gives the MP4 of a completed job."""
-    jobs = _jobs_of(request)
-    job = await jobs.get(video_id)
+    job = await _get_job(request, video_id)
     if job.status == "failed" and job.error:
         raise JobFailedError(f"the job failed: {job.error.message}")
-    path = jobs.video_path(job.id)
+    path = _jobs_of(request).video_path(job.id)
     if job.status != "completed" or not path.is_file():
         raise NotFoundError(f"the job is {job.status}, and has no video")
-    return FileResponse(path, media_type="video/mp4")
+    return FileResponse(path, media_type="video/mp4", headers=digest_header([job.digest]))
 
 
 def _jobs_of(request: HttpRequest) -> JobManager:
@@ -110,6 +109,14 @@ def _jobs_of(request: HttpRequest) -> JobManager:
     if jobs is None:
         raise NotFoundError("this server has no video model")
     return jobs
+
+
+async def _get_job(request: HttpRequest, video_id: str) -> VideoJob:
+    """Return one of the client's jobs, and note its warnings for the response."""
+    job = await _jobs_of(request).get(client_of(request), video_id)
+    job = job.with_messages(service_of(request).without_paths)
+    context_of(request).warn(job.warnings or [])
+    return job
 
 
 def _read_order(service: Service, fields: Fields) -> tuple[str, Fields]:
