@@ -1,4 +1,4 @@
-"""What Ctrl-C and SIGTERM do while the server is not serving: before it listens, and after it has stopped."""
+"""Which signals stop the server, and what they do while it is not serving: before it listens, and once it stops."""
 
 import os
 import signal
@@ -9,12 +9,19 @@ from types import FrameType
 
 import psutil
 
-EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0}
+EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0, signal.SIGHUP: 0}
+# SIGHUP says that a terminal has closed. Without one it asks for a reload, and there is nothing to reload.
+_HAS_TERMINAL = any(os.isatty(descriptor) for descriptor in range(3))
 
 
 def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in EXIT_STATUS:
-        signal.signal(number, handler)
+    """Set the handler of the signals that stop the server."""
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    if _HAS_TERMINAL and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` leaves it
+        signal.signal(signal.SIGHUP, handler)
+    else:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the workers inherit this
 
 
 def exit_at_once(number: int, frame: FrameType | None) -> None:

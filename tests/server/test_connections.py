@@ -8,7 +8,7 @@ import sqlite3
 import subprocess
 import urllib.error
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -21,12 +21,14 @@ from support.serving import Server
 pytestmark = [pytest.mark.xdist_group("connections"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 INLINE = ["--platform", "cpu", "--distributed-executor-backend", "inline"]
 SMALL = {"prompt": "a", "max_tokens": 1}
+JSON_HEADERS = b"Content-Type: application/json\r\nContent-Length: 99\r\n"
 LARGE = SMALL | {"user": "x" * 600_000}
 
 
 @pytest.fixture(scope="module")
 def server(llama):
-    with Server({"llama": llama}, *INLINE, "--max-total-body-size", "1MB", "--body-timeout", 5) as server:
+    command = [OMNI, "serve", llama, "--port", 0, *INLINE, "--max-total-body-size", "1MB", "--body-timeout", 5]
+    with Server({}, command=command) as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -35,10 +37,10 @@ def status_on(connection):
     return int(connection.recv(4096).split()[1])
 
 
-def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server):
+def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server, llama):
     def counts():
         requests = [server.count("requests", route="/v1/completions", status=status) for status in (200, 499)]
-        return requests + [server.count("tokens", model="llama", kind=kind) for kind in ("prompt", "completion")]
+        return requests + [server.count("tokens", model=llama.name, kind=kind) for kind in ("prompt", "completion")]
 
     before = counts()
     fields = {"prompt": [5, 6, 7], "n": 16, "max_tokens": 250, "ignore_eos": True, "stream": True, "logprobs": 0}
@@ -54,7 +56,7 @@ def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server):
     assert read == 3
     assert 5 <= written < 16 * 250
 
-    list(server.client.completions.create(model="llama", stream=True, **SMALL))
+    list(server.client.completions.create(model=llama.name, stream=True, **SMALL))
     wait_until(lambda: counts()[:2] == [before[0] + 1, before[1] + 1])
 
 
@@ -88,6 +90,35 @@ def test_a_client_that_sends_all_of_a_refused_body_before_it_reads_gets_the_answ
         urllib.request.urlopen(request, timeout=60)
 
 
+def test_a_local_model_answers_to_its_path_and_never_shows_it(server, llama):
+    replies = [server.http.post("/v1/completions", json=SMALL | {"model": name}) for name in (str(llama), "other")]
+    replies += [server.http.get(path) for path in (f"/v1/models/{llama}", "/v1/models", "/health", "/metrics")]
+    assert [reply.status_code for reply in replies] == [200, 404, 200, 200, 200, 200]
+    for reply in replies:
+        assert llama.name in reply.text
+        assert str(llama.parent) not in reply.text
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it sets the limit of another process")
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\n" + JSON_HEADERS + b"\r\n"])
+def test_silent_clients_cannot_use_up_the_descriptors(server, sent):
+    process = psutil.Process(server.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (128, usual[1]))
+    address = server.url.removeprefix("http://").split(":")
+    with ExitStack() as stack:
+        stack.callback(process.rlimit, psutil.RLIMIT_NOFILE, usual)
+        for _ in range(150):
+            stack.enter_context(socket.create_connection(address, timeout=60)).sendall(sent)
+        assert urllib.request.urlopen(f"{server.url}/health", timeout=60).status == 200
+
+
+def test_sighup_leaves_a_server_without_a_terminal_running(server):
+    server.process.send_signal(signal.SIGHUP)
+    assert server.http.post("/v1/completions", json=SMALL).status_code == 200
+    assert "stopping" not in server.log()
+
+
 def test_sigterm_with_half_a_body(server):
     """It ends the shared server, so it is the last test to use that."""
     with server.begin_post("/v1/completions", 99, b"{") as half:
@@ -95,6 +126,7 @@ def test_sigterm_with_half_a_body(server):
         server.process.terminate()
         assert status_on(half) == 503
         assert server.process.wait(60) == 0
+        assert "INFO omni_server: stopping" in server.log()
         assert "Traceback" not in server.log()
 
 
