@@ -145,9 +145,8 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_size = 0
-        self.head_began = math.inf
-        if self.cycle.response_complete and self.timeout_keep_alive_task is None:
-            self.on_response_complete()  # the end of a refused body has stopped uvicorn's timer for idle connections
+        if self.cycle.response_complete:  # the end of a refused body, after which uvicorn has no timer for idleness
+            self.head_began = self.last_active
         super().on_message_complete()
 
     def on_response_complete(self) -> None:

@@ -100,6 +100,18 @@ def test_transcription_in_each_format(server, folders):
             transcribe(**options)
 
 
+@pytest.mark.parametrize("file_format", ["json", "text"])
+def test_a_cut_transcript_says_so_in_a_header(server, file_format):
+    form = {"response_format": file_format, "chunking_strategy": "auto"}
+    reply = server.http.post("/v1/audio/transcriptions", data=form, files={"file": audio_file(tone(0.5))})
+    assert "cut short" in reply.headers["x-warnings"]
+
+
+def test_coheres_route_cuts_a_long_document_and_scores_from_0_to_1(server):
+    reply = server.http.post("/v2/rerank", json={"query": "q", "documents": ["a", "b" * 999]})
+    assert [0 <= item["relevance_score"] <= 1 for item in reply.json()["results"]] == [True, True]
+
+
 def test_a_picture_in_a_chat_and_in_a_response(server):
     url = data_url(noise_picture(0))
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}, {"type": "text", "text": "a"}]

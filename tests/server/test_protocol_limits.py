@@ -123,6 +123,17 @@ def test_a_trickle_does_not_keep_a_connection(connect, earlier, pieces):
     asyncio.run(scenario())
 
 
+def test_a_connection_is_not_kept_after_the_end_of_a_refused_body(connect):
+    async def scenario():
+        async with connect(CHUNKED + b"\r\n") as client:
+            await eventually(lambda: client.served.cycle and client.served.cycle.response_complete)
+            client.writer.write(b"0\r\n\r\n")
+            await eventually(lambda: client.served.timeout_keep_alive_task is None)
+            assert not await client.is_open_after(31)
+
+    asyncio.run(scenario())
+
+
 def test_a_silent_connection_is_dropped_and_a_request_under_way_is_not(connect):
     async def scenario():
         async with connect(b"") as client:
