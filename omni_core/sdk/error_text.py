@@ -23,6 +23,8 @@ def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if isinstance(error, OmniError):
         return text
+    if isinstance(error, ImportError) and error.__cause__:  # a lazy import names only what was asked for
+        text += f" The cause: {describe(error.__cause__)}"
     return f"{type(error).__name__}: {text}"
 
 

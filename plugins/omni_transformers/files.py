@@ -85,6 +85,13 @@ def fetch_tokenizer(model: str, subfolder: str) -> Path:
     return _fetch(model, subfolder, ["config.json", *vocabularies])
 
 
+def has_vocabulary(model: str, subfolder: str) -> bool:
+    """Whether a subfolder has a file from which a tokenizer could read its tokens."""
+    return any(
+        _TOKENIZER_FILE.fullmatch(name) and name != "tokenizer_config.json" for name in files_in(model, subfolder)
+    )
+
+
 def find_weights(model: str, subfolder: str, variant: str | None) -> WeightFiles | None:
     """Return the weight files that transformers would take from a subfolder, or None if there are none."""
     suffix = f".{variant}" if variant else ""

@@ -18,7 +18,7 @@ from omni_core.sdk import (
     warn_if_expanded,
 )
 from omni_transformers.checkpoint import usable_weights
-from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, path_in, read_json
+from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, has_vocabulary, path_in, read_json
 from omni_transformers.gguf_files import find_gguf
 from omni_transformers.placement import require_fit, weight_bytes
 
@@ -48,9 +48,18 @@ def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> PreTr
     if gguf:
         options["gguf_file"] = gguf.name
     folder = gguf.parent if gguf else fetch_tokenizer(model, subfolder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, **options)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one rather than fail
-        raise SetupError(f"{model} has no tokenizer files; save its tokenizer into the same folder")
+    no_files = SetupError(f"{model} has no tokenizer files; save its tokenizer into the same folder")
+    try:
+        # Mistral's own format, which is the default if mistral-common is installed, has no chat template.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            str(folder), config=config, mistral_format=False, **options
+        )
+    except Exception as error:
+        if gguf or has_vocabulary(model, subfolder):
+            raise
+        raise no_files from error  # transformers blames a missing package
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # for some models, transformers makes an empty one
+        raise no_files
     tokenizer.encode("")  # the first call turns off any padding and truncation that the tokenizer was saved with
     return tokenizer
 
@@ -102,6 +111,10 @@ def load_model(
         else:
             options["device_map"] = spec.platform.device(spec.device_index)
             stack.enter_context(streaming_weights(modeling_utils))
+        if quantization == "fp8":
+            from omni_transformers.fp8 import expanding_partial_blocks  # its import is slow
+
+            stack.enter_context(expanding_partial_blocks())
         if not wants_loading_bars():
             stack.enter_context(switched(transformers.utils.logging, _tqdm_active=False))
         if gguf:

@@ -175,3 +175,45 @@ def test_a_loading_bar_at_a_terminal(level, is_shown, bert, monkeypatch, caplog,
     monkeypatch.setattr(transformers.utils.logging, "_tqdm_active", True)
     Omni(bert, platform="cpu").close()
     assert ("Loading weights" in capsys.readouterr().err) == is_shown
+
+
+def test_fp8_weights_whose_last_blocks_are_partial(resave, tmp_path):
+    """The sizes are 32, 64 and 128, so transformers would take 64 rows for two blocks of 32, and refuse 128."""
+    stored = resave(tmp_path)
+    weights, codes = load_file(stored / "model.safetensors"), {}
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        rows, columns = weights[name].shape
+        scales = torch.nn.functional.max_pool2d(weights[name].abs()[None], 48, ceil_mode=True)[0] / 448
+        spread = scales.repeat_interleave(48, 0).repeat_interleave(48, 1)[:rows, :columns]
+        codes |= {name: (weights[name] / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        weights[name] = codes[name].float() * spread
+    save_file(weights | codes, stored / "model.safetensors")
+    edit_json(stored / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [48, 48]})
+    tally = Tally()
+    with Omni(stored, platform="cpu", tuned=False, probes=[tally]):
+        torch.testing.assert_close(tally.model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kept", [[], ["tokenizer_config.json"]])
+def test_a_folder_without_a_tokenizer(kept, llama, tmp_path):
+    for name in ["config.json", "model.safetensors", *kept]:
+        shutil.copy(llama / name, tmp_path)
+    with pytest.raises(SetupError, match="has no tokenizer files"):
+        Omni(tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["Q8_0", "Q8_0-00001-of-00002"])
+def test_a_split_gguf_is_named_as_such(variant, tmp_path):
+    for name in ("m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "m-Q4_0.gguf"):
+        (tmp_path / name).write_bytes(b"GGUF")
+    with pytest.raises(SetupError, match="one part of a split GGUF"):
+        Omni(tmp_path, variant=variant)
+
+
+def test_a_failed_lazy_import_shows_its_cause(llama, monkeypatch):
+    def fail(*arguments, **keywords):
+        raise ModuleNotFoundError("Could not import module 'PreTrainedModel'.") from RuntimeError("no torchvision::nms")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    with pytest.raises(SetupError, match="The cause: RuntimeError: no torchvision::nms"):
+        Omni(llama)

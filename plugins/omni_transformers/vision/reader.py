@@ -135,7 +135,9 @@ def load_picture_reader(model: str, settings: Settings) -> tuple[PictureReader |
     fetch_tokenizer(model, "")
     folder = fetch_model_files(model, [name for name in (*_PROCESSOR_FILES, *_FURTHER_FILES) if name in present])
     try:
-        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        processor = transformers.AutoProcessor.from_pretrained(
+            folder, mistral_format=False, trust_remote_code=settings.trust_remote_code
+        )
     except ImportError as error:
         return None, f"its processor needs a package, which the extra [vision] may have ({describe(error):.200})"
     processor.chat_template = getattr(processor, "chat_template", None) or processor.tokenizer.chat_template
