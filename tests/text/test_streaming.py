@@ -8,6 +8,9 @@ from hypothesis import given, settings, strategies as st
 
 from omni_core import AsyncOmni, Progress
 from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
+from omni_transformers.structured.pieces import End
+from omni_transformers.structured.reply_format import ReplyFormat
+from omni_transformers.structured.reply_parser import ReplyParser
 from support.helpers import wait_until
 from support.texts import Script, Tally, user
 
@@ -54,12 +57,14 @@ def test_the_start_of_a_stop_string_is_held_back(said, limit, pieces, reason, ll
     text=st.text("ab😀 ", min_size=1, max_size=12), stops=st.lists(st.text("ab😀", min_size=1, max_size=3), max_size=2)
 )
 def test_the_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, text, stops):
-    stream = Detokenizer(TokenDecoder(tokenizer), stops)
+    stream, parser = Detokenizer(TokenDecoder(tokenizer)), ReplyParser(ReplyFormat(), tokenizer)
+    parser.watch_for(stops)
     tokens = tokenizer.encode(text)
     streamed = ""
-    for index, token in enumerate(tokens):
-        if not stream.found_stop_string:
-            streamed += stream.add(token, is_last=index == len(tokens) - 1)
+    for index, token in enumerate(tokens, start=1):
+        if not parser.found_stop_string:
+            end = End(is_cut=True) if index == len(tokens) else None
+            streamed += parser.add(stream.add(token, is_last=bool(end)), end=end).content
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     assert streamed == (text[: min(found)[1]] if found else text)
 
@@ -67,13 +72,13 @@ def test_the_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, t
 def test_a_continued_prompt_keeps_the_space_that_sentencepiece_drops():
     pieces = ["<pad>", "</s>", "<unk>", "▁a", "▁cat", "s"]
     tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-    stream = Detokenizer(TokenDecoder(tokenizer), (), [3])
+    stream = Detokenizer(TokenDecoder(tokenizer), [3])
     assert [stream.add(token, is_last=False) for token in (4, 5, 0, 3)] == [" cat", "s", "", " a"]
 
 
 def test_a_tokenizer_that_is_written_in_python_is_streamed_too():
     tokenizer = transformers.ByT5Tokenizer()
-    stream = Detokenizer(TokenDecoder(tokenizer), ())
+    stream = Detokenizer(TokenDecoder(tokenizer))
     tokens = tokenizer.encode("aé", add_special_tokens=False)
     assert [stream.add(token, is_last=False) for token in tokens] == ["a", "", "é"]
 

@@ -1,17 +1,21 @@
 """Replies that are held to a schema, a pattern or a list of choices."""
 
+import copy
 import json
+import random
 import re
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
-from pydantic import BaseModel
+from pydantic import UUID4, BaseModel, Field, SecretStr
 
 from omni_core import InvalidRequestError, Omni
+from omni_transformers.tiny import save_language_model
 from support.helpers import drain
 from support.paged import LAYER_BYTES, OpenEngine
-from support.texts import SMOL
+from support.texts import SMOL, user
 
 
 def object_of(**properties):
@@ -120,8 +124,13 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(omni):
         (held_to({"type": "integer", "minimum": 2, "maximum": 1}), "cannot be compiled"),
         (held_to({"$ref": "http://127.0.0.1:1/schema"}), "cannot be compiled"),
         (held_to({"enum": [str(number) for number in range(20000)]}), "the limit is 100,000"),
-        (held_to({"items": {"properties": {str(number): {} for number in range(401)}}}), "401 properties"),
-        (held_to({"anyOf": [{"pattern": "a?" * 1001}]}), "2,002 characters in a pattern"),
+        (held_to({"patternProperties": {f"^p{number}_.*$": {} for number in range(1500)}}), "takes over 0.5 s"),
+        ({"structured_outputs": {"regex": "[ab]c{100000}"}}, "too costly|takes over"),
+        (held_to({"const": {"id": [1234567890123456789]}}), "1234567890123456789 has too many digits"),
+        (held_to({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3}), "too many digits"),
+        (held_to({"enum": [0.1, 1e-7, 2**60, 123456789.12345679]}), "123456789.12345679 has too many digits"),
+        (held_to({"items": {"minProperties": 2}}), "a key may repeat"),
+        (held_to({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "may fit two of its choices"),
         ({"response_format": {"type": "json_schema"}}, "give a json_schema"),
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs: it cannot be compiled"),
         ({"structured_outputs": {"regex": "a/\nother: /b"}, "min_tokens": 1}, "min_tokens: it cannot be used"),
@@ -130,8 +139,115 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(omni):
         ({"structured_outputs": {"choice": ["a"]}, "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"grammar": "a"}}, "grammar"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_what_is_refused(omni, fields, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         omni.chat("Hi", **fields)
+
+
+class Cat(BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Box(BaseModel, extra="forbid"):
+    kind: Literal["box"] = "box"
+    content: Annotated["Cat | Box", Field(discriminator="kind")] | None = None
+
+
+class Usual(BaseModel, extra="forbid"):
+    path: Path
+    data: bytes
+    secret: SecretStr
+    id: UUID4
+    flags: dict[Literal["a.b", "c"], bool]
+    size: int = Field(ge=-(2**63), le=2**63 - 1)
+    thing: Annotated[Cat | Box, Field(discriminator="kind")]
+
+
+def ended_replies(omni, schema, max_tokens, n):
+    """The model is made to like the characters that end a value. Each token of the tiny model is a byte."""
+    bias = {3 + ord(character) - ord("!"): 4 for character in '"}],'} | {2: 4}
+    [result] = omni.chat("Hi", **held_to(schema), n=n, seed=0, max_tokens=max_tokens, logit_bias=bias)
+    return [output.text for output in result.outputs if output.finish_reason == "stop"]
+
+
+def test_the_usual_schemas_of_pydantic(omni):
+    replies = ended_replies(omni, Usual.model_json_schema(), max_tokens=230, n=6)
+    assert replies
+    for text in replies:
+        Usual.model_validate_json(text)
+        jsonschema.validate(json.loads(text), Usual.model_json_schema())
+
+
+def test_each_choice_of_an_overlapping_one_of_can_be_written(omni):
+    schema = object_of(a={"type": "null"}, b={"type": "null"}) | {"required": []}
+    replies = ended_replies(omni, schema | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, max_tokens=30, n=32)
+    assert {"".join(json.loads(text)) for text in replies} == {"a", "b"}
+
+
+def test_what_is_not_enforced_is_named(tmp_path):
+    parameters = object_of(tags={"type": "array", "uniqueItems": True}, colour={"type": "string", "format": "color"})
+    function = {"name": "f", "parameters": parameters}
+    fields = {"tool_choice": "required", "max_tokens": 1}
+    with Omni(save_language_model("llama", tmp_path, max_position_embeddings=1024), platform="cpu") as omni:
+        [result] = omni.chat("Hi", tools=[{"type": "function", "function": function}], **fields)
+        assert re.search("'color'.*uniqueItems", " ".join(result.warnings))
+        with pytest.raises(InvalidRequestError, match="uniqueItems"):
+            omni.chat("Hi", tools=[{"type": "function", "function": function | {"strict": True}}], **fields)
+
+
+def test_a_shape_that_spells_special_tokens_is_written_as_text(omni):
+    for shape in ({"choice": ["</s>a <s>"]}, {"regex": r"\x3c/s>a <s>"}):
+        [result] = omni.chat("Hi", structured_outputs=shape, max_tokens=30)
+        assert (result.text, result.finish_reason) == ("</s>a <s>", "stop")
+
+
+def test_a_continued_message_goes_on_in_its_shape(omni):
+    def continued(begun):
+        messages = [*user("Hi"), {"role": "assistant", "content": begun}]
+        shape = held_to(object_of(city={"enum": ["Oslo", "Rome"]}))
+        return omni.chat([messages], chat_template_kwargs={"continue_final_message": True}, **shape)[0].text
+
+    assert continued('{"city": "Os') == 'lo"}'
+    assert continued('{"city": "Oslo"}') == ""
+    with pytest.raises(InvalidRequestError, match="the message that is continued does not fit"):
+        continued('{"city": "Bo')
+
+
+NUMBERS = [0, 1, 2, -3, 0.1, 10**9, 2**53 + 1, 2**60, -(2**63), 10**400, 1e308, None, "1"]
+MUTATIONS = {
+    **dict.fromkeys(["minimum", "exclusiveMaximum", "multipleOf", "const", "minItems", "maxLength"], NUMBERS),
+    "minProperties": [1, 2],
+    "format": ["uuid4", "base64", "path", 7],
+    "pattern": ["(a*)*b", "^(\\w{1,20}\\s?){1,500}$", "^[ab]*a[ab]{40}$", "(", "</s>"],
+    "$ref": ["#", "#/properties", "#/nothing"],
+    "propertyNames": [{"enum": ["a", 1]}, {"maxLength": 1}, {"$ref": "#"}, False],
+    "oneOf": [[WORD, DIGIT], [{"required": ["a"]}, {"required": ["b"]}], [object_of(a=DIGIT), {"type": "object"}], 3],
+    "allOf": [[{"anyOf": [{"required": [f"{a}{b}"]} for a in "abc"]} for b in range(12)]],
+}
+
+
+def mutated(seed):
+    generator = random.Random(seed)
+    schema = json.loads(json.dumps(generator.choice(SCHEMAS)))
+    for keyword in generator.sample(sorted(MUTATIONS), generator.randint(1, 2)):
+        part = generator.choice([schema, *schema.get("properties", {}).values()])
+        part[keyword] = copy.deepcopy(generator.choice(MUTATIONS[keyword]))
+    return schema
+
+
+def test_a_mutated_schema_is_refused_or_gives_replies_that_fit(omni):
+    """The trial of each grammar runs under the product's own caps on time and memory."""
+    num_checked, refusals = 0, []
+    for schema in map(mutated, range(30)):
+        try:
+            replies = ended_replies(omni, schema, max_tokens=32, n=4)
+        except InvalidRequestError as error:
+            refusals.append(str(error))
+            continue
+        for text in replies:
+            jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+            num_checked += 1
+    assert num_checked > 5
+    assert {text.partition(":")[0] for text in refusals} == {"response_format"}

@@ -10,8 +10,9 @@ from hypothesis import given, settings, strategies as st
 
 from omni_core import InvalidRequestError, Omni, Probe
 from omni_transformers.structured import tool_forms
+from omni_transformers.structured.pieces import End
 from omni_transformers.structured.reply_format import ReplyFormat
-from omni_transformers.structured.reply_parser import make_parser
+from omni_transformers.structured.reply_parser import ReplyParser
 from omni_transformers.structured.tool_messages import TOOLS_PROMPT
 from omni_transformers.tiny import save_language_model
 from support.texts import Script, user
@@ -151,6 +152,11 @@ def test_reasoning_comes_apart_also_before_calls_and_structured_output(tmp_path)
         assert model.say("Yes.", reasoning_effort="none").reasoning is None
         assert model.last_prompt.endswith("</think>\n\n")
 
+        result = model.say("<think>\nThe Task:\nadd.\n</think>\n\nFour.\nTask: add", stop=["Task:", "\n", "think"])
+        assert (result.reasoning, result.text, result.finish_reason) == ("The Task:\nadd.", "Four.", "stop")
+        result = model.say(thought + "Yes.", stop="</think>")
+        assert (result.reasoning, result.text) == ("So, a < b.", "")
+
         cut = model.say(HERMES_REPLY, tools=TOOLS, max_tokens=12)
         assert (cut.text, cut.tool_calls, cut.finish_reason) == ('<tool_call>\n{"name": "', [], "length")
 
@@ -184,13 +190,24 @@ def test_another_form_goes_through_the_tokenizers_response_template(tmp_path):
         assert "<function=" in model.last_prompt
         assert model.say("No.", tools=TOOLS, tool_choice="required").tool_calls
 
+        unfinished = reply[: reply.index("lo\n")]
+        for cut in (model.say(reply, tools=TOOLS, max_tokens=len(unfinished)), model.say(unfinished, tools=TOOLS)):
+            assert (cut.text, cut.tool_calls) == (unfinished, [])
+        whole = model.say(reply, tools=TOOLS, max_tokens=len(reply), stop="Oslo")
+        assert calls_in(whole) == CALLS[:1]
+
+        box = {"anyOf": [{"$ref": "#/$defs/Box"}, {"type": "null"}]}
+        parameters = {"$defs": {"Box": {"type": "object"}}, "properties": {"city": box}}
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+        assert calls_in(model.say(reply.replace("Oslo", '{"a": 2}'), tools=tools)) == [("weather", {"city": {"a": 2}})]
+
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n", "a", "{", "}", '{"name": "weather"}']
 
 
-def parts(pieces, form=tool_forms.HERMES):
-    parser = make_parser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
-    added = [*(parser.add(piece, is_last=False) for piece in pieces), parser.add("", is_last=True)]
+def parts(pieces, form=tool_forms.HERMES, is_cut=False):
+    parser = ReplyParser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
+    added = [*(parser.add(piece) for piece in pieces), parser.add("", end=End(is_cut))]
     calls = [call for each in added for call in each.calls]
     return "".join(each.reasoning for each in added), "".join(each.content for each in added), calls
 
@@ -210,6 +227,26 @@ def test_a_marker_that_opens_no_call_stays_as_written_and_hides_no_later_call(fo
 
 def test_a_call_that_is_cut_in_its_closing_tag_leaves_no_text():
     assert parts(tool_forms.HERMES.write("weather", "{}")[:-5]) == ("", "", [("weather", "{}")])
+
+
+@pytest.mark.parametrize("form", [tool_forms.HERMES, tool_forms.MISTRAL_NAMED])
+@pytest.mark.parametrize(("written", "read"), [("null", "{}"), ('{\n"a": "b\n\\"\t"}', '{\n"a": "b\\n\\"\\t"}')])
+def test_arguments_that_are_null_or_have_raw_line_breaks(form, written, read):
+    assert parts(form.write("weather", written), form) == ("", "", [("weather", read)])
+
+
+@pytest.mark.parametrize("split", [list, lambda text: [text]])
+def test_calls_that_end_the_reasoning_count_unless_the_model_goes_on(split):
+    thought = f"Use <tool_call> tags.\n{HERMES_REPLY}"
+    for end in ("", "\n</think>\n\n"):
+        assert parts(split(f"<think>{thought}{end}")) == (
+            "Use <tool_call> tags.",
+            "",
+            [("weather", OSLO), ("sights", ROME)],
+        )
+    assert parts(split(f"<think>{thought}"), is_cut=True) == (thought, "", [])
+    assert parts(split(f"<think>{thought}\nOr not.</think>")) == (f"{thought}\nOr not.", "", [])
+    assert parts(split(f"<think>{thought}</think>No.")) == (thought, "No.", [])
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)

@@ -10,8 +10,6 @@ from functools import partial
 
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from omni_transformers.chat.stop_strings import StopStringFilter
-
 REPLACEMENT_CHARACTER = "\ufffd"  # what a tokenizer decodes part of a character as
 _MAX_CONTEXT_TOKENS = 8
 
@@ -44,46 +42,27 @@ class TokenDecoder:
 
 
 class Detokenizer:
-    """The text of one reply, without its special tokens, and up to its first stop string."""
+    """The text of one reply, without its special tokens."""
 
-    def __init__(self, decoder: TokenDecoder, stop_strings: Sequence[str], context: Sequence[int] = ()) -> None:
+    def __init__(self, decoder: TokenDecoder, context: Sequence[int] = ()) -> None:
         """`context` is the prompt, if the reply continues its text."""
         self.tokenizer = decoder.tokenizer
         self.special_text = decoder.special_text
         self._text_of = decoder.text_of
         self._decode = decoder.decode
-        self.last_decoded = ""  # the characters that the last token completed, even if they are held back
-        self._stop_filter = StopStringFilter(stop_strings) if stop_strings else None
+        self.last_decoded = ""  # the characters that the last token completed
         # Some tokenizers drop the space before a first word. So new tokens are decoded after a prefix of earlier
         # ones, whose text is then cut off.
         self._prefix_tokens = self._decodable_end(context)
         self._prefix_text = self._decode(self._prefix_tokens)
         self._pending_tokens: list[int] = []  # those that have not made a whole character yet
 
-    @property
-    def found_stop_string(self) -> bool:
-        return self._stop_filter is not None and self._stop_filter.found
-
-    def watch_for(self, stop_strings: Sequence[str]) -> None:
-        """Look for stop strings from here on. There must have been none so far."""
-        self._stop_filter = StopStringFilter(stop_strings) if stop_strings else None
-
-    def add(self, token: int | None, is_last: bool, shows_special: bool = False) -> str:
-        """Add a token, if any, and return the text that is now certain. Half a character at the very end is dropped."""
-        special_text = ""
-        if token is not None:
-            special_text = self.special_text(token)
-            if not special_text:
-                self._pending_tokens.append(token)
+    def add(self, token: int | None, is_last: bool) -> str:
+        """Add a token, if any, and return the characters that it completes. Half of one at the very end is dropped."""
+        if token is not None and not self.special_text(token):
+            self._pending_tokens.append(token)
         self.last_decoded = self._decode_pending(is_last)
-        if self._stop_filter is None:
-            return self.last_decoded + special_text if shows_special else self.last_decoded
-        self._stop_filter.add_text(self.last_decoded)
-        if shows_special:
-            self._stop_filter.add_text(special_text)
-        else:
-            self._stop_filter.add_special_token(special_text)
-        return self._stop_filter.release(is_last)
+        return self.last_decoded
 
     def preview(self, token: int) -> str:
         """Return the text that a token would add after the last whole character, without adding it."""

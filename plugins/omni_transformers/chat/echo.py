@@ -26,7 +26,7 @@ class Echo:
         self.logprobs: list[Logprob] = []
         self._tokens = tokens
         self._num_alternatives = num_alternatives or 0
-        self._detokenizer = Detokenizer(token_decoder, ())
+        self._detokenizer = Detokenizer(token_decoder)
         if num_alternatives is not None:
             self._add(Choice(tokens[0], logprob=math.nan))  # nothing comes before the first token
 

@@ -105,7 +105,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         if pictures is None:  # a placeholder may lie outside the vocabulary
             check_token_ids("the prompt", tokens, self._config)
 
-        warnings = list(self._defaults.warnings)
+        warnings = [*self._defaults.warnings, *reply_format.warnings]
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens, length_warnings = self._defaults.max_tokens(len(tokens), room)

@@ -95,15 +95,15 @@ class PromptReader:
         options = self._template.options_for(request)
         as_text = self._formats.has_tools_as_text(request, any("tool_calls" in message for message in messages))
         conversation = Conversation(messages, options, offered_tools(request), as_text)
-        text, messages = self._template.render(conversation)
+        text, rendered_messages = self._template.render(conversation)
         tokenizer = self._template.control_tokens.tokenizer_for(text[: character_limit(limit)])  # more is refused
         # Most templates write the special tokens themselves.
         tokens = self._encode(tokenizer, text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
         if len(tokens) >= limit:  # it will be refused
             return ReadPrompt(tokens, ReplyFormat())
 
-        reply_format = self._formats.for_conversation(request, text, options)
-        given_pictures = [picture for message in messages for picture in pictures_of(message)]
+        reply_format = self._formats.for_conversation(request, text, options, text_of(messages[-1]))
+        given_pictures = [picture for message in rendered_messages for picture in pictures_of(message)]
         if self._pictures and given_pictures:
             tokens, pictures = self._pictures.read(text, given_pictures)
             return ReadPrompt(tokens, reply_format, pictures)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import torch
 from torch import Tensor
 
-from omni_core import ChatRequest, Outcome, Prepared, RunnerSpec
+from omni_core import ChatRequest, Outcome, Prepared, RunnerSpec, Work
 from omni_core.sdk import Probes, not_finite
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.detokenizer import TokenDecoder
@@ -19,6 +20,8 @@ from omni_transformers.sampling.choices import Choice
 from omni_transformers.sampling.sampler import SampledRow
 from omni_transformers.structured.constraints import Constraint, Grammars
 from omni_transformers.transfers import Transfers
+
+_IDLE_SECONDS = 0.005  # that a step waits for a grammar if it has nothing else to do
 
 
 class Replies:
@@ -33,6 +36,7 @@ class Replies:
         self._num_logits = num_logits
         self._grammars: Grammars | None = None
         self._replies: dict[int, Reply] = {}
+        self._compiling: dict[int, Future[Constraint]] = {}
         # A step can be retried after it has done its work here. These two keep it from doing that work twice.
         self._last_outcomes: dict[int, Outcome] = {}  # of the step in which each job last chose a token
         self._shown_logits: dict[int, Tensor] = {}  # what the probes returned for the token that is being chosen
@@ -43,11 +47,24 @@ class Replies:
         constraint = self._constraint_for(prepared.payload)
         reply = Reply(ticket, prepared, tokens, self._token_decoder, constraint, self._num_logits, self._spec)
         self._replies[ticket] = reply
+        if constraint:
+            self._compiling[ticket] = constraint
         return tokens
+
+    def ready(self, batch: Sequence[Work]) -> Sequence[Work]:
+        """The jobs of a batch that need not wait for their grammars to be compiled."""
+        if not self._compiling:
+            return batch
+        if all(work.ticket in self._compiling for work in batch):
+            wait(self._compiling.values(), _IDLE_SECONDS, FIRST_COMPLETED)
+        self._compiling = {ticket: future for ticket, future in self._compiling.items() if not future.done()}
+        return [work for work in batch if work.ticket not in self._compiling]
 
     def release(self, ticket: int) -> None:
         if ticket in self._replies:
             self.sampler.release(self._replies.pop(ticket).sampler)
+        if ticket in self._compiling:
+            self._compiling.pop(ticket).cancel()
         self._last_outcomes.pop(ticket, None)
         self._shown_logits.pop(ticket, None)
 
@@ -100,11 +117,11 @@ class Replies:
             return Outcome(span.ticket, span.end, error=not_finite("the model's output", self._spec.settings.dtype))
         return Outcome(span.ticket, span.end, cache_tokens=cache_tokens)  # more of the sequence is to come
 
-    def _constraint_for(self, prompt: Prompt) -> Constraint | None:
+    def _constraint_for(self, prompt: Prompt) -> Future[Constraint] | None:
         if prompt.reply_format.grammar is None:
             return None
         self._grammars = self._grammars or Grammars(self._token_decoder.tokenizer, prompt.eos_token_ids)
-        return self._grammars.start(prompt.reply_format.grammar)
+        return self._grammars.start(prompt.reply_format.grammar, prompt.reply_format.begun)
 
     def _has_chosen(self, span: Span) -> bool:
         """Whether an earlier attempt at this step has chosen its token already."""

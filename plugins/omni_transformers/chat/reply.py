@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +18,8 @@ from omni_transformers.sampling.choices import Choice
 from omni_transformers.sampling.noise import ReplyNoise
 from omni_transformers.sampling.sampler import SampledRow, Sampler, SamplingParams
 from omni_transformers.structured.constraints import Constraint
-from omni_transformers.structured.reply_parser import Pieces, make_parser
+from omni_transformers.structured.pieces import End, Pieces
+from omni_transformers.structured.reply_parser import ReplyParser
 
 # What one token adds to a stream: text, logprobs, and any "reasoning" and "tool_calls".
 Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
@@ -36,7 +38,7 @@ class Reply:
         prepared: Prepared[ChatRequest, Prompt],
         prompt_tokens: Sequence[int],
         token_decoder: TokenDecoder,
-        constraint: Constraint | None,
+        constraint: Future[Constraint] | None,
         num_logits: int,
         spec: RunnerSpec,
     ) -> None:
@@ -54,7 +56,7 @@ class Reply:
         self._eos_token_ids = prompt.eos_token_ids
         self._stop_token_ids = prompt.stop_token_ids
         self._stop_strings = request.stop or ()
-        self._constraint = constraint
+        self._compiled_constraint = constraint
 
         source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
         self._noise = ReplyNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
@@ -63,10 +65,10 @@ class Reply:
         self.sampler = Sampler(params, self._noise, num_logits, self._prompt_length, prompt.logit_bias, processors)
         self.may_run_ahead = constraint is None and "processors" not in self.sampler.features  # those read each token
 
-        # The reply to a bare prompt continues its text, whereas a reply in a conversation begins a new one.
-        context = prompt_tokens if request.prompt else ()
-        self._detokenizer = Detokenizer(token_decoder, (), context)
-        self._parser = make_parser(prompt.reply_format, token_decoder.tokenizer)
+        # A new text loses the space that some tokenizers put before a first word. A grammar counts that space.
+        context = prompt_tokens if prompt.reply_format.continues_text or constraint else ()
+        self._detokenizer = Detokenizer(token_decoder, context)
+        self._parser = ReplyParser(prompt.reply_format, token_decoder.tokenizer)
         self._stops_after_one_call = prompt.reply_format.stops_after_one_call
         self._pieces: list[str] = []  # of its text
         self._output = Output(
@@ -110,7 +112,7 @@ class Reply:
     def _add_token(self, choice: Choice) -> Addition:
         token = choice.token
         if self.num_tokens == self._min_tokens:
-            self._detokenizer.watch_for(self._stop_strings)
+            self._parser.watch_for(self._stop_strings)
         self.num_tokens += 1
         self._noise.use_up()
         step = None
@@ -118,12 +120,9 @@ class Reply:
             alternatives = dict(choice.alternatives[: self.num_alternatives])
             step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
 
-        text = self._add_text(token)
-        data = None
-        if self._parser:
-            pieces = self._parser.add(text, is_last=self.finish_reason is not None)
-            text = pieces.content
-            data = self._add_reasoning_and_calls(pieces)
+        pieces = self._add_text(token)
+        text = pieces.content
+        data = self._add_reasoning_and_calls(pieces) if pieces.reasoning or pieces.calls else None
         if step is None:
             return text, (), data
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
@@ -131,8 +130,8 @@ class Reply:
             step.set_text(self._detokenizer.last_decoded)
         return text, (step.logprob(),), data
 
-    def _add_text(self, token: int) -> str:
-        """Decode the token, decide whether it ends the reply, and return the text that can now be shown."""
+    def _add_text(self, token: int) -> Pieces:
+        """Decode the token, decide whether it ends the reply, and return what can now be shown."""
         is_end_token = self._is_end_token(token)
         is_full = self.num_tokens == self.max_tokens
         is_done = is_end_token
@@ -141,18 +140,20 @@ class Reply:
             is_done = self._constraint.may_end if is_end_token else self._constraint.is_complete
         is_last = is_end_token or is_done or is_full
 
-        if is_end_token:
-            # It is no part of the text. A special one is never shown, and may still complete a stop string.
-            text = self._detokenizer.add(token if self._detokenizer.special_text(token) else None, is_last=True)
-        else:
-            shows_special = self._parser is not None and self._parser.shows(self._detokenizer.special_text(token))
-            text = self._detokenizer.add(token, is_last, shows_special)
+        special_token = self._detokenizer.special_text(token)
+        end = None
+        if is_last:
+            is_cut = token not in self._eos_token_ids if is_end_token else not is_done
+            end = End(is_cut, special_token if is_end_token else "")
+        # An end token is no part of the text. A special one may still complete a stop string.
+        text = self._detokenizer.add(None if is_end_token else token, is_last)
+        pieces = self._parser.add(text, special_token, end)
 
-        if is_done or self._detokenizer.found_stop_string:
+        if is_done or self._parser.found_stop_string:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
-        return text
+        return pieces
 
     def _add_reasoning_and_calls(self, pieces: Pieces) -> dict[str, Any] | None:
         data: dict[str, Any] = {}
@@ -173,6 +174,10 @@ class Reply:
         if token in self._eos_token_ids:
             return True
         return self._stop_token_ids is not None and token in self._stop_token_ids
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        return self._compiled_constraint.result() if self._compiled_constraint else None
 
     @cached_property
     def _all_but_end_tokens(self) -> np.ndarray:

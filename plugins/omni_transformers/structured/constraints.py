@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from concurrent.futures import Future
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import GenerationError, InvalidRequestError
+from omni_transformers.structured.grammar_trial import (
+    MAX_COMPILE_SECONDS,
+    compile_grammar,
+    compiler_thread,
+    compiles_within_limits,
+    walk,
+)
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 32
-_COMPILER_STACK_BYTES = 512 * 2**20  # only the part that is used takes memory
 _MAX_SECONDS_PER_TOKEN = 1  # of the processor's time; a token usually takes under a millisecond
 _MAX_PROBLEM_LENGTH = 300  # characters; llguidance quotes the grammar
+_ONE_OF_ADVICE = "Enable 'coerce_one_of' option to approximate oneOf with anyOf"  # which a request cannot do
+_FORCED_TOKEN = b"\xff"  # how llguidance spells the start of a special token
 
 
 class Grammars:
@@ -32,29 +41,57 @@ class Grammars:
         self._lock = threading.Lock()
         self._indexed: LLTokenizer | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._tried = lru_cache(_CACHED_GRAMMARS)(self._try)
 
     def special_token(self, text: str) -> int | None:
         """The id of a marker that grammars must name as a token, or None if they can spell it out."""
         token = self._tokenizer.get_added_vocab().get(text)
         return token if token is not None and self._vocabulary().is_special_token(token) else None
 
-    def check(self, grammar: str, field: str) -> None:
-        """Raise `InvalidRequestError`, in the name of a request's field, unless a reply can begin under the grammar."""
-        constraint = self.start(grammar)
+    def check(self, grammar: str, begun: str, field: str) -> list[str]:
+        """Raise `InvalidRequestError`, in the name of a request's field, unless a reply can follow the grammar.
+
+        `begun` is the text that the reply continues. Returns llguidance's warnings.
+        """
+        problem, warnings = self._tried(grammar)
+        if problem:
+            raise InvalidRequestError(f"{field}: {problem}")
+        if begun and compiler_thread("check").submit(self._start, grammar, begun).result().problem:
+            raise InvalidRequestError(
+                f"{field}: the message that is continued does not fit it, or is too long to check"
+            )
+        return warnings
+
+    def start(self, grammar: str, begun: str) -> Future[Constraint]:
+        """Compile a grammar that has passed `check`, on another thread, so that steps can go on meanwhile."""
+        return compiler_thread("start").submit(self._start, grammar, begun, math.inf)
+
+    def _start(self, grammar: str, begun: str, seconds: float = MAX_COMPILE_SECONDS) -> Constraint:
+        constraint = Constraint(self._compiled(grammar).deep_copy(), self._vocabulary())
+        constraint.add_text(begun, seconds)
+        return constraint
+
+    def _try(self, grammar: str) -> tuple[str, list[str]]:
+        """Return why the grammar is refused, or else an empty string, and llguidance's warnings."""
+        if not compiles_within_limits(grammar):
+            return f"it takes over {MAX_COMPILE_SECONDS} s, or too much memory, to compile; simplify it", []
+        return compiler_thread("check").submit(self._try_with_vocabulary, grammar).result()
+
+    def _try_with_vocabulary(self, grammar: str) -> tuple[str, list[str]]:
+        matcher = self._compiled(grammar).deep_copy()
+        constraint = Constraint(matcher, self._vocabulary())
         constraint.allowed_tokens()
         if constraint.problem:
-            raise InvalidRequestError(f"{field}: it cannot be compiled: {constraint.problem}")
-
-    def start(self, grammar: str) -> Constraint:
-        matcher = self._compiled(grammar)
-        with self._lock:  # a matcher may be used by one thread at a time
-            return Constraint(matcher.deep_copy())
+            problem = constraint.problem.replace(_ONE_OF_ADVICE, "A value may fit two of its choices; use anyOf")
+            return f"it cannot be compiled: {problem}", []
+        warnings = [f"a part of a tool's schema is not enforced: {each}" for each in matcher.get_grammar_warnings()]
+        walk(matcher, self._vocabulary())
+        if constraint.problem:
+            return f"it is too costly to follow, as nested repeats often are: {constraint.problem}", []
+        return "", warnings
 
     def _compile(self, grammar: str) -> LLMatcher:
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        return _compiler_thread().submit(LLMatcher, self._vocabulary(), grammar, log_level=0, limits=limits).result()
+        return compile_grammar(self._vocabulary(), grammar)
 
     def _vocabulary(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
@@ -68,23 +105,12 @@ class Grammars:
             return self._indexed
 
 
-@cache
-def _compiler_thread() -> ThreadPoolExecutor:
-    """llguidance follows each `$ref` by recursion. On a usual stack, a long chain of them would end the process."""
-    thread = ThreadPoolExecutor(1, "omni-grammar")
-    usual_size = threading.stack_size(_COMPILER_STACK_BYTES)
-    try:
-        thread.submit(int).result()  # this starts it
-    finally:
-        threading.stack_size(usual_size)
-    return thread
-
-
 class Constraint:
     """Where one reply stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
         self._is_too_slow = False
 
     @property
@@ -108,7 +134,15 @@ class Constraint:
         started = time.thread_time()
         bits = self._matcher.compute_bitmask()
         self._is_too_slow = time.thread_time() - started > _MAX_SECONDS_PER_TOKEN  # every other reply waits meanwhile
-        return np.frombuffer(bits, np.uint8)
+        return self._with_spelling_as_text(np.frombuffer(bits, np.uint8))
+
+    def add_text(self, text: str, seconds: float) -> None:
+        """Advance by a text. If it does not fit, or takes longer than `seconds`, there is a `problem`."""
+        deadline = time.thread_time() + seconds
+        for token in self._vocabulary.greedy_tokenize(text):
+            self._is_too_slow = time.thread_time() > deadline
+            if self._is_too_slow or not self._matcher.consume_token(token):
+                return
 
     def add(self, token: int | None) -> None:
         """Advance by a token, or by none if the reply ends. This raises if the grammar has proved too costly."""
@@ -116,3 +150,16 @@ class Constraint:
             self._matcher.consume_token(token)
         if self.problem:
             raise GenerationError(f"the reply cannot be held to its grammar: {self.problem}")
+
+    def _with_spelling_as_text(self, bits: np.ndarray) -> np.ndarray:
+        """llguidance allows only the first token of a text that must come next, even if that spells a special token."""
+        forced = self._matcher.compute_ff_bytes()
+        if not forced or forced.startswith(_FORCED_TOKEN):
+            return bits
+        index = int(bits.argmax())
+        if not bits[index] or not self._vocabulary.is_special_token(8 * index + int(bits[index]).bit_length() - 1):
+            return bits
+        token = self._vocabulary.greedy_tokenize(forced.decode(errors="ignore"))[0]
+        bits = np.zeros_like(bits)
+        bits[token // 8] = 1 << token % 8
+        return bits

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 
 from omni_core import ChatRequest, InvalidRequestError
 from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.schemas import MAX_GRAMMAR_LENGTH, SchemaError, enforceable
 from omni_transformers.structured.tool_forms import LLAMA, ToolForm
 from omni_transformers.structured.tool_messages import Tools
 
-# A grammar is compiled between two steps. That takes time in proportion to the square of the last two sizes.
-_MAX_GRAMMAR_LENGTH = 100_000  # characters
-_MAX_PATTERN_LENGTH = 2_000  # characters
-_MAX_PROPERTIES = 400  # of one object
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # With free whitespace, a model that is kept from what it wants to say may write spaces until its tokens run out.
@@ -58,33 +55,39 @@ class GrammarWriter:
         self._grammars = grammars
         self._field = field
         self._rules: list[str] = []
+        self._schemas_length = 0
+        self.warnings: list[str] = []  # about the parts of schemas that the grammar leaves out
 
     def answer(self, shape: AnswerShape) -> str:
         if shape.schema is not None:
             return self._json(shape.schema)
         if shape.regex is not None:
-            self._check_size(len(shape.regex), _MAX_PATTERN_LENGTH, "characters in a pattern")
+            self._check_length(len(shape.regex))
             return self._rule(_as_lark_regex(shape.regex))
         # One terminal, as the parser has a far lower limit on alternatives than the lexer.
         self._rules.append("CHOICE: " + " | ".join(map(_quoted, shape.choices or ())))
         return "CHOICE"
 
     def calls(self, form: ToolForm, tools: Tools, is_one_call: bool) -> str:
-        """Calls whose arguments are held to their schemas."""
-        return self._calls(form, {tool["function"]["name"]: _schema_of(tool) for tool in tools}, is_one_call)
+        """Calls whose arguments are held to their schemas. Unless a tool is strict, that goes only as far as it can."""
+        arguments = {
+            tool["function"]["name"]: self._json(_schema_of(tool), is_lenient=not tool["function"].get("strict"))
+            for tool in tools
+        }
+        return self._calls(form, arguments, is_one_call)
 
     def calls_or_answer(self, form: ToolForm, tools: Tools, is_one_call: bool, answer: AnswerShape | None) -> str:
         """An answer, or calls. Only the arguments of strict tools are held to their schemas."""
-        schemas = {
-            tool["function"]["name"]: _schema_of(tool) if tool["function"].get("strict") else _ANY_OBJECT
+        arguments = {
+            tool["function"]["name"]: self._json(_schema_of(tool) if tool["function"].get("strict") else _ANY_OBJECT)
             for tool in tools
         }
         if answer:
-            return self._rule(f"{self.answer(answer)} | {self._calls(form, schemas, is_one_call)}")
+            return self._rule(f"{self.answer(answer)} | {self._calls(form, arguments, is_one_call)}")
         if form == LLAMA:
             opener = self._text(form.opener, form.markers)
-            return self._rule(rf"/[^{{](?s:.*)/ | ({opener})? {self._calls(form, schemas, is_one_call)}")
-        calls = self._calls(form, schemas, is_one_call, is_opened=True)
+            return self._rule(rf"/[^{{](?s:.*)/ | ({opener})? {self._calls(form, arguments, is_one_call)}")
+        calls = self._calls(form, arguments, is_one_call, is_opened=True)
         return self._rule(f"{_ANY_TEXT} | {self._text_up_to(form.opener)} {calls}")
 
     def after_reasoning(self, body: str, tags: tuple[str, str], is_opened: bool) -> str:
@@ -93,36 +96,23 @@ class GrammarWriter:
             return f"{reasoning} {body}"
         return f"({self._text(tags[0], tags)} {reasoning})? {body}"
 
-    def finish(self, body: str) -> str:
-        """Return the grammar, once it has been compiled."""
+    def finish(self, body: str, begun: str) -> str:
+        """Return the grammar, once it has been tried. `begun` is the text that the reply continues."""
         grammar = "\n".join([f"start: {body}", *self._rules])
-        self._check_size(len(grammar), _MAX_GRAMMAR_LENGTH, "characters as a grammar")
-        self._grammars.check(grammar, self._field)
+        self._check_length(len(grammar))
+        self.warnings += self._grammars.check(grammar, begun, self._field)
         return grammar
 
-    def _check_size(self, size: int, limit: int, what: str) -> None:
-        if size > limit:
-            raise InvalidRequestError(f"{self._field}: it has {size:,} {what}, and the limit is {limit:,}")
+    def _check_length(self, length: int) -> None:
+        if length > MAX_GRAMMAR_LENGTH:
+            raise InvalidRequestError(
+                f"{self._field}: it has at least {length:,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}"
+            )
 
-    def _check_parts(self, schema: Mapping[str, Any]) -> None:
-        pending: list[object] = [schema]
-        while pending:
-            part = pending.pop()
-            if isinstance(part, list):
-                pending += part
-            elif isinstance(part, Mapping):
-                pending += part.values()
-                names = [name for key in ("properties", "required") for name in _items_of(part.get(key))]
-                self._check_size(len(set(map(str, names))), _MAX_PROPERTIES, "properties in an object")
-                for pattern in (part.get("pattern"), *_items_of(part.get("patternProperties"))):
-                    if isinstance(pattern, str):
-                        self._check_size(len(pattern), _MAX_PATTERN_LENGTH, "characters in a pattern")
-
-    def _calls(self, form: ToolForm, schemas: Mapping[str, Any], is_one_call: bool, is_opened: bool = False) -> str:
-        """With `is_opened`, the form's opener is left out at the start."""
+    def _calls(self, form: ToolForm, arguments: Mapping[str, str], is_one_call: bool, is_opened: bool = False) -> str:
+        """`arguments` has a rule for each tool. With `is_opened`, the form's opener is left out at the start."""
         choices = [
-            f"{_quoted(name)} {self._text(form.after_name, form.markers)} {self._json(schema)}"
-            for name, schema in schemas.items()
+            f"{_quoted(name)} {self._text(form.after_name, form.markers)} {rule}" for name, rule in arguments.items()
         ]
         named_call = f"{self._rule(' | '.join(choices))} {self._text(form.after_arguments, form.markers)}"
         start = form.start + form.before_name
@@ -133,9 +123,15 @@ class GrammarWriter:
         )
         return self._rule(f"{self._text(start, form.markers)} {named_call} {further} {self._text(form.end, ())}")
 
-    def _json(self, schema: Mapping[str, Any]) -> str:
-        self._check_parts(schema)
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, separators=(",", ":")))
+    def _json(self, schema: Mapping[str, Any], is_lenient: bool = False) -> str:
+        """With `is_lenient`, a keyword that cannot be enforced gives a warning, and no refusal."""
+        self._schemas_length += len(_compact(schema))
+        self._check_length(self._schemas_length)
+        try:
+            schema = enforceable(schema, self.warnings)
+        except SchemaError as error:
+            raise InvalidRequestError(f"{self._field}: {error}") from None
+        return self._rule("%json " + _compact({**schema, "x-guidance": {**_JSON_STYLE, "lenient": is_lenient}}))
 
     def _text(self, text: str, markers: tuple[str, ...]) -> str:
         """A fixed text, in which each marker that is a special token must be that token."""
@@ -159,8 +155,8 @@ class GrammarWriter:
         return name
 
 
-def _items_of(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | Mapping) else []
+def _compact(schema: Mapping[str, Any]) -> str:
+    return json.dumps(schema, separators=(",", ":"))
 
 
 def _schema_of(tool: Any) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from omni_core import ChatRequest, InvalidRequestError
 from omni_transformers.chat.template import ChatTemplate
 from omni_transformers.structured.constraints import Grammars
 from omni_transformers.structured.grammar import GrammarWriter, answer_shape
+from omni_transformers.structured.schema_parts import argument_types
 from omni_transformers.structured.tool_forms import HERMES, ToolForm
 from omni_transformers.structured.tool_messages import Tools
 
@@ -20,11 +21,14 @@ class ReplyFormat:
     """What the runner needs to know about the shape of a reply. It is pickled."""
 
     grammar: str | None = None  # in llguidance's Lark syntax
+    begun: str = ""  # the start of the grammar's text, which a continued message has already
+    warnings: tuple[str, ...] = ()
     tools: Tools = ()  # those that the model may call
     tool_form: ToolForm | None = None
     stops_after_one_call: bool = False
     think_tags: tuple[str, str] | None = None  # if reasoning is to be taken apart
     starts_in_reasoning: bool = False
+    continues_text: bool = False  # as for a bare prompt or a continued message, so that a first space counts
     # If this is set, the tokenizer's `response_template` takes the reply apart. It is the end of the prompt.
     response_prefix: str | None = None
 
@@ -51,14 +55,22 @@ class ReplyFormats:
         """The format of the continuation of a bare text."""
         if request.tools or request.tool_choice not in ("auto", "none"):
             raise InvalidRequestError("tools: they need messages, as a prompt takes no template")
-        return self._with_grammar(request, ReplyFormat(), may_think=False)
+        return self._with_grammar(request, ReplyFormat(continues_text=True), may_think=False)
 
-    def for_conversation(self, request: ChatRequest, prompt: str, options: dict[str, object]) -> ReplyFormat:
-        """The format of a reply, given the text that the template has made and the template's arguments."""
+    def for_conversation(
+        self, request: ChatRequest, prompt: str, options: dict[str, object], last_text: str
+    ) -> ReplyFormat:
+        """The format of a reply, given the template's output and arguments, and the text of the last message."""
         tools = offered_tools(request)
-        shape = ReplyFormat(tools=tools, stops_after_one_call=not request.parallel_tool_calls)
+        shape = ReplyFormat(
+            tools=tools,
+            stops_after_one_call=not request.parallel_tool_calls,
+            continues_text=bool(options.get("continue_final_message")),
+        )
         if self._uses_response_template(request):
-            return replace(shape, response_prefix=prompt[-_PROMPT_END:])
+            return replace(
+                shape, tools=[_with_stated_types(tool) for tool in tools], response_prefix=prompt[-_PROMPT_END:]
+            )
         if tools:
             shape = replace(shape, tool_form=self._template.tool_messages.form or HERMES)
 
@@ -68,10 +80,27 @@ class ReplyFormats:
         if is_new_reply:
             shape = replace(shape, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
         may_think = is_new_reply and self._template.has_reasoning and not self._template.is_reasoning_off(options)
+        if shape.continues_text and _is_constrained(request):
+            shape = replace(shape, begun=self._begun(request, shape, prompt, options, last_text))
         shape = self._with_grammar(request, shape, may_think)
         if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
             return replace(shape, think_tags=None, starts_in_reasoning=False)
         return shape
+
+    def _begun(
+        self, request: ChatRequest, shape: ReplyFormat, prompt: str, options: dict[str, object], text: str
+    ) -> str:
+        """The part of a continued message that belongs to the reply's grammar."""
+        if options["continue_final_message"] not in (True, "content"):
+            raise InvalidRequestError("continue_final_message: a reply that has a shape can only continue the content")
+        _, closer, answer = text.rpartition(self._template.think_tags[1])
+        if closer and self._template.has_reasoning:
+            text = answer.lstrip("\n")
+        if shape.tool_form and shape.tool_form.opener in text:
+            raise InvalidRequestError("continue_final_message: a call that is held to a schema cannot be continued")
+        if shape.tool_form and (request.tool_choice != "auto" or not answer_shape(request)):
+            return ""  # calls may follow any text
+        return text if prompt[-1:].isspace() else text.rstrip()  # as the template has left it
 
     def _uses_response_template(self, request: ChatRequest) -> bool:
         """transformers' parser serves a free reply of a model whose form of calls is not a known one."""
@@ -104,7 +133,8 @@ class ReplyFormats:
             body = writer.answer(answer)
         if shape.think_tags and (may_think or shape.starts_in_reasoning):
             body = writer.after_reasoning(body, shape.think_tags, shape.starts_in_reasoning)
-        return replace(shape, grammar=writer.finish(body))
+        grammar = writer.finish(body, shape.begun)
+        return replace(shape, grammar=grammar, warnings=tuple(dict.fromkeys(writer.warnings)))
 
 
 def offered_tools(request: ChatRequest) -> Tools:
@@ -125,6 +155,13 @@ def _is_constrained(request: ChatRequest) -> bool:
     tools = offered_tools(request)
     holds_arguments = request.tool_choice != "auto" or any(tool["function"].get("strict") for tool in tools)
     return bool(answer_shape(request) or (tools and holds_arguments))
+
+
+def _with_stated_types(tool: Any) -> Any:
+    """transformers' parser casts an argument by its `type`, and looks for none behind a `$ref` or in an `enum`."""
+    types = argument_types(tool["function"].get("parameters") or {})
+    properties = {name: {"type": each} for name, each in types.items()}
+    return {"type": "function", "function": {"name": _name_of(tool), "parameters": {"properties": properties}}}
 
 
 def _name_of(tool: Any) -> str:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 _NAME = r"[\w.:-]{1,128}"
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
+
 
 class Call(NamedTuple):
     name: str
@@ -52,8 +55,8 @@ class ToolForm:
             head = re.match(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
             if head is None:
                 raise ValueError("it has no name")
-            _, end = _DECODER.raw_decode(text, head.end())
-            return [Call(head[1], text[head.end() : end])], text[end:]
+            arguments, end = _DECODER.raw_decode(text, head.end())
+            return [Call(head[1], _as_arguments(arguments, text[head.end() : end]))], text[end:]
 
         value, end = _DECODER.raw_decode(text)
         keys = _ARGUMENTS_KEY.finditer(text, 0, end)
@@ -105,7 +108,7 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, strict=False)  # models write line breaks into strings
 
 
 def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
@@ -116,12 +119,21 @@ def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
     if not isinstance(item, dict) or not isinstance(item.get("name"), str) or not re.fullmatch(_NAME, item["name"]):
         raise ValueError("it has no name")
     arguments = item.get("arguments", item.get("parameters"))
-    if isinstance(arguments, str):  # some models write them as a string that holds JSON
-        return Call(item["name"], json.dumps(_DECODER.decode(arguments)))
-    if item.keys() == {"name"}:
+    if isinstance(arguments, str) and arguments.strip():  # some models write them as a string that holds JSON
+        return Call(item["name"], _as_arguments(_DECODER.decode(arguments), arguments))
+    if arguments in (None, "") and item.keys() <= {"name", "arguments", "parameters", "id", "type"}:
         return Call(item["name"], "{}")
     for key in keys:
         value, end = _DECODER.raw_decode(key.string, key.end())
         if isinstance(value, dict) and repr(value) == repr(arguments):  # to `==`, false is 0
-            return Call(item["name"], key.string[key.end() : end])
+            return Call(item["name"], _as_arguments(value, key.string[key.end() : end]))
     raise ValueError("it has no arguments")
+
+
+def _as_arguments(value: object, written: str) -> str:
+    """The JSON that the model wrote for a value, with any control characters in its strings escaped."""
+    if value is None:
+        return "{}"
+    if not isinstance(value, dict):
+        raise ValueError("its arguments are no object")
+    return _STRING.sub(lambda string: string[0].translate(_ESCAPES), written)
