@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from functools import partial
 
 from omni_core.admission.queue_memory import QueueMemory, Reservation, memory_of
 from omni_core.admission.request_builder import RequestBuilder
@@ -17,8 +18,15 @@ from omni_core.request import Request, SeededRequest
 from omni_core.result import Result
 from omni_core.runner import Prepared, Preparer, Tokens
 from omni_core.sdk.error_text import describe
+from omni_core.sdk.preparation import cost_listener
 from omni_core.sdk.seeds import fresh_seed
 from omni_core.settings import Settings
+
+_SLOW_INPUT_SECONDS = 0.1  # of CPU time, after which an input's call counts as large
+
+
+class _Interrupted(BaseException):
+    """Leaves a preparer in the middle of an input. It is no `Exception`, so that nothing takes it for a refusal."""
 
 
 class Admission:
@@ -85,6 +93,9 @@ class Call:
         self._builder = RequestBuilder(admission.preparer, shared_fields)
         self._counted_values: dict[int, object] = {}  # the field values that the reservation counts, by id
         self._validated: Request | None = None  # the last request, if it has yet to go through the preparer
+        self._last_memory_needed = 0  # what is reserved for the preparer's additions to the last request
+        self._is_slow = False
+        self._stops_when_large = False
 
     @property
     def is_prepared(self) -> bool:
@@ -93,8 +104,8 @@ class Call:
 
     @property
     def is_large(self) -> bool:
-        """Whether the inputs so far take enough memory that preparing them may be slow."""
-        return self.reservation.is_large
+        """Whether the inputs so far have been slow to prepare, or take enough memory that they may be."""
+        return self._is_slow or self.reservation.is_large
 
     def prepare(self, seconds: float = math.inf) -> None:
         """Prepare the inputs, in order. With `on_error="raise"`, the first that is refused raises.
@@ -103,12 +114,14 @@ class Call:
         until `is_prepared`. That lets the calls of an event loop take turns.
         """
         deadline = time.monotonic() + seconds
-        stops_when_large = seconds != math.inf and not self.is_large
+        self._stops_when_large = seconds != math.inf and not self.is_large
         try:
             while not self.is_prepared:
                 self._take_step()
-                if time.monotonic() > deadline or (stops_when_large and self.is_large):
+                if time.monotonic() > deadline or (self._stops_when_large and self.is_large):
                     return
+        except _Interrupted:
+            return
         finally:
             self._admission.platform.park_thread()
 
@@ -157,17 +170,35 @@ class Call:
 
     def _validate_next(self) -> None:
         request = self._builder.build(self._take_next_input())
-        self.reservation.grow(self._added_memory(request))
+        self._last_memory_needed = self._admission.preparer.memory_needed(request)
+        self.reservation.grow(self._last_memory_needed + self._memory_of_fields(request))
         self._validated = request
 
     def _prepare_last(self, request: Request) -> None:
         self._validated = None
         state = self.requests[-1]
-        state.prepared = self._admission.prepare(request, state.request_id)
+        token = cost_listener.set(partial(self._on_cost, time.thread_time()))
+        try:
+            state.prepared = self._admission.prepare(request, state.request_id)
+        except _Interrupted:
+            self._validated = request
+            raise
+        finally:
+            cost_listener.reset(token)
 
-    def _added_memory(self, request: Request) -> int:
-        """The bytes that a request adds to the call. A value that several requests share counts once."""
-        size = self._admission.preparer.memory_needed(request)
+    def _on_cost(self, started: float, memory_needed: int, is_slow: bool) -> None:
+        """Take a preparer's report on the last input, and interrupt it if the call must move or has been given up."""
+        if memory_needed > self._last_memory_needed:
+            self.reservation.grow(memory_needed - self._last_memory_needed)
+            self._last_memory_needed = memory_needed
+        if is_slow or time.thread_time() - started > _SLOW_INPUT_SECONDS:
+            self._is_slow = True
+        if self.reservation.is_closed or (self._stops_when_large and self.is_large):
+            raise _Interrupted
+
+    def _memory_of_fields(self, request: Request) -> int:
+        """The bytes that a request's own values add to the call. A value that several requests share counts once."""
+        size = 0
         for name in request.model_fields_set:
             value = getattr(request, name)
             if id(value) not in self._counted_values:

@@ -15,11 +15,14 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from omni_core.errors import InvalidRequestError
 from omni_core.sdk.media import without_alpha
+from omni_core.sdk.picture_costs import LimitedReads, check_decoding_cost
+from omni_core.sdk.preparation import report_preparation_cost
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow runs other programs for some of the rest
 _STRIP_PIXELS = 2**19
+_QUICK_PIXELS = 2**20
 _TRANSPOSITIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -43,15 +46,18 @@ def refusing_bad_picture(name: str) -> Iterator[None]:
         raise InvalidRequestError(f"the {name} is not a picture in any of: {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise InvalidRequestError(f"the {name} has too many pixels: {error}") from None
-    except (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError) as error:
+    except (OSError, SyntaxError, ValueError, TypeError, EOFError, LookupError, OverflowError, RuntimeError) as error:
         raise InvalidRequestError(f"the {name} is truncated or damaged: {error}") from None
 
 
 def open_picture_header(file: bytes | str) -> Image.Image:
     """Open a file, given its bytes or its path, without decoding any pixels."""
-    source = io.BytesIO(file) if isinstance(file, bytes) else file
+    source = LimitedReads(file) if isinstance(file, bytes) else file
     with _warning_filters_lock, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(source, formats=_FORMATS)
+        header = Image.open(source, formats=_FORMATS)
+    if isinstance(file, bytes):
+        check_decoding_cost(header, file)
+    return header
 
 
 def decode_picture(
@@ -60,6 +66,8 @@ def decode_picture(
     """A new, upright picture, scaled if a size is given. The mode is "RGB" for a picture and "L" for a mask."""
     picture = open_picture_header(source) if isinstance(source, bytes) else source
     is_file = picture is not source
+    # The frame inside an AVIF may be larger than its header says.
+    report_preparation_cost(is_slow=picture.width * picture.height > _QUICK_PIXELS or picture.format == "AVIF")
     picture.load()
     transposition = _TRANSPOSITIONS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     picture = _to_mask(picture) if mode == "L" else _onto_white(picture, may_overwrite=is_file)
@@ -171,7 +179,7 @@ def _cmyk_transform(profile: bytes) -> ImageCms.ImageCmsTransform:
 def _from_deep_grey(picture: Image.Image, white_level: int) -> Image.Image:
     """Scale a grey picture of over 8 bits down to RGBA. Pillow's own conversion would clip its values at 255."""
     values = np.asarray(picture)
-    brightness = np.nan_to_num(values / white_level).clip(0, 1)
+    brightness = (np.nan_to_num(values) / white_level).clip(0, 1)
     grey = Image.fromarray((brightness * 255).round().astype(np.uint8)).convert("RGBA")
     if "transparency" in picture.info:
         grey.putalpha(Image.fromarray(values != picture.info["transparency"]))

@@ -8,6 +8,7 @@ import pytest
 
 import omni_core as oc
 from omni_core import Limits
+from omni_core.sdk.preparation import report_preparation_cost
 from support.helpers import drain, wait_until
 from support.toy import ToyPlugin, ToyPreparer, draws, values
 
@@ -153,6 +154,26 @@ def test_large_calls_that_are_being_prepared_delay_no_small_one(monkeypatch):
             assert not omni.engine._admission.memory._held
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("cost", [{"is_slow": True}, {"memory_needed": 2**21}])
+def test_an_input_that_proves_costly_moves_to_the_thread_of_large_calls(cost, monkeypatch):
+    threads = []
+    prepare = ToyPreparer.prepare
+
+    def reporting(self, request):
+        report_preparation_cost(**cost if request.steps == 2 else {})
+        threads.append("large" in threading.current_thread().name)
+        return prepare(self, request)
+
+    monkeypatch.setattr(ToyPreparer, "prepare", reporting)
+
+    async def main():
+        async with ToyPlugin().open(oc.AsyncOmni) as omni:
+            return await omni.generate([{"steps": 1}, {"steps": 2}])
+
+    assert [result.finish_reason for result in asyncio.run(main())] == ["stop", "stop"]
+    assert threads == [False, True]
 
 
 def test_long_lists_take_turns_while_they_are_prepared():

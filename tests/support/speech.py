@@ -47,6 +47,26 @@ def audio_file(samples, container="wav", codec="pcm_f32le", rate=RATE, layout="m
     return file.getvalue()
 
 
+def silent_flac(rate, num_frames, channels=1, frame_size=65535, stated_samples=None):
+    """A valid FLAC file of about 15 bytes a frame, whose header may state another length."""
+    form = rate << 44 | (channels - 1) << 41 | 15 << 36 | (stated_samples or num_frames * frame_size)
+    parts = [b"fLaC\x80\0\0\x22", 2 * frame_size.to_bytes(2), bytes(6), form.to_bytes(8), bytes(16)]
+    for index in range(num_frames):
+        number = chr(index).encode(errors="surrogatepass")
+        header = bytes([0xFF, 0xF8, 0x70, (channels - 1) << 4 | 8]) + number + (frame_size - 1).to_bytes(2)
+        parts.append(_with_crc(_with_crc(header, 0x107) + bytes(3 * channels), 0x18005))
+    return b"".join(parts)
+
+
+def _with_crc(data, polynomial):
+    """The data, followed by its remainder in a division of polynomials over one bit."""
+    width = polynomial.bit_length() - 1
+    remainder = int.from_bytes(data) << width
+    while remainder.bit_length() > width:
+        remainder ^= polynomial << (remainder.bit_length() - width - 1)
+    return data + remainder.to_bytes(width // 8)
+
+
 def tone(seconds, pitch=9000):
     """A rising tone, for a tiny model."""
     return np.sin(np.arange(int(seconds * RATE), dtype=np.float32) ** 2 / pitch)

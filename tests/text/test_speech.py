@@ -4,8 +4,8 @@ import io
 import json
 import re
 import shutil
+import struct
 import wave
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -16,7 +16,8 @@ from omni_core.sdk import format_transcript
 from omni_transformers.speech.audio import read_samples
 from omni_transformers.tiny import save_whisper
 from support.helpers import omni as command
-from support.speech import RATE, SENTENCES, WHISPER, StockWhisper, audio_file, speak, tone
+from support.mutations import capped, mutations, results_of
+from support.speech import RATE, SENTENCES, WHISPER, StockWhisper, audio_file, silent_flac, speak, tone
 
 pytestmark = pytest.mark.xdist_group("speech")
 
@@ -168,18 +169,30 @@ def test_recordings_that_were_joined_or_have_a_bad_packet(tiny_whisper):
     assert ["may have gaps" in " ".join(result.warnings) for result in results] == [True, False, True, True]
 
 
-@pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("ipod", "aac")])
+@pytest.mark.parametrize(
+    "form", [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("ipod", "aac"), ("webm", "libopus")]
+)
 def test_a_damaged_recording_gives_bounded_samples_or_a_refusal(form):
-    whole = audio_file(tone(0.5), *form)
-    random = np.random.default_rng(0)
-    lengths = []
-    for _ in range(100):
-        damaged = bytearray(whole)
-        for place in random.integers([64, 600, len(whole)]):
-            damaged[place] = random.integers(256)
-        with suppress(InvalidRequestError):
-            lengths.append(len(read_samples(damaged, RATE, max_seconds=2)[0]))
+    files = mutations(audio_file(tone(0.5), *form), 100)
+    lengths = results_of(lambda file: len(read_samples(file, RATE, max_seconds=2)[0]), files)
     assert 0 < min(lengths) <= max(lengths) <= 2 * RATE
+
+
+def test_small_files_that_would_be_costly_to_decode_are_refused():
+    m4a = bytearray(audio_file(tone(0.5), "ipod", "aac"))
+    for box, offset, values in [(b"stsz", 8, [1, 10**7]), (b"stsc", 16, [10**7]), (b"stts", 12, [10**7])]:
+        struct.pack_into(f">{len(values)}I", m4a, m4a.rindex(box) + offset, *values)
+    two_rates = audio_file(tone(0.01), "adts", "aac", 96000) + audio_file(tone(0.01), "adts", "aac", 88200)
+    cases = [
+        (silent_flac(655350, 500, channels=8, stated_samples=9), "too many samples"),
+        (two_rates * 200, "changes of format"),
+        (wav_file(np.zeros((9, 1)), rate=30_000_001), "its rate"),
+        (m4a, "damaged, or is not"),
+    ]
+    for file, cause in cases:
+        with capped(), pytest.raises(InvalidRequestError, match=cause):
+            read_samples(file, RATE, max_seconds=60)
+    assert len(read_samples(silent_flac(48000, 43, channels=2), RATE, max_seconds=60)[0]) == 43 * 65535 // 3
 
 
 @pytest.mark.parametrize("num_channels", [9, 32])
