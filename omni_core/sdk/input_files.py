@@ -8,8 +8,8 @@ import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from omni_core.engine import Engine
 from omni_core.errors import GenerationError, InvalidRequestError, QueueFullError, SetupError
 from omni_core.result import Progress, Result
 from omni_core.sdk.error_text import describe
-from omni_core.sdk.input_formats import FormatError, Line, read_inputs
+from omni_core.sdk.input_formats import TEXT_NAMES, FormatError, Line, read_inputs
+from omni_core.sdk.output_files import OutputGuard
 from omni_core.sdk.progress import progress_bar
 
 _PIPE_PATIENCE_SECONDS = 2
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a null, or a byte that could not be decoded
+LineCheck = Callable[[Line, Any], None]
 
 
 class InputFile:
@@ -40,42 +42,46 @@ class InputFile:
             with closing(_text_lines(self._data)) as lines:
                 yield from read_inputs(lines, self._path.suffix.lower(), self._list_field)
         except FormatError as error:
-            raise InvalidRequestError(f"{self._path}, line {error.number}: {error}") from None
+            raise InvalidRequestError(f"{self._path}, {error}") from None
 
-    def validate(self, engine: Engine, fields: dict[str, Any]) -> None:
-        """Raise for the first input that the engine would refuse, with its line. `fields` are those that all share."""
+    def validate(
+        self, engine: Engine, fields: dict[str, Any], guard: OutputGuard | None = None, check: LineCheck | None = None
+    ) -> None:
+        """Raise for the first input that the engine or `check` refuses, with its line. All inputs share `fields`.
+
+        The guard is told of the files that each input names. `check` is given each line with its complete request.
+        """
         unused_columns: set[str] = set()
         with progress_bar("Checking") as show:
             for done, line in enumerate(self, 1):
+                if guard:
+                    own_fields = line.item if isinstance(line.item, dict) else line.columns
+                    guard.add_inputs([value for name, value in own_fields.items() if name not in TEXT_NAMES])
                 try:
-                    engine.validate(**_call_for(line, engine, fields))
+                    [request] = engine.validate(**_call_for(line, engine, fields))
+                    if check:
+                        check(line, request)
                 except InvalidRequestError as error:
                     raise InvalidRequestError(f"{self._path}, {line.unit} {line.number}: {describe(error)}") from None
                 unused_columns |= line.columns.keys() - engine.request_type.model_fields.keys()
                 show(Progress("", done, self.count))
         if unused_columns:
-            names = ", ".join(map(repr, sorted(unused_columns)))
-            print(
-                f"omni: warning: these columns are no fields of a request, and are not read: {names}", file=sys.stderr
-            )
+            print(f"omni: warning: no request field reads the columns {sorted(unused_columns)}", file=sys.stderr)
 
     def run(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Run the inputs, and yield each with its result, in order. After the last, raise if any has failed."""
-        failures = done = 0
-        first = ""
+        failures = []
+        done = 0
         with progress_bar("Running") as show:
             for done, (line, result) in enumerate(self._results(engine, fields), 1):
                 if result.error:
-                    failures += 1
-                    first = first or f"{line.unit} {line.number}: {describe(result.error)}"
+                    failures.append(f"{line.unit} {line.number}: {describe(result.error)}")
                 yield line, result
                 show(Progress("", done, self.count))
         if done != self.count:
-            raise GenerationError(
-                f"{self._path} changed while it ran: it had {self.count} inputs, and {done} were read"
-            )
+            raise GenerationError(f"{self._path} has changed: it had {self.count} inputs, and {done} were read")
         if failures:
-            raise GenerationError(f"{failures} of {self.count} inputs failed; the first is {first}")
+            raise GenerationError(f"{len(failures)} of {self.count} inputs failed; the first is {failures[0]}")
 
     def _results(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Keep a few batches' worth of inputs in the engine, so that a file of any length takes little memory."""
@@ -85,12 +91,10 @@ class InputFile:
         ended: dict[str, Result] = {}
         line = next(lines, None)
         while line or started:
-            try:
+            with suppress(QueueFullError):  # there is room again after a step
                 while line and len(started) < window:
                     started.append((line, engine.add(**_call_for(line, engine, fields))[0]))
                     line = next(lines, None)
-            except QueueFullError:
-                pass  # there is room again after a step
             ended.update((result.request_id, result) for result in engine.step())
             while started and started[0][1] in ended:
                 first, request_id = started.popleft()
@@ -101,10 +105,11 @@ def _call_for(line: Line, engine: Engine, flags: dict[str, Any]) -> dict[str, An
     """The arguments of `Engine.add` for one line, whose own fields override the command's flags."""
     known = engine.request_type.model_fields
     item, own = line.as_input(known)
-    names = item if isinstance(item, dict) else own
-    for name in names:
+    for name in item if isinstance(item, dict) else own:
         if name not in known:
             raise InvalidRequestError(f"{name}: a request has no such field; it has: {', '.join(known)}")
+        if line.columns.get(name, "").endswith(".000") and known[name].annotation in (int, int | None):
+            raise InvalidRequestError(f"{name}: {own[name]} could be units or thousands; write it without the point")
     return {**flags, **own, "requests": [item]}
 
 
@@ -155,4 +160,4 @@ def piped_text() -> str:
     try:
         return "".join(line for _, line in _text_lines(io.BytesIO(sys.stdin.buffer.read()))).rstrip()
     except FormatError as error:
-        raise InvalidRequestError(f"standard input, line {error.number}: {error}") from None
+        raise InvalidRequestError(f"standard input, {error}") from None

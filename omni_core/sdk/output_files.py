@@ -27,10 +27,14 @@ class OutputGuard:
         """`inputs` are as for `add_inputs`. The settings count with those of the environment and of `config`."""
         self._inputs: set[tuple[int, int]] = set()  # each file's device and inode
         self._outputs: set[Path] = set()
+        self._older_outputs: dict[tuple[int, int], Path | None] = {}  # those that exist already
         self.add_inputs(*inputs, load_settings(Registry().sections(), settings).all_values())
 
     def add_inputs(self, *inputs: object) -> None:
-        """Note each file or model folder that these values name, also inside lists and dicts. `-` is standard input."""
+        """Note each file or model folder that these values name, also inside lists and dicts. `-` is standard input.
+
+        This raises `SetupError` if one is an output that has been checked, so the two may come in any order.
+        """
         values = list(inputs)
         while values:
             value = values.pop()
@@ -39,15 +43,24 @@ class OutputGuard:
             elif isinstance(value, list | tuple):
                 values += value
             elif isinstance(value, Path) and str(value) == "-":
-                self._inputs.update(_identity(sys.stdin))
+                self._add_input(sys.stdin)
             elif isinstance(value, str | Path) and value and os.path.exists(value):
                 with suppress(OSError):  # what cannot be listed is no model
-                    self._inputs.update(each for file in model_files_in(Path(value)) for each in _identity(file))
+                    for file in model_files_in(Path(value)):
+                        self._add_input(file)
+
+    def _add_input(self, file: Path | IO[str]) -> None:
+        for identity in _identity(file):
+            if identity in self._older_outputs:
+                raise _is_an_input(self._older_outputs[identity])
+            self._inputs.add(identity)
 
     def check(self, path: Path | None) -> None:
         """Raise `SetupError` if a file cannot be written, or is an input or another output. None is standard output."""
-        if not self._inputs.isdisjoint(_identity(path or sys.stdout)):
-            raise SetupError(f"cannot write {path or 'standard output'}: it is an input; choose another file")
+        for identity in _identity(path or sys.stdout):
+            if identity in self._inputs:
+                raise _is_an_input(path)
+            self._older_outputs[identity] = path
         if path is None:
             return
         check_writable(path)
@@ -56,6 +69,10 @@ class OutputGuard:
         if path.resolve() in self._outputs and not _is_stream(path):
             raise SetupError(f"cannot write {path}: another output goes there; choose another file")
         self._outputs.add(path.resolve())
+
+
+def _is_an_input(output: Path | None) -> SetupError:
+    return SetupError(f"cannot write {output or 'standard output'}: it is an input; choose another file")
 
 
 def check_writable(path: Path) -> None:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Output, Result, SetupError, VideoRequest
 from omni_core.sdk import (
+    Line,
     ModelArgument,
     OutputGuard,
     check_writable,
@@ -76,16 +77,14 @@ def _generate_from_file(
     """Run each line of a file, and name its outputs by the line's number."""
     if "prompt" in fields:
         raise InvalidRequestError("--prompt does not go with --file")
+
+    def check_outputs(line: Line, request: VisualRequest) -> None:
+        for path in _numbered_paths(_path_for(output, line.number), request.n):
+            guard.check(path)
+
     with input_file(file, "prompt") as inputs, Engine(model, **settings) as engine:
         _check_model_makes(output, engine)
-        inputs.validate(engine, fields)
-        for line in inputs:  # a line may name a picture that another line would replace
-            guard.add_inputs(line.item, line.columns)
-        for line in inputs:
-            own_fields = line.item if isinstance(line.item, dict) else line.columns
-            count = int(float({**fields, **own_fields}.get("n") or 1))
-            for path in _numbered_paths(_path_for(output, line.number), count):
-                guard.check(path)
+        inputs.validate(engine, fields, guard, check_outputs)
         for line, result in inputs.run(engine, fields):
             if result.error:
                 print(f"omni: line {line.number}: {describe(result.error)}", file=sys.stderr)

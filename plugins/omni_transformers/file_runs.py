@@ -20,7 +20,7 @@ from omni_core import (
     RerankRequest,
     Result,
 )
-from omni_core.sdk import InputFile, OutputGuard, describe, input_file, provenance, reply_record, streamed_file
+from omni_core.sdk import Line, OutputGuard, describe, input_file, provenance, reply_record, streamed_file
 
 Flags = dict[str, Any]  # the values that the user gave, by the name of their field or setting
 Record = dict[str, object]  # part of one line of output
@@ -33,7 +33,7 @@ class FileFormat:
     request_type: type[Request]
     list_field: str  # the field that a bare JSON list stands for
     record_of: Callable[[str, Result], Record]  # given the model's name
-    required_field: str | None = None  # each line needs it, unless a flag gives it
+    check: Callable[[Line, Any], None] | None = None  # may refuse a line's request
 
 
 def _chat_record(model: str, result: Result) -> Record:
@@ -58,9 +58,14 @@ def _score_record(model: str, result: Result) -> Record:
     return record | provenance(model, result)
 
 
+def _require_query(line: Line, request: RerankRequest) -> None:
+    if request.query is None:
+        raise InvalidRequestError("it has no query; give it one, or use --query")
+
+
 CHAT_FILES = FileFormat(ChatRequest, "messages", _chat_record)
 EMBEDDING_FILES = FileFormat(EmbedRequest, "input", _embedding_record)
-RERANK_FILES = FileFormat(RerankRequest, "input", _score_record, required_field="query")
+RERANK_FILES = FileFormat(RerankRequest, "input", _score_record, _require_query)
 CLASSIFY_FILES = FileFormat(ClassifyRequest, "input", _score_record)
 
 
@@ -70,15 +75,10 @@ def run_file(
     """Validate every input of the file, then run them all, and write a line of JSON for each."""
     guard = OutputGuard(model, path, settings=settings)
     with input_file(path, file_format.list_field) as inputs, ExitStack() as stack:
-        if file_format.request_type is ChatRequest:  # its messages may name pictures
-            for line in inputs:
-                guard.add_inputs(line.item if isinstance(line.item, dict) else None)
         guard.check(output)
         engine = stack.enter_context(Engine(model, **settings))
         engine.expect(file_format.request_type)
-        inputs.validate(engine, fields)
-        if file_format.required_field and file_format.required_field not in fields:
-            _require_field(inputs, file_format.required_field, path)
+        inputs.validate(engine, fields, guard, file_format.check)
         # Only now, so that a bad input leaves no output file.
         stream = stack.enter_context(streamed_file(output)) if output else sys.stdout
         for line, result in inputs.run(engine, fields):
@@ -91,11 +91,3 @@ def run_file(
                 record["warnings"] = result.warnings
             # Standard output may have any encoding, so it gets only ASCII.
             print(json.dumps(record, ensure_ascii=output is None), file=stream, flush=True)
-
-
-def _require_field(inputs: InputFile, name: str, path: Path) -> None:
-    for line in inputs:
-        if name not in (line.item if isinstance(line.item, dict) else line.columns):
-            raise InvalidRequestError(
-                f"{path}, {line.unit} {line.number}: it has no {name}; give it one, or use --{name}"
-            )

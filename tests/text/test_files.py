@@ -91,6 +91,11 @@ def test_results_come_in_order_from_a_bounded_window(queue_limit, tmp_path):
     assert seen == [(number, "error" if number == 2 else "stop") for number in range(1, 203)]
 
 
+def test_a_whole_number_whose_point_may_mark_thousands_is_refused(omni, llama, tmp_path):
+    (tmp_path / "in.csv").write_text("text,seed,temperature\na,2.0,1.000\nb,2.000,1\n")
+    assert "line 3: seed: 2.000 could be" in omni("chat", llama, "--file", tmp_path / "in.csv").stderr
+
+
 def test_every_line_is_validated_before_any_runs(omni, bert, tmp_path):
     path = tmp_path / "in.txt"
     path.write_text("fine\n\n" + "a" * 300)
