@@ -48,6 +48,7 @@ class Transcript:
         recorded_frames = round(self._recording.seconds / self._recording.seconds_per_frame)
         self.num_frames = max(min(recorded_frames, self._recording.features.shape[1]), 1)
         self._phase: Literal["language", "start", "text"]
+        self.unread: list[int]
         self._begin_window()
 
     @property
