@@ -12,6 +12,7 @@ from omni_core import AttentionBackend, ModelTransform, Omni, Probe, SetupError
 from omni_cpu.replay import fusion
 from omni_sim import backend
 from omni_sim.attention import PagedAttention
+from omni_transformers.chat import packed_decoder
 from omni_transformers.sampling import distribution
 from omni_transformers.tiny import save_language_model
 from support.paged import WINDOWED
@@ -60,14 +61,29 @@ def count_passes():
 def test_a_replay_has_the_bits_of_the_models_own_pass(kind, dtype, load, tmp_path, caplog):
     folder = save_language_model(kind, tmp_path, **ARCHITECTURES[kind])
     passes, counter = count_passes()
-    omni = load(folder, transforms=[counter], dtype=dtype)
+    omni = load(folder, transforms=[counter], dtype=dtype, max_num_seqs=2)  # too few rows for the prompt
     passes.clear()
     [replayed] = omni.chat("Tell me more.", **FIELDS)
     assert len(passes) == 1  # the prompt's
-    assert (
-        replayed.logprobs == load(folder, enforce_eager=True, dtype=dtype).chat("Tell me more.", **FIELDS)[0].logprobs
-    )
+    eager = load(folder, enforce_eager=True, dtype=dtype)
+    assert replayed.logprobs == eager.chat("Tell me more.", **FIELDS)[0].logprobs
     assert NOT_REPLAYED not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_on_an_accelerator_short_prompts_join_the_graph_of_running_replies(kind, tmp_path, monkeypatch):
+    folder = save_language_model(kind, tmp_path, **ARCHITECTURES[kind])
+    stock = Stock(folder, attn_implementation="eager")
+    passes, counter = count_passes()
+    texts = ["Hi", "ab" * 25, "Tell me more."]
+    with Omni(folder, platform="sim", transforms=[counter], max_num_seqs=32, max_num_batched_tokens=32) as omni:
+        passes.clear()
+        results = omni.chat(texts, max_tokens=8, temperature=0)
+        assert not passes
+        monkeypatch.setattr(packed_decoder, "_MAX_REPEATED_KEYS", 1000)
+        results += omni.chat("cd" * 25, max_tokens=8, temperature=0)
+        assert len(passes) == 1  # for the second of its three chunks, which has both many tokens and many keys
+    assert [result.token_ids for result in results] == [stock.tokens(text, 8) for text in [*texts, "cd" * 25]]
 
 
 @pytest.mark.parametrize("settings", [{"platform": "cpu"}, {"platform": "sim"}])

@@ -76,7 +76,7 @@ def test_the_next_step_is_queued_before_the_host_waits(engine, monkeypatch):
     torch.sim.reset_counters()
     engine.add({"prompt": "abc", "max_tokens": 5, "ignore_eos": True})
     drain(engine)
-    assert launches_at_each_wait == [1, 2, 3, 4, 4]  # the prompt takes no graph, and nothing follows the last token
+    assert launches_at_each_wait == [2, 3, 4, 5, 5]  # nothing follows the last token
 
 
 def test_a_grammar_takes_turns_with_the_device_and_its_neighbours_run_ahead_again_after_it(engine, alone):

@@ -106,6 +106,13 @@ class BlockTables:
         key_lengths = [span.end - first for span, first in zip(spans, first_positions, strict=True)]
         return Pasts(key_lengths, first_positions, [table.pages for table in tables])
 
+    def pasts_by_token(self, spans: Sequence[Span]) -> Pasts:
+        """The keys that each token of the spans has, up to its own."""
+        tokens = [span._replace(end=position + 1) for span in spans for position in range(span.start, span.end)]
+        pasts = self.pasts(tokens)
+        pairs = zip(pasts.pages, pasts.key_lengths, strict=True)
+        return pasts._replace(pages=[pages[: ceil(length / self._page_size)] for pages, length in pairs])
+
     def share_of(self, ticket: int) -> int:
         """How many tokens' worth of pages a sequence holds. A shared page is divided among its users."""
         table = self._tables.get(ticket)

@@ -22,6 +22,8 @@ from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
 
+_MAX_REPEATED_KEYS = 2**17  # in a decoding step, each token of a prompt reads the prompt's keys for itself
+
 
 def attention_layers(model: PackedModel, tokens: list[int], transfers: Transfers) -> list[AttentionLayer]:
     """Run the model on a few tokens, and return what each call of attention looks like."""
@@ -54,6 +56,7 @@ class PackedDecoder:
         self._stage = stage
         self.backends = backends
         self._transfers = Transfers(spec)
+        self._is_on_host = spec.platform.is_host
         self._context_length = context_length(stage.model.config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self.cache_tokens: int | None = size.tokens
         self.paged_cache = KvCache(layers, size, backends, spec)
@@ -77,11 +80,15 @@ class PackedDecoder:
 
         row = PackedRow(spans)
         columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row)]).astype(np.int64)
-        attention = RowAttention(row, self.paged_cache, self.backends, self._transfers)
         last_indices = [row.slices[span.ticket].stop - 1 for span in spans]
         if spans[0].scores_prompt:
             last_indices = list(range(len(row.token_ids)))
         logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
+        if allow_graphs and self.graphs and incoming is None and self._suits_a_decoding_step(row):
+            pasts = [tables.pasts_by_token(row.spans) for tables in self.paged_cache.tables]
+            return self.graphs.forward(DecodingStep(columns, pasts)).index_select(0, logits_to_keep)
+
+        attention = RowAttention(row, self.paged_cache, self.backends, self._transfers)
         pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
         with pictures or nullcontext():
             on_device = list(self._transfers.upload(columns).unbind())
@@ -117,6 +124,18 @@ class PackedDecoder:
         trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
         return StepModel(self._run_pass, padding, trial, max_pages, self._stage.sample_input, self._stage.model)
+
+    def _suits_a_decoding_step(self, row: PackedRow) -> bool:
+        """Whether a graph should read a row that has short prompts, as if each of their tokens were a reply's.
+
+        An accelerator is done with so few tokens long before the host could launch the model's kernels one by one.
+        """
+        if self._is_on_host or not self._stage.is_last or any(span.pictures for span in row.spans):
+            return False
+        repeated_keys = sum((span.num_tokens - 1) * span.end for span in row.spans)
+        return (
+            repeated_keys <= _MAX_REPEATED_KEYS and self.graphs is not None and self.graphs.can_run(len(row.token_ids))
+        )
 
     def _run_pass(
         self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0
