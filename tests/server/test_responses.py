@@ -59,7 +59,7 @@ class Scripted(Probe):
         async def scenario():
             async with in_process({"chat": self.omni}) as http:
                 self.omni.engine.policy = self._note_request
-                return await http.post(path, json=body)
+                return await http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
 
         self.reply = reply
         return asyncio.run(scenario())
@@ -134,11 +134,17 @@ def test_allowed_tools_on_both_routes(model):
         ({"tool_choice": {"type": "function", "name": "no"}}, "tool_choice: no tool has the name 'no'"),
         ({"tool_choice": {"type": "allowed_tools", "tools": 1}}, "tool_choice: its tools must be a list of objects"),
         ({"tools": [SKY, RUN | {"name": "mcp__sky__weather"}]}, "tools: two tools would both have the name"),
+        ({"tools": [SKY | {"tools": [RUN | {"name": f"f{n}"} for n in range(1025)]}]}, "tools: it is over"),
         ({"include": ["message.output_text.logprobs"]}, "include: this route gives no logprobs"),
     ],
 )
 def test_a_refusal_is_in_plain_words(model, fields, cause):
     assert model.post(CODEX | fields).json()["error"]["message"].startswith(cause)
+
+
+def test_a_reply_can_repeat_half_an_emoji(model):
+    tools = [{"type": "web_search", "note": "\ud83d"}]
+    assert model.post({"input": "Hi", "tools": tools}).json()["tools"] == tools
 
 
 def test_a_history_with_a_refusal_old_reasoning_and_half_an_emoji(model):

@@ -83,7 +83,7 @@ def _in_pieces(fragments: Iterator[str]) -> Iterator[bytes]:
     """Join the fragments into pieces of at least `_PIECE_SIZE` bytes, and a last one that is shorter."""
     piece = bytearray()
     for fragment in fragments:
-        piece += fragment.encode()
+        piece += fragment.encode(errors="backslashreplace")  # JSON's escape, if a reply repeats half a character
         if len(piece) >= _PIECE_SIZE:
             yield bytes(piece)
             piece.clear()

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from omni_core import RouteOptions
 from omni_server.errors import field_error
+from omni_server.protocol.field_limits import check_field
 from omni_server.protocol.fields import Fields, drop_unsupported, rename, take_options, validate_field
 from omni_server.protocol.responses_tools import Item, Toolbox, as_chat_call, search_answer
 
@@ -72,6 +73,7 @@ def adapt_response_fields(fields: Fields) -> tuple[ResponseOptions, Toolbox]:
     toolbox = Toolbox(options.tools, items)
     if toolbox.functions:
         fields["tools"] = toolbox.functions
+        check_field("tools", fields["tools"])  # namespaces and the input may have added many
     if options.tool_choice != "auto":
         fields["tool_choice"] = toolbox.chat_choice(options.tool_choice)
     if options.text.format:
