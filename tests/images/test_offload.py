@@ -170,6 +170,22 @@ class Counting(nn.Module):
         return x + self.written + self.replaced
 
 
+class WritesThroughData(nn.Module):
+    """Changes its weights in the ways that torch's own count of writes misses."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(8), requires_grad=False)
+        self.register_buffer("shift", torch.zeros(8))
+        self.norm = nn.BatchNorm1d(8).requires_grad_(False)
+
+    def forward(self, x):
+        self.scale.data.mul_(2)
+        self.shift.data[:4] += 1
+        self.norm(x.detach().round())
+        return x * self.scale + self.shift
+
+
 @pytest.fixture
 def sim():
     platform = get_platform("sim")
@@ -216,8 +232,20 @@ def add_changing_buffers(model):
     model.first.bias = model.first[0].bias
 
 
+def write_through_data(model):
+    model.blocks[0].append(WritesThroughData())
+    prefetched = model.blocks[0][0].bias
+    model.blocks[2].register_forward_hook(lambda *_: (prefetched.data.add_(1), None)[1])
+
+
+def read_through_data(model):
+    model.blocks[0][0].register_forward_hook(lambda layer, args, output: output + layer.bias.data)
+
+
 @pytest.mark.parametrize("level", [Offload.MODEL, Offload.GROUP])
-@pytest.mark.parametrize("edit", [tie_weights, share_modules, add_changing_buffers])
+@pytest.mark.parametrize(
+    "edit", [tie_weights, share_modules, add_changing_buffers, write_through_data, read_through_data]
+)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_unusual_weights_stay_right(sim, level, edit, mode):
     model, twin = Stack(), Stack()
@@ -228,7 +256,7 @@ def test_unusual_weights_stay_right(sim, level, edit, mode):
         with mode():
             assert run(model) == run(twin, "cpu")
         _, counters = counted(offloader.evict)
-        assert counters.to_host.count == 0 or edit is add_changing_buffers
+        assert counters.to_host.count == 0 or edit in (add_changing_buffers, write_through_data)
     assert len(list(model.parameters())) == len(list(twin.parameters()))
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 

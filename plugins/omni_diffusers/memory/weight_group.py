@@ -13,10 +13,30 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
+class _CountsWritesThroughData:
+    """torch counts the writes to a tensor, but not those through its `.data`. It does count those through `detach`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # ops run at full speed, and return plain tensors
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
+class _WatchedParameter(_CountsWritesThroughData, nn.Parameter):  # type: ignore[misc]
+    pass
+
+
+class _WatchedBuffer(_CountsWritesThroughData, Tensor):  # type: ignore[misc]
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.detach().clone()  # torch's own method wants ops to return this class
+
+
+_WATCHED_CLASSES: dict[type, type[Tensor]] = {nn.Parameter: _WatchedParameter, Tensor: _WatchedBuffer}
+
+
 class Snapshot:
     """A weight's values at one moment, and a way to tell later whether the weight still has them."""
 
     def __init__(self, weight: Tensor) -> None:
+        weight.__class__ = _WATCHED_CLASSES.get(type(weight), type(weight))
         self.weight = weight
         self.values = weight.data  # while this is held, no other tensor can have its address
         self._fingerprint = _fingerprint(weight)
@@ -69,9 +89,12 @@ class WeightGroup:
 
     def forget_changed(self) -> None:
         """Drop both copies of each weight that has been changed or replaced since it was loaded."""
-        in_use = {id(weight) for weight in weights_of(self.modules)}
+        may_be_kept = {id(weight) for weight in weights_of(self.modules)}
+        for module in self.modules:
+            if module.training and getattr(module, "track_running_stats", False):  # its op's writes are not counted
+                may_be_kept -= {id(buffer) for buffer in module.buffers()}
         for key, copies in list(self._copies.items()):
-            if key not in in_use or not copies.on_device.is_current():
+            if key not in may_be_kept or not copies.on_device.is_current():
                 del self._copies[key]
 
     def _use_copy(self, weight: Tensor, copy: Tensor) -> None:
