@@ -145,3 +145,13 @@ def test_limits_see_converted_values_and_what_multiplies_the_cost(shared, monkey
 def test_each_video_family_has_its_own_frame_rate(name, fps, frames, shared):
     [request] = shared[name].engine.validate({"prompt": "a cat", "seconds": 4})
     assert (request.fps, request.num_frames) == (fps, frames)
+
+
+def test_eulers_last_sigma_is_no_step(shared, tiny):
+    fields = {"prompt": "a cat", "seed": 0, **SIZE, "sampler": "euler", "extra_params": {"sigmas": [14, 6, 2, 0]}}
+    requests = [fields, fields | {"num_inference_steps": 3}]
+    for result in shared["sdxl"].generate(requests):
+        assert result.request.num_inference_steps == result.steps_done == 3
+    for changes, cause in [({"num_inference_steps": 4}, "makes 3 steps"), ({"extra_params": {"sigmas": [1]}}, "two")]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            shared["sdxl"].generate(fields | changes)

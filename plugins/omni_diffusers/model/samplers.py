@@ -72,8 +72,11 @@ def check_steps(scheduler: SchedulerMixin, steps: int) -> None:
     raise InvalidRequestError(f"{message}; choose another sampler")
 
 
-def check_custom_schedule(scheduler: SchedulerMixin, name: str, values: list[float]) -> None:
-    """Raise unless the scheduler takes these values, whose `name` is "timesteps" or "sigmas"."""
+def count_custom_steps(scheduler: SchedulerMixin, name: str, values: list[float]) -> int:
+    """The steps that these "timesteps" or "sigmas" make. This raises unless the scheduler takes them.
+
+    Euler's last sigma is where its last step ends. A flow-matching scheduler adds that one itself.
+    """
     scheduler_name = type(scheduler).__name__
     if not _takes(scheduler.set_timesteps, name):
         raise InvalidRequestError(f"extra_params: {scheduler_name} takes no {name}; choose another sampler")
@@ -84,7 +87,11 @@ def check_custom_schedule(scheduler: SchedulerMixin, name: str, values: list[flo
     except ValueError as error:
         raise InvalidRequestError(f"extra_params: {scheduler_name} refuses these {name}: {error!s:.200}") from None
     except (TypeError, AssertionError, AttributeError):
-        pass  # it needs more from its pipeline, so only the run can tell
+        return len(values)  # it needs more from its pipeline, so only the run can tell
+    steps = min(len(values), len(scheduler.timesteps))  # one of second order lists its timesteps twice
+    if steps == 0:
+        raise InvalidRequestError(f"extra_params: {scheduler_name} needs two {name} for a step, its start and its end")
+    return steps
 
 
 def _can_schedule(scheduler: SchedulerMixin, steps: int) -> bool:

@@ -4,7 +4,7 @@ from functools import partial
 
 from omni_core import InvalidRequestError
 from omni_core.sdk import prefix_over_limit
-from omni_diffusers.model.samplers import check_custom_schedule, make_scheduler
+from omni_diffusers.model.samplers import count_custom_steps, make_scheduler
 from omni_diffusers.payload import Arguments, VisualRequest
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline
 
@@ -96,13 +96,14 @@ def _check_guidance(meta: MetaPipeline, arguments: Arguments, effective: Argumen
 def _count_steps(meta: MetaPipeline, request: VisualRequest, arguments: Arguments, effective: Arguments) -> int:
     """The number of steps, which `timesteps` or `sigmas` may set. This raises if the sampler cannot take them."""
     steps = effective.get("num_inference_steps")
-    custom_schedule = arguments.get("timesteps") or arguments.get("sigmas")
-    if custom_schedule:
-        steps = len(custom_schedule)
+    for name in ("sigmas", "timesteps"):
+        if name in arguments:
+            scheduler = make_scheduler(meta.pipeline, request.sampler, request.flow_shift)
+            steps = count_custom_steps(scheduler, name, arguments[name])
     if steps is None:
         raise InvalidRequestError(f"{meta.name} has no default for num_inference_steps; give one")
     if request.num_inference_steps not in (None, steps):
-        raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params lists {steps} steps")
+        raise InvalidRequestError(f"num_inference_steps would be ignored, as extra_params makes {steps} steps")
 
     strength_rounds_down = meta.check_sampling(request.sampler, request.flow_shift, steps)
     strength = effective.get("strength", 1)
@@ -110,8 +111,4 @@ def _count_steps(meta: MetaPipeline, request: VisualRequest, arguments: Argument
         raise InvalidRequestError(
             f"strength {strength} leaves none of {steps} steps; use a higher strength or more num_inference_steps"
         )
-    for name in ("timesteps", "sigmas"):
-        if name in arguments:
-            scheduler = make_scheduler(meta.pipeline, request.sampler, request.flow_shift)
-            check_custom_schedule(scheduler, name, arguments[name])
     return steps
