@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from huggingface_hub.errors import SafetensorsParsingError
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, SafetensorsParsingError
+from huggingface_hub.utils import SafetensorsFileMetadata
 from safetensors import SafetensorError, safe_open
 
 from omni_core.errors import SetupError
@@ -25,6 +27,8 @@ _WEIGHT_FILE = re.compile(
 )
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _HEADERS_AT_ONCE = 8  # a large model on the hub has dozens of shards
+_RETRY_WAITS = (1, 2, 4, 8)  # in seconds
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def choose_variant(model: str, files: Iterable[str], wanted: str | None) -> str | None:
@@ -104,12 +108,27 @@ def _count_parameters(model: str, name: str) -> Counter[str]:
     if isinstance(cached, str):
         return _count_in_file(Path(cached))
     try:
-        header = huggingface_hub.parse_safetensors_file_metadata(model, name, revision=commit)
+        header = _fetch_header(model, name, commit)
     except SafetensorsParsingError as error:
         raise SetupError(f"{name} of {model} is not a safetensors file: {describe(error)}") from None
     except Exception as error:
         raise hub_failure(model, name, error) from None
     return Counter({str(dtype): count for dtype, count in header.parameter_count.items()})
+
+
+def _fetch_header(model: str, name: str, commit: str) -> SafetensorsFileMetadata:
+    """The hub's library retries its other requests, and not this one, of which a large model needs dozens."""
+    fetch = partial(huggingface_hub.parse_safetensors_file_metadata, model, name, revision=commit)
+    for seconds in _RETRY_WAITS:
+        try:
+            return fetch()
+        except (SafetensorsParsingError, OfflineModeIsEnabled):
+            raise
+        except Exception as error:
+            if isinstance(error, HfHubHTTPError) and error.response.status_code not in _PASSING_STATUSES:
+                raise
+        time.sleep(seconds)
+    return fetch()
 
 
 def _count_in_file(path: Path) -> Counter[str]:

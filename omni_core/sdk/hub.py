@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
@@ -12,12 +14,14 @@ from huggingface_hub.errors import (
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
+    RevisionResolutionError,
 )
 from huggingface_hub.utils import disable_progress_bars
 
 from omni_core.errors import SetupError
 from omni_core.sdk.error_text import describe
 
+_log = logging.getLogger("omni_core")
 # The commit of each hub model that this process has asked for. An engine hands its own on to its workers.
 resolved_revisions: dict[str, huggingface_hub.ResolvedRevision] = {}
 
@@ -41,7 +45,7 @@ def pin_revision(model: str, revision: str) -> str:
         raise SetupError(f"revision applies to a model on the hub, and {model!r} is a local path")
     pinned = _PinnedModel(model)
     try:
-        pinned.revision = huggingface_hub.resolve_revision(model, revision=revision)
+        pinned.revision = _resolve_revision(model, revision)
     except Exception as error:
         raise SetupError(f"the hub did not give revision {revision!r} of {model}: {describe(error)}") from None
     return pinned
@@ -53,10 +57,26 @@ def hub_revision(model: str) -> huggingface_hub.ResolvedRevision:
         return model.revision
     if model not in resolved_revisions:
         try:
-            resolved_revisions.setdefault(model, huggingface_hub.resolve_revision(model))
+            resolved_revisions.setdefault(model, _resolve_revision(model, None))
         except Exception as error:
             raise _not_given(model, error) from None
     return resolved_revisions[model]
+
+
+def _resolve_revision(model: str, revision: str | None) -> huggingface_hub.ResolvedRevision:
+    """Ask the hub for a commit, or else the cache. The hub's library turns to the cache only in an outage."""
+    try:
+        return huggingface_hub.resolve_revision(model, revision=revision)
+    except HfHubHTTPError as refusal:
+        status = refusal.response.status_code
+        if status == HTTPStatus.NOT_FOUND:
+            raise
+        try:
+            cached = huggingface_hub.resolve_revision(model, revision=revision, local_files_only=True)
+        except RevisionResolutionError:
+            raise refusal from None
+    _log.warning("the hub answered %d for %s, so its cached commit %s is used", status, model, cached.resolved)
+    return cached
 
 
 def known_commit(model: str) -> str | None:

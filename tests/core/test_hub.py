@@ -1,12 +1,13 @@
 """Files from the hub are all of one commit, and a failure to get one is never taken for its absence."""
 
 import pickle
+from contextlib import nullcontext
 
 import pytest
 
-from omni_core import SetupError
-from omni_core.sdk import UncachedFileError, fetch_model_files, list_model_files, model_file
-from omni_core.sdk.hub import pin_revision
+from omni_core import Omni, SetupError
+from omni_core.sdk import UncachedFileError, fetch_model_files, list_model_files, measure_weights, model_file
+from omni_core.sdk.hub import pin_revision, resolved_revisions
 
 MODEL = "some/model"
 FILES = [".gitattributes", "config.json", "generation_config.json", "part/config.json"]
@@ -94,3 +95,30 @@ def test_fetching_gives_a_folder_with_only_those_files(publish, tmp_path):
     assert fetch_model_files(str(tmp_path), names) == tmp_path
     with pytest.raises(SetupError, match=r"lacks vocab\.txt"):
         fetch_model_files(MODEL, ["vocab.txt"])
+
+
+@pytest.mark.parametrize("status", [429, 401, 403])
+def test_a_cached_model_starts_while_the_hub_refuses(hub, bert, status, caplog):
+    commit = hub.publish(MODEL, bert)
+    Omni(MODEL, platform="cpu").close()
+    resolved_revisions.clear()
+    hub.failure = status
+    hub.fail_when = lambda request: True
+    hub.requests.clear()
+    with Omni(MODEL, platform="cpu") as omni:
+        assert omni.embed("a cat")[0].settings["revision"] == commit
+    assert len(hub.requests) == 1
+    assert f"the hub answered {status}" in caplog.text
+    assert pin_revision(MODEL, "main").revision.resolved == commit
+    with pytest.raises(SetupError, match=str(status)):
+        Omni("some/uncached")
+
+
+@pytest.mark.parametrize(("failure", "num_requests"), [(429, 3), (503, 3), ("drop", 3), ("cut", 3), (403, 1)])
+def test_a_header_is_asked_for_again_after_a_passing_failure(hub, bert, failure, num_requests):
+    hub.publish(MODEL, bert)
+    hub.failure = failure
+    hub.fail_when = lambda request: request.number in (1, 2)
+    with pytest.raises(SetupError) if num_requests == 1 else nullcontext():
+        assert measure_weights(MODEL, ["model.safetensors"]).dtype == "float32"
+    assert [request.kind for request in hub.requests] == ["info", *["range"] * num_requests]

@@ -27,6 +27,7 @@ import transformers.utils.hub
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
+from omni_core.sdk import checkpoints
 from omni_core.sdk.hub import resolved_revisions
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
@@ -121,6 +122,7 @@ class MockHub:
         without_waiting = SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None})  # between retries
         patch.setattr(_http, "time", without_waiting)
         patch.setattr(file_download, "time", without_waiting)
+        patch.setattr(checkpoints, "time", without_waiting)
 
     def _set(self, name, value):
         """Set an option of the hub's library, which has read its variables already, and for child processes."""
