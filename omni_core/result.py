@@ -69,16 +69,18 @@ class Output:
     reasoning: str | None = None  # what a language model thought before its reply
     reasoning_tokens: int = 0  # of `token_ids`, those up to the end of the reasoning's text
     tool_calls: list[ToolCall] = field(default_factory=list)
+    audio: Any = None  # a video's sound: a NumPy array of float32, from -1 to 1, with a row for each channel
+    sample_rate: int | None = None  # of `audio`
 
     def save_video(self, path: str | PathLike[str]) -> None:
-        """Write the frames to an MP4 file, as H.264. If that fails, an older file is left as it was."""
+        """Write the frames and any sound to an MP4 file. If that fails, an older file is left as it was."""
         from omni_core.sdk.media import write_mp4
         from omni_core.sdk.output_files import written_aside
 
         if not self.frames or not self.fps:
             raise ValueError("this output is not a video")
         with written_aside(path) as draft:
-            write_mp4(self.frames, self.fps, draft)
+            write_mp4(self.frames, self.fps, draft, self.audio, self.sample_rate)
 
 
 @dataclass(unsafe_hash=True)  # not frozen, which would triple the cost of making one for each token
@@ -124,6 +126,8 @@ class Result:
     timing: Timing = field(default=Timing(), compare=False)
 
     frames = _of_first_output("frames")
+    audio = _of_first_output("audio")
+    sample_rate = _of_first_output("sample_rate")
     text = _of_first_output("text")
     token_ids = _of_first_output("token_ids")
     logprobs = _of_first_output("logprobs")

@@ -5,7 +5,9 @@ import shutil
 import pytest
 import torch
 from diffusers import StableDiffusionPipeline
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import save_file
+from transformers import CLIPConfig, CLIPImageProcessor
 
 from omni_core import Omni, SetupError
 from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock
@@ -138,11 +140,25 @@ def test_one_file_cannot_fill_two_denoisers(whole, tiny):
         Omni(whole, platform="cpu", base_pipeline=str(tiny["wan"]))
 
 
-def test_the_safety_checker_is_left_out_as_stock_does(whole, altered):
-    base = altered("sd", safety_checker=["stable_diffusion", "StableDiffusionSafetyChecker"])
-    spy = Spy()
-    with Omni(whole, platform="cpu", base_pipeline=str(base), probes=[spy]):
-        assert set(spy.modules) == {"unet", "vae", "text_encoder"}
+def test_the_base_pipelines_safety_checker_runs_or_each_result_says_that_it_did_not(whole, altered):
+    base = altered(
+        "sd",
+        safety_checker=["stable_diffusion", "StableDiffusionSafetyChecker"],
+        feature_extractor=["transformers", "CLIPImageProcessor"],
+    )
+    CLIPImageProcessor(size=8, crop_size=8).save_pretrained(base / "feature_extractor")
+    with Omni(whole, platform="cpu", base_pipeline=str(base)) as omni:
+        assert "no safety checker was run" in omni.generate(REQUEST)[0].warnings[0]
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = CLIPConfig(vision_config=sizes | {"image_size": 8, "patch_size": 4}, projection_dim=8)
+    checker = StableDiffusionSafetyChecker(config)
+    checker.concept_embeds_weights.data.fill_(-2)  # it objects to every picture
+    checker.save_pretrained(base / "safety_checker")
+    with Omni(whole, platform="cpu", base_pipeline=str(base)) as omni:
+        [result] = omni.generate(REQUEST)
+    assert result.warnings == ["the model's safety checker blacked out a picture"]
+    assert result.images[0].getbbox() is None
 
 
 def test_settings_that_would_be_ignored(whole, tiny, configs):

@@ -1,7 +1,8 @@
 """Reads a checkpoint that is one file in its authors' key layout, as diffusers' `from_single_file` does.
 
-Such a file has only weights. The configs, the tokenizers and any module that it lacks come from a *base pipeline*,
-which is the setting `base_pipeline` or else the hub model that diffusers names for the file's keys.
+Such a file has only weights. The configs, the tokenizers and any module that it lacks, such as a safety checker, come
+from a *base pipeline*, which is the setting `base_pipeline` or else the hub model that diffusers names for the file's
+keys.
 """
 
 from collections import Counter
@@ -9,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import safetensors.torch
 import torch
 from diffusers.loaders import single_file_utils
-from diffusers.loaders.single_file import SINGLE_FILE_OPTIONAL_COMPONENTS, load_single_file_sub_model
+from diffusers.loaders.single_file import load_single_file_sub_model
 from torch import nn
 
 from omni_core import Checkpoint, Settings, SetupError
@@ -23,6 +25,7 @@ from omni_diffusers.settings import PipelineSettings
 
 StateDict = dict[str, torch.Tensor]
 
+_CHECKER = "safety_checker"  # no such file holds it, so it comes from the base pipeline
 _LORA_MARKS = (".lora_A.", ".lora_down.", ".lora.down.", "_lora.down.", ".hada_w1_a", ".lokr_w1")
 # The keys that ComfyUI and bitsandbytes add for a weight's scale. diffusers would drop them, and load wrong weights.
 _QUANTISATION_MARKS = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".quant_state.", ".absmax")
@@ -57,6 +60,10 @@ class SingleFile:
 
         chosen_base = settings.section(PipelineSettings).base_pipeline
         self.files = _fetch_base(path, chosen_base or _default_base(path, tensors), settings)
+        self.warnings: list[str] = []  # for every output
+        if _CHECKER in self.files.classes and not _has_weights(self.files, _CHECKER):
+            self.files = _without_checker(self.files)
+            self.warnings.append("no safety checker was run: the base pipeline names one, and lacks its weights")
         denoisers = [name for name in self.files.module_names if is_denoiser(name)]
         if len(denoisers) > 1:
             raise SetupError(
@@ -65,7 +72,7 @@ class SingleFile:
             )
         # The modules whose weights are in the file.
         self.module_names = [name for name in self.files.module_names if self._holds(name, tensors)]
-        lacking = [name for name in self.files.module_names if name not in self.module_names]
+        lacking = [name for name in self.files.module_names if name not in (*self.module_names, _CHECKER)]
         if lacking and not chosen_base:
             raise _lacks_error(path, " or ".join(lacking), self.files.model)
 
@@ -140,6 +147,8 @@ class SingleFile:
             if not issubclass(module_class, diffusers.FromOriginalModelMixin):
                 raise SetupError(f"diffusers cannot read a {module_class.__name__} from one file, such as {self._path}")
             return True
+        if name == _CHECKER:
+            return False
         if name == "vae":
             return _has_vae(tensors)
         if module_class.__name__ == "T5EncoderModel":
@@ -204,14 +213,24 @@ def _lacks_error(path: Path, lacking: str, base: str) -> SetupError:
 
 
 def _fetch_base(path: Path, base: str, settings: Settings) -> PipelineFiles:
-    """Fetch the base pipeline's configs and tokenizers. As in `from_single_file`, its safety checker is left out."""
+    """Fetch the base pipeline's configs and tokenizers."""
     try:
-        files = fetch_configs(base, settings)
+        return fetch_configs(base, settings)
     except SetupError as error:
         raise SetupError(
             f"{path} takes its configs and tokenizers from {base}, and base_pipeline can name another folder or hub "
             f"model for them. They could not be had: {error}"
         ) from None
-    left_out = [name for name in files.classes if name in SINGLE_FILE_OPTIONAL_COMPONENTS]
-    classes = {name: component_class for name, component_class in files.classes.items() if name not in left_out}
-    return replace(files, classes=classes, absent_components=files.absent_components + left_out)
+
+
+def _has_weights(files: PipelineFiles, component: str) -> bool:
+    """Whether a component's weights can be had. A copy of the configs lacks them, and so may the cache, offline."""
+    names = [name for name in files.file_names[component] if name.startswith(f"{component}/")]
+    if huggingface_hub.is_offline_mode():
+        names = [name for name in names if (files.folder / name).exists()]
+    return any(name.endswith((".safetensors", ".bin")) for name in names)
+
+
+def _without_checker(files: PipelineFiles) -> PipelineFiles:
+    classes = {name: component_class for name, component_class in files.classes.items() if name != _CHECKER}
+    return replace(files, classes=classes, absent_components=[*files.absent_components, _CHECKER])

@@ -41,7 +41,11 @@ class LoadedPipeline:
             skeleton = modules_of(load_without_weights(spec.model, spec.settings))
         machine = inspect_machine(skeleton, spec)
         placement = None
-        quantization = find_checkpoint(spec.model, spec.settings).quantization
+        checkpoint = find_checkpoint(spec.model, spec.settings)
+        self.warnings = checkpoint.single_file.warnings if checkpoint.single_file else []  # for every output
+        for warning in self.warnings:
+            _log.warning("%s", warning)
+        quantization = checkpoint.quantization
         for name, method in quantization.items():
             require_quantization_kernels(f"the {name} of {spec.model}", method, spec.platform, spec.device_index)
         if not spec.transforms and not quantization:  # otherwise the sizes are known only after loading

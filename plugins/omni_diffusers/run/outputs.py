@@ -13,10 +13,13 @@ from omni_core.sdk import request_hash
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.lora import adapter_names
 from omni_diffusers.payload import PreparedRequest, num_frames_of
+from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
+from omni_diffusers.run.sound import first_sound, sample_rate_of
 from omni_diffusers.settings import PipelineSettings
 
 _METADATA_FORMAT = 1  # readers ignore the keys that they do not know, so a new key needs no new format
+_SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 
 def describe_setup(spec: RunnerSpec) -> dict[str, object]:
@@ -43,12 +46,14 @@ def _public_name(model: str) -> str:
     return Path(os.path.abspath(model)).name if os.path.exists(model) else model
 
 
-def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object], is_bit_exact: bool) -> Output:
+def make_output(
+    run: PipelineRun, plan: MemoryPlan, model: LoadedPipeline, setup: dict[str, object], spec: RunnerSpec
+) -> Output:
     """The output of a run whose pipeline has returned. `setup` is from `describe_setup`."""
     request = run.prepared.request
     output = Output(
         generator_device=run.noise.source.name,
-        warnings=run.noise.warnings(),
+        warnings=[*model.warnings, *run.noise.warnings()],
         measures=plan.measures(),
         untracked_noise=sorted(run.noise.untracked_sources),
     )
@@ -61,15 +66,16 @@ def make_output(run: PipelineRun, plan: MemoryPlan, setup: dict[str, object], is
         fields = run.prepared.payload.given_fields | {"seed": request.seed, "generator_device": output.generator_device}
         output.image = pictures[0]
         metadata = {"format": _METADATA_FORMAT, **setup, "request": fields}
-        if is_bit_exact:
+        if spec.is_bit_exact:
             inputs = [*(request.image or ()), *(request.control_image or ()), *filter(None, [request.mask])]
             metadata["request_hash"] = request_hash(fields, (picture.tobytes() for picture in inputs))
         output.image.info["omni"] = json.dumps(metadata)
 
     output.warnings += _check_shape(run.prepared, pictures)
-    if getattr(run.returned, "audio", None) is not None:
-        output.warnings.append("the pipeline also made sound, which is left out")
-    if any(getattr(run.returned, "nsfw_content_detected", None) or ()):
+    output.audio = first_sound(run.returned, spec.settings.dtype)
+    if output.audio is not None:
+        output.sample_rate = sample_rate_of(model.pipeline)
+    if any(np.any(getattr(run.returned, name, None)) for name in _SAFETY_FLAGS):
         output.warnings.append("the model's safety checker blacked out a picture")
     if plan.tiling:
         output.warnings.append("VAE tiling was on, so the output may differ from one that is made without it")

@@ -205,7 +205,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         """The output of a run whose pipeline has returned. If that is not what was asked for, the run fails."""
         plan = self._plans[run.ticket]
         try:
-            output = make_output(run, plan, self._setup, self._spec.is_bit_exact)
+            output = make_output(run, plan, self._model, self._setup, self._spec)
         except Exception as error:
             run.fail(error)
             return None
