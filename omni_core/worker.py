@@ -17,9 +17,11 @@ from omni_core.errors import (
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
 from omni_core.probe import Probe
+from omni_core.result import Output
 from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
 from omni_core.sdk.compute import compute_context
 from omni_core.sdk.error_text import describe
+from omni_core.sdk.seeds import host_seed_warning
 
 _log = logging.getLogger("omni_core")
 
@@ -31,7 +33,7 @@ class Worker:
         """Prepare the device and load the model. Every failure is raised as an `OmniError`."""
         self._spec = spec
         self._platform = spec.platform
-        self._open_tickets: set[int] = set()
+        self._open_tickets: dict[int, str | None] = {}  # each with the warning about its seed, if it needs one
         try:
             self._open_device()
             self.runner = self._load()
@@ -98,7 +100,9 @@ class Worker:
             yield
 
     def _step(self, batch: Batch) -> BatchResult | StageOutput:
-        self._open_tickets.update(work.ticket for work in batch.work)
+        for work in batch.work:
+            if work.ticket not in self._open_tickets:
+                self._open_tickets[work.ticket] = host_seed_warning(work.start and work.start.request)
         try:
             with self._computing():
                 answer = self.runner.step(batch)
@@ -107,9 +111,9 @@ class Worker:
                     self._platform.synchronize(self._spec.device_index)
             if isinstance(answer, StageOutput):
                 return answer
-            for output in [outcome.output for outcome in answer if outcome.output]:
-                for transform in self._spec.transforms:
-                    transform.finish_output(output)
+            for outcome in answer:
+                if outcome.output:
+                    self._finish_output(outcome.ticket, outcome.output)
             result = BatchResult(tuple(answer))
         except CacheFullError as error:  # nothing is wrong with the device
             return BatchResult(error=self._platform.core_error(error))
@@ -124,6 +128,13 @@ class Worker:
             if device_loss:
                 return BatchResult(error=device_loss)
         return result
+
+    def _finish_output(self, ticket: int, output: Output) -> None:
+        warning = self._open_tickets.get(ticket)
+        if warning and output.generator_device == "host" and warning not in output.warnings:
+            output.warnings.append(warning)
+        for transform in self._spec.transforms:
+            transform.finish_output(output)
 
     def _recover(self, errors: list[OmniError]) -> DeviceLostError | None:
         """Make the device ready for the next batch. If it is lost, return the error that says so."""
@@ -147,7 +158,7 @@ class Worker:
                     if message.keep_state:
                         self.runner.suspend(ticket)
                     else:
-                        self._open_tickets.discard(ticket)
+                        self._open_tickets.pop(ticket, None)
                         self.runner.release(ticket)
             except Exception:
                 _log.exception("the runner failed to release ticket %d", ticket)

@@ -58,6 +58,7 @@ from .pictures import (
     refusing_bad_picture as refusing_bad_picture,
 )
 from .portable_noise import PortableNoise as PortableNoise
+from .private_generator import private_draws as private_draws
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar
 from .quantized_checkpoints import (
@@ -67,6 +68,7 @@ from .quantized_checkpoints import (
     warn_if_expanded as warn_if_expanded,
 )
 from .quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
+from .random_ops import may_draw as may_draw
 from .remote_workers import (
     ReplicaHandle as ReplicaHandle,
     SupervisedExecutor as SupervisedExecutor,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from omni_core.noise import NoiseSource
 from omni_core.platform import Platform
+from omni_core.sdk.private_generator import PrivateGenerator, seeding_privately
+from omni_core.sdk.random_ops import may_draw
 
 Op = Callable[..., Tensor]
 
@@ -20,6 +22,7 @@ _FILL_NAMES = "normal_ uniform_ random_ bernoulli_ exponential_ cauchy_ log_norm
 _IN_PLACE = {getattr(torch.Tensor, name) for name in _FILL_NAMES.split()}
 _SAMPLERS = {torch.normal, torch.bernoulli, torch.multinomial, torch.poisson, torch.binomial, torch._standard_gamma}
 _DRAWS = _FACTORIES | set(_LIKES) | _IN_PLACE | _SAMPLERS | {torch.Tensor.bernoulli, torch.Tensor.multinomial}
+_UNSEEN_SOURCE = "torch's global generator"
 _global_rng_lock = threading.RLock()  # the global generators are shared by every engine in the process
 
 
@@ -43,28 +46,14 @@ class NoiseScope(TorchFunctionMode):
         self._platform = platform
         self._index = index
         self._on_draw = on_draw
-        self._seed = seed
-        self._global_state: list[torch.Tensor] | None = None
+        # A draw inside an op, such as dropout, cannot go to the source. It gets stand-ins for the global generators.
+        self._unseen_seed = seed ^ 0x5EED5EED  # not the source's own numbers a second time
+        self._host_generator = torch.Generator().manual_seed(self._unseen_seed)
+        self._states: list[Tensor] = []  # for ops that take no generator, in the form of `Platform.get_rng_state`
 
-    @contextmanager
-    def own_global_state(self) -> Iterator[None]:
-        """Swap in this request's own global generators, for the draws that a torch function mode cannot see."""
-        platform = self._platform
-        index = self._index
-        with _global_rng_lock:
-            outside = platform.get_rng_state(index)
-            if self._global_state is None:
-                platform.seed_rng(index, self._seed ^ 0x5EED5EED)  # not the source's own numbers a second time
-            else:
-                platform.set_rng_state(index, self._global_state)
-            before = platform.get_rng_state(index)
-            try:
-                yield
-            finally:
-                self._global_state = platform.get_rng_state(index)
-                platform.set_rng_state(index, outside)
-                if not all(map(torch.equal, before, self._global_state)):
-                    self.untracked_sources.add("torch's global generator")
+    def own_global_state(self) -> AbstractContextManager[None]:
+        """A context for the thread that calls the library, in which `torch.manual_seed` affects only this request."""
+        return seeding_privately(self._host_generator)
 
     def warnings(self) -> list[str]:
         """A line for `Output.warnings` about each of the `untracked_sources`."""
@@ -76,6 +65,8 @@ class NoiseScope(TorchFunctionMode):
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op not in _DRAWS:
+            if may_draw(op, args, kwargs):
+                return self._draw_inside(op, args, kwargs)
             return op(*args, **kwargs)
         generator = kwargs.get("generator")
         if generator is not None and generator is not self.generator:
@@ -88,6 +79,44 @@ class NoiseScope(TorchFunctionMode):
         if out is None:
             return drawn
         return out.resize_as_(drawn).copy_(drawn)
+
+    def _draw_inside(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Call a function that draws inside itself, on this request's stand-ins for the global generators."""
+        before = self._host_generator.get_state()
+        with PrivateGenerator(self._host_generator, self._swapped_generator):
+            result = op(*args, **kwargs)
+        if not torch.equal(before, self._host_generator.get_state()):
+            self.untracked_sources.add(_UNSEEN_SOURCE)
+        return result
+
+    @contextmanager
+    def _swapped_generator(self, device: torch.device) -> Iterator[None]:
+        """Swap in this request's state of one global generator, for one op that takes none, such as a GPU's dropout."""
+        platform = self._platform
+        with _global_rng_lock:
+            if not self._states:
+                outside = platform.get_rng_state(self._index)
+                platform.seed_rng(self._index, self._unseen_seed)
+                self._states = platform.get_rng_state(self._index)
+                platform.set_rng_state(self._index, outside)
+            has_own_generator = device.type != "cpu" and len(self._states) > 1
+            part = slice(1, None) if has_own_generator else slice(1)
+            before = self._states[part]
+            outside = self._exchange_states(part, before)
+            try:
+                yield
+            finally:
+                self._states[part] = self._exchange_states(part, outside)
+                if not all(map(torch.equal, before, self._states[part])):
+                    self.untracked_sources.add(_UNSEEN_SOURCE)
+
+    def _exchange_states(self, part: slice, states: list[Tensor]) -> list[Tensor]:
+        """Give some of the global generators these states, and return those that they had."""
+        all_states = self._platform.get_rng_state(self._index)
+        replaced = all_states[part]
+        all_states[part] = states
+        self._platform.set_rng_state(self._index, all_states)
+        return replaced
 
     def _draw(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Take from the source what a call of a torch function would have drawn, in the same dtype and place."""

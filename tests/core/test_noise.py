@@ -1,9 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from omni_core import get_platform
-from omni_core.sdk import NoiseScope
+from omni_core.sdk import NoiseScope, may_draw
 
 CPU = get_platform("cpu")
 DRAWS = {
@@ -66,3 +68,45 @@ def test_unseen_draws_follow_the_seed_and_leave_the_users_state_alone():
     assert alone[0] not in (alone[1], among_others[1])
     assert torch.equal(before, torch.get_rng_state())
     assert "global generator" in first.warnings()[0]
+
+
+HIDDEN_DRAWS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "dropout by position": lambda x: torch.dropout(x, 0.5, True),
+    "a layer in training": torch.nn.Dropout1d(),
+    "alpha dropout": lambda x: F.alpha_dropout(x, 0.5, training=True),
+    "an op that takes no generator": lambda x: torch.ops.aten.native_dropout.default(x, 0.5, True)[0],
+    "rrelu": lambda x: F.rrelu(-x, training=True),
+    "gumbel": F.gumbel_softmax,
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "pooling": lambda x: F.fractional_max_pool2d(x.cumsum(1), 2, output_size=3),
+    "dirichlet": lambda x: torch.distributions.Dirichlet(x).sample(),
+    "init": lambda x: torch.nn.init.kaiming_uniform_(x.clone()),
+}
+
+
+@pytest.mark.parametrize("draw", HIDDEN_DRAWS.values(), ids=HIDDEN_DRAWS)
+def test_a_draw_inside_an_op_comes_from_a_private_generator(draw):
+    ones = torch.ones(4, 8, 8)
+    torch.manual_seed(5 ^ 0x5EED5EED)
+    expected = [draw(ones), draw(ones)]
+    before = torch.get_rng_state()
+    with (noise := scope()):
+        torch.testing.assert_close([draw(ones), draw(ones)], expected)
+    assert torch.equal(before, torch.get_rng_state())
+    assert noise.warnings()
+
+
+def test_dropout_that_is_off_is_no_draw():
+    assert not may_draw(F.dropout, [None], {"p": 0.5, "training": False})
+    assert not may_draw(F.dropout, [None], {"p": 0.0, "training": True})
+    assert not may_draw(torch.dropout, [None, 0.5, False], {})
+    assert not may_draw(F.scaled_dot_product_attention, [None] * 3, {"is_causal": True})
+
+
+def test_a_library_seeds_only_its_own_request_while_other_threads_seed_as_usual():
+    noise = scope()
+    with noise.own_global_state(), noise, ThreadPoolExecutor(1) as other_thread, torch.random.fork_rng(devices=[]):
+        other_thread.submit(lambda: torch.manual_seed(3)).result()
+        torch.manual_seed(4)
+    assert torch.initial_seed() == 3

@@ -14,7 +14,7 @@ from diffusers.pipelines import pipeline_utils
 from torch import nn
 
 from omni_core import Settings, SetupError
-from omni_core.sdk import Transforms, switched, wants_loading_bars, warn_if_expanded
+from omni_core.sdk import Transforms, private_draws, switched, wants_loading_bars, warn_if_expanded
 from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
 from omni_diffusers.model.components import replace_component
 from omni_diffusers.model.files import MEMBER_CLASSES, PipelineFiles
@@ -24,6 +24,7 @@ _HOST = torch.device("cpu")
 _log = logging.getLogger("omni_core")
 
 
+@private_draws()
 def load_pipeline(
     model: str, settings: Settings, transforms: Transforms, *, devices: Mapping[str, torch.device] | None = None
 ) -> DiffusionPipeline:
@@ -52,6 +53,7 @@ def load_pipeline(
     return _assemble(checkpoint.files, settings, modules)
 
 
+@private_draws()
 def load_without_weights(model: str, settings: Settings) -> DiffusionPipeline:
     """Load the pipeline with its tokenizers and its scheduler, and with its models on the meta device."""
     files = find_checkpoint(model, settings).files

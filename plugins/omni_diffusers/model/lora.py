@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
 from omni_core import Lora, Settings, SetupError
+from omni_core.sdk import private_draws
 from omni_diffusers.model.components import modules_of
 from omni_diffusers.settings import PipelineSettings
 
@@ -83,7 +84,8 @@ def _load_adapter(pipeline: DiffusionPipeline, key: str, source: str, peft_name:
         if "load_into_transformer_2" not in inspect.getsource(pipeline.load_lora_weights):
             raise SetupError(f"the LoRA {key!r} is for a second transformer, and this pipeline has only one")
         options["load_into_transformer_2"] = True
-    pipeline.load_lora_weights(source, adapter_name=peft_name, **options)
+    with private_draws():  # peft fills each layer with random values first
+        pipeline.load_lora_weights(source, adapter_name=peft_name, **options)
 
 
 def _check_adapter(pipeline: DiffusionPipeline, key: str, peft_name: str) -> None:

@@ -13,6 +13,7 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 from torch._dynamo.exc import TorchDynamoException
 
+from omni_core.sdk import private_draws
 from omni_diffusers.model.components import (
     denoisers_of,
     modules_of,
@@ -97,7 +98,7 @@ class Rehearsals:
         with self._lock:
             self._mode = ShapesOnly()
             try:
-                with torch.no_grad(), self._mode:
+                with torch.no_grad(), private_draws(), self._mode:
                     pipeline(**arguments, output_type=meta.output_type)
             except Finished as finished:
                 return _forecast_of(meta, finished.shape)

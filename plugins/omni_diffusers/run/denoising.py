@@ -1,25 +1,22 @@
 """Answers the denoiser calls of paused runs: in one forward pass where that is safe, and otherwise one at a time."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-import torch
 from diffusers import DiffusionPipeline
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.sdk import Probes, global_rng_state
+from omni_core.sdk import Probes
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
 from omni_diffusers.batching.join_check import JoinCheck
 from omni_diffusers.batching.joining import JoinableCall, forward_joined
 from omni_diffusers.batching.tokens import DEFAULT_MAX_JOINED_TOKENS, count_tokens
 from omni_diffusers.model.tasks import first_parameter
+from omni_diffusers.run.draw_watch import DrawWatch
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
 from omni_diffusers.run.thread_pool import RequestThreads
-
-T = TypeVar("T")
 
 _BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 
@@ -41,6 +38,7 @@ class Denoising:
         self._threads = threads
         self._max_tokens = spec.settings.max_num_batched_tokens or DEFAULT_MAX_JOINED_TOKENS
         self._join_check = JoinCheck(spec.platform, spec.settings.allow_tf32)
+        self._draw_watch = DrawWatch(spec)
         self._batched_paths: dict[Hashable, frozenset[ArgumentPath]] = {}
 
     def answer(self, runs: Sequence[PipelineRun], is_exclusive: bool) -> None:
@@ -59,8 +57,10 @@ class Denoising:
 
     def _answer_joined(self, group: _JoinGroup) -> None:
         """Answer a group's calls with one forward pass, or leave them unanswered if that turns out not to be safe."""
-        self._model.adapters.use(group.runs[0].lora)
-        replies = self._unless_random(lambda: self._forward_if_safe(group.calls))
+        first = group.runs[0]
+        assert first.call is not None
+        self._model.adapters.use(first.lora)
+        replies = self._draw_watch.unless_random(first.call.module, lambda: self._forward_if_safe(group.calls))
         if replies:
             for run, reply in zip(group.runs, replies, strict=True):
                 run.reply = reply
@@ -84,20 +84,11 @@ class Denoising:
         assert run.call is not None
         # The noise scope slows every op, and few denoisers draw noise. So try without it if the call can be repeated.
         if not is_exclusive and not run.step_cache and is_plain(run.call.arguments):
-            reply = self._unless_random(run.call.forward)
+            reply = self._draw_watch.unless_random(run.call.module, run.call.forward)
             if reply is not None:
                 return reply
-        with run.own_state(), run.noise:
+        with run.own_state(), run.noise.own_global_state(), run.noise:
             return run.call.forward()
-
-    def _unless_random(self, forward: Callable[[], T]) -> T | None:
-        """The result of `forward`, or None if it drew random numbers, since those must come from each job's seed."""
-        before = global_rng_state(self._spec.platform, self._spec.device_index)
-        result = forward()
-        after = global_rng_state(self._spec.platform, self._spec.device_index)
-        if all(map(torch.equal, before, after)):
-            return result
-        return None
 
     def _group_joinable(self, runs: Sequence[PipelineRun]) -> list[_JoinGroup]:
         """Sort the runs into groups that stay within the limit on tokens. A call that is too large is left out."""

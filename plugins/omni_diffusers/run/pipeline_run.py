@@ -1,8 +1,7 @@
 """One job on its way through a stock pipeline."""
 
-from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from diffusers import DiffusionPipeline
@@ -112,11 +111,9 @@ class PipelineRun:
         self._lazy_pictures.clear()
         self.step_cache = None
 
-    @contextmanager
-    def own_state(self) -> Iterator[None]:
-        """Swap in what this run keeps in shared places: its global generators, and the hooks of its step cache."""
-        with self.noise.own_global_state(), self.step_cache.installed() if self.step_cache else nullcontext():
-            yield
+    def own_state(self) -> AbstractContextManager[object]:
+        """Swap in what this run keeps in shared places, which is the hooks of its step cache."""
+        return self.step_cache.installed() if self.step_cache else nullcontext()
 
     def fail(self, cause: Exception) -> None:
         """Set `error`. It is an `InvalidRequestError` if the request's `extra_params` are the likely cause."""
@@ -148,7 +145,7 @@ class PipelineRun:
             self._spec.platform.set_device(self._spec.device_index)
             arguments = {name: self._with_own_pictures(value) for name, value in payload.arguments.items()}
             arguments.update(overrides)
-            with compute_context(self._spec), self.noise:
+            with compute_context(self._spec), self.noise.own_global_state(), self.noise:
                 self.returned = pipeline(**arguments, generator=self.noise.generator, output_type=payload.output_type)
         except Exception as error:
             self.fail(error)

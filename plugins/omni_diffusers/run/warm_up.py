@@ -32,8 +32,7 @@ def warm_up(model: LoadedPipeline, spec: RunnerSpec, threads: RequestThreads) ->
         if run.error:
             raise run.error
         if run.call:
-            with run.noise.own_global_state():
-                run.call.forward()
+            run.call.forward()
     finally:
         run.cancel()
 
