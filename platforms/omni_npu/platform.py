@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -36,6 +37,8 @@ _DEVICE_LOST = re.compile(
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|error code(?: is|:)? ?(207001|207018)\b|EL0004|EL0018")
 
+_log = logging.getLogger("omni_core")
+
 
 class NpuPlatform(Platform):
     """Ascend NPUs, through the `torch.npu` that torch-npu adds."""
@@ -60,6 +63,12 @@ class NpuPlatform(Platform):
         return discovery.has_hardware()
 
     def activate(self, settings: Settings) -> None:
+        # At level 2, an op checks its arguments inside the task queue, which a refused trial would stop for good.
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            _log.warning(
+                "TASK_QUEUE_ENABLE is set to 1, since level 2 allows no device graphs and no trials of kernels"
+            )
+            os.environ["TASK_QUEUE_ENABLE"] = "1"
         import_guard.reveal()
         import torch_npu  # noqa: F401  # importing it registers the device with torch
 

@@ -306,6 +306,14 @@ def test_activating_an_npu_turns_its_compiler_off_and_the_exact_gelu_on(vendor):
 
 
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
+@pytest.mark.parametrize(("level", "used"), [("0", "0"), ("2", "1")])
+def test_the_npus_task_queue_is_kept_from_the_level_at_which_a_refusal_is_fatal(vendor, monkeypatch, level, used):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", level)
+    npu.NpuPlatform().activate(Settings())
+    assert os.environ["TASK_QUEUE_ENABLE"] == used
+
+
+@pytest.mark.parametrize("vendor", ["npu"], indirect=True)
 def test_hf32_is_written_only_where_it_changes(vendor):
     _, stand_in = vendor
     first, second = (npu.NpuPlatform().precision(Settings()) for _ in range(2))

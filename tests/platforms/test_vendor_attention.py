@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import varlen
 
-from omni_core import AttentionLayer, AttentionWindow, RunnerSpec, get_platform
+from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, RunnerSpec, get_platform
 from omni_core.sdk import resolve_settings
 from omni_cuda.attention import CudaAttention
 from omni_npu.attention import FusedInferAttention
@@ -36,8 +37,8 @@ def pasts(tensor, block_table, lengths):
     return [tensor[pages].flatten(0, 1)[:length] for pages, length in zip(block_table, lengths, strict=True)]
 
 
-def passes_trial(backend, window, batch):
-    layer = AttentionLayer(4, 2, 16, 16, torch.bfloat16, 0.3, window)
+def passes_trial(backend, window, batch, head_size=64):
+    layer = AttentionLayer(4, 2, head_size, head_size, torch.bfloat16, 0.3, window)
     spec = RunnerSpec(None, "model", resolve_settings({"platform": "cpu"}), get_platform("cpu"))
     try_backend(backend, layer, *BATCHES[batch], False, spec)
 
@@ -93,10 +94,12 @@ def npu_calls(monkeypatch):
             lengths = torch.tensor([0, *lengths]).diff().tolist()  # they are running sums, unless there are pages
         else:
             assert key.shape[1] == options["block_size"]
+            assert sum(-(-length // key.shape[1]) for length in lengths) <= len(key)
             key, value = (tensor.unflatten(2, (options["num_key_value_heads"], -1)) for tensor in (key, value))
         if options["input_layout"] == "BSH":
             queries = query.unflatten(2, (options["num_heads"], -1)).unbind()
         else:
+            assert query.shape[-1] in (64, 128, 192)
             queries = query.split(torch.tensor([0, *options["actual_seq_lengths"]]).diff().tolist())
         is_causal = options.get("sparse_mode") == 3
         if is_causal:
@@ -122,3 +125,26 @@ def npu_calls(monkeypatch):
 def test_the_npu_calls_its_fused_attention(window, batch, layouts, npu_calls):
     passes_trial(FusedInferAttention(), window, batch)
     assert npu_calls == layouts
+
+
+@pytest.mark.parametrize("head_size", [32, 256])
+def test_the_npu_takes_other_head_sizes_only_for_decoding(head_size, npu_calls):
+    for batch in BATCHES:
+        passes_trial(FusedInferAttention(), AttentionWindow(), batch, head_size)
+    assert npu_calls == ["BSH"]
+
+
+@pytest.mark.parametrize(("query_lengths", "layout"), [([1, 1, 1, 1], "BSH"), ([3, 1, 7, 2], "TND")])
+def test_the_npu_splits_a_batch_whose_shared_pages_outnumber_the_cache(query_lengths, layout, npu_calls):
+    key_lengths = [300, 290, 280, 256]  # eleven pages of a cache that has six
+    block_table = np.array([[0, 1, 2], [0, 1, 3], [0, 1, 4], [0, 5, 5]], np.int32)
+    batch = AttentionBatch(query_lengths, key_lengths, [0] * 4, block_table, torch.from_numpy)
+    generator = torch.Generator().manual_seed(0)
+    query = torch.randn(sum(query_lengths), 4, 64, generator=generator).half()
+    keys, values = torch.randn(2, 6, 128, 2, 64, generator=generator).half()
+
+    kernel = FusedInferAttention().plan(AttentionLayer(4, 2, 64, 64, torch.float16, 0.1, AttentionWindow()), batch)
+    own_keys, own_values = (pasts(cache, torch.from_numpy(block_table), key_lengths) for cache in (keys, values))
+    sequences = zip(query.split(query_lengths), own_keys, own_values, strict=True)
+    torch.testing.assert_close(kernel(query, keys, values), torch.cat([attend(*s, 0.1, after=0) for s in sequences]))
+    assert npu_calls == [layout] * 2
