@@ -15,6 +15,8 @@ Address = tuple[str, int]  # a host and a port
 # The first message on a connection says what it is to the worker: where it reads batches, or where it writes answers.
 INBOX = b"inbox"
 OUTBOX = b"outbox"
+# Ray assigns each actor its own device of these resources. Of any other resource it keeps just a count.
+RESOURCES_THAT_RAY_ASSIGNS = ("GPU", "NPU")
 
 
 class ActorLocation(NamedTuple):
@@ -22,6 +24,7 @@ class ActorLocation(NamedTuple):
 
     address: Address
     node_id: str
+    device_index: int | None  # among the devices that the actor sees, or None if Ray has assigned it none
 
 
 class WorkerActor:
@@ -34,10 +37,12 @@ class WorkerActor:
         self._key = key
         self._listener = Listener((ray.util.get_node_ip_address(), 0), authkey=key)
 
-    def location(self) -> ActorLocation:
+    def location(self, resource: str) -> ActorLocation:
+        """`resource` is Ray's name for the platform's devices."""
         import ray
 
-        return ActorLocation(cast(Address, self._listener.address), ray.get_runtime_context().get_node_id())
+        node_id = ray.get_runtime_context().get_node_id()
+        return ActorLocation(cast(Address, self._listener.address), node_id, _assigned_device(resource))
 
     def run(self, pickled_spec: bytes, threads: int, next_stage: Address | None) -> None:
         """Make the worker's two connections, and run it until one of them closes."""
@@ -62,6 +67,24 @@ class WorkerActor:
                 role = connection.recv_bytes()
                 by_role[role] = connection
         return by_role
+
+
+def _assigned_device(resource: str) -> int | None:
+    """The index of the GPU or NPU that Ray has given this actor.
+
+    Ray usually hides the others, and it is 0. It does not if a RAY_EXPERIMENTAL_NOSET_* variable is set on the node.
+    """
+    import ray
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+
+    if resource not in RESOURCES_THAT_RAY_ASSIGNS:
+        return None
+    [device_id] = ray.get_runtime_context().get_accelerator_ids()[resource]
+    manager = get_accelerator_manager_for_resource(resource)  # it knows each vendor's *_VISIBLE_DEVICES
+    visible = manager.get_current_process_visible_accelerator_ids()
+    if visible is None:
+        return int(device_id)
+    return visible.index(device_id)
 
 
 def connect(address: Address, key: bytes, role: bytes) -> Connection:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from omni_core import Platform, ReplicaObserver, RunnerSpec, SetupError
 from omni_core.sdk import ReplicaHandle, SupervisedExecutor, describe, usable_cores
-from omni_ray.actor import INBOX, OUTBOX, ActorLocation, WorkerActor, connect
+from omni_ray.actor import INBOX, OUTBOX, RESOURCES_THAT_RAY_ASSIGNS, ActorLocation, WorkerActor, connect
 from omni_ray.cluster import connected
 from omni_ray.settings import RaySettings
 
@@ -27,8 +27,6 @@ _POLL_SECONDS = 0.2
 _LONGEST_EXIT_REASON = 300
 # What a worker asks of a private Ray, so that, as with the process executor, there may be more workers than cores.
 _NOMINAL_CPUS = 0.01
-# Ray makes only an actor's own device of these resources visible to it. Of any other resource it keeps just a count.
-_RESOURCES_THAT_RAY_ASSIGNS = ("GPU", "NPU")
 _MOST_THREADS_BESIDE_A_DEVICE = 8  # they cast weights while a model loads, which is limited by the speed of memory
 
 _log = logging.getLogger("omni_core")
@@ -66,7 +64,7 @@ class RayExecutor(SupervisedExecutor):
     def _check_automatic_choice(self, platform: Platform) -> None:
         """`auto` has seen only this node. Say so, and refuse to leave a cluster's accelerators idle for its CPUs."""
         resources = self._ray.cluster_resources()
-        accelerators = [f"{resources[name]:g} {name}" for name in _RESOURCES_THAT_RAY_ASSIGNS if resources.get(name)]
+        accelerators = [f"{resources[name]:g} {name}" for name in RESOURCES_THAT_RAY_ASSIGNS if resources.get(name)]
         if platform.is_host and accelerators:
             raise SetupError(
                 f"platform 'auto' chose {platform.name!r}, as it sees only this node, but the Ray cluster has "
@@ -94,12 +92,12 @@ class RayExecutor(SupervisedExecutor):
         group = self._reserve_resources(cleanup)
         actors = [self._start_actor(group, stage, key, cleanup) for stage in range(self.depth)]
         locations: list[ActorLocation] = self._ray.get(
-            [actor.location.remote() for actor in actors], timeout=_ACTOR_START_SECONDS
+            [actor.location.remote(self.spec.platform.resource) for actor in actors], timeout=_ACTOR_START_SECONDS
         )
 
         runs = []
         for stage, actor in enumerate(actors):
-            device_index = self._claim_device(locations[stage].node_id, cleanup)
+            device_index = self._claim_device(locations[stage], cleanup)
             next_stage = None
             if stage + 1 < self.depth:
                 next_stage = locations[stage + 1].address
@@ -159,11 +157,13 @@ class RayExecutor(SupervisedExecutor):
         share = int(resources.get("CPU", 1) / resources.get(platform.resource, 1))
         return min(max(share, 1), _MOST_THREADS_BESIDE_A_DEVICE)
 
-    def _claim_device(self, node_id: str, cleanup: ExitStack) -> int:
-        """The device index for a worker on a node. Where Ray does not assign devices, it is the lowest that is free."""
-        platform = self.spec.platform
-        if platform.is_host or platform.resource in _RESOURCES_THAT_RAY_ASSIGNS:
+    def _claim_device(self, location: ActorLocation, cleanup: ExitStack) -> int:
+        """The device index for a worker. Where Ray does not assign devices, it is the lowest free one on its node."""
+        if self.spec.platform.is_host:
             return 0
+        if location.device_index is not None:
+            return location.device_index
+        node_id = location.node_id
         with self._device_lock:
             index = 0
             while (node_id, index) in self._devices_in_use:

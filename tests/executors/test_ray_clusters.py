@@ -50,3 +50,27 @@ def test_a_worker_with_a_device_gets_its_share_of_the_node(join, llama, tmp_path
     with Omni(llama, probes=[diary], **ON_CLUSTER, **settings):
         assert list(diary.read("threads").values()) == [[threads]]
     assert ("platform 'auto' chose 'cpu'" in caplog.text) == ("platform" not in settings)
+
+
+@pytest.mark.xdist_group("executors")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("resource", "variables", "devices"),
+    [
+        ("GPU", {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, ["sim:0", "sim:1"]),
+        (
+            "NPU",
+            {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1", "ASCEND_RT_VISIBLE_DEVICES": "4,6"},
+            ["sim:0", "sim:1"],
+        ),
+        ("NPU", {}, ["sim:0", "sim:0"]),  # each worker would see only its own
+    ],
+)
+def test_each_worker_takes_the_device_that_ray_assigns(join, bert, tmp_path, monkeypatch, resource, variables, devices):
+    monkeypatch.setattr("omni_sim.platform.SimPlatform.resource", resource)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    join(**{resource: 2})
+    diary = Diary(tmp_path)
+    with Omni(bert, platform="sim", data_parallel_size=2, probes=[diary], **ON_CLUSTER):
+        assert sorted(device for [device] in diary.read("device").values()) == devices
