@@ -1,6 +1,7 @@
 """The command `omni conformance`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ import typer
 from omni_core.errors import SetupError
 from omni_core.sdk.error_text import describe
 from omni_core.sdk.flags import with_flags
+from omni_core.sdk.logs import log_to_stderr
 from omni_core.sdk.output_files import OutputGuard, write_text_file
 from omni_core.testing.census import take_census
 from omni_core.testing.kit import Conformance
@@ -44,6 +46,7 @@ def conformance(
     guard = OutputGuard(model, request, expected_failures, settings=settings)
     for path in filter(None, (json_file, html_file)):
         guard.check(path)
+    log_to_stderr(logging.WARNING)  # the lines about loading each tiny model would bury the results
     kit = Conformance(platform, **settings)
     reason = kit.why_unusable()
     if reason:
@@ -69,6 +72,7 @@ def conformance(
     if names:
         print(f"\n{report.summary()}")
     if model:
+        log_to_stderr()
         report.census = take_census(model, request, {**settings, "platform": platform})
         print("\n".join([*census_lines(report.census), "", report.census.conclusion()]))
     report.is_complete = True

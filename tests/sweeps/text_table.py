@@ -25,6 +25,10 @@ the stock library. `PYTHONPATH=tests python -m sweeps.text_table` writes the pag
 - An **embedding model** must give the vector that sentence-transformers gives for each text alone, for seven texts in
   one batch. One spells out special tokens, and one is cut to the model's limit.
 
+**Encoder-decoder models are refused**, and that is what the published checkpoints of `bart`, `mbart`, `marian`,
+`pegasus`, `blenderbot` and `t5` are. Such a type is listed for a checkpoint of its decoder alone, as a language model,
+or for one that sentence-transformers has saved, as an embedding model.
+
 [Chat and embeddings](text.md#the-packed-path) explains the packed and the plain path. A type that is not listed here
 gets the same trial when it is loaded.
 """
