@@ -71,6 +71,12 @@ def test_one_cause_is_printed_once_with_its_traceback(conformance, monkeypatch, 
     assert "<b>no queue" not in page
 
 
+def test_the_log_of_loading_stays_out_of_the_results(conformance):
+    status, printed, _ = conformance("--only", "runner: embedding", "--enforce-eager")  # for other tiny models
+    assert status == 0
+    assert "omni:" not in printed
+
+
 def test_results_are_saved_as_they_come(conformance, monkeypatch, tmp_path):
     def crash(name, subject):
         raise SystemExit(139)
