@@ -225,6 +225,13 @@ def test_a_marker_that_opens_no_call_stays_as_written_and_hides_no_later_call(fo
     assert parts(text, form) == parts([text], form) == ("", prose, [("weather", each) for each in arguments])
 
 
+@pytest.mark.parametrize(("text", "special_token", "stop"), [(" \n", "", "\n"), (" ", "<s>", "<s>")])
+def test_a_stop_string_ends_a_reply_at_once_although_its_start_could_open_reasoning(text, special_token, stop):
+    parser = ReplyParser(ReplyFormat(think_tags=("<think>", "</think>")), None)
+    parser.watch_for([stop])
+    assert (parser.add(text, special_token).content, parser.found_stop_string) == (" ", True)
+
+
 def test_a_call_that_is_cut_in_its_closing_tag_leaves_no_text():
     assert parts(tool_forms.HERMES.write("weather", "{}")[:-5]) == ("", "", [("weather", "{}")])
 

@@ -25,6 +25,11 @@ class ReasoningParser:
         self._draft = ""  # the end of the reasoning, for as long as it may consist of calls
         self._draft_calls: list[Call] = []
 
+    @property
+    def undecided_start(self) -> str:
+        """The reply so far, if it may yet turn out to open the reasoning. Otherwise an empty string."""
+        return self._held if self._state == self._start else ""
+
     def shows(self, special_token: str) -> bool:
         return special_token in (self._opener, self._closer)
 

@@ -28,6 +28,7 @@ class ReplyFormat:
     stops_after_one_call: bool = False
     think_tags: tuple[str, str] | None = None  # if reasoning is to be taken apart
     starts_in_reasoning: bool = False
+    expects_reasoning: bool = False  # whether the template leaves the model free to reason
     continues_text: bool = False  # as for a bare prompt or a continued message, so that a first space counts
     # If this is set, the tokenizer's `response_template` takes the reply apart. It is the end of the prompt.
     response_prefix: str | None = None
@@ -55,7 +56,7 @@ class ReplyFormats:
         """The format of the continuation of a bare text."""
         if request.tools or request.tool_choice not in ("auto", "none"):
             raise InvalidRequestError("tools: they need messages, as a prompt takes no template")
-        return self._with_grammar(request, ReplyFormat(continues_text=True), may_think=False)
+        return self._with_grammar(request, ReplyFormat(continues_text=True))
 
     def for_conversation(
         self, request: ChatRequest, prompt: str, options: dict[str, object], last_text: str
@@ -82,7 +83,7 @@ class ReplyFormats:
         may_think = is_new_reply and self._template.has_reasoning and not self._template.is_reasoning_off(options)
         if shape.continues_text and _is_constrained(request):
             shape = replace(shape, begun=self._begun(request, shape, prompt, options, last_text))
-        shape = self._with_grammar(request, shape, may_think)
+        shape = self._with_grammar(request, replace(shape, expects_reasoning=may_think))
         if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
             return replace(shape, think_tags=None, starts_in_reasoning=False)
         return shape
@@ -111,7 +112,7 @@ class ReplyFormats:
             return support.template_has_tools and support.form is None
         return request.separate_reasoning and support.form is None
 
-    def _with_grammar(self, request: ChatRequest, shape: ReplyFormat, may_think: bool) -> ReplyFormat:
+    def _with_grammar(self, request: ChatRequest, shape: ReplyFormat) -> ReplyFormat:
         if not _is_constrained(request):
             return shape
         answer = answer_shape(request)
@@ -131,7 +132,7 @@ class ReplyFormats:
         else:
             assert answer is not None
             body = writer.answer(answer)
-        if shape.think_tags and (may_think or shape.starts_in_reasoning):
+        if shape.think_tags and (shape.expects_reasoning or shape.starts_in_reasoning):
             body = writer.after_reasoning(body, shape.think_tags, shape.starts_in_reasoning)
         grammar = writer.finish(body, shape.begun)
         return replace(shape, grammar=grammar, warnings=tuple(dict.fromkeys(writer.warnings)))

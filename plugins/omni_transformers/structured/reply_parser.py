@@ -23,6 +23,7 @@ class ReplyParser:
             self._first_parser = ReasoningParser(shape)
         self._call_parser = CallParser(shape.tool_form, shape.tools) if shape.tool_form else None
         self._call_markers = shape.tool_form.markers if shape.tool_form else ()
+        self._expects_reasoning = shape.expects_reasoning
         self._stop_strings: Sequence[str] = ()
         self._stop_filter: StopStringFilter | None = None
         self.found_stop_string = False
@@ -39,18 +40,36 @@ class ReplyParser:
             text += special_token
         pieces = self._first_parser.add(text, end) if self._first_parser else Pieces(text)
         if self._stop_filter:
-            taken_out = pieces.markers or (special_token if is_shown and special_token not in pieces.content else "")
-            if taken_out and any(taken_out in stop_string for stop_string in self._stop_strings):
-                self._stop_filter.add_special_token(taken_out)
-            self._stop_filter.add_text(pieces.content)
-            self._stop_filter.add_special_token("" if is_shown else special_token)
-            pieces.content = self._stop_filter.release(is_last=end is not None)
-            self.found_stop_string = self._stop_filter.found
+            self._apply_stop_strings(pieces, special_token, is_shown, is_last=end is not None)
         if self._call_parser:
             answer = self._call_parser.add(pieces.content, is_last=end is not None or self.found_stop_string)
             pieces.content = answer.content
             pieces.calls += answer.calls
         return pieces
+
+    def _apply_stop_strings(self, pieces: Pieces, special_token: str, is_shown: bool, is_last: bool) -> None:
+        """Cut the content at a stop string, and hold back what may be the start of one."""
+        assert self._stop_filter is not None
+        if not is_last and self._first_parser and self._stops_now(special_token):
+            rest = self._first_parser.add("", End(is_cut=True))
+            pieces.content += rest.content
+            pieces.reasoning += rest.reasoning
+        taken_out = pieces.markers or (special_token if is_shown and special_token not in pieces.content else "")
+        if taken_out and any(taken_out in stop_string for stop_string in self._stop_strings):
+            self._stop_filter.add_special_token(taken_out)
+        self._stop_filter.add_text(pieces.content)
+        self._stop_filter.add_special_token("" if is_shown else special_token)
+        pieces.content = self._stop_filter.release(is_last)
+        self.found_stop_string = self._stop_filter.found
+
+    def _stops_now(self, special_token: str) -> bool:
+        """Whether the reply is sure to stop, so that the first parser must give up the text that it holds back."""
+        if special_token in self._stop_strings:
+            return True
+        if self._expects_reasoning or not isinstance(self._first_parser, ReasoningParser):
+            return False
+        start = self._first_parser.undecided_start
+        return bool(start) and any(stop_string in start for stop_string in self._stop_strings)
 
     def _shows(self, special_token: str) -> bool:
         """Whether a parser must get this special token as text."""

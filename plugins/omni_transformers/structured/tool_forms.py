@@ -121,7 +121,7 @@ def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
     arguments = item.get("arguments", item.get("parameters"))
     if isinstance(arguments, str) and arguments.strip():  # some models write them as a string that holds JSON
         return Call(item["name"], _as_arguments(_DECODER.decode(arguments), arguments))
-    if arguments in (None, "") and item.keys() <= {"name", "arguments", "parameters", "id", "type"}:
+    if arguments in (None, "") and item.keys() <= {"name", "arguments", "parameters"}:
         return Call(item["name"], "{}")
     for key in keys:
         value, end = _DECODER.raw_decode(key.string, key.end())
