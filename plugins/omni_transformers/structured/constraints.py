@@ -42,6 +42,7 @@ class Grammars:
         self._indexed: LLTokenizer | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._tried = lru_cache(_CACHED_GRAMMARS)(self._try)
+        self._compiling = lru_cache(_CACHED_GRAMMARS)(self._compile_aside)
 
     def special_token(self, text: str) -> int | None:
         """The id of a marker that grammars must name as a token, or None if they can spell it out."""
@@ -64,10 +65,15 @@ class Grammars:
 
     def start(self, grammar: str, begun: str) -> Future[Constraint]:
         """Compile a grammar that has passed `check`, on another thread, so that steps can go on meanwhile."""
-        return compiler_thread("start").submit(self._start, grammar, begun, math.inf)
+        compiling = self._compiling(grammar)
+        if begun or not compiling.done():
+            return compiler_thread("start").submit(self._start, grammar, begun, math.inf)
+        started: Future[Constraint] = Future()
+        started.set_result(Constraint(self._copy_of(compiling.result()), self._vocabulary()))
+        return started
 
     def _start(self, grammar: str, begun: str, seconds: float = MAX_COMPILE_SECONDS) -> Constraint:
-        constraint = Constraint(self._compiled(grammar).deep_copy(), self._vocabulary())
+        constraint = Constraint(self._copy_of(self._compiled(grammar)), self._vocabulary())
         constraint.add_text(begun, seconds)
         return constraint
 
@@ -78,7 +84,7 @@ class Grammars:
         return compiler_thread("check").submit(self._try_with_vocabulary, grammar).result()
 
     def _try_with_vocabulary(self, grammar: str) -> tuple[str, list[str]]:
-        matcher = self._compiled(grammar).deep_copy()
+        matcher = self._copy_of(self._compiled(grammar))
         constraint = Constraint(matcher, self._vocabulary())
         constraint.allowed_tokens()
         if constraint.problem:
@@ -92,6 +98,13 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         return compile_grammar(self._vocabulary(), grammar)
+
+    def _compile_aside(self, grammar: str) -> Future[LLMatcher]:
+        return compiler_thread("start").submit(self._compiled, grammar)
+
+    def _copy_of(self, matcher: LLMatcher) -> LLMatcher:
+        with self._lock:  # a matcher may be used by one thread at a time
+            return matcher.deep_copy()
 
     def _vocabulary(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
