@@ -14,6 +14,7 @@ MULTIPART = "multipart/form-data; boundary=edge"
 URLENCODED = "application/x-www-form-urlencoded"
 VOCABULARY = 49_152  # of the chat model
 LEFT = "left"  # in place of a status: the work is long, and the client leaves before its end
+DROPPED = "dropped"  # in place of a status: the server closed the connection
 PICTURE = {"prompt": "a cat", "num_inference_steps": 2, "size": "16x16"}
 
 
@@ -28,6 +29,8 @@ class Row:
     content_type: str = JSON
     copies: int = 1  # sent at the same time
     seconds: float = 10  # after which the client leaves
+    is_raw: bool = False  # the body is all that the client sends, so it stands for the headers too
+    reads: bool = True  # if not, the client takes no byte of the answer
 
     def encoded(self):
         body = self.body()
@@ -54,6 +57,26 @@ def noise(side):
     return data_url(Image.frombytes("RGB", (side, side), random.Random(0).randbytes(3 * side * side)))
 
 
+def silent_flac(rate, seconds, channels=1, stated_seconds=None):
+    """A valid FLAC file as a data URL. Each 15 bytes or so hold 65,535 samples, and the header may state any length."""
+    frame_size = min(round(rate * seconds), 2**16 - 1)
+    form = rate << 44 | (channels - 1) << 41 | 15 << 36 | round(rate * (stated_seconds or seconds))
+    parts = [b"fLaC\x80\0\0\x22", 2 * frame_size.to_bytes(2), bytes(6), form.to_bytes(8), bytes(16)]
+    for index in range(round(rate * seconds) // frame_size):
+        number = chr(index).encode(errors="surrogatepass")
+        header = bytes([0xFF, 0xF8, 0x70, (channels - 1) << 4 | 8]) + number + (frame_size - 1).to_bytes(2)
+        parts.append(with_crc(with_crc(header, 0x107) + bytes(3 * channels), 0x18005))
+    return f"data:audio/flac;base64,{base64.b64encode(b''.join(parts)).decode()}"
+
+
+def with_crc(data, polynomial):
+    width = polynomial.bit_length() - 1
+    remainder = int.from_bytes(data) << width
+    while remainder.bit_length() > width:
+        remainder ^= polynomial << (remainder.bit_length() - width - 1)
+    return data + remainder.to_bytes(width // 8)
+
+
 def token_ids(inputs, length):
     generator = random.Random(0)
     return [[101, *generator.choices(range(1000, 30_000), k=length - 2), 102] for _ in range(inputs)]
@@ -71,6 +94,31 @@ def bias_for_many_prompts():
 def near_misses_of_the_boundary():
     head = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
     return head + b"\r\n--edge-x" * 3_000_000 + b"\r\n--edge--\r\n"
+
+
+def recording(*form, answers, copies=1, **header):
+    return Row("speech", "audio/transcriptions", lambda: {"file": silent_flac(*form, **header)}, answers, copies=copies)
+
+
+def thin_chat_picture():
+    return {"messages": user([{"type": "image_url", "image_url": {"url": flat(1, 1500)}}]), "max_tokens": 1}
+
+
+def many_patterns():
+    schema = {"type": "object", "patternProperties": {f"^k{index}_": {} for index in range(400)}}
+    return {"messages": user("Hi"), "max_tokens": 4, "guided_json": schema}
+
+
+def unfinished_headers(size):
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nX-Filler: " + b"a" * size
+
+
+def long_stream():
+    return {"prompt": ["a"] * 64, "max_tokens": 120, "ignore_eos": True, "logprobs": 5, "stream": True}
+
+
+def echo_with_logprobs():
+    return {"prompt": [100] * 4000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 1}
 
 
 ROWS = {
@@ -115,4 +163,16 @@ ROWS = {
     "limit-as-text": Row(
         "flux", "images/generations", lambda: PICTURE | {"extra_params": {"max_sequence_length": "40000"}}, (400,)
     ),
+    "16hz-flac": recording(16, 4096, answers=(400,)),
+    "understated-flacs": recording(16_000, 3590, stated_seconds=1, answers=(200, 503, LEFT), copies=10),
+    "655khz-flacs": recording(655_350, 600, 8, stated_seconds=1, answers=(400,), copies=2),
+    "thin-chat-picture": Row("vision", "chat/completions", thin_chat_picture, (400,)),
+    "400-patterns": Row("tiny-chat", "chat/completions", many_patterns, (200, 400), seconds=60),
+    "100mb-header": Row("tiny-chat", "", lambda: unfinished_headers(10**8), (431,), is_raw=True),
+    "silent-clients": Row("tiny-chat", "", bytes, (DROPPED,), copies=260, seconds=90, is_raw=True),
+    "half-a-header": Row(
+        "tiny-chat", "", lambda: unfinished_headers(9), (DROPPED,), copies=260, seconds=90, is_raw=True
+    ),
+    "non-reading-clients": Row("tiny-chat", "completions", long_stream, (LEFT,), copies=8, seconds=30, reads=False),
+    "echo-logprobs-n": Row("chat", "completions", echo_with_logprobs, (400,)),
 }

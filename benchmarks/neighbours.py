@@ -23,13 +23,13 @@ import chat
 import embeddings
 import psutil
 from loopback import Client
-from neighbour_inputs import LEFT, ROWS
+from neighbour_inputs import DROPPED, LEFT, ROWS, silent_flac, user
 from rich.console import Console
 from rich.table import Table
 from serving import omni_serve
 
 from omni_diffusers import tiny as tiny_pipelines
-from omni_transformers.tiny import save_language_model
+from omni_transformers.tiny import save_language_model, save_vision_model, save_whisper
 
 MAX_EXTRA_WAIT = 1.0  # seconds, beyond one step
 MAX_HEALTH_SECONDS = 0.25
@@ -59,6 +59,8 @@ def picture_model(build):
     return ServedModel(partial(tiny_pipelines.save_tiny, build), "/v1/images/generations", small, small | {"n": 8})
 
 
+SHORT_RECORDING = {"file": silent_flac(16_000, 0.5)}
+SHORT_CHAT = {"messages": user("Hello"), "max_tokens": 1}
 MODELS = {
     "chat": chat_model(lambda folder: chat.MODEL, [[100] * 512]),
     "embed": ServedModel(
@@ -67,6 +69,8 @@ MODELS = {
     "tiny-chat": chat_model(partial(save_language_model, "llama"), [[100] * 128] * 4),
     "pictures": picture_model(tiny_pipelines.stable_diffusion),
     "flux": picture_model(tiny_pipelines.flux),
+    "speech": ServedModel(save_whisper, "/v1/audio/transcriptions", SHORT_RECORDING, SHORT_RECORDING),
+    "vision": ServedModel(partial(save_vision_model, "llava"), "/v1/chat/completions", SHORT_CHAT, SHORT_CHAT),
 }
 
 
@@ -169,14 +173,23 @@ def send(port, row, body):
     deadline = time.monotonic() + row.seconds
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=row.seconds)) as connection:
         try:
-            connection.request("POST", f"/v1/{row.path}", body, {"Content-Type": row.content_type})
-            with connection.getresponse() as reply:
+            if row.is_raw:
+                connection.send(body)
+            else:
+                connection.request("POST", f"/v1/{row.path}", body, {"Content-Type": row.content_type})
+            if not row.reads:
+                time.sleep(row.seconds)
+                return LEFT
+            with http.client.HTTPResponse(connection.sock) as reply:
+                reply.begin()
                 while reply.read(2**16):
                     if time.monotonic() > deadline:
                         return LEFT
                 return reply.status
         except TimeoutError:
             return LEFT
+        except ConnectionError:
+            return DROPPED
 
 
 def measure_rows(model, names):
