@@ -97,7 +97,10 @@ def near_misses_of_the_boundary():
 
 
 def recording(*form, answers, copies=1, **header):
-    return Row("speech", "audio/transcriptions", lambda: {"file": silent_flac(*form, **header)}, answers, copies=copies)
+    def body():
+        return {"file": silent_flac(*form, **header)}
+
+    return Row("speech", "audio/transcriptions", body, answers, copies=copies, seconds=30)
 
 
 def thin_chat_picture():

@@ -186,9 +186,9 @@ class Call:
         finally:
             cost_listener.reset(token)
 
-    def _on_cost(self, started: float, memory_needed: int, is_slow: bool) -> None:
+    def _on_cost(self, started: float, memory_needed: int | None, is_slow: bool) -> None:
         """Take a preparer's report on the last input, and interrupt it if the call must move or has been given up."""
-        if memory_needed > self._last_memory_needed:
+        if memory_needed is not None:
             self.reservation.grow(memory_needed - self._last_memory_needed)
             self._last_memory_needed = memory_needed
         if is_slow or time.thread_time() - started > _SLOW_INPUT_SECONDS:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 # The engine sets this around `Preparer.prepare`.
-cost_listener: ContextVar[Callable[[int, bool], None] | None] = ContextVar("cost_listener", default=None)
+cost_listener: ContextVar[Callable[[int | None, bool], None] | None] = ContextVar("cost_listener", default=None)
 
 
-def report_preparation_cost(memory_needed: int = 0, is_slow: bool = False) -> None:
+def report_preparation_cost(memory_needed: int | None = None, is_slow: bool = False) -> None:
     """Call this often in a `Preparer.prepare` that may take long, and with `is_slow` before work that is known to.
 
-    `memory_needed` corrects the preparer's estimate upwards, and raises `QueueFullError` if there is no room. If the
+    `memory_needed` replaces the preparer's last estimate, and raises `QueueFullError` if there is no room. If the
     input proves large or slow, `prepare` is interrupted here, and is called again on a thread where it delays no small
     input. Outside `prepare` this does nothing.
     """
