@@ -17,7 +17,10 @@ def omni_settings() -> "list[type[omni_core.SettingsSection]]":
 def omni_transforms(settings: "omni_core.Settings") -> "list[omni_core.ModelTransform]":
     from omni_bitexact.settings import BitExactSettings, require_compatible
 
-    if not settings.section(BitExactSettings).bit_exact:
+    section = settings.section(BitExactSettings)
+    if not section.bit_exact:
+        if section.digest_version:
+            raise omni_core.SetupError("digest_version needs bit_exact, without which there are no digests")
         return []
     require_compatible(settings)
     from omni_bitexact.transform import BitExact

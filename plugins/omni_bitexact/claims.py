@@ -8,6 +8,8 @@ from typing import Any
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
+from omni_bitexact.http_replies import is_http_reply
+from omni_bitexact.saved_files import is_png, read_json_objects
 from omni_core import InvalidRequestError, SetupError
 from omni_core.sdk import describe, list_problems
 
@@ -34,10 +36,10 @@ class Claim(BaseModel):
 def read_claims(file: Path) -> tuple[list[Claim], list[str]]:
     """Return the file's claims, and the label of each line that holds only the error of an input that failed."""
     try:
-        records = list(_read_png(file) if file.suffix.lower() == ".png" else _read_lines(file))
+        records = list(_read_png(file) if is_png(file) else _read_lines(file))
     except InvalidRequestError:
         raise
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, Image.DecompressionBombError) as error:
         raise SetupError(f"cannot read {file}: {describe(error)}") from None
     claims = []
     failures = []
@@ -61,17 +63,19 @@ def _read_png(file: Path) -> Iterator[dict[str, Any]]:
         if getattr(picture, "is_animated", False):
             raise InvalidRequestError(f"{file} cannot be verified: it is an animation, and a digest is of one picture")
         picture.load()
-        metadata = _as_object(picture.info.get("omni", "{}"), str(file))
+        metadata = json.loads(picture.info.get("omni", "{}"))
+        if not isinstance(metadata, dict):
+            raise InvalidRequestError(f"{file} cannot be verified: its metadata is not a JSON object")
         yield metadata | {"label": str(file), "picture": picture.copy(), "shown": {}}
 
 
 def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    for number, line in enumerate(file.read_bytes().splitlines(), start=1):
-        if line.strip():
-            label = f"{file}, line {number}"
-            for output in _outputs_of(_as_object(line, label), label):
-                shown = {name: output[name] for name in _SHOWN_FIELDS if name in output}
-                yield output | {"label": label, "picture": None, "shown": shown}
+    for label, line in read_json_objects(file):
+        if is_http_reply(line) and "request" not in line:
+            raise InvalidRequestError(f"{file} is an HTTP reply; give the JSON body of its request with --request")
+        for output in _outputs_of(line, label):
+            shown = {name: output[name] for name in _SHOWN_FIELDS if name in output}
+            yield output | {"label": label, "picture": None, "shown": shown}
 
 
 def _outputs_of(line: dict[str, Any], label: str) -> list[dict[str, Any]]:
@@ -90,13 +94,3 @@ def _outputs_of(line: dict[str, Any], label: str) -> list[dict[str, Any]]:
         )
     shared = {name: line[name] for name in _REQUEST_FIELDS if name in line}
     return [output | shared | {"seed": line["seed"] + index} for index, output in enumerate(outputs)]
-
-
-def _as_object(text: str | bytes, label: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise InvalidRequestError(f"{label} cannot be verified: it is not JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError(f"{label} cannot be verified: it holds JSON that is not an object")
-    return value

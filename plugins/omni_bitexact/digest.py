@@ -1,27 +1,34 @@
-"""The digest of an output, which is `v1:WEIGHTS:VALUES`. It is a stored format, so later releases must reproduce it."""
+"""The digest of an output, `VERSION:WEIGHTS:VALUES`. It is a stored format, so later releases must reproduce it."""
 
 import hashlib
-import re
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from omni_core import Output, RunnerSpec
-from omni_core.sdk import fetch_model_files, list_model_files, weight_files
-
-VERSION = "v1"
-_HASHING_THREADS = 8
+from omni_core import Output
 
 
 class Digest(NamedTuple):
-    version: str  # of the definition
+    version: str  # the versions differ only in how they make `weights`
     weights: str
     values: str
 
     def __str__(self) -> str:
         return ":".join(self)
+
+
+def digest_difference(stored: Digest, made: Digest) -> str | None:
+    """What differs between a file's digest and the one that its request gives here, if anything."""
+    if made.version != stored.version:
+        return f"the version differs: the file has {stored.version}, and this release gives {made.version}"
+    if made.weights != stored.weights:
+        return f"the weights differ: the file's have the fingerprint {stored.weights}, and these {made.weights}"
+    if made.values != stored.values:
+        return (
+            f"the bits differ, {made.values} here against {stored.values}, with the same weights and version; "
+            "compare the request, the model's configs and the versions of diffusers and transformers"
+        )
+    return None
 
 
 def values_hash(output: Output) -> str:
@@ -50,29 +57,3 @@ def values_hash(output: Output) -> str:
         digest.update(f"{name} {' '.join(map(str, array.shape))}\n".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()[:32]
-
-
-def weights_fingerprint(spec: RunnerSpec) -> str:
-    """A hash of the contents of the model's weight files and its adapters, whatever their names and their place."""
-    paths = []
-    for extra in [Path(spec.model), *spec.family.extra_files(spec.settings)]:
-        if extra.is_file():
-            paths.append(extra)
-        elif extra != Path(spec.model):
-            paths += extra.rglob("*.safetensors")
-    all_names = list_model_files(spec.model)
-    names = weight_files(all_names, spec.settings.variant) or [name for name in all_names if name.endswith(".gguf")]
-    if names:
-        folder = fetch_model_files(spec.model, names)
-        paths += [folder / name for name in names]
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        hashes = sorted(pool.map(_file_hash, paths))
-    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:16]
-
-
-def _file_hash(path: Path) -> str:
-    stored = path.resolve()
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):  # the hub's cache names it so
-        return stored.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,9 +1,12 @@
 """The setting `bit_exact`, and the settings that it cannot keep its promise with."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from omni_core import AffectsNumbers, Settings, SettingsSection, SetupError
 
+DigestVersion = Literal["v1", "v2"]
 _CONFLICTS = {
     "quantization": "its kernels round in their own ways",
     "compile": "a compiler reorders arithmetic",
@@ -18,6 +21,9 @@ class BitExactSettings(SettingsSection):
     title = "Same results"
 
     bit_exact: AffectsNumbers[bool] = Field(False, description="The same bits on any device, at some cost in speed.")
+    digest_version: DigestVersion | None = Field(
+        None, description="v1 or v2, to compare with stored digests. Default: v1 only where it identifies the weights."
+    )
 
 
 def require_compatible(settings: Settings) -> None:

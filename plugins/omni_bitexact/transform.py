@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from torch import nn
 
 from omni_bitexact.arithmetic.routes import PLAIN_HOST
-from omni_bitexact.digest import VERSION, Digest, values_hash, weights_fingerprint
+from omni_bitexact.digest import Digest, values_hash
+from omni_bitexact.fingerprint import weights_fingerprint
 from omni_bitexact.mode import exact_arithmetic
 from omni_bitexact.narrow_weight import narrow_weights
 from omni_bitexact.numpy_functions import patch_schedulers
@@ -26,10 +27,12 @@ class BitExact(ModelTransform):
     def __init__(self, uses_kernels: bool) -> None:
         self._uses_kernels = uses_kernels
         self._routes = PLAIN_HOST
-        self._weights = ""
+        self._spec: RunnerSpec | None = None
+        self._configs: dict[str, object] = {}  # of the components that have loaded
+        self._fingerprint = ("", "")  # the digest's version, and its weights part
 
     def describe(self) -> str:
-        return f"bit-exact arithmetic {VERSION}"
+        return "bit-exact arithmetic v1"
 
     def check_request(self, request: Request) -> None:
         stream = getattr(request, "generator_device", "host")
@@ -40,9 +43,7 @@ class BitExact(ModelTransform):
         self._routes = choose_routes(spec.platform, spec.device_index, self._uses_kernels)
         if "matmul" in self._routes.trusted:
             self.exact_kernels = self._routes.kernels
-        index, num_stages = spec.stage
-        if index == num_stages - 1:  # only the last stage has outputs
-            self._weights = weights_fingerprint(spec)
+        self._spec = spec
 
     def apply(self, component: str, module: nn.Module) -> None:
         if any(type(weight) is not nn.Parameter for weight in module.parameters()):
@@ -50,6 +51,13 @@ class BitExact(ModelTransform):
         if type(module).__module__.startswith("diffusers"):
             patch_schedulers()
         narrow_weights(module)
+        self._configs[component] = getattr(module, "config", None)
+
+    def after_loading(self) -> None:
+        assert self._spec is not None
+        index, num_stages = self._spec.stage
+        if index == num_stages - 1:  # only the last stage has outputs
+            self._fingerprint = weights_fingerprint(self._spec, self._configs)
 
     def context(self) -> AbstractContextManager[object]:
         return exact_arithmetic(self._routes)
@@ -58,6 +66,6 @@ class BitExact(ModelTransform):
         return exact_arithmetic(PLAIN_HOST)
 
     def finish_output(self, output: Output) -> None:
-        output.digest = str(Digest(VERSION, self._weights, values_hash(output)))
+        output.digest = str(Digest(*self._fingerprint, values_hash(output)))
         if output.image and "omni" in output.image.info:
             output.image.info["omni"] = json.dumps({**json.loads(output.image.info["omni"]), "digest": output.digest})
