@@ -16,7 +16,8 @@ _PICKLES = re.compile(r".*\.(bin|pt|pth|ckpt)")
 _WEIGHTS = re.compile(rf"{_SAFETENSORS.pattern}|{_PICKLES.pattern}|.*\.(gguf|onnx|h5|msgpack)")
 # What decides a model's results. Other files in its folder, such as logs, may come and go.
 _MODEL_FILES = re.compile(
-    rf"{_WEIGHTS.pattern}|.*\.(jinja|model)|.*(config|index|token|vocab|modules|template).*\.json"
+    rf"{_WEIGHTS.pattern}|.*\.(jinja|model|spm|tiktoken)"
+    r"|.*(config|index|token|tekken|vocab|modules|template).*\.json"
     r"|(vocab|merges)\.txt|(modeling|configuration|tokenization|pipeline).*\.py"
 )
 _SHARD_INDEX = re.compile(r".*\.safetensors\.index\.json")

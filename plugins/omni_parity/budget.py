@@ -1,4 +1,4 @@
-"""A budget says how much accuracy a lossy change may cost. Importing this module loads no torch."""
+"""A budget says how far a candidate may be from the reference. Importing this module loads no torch."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -14,10 +14,25 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console
 
 from omni_core import InvalidRequestError, OmniError, SetupError
-from omni_core.sdk import ModelArgument, OutputGuard, describe, with_flags, write_text_file, written_aside
+from omni_core.sdk import (
+    ModelArgument,
+    OutputGuard,
+    describe,
+    resolve_settings,
+    with_flags,
+    write_text_file,
+    written_aside,
+)
 from omni_parity.budget import parse_budget
 from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
-from omni_parity.processes import SET_BY_TARGET, check_file, in_own_process, record_to_file, target_settings
+from omni_parity.processes import (
+    SET_BY_TARGET,
+    GivenSettings,
+    check_file,
+    in_own_process,
+    record_to_file,
+    target_settings,
+)
 from omni_parity.report.html import as_html
 from omni_parity.report.picture import side_by_side
 from omni_parity.report.schema import Report
@@ -43,7 +58,7 @@ TargetOption = Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)]
 Seeds = Annotated[str | None, typer.Option(help="Several seeds, such as 0,1,2.")]
 Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")]
 MaxSize = Annotated[str, typer.Option(help="The recording's size budget.")]
-Budget = Annotated[str | None, typer.Option(help="What a lossy change may cost, such as kl=0.003 or psnr=30.")]
+Budget = Annotated[str | None, typer.Option(help="How far a candidate may be off, such as kl=0.003 or psnr=30.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the report as JSON.")]
 HtmlFile = Annotated[Path | None, typer.Option("--html", help="Write the report as one HTML file.")]
 Picture = Annotated[Path | None, typer.Option("-o", "--output", help="Write the pictures side by side, as PNG.")]
@@ -63,7 +78,7 @@ def record(
     """Record a request on the reference, in one file."""
     cases = cases_from_flags(request, seeds, file)
     target = target_settings(on, settings)
-    OutputGuard(model, file, cases, target, settings=settings).check(output)
+    _guard([target], model, file, cases).check(output)
     record_to_file(output, model, target, cases, _parse_size(max_size))
     print(f"{output}: {len(cases)} of {model} on {on}, {output.stat().st_size / 1e6:.1f} MB")
 
@@ -82,8 +97,11 @@ def check(
     """Check a target against a recording, and say why they differ."""
     files = _ReportFiles(json_file, html_file, output)
     target = target_settings(on, settings)
-    files.check(OutputGuard(recording, model, target, settings=settings))
-    report = check_file(recording, model, target, reproducers, parse_budget(budget))
+
+    def protect(*named_in_recording: object) -> None:
+        files.check(_guard([target], recording, model, named_in_recording))
+
+    report = check_file(recording, model, target, reproducers, parse_budget(budget), protect)
     _show_and_exit(report, files)
 
 
@@ -109,7 +127,7 @@ def run(
     limits = parse_budget(budget)
     reference_settings = target_settings(reference, settings)
     candidate_settings = target_settings(candidate, settings)
-    files.check(OutputGuard(model, file, cases, reference_settings, candidate_settings, settings=settings))
+    files.check(_guard([reference_settings, candidate_settings], model, file, cases))
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording")
         in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, size))
@@ -135,7 +153,8 @@ def sweep(
 ) -> None:
     """Measure the speed, memory and accuracy of several targets, and name the fastest that fits a budget."""
     cases = cases_from_flags(request, seeds, file)
-    _ReportFiles(json_file, html_file, None).check(OutputGuard(model, file, cases, settings=settings))
+    targets = [target_settings(target, settings) for target in (reference, *(candidate or ()))]
+    _ReportFiles(json_file, html_file, None).check(_guard(targets, model, file, cases))
     result = run_sweep(model, reference, candidate or [], settings, cases, parse_budget(budget), rounds)
     Console(width=None if sys.stdout.isatty() else 160).print(sweep_report.as_table(result))
     print("\n".join(["", *sweep_report.conclusions(result)]))
@@ -145,6 +164,12 @@ def sweep(
         write_text_file(html_file, sweep_report.as_html(result))
     if all(row.failure for row in result.rows if row.role == "candidate"):
         raise typer.Exit(_COULD_NOT_FINISH)
+
+
+def _guard(targets: list[GivenSettings], *inputs: object) -> OutputGuard:
+    """A guard of the inputs, and of each file that a target's settings name, such as an adapter."""
+    settings = [{name: value for name, value in target.items() if name != "name_suffix"} for target in targets]
+    return OutputGuard(*inputs, [resolve_settings(each).all_values() for each in settings], settings={})
 
 
 def _parse_size(size: str) -> int:

@@ -5,6 +5,7 @@ Importing this module loads no torch.
 """
 
 import multiprocessing
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -80,9 +81,17 @@ def record_to_file(path: Path, model: str, settings: GivenSettings, cases: list[
 
 
 def check_file(
-    path: Path, model: str | None, settings: GivenSettings, reproducer_folder: Path, budget: Budget
+    path: Path,
+    model: str | None,
+    settings: GivenSettings,
+    reproducer_folder: Path,
+    budget: Budget,
+    protect: Callable[..., None] | None = None,
 ) -> Report:
-    """Load a model, by default the one that a recording names, and check it against the recording."""
+    """Load a model, by default the one that a recording names, and check it against the recording.
+
+    Before any model loads, `protect` is given the recording's values that may name files.
+    """
     load_plugins()
     from omni_parity.capture.recording import SCRIPT_KIND, load
     from omni_parity.target import Target
@@ -90,8 +99,10 @@ def check_file(
     recording = load(path)
     if recording.kind == SCRIPT_KIND:
         raise SetupError(f"{path} was recorded in a script; check it there, with omni_parity.check")
-    recorded_folder = Path(recording.model)
-    if model is None and recorded_folder.is_absolute() and not recorded_folder.is_dir():
+    recorded_model = os.path.expanduser(recording.model)
+    if protect:
+        protect(recorded_model, [(trace.given.text, trace.given.fields) for trace in recording.cases if trace.given])
+    if model is None and os.path.isabs(recorded_model) and not os.path.exists(recorded_model):
         raise SetupError(f"the recording's model was at {recording.model}; say where it is here with --model")
-    with Target(model or recording.model, **settings) as candidate:
+    with Target(model or recorded_model, **settings) as candidate:
         return candidate.check(recording, reproducer_folder, budget)

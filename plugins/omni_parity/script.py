@@ -4,7 +4,7 @@ The block runs only once. So a check is one run that is forced along the recordi
 Each call of the model also runs with no instrument attached, and the verdict rests on that output too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -20,9 +20,11 @@ from omni_parity.capture.meter import warn_if_over_budget
 from omni_parity.capture.options import Inspection, RunOptions, sample_passes
 from omni_parity.capture.recording import SCRIPT_KIND, Recording, load, save
 from omni_parity.capture.setup import Setup, describe_setup
+from omni_parity.capture.stored_weights import HALF_DTYPES
 from omni_parity.capture.trace import Trace
 from omni_parity.capture.watched_run import WatchedRun
 from omni_parity.capture.watcher import Watcher
+from omni_parity.capture.weights import sketch_rounded_weights
 from omni_parity.compare.script_check import judge_script
 from omni_parity.compare.setups import compare_setups
 from omni_parity.ops.backend import on_host, overwrite, unwatched
@@ -54,11 +56,11 @@ def record(path: str | PathLike[str], model: object, *, max_bytes: int = 200_000
     """Record what the block does with a torch module, a dict of them, or a diffusers pipeline."""
     check_writable(Path(path))
     watched = _WatchedModel(model)
-    setup = watched.setup()
+    setup = watched.setup(HALF_DTYPES)
     with watched.watch(RunOptions(max_bytes, record_passes=True)) as run:
         yield
     trace = run.trace
-    warn_if_over_budget(trace.store.bytes_offered, max_bytes)
+    warn_if_over_budget(trace.store.bytes_offered, max_bytes, "max_bytes={}_000_000")
     recording = Recording(
         kind=SCRIPT_KIND,
         model=type(model).__name__,
@@ -78,9 +80,9 @@ def check(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
     if recording.kind != SCRIPT_KIND:
         raise SetupError(f"{path} was made by `omni parity record`; check it with `omni parity check`")
     [reference] = recording.cases
-    epsilon = coarsest_epsilon(recording.dtype, watched.dtype())
+    recorded_casts = [dtype for dtype in HALF_DTYPES if dtype_name(dtype) == recording.dtype]
     setup = compare_setups(
-        recording.setup, watched.setup(), epsilon, recording.model, not watched.backend.transfer_fault
+        recording, watched.setup(recorded_casts), watched.dtype(), not watched.backend.transfer_fault
     )
 
     jitter = Jitter(recording.dtype, watched.dtype())
@@ -93,7 +95,8 @@ def check(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
 
     trace = run.trace
     epsilon = coarsest_epsilon(recording.dtype, watched.dtype(trace))  # the block may have turned autocast on
-    case = judge_script(reference, run, inspection, setup, epsilon, watched.backend)
+    case = judge_script(reference, run, inspection, setup.differences, epsilon, watched.backend)
+    setup.amend(case)
     report = summarise(
         [case], kind=recording.kind, model=recording.model, reference=recording.target, candidate=watched.target(trace)
     )
@@ -134,9 +137,14 @@ class _WatchedModel:
     def has_regions(self) -> bool:
         return bool(compiled.region_names(self._modules))
 
-    def setup(self) -> Setup:
+    def setup(self, casts: Sequence[torch.dtype]) -> Setup:
+        """`casts` are the dtypes in which the other side may have the weights."""
         settings = {"allow_tf32": torch.get_float32_matmul_precision() != "highest"}
-        return describe_setup(self._modules, self._watcher.weights, self._configs, settings, str(self._device))
+        setup = describe_setup(self._modules, self._watcher.weights, self._configs, settings, str(self._device))
+        if not self.backend.transfer_fault:
+            with self.backend.in_use():
+                setup.rounded_weights = sketch_rounded_weights(self._modules, casts)
+        return setup
 
     def dtype(self, trace: Trace | None = None) -> str:
         """The least precise dtype in use. Autocast counts if it is on now, or shows in the outputs of a trace."""

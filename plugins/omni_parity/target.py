@@ -3,29 +3,30 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
-from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
+from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError, loaded_weight_files
 from omni_core.sdk import describe, progress_bar
-from omni_parity.budget import Budget, require_measures, usual_budget
+from omni_parity.budget import Budget, require_measures
 from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
 from omni_parity.capture.options import RunOptions
 from omni_parity.capture.recording import Recording, RunCost
 from omni_parity.capture.requests import recorded_case, store_output, store_request
-from omni_parity.capture.setup import describe_setup, read_config_files
+from omni_parity.capture.setup import Setup, describe_setup, read_config_files
+from omni_parity.capture.stored_weights import hash_stored_weights
 from omni_parity.capture.trace import Trace
 from omni_parity.capture.watcher import Watcher
 from omni_parity.cases import CHAT, Case
 from omni_parity.compare.outputs import output_gap
 from omni_parity.compare.procedure import CaseCheck
 from omni_parity.compare.setups import compare_setups
+from omni_parity.local_paths import recorded_location, without_folders
 from omni_parity.ops.allowance import LEAST_SECONDS
 from omni_parity.ops.bit_check import BitCheck
 from omni_parity.ops.findings import Finding
-from omni_parity.ops.jitter import coarsest_epsilon
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
 from omni_parity.report.schema import CaseReport, Cost, Report, summarise
 
@@ -53,12 +54,12 @@ class Target:
         self.dtype: str = engine.settings.dtype
         _, colon, device_index = engine.settings.platform.partition(":")
         self.device_index = int(device_index or 0)
-        self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{name_suffix}"
+        self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{without_folders(name_suffix)}"
         self._plain_costs: list[RunCost] = []  # of the runs of the first case that had no hooks
         self._is_first_case = False
         self._is_reference_bit_exact = False
         self._forecast: Callable[[float, float], None] | None = None  # for the next run
-        self._setup = describe_setup(
+        self._loaded_setup = describe_setup(
             self.watcher.modules,
             self.watcher.weights,
             configs=read_config_files(engine.model, engine.family.config_files),
@@ -66,6 +67,14 @@ class Target:
             device=engine.platform.discover()[self.device_index],
             transforms=engine.transforms,
         )
+
+    @cached_property
+    def _setup(self) -> Setup:
+        """The setup with the stored weights. Those take a while to read, and a sweep does without them."""
+        engine = self.omni.engine
+        configs = {name: getattr(module, "config", None) for name, module in self.watcher.modules.items()}
+        files = loaded_weight_files(engine.model, engine.settings, configs)
+        return self._loaded_setup.model_copy(update={"stored_weights": hash_stored_weights(files)})
 
     def __enter__(self) -> Self:
         return self
@@ -78,20 +87,17 @@ class Target:
     def record(self, cases: Sequence[Case], budget: float) -> Recording:
         """Run each case, and keep at most `budget` bytes of tensors in all."""
         cases = [self.validated(case) for case in cases]
+        setup = self._setup  # now, while the files are still those that were loaded
         self._forecast = lambda *figures: forecast_recording(self.watcher.trace.store, len(cases), budget, *figures)
         traces = [self.record_case(case, RunOptions(budget / len(cases), record_passes=True)) for case in cases]
         warn_if_over_budget(max(trace.store.bytes_offered for trace in traces) * len(traces), budget)
         cost, two_seeds_error = self._run_another_seed(traces[0])
-
-        model = self._model
-        if Path(model).is_dir():
-            model = str(Path(model).resolve())
         return Recording(
             kind=self.kind.name,
-            model=model,
+            model=recorded_location(self._model),
             target=self.name,
             dtype=self.dtype,
-            setup=self._setup,
+            setup=setup,
             cases=traces,
             cost=cost,
             two_seeds_error=two_seeds_error,
@@ -137,18 +143,18 @@ class Target:
     ) -> Report:
         """Check every case of a recording. If a folder is given, write a script there for each faulty op.
 
-        `budget` is what a declared lossy change may cost.
+        `budget` is how far the candidate may be from the reference. A declared lossy change has a usual one.
         """
-        budget = budget or usual_budget(self.kind.name)
+        budget = budget or {}
+        recorded_model = without_folders(recording.model)
         if recording.kind != self.kind.name:
             raise SetupError(
-                f"the recording is for another model, {recording.model}: its kind is {recording.kind}, "
+                f"the recording is for another model, {recorded_model}: its kind is {recording.kind}, "
                 f"and this model's is {self.kind.name}"
             )
         require_measures(budget, self.kind.name)
         started = time.perf_counter()
-        epsilon = coarsest_epsilon(recording.dtype, self.dtype)
-        setup = compare_setups(recording.setup, self._setup, epsilon, recording.model, not self.transfer_fault)
+        setup = compare_setups(recording, self._setup, self.dtype, not self.transfer_fault)
         self._forecast = partial(forecast_check, len(recording.cases))
         self._plain_costs = []
         self._is_reference_bit_exact = bool(recording.setup.facts.get("setting.bit_exact"))
@@ -157,11 +163,12 @@ class Target:
         faulty_ops: dict[str, Finding] = {}
         for reference in recording.cases:
             self._is_first_case = reference is recording.cases[0]
-            check = CaseCheck(reference, recording.dtype, self, setup, budget)
+            check = CaseCheck(reference, recording.dtype, self, setup.differences, budget)
             reports.append(check.run())
             for finding in check.faulty_ops:
                 faulty_ops.setdefault(finding.op, finding)
         for report in reports:
+            setup.amend(report)
             report.notes += self.watcher.backend.remarks
             if report.output.relative_error is not None:
                 report.output.two_seeds_error = recording.two_seeds_error
@@ -169,10 +176,11 @@ class Target:
             for finding in faulty_ops.values():
                 self._add_reproducer(finding, reproducer_folder, reports)
 
+        reference_name = without_folders(recording.target)
         summary = summarise(
-            reports, kind=recording.kind, model=recording.model, reference=recording.target, candidate=self.name
+            reports, kind=recording.kind, model=recorded_model, reference=reference_name, candidate=self.name
         )
-        summary.candidate_model = self._model
+        summary.candidate_model = without_folders(self._model)
         summary.seconds = time.perf_counter() - started
         if recording.cost:
             summary.reference_cost = Cost(**recording.cost.model_dump())

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -84,6 +85,25 @@ def test_record_here_and_check_there(parity, llama, tmp_path):
     assert printed.out.count("\nrounding ") == 2
 
 
+def test_a_recording_is_fit_to_hand_on_and_no_report_replaces_an_input(parity, bert, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = shutil.copytree(bert, tmp_path / "private/bert")
+    assert parity("record", model, "--on", "cpu", "--prompt", "a", "-o", "r")[0] == 0
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "r").stat().st_mode == (tmp_path / "plain").stat().st_mode
+    assert load(tmp_path / "r").model == "~/private/bert"
+    assert parity("check", "r", "--on", "cpu", "--json", "r.json", "--html", "r.html")[0] == 0
+    assert "private" not in (tmp_path / "r.json").read_text() + (tmp_path / "r.html").read_text()
+
+    for arguments in (
+        ["check", "r", "--on", "cpu", "--json", model / "config.json"],
+        ["sweep", model, "--candidate", "cpu,lora_modules=a=plain", "--json", "plain"],
+        ["record", model, "--on", "cpu,lora_modules=a=plain", "-o", "plain"],
+    ):
+        status, printed = parity(*arguments)
+        assert (status, "it is an input" in printed.err) == (2, True)
+
+
 def test_a_file_that_is_no_recording_is_refused_in_one_line(parity, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi\n")
     status, printed = parity("check", "prompts.txt", "--on", "cpu")
@@ -109,7 +129,7 @@ def test_targets_take_settings_and_the_report_says_what_they_cost(parity, tiny, 
 def test_a_budget_that_is_too_small_names_the_size_that_would_do(parity, tiny):
     flags = ["--on", "cpu", "--steps", 20, "--seed", 0, "-o", "r", "--max-size"]
     _, printed = parity("record", tiny["ddpm"], *flags, "100kB")
-    enough = re.findall(r"--max-size (\w+) would keep them", printed.err)[-1]
+    [enough] = re.findall(r"--max-size (\w+) would keep them", printed.err)
     _, printed = parity("record", tiny["ddpm"], *flags, enough)
     assert "warning" not in printed.err
 

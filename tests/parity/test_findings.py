@@ -6,6 +6,10 @@ from PIL import Image
 
 from omni_core import ModelTransform, Probe
 from omni_parity.capture.recording import load, save
+from omni_parity.capture.tensor_store import ESSENTIAL
+from omni_parity.capture.trace import Trace
+from omni_parity.compare.replies import add_first_other_token
+from omni_parity.report.schema import OutputComparison, StepError
 from omni_parity.report.text import as_text
 from omni_parity.target import Target
 from parity.comparing import BUDGET, check, kinds_and_ops, record, shared_recording
@@ -95,6 +99,20 @@ def test_a_flipped_token_is_called_a_near_tie(llama):
     output = report.cases[0].output
     assert report.verdict == "rounding", as_text(report)
     assert (output.first_other_token, output.near_tie) == (2, True)
+
+
+@pytest.mark.parametrize(("lead", "other_lead", "is_near"), [(0.1, 0.2, True), (0.1, 4, False), (4, 0.1, False)])
+def test_a_wide_tolerance_does_not_make_a_tie_near(lead, other_lead, is_near):
+    def trace_of(logits):
+        trace = Trace(request={"temperature": 0, "top_k": 50})
+        trace.steps = [trace.keep(torch.tensor(logits), ESSENTIAL)]
+        trace.output = trace.keep(torch.tensor(logits).argmax()[None], ESSENTIAL)
+        return trace
+
+    output = OutputComparison()
+    steps = [StepError(step=1, error=0, mended_error=0, band=1)]
+    add_first_other_token(output, trace_of([20.0 + lead, 20, 0]), trace_of([20, 20.0 + other_lead, 0]), steps)
+    assert output.near_tie is is_near
 
 
 def test_a_fault_that_hooks_cure_is_inconclusive(bert):

@@ -22,7 +22,16 @@ def test_a_recording_of_format_1_opens_and_still_finds_a_fault():
             assert target.check(load(FORMAT_1)).verdict == verdict
 
 
-def test_format_2_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
+@pytest.mark.parametrize("name", ["format_1.parity", "format_2.parity"])
+def test_an_older_recording_says_that_it_lacks_the_stored_weights(name):
+    with Target(MINILM, platform="cpu", dtype="bfloat16") as target:
+        report = target.check(load(FORMAT_1.with_name(name)))
+    assert report.verdict == "rounding"
+    assert "as they are stored, which a recording of format 1 or 2 lacks" in report.not_checked[0]
+    assert "under 3.1" in report.not_checked[0]
+
+
+def test_format_3_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
     def index_of(path):
         return json.loads(zlib.decompress(load_file(path)["index"].numpy().tobytes()))
 
@@ -31,12 +40,13 @@ def test_format_2_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
     new = index_of(tmp_path / "recording")
     old = index_of(FORMAT_1)
     assert new.keys() - old.keys() == {"cost"}
+    assert new["setup"].keys() - old["setup"].keys() == {"stored_weights"}
     assert new["cases"][0]["passes"][0].keys() - old["cases"][0]["passes"][0].keys() == {
         "arguments",
         "argument_sketches",
     }
     with safe_open(tmp_path / "recording", "pt") as file:
-        assert file.metadata() == {"omni_parity_format": "2"}
+        assert file.metadata() == {"omni_parity_format": "3"}
 
 
 def with_header(path, header):
@@ -52,7 +62,7 @@ def with_header(path, header):
             lambda path: path.write_bytes(FORMAT_1.read_bytes()[:9000] + b"flip" + FORMAT_1.read_bytes()[9004:]),
             "checksum",
         ),
-        (lambda path: with_header(path, {"omni_parity_format": "3"}), "has format 3, and this omni-core reads up to 2"),
+        (lambda path: with_header(path, {"omni_parity_format": "4"}), "has format 4, and this omni-core reads up to 3"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a parity recording"),
         (lambda path: None, "no such file"),
     ],

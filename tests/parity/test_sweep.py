@@ -100,6 +100,15 @@ def test_a_declared_lossy_change_is_a_cause_only_over_its_budget(llama):
     assert "(quantization) costs too much: kl is" in strict.causes[0].evidence
 
 
+def test_a_budget_holds_for_two_targets_with_no_lossy_change(bert):
+    recording = shared_recording(bert, {"input": "a cat sat"})
+    with Target(str(bert), platform="cpu", dtype="bfloat16") as target:
+        loose, strict = (target.check(recording, budget={"cosine": limit}) for limit in (0.9, 1))
+    assert (loose.verdict, loose.cases[0].budget.is_within_budget) == ("rounding", True)
+    assert (strict.verdict, kinds_and_ops(strict)) == ("differs", [("precision", None)])
+    assert "where the budget is 1" in strict.causes[0].evidence
+
+
 def test_a_broken_kernel_is_found_beneath_quantization(bert, monkeypatch):
     recording = shared_recording(bert, {"input": "a cat sat"})
     assert check(recording, platform="sim", quantization="int8").verdict == "rounding"

@@ -55,16 +55,16 @@ def forecast_recording(store: TensorStore, num_cases: int, budget: float, second
     size = store.bytes_offered * growth * num_cases
     time_taken = _duration(seconds * (num_cases + 1))  # one more run gives the cost, and another seed's output
     _log.info("recording takes about %s, and writes about %.1f MB", time_taken, min(size, budget) / 1e6)
-    warn_if_over_budget(size, budget)
 
 
-def warn_if_over_budget(size: float, budget: float) -> None:
+def warn_if_over_budget(size: float, budget: float, option: str = "--max-size {}MB") -> None:
+    """`option` shows how to set a budget of so many megabytes."""
     if size > budget:
         _log.warning(
             "the whole recording needs about %.1f MB, so some passes are left out and cannot be checked; "
-            "--max-size %dMB would keep them",
+            "%s would keep them",
             size / 1e6,
-            size * 1.1 / 1e6 + 1,
+            option.format(int(size * 1.1 / 1e6 + 1)),
         )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save as serialize
 
 from omni_core import SetupError
 from omni_core.sdk import written_aside
@@ -18,7 +18,7 @@ from omni_parity.capture.setup import Setup
 from omni_parity.capture.tensor_store import TensorStore, digest_of
 from omni_parity.capture.trace import Stored, Trace
 
-FORMAT = 2  # it only added fields to format 1, so the same classes read both
+FORMAT = 3  # each format has only added fields, so the same classes read all
 SCRIPT_KIND = "script"  # the kind of a recording that `omni_parity.record` made
 
 _FORMAT_KEY = "omni_parity_format"
@@ -44,7 +44,7 @@ class Recording(Stored):
     """What one model did on the reference target."""
 
     kind: str  # the name of the kind of request, or `SCRIPT_KIND`
-    model: str
+    model: str  # a hub name, or a path that may begin with ~
     target: str
     dtype: str
     setup: Setup
@@ -64,12 +64,10 @@ def save(recording: Recording, path: Path, budget: int) -> None:
         tensors.update(trace.store.tensors)
     tensors[_INDEX_KEY] = torch.frombuffer(bytearray(index), dtype=torch.uint8)
 
-    try:
-        with written_aside(path) as draft:
-            save_file(tensors, draft, {_FORMAT_KEY: str(FORMAT)})
-            _check_readable(tensors[_INDEX_KEY], draft)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
+    with written_aside(path) as draft:
+        # safetensors' own `save_file` would make a file that only its owner can read.
+        draft.write_bytes(serialize(tensors, {_FORMAT_KEY: str(FORMAT)}))
+        _check_readable(tensors[_INDEX_KEY], draft)
 
 
 def _check_readable(index: torch.Tensor, path: Path) -> None:

@@ -13,8 +13,10 @@ from pydantic import Field
 from omni_core import TransformInfo
 from omni_core.sdk import UncachedFileError, model_file
 from omni_parity.capture.compiled import region_names
+from omni_parity.capture.stored_weights import StoredWeights
 from omni_parity.capture.trace import Stored
-from omni_parity.capture.weights import Weights
+from omni_parity.capture.weights import RoundedSketches, Weights
+from omni_parity.local_paths import without_folders
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")
 # These keys of a config say how the model was saved or loaded, not what it computes.
@@ -30,6 +32,10 @@ class Setup(Stored):
     transforms: tuple[TransformInfo, ...] = ()
     # How the weights are stored, for each module in which they are not plain floats.
     weight_forms: dict[str, str] = Field(default_factory=dict)
+    # A cast hides small changes of a weight. So a recording has the weights as their files store them or, for a script,
+    # which shows no files, as each cast would leave them. Formats 1 and 2 have neither.
+    stored_weights: StoredWeights | None = None
+    rounded_weights: RoundedSketches | None = None
 
 
 def describe_setup(
@@ -51,7 +57,7 @@ def describe_setup(
     if regions:
         facts["compiled"] = regions
     for name, value in settings.items():
-        facts[f"setting.{name}"] = value
+        facts[f"setting.{name}"] = without_folders(value)
     facts["device"] = device
 
     module_configs = {name: module.config for name, module in modules.items() if hasattr(module, "config")}

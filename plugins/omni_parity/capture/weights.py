@@ -1,17 +1,18 @@
 """Sketches a model's weights, whatever form they are stored in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from omni_parity.capture.compiled import named_modules
-from omni_parity.ops.backend import has_values, is_plain_host, on_host, unwatched
+from omni_parity.ops.backend import has_values, is_plain_host, on_host, plain_torch, unwatched
 from omni_parity.ops.op_call import dtype_name
 from omni_parity.ops.sketch import sketch
 
 UNREAD = "on the meta device"
+RoundedSketches = dict[str, list[list[float]]]  # by the weight's name
 
 
 class Weights(NamedTuple):
@@ -37,6 +38,20 @@ def sketch_weights(roots: Mapping[str, nn.Module]) -> Weights:
                 if values is not None and values.is_floating_point():
                     weights.sketches[f"{module_name}.{name}"] = sketch([values]).tolist()
     return weights
+
+
+def sketch_rounded_weights(roots: Mapping[str, nn.Module], dtypes: Sequence[torch.dtype]) -> RoundedSketches:
+    """Sketch each plain weight that a checkpoint would hold, as it would be after a cast to each other dtype."""
+    sketches: RoundedSketches = {}
+    for module_name, module in named_modules(roots):
+        for name, weight, _ in _own_weights(module):
+            if _unusual_form(weight) or not weight.is_floating_point() or name in module._non_persistent_buffers_set:
+                continue
+            others = [dtype for dtype in dtypes if dtype != weight.dtype]
+            values = on_host(weight) if others else weight  # a device may lack a dtype, or round in its own way
+            with plain_torch():
+                sketches[f"{module_name}.{name}"] = [sketch([values.to(dtype)]).tolist() for dtype in others]
+    return sketches
 
 
 def _own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:

@@ -1,13 +1,13 @@
-"""Measures what a lossy change costs, and judges a declared one against its budget."""
+"""Measures a candidate's accuracy, and judges it against a budget."""
 
 import numpy as np
 
 from omni_core import GenerationError
-from omni_parity.budget import Accuracy, Budget, overruns
+from omni_parity.budget import Accuracy, Budget, overruns, usual_budget
 from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING, VISUAL_KINDS
 from omni_parity.compare.outputs import compare_outputs, output_gap
-from omni_parity.report.schema import CaseReport, Cause, LossyChange, SetupDifference
+from omni_parity.report.schema import BudgetCheck, CaseReport, Cause, LossyChange, SetupDifference
 
 HIGHEST_PSNR = 100  # in dB; it stands for equal pictures
 
@@ -51,30 +51,39 @@ def declared_changes(setup: list[SetupDifference]) -> list[str]:
     lossy = [each for each in setup if each.name.startswith(prefix) and each.is_always_a_cause]
     names = [each.name.removeprefix(prefix) for each in lossy]
     explained = (prefix, "weight.", "the form of", *(f"setting.{name}" for name in names))
-    if any(each.material and not each.name.startswith(explained) for each in setup):
+    if any(each.is_other_weight or (each.material and not each.name.startswith(explained)) for each in setup):
         return []
     return names
 
 
-def judge_lossy_change(report: CaseReport, kind: str, reference: Trace, repaired: Trace, budget: Budget) -> None:
-    """If the setups differ only by declared lossy changes, those are a cause only when they are over the budget.
+def judge_accuracy(report: CaseReport, kind: str, reference: Trace, repaired: Trace, given: Budget) -> str | None:
+    """Hold the candidate to the user's budget. A declared lossy change has a usual one, and is no cause within it.
 
-    `repaired` is a run with any faulty op on the host, so that a broken kernel is not charged to the budget.
+    `repaired` is a run with any faulty op on the host, so that a broken kernel is not charged to the budget. Return
+    the reason if the accuracy could not be measured.
     """
     names = declared_changes(report.setup)
-    if not names:
-        return
+    if not names and not given:
+        return None
+    budget = dict(given or usual_budget(kind))
     try:
         accuracy = measure_accuracy(kind, reference, repaired)
-    except GenerationError:
-        return
+    except GenerationError as error:
+        return f"the budget could not be checked: {error}"
     excess = overruns(budget, [accuracy])
-    report.lossy = LossyChange(transforms=names, accuracy=accuracy, budget=dict(budget), is_within_budget=not excess)
-    report.causes = [cause for cause in report.causes if cause.kind != "setup"]
+
+    subject = "the change of target"
+    if names:
+        subject = f"the declared lossy change ({', '.join(names)})"
+        report.lossy = LossyChange(transforms=names, accuracy=accuracy, budget=budget, is_within_budget=not excess)
+        report.causes = [cause for cause in report.causes if cause.kind != "setup"]
+        report.not_checked.append("faults outside torch's ops that the lossy change's budget leaves room for")
+    else:
+        report.budget = BudgetCheck(accuracy=accuracy, budget=budget, is_within_budget=not excess)
     if excess:
-        evidence = f"the declared lossy change ({', '.join(names)}) costs too much: {'; '.join(excess)}"
-        report.causes.append(Cause(kind="setup", evidence=evidence))
+        evidence = f"{subject} costs too much: {'; '.join(excess)}"
+        report.causes.append(Cause(kind="setup" if names else "precision", evidence=evidence))
     else:
         figures = ", ".join(f"{name} is {accuracy[name]:.4g} against {limit:g}" for name, limit in budget.items())
-        report.notes.append(f"the declared lossy change ({', '.join(names)}) is within its budget: {figures}")
-    report.not_checked.append("faults outside torch's ops that the lossy change's budget leaves room for")
+        report.notes.append(f"{subject} is within its budget: {figures}")
+    return None

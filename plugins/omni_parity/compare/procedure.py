@@ -31,7 +31,7 @@ from omni_parity.capture.options import RunOptions
 from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare import coverage
-from omni_parity.compare.accuracy import judge_lossy_change
+from omni_parity.compare.accuracy import judge_accuracy
 from omni_parity.compare.arrays import describe_excess
 from omni_parity.compare.causes import compiler_cause, explain_inspection, noise_cause, op_cause, setup_cause
 from omni_parity.compare.deviations import locate_compiled_change
@@ -85,7 +85,7 @@ class CaseCheck:
     ) -> None:
         """`setup` lists how the two sides differ in their weights, configs, settings, transforms and versions.
 
-        `budget` is what a declared lossy change may cost.
+        `budget` is the user's, and may be empty.
         """
         self._budget = budget
         self._reference = with_candidate_names(reference, setup)
@@ -340,7 +340,9 @@ class CaseCheck:
         output.positions = compare_distributions(self._reference, same_tokens)
         add_first_other_token(output, self._reference, free, steps)
         if output.near_tie is False and not self._causes:
-            self._doubts.append("the logits agree, yet the replies differ at a token that was not a near-tie")
+            self._doubts.append("the replies differ at a token that was not a near-tie")
+        elif output.margin is not None and output.near_tie is None:
+            self._remarks.append("the replies may have parted at the edge of a filter or a penalty of the sampler")
 
     # The verdict
 
@@ -399,7 +401,10 @@ class CaseCheck:
         report.not_checked += coverage.not_shown(self._reference)
 
         if not deployed.failure:
-            judge_lossy_change(report, self._kind, self._reference, repaired, self._budget)
+            unmeasured = judge_accuracy(report, self._kind, self._reference, repaired, self._budget)
+            if unmeasured:
+                self._doubts.append(unmeasured)
+                report.notes.append(unmeasured)
         if report.causes:
             report.verdict = "differs"
         elif self._doubts:

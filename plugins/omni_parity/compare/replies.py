@@ -1,11 +1,20 @@
 """Compares two chat replies token by token."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from omni_core.sdk import PortableNoise
 from omni_parity.capture.trace import Trace
 from omni_parity.compare.metrics import first_difference
 from omni_parity.report.schema import OutputComparison, StepError, TokenPosition
+
+# In half precision a step's tolerance can span most of the logits. So in a near-tie, besides, neither token is twice
+# as likely as the other on the reference, and the candidate does not double or halve their odds.
+_NEAR = np.log(2)
+# The values with which these fields of a request do nothing.
+_NO_FILTER = {"top_k": (None, 0, -1), "top_p": (None, 1), "min_p": (None, 0)}
+_NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}}
 
 
 def compare_distributions(reference: Trace, forced: Trace) -> list[TokenPosition]:
@@ -37,8 +46,22 @@ def add_first_other_token(output: OutputComparison, reference: Trace, free: Trac
     if logits is None:
         return
     output.margin = _margin(reference, logits, index + 1, reference_tokens[index], candidate_tokens[index])
-    logit_tolerance = steps[index].band * np.sqrt(np.mean(logits**2))
-    output.near_tie = bool(output.margin <= logit_tolerance)
+    output.near_tie = bool(output.margin <= steps[index].band * np.sqrt(np.mean(logits**2)))
+
+    own_logits = free.array(free.steps[index]) if index < len(free.steps) else None
+    if own_logits is not None:
+        change = own_logits - logits
+        if not abs(change[reference_tokens[index]] - change[candidate_tokens[index]]) <= _NEAR:
+            output.near_tie = False
+    if output.near_tie and output.margin > _NEAR:
+        # The margin is that of the plain logits. With a filter or a penalty, the sampler may have seen a closer race.
+        output.near_tie = None if _has_filter_or_penalty(reference.request) else False
+
+
+def _has_filter_or_penalty(request: Mapping[str, object]) -> bool:
+    if request.get("temperature") and any(request.get(name) not in values for name, values in _NO_FILTER.items()):
+        return True
+    return any(request.get(name, value) != value for name, value in _NO_PENALTY.items())
 
 
 def _margin(trace: Trace, logits: np.ndarray, step: int, token: int, other_token: int) -> float:

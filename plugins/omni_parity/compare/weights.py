@@ -1,6 +1,7 @@
-"""Matches the weights of two setups, also where their names or their forms differ."""
+"""Matches the loaded weights of two setups, also where their names or their forms differ."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from omni_core import SetupError
@@ -8,10 +9,12 @@ from omni_parity.capture.compiled import plain_name
 from omni_parity.capture.setup import Setup
 from omni_parity.capture.trace import Trace
 from omni_parity.capture.weights import UNREAD
+from omni_parity.ops.jitter import coarsest_epsilon, is_half_precision
 from omni_parity.ops.sketch import NUM_ELEMENTS, sketch_distance
 from omni_parity.report.schema import SetupDifference
 
 _UNRELATED = 0.5  # two weights that are further apart than this are not versions of each other
+_SAME_AFTER_CAST = 1e-4  # machines may differ in a weight's last bit, which sends a few elements the other way
 _RENAMED = "name of weight "
 Sketches = dict[str, list[float]]
 
@@ -24,6 +27,7 @@ class WeightComparison:
     candidate: Setup
     num_equal: int = 0
     changed: dict[str, float] = field(default_factory=dict)  # with their distances
+    in_doubt: list[str] = field(default_factory=list)  # counted as equal, though a light fine-tune would look the same
     renamed: dict[str, str] = field(default_factory=dict)  # the candidate's name, by the reference's
     # A tied weight is sketched once. These have a sketch only on the side where they are copies, not tied.
     untied: dict[str, tuple[str, str]] = field(default_factory=dict)  # with what they are on each side
@@ -86,29 +90,77 @@ def certain_cause(name: str, reference: object, candidate: object) -> SetupDiffe
     return SetupDifference(name=name, reference=reference, candidate=candidate, material=True, is_always_a_cause=True)
 
 
-def compare_weights(reference: Setup, candidate: Setup, epsilon: float) -> WeightComparison:
+def compare_weights(reference: Setup, candidate: Setup, dtypes: tuple[str, str]) -> WeightComparison:
+    """`dtypes` are the least precise ones that the reference and the candidate use."""
     comparison = WeightComparison(reference, candidate)
-    tolerance = max(4 * epsilon, 1e-5)  # a weight may have been rounded to the less precise side's dtype
+    matcher = _Matcher(reference, candidate, dtypes)
     other_form = set(_modules_in_other_form(reference, candidate))
-    recorded = {plain_name(name): sketch for name, sketch in reference.weights.items()}
-    own = dict(candidate.weights)
+    recorded, own = dict(matcher.recorded), dict(matcher.own)
+
+    def judge(name: str, own_name: str) -> bool:
+        if matcher.is_same(name, own_name):
+            return True
+        if matcher.is_cast_twice and matcher.is_close(name, own_name):
+            comparison.in_doubt.append(name)
+            return True
+        comparison.changed[name] = matcher.distance(name, own_name)
+        return False
 
     for name in [name for name in recorded if name in own and own[name][NUM_ELEMENTS] == recorded[name][NUM_ELEMENTS]]:
-        distance = sketch_distance(recorded.pop(name), own.pop(name))
+        del recorded[name], own[name]
         if _module_of(name) in other_form:
-            comparison.in_other_form[name] = distance
-        elif distance > tolerance:
-            comparison.changed[name] = distance
-        else:
+            comparison.in_other_form[name] = matcher.distance(name, name)
+        elif judge(name, name):
             comparison.num_equal += 1
 
-    comparison.renamed = _match_by_values(recorded, own, tolerance)
+    for is_match in (matcher.is_same, matcher.is_close):
+        for name, own_name in _match_by_values(recorded, own, is_match).items():
+            comparison.renamed[name] = own_name
+            judge(name, own_name)
     for name in {**recorded, **own}:
         if _module_of(name) in other_form:
             comparison.in_other_form[name] = None
-        elif not _note_if_untied(comparison, name, recorded.get(name), own.get(name), tolerance):
+        elif (name in recorded and name in own) or not _note_if_untied(comparison, matcher, name, name in recorded):
             comparison.unmatched[name] = (_size_of(recorded, name), _size_of(own, name))
     return comparison
+
+
+def weight_tolerance(dtypes: tuple[str, str]) -> float:
+    """How far a cast to the less precise of two dtypes may move a weight's sketch."""
+    return max(4 * coarsest_epsilon(*dtypes), 1e-5)
+
+
+class _Matcher:
+    """Says how alike a weight of the reference and one of the candidate are. Its methods take their names."""
+
+    def __init__(self, reference: Setup, candidate: Setup, dtypes: tuple[str, str]) -> None:
+        self.recorded = {plain_name(name): sketch for name, sketch in reference.weights.items()}
+        self.own = candidate.weights
+        self._tolerance = weight_tolerance(dtypes)
+        self._recorded_casts = reference.rounded_weights or {}
+        self._own_casts = candidate.rounded_weights or {}
+        self._has_cast = is_half_precision(coarsest_epsilon(*dtypes))
+        # Both sides may have rounded the same float32 weights, and then neither can be made from the other.
+        self.is_cast_twice = set(dtypes) == {"bfloat16", "float16"}
+
+    def distance(self, name: str, own_name: str) -> float:
+        return sketch_distance(self.recorded[name], self.own[own_name])
+
+    def is_close(self, name: str, own_name: str) -> bool:
+        """Whether a cast could explain the distance."""
+        has_same_size = self.recorded[name][NUM_ELEMENTS] == self.own[own_name][NUM_ELEMENTS]
+        return has_same_size and self.distance(name, own_name) <= self._tolerance
+
+    def is_same(self, name: str, own_name: str) -> bool:
+        """Whether a cast does explain it, where the recording can tell."""
+        if not self.is_close(name, own_name):
+            return False
+        if not self._has_cast or name not in self._recorded_casts:
+            return True
+        recorded, own = self.recorded[name], self.own[own_name]
+        pairs = [(cast, own) for cast in [recorded, *self._recorded_casts[name]]]
+        pairs += [(recorded, cast) for cast in self._own_casts.get(own_name, ())]
+        return any(sketch_distance(*pair) <= _SAME_AFTER_CAST for pair in pairs)
 
 
 def with_candidate_names(reference: Trace, setup: list[SetupDifference]) -> Trace:
@@ -138,34 +190,24 @@ def with_candidate_names(reference: Trace, setup: list[SetupDifference]) -> Trac
     return reference.model_copy(update={"passes": passes})
 
 
-def _match_by_values(recorded: Sketches, own: Sketches, tolerance: float) -> dict[str, str]:
-    """Pair the weights that have equal values under other names, and take them out of both dicts."""
-    names_by_size = defaultdict(list)
-    for name, sketch in own.items():
-        names_by_size[sketch[NUM_ELEMENTS]].append(name)
+def _match_by_values(recorded: Sketches, own: Sketches, is_match: Callable[[str, str], bool]) -> dict[str, str]:
+    """Pair the weights that match under other names, and take them out of both dicts."""
     renamed = {}
-    for name, sketch in list(recorded.items()):
-        others = names_by_size[sketch[NUM_ELEMENTS]]
-        match = next((other for other in others if sketch_distance(sketch, own[other]) <= tolerance), None)
+    for name in list(recorded):
+        match = next((other for other in own if is_match(name, other)), None)
         if match:
             renamed[name] = match
-            others.remove(match)
             del recorded[name], own[match]
     return renamed
 
 
-def _note_if_untied(
-    comparison: WeightComparison, name: str, recorded: list[float] | None, own: list[float] | None, tolerance: float
-) -> bool:
+def _note_if_untied(comparison: WeightComparison, matcher: _Matcher, name: str, is_recorded: bool) -> bool:
     """Note a weight of only one side if it equals one of the other side's. Moving to some devices undoes a tie."""
-    if recorded and own:
-        return False
-    sketch = recorded or own or []
-    other_side = comparison.candidate if recorded else comparison.reference
-    for original, other in other_side.weights.items():
-        if other[NUM_ELEMENTS] == sketch[NUM_ELEMENTS] and sketch_distance(sketch, other) <= tolerance:
+    for original in matcher.own if is_recorded else matcher.recorded:
+        names = (name, original) if is_recorded else (original, name)
+        if matcher.is_same(*names):
             copied, tied = f"a copy of {original}", "no weight of its own"
-            comparison.untied[name] = (copied, tied) if recorded else (tied, copied)
+            comparison.untied[name] = (copied, tied) if is_recorded else (tied, copied)
             return True
     return False
 

@@ -13,6 +13,7 @@ from torch.overrides import resolve_name
 
 from omni_core import Platform
 from omni_core.sdk import write_text_file, written_aside
+from omni_parity.local_paths import without_folders
 from omni_parity.ops.backend import plain_torch
 from omni_parity.ops.findings import Finding, Layout
 from omni_parity.ops.op_call import higher_precision
@@ -104,6 +105,8 @@ class BackendSetup(NamedTuple):
         torch_alone = {"setup": "import torch\n" + (f"import {extension}\n" if extension else ""), "enter": ""}
         plugins = [plugin.__name__ for plugin in self.settings.get("plugins", ()) if isinstance(plugin, ModuleType)]
         plain = {name: value for name, value in self.settings.items() if isinstance(value, str | int | float)}
+        # The script goes to a vendor, and a device needs no adapter or other file of this machine.
+        plain = {name: value for name, value in plain.items() if name == "config" or without_folders(value) == value}
         plain["platform"] = f"{self.platform.name}:{self.device_index}"
         by_platform = {"setup": _SETUP_BY_PLATFORM.format(plugins=plugins, settings=plain), "enter": _ENTER_PLATFORM}
         if type(self.platform).context is not Platform.context:

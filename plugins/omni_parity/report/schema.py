@@ -69,6 +69,8 @@ class SetupDifference(_Part):
     material: bool  # whether it could be a cause
     # Whether it is a cause even if every module's output stays within its tolerance.
     is_always_a_cause: bool = Field(False, exclude=True)
+    # Whether it is a weight that no cast or transform has changed, so that the two sides are other models.
+    is_other_weight: bool = Field(False, exclude=True)
 
 
 class StepError(_Part):
@@ -118,7 +120,7 @@ class OutputComparison(_Part):
     positions: Omittable[list[TokenPosition]] = None
     first_other_token: Omittable[int] = None  # counted from 1
     margin: Omittable[float] = None  # by which the reference preferred its own token there
-    near_tie: Omittable[bool] = None  # whether rounding can bridge that margin
+    near_tie: Omittable[bool] = None  # whether the two tokens were nearly tied on both sides; unset if unknown
     # A plugin's kind, and a script's last call of its model
     arrays: Omittable[list[ArrayComparison]] = None
 
@@ -142,13 +144,18 @@ class Cost(_Part):
     memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
 
 
-class LossyChange(_Part):
-    """What the lossy transforms that only one side has cost, and what they may cost."""
+class BudgetCheck(_Part):
+    """The candidate's accuracy, and the limits that it was held to."""
 
-    transforms: list[str]
     accuracy: dict[str, float]
     budget: dict[str, float]
     is_within_budget: bool
+
+
+class LossyChange(BudgetCheck):
+    """What the lossy transforms that only one side has cost, and what they may cost."""
+
+    transforms: list[str]
 
 
 class CaseReport(_Part):
@@ -167,6 +174,7 @@ class CaseReport(_Part):
     setup: list[SetupDifference] = []
     checked: Omittable[Checked] = None
     lossy: Omittable[LossyChange] = None
+    budget: Omittable[BudgetCheck] = None  # if the user gave one, and there is no declared lossy change
 
 
 class Report(_Part):
@@ -175,7 +183,7 @@ class Report(_Part):
     verdict: Verdict  # of the worst case
     causes: list[Cause]  # of all cases, each kind and op once
     kind: str
-    model: str  # as it was recorded
+    model: str  # as it was recorded: a hub name, or the last part of a path
     candidate_model: Omittable[str] = None  # as it was checked
     reference: str
     candidate: str

@@ -41,6 +41,9 @@ def headline(report: Report) -> str:
     meaning = _MEANINGS[report.verdict]
     if report.verdict == "rounding" and report.cases[0].lossy:
         meaning = "they differ by no more than the budget of a declared lossy change"
+    worst_case = report.cases[0]
+    if worst_case.budget and not worst_case.budget.is_within_budget and len(worst_case.causes) == 1:
+        meaning = "they differ by more than the budget"
     return f"{report.candidate} against {report.reference}: {meaning}"
 
 

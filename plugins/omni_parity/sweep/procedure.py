@@ -12,6 +12,7 @@ from omni_core import OmniError
 from omni_core.sdk import describe, load_plugins
 from omni_parity.budget import MEASURES, Budget, measures_of
 from omni_parity.cases import VISUAL_KINDS, Case
+from omni_parity.local_paths import without_folders
 from omni_parity.processes import ONE_INLINE_WORKER, GivenSettings, in_own_process, target_settings
 from omni_parity.sweep.schema import Row, Sweep
 
@@ -44,7 +45,7 @@ def run_sweep(
             try:
                 row = launch(target, partial(_call_side, "measure_candidate", model, settings, budget, rounds, path))
             except OmniError as error:
-                return Row(name=target, role="candidate", failure=describe(error))
+                return Row(name=without_folders(target), role="candidate", failure=describe(error))
             row.flags = _as_flags(settings)
             return row
 

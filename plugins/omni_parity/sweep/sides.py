@@ -15,6 +15,7 @@ from omni_parity.capture.trace import Trace
 from omni_parity.cases import CHAT, VISUAL_KINDS, Case
 from omni_parity.compare.accuracy import measure_accuracy
 from omni_parity.compare.outputs import compare_outputs
+from omni_parity.local_paths import without_folders
 from omni_parity.ops.jitter import Jitter
 from omni_parity.processes import GivenSettings
 from omni_parity.sweep.inputs import choose_inputs
@@ -56,7 +57,14 @@ def measure_reference(
         rows = [row, *_baselines(target, measured[:_BASELINE_CASES])]
     path.write_bytes(pickle.dumps(_Reference(measured, traces[len(cases) :], layers)))
     inputs = [case.text() or f"seed {trace.request.get('seed')}" for case, trace in zip(cases, measured, strict=True)]
-    return Sweep(model=model, kind=kind, inputs=inputs, num_held_out=len(held_out), budget=dict(budget), rows=rows)
+    return Sweep(
+        model=without_folders(model),
+        kind=kind,
+        inputs=inputs,
+        num_held_out=len(held_out),
+        budget=dict(budget),
+        rows=rows,
+    )
 
 
 def measure_candidate(model: str, settings: GivenSettings, budget: Budget, rounds: int, path: Path) -> Row:
