@@ -46,11 +46,12 @@ class SavedReply:
 
     def unchecked_fields(self) -> list[str]:
         paths = [_without_indexes(path) for path, shown, _ in _pairs(self.body, self.body) if shown not in _EMPTY]
-        return [path for path in dict.fromkeys(paths) if _NOT_REPEATABLE.fullmatch(path)]
+        return [path for path in dict.fromkeys([*paths, "warnings"]) if _NOT_REPEATABLE.fullmatch(path)]
 
     def difference(self, post: Post) -> str | None:
         """Send the request again, and say what differs in the reply, if anything."""
-        made = post(_route_of(self.body, self.request), _with_seed(self.request, self.body))
+        request = _with_seed(self.request, self.body) | {"model": self.body["model"]}  # a path may have stood for it
+        made = post(_route_of(self.body, self.request), request)
         if made.get("error"):
             return f"the request differs, as the server refuses it: {made['error']['message']}"
         for stored_digest, made_digest in zip(self.digests, _digests_in(made), strict=False):

@@ -39,7 +39,7 @@ def read_json_objects(file: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each JSON object of a file, with a label that names its first line. An object may take several lines."""
     text = _read_text(file)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
-    objects = []
+    objects: list[tuple[str, dict[str, Any]]] = []
     line_number, previous_start, end = 1, 0, 0
     while True:
         start = _SPACE.match(text, end).end()  # type: ignore[union-attr]  # it always matches
