@@ -44,7 +44,7 @@ class Target:
 
     def __init__(self, model: str, probes: Sequence[Probe] = (), name_suffix: str = "", **settings: Any) -> None:
         """Load a model. `name_suffix` has the target's own settings, for reports. The keywords are those of `Omni`."""
-        self._model = model
+        self._model = str(model)
         self._given_settings = settings
         self.watcher = Watcher()
         self.omni = Omni(model, probes=[*probes, self.watcher], **{"max_num_seqs": 1, **settings})
