@@ -68,7 +68,6 @@ from .quantized_checkpoints import (
     warn_if_expanded as warn_if_expanded,
 )
 from .quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
-from .random_ops import may_draw as may_draw
 from .remote_workers import (
     ReplicaHandle as ReplicaHandle,
     SupervisedExecutor as SupervisedExecutor,

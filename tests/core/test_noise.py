@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import get_platform
-from omni_core.sdk import NoiseScope, may_draw
+from omni_core.sdk import NoiseScope
+from omni_core.sdk.random_ops import may_draw
 
 CPU = get_platform("cpu")
 DRAWS = {

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import Omni
+from parity.comparing import check, kinds_and_ops, record
 from support.pictures import Spy, ask, assert_like_stock, stock
 from support.pipelines import save_lora
 
@@ -68,3 +69,11 @@ def test_a_seed_that_host_noise_cuts_short_is_stock_s_and_says_so(shared, tiny):
     large, small = shared["ddpm"].generate(requests[:2], generator_device="portable")
     assert large.images[0].tobytes() != small.images[0].tobytes()
     assert not large.warnings
+
+
+def test_parity_names_a_dropout_in_the_denoiser(tiny):
+    def spy():
+        return Spy(lambda unet: unet.conv_in.register_forward_hook(lambda module, args, output: F.dropout(output)))
+
+    report = check(record(tiny["ddpm"], {"seed": 0, "num_inference_steps": 2}, probes=[spy()]), probes=[spy()])
+    assert kinds_and_ops(report)[0] == ("noise", "dropout")

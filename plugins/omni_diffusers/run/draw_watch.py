@@ -1,33 +1,20 @@
 """Finds out whether a denoiser draws random numbers, so that one that does not can run outside any job's noise scope.
 
-A torch function mode stops a pass at its first draw, before it takes a number from the host program's generator. The
-mode slows every op, so a denoiser is trusted after one clean pass, for as long as the global generators stand still.
-Once they have moved, through a late draw or through another thread's, every pass is watched.
+A watched pass runs in a throwaway noise scope, so that it takes no number from the host program's generators. A scope
+slows every op, so a denoiser is trusted after one clean pass, for as long as the global generators stand still. Once
+they have moved, through a late draw or through another thread's, every pass is watched.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from omni_core import RunnerSpec
-from omni_core.sdk import compiled_modules, global_rng_state, may_draw
+from omni_core.sdk import NoiseScope, compiled_modules, global_rng_state
 
 T = TypeVar("T")
-
-
-class _WouldDraw(BaseException):
-    """Ends a pass, past the model's `except Exception` clauses."""
-
-
-class _StopAtDraw(TorchFunctionMode):
-    def __torch_function__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        kwargs = kwargs or {}
-        if may_draw(op, args, kwargs):
-            raise _WouldDraw
-        return op(*args, **kwargs)
 
 
 class DrawWatch:
@@ -40,22 +27,34 @@ class DrawWatch:
     def unless_random(self, denoiser: nn.Module, forward: Callable[[], T]) -> T | None:
         """The result of `forward`, or None if it draws random numbers, since those must come from each job's seed."""
         if denoiser not in self._is_trusted and compiled_modules(denoiser):
-            self._is_trusted[denoiser] = True  # under the mode, it would be compiled a second time
+            self._is_trusted[denoiser] = True  # in a scope, it would be compiled a second time
         if self._is_trusted.get(denoiser):
             before = self._global_state()
             result = forward()
             if all(map(torch.equal, before, self._global_state())):
                 return result
             self._is_trusted[denoiser] = False
-        try:
-            with _StopAtDraw():
-                result = forward()
-        except _WouldDraw:
+        result, has_drawn = self._watched(forward)
+        if has_drawn:
             self._is_trusted[denoiser] = False
             return None
         if result is not None:  # a join that is refused has made no pass
             self._is_trusted.setdefault(denoiser, True)
         return result
+
+    def _watched(self, forward: Callable[[], T]) -> tuple[T, bool]:
+        """The result of `forward`, and whether it has drawn."""
+        draws = []
+
+        def note_draw(values: torch.Tensor) -> torch.Tensor:
+            draws.append(values.shape)
+            return values
+
+        platform = self._spec.platform
+        scope = NoiseScope(platform.host_noise(0), 0, platform, self._spec.device_index, note_draw)
+        with scope:
+            result = forward()
+        return result, bool(draws or scope.untracked_sources)
 
     def _global_state(self) -> list[torch.Tensor]:
         return global_rng_state(self._spec.platform, self._spec.device_index)
