@@ -51,7 +51,14 @@ class SavedReply:
     def difference(self, post: Post) -> str | None:
         """Send the request again, and say what differs in the reply, if anything."""
         request = _with_seed(self.request, self.body) | {"model": self.body["model"]}  # a path may have stood for it
-        made = post(_route_of(self.body, self.request), request)
+        differences = []
+        for route in _routes_of(self.body, self.request):
+            differences.append(self._difference_from(post(route, request)))
+            if differences[-1] is None:
+                return None
+        return differences[0]
+
+    def _difference_from(self, made: Body) -> str | None:
         if made.get("error"):
             return f"the request differs, as the server refuses it: {made['error']['message']}"
         for stored_digest, made_digest in zip(self.digests, _digests_in(made), strict=False):
@@ -95,16 +102,19 @@ def _as_data_urls(paths: Path | list[Path]) -> str | list[Any]:
     return f"data:image/png;base64,{base64.b64encode(read_file(paths)).decode()}"  # the server goes by the contents
 
 
-def _route_of(reply: Body, request: Body) -> str:
+def _routes_of(reply: Body, request: Body) -> list[str]:
+    """The routes that write a reply of this shape. Where there are two, they differ in their defaults."""
     if str(reply.get("object")) in _ROUTES:
-        return _ROUTES[reply["object"]]
+        return [_ROUTES[reply["object"]]]
     if "results" in reply:
-        return "/v1/rerank"
+        return ["/v1/rerank", "/v2/rerank"]
     item_keys = {path.removeprefix("data[0].").partition("[")[0] for path, _, _ in _pairs(reply, reply)}
     for key, route in _ROUTES_BY_ITEM.items():
         if key in item_keys:
-            return route
-    return "/v1/images/edits" if "image" in request else "/v1/images/generations"
+            return [route]
+    if "image" in request or "control_image" in request:
+        return ["/v1/images/edits", "/v1/images/generations"]
+    return ["/v1/images/generations"]
 
 
 def _with_seed(request: Body, reply: Body) -> Body:

@@ -183,6 +183,7 @@ BODIES = [
     ("/v1/responses", {"input": "Hi", "instructions": "Be brief.", "max_output_tokens": 3}),
     ("/v1/embeddings", {"input": ["a cat", "a dog"], "encoding_format": "base64"}),
     ("/v1/rerank", {"query": "cats", "documents": ["a cat", "a dog"], "top_n": 1}),
+    ("/v2/rerank", {"query": "cats", "documents": ["a cat"]}),
     ("/classify", {"input": "a cat"}),
     ("/v1/images/generations", PICTURE),
     ("/v1/images/generations", PICTURE | {"output_format": "jpeg", "response_format": "url"}),
@@ -206,7 +207,6 @@ def with_each_value_changed(value, path=""):
 @pytest.mark.parametrize(("path", "body"), BODIES)
 def test_every_field_of_an_http_reply_is_compared_or_listed(path, body, server):
     def post(route, request):
-        assert route == path
         return server.http.post(route, json=request).json()
 
     saved = post(path, body)
