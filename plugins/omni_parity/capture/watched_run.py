@@ -1,5 +1,6 @@
 """Records one run as it happens, and steers it as its `RunOptions` ask."""
 
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -23,13 +24,14 @@ from omni_parity.ops.transfers import is_transfer
 
 _CERTAIN_LOGIT = 1e4  # with 0 for every other token, any sampler chooses the token that has this
 _CLOSE_LOOK_EFFORT = 256
+_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd|_)?")
 
 
 class WatchedRun:
     """Receives a run's draws, steps, module calls and ops from the watcher, and fills `trace`."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module], options: RunOptions, passes_are_steps: bool) -> None:
-        self.hooks = ModuleHooks(roots, self._before_module, self._after_module)
+        self.hooks = ModuleHooks(roots, self._before_module, self._after_module, self._abandon_pass)
         self.has_unknown_compiled_caller = False  # whether compiled code ran outside the passes, or called one
         self._options = options
         self._passes_are_steps = passes_are_steps
@@ -149,6 +151,9 @@ class WatchedRun:
         inspection = self._options.inspection
         if inspection and not self._is_calibrating and is_transfer(call):
             return inspection.auditor.run_transfer(call, self._place())
+        if self._is_calibrating and not self._passes_are_steps and _DROPOUT.fullmatch(call.name) and call.args:
+            # A runner's generator cannot be rewound, and another mask would pass for the effect of jitter.
+            return call.args[0]
         if not call.computes:
             result = call.run()
             is_active_dropout = "dropout" in call.name and call.args and result is not call.args[0]
@@ -200,6 +205,10 @@ class WatchedRun:
         self._last_pass_failed = output is None and sys.exception() is not None
         with unwatched():
             return self._finish_pass(output)
+
+    def _abandon_pass(self) -> None:
+        self._module_stack.clear()
+        self._last_pass_failed = self._options.record_passes
 
     def _start_pass(self, name: str, module: torch.nn.Module, arguments: Arguments) -> Arguments:
         self._forget_abandoned_try()
