@@ -112,6 +112,12 @@ def test_published_templates_take_system_messages_anywhere(name, llama):
         assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
 
 
+def test_a_template_that_needs_turns_to_alternate_takes_two_messages_of_the_user(llama):
+    template = published("gemma3", llama)
+    messages = template.normalize([*user("one"), *user("two")])
+    assert template.render(Conversation(messages, {}))[0] == template.render(Conversation(user("one\n\ntwo"), {}))[0]
+
+
 @pytest.mark.parametrize(
     ("fields", "end"),
     [

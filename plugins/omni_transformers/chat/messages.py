@@ -71,6 +71,17 @@ def without_system_message(messages: list[Message], into: int = 0) -> list[Messa
     return others
 
 
+def with_alternating_turns(messages: list[Message]) -> list[Message]:
+    """Join each run of the user's messages into one, and move the system messages into the first."""
+    turns: list[Message] = []
+    for message in without_system_message(messages):
+        if turns and message["role"] == turns[-1]["role"] == "user":
+            turns[-1] = {**turns[-1], "content": joined(turns[-1]["content"], "\n\n", message["content"])}
+        else:
+            turns.append(message)
+    return turns
+
+
 def _role_of(message: Message, index: int, template_roles: set[str]) -> str:
     role = message.get("role")
     if not role or not isinstance(role, str):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -17,6 +18,7 @@ from omni_transformers.chat.messages import (
     normalize,
     parts_of,
     text_of,
+    with_alternating_turns,
     with_one_system_message,
     with_text_after,
     without_system_message,
@@ -112,15 +114,19 @@ class ChatTemplate:
 
         Many templates take only one system message, at the start, and some take none. If the template refuses the
         conversation or drops a message, the system messages are joined, and then moved into the user's first message.
+        Last, messages of the user that follow each other are joined.
         The text is for the tokenizer that `control_tokens` names.
         """
         conversation = self._escaped(conversation)
+        arrangements: list[Arrangement] = [list]
         if any(message["role"] in SYSTEM_ROLES for message in conversation.messages):
-            for arrange in (list, with_one_system_message):
-                with suppress(Exception):  # a template refuses by raising
-                    return self._render_whole(conversation, arrange)
-            return self._render_whole(conversation, without_system_message)
-        return self._render_whole(conversation, list)
+            arrangements += [with_one_system_message, without_system_message]
+        if any(first["role"] == second["role"] == "user" for first, second in pairwise(conversation.messages)):
+            arrangements.append(with_alternating_turns)
+        for arrange in arrangements[:-1]:
+            with suppress(Exception):  # a template refuses by raising
+                return self._render_whole(conversation, arrange)
+        return self._render_whole(conversation, arrangements[-1])
 
     @cached_property
     def _switch_name(self) -> str:
