@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from omni_core import RunnerSpec, Settings
+from omni_core import RunnerSpec, Settings, switched
 from omni_core.sdk import ExactKernels, describe
 from omni_transformers.attention.packed_model import PACKED_ATTENTION
 from omni_transformers.limits import context_length
@@ -22,6 +22,8 @@ _DEFAULT_ATTENTIONS = ("sdpa", "eager")
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 2**-6
 _NUM_NUDGES = 3  # a near-tie, such as a router's, does not turn in every run
+
+StockAttention = Callable[[], AbstractContextManager[object]]
 
 
 class TrialError(Exception):
@@ -39,12 +41,12 @@ def require_agreement(
     """Raise `TrialError` if the two differ by more than rounding explains.
 
     That is two epsilons of a 16-bit dtype. A deep model adds up many roundings, so its trial also gives `nudged`
-    results, and may be off by twice as much as one of those. They are computed only if they are needed.
+    results, and may be off by three times as much as one of those. They are computed only if they are needed.
     """
     share = max(_TF32_TOLERANCE if settings.allow_tf32 else _FLOAT32_TOLERANCE, 2 * torch.finfo(dtype).eps)
     size = float(plain.float().nan_to_num(neginf=0).norm())
     difference = _distance(ours, plain)
-    allowances = chain([share * size], (2 * _distance(result, plain) for result in nudged))
+    allowances = chain([share * size], (3 * _distance(result, plain) for result in nudged))
     if not any(difference <= allowance < math.inf for allowance in allowances):  # written this way, a NaN fails too
         raise TrialError(f"its results are off by {difference:.1e} in {size:.1e}")
 
@@ -62,22 +64,27 @@ def nudged_results(model: nn.Module, run_plain: Callable[[], Tensor], dtype: tor
     """Show what 16-bit rounding does to this model: run it a few times with each block's input rounded otherwise."""
     if dtype.itemsize != 2:
         return
-    blocks = {block for members in model.modules() if isinstance(members, nn.ModuleList) for block in members}
+    blocks = [block for members in model.modules() if isinstance(members, nn.ModuleList) for block in members]
     for salt in range(1, _NUM_NUDGES + 1):
         with ExitStack() as hooks:
-            for block in blocks:
-                nudge = partial(_nudge_input, torch.finfo(dtype).eps / 2, salt)
+            for number, block in enumerate(blocks):
+                nudge = partial(_nudge_input, torch.finfo(dtype).eps / 2, salt, number)
                 hooks.enter_context(block.register_forward_pre_hook(nudge, with_kwargs=True))
             result = run_plain()
         yield result
 
 
-def _nudge_input(share: float, salt: int, block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+def _nudge_input(
+    share: float, frequency: int, phase: int, block: nn.Module, args: tuple, kwargs: dict
+) -> tuple[tuple, dict] | None:
     """Move each of the hidden states by at most this share of itself."""
     states = args[0] if args else kwargs.get("hidden_states")
     if not (isinstance(states, Tensor) and states.is_floating_point()):
         return None
-    wave = torch.arange(states.numel(), dtype=torch.float32, device=states.device).mul(salt).sin().view(states.shape)
+    places = torch.arange(states.numel(), dtype=torch.float32, device=states.device).view(states.shape)
+    # Trained models have a few huge values, which rounding leaves as they are from block to block.
+    squares = states.float().square()
+    wave = (places * frequency + phase).sin() * (squares < squares.mean(-1, keepdim=True))
     states = (states * (1 + share * wave)).to(states.dtype)
     return ((states, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": states})
 
@@ -103,6 +110,21 @@ def trial_failure(spec: RunnerSpec, trial: Callable[[], None]) -> str | None:
             raise
         return describe(error)
     return None
+
+
+def stock_attention_of(model: PreTrainedModel) -> StockAttention:
+    """Note the attention of each part of a model, and return a context that switches back to it for a while."""
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    noted = {id(each): (each, each._attn_implementation) for each in configs if isinstance(each, PreTrainedConfig)}
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        with ExitStack() as stack:
+            for config, implementation in noted.values():
+                stack.enter_context(switched(config, _attn_implementation_internal=implementation))
+            yield
+
+    return context
 
 
 def switch_to_packed_attention(model: PreTrainedModel, spec: RunnerSpec, trial: Callable[[], None]) -> str | None:

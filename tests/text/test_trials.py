@@ -79,9 +79,11 @@ def test_the_trial_tolerates_tf32_only_where_it_is_allowed(model, allow_tf32, re
     assert (PLAIN not in caplog.text) == allow_tf32
 
 
-@pytest.mark.parametrize(("layers", "error"), [(3, 0.0), (24, 0.0), (3, 0.04)])
+@pytest.mark.parametrize(
+    ("layers", "error", "passes"), [(2, 0, True), (2, 0.04, False), (12, 0.025, True), (12, 0.12, False)]
+)
 def test_in_bfloat16_a_trial_allows_what_rounding_does_to_the_model_and_no_more(
-    layers, error, tmp_path, monkeypatch, caplog
+    layers, error, passes, tmp_path, monkeypatch, caplog
 ):
     run = PackedModel.run
 
@@ -93,7 +95,7 @@ def test_in_bfloat16_a_trial_allows_what_rounding_does_to_the_model_and_no_more(
     monkeypatch.setattr(PackedModel, "run", with_error)
     folder = save_language_model("llama", tmp_path, num_hidden_layers=layers, initializer_range=0.1)
     Omni(folder, platform="cpu", dtype="bfloat16").close()
-    assert (PLAIN in caplog.text) == bool(error)
+    assert (PLAIN not in caplog.text) == passes
 
 
 @pytest.mark.parametrize(("dtype", "passes", "fails"), [(torch.bfloat16, 0.01, 0.02), (torch.float16, 0.001, 0.003)])

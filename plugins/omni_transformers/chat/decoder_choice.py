@@ -26,16 +26,18 @@ from omni_transformers.decoding.graph_choice import why_no_graphs
 from omni_transformers.limits import context_length
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
+    StockAttention,
     TrialError,
     nudged_results,
     require_agreement,
+    stock_attention_of,
     switch_to_packed_attention,
     trial_failure,
     trial_tokens,
     warn_of_plain_path,
 )
 from omni_transformers.vision.decoder import MixedDecoder
-from omni_transformers.vision.embeddings import PictureEmbeddings, StockAttention, stock_attention_of
+from omni_transformers.vision.embeddings import PictureEmbeddings
 from omni_transformers.vision.inputs import PictureInputs
 from omni_transformers.vision.reader import PictureReader
 

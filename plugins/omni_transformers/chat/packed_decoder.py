@@ -123,7 +123,7 @@ class PackedDecoder:
         vocab_size = self._stage.model.config.get_text_config().vocab_size
         trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
-        return StepModel(self._run_pass, padding, trial, max_pages, self._stage.sample_input, self._stage.model)
+        return StepModel(self._stage.model, self._run_pass, padding, trial, max_pages, self._stage.sample_input)
 
     def _suits_a_decoding_step(self, row: PackedRow) -> bool:
         """Whether a graph should read a row that has short prompts, as if each of their tokens were a reply's.

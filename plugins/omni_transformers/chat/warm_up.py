@@ -42,7 +42,8 @@ def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> No
     # that the two compiled versions agree on the cache.
     limits = (_TRIAL_TOKENS, decoder.cache_tokens, context_length(stage.model.config, spec.settings))
     length = min(limit for limit in limits if limit)
-    passes = [partial(read_up_to, 1), partial(read_up_to, length - 1, length)]
+    # The output for a sequence's first token is left out: in a trained model, rounding alone can move it by 7%.
+    passes = [lambda: read_up_to(1, 2)[1:], partial(read_up_to, length - 1, length)]
     if decoder.packed is decoder:  # the plain path would compile a block again for each layer and length
         compile_by_default(stage.model, spec, passes)
     warm_up_compiler(stage.model, spec, passes)

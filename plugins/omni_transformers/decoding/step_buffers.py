@@ -18,12 +18,12 @@ from omni_transformers.trials import TrialError
 class StepModel(NamedTuple):
     """What must be known about a model to capture its step."""
 
+    module: nn.Module
     run_pass: RunPass
     padding: list[int]  # the columns of a row that belongs to no sequence
     trial: DecodingStep  # one short sequence, a token to a row, in pages that no other sequence has
     max_pages: int  # that one row can have, over all its pasts
     sample_input: Tensor | None = None  # hidden states of one token, if they come from the stage before
-    module: nn.Module = nn.Module()
 
 
 class StepBuffers:

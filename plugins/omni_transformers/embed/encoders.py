@@ -21,7 +21,9 @@ from omni_transformers.compiled import warm_up_compiler, without_compiler
 from omni_transformers.embed.architecture import first_position
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
+    nudged_results,
     require_agreement,
+    stock_attention_of,
     switch_to_packed_attention,
     trial_failure,
     trial_tokens,
@@ -150,10 +152,17 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
     packed = PackedEncoder(model, backends, spec)
     padded = PlainEncoder(model, spec, may_pad=True)
     unpadded = PlainEncoder(model, spec, may_pad=False)
-    expected = torch.cat([unpadded.forward([span])[0] for span in spans])
+    stock_attention = stock_attention_of(model)
+
+    def run_stock() -> Tensor:
+        with stock_attention():
+            return torch.cat([unpadded.forward([span])[0] for span in spans])
+
+    expected = run_stock()
 
     def trial(encoder: Encoder) -> None:
-        require_agreement(torch.cat(encoder.forward(spans)), expected, model.dtype, spec.settings)
+        nudged = nudged_results(model, run_stock, model.dtype)
+        require_agreement(torch.cat(encoder.forward(spans)), expected, model.dtype, spec.settings, nudged)
 
     failure = switch_to_packed_attention(model, spec, partial(trial, packed))
     if not failure:

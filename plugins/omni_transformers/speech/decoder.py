@@ -106,7 +106,7 @@ class SpeechDecoder:
         config = self._model.config
         trial, padding = trial_step(self._cache.spare_pages(), self._cache.page_size, config.vocab_size)
         trial = trial._replace(pasts=trial.pasts * 2)  # the made-up tokens stand for the audio too
-        return StepModel(self._run_pass, padding, trial, _num_pages(config, self._cache.page_size))
+        return StepModel(self._model, self._run_pass, padding, trial, _num_pages(config, self._cache.page_size))
 
     def _audio_of(self, ticket: int) -> Span:
         """A recording's audio as a sequence. Its ticket is negative, which no job's is."""

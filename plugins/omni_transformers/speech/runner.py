@@ -26,7 +26,7 @@ from omni_transformers.speech.preparer import MAX_RECORDINGS, Recording
 from omni_transformers.speech.transcript import Transcript
 from omni_transformers.speech.vocabulary import Vocabulary
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import require_agreement, trial_failure, trial_tokens
+from omni_transformers.trials import nudged_results, require_agreement, stock_attention_of, trial_failure, trial_tokens
 
 _log = logging.getLogger("omni_transformers")
 
@@ -172,10 +172,16 @@ class SpeechRunner(Runner[TranscribeRequest, Recording]):
         tokens = trial_tokens(config, 4, salt=1)
         audio = self._transfers.upload(features[None]).to(model.dtype)
         ids = self._transfers.upload(np.array([tokens], dtype=np.int64))
-        expected = model(audio, decoder_input_ids=ids, use_cache=False).logits[0, 2:]
+        stock_attention = stock_attention_of(model)
 
+        def run_stock() -> Tensor:
+            with stock_attention():
+                return model(audio, decoder_input_ids=ids, use_cache=False).logits[0, 2:]
+
+        expected = run_stock()
         model.set_attn_implementation(PAGED_ATTENTION)
         self._decoder.encode_audio(0, features)
         logits = [self._decoder.forward([read]) for read in (Read(0, 0, tokens[:3]), Read(0, 3, tokens[3:]))]
         self._decoder.release(0)
-        require_agreement(torch.cat(logits), expected, model.dtype, self._spec.settings)
+        nudged = nudged_results(model, run_stock, model.dtype)
+        require_agreement(torch.cat(logits), expected, model.dtype, self._spec.settings, nudged)

@@ -8,7 +8,7 @@ from torch import Tensor
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.packed_decoder import PackedDecoder
 from omni_transformers.chat.plain_decoder import PlainDecoder
-from omni_transformers.vision.embeddings import StockAttention
+from omni_transformers.trials import StockAttention
 
 
 class MixedDecoder:

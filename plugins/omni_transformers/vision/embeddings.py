@@ -4,35 +4,17 @@ The stock model runs on a prompt until it calls its language model, which shows 
 The row's pass then gets those vectors in place of the placeholders' own.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from omni_core import switched
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.trials import TrialError
-
-StockAttention = Callable[[], AbstractContextManager[object]]
-
-
-def stock_attention_of(model: PreTrainedModel) -> StockAttention:
-    """Note the attention of each part of a model, and return a context that switches back to it for a while."""
-    configs = [getattr(module, "config", None) for module in model.modules()]
-    noted = {id(each): (each, each._attn_implementation) for each in configs if isinstance(each, PreTrainedConfig)}
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        with ExitStack() as stack:
-            for config, implementation in noted.values():
-                stack.enter_context(switched(config, _attn_implementation_internal=implementation))
-            yield
-
-    return context
+from omni_transformers.trials import StockAttention, TrialError
 
 
 class _StopModel(Exception):
