@@ -72,8 +72,6 @@ def test_a_seed_that_host_noise_cuts_short_is_stock_s_and_says_so(shared, tiny):
 
 
 def test_parity_names_a_dropout_in_the_denoiser(tiny):
-    def spy():
-        return Spy(lambda unet: unet.conv_in.register_forward_hook(lambda module, args, output: F.dropout(output)))
-
-    report = check(record(tiny["ddpm"], {"seed": 0, "num_inference_steps": 2}, probes=[spy()]), probes=[spy()])
-    assert kinds_and_ops(report)[0] == ("noise", "dropout")
+    spy = Spy(lambda unet: unet.conv_in.register_forward_hook(lambda module, args, output: F.dropout(output)))
+    report = check(record(tiny["ddpm"], {"seed": 0, "num_inference_steps": 2}), probes=[spy])
+    assert kinds_and_ops(report) == [("noise", "dropout")]
