@@ -69,13 +69,16 @@ class Grammars:
         if begun or not compiling.done():
             return compiler_thread("start").submit(self._start, grammar, begun, math.inf)
         started: Future[Constraint] = Future()
-        started.set_result(Constraint(self._copy_of(compiling.result()), self._vocabulary()))
+        started.set_result(self._constraint(self._copy_of(compiling.result())))
         return started
 
     def _start(self, grammar: str, begun: str, seconds: float = MAX_COMPILE_SECONDS) -> Constraint:
-        constraint = Constraint(self._copy_of(self._compiled(grammar)), self._vocabulary())
+        constraint = self._constraint(self._copy_of(self._compiled(grammar)))
         constraint.add_text(begun, seconds)
         return constraint
+
+    def _constraint(self, matcher: LLMatcher) -> Constraint:
+        return Constraint(matcher, self._vocabulary(), self._eos_token_ids[1:])
 
     def _try(self, grammar: str) -> tuple[str, list[str]]:
         """Return why the grammar is refused, or else an empty string, and llguidance's warnings."""
@@ -85,7 +88,7 @@ class Grammars:
 
     def _try_with_vocabulary(self, grammar: str) -> tuple[str, list[str]]:
         matcher = self._copy_of(self._compiled(grammar))
-        constraint = Constraint(matcher, self._vocabulary())
+        constraint = self._constraint(matcher)
         constraint.allowed_tokens()
         if constraint.problem:
             problem = constraint.problem.replace(_ONE_OF_ADVICE, "A value may fit two of its choices; use anyOf")
@@ -112,7 +115,7 @@ class Grammars:
         with self._lock:
             if self._indexed is None:
                 try:
-                    self._indexed = from_tokenizer(self._tokenizer, eos_token=self._eos_token_ids or None)
+                    self._indexed = from_tokenizer(self._tokenizer, eos_token=min(self._eos_token_ids, default=None))
                 except ValueError as error:
                     raise InvalidRequestError(f"this model's tokenizer cannot be held to a grammar: {error}") from None
             return self._indexed
@@ -121,7 +124,9 @@ class Grammars:
 class Constraint:
     """Where one reply stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, other_end_tokens: Collection[int]) -> None:
+        """`other_end_tokens` end a reply as the vocabulary's own does. llguidance 1.6 takes only one."""
+        self._other_end_tokens = other_end_tokens
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._is_too_slow = False
@@ -145,8 +150,11 @@ class Constraint:
     def allowed_tokens(self) -> np.ndarray:
         """A bit for each token, in bytes whose lowest bit comes first."""
         started = time.thread_time()
-        bits = self._matcher.compute_bitmask()
+        bits = bytearray(self._matcher.compute_bitmask())
         self._is_too_slow = time.thread_time() - started > _MAX_SECONDS_PER_TOKEN  # every other reply waits meanwhile
+        if self._other_end_tokens and self.may_end:
+            for token in self._other_end_tokens:
+                bits[token // 8] |= 1 << token % 8
         return self._with_spelling_as_text(np.frombuffer(bits, np.uint8))
 
     def add_text(self, text: str, seconds: float) -> None:
