@@ -67,7 +67,9 @@ def test_a_failure_is_one_last_line_and_a_status(tiny, tmp_path, monkeypatch, ca
 
 def test_version_and_help_with_a_commands_own_flags_in_groups_and_its_true_defaults():
     assert re.fullmatch(r"omni-core \d\S+\n", omni("--version").stdout)
-    own, every, serve = (omni(*words.split()).stdout for words in ("embed --help", "embed --help-all", "serve --help"))
+    own, every, serve = (
+        omni(*words.split()).stdout for words in ("embed --help", "embed --help-all", "serve --help-all")
+    )
     assert re.search(r"^Request:\n  --prompt-name.*^Model and device:\n.*--max-model-len", own, re.M | re.S)
     for flag in ("--lora-modules", "--step-cache", "--enforce-eager", "--max-input-pixels", "--pipeline-parallel-size"):
         assert flag not in own

@@ -57,8 +57,7 @@ def with_flags(
         for name, field in setting_fields.items():
             default = (defaults or {}).get(name, field.default)
             parameters.append(_as_flag(name, field, default, _group_of(name, sections, requests)))
-        if any(getattr(parameter.default, "hidden", False) for parameter in parameters):
-            parameters.append(_help_all_flag())
+        parameters.append(_help_all_flag())
         # Typer reads both the signature and the annotations.
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
