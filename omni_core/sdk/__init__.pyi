@@ -58,6 +58,7 @@ from .pictures import (
     refusing_bad_picture as refusing_bad_picture,
 )
 from .portable_noise import PortableNoise as PortableNoise
+from .preparation import report_preparation_cost as report_preparation_cost
 from .private_generator import private_draws as private_draws
 from .probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from .progress import progress_bar as progress_bar

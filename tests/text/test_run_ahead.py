@@ -81,6 +81,8 @@ def test_the_next_step_is_queued_before_the_host_waits(engine, monkeypatch):
 
 def test_a_grammar_takes_turns_with_the_device_and_its_neighbours_run_ahead_again_after_it(engine, alone):
     choice = {"prompt": "a", "structured_outputs": {"regex": "[a-f]{4}"}, "seed": 1}
+    engine.add([choice])  # a reply waits for a new grammar, which would cost a step
+    drain(engine)
     ids = engine.add([choice, {"prompt": "b", "seed": 2, **FIELDS}])
     torch.sim.reset_counters()
     results = drain(engine)

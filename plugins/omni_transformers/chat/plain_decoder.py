@@ -43,7 +43,7 @@ class PlainDecoder:
         return torch.cat([self._forward_one(span) for span in spans])
 
     def cache_share(self, ticket: int) -> int:
-        return self._states[ticket].length
+        return self._states[ticket].length if ticket in self._states else 0
 
     def release(self, ticket: int) -> None:
         self._states.pop(ticket, None)

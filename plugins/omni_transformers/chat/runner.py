@@ -90,7 +90,8 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
             plan, incoming = batch.activations
             self._planner.follow(plan, batch.work, prefixes)
         else:
-            plan, incoming = self._planner.plan(batch.work, prefixes), None
+            ready = self._replies.ready(batch.work) if self._replies else batch.work
+            plan, incoming = self._planner.plan(ready, prefixes), None
         spans = self._spans_of(plan)
 
         if self._launcher is None:

@@ -14,6 +14,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import GenerationError, InvalidRequestError
+from omni_core.sdk import report_preparation_cost
 from omni_transformers.structured.grammar_trial import (
     MAX_COMPILE_SECONDS,
     compile_grammar,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 32
+_QUICK_COMPILE_SECONDS = 0.05
 _MAX_SECONDS_PER_TOKEN = 1  # of the processor's time; a token usually takes under a millisecond
 _MAX_PROBLEM_LENGTH = 300  # characters; llguidance quotes the grammar
 _ONE_OF_ADVICE = "Enable 'coerce_one_of' option to approximate oneOf with anyOf"  # which a request cannot do
@@ -82,8 +84,10 @@ class Grammars:
 
     def _try(self, grammar: str) -> tuple[str, list[str]]:
         """Return why the grammar is refused, or else an empty string, and llguidance's warnings."""
-        if not compiles_within_limits(grammar):
-            return f"it takes over {MAX_COMPILE_SECONDS} s, or too much memory, to compile; simplify it", []
+        if not compiles_within_limits(grammar, _QUICK_COMPILE_SECONDS):
+            report_preparation_cost(is_slow=True)  # so that small requests do not wait for the longer trial
+            if not compiles_within_limits(grammar, MAX_COMPILE_SECONDS):
+                return f"it takes over {MAX_COMPILE_SECONDS} s, or too much memory, to compile; simplify it", []
         return compiler_thread("check").submit(self._try_with_vocabulary, grammar).result()
 
     def _try_with_vocabulary(self, grammar: str) -> tuple[str, list[str]]:

@@ -63,9 +63,9 @@ def walk(matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
             matcher.consume_token(token)
 
 
-def compiles_within_limits(grammar: str) -> bool:
+def compiles_within_limits(grammar: str, seconds: float) -> bool:
     """Whether compiling the grammar ends in time and in memory, with an error or without."""
-    command = [sys.executable, "-P", __file__]
+    command = [sys.executable, "-P", __file__, str(seconds)]
     trial = subprocess.run(command, input=grammar.encode(), capture_output=True, start_new_session=True)
     if trial.returncode > 0:  # a limit ends it with a signal
         raise RuntimeError(f"the trial of a grammar failed: {trial.stderr.decode(errors='replace')[-300:]}")
@@ -76,13 +76,14 @@ def _main() -> None:
     from llguidance import LLTokenizer
 
     grammar = sys.stdin.buffer.read().decode()
+    seconds = float(sys.argv[1])
     vocabulary = LLTokenizer("byte")
     thread = compiler_thread("trial")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
-    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)  # its signal ends the process
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     matcher = thread.submit(compile_grammar, vocabulary, grammar).result()
-    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     walk(matcher, vocabulary)
 
 
