@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from omni_core import InvalidRequestError, Omni, SetupError
+from omni_core import Engine, InvalidRequestError, Omni, QueueFullError, SetupError
 from omni_core.sdk import format_transcript
 from omni_transformers.speech.audio import read_samples
 from omni_transformers.tiny import save_whisper
@@ -193,6 +193,17 @@ def test_small_files_that_would_be_costly_to_decode_are_refused():
         with capped(), pytest.raises(InvalidRequestError, match=cause):
             read_samples(file, RATE, max_seconds=60)
     assert len(read_samples(silent_flac(48000, 43, channels=2), RATE, max_seconds=60)[0]) == 43 * 65535 // 3
+
+
+def test_a_recording_counts_against_the_queue_with_its_true_length(tiny_whisper):
+    understated = {
+        "audio": silent_flac(8000, 10, stated_samples=8000)
+    }  # 82 s, which take 10 MiB to decode and keep 2.5
+    with Engine(tiny_whisper, platform="cpu", max_waiting_queue_bytes="14MiB") as engine:
+        engine.add(understated)
+        engine.add(understated)
+        with pytest.raises(QueueFullError):
+            engine.add(understated)
 
 
 @pytest.mark.parametrize("num_channels", [9, 32])

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, groupby
 from os import PathLike
 from typing import Any
@@ -52,17 +52,6 @@ def read_samples(
     if not np.isfinite(samples).all():
         raise InvalidRequestError("audio: it holds NaN or infinity")
     return samples, warnings
-
-
-def stated_seconds(audio: object, rate: int) -> float | None:
-    """The length of a recording as its header gives it, or None if it gives none."""
-    with suppress(InvalidRequestError):
-        file = _file_of(audio)
-        if file is None:
-            return len(_checked_array(audio)) / rate
-        with _opened(file) as container:
-            return container.duration / 1e6 if container.duration else None
-    return 0
 
 
 def _file_of(audio: object) -> bytes | None:

@@ -20,11 +20,11 @@ from omni_core import (
     SetupError,
     TranscribeRequest,
 )
-from omni_core.sdk import suffix_over_limit
+from omni_core.sdk import report_preparation_cost, suffix_over_limit
 from omni_transformers.files import read_json
 from omni_transformers.loading import load_config, load_tokenizer
 from omni_transformers.settings import TextSettings
-from omni_transformers.speech.audio import read_samples, stated_seconds
+from omni_transformers.speech.audio import read_samples
 from omni_transformers.speech.vocabulary import Vocabulary
 
 _log = logging.getLogger("omni_transformers")
@@ -72,11 +72,17 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
         return {"audio": text}
 
     def memory_needed(self, request: TranscribeRequest) -> int:
-        seconds = stated_seconds(request.audio, self._rate)
-        if seconds is None:  # as in a browser's recording; this is enough for the engine to take it for a large one
-            seconds = 10 * self._extractor.chunk_length
-        frames = min(seconds, self._max_seconds) * self._rate / self._extractor.hop_length
-        return 4 * self._extractor.feature_size * max(int(frames), self._extractor.nb_max_frames)
+        """The size of one window. A header may state any length, so the rest is reserved as it is decoded."""
+        return self._spectrogram_bytes(self._extractor.chunk_length)
+
+    def _spectrogram_bytes(self, seconds: float) -> int:
+        return 4 * self._extractor.feature_size * int(seconds * self._rate / self._extractor.hop_length)
+
+    def _reserve_while_decoding(self, seconds: float) -> None:
+        """Reserve the spectrogram and, beyond the first window, the samples and the copy that goes to a worker."""
+        beyond = max(seconds - self._extractor.chunk_length, 0)
+        passing_bytes = 4 * int(self._rate * beyond) + self._spectrogram_bytes(beyond)
+        report_preparation_cost(self._spectrogram_bytes(seconds) + passing_bytes)
 
     def describe_capacity(self, limits: Limits) -> str:
         return f"up to {min(limits.max_num_seqs, limits.cache_tokens or 1)} recordings run at once"
@@ -84,7 +90,7 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
     def prepare(self, request: TranscribeRequest) -> Prepared[TranscribeRequest, Recording]:
         language = self._vocabulary.language_code(request.language)
         task = self._vocabulary.task if request.language else self._vocabulary.default_task
-        samples, warnings = read_samples(request.audio, self._rate, self._max_seconds)
+        samples, warnings = read_samples(request.audio, self._rate, self._max_seconds, self._reserve_while_decoding)
         prompt_tokens = self._tokenize_prompt((request.prompt or "").strip(), warnings)
         seconds_per_frame = self._extractor.hop_length / self._rate
         recording = Recording(
@@ -96,6 +102,7 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
             prompt_tokens,
             warnings,
         )
+        report_preparation_cost(recording.features.nbytes)
         # The runner's cache is counted in recordings.
         return Prepared(request, Cost(steps=ceil(recording.seconds), tokens=0, cache_tokens=1), recording)
 
