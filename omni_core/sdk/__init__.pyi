@@ -20,6 +20,7 @@ from .hub import (
 from .input_files import InputFile as InputFile, input_file as input_file, piped_text as piped_text
 from .input_formats import Line as Line
 from .installed import (
+    check_model as check_model,
     choose_platform as choose_platform,
     installed_kinds as installed_kinds,
     load_plugins as load_plugins,

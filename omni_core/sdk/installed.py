@@ -23,6 +23,13 @@ def resolve_settings(given: Mapping[str, object], plugins: Iterable[object] = ()
     return settings
 
 
+def check_model(model: str, given: Mapping[str, object], plugins: Iterable[object] = ()) -> None:
+    """Raise the `SetupError` that an engine would raise for a model and these keywords before it loads weights."""
+    from omni_core.startup.loading import ModelLoader  # it imports the hub's library, which `omni --help` need not
+
+    ModelLoader(model, plugins, (), (), given).check()
+
+
 def choose_platform(choice: str, plugins: Iterable[object] = ()) -> tuple[Platform, int]:
     """The platform and device index for `auto`, `NAME` or `NAME:INDEX`. Raises `SetupError` if it is not usable."""
     return Registry(plugins).choose_platform(choice)

@@ -74,6 +74,12 @@ class ModelLoader:
             names = ", ".join(info.name for info in self.transform_info)
             raise SetupError(f"the {self.spec.family.name} runner does not apply transforms, so it cannot use: {names}")
 
+    def check(self) -> None:
+        """Raise the `SetupError` that `load` would raise before it loads any weights."""
+        spec = self.spec
+        preparer_spec = PreparerSpec(spec.model, spec.settings, spec.platform, lambda request: None, Future(), {})
+        self._refuse_unusable_settings(self._make_preparer(preparer_spec).request_type)
+
     def load(self, policy: Callable[[Request], None], observer: ReplicaObserver) -> tuple[Preparer, Executor]:
         """Build the preparer and start the workers. If that fails because the model's files are not whole, say so."""
         spec = self.spec

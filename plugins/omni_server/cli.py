@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from omni_core import AsyncOmni, OmniError, SetupError, VideoRequest
-from omni_core.sdk import require_mp4_writer, resolve_settings, with_flags
+from omni_core.sdk import check_model, require_mp4_writer, resolve_settings, with_flags
 from omni_server.garbage import tune_collector
 from omni_server.http_server import HttpServer, bind
 from omni_server.jobs.manager import JobManager
@@ -41,6 +41,9 @@ def serve(
 
     with ExitStack() as stack:
         listener = stack.enter_context(bind(server_settings.host, server_settings.port))
+        for model in models[1:]:  # so that none is refused only after those before it have loaded
+            with _naming(model, among=len(models)):
+                check_model(model.source, model.settings)
         loaded = {}
         request_defaults = {}
         for model in models:

@@ -245,7 +245,7 @@ def test_cors_is_for_the_named_origins_only(server):
         ("[models.b]\nport = 1", [], "models.b: port belongs to the whole server"),
         ("[models.b]\nmax_model_length = 8", [], "models.b: unknown setting"),
         ("[models.a.request_defaults]\ndimensions = 0", [], "a: request_defaults: dimensions"),
-        ("", ["--max-model-len", 999], "a: max_model_len is 999"),
+        ("[models.b]\nmax_model_len = 999", [], "b: max_model_len is 999"),
     ],
     ids=range(5),
 )
@@ -254,6 +254,7 @@ def test_an_error_at_start_up_names_its_model(bert, tmp_path, table, flags, caus
     done = omni("serve", bert, bert, "--served-model-name", "a,b", "--config", tmp_path / "serve.toml", *flags)
     assert done.returncode == 2
     assert cause in done.stderr.splitlines()[-1]
+    assert "request_defaults" in cause or "loading" not in done.stderr
 
 
 @pytest.mark.slow
