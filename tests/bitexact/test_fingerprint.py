@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from omni_bitexact import fingerprint
@@ -66,6 +67,17 @@ def test_a_variant_and_one_of_several_gguf_files(llama, tmp_path):
     save_gguf(llama, tmp_path / "gguf/tiny-Q8_0.gguf", "Q8_0")
     (tmp_path / "gguf/tiny-Q4_0.gguf").write_bytes(b"not loaded")
     assert loaded_names(tmp_path / "gguf", variant="q8_0") == {"model": ["tiny-Q8_0.gguf"]}
+
+
+def test_the_layers_after_an_encoder(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    parts = json.loads((folder / "modules.json").read_text())[:2]
+    parts.append({"path": "2_Dense", "type": "sentence_transformers.models.Dense"})
+    (folder / "modules.json").write_text(json.dumps(parts))
+    (folder / "2_Dense").mkdir()
+    (folder / "2_Dense/config.json").write_text('{"in_features": 64, "out_features": 2, "bias": false}')
+    save_file({"linear.weight": torch.ones(2, 64)}, folder / "2_Dense/model.safetensors")
+    assert loaded_names(folder) == {"model": ["model.safetensors"], "2_Dense": ["model.safetensors"]}
 
 
 def test_a_single_file_with_adapters_and_a_base_pipeline_on_the_hub(tiny, tmp_path, hub):

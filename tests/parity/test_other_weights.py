@@ -66,8 +66,7 @@ def test_the_same_weights_in_other_shards_and_in_bfloat16_pass(llama, tmp_path):
 def test_weights_that_cannot_be_paired_do_not_pass(llama, tmp_path):
     save_gguf(rewritten(llama, tmp_path / "t", lambda w: w | {QUERY: fine_tuned(w[QUERY])}), tmp_path / "t.gguf", "F32")
     report = check(shared_recording(llama, REPLY), tmp_path / "t.gguf", dtype="bfloat16")
-    assert report.verdict in ("inconclusive", "differs")
-    assert report.verdict == "differs" or "may be other weights" in report.cases[0].notes[0]
+    assert (report.verdict, "may be other weights" in report.cases[0].notes[0]) == ("inconclusive", True)
 
 
 def test_stored_weights_are_paired_by_name_and_then_by_value(tmp_path):

@@ -84,9 +84,10 @@ def _compare_weights(
 
 
 def _stored_differences(stored: StoredComparison, reference: Setup, candidate: Setup) -> list[SetupDifference]:
-    # A weight that one side loads as its own, and the other does not store, such as an output layer that is not tied.
-    lone = [name for name in stored.unpaired[0] if name in reference.weights and not stored.unpaired[1]]
-    lone += [name for name in stored.unpaired[1] if name in candidate.weights and not stored.unpaired[0]]
+    lone = []  # weights that only one side stores and loads, such as an output layer that is not tied
+    if not all(stored.unpaired):
+        loaded_by_one = reference.weights.keys() ^ candidate.weights.keys()
+        lone = [name for names in stored.unpaired for name in names if name in loaded_by_one]
     lone_components = stored.lone_components[0] | stored.lone_components[1]
     differences = []
     for name in stored.changed + [name for name in lone if name.partition(".")[0] not in lone_components]:
