@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 import omni_parity
+from omni_bitexact.narrow_weight import NarrowWeight
 from omni_core import SetupError
+from omni_parity.ops.backend import on_host
+from omni_parity.ops.transfers import find_transfer_fault
 
 # diffusers and transformers import torchao if they find it, so it is kept off the path of all other tests.
 TORCHAO = Path(sys.prefix, "torchao")
@@ -135,3 +138,9 @@ def test_codes_that_parity_cannot_read_are_listed(recorded):
     forms = {row["name"]: row["candidate"] for row in report["cases"][0]["setup"]}
     assert forms["form of model.0"] == forms["form of model.2"] == "quantised as int8"
     assert "not compared" in report["causes"][0]["evidence"]
+
+
+def test_a_weight_that_is_kept_in_fewer_bits_is_read_by_its_values():
+    weight = NarrowWeight(torch.ones(2, 2, dtype=torch.bfloat16))
+    assert type(on_host(weight)) is torch.Tensor
+    assert find_transfer_fault(weight, on_host(weight)) is None

@@ -157,12 +157,17 @@ def is_plain_host(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not torch._is_functional_tensor(tensor)
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is a wrapper around a weight that is kept in fewer bits. It has no memory of its own to read."""
+    return isinstance(tensor, QuantizedWeight) or {"__tensor_flatten__", "dequantize"} <= vars(type(tensor)).keys()
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """A tensor's values on the host. The result may be the tensor itself, so it is only for reading."""
     if is_plain_host(tensor):
         return tensor
     with unwatched():
-        if isinstance(tensor, QuantizedWeight):
+        if is_packed(tensor):
             return on_host(tensor.dequantize())
         return _thread.backend.route(tensor.device, tensor.dtype)(tensor)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from omni_parity.ops.backend import HOST, is_plain_host, on_host, plain_torch, through_fresh_copy
+from omni_parity.ops.backend import HOST, is_packed, is_plain_host, on_host, plain_torch, through_fresh_copy
 from omni_parity.ops.faults import are_equal
 from omni_parity.ops.findings import Fault
 from omni_parity.ops.op_call import OpCall
@@ -21,7 +21,7 @@ def is_transfer(call: OpCall) -> bool:
 
 def find_transfer_fault(tensor: torch.Tensor, delivered: object) -> Fault | None:
     """The fault in a tensor, array, list or number that should hold the values of `tensor`, or None if it does."""
-    if is_plain_host(tensor) or not tensor.numel():
+    if is_plain_host(tensor) or is_packed(tensor) or not tensor.numel():
         return None
     if isinstance(delivered, torch.Tensor):
         values = delivered if is_plain_host(delivered) else on_host(delivered)
