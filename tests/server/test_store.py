@@ -5,9 +5,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import av
+import numpy as np
 import pytest
+from PIL import Image
 
-from omni_core import SetupError, VideoRequest
+from omni_core import Output, SetupError, VideoRequest
 from omni_server.jobs.store import JobStore
 from omni_server.settings import ServerSettings
 
@@ -24,6 +27,14 @@ def test_jobs_of_schema_1_open_whole(tmp_path):
         assert request.prompt == "a cat'; --"
         assert request.seed == 7
         assert request.image == [b"first", b"last"]
+
+
+def test_a_stored_video_has_its_sound(tmp_path):
+    output = Output(frames=[Image.new("RGB", (16, 16))] * 4, fps=8, audio=np.zeros((1, 8000)), sample_rate=16_000)
+    with closing(JobStore(tmp_path)) as store:
+        store.save_video("job", output)
+        with av.open(store.video_path("job")) as video:
+            assert [stream.type for stream in video.streams] == ["video", "audio"]
 
 
 def test_the_default_folder(monkeypatch, tmp_path):

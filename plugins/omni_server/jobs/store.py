@@ -95,7 +95,7 @@ class JobStore:
         assert output.fps is not None
         try:
             with written_aside(self.video_path(job_id)) as draft:
-                write_mp4(output.frames, output.fps, draft)
+                write_mp4(output.frames, output.fps, draft, output.audio, output.sample_rate)
                 with draft.open("rb") as file:
                     os.fsync(file.fileno())
         except OSError as error:
