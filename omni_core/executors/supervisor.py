@@ -203,7 +203,7 @@ class SupervisedExecutor(Executor):
         with suppress(OSError):
             for message, answer in iter(channel.outgoing.get, None):
                 try:
-                    data = pickle.dumps(message)
+                    data = pickle.dumps(message, protocol=5)  # it copies arrays once less
                 except Exception as error:
                     # The batch fails like any other, so the engine finds the request that is at fault.
                     assert answer is not None

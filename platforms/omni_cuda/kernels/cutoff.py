@@ -76,9 +76,9 @@ def cutoff(values: Tensor, totals: Tensor, by_count: bool) -> Tensor:
     found = values.new_zeros(num_rows, dtype=torch.int32)
     missing = totals.clone(memory_format=torch.contiguous_format)
     cutoffs = torch.empty_like(missing)
+    sizes = (length, by_count, _BLOCK, _TILE)
+    padded = triton.next_power_of_2(num_blocks)
     for shift in reversed(range(0, 32, _DIGIT_BITS.value)):
-        sizes = (length, by_count, _BLOCK, _TILE)
         _sum_kernel[num_blocks, num_rows](values, found, missing, sums, shift, *sizes, num_warps=4, **OPTIONS)
-        sizes = (num_blocks, triton.next_power_of_2(num_blocks))
-        _pick_kernel[(num_rows,)](sums, found, missing, cutoffs, shift, *sizes, num_warps=1, **OPTIONS)
+        _pick_kernel[(num_rows,)](sums, found, missing, cutoffs, shift, num_blocks, padded, num_warps=1, **OPTIONS)
     return cutoffs

@@ -1,6 +1,5 @@
 """Compiles a language model's blocks and captures its decoding step at start-up, so that no request waits for that."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -43,7 +42,7 @@ def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> No
     limits = (_TRIAL_TOKENS, decoder.cache_tokens, context_length(stage.model.config, spec.settings))
     length = min(limit for limit in limits if limit)
     # The output for a sequence's first token is left out: in a trained model, rounding alone can move it by 7%.
-    passes = [lambda: read_up_to(1, 2)[1:], partial(read_up_to, length - 1, length)]
+    passes = [lambda: read_up_to(1, 2)[1:], lambda: read_up_to(length - 1, length)]
     if decoder.packed is decoder:  # the plain path would compile a block again for each layer and length
         compile_by_default(stage.model, spec, passes)
     warm_up_compiler(stage.model, spec, passes)

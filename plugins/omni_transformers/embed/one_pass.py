@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from omni_core import Batch, Outcome, Output, Prepared, Request, Runner, RunnerSpec, SetupError
+from omni_core import Batch, Outcome, Output, Prepared, Request, Runner, RunnerSpec
 from omni_core.sdk import Probes, not_finite
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
@@ -19,12 +19,9 @@ RequestT = TypeVar("RequestT", bound=Request)
 class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
     """Takes each batch through the model in as few passes as the model allows."""
 
-    description: str  # such as "an embedding model"
     row_name: str  # such as "the embedding"
 
     def __init__(self, spec: RunnerSpec) -> None:
-        if spec.stage[1] > 1:
-            raise SetupError(f"{self.description} cannot be split into stages; use data_parallel_size")
         self._settings = spec.settings
         self._probes = Probes(spec.probes)
         self._backends = Backends(spec)

@@ -16,7 +16,6 @@ from omni_transformers.loading import COMPONENT, deploy, load_config, load_model
 class EmbedRunner(OnePassRunner[EmbedRequest]):
     """Turns texts into vectors with a sentence-transformers model, or with a plain encoder."""
 
-    description = "an embedding model"
     row_name = "the embedding"
 
     def __init__(self, spec: RunnerSpec) -> None:

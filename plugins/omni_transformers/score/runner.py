@@ -15,7 +15,6 @@ from omni_transformers.score.classifiers import choose_classifier
 class ScoreRunner(OnePassRunner[ClassifyRequest]):
     """Scores texts with a sequence classifier."""
 
-    description = "a classifier"
     row_name = "the model's output"
 
     def __init__(self, spec: RunnerSpec) -> None:

@@ -137,8 +137,6 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
 
 
 def _refuse_unusable_settings(settings: Settings) -> None:
-    if settings.pipeline_parallel_size > 1:
-        raise SetupError("a speech model cannot be split into stages; use data_parallel_size")
     for name in ("bit_exact", "compile"):
         if settings.affecting_numbers().get(name):
             raise SetupError(f"{name} does not cover speech models; leave it unset")
