@@ -43,6 +43,30 @@ def check_decoding_cost(header: Image.Image, file: bytes) -> None:
         raise _too_costly("has tiles that are far larger than itself")
 
 
+def check_avif_frames(header: Image.Image, file: bytes) -> None:
+    """Raise `InvalidRequestError` if an AVIF's frames are far larger than its header says. This decodes them.
+
+    Pillow would decode a frame of any size, and then scale it. FFmpeg can be given a limit.
+    """
+    import av
+
+    num_pixels_left = (
+        4 * header.width * header.height + _SPARE_PIXELS
+    )  # it may have tiles, transparency and a thumbnail
+    options = {"max_pixels": str(num_pixels_left)}
+    without_tracks = file.replace(b"moov", b"free")  # FFmpeg trusts the sizes of their tables
+    try:
+        with av.open(io.BytesIO(without_tracks), format="mov", options={"max_pixels": "1"}) as container:
+            for stream in container.streams.video:
+                stream.codec_context.options = dict(options)
+            for frame in container.decode(container.streams.video):
+                num_pixels_left -= frame.width * frame.height
+                if num_pixels_left < 0:
+                    raise OverflowError
+    except OverflowError:
+        raise _too_costly("has frames that are far larger than itself") from None
+
+
 def _tiled_pixels(header: Image.Image) -> int:
     """The pixels of all of a TIFF's tiles, which are decoded whole even where they reach past the picture."""
     tags = header.tag_v2  # type: ignore[attr-defined]

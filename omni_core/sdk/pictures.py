@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from omni_core.errors import InvalidRequestError
 from omni_core.sdk.media import without_alpha
-from omni_core.sdk.picture_costs import LimitedReads, check_decoding_cost
+from omni_core.sdk.picture_costs import LimitedReads, check_avif_frames, check_decoding_cost
 from omni_core.sdk.preparation import report_preparation_cost
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
@@ -52,6 +52,8 @@ def refusing_bad_picture(name: str) -> Iterator[None]:
 
 def open_picture_header(file: bytes | str) -> Image.Image:
     """Open a file, given its bytes or its path, without decoding any pixels."""
+    if isinstance(file, bytes) and file[4:8] == b"ftyp":
+        file = file[:8] + b"avif" + file[12:]  # this selects an animated AVIF's still picture, whose cost is checked
     source = LimitedReads(file) if isinstance(file, bytes) else file
     with _warning_filters_lock, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         header = Image.open(source, formats=_FORMATS)
@@ -66,8 +68,9 @@ def decode_picture(
     """A new, upright picture, scaled if a size is given. The mode is "RGB" for a picture and "L" for a mask."""
     picture = open_picture_header(source) if isinstance(source, bytes) else source
     is_file = picture is not source
-    # The frame inside an AVIF may be larger than its header says.
-    report_preparation_cost(is_slow=picture.width * picture.height > _QUICK_PIXELS or picture.format == "AVIF")
+    report_preparation_cost(is_slow=picture.width * picture.height > _QUICK_PIXELS)
+    if isinstance(source, bytes) and picture.format == "AVIF":
+        check_avif_frames(picture, source)
     picture.load()
     transposition = _TRANSPOSITIONS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     picture = _to_mask(picture) if mode == "L" else _onto_white(picture, may_overwrite=is_file)

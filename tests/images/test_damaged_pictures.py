@@ -29,6 +29,7 @@ FILES = {
     "TIFF": saved(PICTURE.convert("F"), "TIFF"),
     "compressed TIFF": saved(PICTURE.convert("CMYK"), "TIFF", compression="tiff_lzw"),
     "AVIF": saved(PICTURE, "AVIF", exif=TURNED),
+    "animated AVIF": saved(PICTURE, "AVIF", save_all=True, append_images=[PICTURE.rotate(9)]),
 }
 
 
@@ -80,12 +81,18 @@ def with_empty_runs():
     return b"BM" + header + bytes(1024) + b"\1\0\0\0" * 7000
 
 
+def with_a_huge_frame():
+    whole = saved(Image.new("L", (2100, 2100)), "AVIF", speed=10)
+    return whole.replace(struct.pack(">II", 2100, 2100), struct.pack(">II", 16, 16))
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (with_many_scans, "scans"),
         (with_many_chunks, "pieces"),
         (with_a_huge_tile, "tiles"),
+        (with_a_huge_frame, "frames"),
         (with_empty_runs, "BMP"),
         (with_a_float_for_an_offset, "damaged"),
     ],
