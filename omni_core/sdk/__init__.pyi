@@ -27,6 +27,7 @@ from .installed import (
     resolve_settings as resolve_settings,
     share_settings as share_settings,
 )
+from .loaded_weights import loaded_weight_files as loaded_weight_files
 from .logs import (
     format_bytes as format_bytes,
     log_to_stderr as log_to_stderr,

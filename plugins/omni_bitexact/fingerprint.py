@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from omni_bitexact.settings import BitExactSettings
-from omni_core import RunnerSpec, SetupError, loaded_weight_files
-from omni_core.sdk import fetch_model_files, list_model_files, weight_files
+from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import fetch_model_files, list_model_files, loaded_weight_files, weight_files
 
 _HASHING_THREADS = 8
 

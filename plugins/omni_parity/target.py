@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
-from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError, loaded_weight_files
-from omni_core.sdk import describe, progress_bar
+from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
+from omni_core.sdk import describe, loaded_weight_files, progress_bar
 from omni_parity.budget import Budget, require_measures
 from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
 from omni_parity.capture.options import RunOptions

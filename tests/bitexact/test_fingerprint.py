@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omni_bitexact import fingerprint
-from omni_core import Omni, Probe, SetupError, loaded_weight_files
+from omni_core import Omni, Probe, SetupError
+from omni_core.sdk import loaded_weight_files
 from support.gguf_file import save_gguf
 from support.pictures import stock
 from support.pipelines import save_lora
