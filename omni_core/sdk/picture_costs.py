@@ -56,10 +56,11 @@ def check_avif_frames(header: Image.Image, file: bytes) -> None:
     options = {"max_pixels": str(num_pixels_left)}
     without_tracks = file.replace(b"moov", b"free")  # FFmpeg trusts the sizes of their tables
     try:
-        with av.open(io.BytesIO(without_tracks), format="mov", options={"max_pixels": "1"}) as container:
+        with av.open(io.BytesIO(without_tracks), "r", "mov", options={"max_pixels": "1"}) as container:
             for stream in container.streams.video:
                 stream.codec_context.options = dict(options)
             for frame in container.decode(container.streams.video):
+                assert isinstance(frame, av.VideoFrame)
                 num_pixels_left -= frame.width * frame.height
                 if num_pixels_left < 0:
                     raise OverflowError
