@@ -212,6 +212,7 @@ class SupervisedExecutor(Executor):
                     answer.set_result(request_not_sent(error))
                     continue
                 connection.send_bytes(data)
+                del data  # it may be large, and the next message far off
 
     def _read_answers(self, handle: ReplicaHandle, channel: _Channel) -> None:
         """Pass each answer to its future. Return when the executor closes, and raise when the replica is lost."""

@@ -60,10 +60,19 @@ def serve(
             jobs = JobManager(loaded, store, server_settings.video_expiry, aliases)
         server = HttpServer(Service(loaded, server_settings, limits, jobs, request_defaults, aliases))
 
+        if "inline" not in executors:
+            _leave_cores_to_workers()
         tune_collector()
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         server.run([listener])  # it takes over the signals
     raise typer.Exit(server.exit_status)
+
+
+def _leave_cores_to_workers() -> None:
+    """Prepare each request on one core. torch's threads spin while they wait, which stalls a CPU worker's threads."""
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import tokenizers
 from PIL import Image
 
 from omni_core import AsyncOmni, InvalidRequestError, QueueFullError
+from omni_server.garbage import FullCollections
 from omni_transformers.tiny import save_encoder
 from support.paged import LAYER_BYTES
 from support.pictures import grey_levels, noise_picture
@@ -262,6 +263,15 @@ def test_full_collections_resume_after_a_reply_with_many_logprobs(post, models, 
     post("completions", json={"prompt": ["a"] * 2048, "logprobs": 5})
     assert during[0][2] > before[2]
     assert gc.get_threshold() == before
+
+
+def test_the_logprobs_of_several_replies_add_up():
+    before = gc.get_threshold()
+    collections = FullCollections()
+    with collections.holding(60_000):
+        with collections.holding(60_000):
+            assert gc.get_threshold()[2] > before[2]
+        assert gc.get_threshold() == before
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -31,7 +31,6 @@ from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
 router = ModelRouter()
-_MANY_LOGPROBS = 100_000  # the garbage collector takes about 0.05 s to visit them
 _VALUES_IN_AN_ENTRY = 5  # of a choice or a log probability, roughly
 
 
@@ -113,8 +112,7 @@ async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[Com
     context = context_of(request)
     context.warn(order.warnings)
     writer = writer_type(context, order)
-    if order.max_logprobs > _MANY_LOGPROBS:
-        context.cleanup.enter_context(context.service.full_collections.deferred())
+    context.cleanup.enter_context(context.service.full_collections.holding(order.max_logprobs))
 
     prompt_indexes = {}  # by request id
     for index, fields in enumerate(order.requests):
@@ -138,10 +136,11 @@ async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[Com
 async def _generate(
     context: RequestContext, order: TextOrder, on_progress: Callable[[Progress], None] | None = None
 ) -> list[Result]:
-    """Run an order's requests. If they may make very many log probabilities, keep those from stalling the server."""
-    if order.max_logprobs <= _MANY_LOGPROBS:
+    """Run an order's requests. If they make log probabilities, keep those from stalling the server."""
+    if not order.max_logprobs:
         return await context.generate(order.model, order.requests, on_progress)
-    with context.service.full_collections.deferred():  # here too, as cancelled work outlives its response
+    # They are counted here too, as cancelled work outlives its response.
+    with context.service.full_collections.holding(order.max_logprobs):
         try:
             return await context.generate(order.model, order.requests, on_progress)
         except BaseException as error:
