@@ -64,7 +64,6 @@ from .runner import (
 )
 from .scheduler import Cost as Cost, Job as Job, Limits as Limits, SchedulerInterface as SchedulerInterface
 from .schedulers.fcfs import Scheduler as Scheduler
-from .sdk.hub import model_file as model_file
 from .sdk.overrides import switched as switched
 from .settings import AffectsNumbers as AffectsNumbers, Settings as Settings, SettingsSection as SettingsSection
 from .startup.registry import get_platform as get_platform

@@ -2,10 +2,7 @@
 
 from typing import Any, Self
 
-from omni_core._moved import moved_names
 from omni_core.sdk.oom_text import read_sizes
-
-__getattr__ = moved_names(__name__)
 
 
 class OmniError(Exception):

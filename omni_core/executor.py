@@ -5,11 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from omni_core._moved import moved_names
 from omni_core.errors import OmniError
 from omni_core.runner import Batch, Outcome, RunnerSpec
-
-__getattr__ = moved_names(__name__)
 
 ReplicaObserver = Callable[[int, OmniError | None], None]  # see `Executor.observer`
 

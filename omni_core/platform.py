@@ -11,7 +11,6 @@ from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from omni_core._moved import moved_names
 from omni_core.errors import (
     DeviceLostError,
     DeviceOutOfMemoryError,
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from omni_core.sdk.exact_kernels import ExactKernels
     from omni_core.settings import Settings
 
-__getattr__ = moved_names(__name__)
 
 _HOST_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 

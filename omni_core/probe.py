@@ -6,14 +6,10 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from omni_core._moved import moved_names
-
 if TYPE_CHECKING:
     import torch
 
     from omni_core.platform import Platform
-
-__getattr__ = moved_names(__name__)
 
 
 class Probe:

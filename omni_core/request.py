@@ -4,11 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from omni_core._moved import moved_names
 from omni_core.errors import InvalidRequestError
 from omni_core.sdk.error_text import list_problems
-
-__getattr__ = moved_names(__name__)
 
 # The length bound also makes pydantic refuse text that is not valid Unicode.
 Text = Annotated[str, Field(min_length=0)]

@@ -7,10 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from omni_core._moved import moved_names
-
-__getattr__ = moved_names(__name__)
-
 
 @dataclass(frozen=True)
 class Cost:

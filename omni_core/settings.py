@@ -7,10 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
-from omni_core._moved import moved_names
 from omni_core.errors import SetupError
-
-__getattr__ = moved_names(__name__)
 
 _T = TypeVar("_T")
 _AFFECTS_NUMBERS = "affects numbers"

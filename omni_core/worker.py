@@ -16,7 +16,6 @@ from omni_core.errors import (
 )
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
-from omni_core.probe import Probe
 from omni_core.result import Output
 from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
 from omni_core.sdk.compute import compute_context
@@ -73,8 +72,7 @@ class Worker:
         import torch
 
         for probe in self._spec.probes:
-            if isinstance(probe, Probe):  # any object with the other methods can be a probe
-                probe.use_platform(self._platform, self._spec.device_index)
+            probe.use_platform(self._platform, self._spec.device_index)
         with ExitStack() as contexts:
             contexts.enter_context(precision_of(self._spec))
             contexts.enter_context(torch.no_grad())
@@ -106,7 +104,7 @@ class Worker:
         try:
             with self._computing():
                 answer = self.runner.step(batch)
-                if not getattr(self.runner, "synchronizes", False):
+                if not self.runner.synchronizes:
                     # Without this, a kernel's error would be blamed on the next batch.
                     self._platform.synchronize(self._spec.device_index)
             if isinstance(answer, StageOutput):

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import omni_core as oc
+from omni_core.sdk import model_file
 from omni_diffusers import tiny
 
 aten = torch.ops.aten
@@ -102,7 +103,7 @@ def edited(file, edit):
 
     @contextmanager
     def plant(model):
-        source = (oc.model_file(model, "config.json") or oc.model_file(model, "model_index.json")).parent
+        source = (model_file(model, "config.json") or model_file(model, "model_index.json")).parent
         with TemporaryDirectory() as folder:
             shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
             path = Path(folder, file)

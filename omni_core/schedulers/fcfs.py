@@ -159,10 +159,6 @@ class Scheduler(SchedulerInterface):
             self._caches[job.replica].note_shortage()
 
     def reset_batch_limits(self) -> None:
-        self.acquit()
-
-    def acquit(self) -> None:
-        """The older name of `reset_batch_limits`, which a subclass may call or override."""
         for job in self.running:
             job.batch_limit = None
 

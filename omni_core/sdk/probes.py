@@ -37,7 +37,7 @@ class Probes:
 
     def need_every_pass(self) -> bool:
         """Whether any probe needs the model's own code to run for every token of the next step."""
-        return any(not isinstance(probe, Probe) or probe.needs_every_pass() for probe in self._probes)
+        return any(probe.needs_every_pass() for probe in self._probes)
 
     def filter(self, event: Literal["on_draw", "on_step_input", "on_step_output"], ticket: int, value: T) -> T:
         """Pass a value through that method of each probe, and return the value to go on with."""

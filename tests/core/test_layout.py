@@ -1,8 +1,6 @@
-"""The shape of the packages: what they export, how they import each other, and the imports that used to work."""
+"""The shape of the packages: what they export, and how they import each other."""
 
 import graphlib
-import importlib
-import pkgutil
 
 import grimp
 import pytest
@@ -44,33 +42,3 @@ def test_the_interfaces_load_neither_torch_nor_pillow():
         "from omni_core import Executor, ModelTransform, Platform, Probe, RequestKind, Runner, Scheduler\n"
         "assert not {'torch', 'PIL'} & set(sys.modules)"
     )
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("cli:main", "cli.app:main"),
-        ("cli_files:input_file", "sdk:input_file"),
-        ("cli_support:Model", "sdk:ModelArgument"),
-        ("cli_support:progress_bar", "sdk:progress_bar"),
-        ("errors:describe", "sdk:describe"),
-        ("executor:InlineExecutor", "executors.inline:InlineExecutor"),
-        ("long_texts:enough_of", "sdk:prefix_over_limit"),
-        ("media:without_alpha", "sdk:without_alpha"),
-        ("models:hub_revision", "sdk:hub_revision"),
-        ("noise_scope:NoiseScope", "sdk:NoiseScope"),
-        ("platform:switched", "sdk:switched"),
-        ("probe:Probes", "sdk:Probes"),
-        ("process:ProcessExecutor", "executors.process:ProcessExecutor"),
-        ("registry:Registry", "startup.registry:Registry"),
-        ("remote:RemoteExecutor", "sdk:SupervisedExecutor"),
-        ("request:ChatRequest", "kinds.chat:ChatRequest"),
-        ("request:Lora", "kinds.visual:Lora"),
-        ("scheduler:Scheduler", "schedulers.fcfs:Scheduler"),
-        ("settings:load_settings", "startup.settings_sources:load_settings"),
-        ("stage:serve", "sdk:run_worker"),
-    ],
-)
-def test_a_name_that_has_moved_is_still_found_in_its_old_module(old, new):
-    module, _, name = old.partition(":")
-    assert getattr(importlib.import_module(f"omni_core.{module}"), name) is pkgutil.resolve_name(f"omni_core.{new}")

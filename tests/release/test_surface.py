@@ -13,8 +13,10 @@ RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/release_65001a1.jso
 
 def test_every_exported_name_takes_the_same_arguments_and_needs_no_more():
     current = release.names()
-    assert RELEASED["names"].keys() - current.keys() == set()
-    for name, old in RELEASED["names"].items():
+    removed = {"omni_core.model_file", "omni_core.Scheduler.acquit"}  # the changelog has the upgrade steps
+    assert RELEASED["names"].keys() - current.keys() == removed
+    for name in RELEASED["names"].keys() - removed:
+        old = RELEASED["names"][name]
         new = current[name]
         assert new["positional"][: len(old["positional"])] == old["positional"], name
         assert set(new["named"]) >= set(old["named"]), name

@@ -5,8 +5,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig
 
-from omni_core import model_file
-from omni_core.sdk import describe
+from omni_core.sdk import describe, model_file
 from omni_transformers.files import read_json
 from omni_transformers.sampling.logit_rules import NEUTRAL_RULES, LogitRules
 

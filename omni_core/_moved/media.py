@@ -1,1 +1,0 @@
-from omni_core.sdk.media import without_alpha, write_mp4

@@ -1,1 +1,0 @@
-from omni_core.executors.process import ProcessExecutor

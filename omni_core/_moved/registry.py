@@ -1,1 +1,0 @@
-from omni_core.startup.registry import Registry, get_platform

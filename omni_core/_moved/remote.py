@@ -1,1 +1,0 @@
-from omni_core.executors.supervisor import ReplicaHandle as Chain, SupervisedExecutor as RemoteExecutor
