@@ -34,9 +34,6 @@ def save_language_model(folder):
 def import_for_language_model():
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import omni_transformers.chat.preparer
-    import omni_transformers.chat.runner  # noqa: F401
-
 
 def save_pipeline(folder):
     """Flux at its real width: two of its transformer's 57 blocks, and one of T5-XXL's 24 layers."""

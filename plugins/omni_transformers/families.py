@@ -16,10 +16,10 @@ from omni_core import (
     TranscribeRequest,
     model_file,
 )
-from omni_transformers.checkpoint import inspect_checkpoint
 from omni_transformers.embed.sentence_folder import SentenceFolder
-from omni_transformers.files import read_json
-from omni_transformers.gguf_files import gguf_names
+from omni_transformers.model.checkpoint import inspect_checkpoint
+from omni_transformers.model.files import read_json
+from omni_transformers.model.gguf_files import gguf_names
 
 
 class _Family(RunnerFamily):
@@ -43,7 +43,7 @@ class ChatFamily(_Family):
         return model_file(model, "config.json") is not None or bool(gguf_names(model))
 
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_transformers.chat.preparer import ChatPreparer
+        from omni_transformers.prompt.preparer import ChatPreparer
 
         return ChatPreparer(spec)
 

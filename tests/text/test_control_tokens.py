@@ -6,7 +6,7 @@ import transformers
 from hypothesis import given, settings, strategies as st
 
 from omni_core import Omni
-from omni_transformers.chat.template import ChatTemplate, Conversation
+from omni_transformers.prompt.template import ChatTemplate, Conversation
 from omni_transformers.tiny import save_vision_model
 from support.pictures import noise_picture
 from support.texts import SMOL, sentencepiece_tokenizer, user

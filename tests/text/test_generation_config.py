@@ -7,7 +7,12 @@ import torch
 import transformers
 
 from omni_core import Omni
-from omni_transformers.chat.generation_config import APPLIED_FIELDS, HARMLESS_FIELDS, UNAPPLIED_FIELDS, installed_fields
+from omni_transformers.prompt.generation_config import (
+    APPLIED_FIELDS,
+    HARMLESS_FIELDS,
+    UNAPPLIED_FIELDS,
+    installed_fields,
+)
 from support.texts import Stock, edit_json
 
 PROMPT = [1, 40, 41, 42, 43, 40, 41]

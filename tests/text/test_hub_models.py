@@ -12,8 +12,8 @@ import transformers
 from omni_core import Omni, RunnerSpec, SetupError, get_platform
 from omni_core.executors.process import ProcessExecutor
 from omni_core.sdk import resolve_settings
-from omni_transformers.chat.stages import load_stage
 from omni_transformers.families import ChatFamily
+from omni_transformers.model.stages import load_stage
 from support.helpers import wait_until
 from support.saboteur import Diary
 from support.texts import Stock, edit_json

@@ -12,8 +12,8 @@ import transformers
 from omni_core import DeviceOutOfMemoryError, Memory, ModelTransform, Omni, RunnerSpec
 from omni_core.sdk import format_bytes, resolve_settings
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
-from omni_transformers.loading import build_skeleton
-from omni_transformers.placement import require_fit, weight_bytes
+from omni_transformers.model.loading import build_skeleton
+from omni_transformers.model.placement import require_fit, weight_bytes
 
 LLAMA_8B = transformers.LlamaConfig(
     vocab_size=128256,

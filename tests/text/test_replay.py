@@ -12,7 +12,7 @@ from omni_core import AttentionBackend, ModelTransform, Omni, Probe, SetupError
 from omni_cpu.replay import fusion
 from omni_sim import backend
 from omni_sim.attention import PagedAttention
-from omni_transformers.chat import packed_decoder
+from omni_transformers.decoding import packed_decoder
 from omni_transformers.sampling import distribution
 from omni_transformers.tiny import save_language_model
 from support.paged import WINDOWED

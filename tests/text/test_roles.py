@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from omni_core import ChatRequest, InvalidRequestError, Omni
-from omni_transformers.chat.template import ChatTemplate, Conversation
+from omni_transformers.prompt.template import ChatTemplate, Conversation
 from support.texts import Stock, user
 
 PUBLISHED_TEMPLATES = Path(__file__).parents[2] / ".venv/trl/trl/chat_templates"

@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given, settings, strategies as st
 
 from omni_core import AsyncOmni, Progress
-from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
+from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.structured.pieces import End
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.reply_parser import ReplyParser

@@ -1,1 +1,1 @@
-"""Chat and text completion. The preparer runs beside the engine, and the runner in a worker."""
+"""The chat runner, which decides what each step reads and launches it. It runs in a worker."""

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from omni_core import CacheFullError, DeviceOutOfMemoryError, RunnerSpec
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.decoders import Decoder
 from omni_transformers.chat.model_passes import ModelPasses
-from omni_transformers.chat.replies import Replies
+from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.decoding.step import DecodingStep
+from omni_transformers.output.replies import Replies
 from omni_transformers.sampling.choices import Choice, read_choices
 from omni_transformers.sampling.sampler import SampledRow
 from omni_transformers.transfers import Transfers

@@ -8,7 +8,7 @@ from torch import Tensor
 from omni_core import RunnerSpec
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.chat.decoders import Decoder
+from omni_transformers.decoding.decoders import Decoder
 
 
 class ModelPasses:

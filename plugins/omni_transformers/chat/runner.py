@@ -25,18 +25,18 @@ from omni_core import Batch, ChatRequest, Outcome, Prepared, Runner, RunnerSpec,
 from omni_core.sdk import Probes
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.decoder_choice import choose_decoder
 from omni_transformers.chat.launcher import Launcher
 from omni_transformers.chat.model_passes import ModelPasses
 from omni_transformers.chat.prefix_cache import PrefixCache
-from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.replies import Replies
 from omni_transformers.chat.sequence import NextToken, TokenSequence
-from omni_transformers.chat.stages import load_stage
 from omni_transformers.chat.step_plan import StepPlan, StepPlanner
-from omni_transformers.chat.warm_up import start_compiling, start_graphs
 from omni_transformers.compiled import without_compiler
-from omni_transformers.loading import COMPONENT
+from omni_transformers.decoding.decoder_choice import choose_decoder
+from omni_transformers.decoding.warm_up import start_compiling, start_graphs
+from omni_transformers.model.loading import COMPONENT
+from omni_transformers.model.stages import load_stage
+from omni_transformers.output.replies import Replies
+from omni_transformers.prompt.prompt import Prompt
 from omni_transformers.sampling.choices import Choice
 from omni_transformers.settings import TextSettings
 from omni_transformers.transfers import Transfers

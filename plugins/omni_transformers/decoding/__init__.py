@@ -1,1 +1,1 @@
-"""Makes a decoding step fast: merged linear layers, compiled blocks and graphs. It runs in a worker."""
+"""Takes tokens through a language model: the decoders, merged layers and graphs. It runs in a worker."""

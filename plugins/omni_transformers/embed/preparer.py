@@ -29,7 +29,7 @@ from omni_transformers.limits import (
     embedding_batch_limits,
     listed_tokens,
 )
-from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.model.loading import load_config, load_tokenizer
 
 _FOREIGN_IDS_HINT = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
 

@@ -10,7 +10,7 @@ from omni_transformers.embed.encoders import choose_encoder
 from omni_transformers.embed.one_pass import OnePassRunner
 from omni_transformers.embed.pooling import Head
 from omni_transformers.embed.sentence_folder import SentenceFolder
-from omni_transformers.loading import COMPONENT, deploy, load_config, load_model
+from omni_transformers.model.loading import COMPONENT, deploy, load_config, load_model
 
 
 class EmbedRunner(OnePassRunner[EmbedRequest]):

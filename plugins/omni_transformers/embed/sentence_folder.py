@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from omni_core import Settings, SetupError
 from omni_core.sdk import UncachedFileError
-from omni_transformers.checkpoint import usable_weights
-from omni_transformers.files import WeightFiles, find_weights, path_in, read_json
+from omni_transformers.model.checkpoint import usable_weights
+from omni_transformers.model.files import WeightFiles, find_weights, path_in, read_json
 
 _KINDS_AFTER_POOLING = ("Dense", "Normalize", "LayerNorm", "Dropout")
 _KINDS_THAT_NEED_SETTINGS = ("Pooling", "Dense")  # a guess would give other vectors

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from omni_core import SetupError
-from omni_transformers.files import read_json
+from omni_transformers.model.files import read_json
 
 Activation = Callable[[Tensor], Tensor]
 _BY_CLASS_NAME: dict[str, Activation] = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}

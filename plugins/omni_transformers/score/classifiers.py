@@ -19,7 +19,7 @@ from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import without_compiler
 from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encoder, trial_texts
-from omni_transformers.loading import COMPONENT
+from omni_transformers.model.loading import COMPONENT
 from omni_transformers.trials import require_agreement, trial_failure, warn_of_plain_path
 
 Summary = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors

@@ -20,9 +20,9 @@ from omni_core import (
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
 from omni_transformers.embed.passage import Passage
-from omni_transformers.files import read_json
 from omni_transformers.limits import BYTES_PER_LISTED_TOKEN, counting_limit, embedding_batch_limits, listed_tokens
-from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.model.files import read_json
+from omni_transformers.model.loading import load_config, load_tokenizer
 from omni_transformers.score.activations import relevance_activation
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from omni_core import ClassifyRequest, Output, RerankRequest, RunnerSpec
 from omni_transformers.attention.packing import Span
 from omni_transformers.embed.one_pass import OnePassRunner
-from omni_transformers.loading import deploy, load_model
+from omni_transformers.model.loading import deploy, load_model
 from omni_transformers.score.activations import label_activation, relevance_activation
 from omni_transformers.score.classifiers import choose_classifier
 

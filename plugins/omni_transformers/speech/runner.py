@@ -16,7 +16,7 @@ from omni_core import Batch, Outcome, Prepared, Runner, RunnerSpec, SetupError, 
 from omni_core.sdk import Probes, QuantizedWeight, not_finite
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
-from omni_transformers.loading import deploy, load_model, load_tokenizer
+from omni_transformers.model.loading import deploy, load_model, load_tokenizer
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.choices import Choice, read_choices
 from omni_transformers.sampling.noise import ReplyNoise

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from omni_core import InvalidRequestError, SetupError
-from omni_transformers.files import read_json
+from omni_transformers.model.files import read_json
 
 # Each changes what `generate` gives, unless it has this value.
 _UNAPPLIED_SETTINGS = {

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, InvalidRequestError
-from omni_transformers.chat.template import ChatTemplate
+from omni_transformers.prompt.template import ChatTemplate
 from omni_transformers.structured.constraints import Grammars
 from omni_transformers.structured.grammar import GrammarWriter, answer_shape
 from omni_transformers.structured.schema_parts import argument_types

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from omni_transformers.chat.stop_strings import StopStringFilter
+from omni_transformers.output.stop_strings import StopStringFilter
 from omni_transformers.structured.call_parser import CallParser
 from omni_transformers.structured.pieces import End, Pieces
 from omni_transformers.structured.reasoning import ReasoningParser

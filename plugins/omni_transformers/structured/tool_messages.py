@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from omni_core import InvalidRequestError
-from omni_transformers.chat.messages import SYSTEM_ROLES, Message, joined, with_text_after, without_system_message
+from omni_transformers.prompt.messages import SYSTEM_ROLES, Message, joined, with_text_after, without_system_message
 from omni_transformers.structured.tool_forms import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolForm
 
 Tools = Sequence[Any]  # in OpenAI's form

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.packed_decoder import PackedDecoder
-from omni_transformers.chat.plain_decoder import PlainDecoder
+from omni_transformers.decoding.packed_decoder import PackedDecoder
+from omni_transformers.decoding.plain_decoder import PlainDecoder
 from omni_transformers.trials import StockAttention
 
 

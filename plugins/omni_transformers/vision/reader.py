@@ -12,10 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from omni_core import InvalidRequestError, Settings
 from omni_core.sdk import decode_picture, describe, fetch_model_files, open_picture_header, refusing_bad_picture
-from omni_transformers.chat.control_tokens import ControlTokens
 from omni_transformers.data_urls import read_data_url, read_file
-from omni_transformers.files import fetch_tokenizer, files_in
-from omni_transformers.loading import load_config
+from omni_transformers.model.files import fetch_tokenizer, files_in
+from omni_transformers.model.loading import load_config
+from omni_transformers.prompt.control_tokens import ControlTokens
 from omni_transformers.settings import TextSettings
 from omni_transformers.vision.inputs import PictureInputs
 

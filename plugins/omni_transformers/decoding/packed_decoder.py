@@ -14,11 +14,11 @@ from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
-from omni_transformers.chat.stages import ModelStage
 from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.decoding.step import AttendToPages, DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
+from omni_transformers.model.stages import ModelStage
 from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
 

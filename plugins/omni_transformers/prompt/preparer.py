@@ -20,9 +20,6 @@ from omni_core import (
     Tokens,
 )
 from omni_transformers.attention.backends import page_size_of
-from omni_transformers.chat.generation_config import GenerationDefaults
-from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.prompt_reader import PromptReader
 from omni_transformers.limits import (
     DEFAULT_MAX_MODEL_LEN,
     chat_batch_limits,
@@ -32,7 +29,10 @@ from omni_transformers.limits import (
     listed_tokens,
     skip_unit,
 )
-from omni_transformers.loading import load_config, load_tokenizer
+from omni_transformers.model.loading import load_config, load_tokenizer
+from omni_transformers.prompt.generation_config import GenerationDefaults
+from omni_transformers.prompt.prompt import Prompt
+from omni_transformers.prompt.prompt_reader import PromptReader
 from omni_transformers.sampling.token_tables import TokenTables
 from omni_transformers.structured.constraints import Grammars
 from omni_transformers.vision.reader import has_vision_class

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from omni_core import RunnerSpec
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.decoders import Decoder
+from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, chat_batch_limits, context_length
 from omni_transformers.trials import trial_tokens
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from omni_core import RunnerSpec, SetupError
 from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
-from omni_transformers.loading import build_skeleton, deploy, load_config, load_model
+from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
 from omni_transformers.trials import TrialError, require_packable, trial_failure, trial_tokens
 from omni_transformers.vision.reader import language_model_class

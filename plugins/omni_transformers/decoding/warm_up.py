@@ -7,11 +7,11 @@ from torch import Tensor
 
 from omni_core import RunnerSpec
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.decoders import Decoder
-from omni_transformers.chat.stages import ModelStage
 from omni_transformers.compiled import compile_by_default, warm_up_compiler
+from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
 from omni_transformers.limits import chat_batch_limits, context_length
+from omni_transformers.model.stages import ModelStage
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.trials import TrialError, trial_tokens
 

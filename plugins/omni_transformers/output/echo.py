@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from omni_core import Logprob
-from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
-from omni_transformers.chat.logprobs import StepLogprobs
+from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
+from omni_transformers.output.logprobs import StepLogprobs
 from omni_transformers.sampling.choices import Choice, choice_table, read_choices
 from omni_transformers.transfers import Transfers
 

@@ -8,9 +8,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, ContextLengthError, InvalidRequestError, Settings
 from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
-from omni_transformers.chat.messages import Message, pictures_of, text_of
-from omni_transformers.chat.template import ChatTemplate, Conversation
 from omni_transformers.limits import BYTES_PER_LISTED_TOKEN
+from omni_transformers.prompt.messages import Message, pictures_of, text_of
+from omni_transformers.prompt.template import ChatTemplate, Conversation
 from omni_transformers.structured.constraints import Grammars
 from omni_transformers.structured.reply_format import ReplyFormat, ReplyFormats, offered_tools
 from omni_transformers.vision.inputs import PictureInputs

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from omni_core import Checkpoint, Settings, SetupError
 from omni_core.sdk import choose_variant, measure_weights, model_file, require_quantization_method, stored_quantization
-from omni_transformers.files import WeightFiles, files_in, find_weights, path_in, read_json
-from omni_transformers.gguf_files import find_gguf
+from omni_transformers.model.files import WeightFiles, files_in, find_weights, path_in, read_json
+from omni_transformers.model.gguf_files import find_gguf
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")  # of ModelOpt, and of older GPTQ models

@@ -17,10 +17,17 @@ from omni_core.sdk import (
     wants_loading_bars,
     warn_if_expanded,
 )
-from omni_transformers.checkpoint import usable_weights
-from omni_transformers.files import fetch_config, fetch_tokenizer, fetched_weights, has_vocabulary, path_in, read_json
-from omni_transformers.gguf_files import find_gguf
-from omni_transformers.placement import require_fit, weight_bytes
+from omni_transformers.model.checkpoint import usable_weights
+from omni_transformers.model.files import (
+    fetch_config,
+    fetch_tokenizer,
+    fetched_weights,
+    has_vocabulary,
+    path_in,
+    read_json,
+)
+from omni_transformers.model.gguf_files import find_gguf
+from omni_transformers.model.placement import require_fit, weight_bytes
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
 
@@ -112,7 +119,7 @@ def load_model(
             options["device_map"] = spec.platform.device(spec.device_index)
             stack.enter_context(streaming_weights(modeling_utils))
         if quantization == "fp8":
-            from omni_transformers.fp8 import expanding_partial_blocks  # its import is slow
+            from omni_transformers.model.fp8 import expanding_partial_blocks  # its import is slow
 
             stack.enter_context(expanding_partial_blocks())
         if not wants_loading_bars():

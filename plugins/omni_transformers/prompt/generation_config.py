@@ -6,7 +6,7 @@ import transformers
 from transformers import PreTrainedConfig
 
 from omni_core.sdk import describe, model_file
-from omni_transformers.files import read_json
+from omni_transformers.model.files import read_json
 from omni_transformers.sampling.logit_rules import NEUTRAL_RULES, LogitRules
 
 # In the dicts below, each field comes with the value at which it has no effect.

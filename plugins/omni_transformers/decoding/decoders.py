@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.packed_decoder import PackedDecoder
+from omni_transformers.decoding.packed_decoder import PackedDecoder
 
 
 class Decoder(Protocol):

@@ -10,10 +10,10 @@ import numpy as np
 
 from omni_core import ChatRequest, FinishReason, Logprob, Output, Prepared, RunnerSpec, ToolCall
 from omni_core.sdk import Probes
-from omni_transformers.chat.detokenizer import Detokenizer, TokenDecoder
-from omni_transformers.chat.echo import Echo
-from omni_transformers.chat.logprobs import StepLogprobs
-from omni_transformers.chat.prompt import Prompt
+from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
+from omni_transformers.output.echo import Echo
+from omni_transformers.output.logprobs import StepLogprobs
+from omni_transformers.prompt.prompt import Prompt
 from omni_transformers.sampling.choices import Choice
 from omni_transformers.sampling.noise import ReplyNoise
 from omni_transformers.sampling.sampler import SampledRow, Sampler, SamplingParams

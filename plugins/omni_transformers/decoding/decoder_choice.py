@@ -17,13 +17,13 @@ from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
 from omni_transformers.cache.kv_cache import CacheSize, token_bytes
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
-from omni_transformers.chat.decoders import Decoder
-from omni_transformers.chat.largest_step import LargestStep
-from omni_transformers.chat.packed_decoder import PackedDecoder, attention_layers
-from omni_transformers.chat.plain_decoder import PlainDecoder
-from omni_transformers.chat.stages import ModelStage, split_needs_packing
+from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.decoding.graph_choice import why_no_graphs
+from omni_transformers.decoding.largest_step import LargestStep
+from omni_transformers.decoding.packed_decoder import PackedDecoder, attention_layers
+from omni_transformers.decoding.plain_decoder import PlainDecoder
 from omni_transformers.limits import context_length
+from omni_transformers.model.stages import ModelStage, split_needs_packing
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     StockAttention,

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from omni_core import Logprob
-from omni_transformers.chat.detokenizer import REPLACEMENT_CHARACTER, Detokenizer
+from omni_transformers.output.detokenizer import REPLACEMENT_CHARACTER, Detokenizer
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # sentencepiece's token for a byte
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # the alphabet of byte-level BPE

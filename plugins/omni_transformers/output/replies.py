@@ -10,11 +10,11 @@ from torch import Tensor
 from omni_core import ChatRequest, Outcome, Prepared, RunnerSpec, Work
 from omni_core.sdk import Probes, not_finite
 from omni_transformers.attention.packing import Span
-from omni_transformers.chat.detokenizer import TokenDecoder
-from omni_transformers.chat.prompt import Prompt
-from omni_transformers.chat.reply import Reply
 from omni_transformers.chat.sequence import NextToken, TokenSequence
-from omni_transformers.loading import load_tokenizer
+from omni_transformers.model.loading import load_tokenizer
+from omni_transformers.output.detokenizer import TokenDecoder
+from omni_transformers.output.reply import Reply
+from omni_transformers.prompt.prompt import Prompt
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.choices import Choice
 from omni_transformers.sampling.sampler import SampledRow

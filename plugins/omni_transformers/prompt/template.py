@@ -11,8 +11,8 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, InvalidRequestError
-from omni_transformers.chat.control_tokens import ControlTokens
-from omni_transformers.chat.messages import (
+from omni_transformers.prompt.control_tokens import ControlTokens
+from omni_transformers.prompt.messages import (
     SYSTEM_ROLES,
     Message,
     normalize,

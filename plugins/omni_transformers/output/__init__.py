@@ -1,0 +1,1 @@
+"""Turns chosen tokens into a reply's text and logprobs. It runs in a worker."""
