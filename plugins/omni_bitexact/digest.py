@@ -9,7 +9,7 @@ from omni_core import Output
 
 
 class Digest(NamedTuple):
-    version: str  # the versions differ only in how they make `weights`
+    version: str  # the versions differ in how they make `weights`, and v1 leaves out sound
     weights: str
     values: str
 
@@ -44,6 +44,8 @@ def values_hash(output: Output) -> str:
         arrays["logprobs"] = np.array([entry.logprob for entry in entries])
     if output.embedding is not None:
         arrays["embedding"] = output.embedding
+    if output.audio is not None:
+        arrays["audio"] = output.audio
     for name, value in sorted(output.data.items()):
         is_numeric = isinstance(value, int | float | np.ndarray)
         arrays[f"data.{name}"] = np.asarray(value) if is_numeric else np.frombuffer(repr(value).encode(), np.uint8)

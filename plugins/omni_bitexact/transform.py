@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from torch import nn
 
@@ -66,6 +67,8 @@ class BitExact(ModelTransform):
         return exact_arithmetic(PLAIN_HOST)
 
     def finish_output(self, output: Output) -> None:
-        output.digest = str(Digest(*self._fingerprint, values_hash(output)))
+        version, weights = self._fingerprint
+        hashed = replace(output, audio=None) if version == "v1" else output
+        output.digest = str(Digest(version, weights, values_hash(hashed)))
         if output.image and "omni" in output.image.info:
             output.image.info["omni"] = json.dumps({**json.loads(output.image.info["omni"]), "digest": output.digest})

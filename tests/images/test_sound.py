@@ -1,5 +1,6 @@
 """A video pipeline's sound reaches the result and the MP4."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import av
@@ -8,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from omni_bitexact.digest import values_hash
 from omni_core import GenerationError, Omni, Output
 from omni_diffusers.run.sound import first_sound, sample_rate_of
 from omni_diffusers.tiny import save_tiny
@@ -33,6 +35,7 @@ def test_ltx2s_sound_is_stocks(tmp_path):
     assert (result.sample_rate, result.warnings) == (pipeline.vocoder.config.output_sampling_rate, [])
     result.outputs[0].save_video(tmp_path / "out.mp4")
     assert len(sound_in(tmp_path / "out.mp4")[0]) == 2
+    assert values_hash(result.outputs[0]) != values_hash(replace(result.outputs[0], audio=-result.audio))
 
 
 @pytest.mark.parametrize(("pitches", "sample_rate"), [([440], 44100), ([440, 1000], 25000)])

@@ -131,3 +131,10 @@ def test_a_switch_for_reasoning_that_is_named_thinking(fields, end, llama):
     template = published("deepseekv3_v5", llama)
     text, _ = template.render(Conversation(user("Hi"), template.options_for(ChatRequest(**fields))))
     assert text.endswith(end)
+
+
+def test_half_an_emoji_in_a_calls_arguments_is_refused_in_plain_words(models):
+    call = {"id": "a", "type": "function", "function": {"name": "say", "arguments": '{"text": "\\ud83d"}'}}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+    with pytest.raises(InvalidRequestError, match="not valid Unicode"):
+        models["writes any role"][0].chat([messages], max_tokens=1)

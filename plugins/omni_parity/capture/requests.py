@@ -78,6 +78,8 @@ def store_output(trace: Trace, kind: RequestKind, output: Output) -> None:
             problem = f"the {kind.name} kind gives the array {name!r} as {np.asarray(array).dtype}"
             raise SetupError(f"{problem}; its `arrays` method must give numbers that torch can hold") from None
     trace.other_data = sorted(output.data.keys() - trace.arrays.keys())
+    if output.audio is not None:
+        trace.other_data.append("audio")
 
 
 def _built_in_values(kind: str, output: Output) -> np.ndarray | None:

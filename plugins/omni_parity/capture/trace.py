@@ -95,7 +95,7 @@ class Trace(Stored):
 
     output: TensorInfo | None = None  # of a built-in kind: frames of pixels, token ids, or an embedding
     arrays: dict[str, TensorInfo] = {}  # of a plugin's kind, from `RequestKind.arrays`
-    other_data: list[str] = []  # the names in `Output.data` that are not among those arrays
+    other_data: list[str] = []  # the names of the output's other values, which are not compared
     text: str | None = None
     stream: str | None = None  # the noise stream
     warnings: list[str] = []

@@ -64,5 +64,5 @@ def not_shown(reference: Trace) -> list[str]:
     if not reference.has_output:
         lines.append("the output, which has neither arrays nor a text")
     if reference.other_data:
-        lines.append(f"values of Output.data that the kind gives no array for: {', '.join(reference.other_data)}")
+        lines.append(f"values of the output that the kind gives no array for: {', '.join(reference.other_data)}")
     return lines

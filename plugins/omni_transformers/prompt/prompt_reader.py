@@ -1,6 +1,7 @@
 """Turns the conversation or the prompt of a chat request into tokens."""
 
 import logging
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from omni_transformers.vision.inputs import PictureInputs
 from omni_transformers.vision.reader import has_vision_class, load_picture_reader
 
 _log = logging.getLogger("omni_transformers")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_MESSAGES = 16384
 _MANY_MESSAGES = 256  # from here on, counting tokens is cheap next to a template that scans all messages for each one
 
@@ -96,6 +98,8 @@ class PromptReader:
         as_text = self._formats.has_tools_as_text(request, any("tool_calls" in message for message in messages))
         conversation = Conversation(messages, options, offered_tools(request), as_text)
         text, rendered_messages = self._template.render(conversation)
+        if _SURROGATE.search(text):
+            raise InvalidRequestError("a tool, a call's arguments or chat_template_kwargs is not valid Unicode")
         tokenizer = self._template.control_tokens.tokenizer_for(text[: character_limit(limit)])  # more is refused
         # Most templates write the special tokens themselves.
         tokens = self._encode(tokenizer, text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import threading
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import PurePath
 
@@ -58,21 +59,21 @@ class PictureReader:
                 f"messages: they have {len(given)} pictures, and max_chat_pictures is {self._max_pictures}"
             )
         sources = [_source_of(picture) for picture in given]
-        with self._lock:
-            with refusing_bad_picture("picture"):
-                headers = [open_picture_header(each) if isinstance(each, bytes) else each for each in sources]
-                pixels = sum(header.width * header.height for header in headers)
-                if pixels > self._max_pixels:
+        with refusing_bad_picture("picture"):
+            headers = [open_picture_header(each) if isinstance(each, bytes) else each for each in sources]
+            pixels = sum(header.width * header.height for header in headers)
+            if pixels > self._max_pixels:
+                raise InvalidRequestError(
+                    f"messages: their pictures have {pixels} pixels, and max_input_pixels is {self._max_pixels}"
+                )
+            for width, height in (header.size for header in headers):
+                if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
                     raise InvalidRequestError(
-                        f"messages: their pictures have {pixels} pixels, and max_input_pixels is {self._max_pixels}"
+                        f"messages: a picture is {width}x{height}, and one side may be at most "
+                        f"{_MAX_ASPECT_RATIO} times the other"
                     )
-                for width, height in (header.size for header in headers):
-                    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
-                        raise InvalidRequestError(
-                            f"messages: a picture is {width}x{height}, and one side may be at most "
-                            f"{_MAX_ASPECT_RATIO} times the other"
-                        )
-                pictures = [decode_picture(source, "RGB") for source in sources]
+            pictures = [self._decode(source) for source in sources]
+        with self._lock:
             return self._process(text, pictures)
 
     def trial_prompt(self) -> tuple[list[int], PictureInputs]:
@@ -81,6 +82,11 @@ class PictureReader:
             if getattr(self._processor.image_processor, name, False):
                 setattr(self._processor.image_processor, name, False)
         return self._sample(_TRIAL_SIZE)
+
+    def _decode(self, source: bytes | Image.Image) -> Image.Image:
+        """Files are decoded side by side. A PIL picture may be shared by several requests, and loads at first use."""
+        with nullcontext() if isinstance(source, bytes) else self._lock:
+            return decode_picture(source, "RGB")
 
     def _sample(self, size: tuple[int, int]) -> tuple[list[int], PictureInputs]:
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}
