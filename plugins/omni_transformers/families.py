@@ -14,8 +14,8 @@ from omni_core import (
     Settings,
     SettingsSection,
     TranscribeRequest,
-    model_file,
 )
+from omni_core.sdk import model_file
 from omni_transformers.embed.sentence_folder import SentenceFolder
 from omni_transformers.model.checkpoint import inspect_checkpoint
 from omni_transformers.model.files import read_json

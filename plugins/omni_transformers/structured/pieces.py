@@ -13,7 +13,7 @@ class End(NamedTuple):
     token: str = ""  # the spelling of its end token, if that is a special one
 
 
-@dataclass
+@dataclass(slots=True)
 class Pieces:
     """What some text adds to each part of a reply."""
 
