@@ -219,15 +219,6 @@ class Platform(ABC):
         """
         return None
 
-    def cutoff_kernel(self) -> Callable[[Tensor, Tensor, bool], Tensor] | None:
-        """What finds the lowest value that `top_k` or `top_p` keeps, or None to find it by sorting.
-
-        It takes values of shape [rows, tokens], totals of shape [rows, 1], both in float32, and `by_count`. It goes
-        down each row from its highest value, and returns the one at which their count, or else their sum, reaches the
-        total. If none does, it returns what cuts nothing off.
-        """
-        return None
-
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
         """Capture work as a device graph, and return a function that launches it and keeps the work alive.
 

@@ -115,14 +115,9 @@ class CudaPlatform(Platform):
         return CudaAttention()
 
     def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-        from omni_cuda.kernel_choice import choose_linear
+        from omni_cuda.linear import choose_linear
 
         return choose_linear(self, self.module.current_device())
-
-    def cutoff_kernel(self) -> Callable[[Tensor, Tensor, bool], Tensor] | None:
-        from omni_cuda.kernel_choice import choose_cutoff
-
-        return choose_cutoff(self, self.module.current_device())
 
     def host_references(self) -> Mapping[str, Callable[..., Any]]:
         from torch.nn.functional import linear

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_cuda.kernels import cutoff as selection, narrow_matmul, paged_attention as attention
+from omni_cuda.kernels import narrow_matmul, paged_attention as attention
 
 
 @torch.library.custom_op("omni_cuda::paged_attention", mutates_args=())
@@ -60,9 +60,3 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @linear.register_fake
 def _linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-@torch.library.custom_op("omni_cuda::cutoff", mutates_args=())
-def cutoff(values: Tensor, totals: Tensor, by_count: bool) -> Tensor:
-    """`Platform.cutoff_kernel`."""
-    return selection.cutoff(values, totals, by_count)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni_core import RunnerSpec
 from omni_transformers.sampling.choices import choice_table
-from omni_transformers.sampling.columns import Floats, Ints, SamplingBatch
+from omni_transformers.sampling.columns import Ints, SamplingBatch
 from omni_transformers.sampling.distribution import adjusted_scores
 from omni_transformers.sampling.noise import Draw, HostNoiseBuffers
 from omni_transformers.sampling.penalties import PENALTY_FEATURES, Penalties
@@ -31,7 +31,6 @@ class BatchSampler:
         self._rule = rule
         self._is_deterministic = spec.settings.deterministic
         self._has_probes = bool(spec.probes)
-        self._cutoff = spec.platform.cutoff_kernel() if spec.settings.tuned and not spec.is_bit_exact else None
         self._penalties = Penalties(num_logits, transfers)
         self._described: list[Sampler] = []
         self._fixed_columns: tuple[np.ndarray, np.ndarray]  # of those samplers
@@ -79,13 +78,6 @@ class BatchSampler:
             ints[5:].T[:] = [self._penalties.columns_of(row) for row in rows]
         return floats, ints
 
-    def batch_of(
-        self, features: frozenset[Feature], floats: Tensor, ints: Tensor, rows: Sequence[SampledRow]
-    ) -> SamplingBatch:
-        """Take a batch's columns from the tables of `describe`, once they are on the device."""
-        columns = (Floats(*floats[:, :, None].unbind()), Ints(*ints[:, :, None].unbind()))
-        return SamplingBatch(features, *columns, self._cutoff, rows)
-
     def token_noise(self, rows: Sequence[SampledRow]) -> Tensor | None:
         """A row of noise for each of the rows that sample by token, if any do. It may be on the host or the device."""
         draws = _draws_of(rows)
@@ -115,7 +107,7 @@ class BatchSampler:
         if features == GREEDY and not self._rule:  # this needs no columns
             return choice_table(logits, argmax(logits), most_alternatives(rows))
         floats, ints = (self._transfers.upload(table) for table in self.describe(rows, features))
-        batch = self.batch_of(features, floats, ints, rows)
+        batch = SamplingBatch.of_tables(features, floats, ints, rows)
         if noise is not None:
             batch.token_noise = noise[: len(rows)]
         if self._has_probes:

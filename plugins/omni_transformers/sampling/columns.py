@@ -1,14 +1,12 @@
 """The sampling parameters of a batch, as columns on the device. With them, one graph serves any mix of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from omni_transformers.sampling.sampler import Feature, SampledRow
-
-CutoffKernel = Callable[[Tensor, Tensor, bool], Tensor]  # see `Platform.cutoff_kernel`
 
 
 class Floats(NamedTuple):
@@ -42,7 +40,13 @@ class SamplingBatch:
     features: frozenset[Feature]
     floats: Floats
     ints: Ints
-    cutoff: CutoffKernel | None
     rows: Sequence[SampledRow] = ()  # a graph serves many batches, so it has none
     token_noise: Tensor | None = None  # of shape [rows that sample by token, logits]
     block_noise: Tensor | None = None  # if probes have replaced it; otherwise it is computed from the keys
+
+    @classmethod
+    def of_tables(
+        cls, features: frozenset[Feature], floats: Tensor, ints: Tensor, rows: Sequence[SampledRow] = ()
+    ) -> "SamplingBatch":
+        """Take the columns from two tables of shape [columns, rows]."""
+        return cls(features, Floats(*floats[:, :, None].unbind()), Ints(*ints[:, :, None].unbind()), rows)

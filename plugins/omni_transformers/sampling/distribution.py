@@ -3,8 +3,6 @@
 A step that no row needs is skipped. Only the logits processors of a model's own rules may wait for the device.
 """
 
-from functools import reduce
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,10 +39,7 @@ def filtered_probs(scores: Tensor, batch: SamplingBatch) -> Tensor:
     scores = _run_processors(scores, batch, "before_top_k")
 
     order = None  # of all the tokens, likeliest first
-    if "top_k" in batch.features and batch.cutoff:
-        counts = batch.ints.top_k.float().masked_fill(batch.ints.top_k == 0, torch.inf)
-        scores = scores.masked_fill(scores < batch.cutoff(scores, counts, True), -torch.inf)
-    elif "top_k" in batch.features and batch.rows:
+    if "top_k" in batch.features and batch.rows:
         max_top_k = max(row.sampler.top_k for row in batch.rows)
         scores = _keep_top_k(scores, scores.topk(max_top_k).values, batch.ints.top_k)
     elif "top_k" in batch.features:  # a graph must serve any `top_k`, and `top_p` needs the sort anyway
@@ -53,14 +48,12 @@ def filtered_probs(scores: Tensor, batch: SamplingBatch) -> Tensor:
     probs = _run_processors(scores, batch, "after_min_p").softmax(-1)
 
     lowest_kept = []
-    if "top_p" in batch.features and batch.cutoff:
-        lowest_kept.append(batch.cutoff(probs, batch.floats.top_p, False))
-    elif "top_p" in batch.features:
+    if "top_p" in batch.features:
         lowest_kept.append(_top_p_threshold(probs, order, batch.floats.top_p))
     if "min_p" in batch.features:
         lowest_kept.append(batch.floats.min_p * probs.amax(-1, keepdim=True))
-    if lowest_kept:
-        probs = probs * (probs >= reduce(torch.maximum, lowest_kept))
+    for threshold in lowest_kept:
+        probs = probs * (probs >= threshold)
     return probs
 
 

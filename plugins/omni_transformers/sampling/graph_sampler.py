@@ -96,6 +96,6 @@ class GraphSampler:
 
     def _batch(self, features: frozenset[Feature], count: int, rows: Sequence[SampledRow] = ()) -> SamplingBatch:
         tables = (self._floats.device[:, :count], self._ints.device[:, :count])
-        batch = self._sampler.batch_of(features, *tables, rows)
+        batch = SamplingBatch.of_tables(features, *tables, rows)
         batch.token_noise = self._token_noise[:count]
         return batch

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from omni_cuda.kernels import cutoff, narrow_matmul, paged_attention
+from omni_cuda.kernels import narrow_matmul, paged_attention
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one program may have, by compute capability
 DEVICES = {80: 0, 90: 1}  # Triton keeps the compiled kernels of each device apart
@@ -71,13 +71,6 @@ def test_the_write_and_the_products(compiled):
         narrow_matmul.narrow_matmul(weight[:1], weight, None)
         narrow_matmul.narrow_matmul(weight[:8], weight, weight[:, 0].contiguous())
     assert len(compiled) == 5
-
-
-def test_the_cutoffs_of_any_batch_take_three_kernels(compiled):
-    for rows in (1, 3, 16):
-        for by_count in (False, True):
-            cutoff.cutoff(torch.empty(rows, 128_256), torch.empty(rows, 1), by_count)
-    assert len({id(kernel) for kernel in compiled}) == 3
 
 
 def test_no_later_batch_needs_a_kernel_that_start_up_has_not_compiled(compiled):

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from omni_core import Omni, Platform, Probe
+from omni_core import Omni, Probe
 from omni_cuda.attention import CudaAttention
-from omni_cuda.kernel_choice import choose_cutoff, choose_linear
 from omni_cuda.kernels import ops, paged_attention
+from omni_cuda.linear import choose_linear
 from omni_cuda.platform import CudaPlatform
 from omni_sim import backend
 from omni_sim.platform import SimPlatform
@@ -32,7 +32,7 @@ def calls():
         return backend._run(op, *arguments)
 
     library = torch.library.Library("omni_cuda", "IMPL")
-    for op in (ops.paged_attention, ops.write_cache_, ops.linear, ops.cutoff):
+    for op in (ops.paged_attention, ops.write_cache_, ops.linear):
         library.impl(op._name, partial(run, op._opoverload), "PrivateUse1")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimPlatform, "attention_backend", lambda self, settings: CudaAttention())
@@ -65,22 +65,6 @@ def test_replies_are_stocks(kind, dtype, changes, calls, tmp_path, caplog):
         expected = logits.log_softmax(-1).amax(-1).tolist()
         tolerance = 0.03 if dtype == "float16" else 1e-4
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=tolerance)
-
-
-def test_sampled_replies_are_those_that_sorting_gives(calls, tmp_path, monkeypatch, caplog):
-    folder = save_language_model("llama", tmp_path, **SMALL)
-    filters = [{"top_k": 5, "top_p": 0.8}, {"top_k": 0, "top_p": 0.5}]
-    requests = [{"prompt": [7, 9], "seed": 1, "max_tokens": 3, "ignore_eos": True, **each} for each in filters]
-    monkeypatch.setattr(SimPlatform, "cutoff_kernel", lambda self: choose_cutoff(self, 0))
-    monkeypatch.setattr(SimPlatform, "attention_backend", Platform.attention_backend)  # which is quicker to try
-    replies = []
-    for platform in ("cpu", "sim"):
-        with Omni(folder, platform=platform, enforce_eager=True) as omni:
-            calls.clear()
-            replies.append([result.token_ids for result in omni.chat(requests, temperature=1)])
-    assert not caplog.records
-    assert calls["cutoff.default"] == 6
-    assert replies[0] == replies[1]
 
 
 def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path, monkeypatch):

@@ -121,22 +121,6 @@ def test_products(rows, inputs, outputs, has_bias):
     assert (output - expected).norm() <= torch.finfo(torch.float16).eps * expected.norm()
 
 
-@pytest.mark.parametrize("length", [1, 37, 4100])
-def test_cutoffs_keep_what_sorting_keeps(length):
-    torch.manual_seed(0)
-    scores = torch.randn(5, length) * torch.tensor([[4], [0.01], [30], [1], [1]])
-    scores[3] = scores[3].round() + 0  # ties
-    scores[4, 1::2] = -torch.inf
-    counts = torch.tensor([[1], [20], [torch.inf], [9], [length]])
-    kept = scores >= ops.cutoff(scores, counts, True)
-    assert torch.equal(kept, (scores[:, None, :] > scores[:, :, None]).sum(-1) < counts)
-
-    probs = scores.softmax(-1)
-    totals = torch.tensor([[0.9], [1e-9], [torch.inf], [0.5], [2]])
-    likelier = ((probs[:, None, :] > probs[:, :, None]) * probs[:, None, :]).sum(-1)
-    assert torch.equal(probs * (probs >= ops.cutoff(probs, totals, False)), probs * (likelier < totals))
-
-
 def test_the_ops_are_what_they_tell_the_compiler():
     case = Case("narrower values", [1], [5])
     tables = [torch.tensor(values, dtype=torch.int32) for values in ([0, 1], [5], [0], case.table[0].tolist())]
