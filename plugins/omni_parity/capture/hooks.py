@@ -1,12 +1,9 @@
 """Calls a function before and after each module of a model."""
 
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -24,18 +21,13 @@ After = Callable[[str, object], object]
 class ModuleHooks:
     """Hooks on every module of a model, for use with the compiler off. They are there while this is entered."""
 
-    def __init__(
-        self, roots: Mapping[str, nn.Module], before: Before, after: After, on_abandoned: Callable[[], None]
-    ) -> None:
-        """`on_abandoned` is called when a pass begins again whose last try ended with no call of `after`."""
+    def __init__(self, roots: Mapping[str, nn.Module], before: Before, after: After) -> None:
         self._modules = list(compiled.named_modules(roots))
         self._before = before
         self._after = after
         self._handles = ExitStack()
         self._running_wrappers: set[str] = set()  # the module inside one has the same name, and must not count again
         self._open_calls: Counter[str] = Counter()
-        self._on_abandoned = on_abandoned
-        self._outermost: tuple[str, FrameType] | None = None  # the open call that began the pass, and torch's frame
 
     def __enter__(self) -> None:
         for name, module in self._modules:
@@ -62,11 +54,6 @@ class ModuleHooks:
         elif name in self._running_wrappers:
             return None
         args, kwargs = arguments
-        if self._was_abandoned(name):
-            self._open_calls.clear()
-            self._outermost = None
-            self._on_abandoned()
-        self._outermost = self._outermost or (name, sys._getframe(1))
         self._open_calls[name] += 1
         return self._before(name, module, (args, kwargs))
 
@@ -78,15 +65,7 @@ class ModuleHooks:
         if not self._open_calls[name]:  # an earlier hook raised, as the one that ends a vision model's pass does
             return None
         self._open_calls[name] -= 1
-        if self._outermost and name == self._outermost[0] and not self._open_calls[name]:
-            self._outermost = None
         return self._after(name, output)
-
-    def _was_abandoned(self, name: str) -> bool:
-        """A runner may stop a pass with a `BaseException`, after which torch calls no hook."""
-        if self._outermost is None or name != self._outermost[0]:
-            return False
-        return all(frame is not self._outermost[1] for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @contextmanager

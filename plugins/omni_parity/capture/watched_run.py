@@ -31,7 +31,7 @@ class WatchedRun:
     """Receives a run's draws, steps, module calls and ops from the watcher, and fills `trace`."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module], options: RunOptions, passes_are_steps: bool) -> None:
-        self.hooks = ModuleHooks(roots, self._before_module, self._after_module, self._abandon_pass)
+        self.hooks = ModuleHooks(roots, self._before_module, self._after_module)
         self.has_unknown_compiled_caller = False  # whether compiled code ran outside the passes, or called one
         self._options = options
         self._passes_are_steps = passes_are_steps
@@ -205,10 +205,6 @@ class WatchedRun:
         self._last_pass_failed = output is None and sys.exception() is not None
         with unwatched():
             return self._finish_pass(output)
-
-    def _abandon_pass(self) -> None:
-        self._module_stack.clear()
-        self._last_pass_failed = self._options.record_passes
 
     def _start_pass(self, name: str, module: torch.nn.Module, arguments: Arguments) -> Arguments:
         self._forget_abandoned_try()
