@@ -70,18 +70,19 @@ class InputFile:
 
     def run(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Run the inputs, and yield each with its result, in order. After the last, raise if any has failed."""
-        failures = []
-        done = 0
+        num_failures = done = 0
+        first = ""
         with progress_bar("Running") as show:
             for done, (line, result) in enumerate(self._results(engine, fields), 1):
                 if result.error:
-                    failures.append(f"{line.unit} {line.number}: {describe(result.error)}")
+                    num_failures += 1
+                    first = first or f"{line.unit} {line.number}: {describe(result.error)}"
                 yield line, result
                 show(Progress("", done, self.count))
         if done != self.count:
             raise GenerationError(f"{self._path} has changed: it had {self.count} inputs, and {done} were read")
-        if failures:
-            raise GenerationError(f"{len(failures)} of {self.count} inputs failed; the first is {failures[0]}")
+        if num_failures:
+            raise GenerationError(f"{num_failures} of {self.count} inputs failed; the first is {first}")
 
     def _results(self, engine: Engine, fields: dict[str, Any]) -> Iterator[tuple[Line, Result]]:
         """Keep a few batches' worth of inputs in the engine, so that a file of any length takes little memory."""

@@ -50,9 +50,8 @@ def check_avif_frames(header: Image.Image, file: bytes) -> None:
     """
     import av
 
-    num_pixels_left = (
-        4 * header.width * header.height + _SPARE_PIXELS
-    )  # it may have tiles, transparency and a thumbnail
+    # A file may also hold padded tiles, transparency and a thumbnail.
+    num_pixels_left = 4 * header.width * header.height + _SPARE_PIXELS
     options = {"max_pixels": str(num_pixels_left)}
     without_tracks = file.replace(b"moov", b"free")  # FFmpeg trusts the sizes of their tables
     try:

@@ -84,7 +84,7 @@ class PackedDecoder:
         if spans[0].scores_prompt:
             last_indices = list(range(len(row.token_ids)))
         logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
-        if allow_graphs and self.graphs and incoming is None and self._suits_a_decoding_step(row):
+        if allow_graphs and self.graphs and incoming is None and self._fits_graph(row, self.graphs):
             pasts = [tables.pasts_by_token(row.spans) for tables in self.paged_cache.tables]
             return self.graphs.forward(DecodingStep(columns, pasts)).index_select(0, logits_to_keep)
 
@@ -125,7 +125,7 @@ class PackedDecoder:
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
         return StepModel(self._stage.model, self._run_pass, padding, trial, max_pages, self._stage.sample_input)
 
-    def _suits_a_decoding_step(self, row: PackedRow) -> bool:
+    def _fits_graph(self, row: PackedRow, graphs: StepGraphs) -> bool:
         """Whether a graph should read a row that has short prompts, as if each of their tokens were a reply's.
 
         An accelerator is done with so few tokens long before the host could launch the model's kernels one by one.
@@ -133,9 +133,7 @@ class PackedDecoder:
         if self._is_on_host or not self._stage.is_last or any(span.pictures for span in row.spans):
             return False
         repeated_keys = sum((span.num_tokens - 1) * span.end for span in row.spans)
-        return (
-            repeated_keys <= _MAX_REPEATED_KEYS and self.graphs is not None and self.graphs.can_run(len(row.token_ids))
-        )
+        return repeated_keys <= _MAX_REPEATED_KEYS and graphs.can_run(len(row.token_ids))
 
     def _run_pass(
         self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0
