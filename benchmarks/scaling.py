@@ -9,7 +9,7 @@ from harness import Report, race, speedup
 
 import omni_core as oc
 
-OMNI_INTERFACE = 1  # this module is also the plugin that supplies the empty model
+OMNI_INTERFACE = 2  # this module is also the plugin that supplies the empty model
 PICTURE_MODEL = "google/ddpm-cifar10-32"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMPTY_MODEL_STEPS = 2000
@@ -74,7 +74,7 @@ class EmptyFamily(oc.RunnerFamily):
     def serves(self, model):
         return model == "empty"
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return EmptyPreparer()
 
     def runner(self, spec):

@@ -5,7 +5,7 @@ from life_runner import LifeRequest
 from omni_core import Command, Omni, hookimpl
 from omni_core.sdk import progress_bar, with_flags
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @with_flags(LifeRequest)

@@ -8,7 +8,7 @@ from pydantic import Field
 import omni_core as oc
 from omni_core.sdk import Probes
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 class LifeRequest(oc.SeededRequest):
@@ -75,7 +75,7 @@ class LifeFamily(oc.RunnerFamily):
     def serves(self, model: str) -> bool:
         return model == "life"
 
-    def preparer(self, model: str, settings: oc.Settings) -> oc.Preparer:
+    def make_preparer(self, spec: oc.PreparerSpec) -> oc.Preparer:
         return LifePreparer()
 
     def runner(self, spec: oc.RunnerSpec) -> oc.Runner:

@@ -4,7 +4,7 @@ import sys
 
 from omni_core import Engine, ImageRequest, Job, Scheduler, hookimpl
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 class PriorityScheduler(Scheduler):

@@ -13,7 +13,7 @@ import omni_core as oc
 if TYPE_CHECKING:
     import torch
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 class RoundingSettings(oc.SettingsSection):

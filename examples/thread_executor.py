@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import omni_core as oc
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 class ThreadExecutor(oc.Executor):
     name = "threads"
 
-    def __init__(self, spec: oc.RunnerSpec) -> None:
+    def __init__(self, spec: oc.RunnerSpec, observer: oc.ReplicaObserver) -> None:
         settings = spec.settings
         if settings.pipeline_parallel_size > 1 or settings.step_timeout or settings.worker_start_timeout:
             raise oc.SetupError("the threads executor has no pipeline stages and no timeouts")

@@ -1,13 +1,4 @@
 from .admission.call import Call as Call
-from .attention import (
-    AttentionBackend as AttentionBackend,
-    AttentionBatch as AttentionBatch,
-    AttentionKernel as AttentionKernel,
-    AttentionLayer as AttentionLayer,
-    AttentionWindow as AttentionWindow,
-    ScoreChanges as ScoreChanges,
-    write_to_slots as write_to_slots,
-)
 from .engine import Engine as Engine, Status as Status
 from .errors import (
     CacheFullError as CacheFullError,
@@ -28,6 +19,16 @@ from .executor import (
     ReplicaObserver as ReplicaObserver,
 )
 from .hookspecs import Command as Command, hookimpl as hookimpl
+from .kernels.attention import (
+    AttentionBackend as AttentionBackend,
+    AttentionBatch as AttentionBatch,
+    AttentionKernel as AttentionKernel,
+    AttentionLayer as AttentionLayer,
+    AttentionWindow as AttentionWindow,
+    ScoreChanges as ScoreChanges,
+    write_to_slots as write_to_slots,
+)
+from .kernels.base import Kernels as Kernels
 from .kind import RequestKind as RequestKind, Route as Route, RouteOptions as RouteOptions
 from .kinds.chat import ChatRequest as ChatRequest
 from .kinds.embedding import EmbedRequest as EmbedRequest
@@ -47,6 +48,7 @@ from .result import (
     Result as Result,
     Timing as Timing,
     ToolCall as ToolCall,
+    TransformInfo as TransformInfo,
 )
 from .runner import (
     Batch as Batch,
@@ -64,8 +66,7 @@ from .runner import (
 )
 from .scheduler import Cost as Cost, Job as Job, Limits as Limits, SchedulerInterface as SchedulerInterface
 from .schedulers.fcfs import Scheduler as Scheduler
-from .sdk.overrides import switched as switched
 from .settings import AffectsNumbers as AffectsNumbers, Settings as Settings, SettingsSection as SettingsSection
 from .startup.registry import get_platform as get_platform
-from .transform import ModelTransform as ModelTransform, TransformInfo as TransformInfo
+from .transform import ModelSpec as ModelSpec, ModelTransform as ModelTransform
 from .worker import Worker as Worker

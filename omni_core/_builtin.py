@@ -5,7 +5,7 @@ import os
 import omni_core
 from omni_core.hookspecs import Command, hookimpl
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @hookimpl

@@ -1,8 +1,29 @@
-"""Every error that a caller can see. They hold only text and numbers, so they pickle and keep no tensor alive."""
+"""Every error that a caller can see, and their wording. They hold only text and numbers, so they pickle."""
 
-from typing import Any, Self
+from __future__ import annotations
 
-from omni_core.sdk.oom_text import read_sizes
+import re
+import reprlib
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+_MOST_PROBLEMS = 5
+_NOT_FINITE_ADVICE = {
+    "float16": "float16 overflows easily, so try dtype='bfloat16' or 'float32'",
+    "bfloat16": "try dtype='float32'",
+    "float32": "the dtype is float32 already, so check the weights and the request",
+}
+_SIZE = r"(\d+\.?\d*)\s*(bytes|[KMGTPE]i?B)"
+# How torch-style allocators, such as CUDA's and Ascend's, give sizes when they run out of memory.
+# Each pattern has two groups: a number, and its unit if it has one.
+_SIZE_PATTERNS = {
+    "requested_bytes": [rf"(?:to allocate|Requested(?: size)?\s*:)\s+{_SIZE}", r"to allocate size: (\d+)()"],
+    "free_bytes": [rf"{_SIZE} (?:is )?free", rf"Free \(.*?\)\s*: {_SIZE}"],
+    "total_bytes": [rf"(?:total capaci?ty of|Device limit\s*:) {_SIZE}", rf"{_SIZE} total capacity"],
+}
+_UNIT_INITIALS = "bKMGTPE"  # in rising powers of 1024
 
 
 class OmniError(Exception):
@@ -63,10 +84,48 @@ class DeviceOutOfMemoryError(OmniError):
     def from_text(cls, text: str) -> Self:
         """Make the error from the message of a torch-style allocator, with the sizes that the message gives."""
         error = cls(text or "out of host memory")
-        for name, size in read_sizes(text).items():
+        for name, size in _read_sizes(text).items():
             setattr(error, name, size)
         return error
 
 
 class CacheFullError(OmniError):
     """A runner's step needs room in the KV cache that other jobs hold. The scheduler makes room; no caller sees it."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception's message on one line. It starts with the exception's type, unless that is an `OmniError`."""
+    text = " ".join(str(error).split())
+    if isinstance(error, OmniError):
+        return text
+    if isinstance(error, ImportError) and error.__cause__:  # a lazy import names only what was asked for
+        text += f" The cause: {describe(error.__cause__)}"
+    return f"{type(error).__name__}: {text}"
+
+
+def list_problems(error: ValidationError) -> str:
+    """The first problems of a pydantic error on one line, each with its field and the value that it got."""
+    problems = []
+    for problem in error.errors()[:_MOST_PROBLEMS]:
+        field = ".".join(str(part) for part in problem["loc"])
+        problems.append(f"{field}: {problem['msg']} (got {reprlib.repr(problem['input'])})")
+    return "; ".join(problems)
+
+
+def not_finite(what: str, dtype: str) -> GenerationError:
+    """The error for a value, such as "the model's output", that holds NaN or infinity, with advice for its dtype."""
+    return GenerationError(f"{what} holds NaN or infinity; {_NOT_FINITE_ADVICE[dtype]}")
+
+
+def _read_sizes(text: str) -> dict[str, int]:
+    """Those of `requested_bytes`, `free_bytes` and `total_bytes` that a message gives."""
+    sizes = {}
+    for name, patterns in _SIZE_PATTERNS.items():
+        for pattern in patterns:
+            match = re.search(pattern, text)
+            if match:
+                number, unit = match.groups()
+                power = _UNIT_INITIALS.index((unit or "bytes")[0])
+                sizes[name] = round(float(number) * 1024**power)
+                break
+    return sizes

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from omni_core.errors import OmniError
 from omni_core.runner import Batch, Outcome, RunnerSpec
 
-ReplicaObserver = Callable[[int, OmniError | None], None]  # see `Executor.observer`
+# Tells the engine what has become of a replica. Hold no lock when you call it.
+# - With a `DeviceLostError`, the replica has lost its state and its batches in flight, and is being restarted.
+# - With None, it is ready again.
+# - With an `EngineDeadError`, no replica can be started, so requests fail until one is ready.
+ReplicaObserver = Callable[[int, OmniError | None], None]
 
 
 @dataclass(frozen=True)
@@ -38,25 +42,10 @@ class Executor(ABC):
     depth = 1  # how many batches one replica can have in flight
     cache_tokens: int | None = None  # the smallest `Runner.cache_tokens` among the workers
     is_local = True  # whether the workers' devices are this machine's
-    _observer: ReplicaObserver | None = None
 
     @abstractmethod
-    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
-        """Start the workers, and return when they are ready.
-
-        An executor that never restarts a worker can leave out the `observer` parameter.
-        """
-        self._observer = observer
-
-    def observer(self, replica: int, error: OmniError | None) -> None:
-        """Tell the engine what has become of a replica. Hold no lock when you call this.
-
-        With a `DeviceLostError`, the replica has lost its state and its batches in flight, and is being restarted.
-        With None, it is ready again. With an `EngineDeadError`, no replica can be started, so requests fail until one
-        is ready.
-        """
-        if self._observer is not None:
-            self._observer(replica, error)
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:
+        """Start the workers, and return when they are ready. Call `observer` whenever one is lost or restarted."""
 
     @abstractmethod
     def submit(self, replica: int, batch: Batch) -> Future[BatchResult]:

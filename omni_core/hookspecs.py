@@ -1,4 +1,4 @@
-"""Every hook. A plugin is a module in the `omni_core` entry-point group that sets `OMNI_INTERFACE = 1`.
+"""Every hook. A plugin is a module in the `omni_core` entry-point group that sets `OMNI_INTERFACE = 2`.
 
 A plugin is imported even for `omni --help`, so it imports heavy libraries inside its hooks, or later. A hook
 implementation may leave out the parameters that it does not need.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from omni_core.testing import OpUsage, TinyModel
     from omni_core.transform import ModelTransform
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 hookimpl = pluggy.HookimplMarker("omni_core")
 _hookspec = pluggy.HookspecMarker("omni_core")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ from omni_core.errors import GenerationError
 
 if TYPE_CHECKING:
     import torch
+
+_HOST_SEEDS = 2**32  # torch's generator for the CPU uses only the low 32 bits of a seed
 
 
 class NoiseSource(ABC):
@@ -80,3 +83,20 @@ class NoiseStream(ABC):
     @abstractmethod
     def open(self, generator_device: str, seed: int) -> NoiseSource | None:
         """Return the source for a value of `generator_device`, or None if the value is not one of this family's."""
+
+
+def fresh_seed() -> int:
+    """A random seed that host noise uses whole."""
+    return secrets.randbelow(_HOST_SEEDS)
+
+
+def host_seed_warning(request: object) -> str | None:
+    """What an output of host noise must say if its seed is too large, and so stands for another."""
+    seed = getattr(request, "seed", None)
+    is_greedy = getattr(request, "temperature", None) == 0
+    if not isinstance(seed, int) or seed < _HOST_SEEDS or is_greedy:
+        return None
+    return (
+        f"seed {seed} gives the same host noise as seed {seed % _HOST_SEEDS}, since torch keeps only 32 bits of it; "
+        "generator_device 'portable' uses the whole seed"
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import partial
@@ -18,20 +18,21 @@ from omni_core.errors import (
     InvalidRequestError,
     OmniError,
     SetupError,
+    describe,
 )
+from omni_core.kernels.base import Kernels
 from omni_core.noise import GeneratorNoise, NoiseSource, NoiseStream
-from omni_core.sdk.error_text import describe
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from omni_core.attention import AttentionBackend
-    from omni_core.sdk.exact_kernels import ExactKernels
     from omni_core.settings import Settings
 
 
-_HOST_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|backend out of memory"
+)
 
 
 class Memory(NamedTuple):
@@ -52,46 +53,55 @@ class SideStream(ABC):
         """
 
 
-class Platform(ABC):
+class Platform:
     """Finds devices of one kind, and gives the runtime what it needs to compute on them.
 
-    A subclass must write `discover`, `memory` and `translate_error`. The other methods call the module `torch.<name>`
-    by default, and expect it to work as `torch.cuda` does. A platform is pickled to reach each worker.
+    The defaults rest on `torch.accelerator`, so for a backend that is built into torch a subclass needs only a `name`.
+    `sdk.CudaLikePlatform` and `sdk.HostPlatform` have defaults for other backends. It is pickled to reach each worker.
     """
 
-    name: str  # also the type of its `torch.device`
+    name: str  # the value of the `platform` setting that selects it
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
     torch_extension: str | None = None  # the module to import before torch knows the device
     loads_on_host: bool = False  # whether weights must be read in `host_context` and then moved to the device
-    # What a language model gets when the settings leave it to the platform.
-    replays_steps: bool = False  # decoding steps are captured with `capture_graph`, as under `device_graphs`
-    compiles_blocks: bool = False  # its repeated blocks are compiled, as under `compile`
-    streams: tuple[NoiseStream, ...] = ()
 
-    def __init__(self, streams: Sequence[NoiseStream] = ()) -> None:
+    def __init__(self, streams: Sequence[NoiseStream]) -> None:
         """`streams` are the installed noise streams, which the `omni_platforms` hook receives."""
         self.streams = tuple(streams)
 
-    @abstractmethod
+    @property
+    def device_type(self) -> str:
+        """The type of its `torch.device`. Set it if that is not the platform's name, as ROCm's is "cuda"."""
+        return self.name
+
     def discover(self) -> list[str]:
         """Return the devices' names, or raise a `SetupError` that says why there are none.
 
-        This must not register the device with torch, which has room for only one third-party backend.
+        This must not register the device with torch, which has room for only one third-party backend. So the default
+        serves only a backend that is built into torch.
         """
+        if not self.module.is_available():
+            raise SetupError(f"torch finds no {self.device_type} device; check the driver, and the build of torch")
+        name_of = getattr(self.module, "get_device_name", lambda index: f"{self.device_type}:{index}")
+        return [name_of(index) for index in range(self.module.device_count())]
 
-    @abstractmethod
     def memory(self, index: int) -> Memory:
         """The free and total memory of a device."""
+        return Memory(*self._accelerator().get_memory_info(index))
 
-    @abstractmethod
     def translate_error(self, error: BaseException) -> OmniError | None:
         """Return the core error that a vendor's exception stands for, or None if there is none.
 
-        End by calling this default, which recognises a lack of host memory.
+        End by calling this default, which recognises a lack of memory on the host and in torch's own allocators.
         """
-        if isinstance(error, MemoryError) or _HOST_OUT_OF_MEMORY.search(str(error)):
+        is_torchs = type(error).__name__ == "OutOfMemoryError"
+        if is_torchs or isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             return DeviceOutOfMemoryError.from_text(str(error))
         return None
+
+    def kernels(self) -> Kernels:
+        """Its faster ways to compute: tuned layers, attention, graphs and the like. The default has none."""
+        return Kernels()
 
     @property
     def resource(self) -> str:
@@ -107,41 +117,48 @@ class Platform(ABC):
         """Whether this machine seems to have such a device, usable or not. `auto` warns if it must pass one over."""
         return False
 
-    def activate(self, settings: Settings) -> None:  # noqa: B027
+    def activate(self, settings: Settings) -> None:
         """Register the device with torch. Each worker calls this once, before it loads a model."""
 
     def device(self, index: int) -> torch.device:
         import torch
 
-        return torch.device(self.name, index)
+        return torch.device(self.device_type, index)
 
     @property
     def module(self) -> Any:
         """The vendor's counterpart of `torch.cuda`."""
         import torch
 
-        return getattr(torch, self.name)
+        return getattr(torch, self.device_type)
 
     def set_device(self, index: int) -> None:
         """Make a device the current one. This is called on each thread that computes."""
-        self.module.set_device(index)
+        self._accelerator().set_device_index(index)
 
     def synchronize(self, index: int) -> None:
         """Wait until the device has finished its work, and raise any error of that work."""
-        self.module.synchronize(index)
+        self._accelerator().synchronize(index)
 
     def empty_cache(self) -> None:
         """Give the allocator's unused memory back to the device."""
-        self.module.empty_cache()
+        self._accelerator().empty_cache()
 
     def peak_memory(self, index: int, work: Callable[[], object]) -> int:
         """Do some work, and return the most bytes that it had allocated on a device at one time."""
-        if not hasattr(self.module, "max_memory_allocated"):
-            raise SetupError(f"{self.name} cannot measure the peak of its memory")
-        before = self.module.memory_allocated(index)
-        self.module.reset_peak_memory_stats(index)
-        work()
-        return self.module.max_memory_allocated(index) - before
+        return peak_allocated(self._accelerator(), index, work)
+
+    def _accelerator(self) -> Any:
+        """`torch.accelerator`, which stands for only one type of device in a process."""
+        import torch
+
+        current = torch.accelerator.current_accelerator()
+        if current is None or current.type != self.device_type:
+            raise SetupError(
+                f"torch.accelerator does not stand for {self.device_type} in this process; "
+                f"derive the platform {self.name!r} from sdk.CudaLikePlatform or sdk.HostPlatform"
+            )
+        return torch.accelerator
 
     def pin(self, tensor: Tensor) -> Tensor:
         """A page-locked copy of a host tensor, which the device reads faster, or else the tensor itself."""
@@ -199,34 +216,6 @@ class Platform(ABC):
         """
         return nullcontext()
 
-    def host_references(self) -> Mapping[str, Callable[..., Any]]:
-        """Plain torch functions that compute the vendor's own ops on the host, by the name of the op.
-
-        Parity checks those ops against them, and the setting `host_ops` can use them.
-        """
-        return {}
-
-    def tune(self, module: torch.nn.Module) -> None:  # noqa: B027
-        """Give a module and its children faster kernels. Their names and the state dict must not change."""
-
-    def untune(self, module: torch.nn.Module) -> None:  # noqa: B027
-        """Undo `tune` for a module and its children."""
-
-    def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
-        """What a language model's linear layers call in place of `F.linear`, or None to leave them as they are.
-
-        If there is one, layers that read the same input are merged, and call it once. It may be `F.linear` itself.
-        """
-        return None
-
-    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        """Capture work as a device graph, and return a function that launches it and keeps the work alive.
-
-        The work may be run here any number of times. It leaves its results in tensors that were made before, so the
-        graphs of one thread may share all other memory. If the work cannot be captured, raise an error that says why.
-        """
-        raise SetupError(f"{self.name} has no device graphs; leave device_graphs unset")
-
     def record_event(self, index: int) -> Callable[[], object]:
         """Return a function that waits for the work that has been queued so far, and raises any error of that work.
 
@@ -234,34 +223,7 @@ class Platform(ABC):
         """
         return partial(self.synchronize, index)
 
-    def exact_kernels(self) -> ExactKernels | None:
-        """Faster ways to the bits that `bit_exact` defines. With none, it uses only adds, products and integer ops."""
-        return None
-
-    def attention_backend(self, settings: Settings) -> AttentionBackend | None:
-        """The text runners' attention, or None for plain torch. The engine asks too, so do not touch a device here."""
-        return None
-
-    def packed_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], scale: float
-    ) -> Tensor | None:
-        """Attention within each of several sequences, with no mask, or None if there is no tuned kernel for it.
-
-        The sequences lie end to end, in tensors of shape [tokens, heads, head size]. This method and the next are a
-        smaller interface than `attention_backend`. If a platform overrides them, they are asked before its backend.
-        """
-        return None
-
-    def cached_attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
-    ) -> Tensor | None:
-        """Attention of one query for each sequence over the KV cache, or None if there is no tuned kernel for it.
-
-        `slots` lists rows of the cache, sequence after sequence. Sequence `i` has `lengths[i]` of them.
-        """
-        return None
-
-    def park_thread(self) -> None:  # noqa: B027
+    def park_thread(self) -> None:
         """Free what the calling thread holds that would slow other threads, such as its pool of OpenMP threads.
 
         This is called when the thread will not compute for a while.
@@ -317,3 +279,11 @@ class Platform(ABC):
         translated = self.translate_error(error) or GenerationError(describe(error))
         translated.add_note("".join(traceback.format_exception(error)))
         return translated
+
+
+def peak_allocated(allocator: Any, index: int, work: Callable[[], object]) -> int:
+    """`Platform.peak_memory`, by the statistics of `torch.accelerator` or of a module like `torch.cuda`."""
+    before = allocator.memory_allocated(index)
+    allocator.reset_peak_memory_stats(index)
+    work()
+    return allocator.max_memory_allocated(index) - before

@@ -4,8 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from omni_core.errors import InvalidRequestError
-from omni_core.sdk.error_text import list_problems
+from omni_core.errors import InvalidRequestError, list_problems
 
 # The length bound also makes pydantic refuse text that is not valid Unicode.
 Text = Annotated[str, Field(min_length=0)]

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from omni_core.errors import OmniError
 from omni_core.request import Request
-from omni_core.transform import TransformInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -45,6 +44,15 @@ class Timing:
     ended: float | None = None
 
 
+@dataclass(frozen=True)
+class TransformInfo:
+    """What a result says about one transform of the model that made it."""
+
+    name: str
+    description: str
+    lossy: bool
+
+
 @dataclass
 class Output:
     """One of a request's `n` outputs. The built-in kinds have fields of their own, and any kind can use `data`."""
@@ -71,11 +79,12 @@ class Output:
     tool_calls: list[ToolCall] = field(default_factory=list)
     audio: Any = None  # a video's sound: a NumPy array of float32, from -1 to 1, with a row for each channel
     sample_rate: int | None = None  # of `audio`
+    # The kernels, graphs and the like that its worker has tried, by name: "on", or "off: " and the reason.
+    fast_paths: dict[str, str] = field(default_factory=dict, compare=False)
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames and any sound to an MP4 file. If that fails, an older file is left as it was."""
-        from omni_core.sdk.media import write_mp4
-        from omni_core.sdk.output_files import written_aside
+        from omni_io import write_mp4, written_aside
 
         if not self.frames or not self.fps:
             raise ValueError("this output is not a video")
@@ -137,6 +146,7 @@ class Result:
     digest = _of_first_output("digest")
     reasoning = _of_first_output("reasoning")
     tool_calls = _of_first_output("tool_calls")
+    fast_paths = _of_first_output("fast_paths")
 
     @property
     def score(self) -> float | None:
@@ -155,9 +165,12 @@ class Result:
     @property
     def images(self) -> list[Image]:
         """The picture of each output. When saved as PNG, each carries the request that makes it again."""
-        from omni_core.sdk.media import keep_metadata_on_save
+        from PIL.PngImagePlugin import PngInfo
 
         images = [output.image for output in self.outputs if output.image is not None]
         for image in images:
-            keep_metadata_on_save(image)
+            if "omni" in image.info:  # a plain `save` would leave it out
+                chunks = PngInfo()
+                chunks.add_text("omni", image.info["omni"])
+                image.encoderinfo = {"pnginfo": chunks}
         return images

@@ -16,7 +16,7 @@ from omni_core.request import Request
 from omni_core.result import Logprob, Output
 from omni_core.scheduler import Cost, Limits
 from omni_core.settings import Settings, SettingsSection
-from omni_core.transform import ModelTransform
+from omni_core.transform import ModelSpec, ModelTransform
 
 RequestT = TypeVar("RequestT", bound=Request, default=Any)
 PayloadT = TypeVar("PayloadT", default=Any)
@@ -110,9 +110,6 @@ class Preparer(ABC, Generic[RequestT, PayloadT]):
     max_num_seqs = 8
     max_num_batched_tokens: int | None = None
     thread_safe = False  # if True, several threads may be in `prepare` at once, so a large input delays no other
-    # A preparer from `RunnerFamily.preparer` is given these two values of its `PreparerSpec` before the first request.
-    platform: Platform
-    cache_tokens: int | None = None
 
     def from_text(self, text: str) -> dict[str, Any]:
         """The request fields that a bare string stands for."""
@@ -168,20 +165,16 @@ class Runner(ABC, Generic[RequestT, PayloadT]):
         raise NotImplementedError(f"{type(self).__name__} states costs that grow, so it must define suspend")
 
 
-@dataclass(frozen=True)
-class RunnerSpec:
+@dataclass(frozen=True, kw_only=True)
+class RunnerSpec(ModelSpec):
     """All that a worker needs to build its runner. It is pickled to reach the worker."""
 
     family: "RunnerFamily"
-    model: str
-    settings: Settings
-    platform: Platform
-    device_index: int = 0
-    stage: tuple[int, int] = (0, 1)  # the index of this pipeline stage, and the number of stages
     probes: tuple[Probe, ...] = ()
     # The cache size that a restarted worker must have, because requests were admitted for it.
     cache_tokens: int | None = None
     transforms: tuple[ModelTransform, ...] = ()
+    fast_paths: dict[str, str] = field(default_factory=dict, init=False)  # the worker's, for `Output.fast_paths`
 
     @property
     def is_bit_exact(self) -> bool:
@@ -226,16 +219,9 @@ class RunnerFamily(ABC):
         """
         return None
 
-    def preparer(self, model: str, settings: Settings) -> Preparer:
-        """Build the preparer. Write either this method or `make_preparer`."""
-        raise NotImplementedError(f"{type(self).__name__} must define preparer or make_preparer")
-
+    @abstractmethod
     def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        """Build a preparer that needs more than the model's name and the settings."""
-        preparer = self.preparer(spec.model, spec.settings)
-        preparer.platform = spec.platform
-        spec.cache_tokens.add_done_callback(lambda size: setattr(preparer, "cache_tokens", size.result()))
-        return preparer
+        """Build the preparer. This is called beside the engine, before any weights are loaded."""
 
     @abstractmethod
     def runner(self, spec: RunnerSpec) -> Runner:

@@ -5,15 +5,29 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
+    from omni_core.kernels.exact import ExactKernels
+    from omni_core.platform import Platform
     from omni_core.request import Request
     from omni_core.result import Output
-    from omni_core.runner import RunnerSpec
-    from omni_core.sdk.exact_kernels import ExactKernels
+    from omni_core.settings import Settings
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model a worker loads, where, and with which settings."""
+
+    model: str
+    settings: Settings
+    platform: Platform
+    device_index: int = 0
+    stage: tuple[int, int] = (0, 1)  # the index of this pipeline stage, and the number of stages
+    extra_files: tuple[Path, ...] = ()  # those of `RunnerFamily.extra_files`
 
 
 class ModelTransform(ABC):
@@ -29,7 +43,7 @@ class ModelTransform(ABC):
     defines_arithmetic = False
     exact_kernels: ExactKernels | None = None  # the platform's, if such a transform computes its products with them
 
-    def before_loading(self, spec: RunnerSpec) -> None:  # noqa: B027
+    def before_loading(self, spec: ModelSpec) -> None:  # noqa: B027
         """Called in each worker once its device is ready, before any other method."""
 
     def load_options(self, component: str) -> dict[str, object]:
@@ -64,12 +78,3 @@ class ModelTransform(ABC):
     def describe(self) -> str:
         """What the transform does, with its parameters, in a few words. Results and recordings keep this text."""
         return self.name
-
-
-@dataclass(frozen=True)
-class TransformInfo:
-    """What a result says about one transform of the model that made it."""
-
-    name: str
-    description: str
-    lossy: bool

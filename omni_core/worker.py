@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from omni_core.errors import (
     CacheFullError,
@@ -13,14 +14,14 @@ from omni_core.errors import (
     OmniError,
     SetupError,
     UnsupportedDtypeError,
+    describe,
 )
 from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
+from omni_core.kernels.fast_paths import recording_fast_paths
+from omni_core.noise import host_seed_warning
 from omni_core.result import Output
 from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
-from omni_core.sdk.compute import compute_context
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.seeds import host_seed_warning
 
 _log = logging.getLogger("omni_core")
 
@@ -30,7 +31,7 @@ class Worker:
 
     def __init__(self, spec: RunnerSpec) -> None:
         """Prepare the device and load the model. Every failure is raised as an `OmniError`."""
-        self._spec = spec
+        self._spec = replace(spec)  # with a record of fast paths of its own
         self._platform = spec.platform
         self._open_tickets: dict[int, str | None] = {}  # each with the warning about its seed, if it needs one
         try:
@@ -69,14 +70,11 @@ class Worker:
 
     def _load(self) -> Runner:
         """Build the runner in the contexts of a step, so that its start-up trials compute as its steps will."""
-        import torch
-
         for probe in self._spec.probes:
             probe.use_platform(self._platform, self._spec.device_index)
         with ExitStack() as contexts:
             contexts.enter_context(precision_of(self._spec))
-            contexts.enter_context(torch.no_grad())
-            contexts.enter_context(self._platform.context())
+            contexts.enter_context(_device_context(self._spec))
             for transform in self._spec.transforms:
                 transform.before_loading(self._spec)
             for transform in self._spec.transforms:
@@ -131,6 +129,7 @@ class Worker:
         warning = self._open_tickets.get(ticket)
         if warning and output.generator_device == "host" and warning not in output.warnings:
             output.warnings.append(warning)
+        output.fast_paths = self._spec.fast_paths.copy()
         for transform in self._spec.transforms:
             transform.finish_output(output)
 
@@ -162,3 +161,27 @@ class Worker:
                 _log.exception("the runner failed to release ticket %d", ticket)
         if not self._open_tickets:
             self._platform.park_thread()
+
+
+@contextmanager
+def compute_context(spec: RunnerSpec) -> Iterator[None]:
+    """Turn gradients off, and enter the contexts of the spec's platform, transforms and probes.
+
+    The worker does this around every call of a runner. These contexts belong to one thread. So a runner that computes
+    on a thread of its own must call `Platform.set_device` there, and then enter this.
+    """
+    with _device_context(spec), ExitStack() as contexts:
+        for transform in spec.transforms:
+            contexts.enter_context(transform.context())
+        for probe in spec.probes:
+            contexts.enter_context(probe.context())
+        yield
+
+
+@contextmanager
+def _device_context(spec: RunnerSpec) -> Iterator[None]:
+    import torch
+
+    platform = spec.platform
+    with torch.no_grad(), platform.context(), recording_fast_paths(spec.fast_paths, platform.translate_error):
+        yield

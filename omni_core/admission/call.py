@@ -9,17 +9,16 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import partial
 
+from omni_core.admission.cost_reports import cost_listener
 from omni_core.admission.queue_memory import QueueMemory, Reservation, memory_of
 from omni_core.admission.request_builder import RequestBuilder
 from omni_core.admission.request_state import OnError, RequestState
-from omni_core.errors import InvalidRequestError, OmniError, QueueFullError
+from omni_core.errors import InvalidRequestError, OmniError, QueueFullError, describe
+from omni_core.noise import fresh_seed
 from omni_core.platform import Platform
 from omni_core.request import Request, SeededRequest
 from omni_core.result import Result
 from omni_core.runner import Prepared, Preparer, Tokens
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.preparation import cost_listener
-from omni_core.sdk.seeds import fresh_seed
 from omni_core.settings import Settings
 
 _SLOW_INPUT_SECONDS = 0.1  # of CPU time, after which an input's call counts as large

@@ -9,10 +9,9 @@ from typing import Literal
 from omni_core.admission.queue_memory import Reservation
 from omni_core.errors import OmniError
 from omni_core.request import SeededRequest
-from omni_core.result import FinishReason, Output, Progress, Result, Timing
+from omni_core.result import FinishReason, Output, Progress, Result, Timing, TransformInfo
 from omni_core.runner import Outcome, Prepared
 from omni_core.scheduler import Job
-from omni_core.transform import TransformInfo
 
 OnError = Literal["raise", "return"]
 Listener = Callable[[Progress | Result], None]

@@ -10,10 +10,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from omni_core.cli.grouped_help import GroupedCommand
-from omni_core.errors import InvalidRequestError, OmniError, SetupError
+from omni_core.errors import InvalidRequestError, OmniError, SetupError, describe
 from omni_core.hookspecs import Command
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.logs import log_to_stderr
+from omni_core.startup.logs import log_to_stderr
 from omni_core.startup.registry import Registry
 
 _HELP = "Run diffusers and transformers models: one seed, one result, on any device."

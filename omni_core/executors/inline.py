@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from omni_core.errors import SetupError
-from omni_core.executor import BatchResult, Executor, Release
+from omni_core.executor import BatchResult, Executor, Release, ReplicaObserver
 from omni_core.runner import Batch, RunnerSpec
 from omni_core.settings import Settings
 from omni_core.worker import Worker
@@ -19,7 +19,7 @@ class InlineExecutor(Executor):
 
     name = "inline"
 
-    def __init__(self, spec: RunnerSpec) -> None:
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:
         for name in _NEED_OTHER_PROCESSES:
             if getattr(spec.settings, name) != Settings.model_fields[name].default:
                 raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")

@@ -4,9 +4,8 @@ import pickle
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from omni_core.errors import GenerationError, InvalidRequestError, OmniError
+from omni_core.errors import GenerationError, InvalidRequestError, OmniError, describe
 from omni_core.executor import BatchResult
-from omni_core.sdk.error_text import describe
 
 
 @dataclass(frozen=True)

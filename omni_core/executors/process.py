@@ -11,8 +11,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from omni_core.errors import SetupError
+from omni_core.executors.cores import usable_cores
 from omni_core.executors.supervisor import ReplicaHandle, SupervisedExecutor
-from omni_core.sdk.host import usable_cores
 
 # `multiprocessing` is not used to start workers, because it would run the user's script again in each.
 _COMMAND = [sys.executable, "-P", "-c", "from omni_core.executors.worker_loop import main; main()"]

@@ -15,14 +15,13 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from omni_core.errors import DeviceLostError, EngineDeadError, SetupError
+from omni_core.errors import DeviceLostError, EngineDeadError, SetupError, describe
 from omni_core.executor import BatchResult, Executor, Release, ReplicaObserver
 from omni_core.executors.messages import Ping, output_not_sent, request_not_sent, send, smallest_cache
+from omni_core.model_files.hub import resolved_revisions
+from omni_core.model_files.integrity import FileSnapshot
 from omni_core.runner import Batch, RunnerSpec
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.hub import resolved_revisions
-from omni_core.sdk.logs import log_setup_for_worker
-from omni_core.startup.checkpoint_files import FileSnapshot
+from omni_core.startup.logs import log_setup_for_worker
 
 _TICK_SECONDS = 0.2  # how often a replica is checked while no answer comes
 _PING_SECONDS = 1.0  # how long a replica may be idle before it is pinged
@@ -72,8 +71,8 @@ class SupervisedExecutor(Executor):
     Each replica has a thread that reads its answers, and one that sends it messages.
     """
 
-    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
-        super().__init__(spec, observer)
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:
+        self.observer = observer
         self.spec = spec
         self.replicas = spec.settings.data_parallel_size
         self.depth = spec.settings.pipeline_parallel_size
@@ -81,7 +80,7 @@ class SupervisedExecutor(Executor):
         self._lock = threading.Lock()  # guards the channels
         self._channels: dict[int, _Channel] = {}  # of the replicas that are up
         self._failed_starts = [0] * self.replicas
-        self._files = FileSnapshot([Path(spec.model), *spec.family.extra_files(spec.settings)])
+        self._files = FileSnapshot([Path(spec.model), *spec.extra_files])
         self._start_timeout = spec.settings.worker_start_timeout or _FIRST_START_SECONDS
 
         began = time.monotonic()

@@ -11,11 +11,10 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from omni_core.errors import DeviceLostError, OmniError, SetupError
+from omni_core.errors import DeviceLostError, OmniError, SetupError, describe
 from omni_core.executor import Release
 from omni_core.executors.messages import Ping, output_not_sent, request_not_sent, smallest_cache
 from omni_core.runner import Batch
-from omni_core.sdk.error_text import describe
 from omni_core.startup.registry import Registry
 from omni_core.worker import Worker
 
@@ -45,7 +44,9 @@ class _Stage:
         Registry()  # its hooks must run before torch is imported
         import torch
 
-        from omni_core.sdk.hub import resolved_revisions  # the hub's library reads the environment as it is imported
+        from omni_core.model_files.hub import (
+            resolved_revisions,  # the hub's library reads the environment as it is imported
+        )
 
         if threads:
             torch.set_num_threads(threads)

@@ -9,7 +9,7 @@ from omni_core.errors import InvalidRequestError
 from omni_core.kind import RequestKind, Route, RouteOptions
 from omni_core.request import SeededRequest, Text, as_list_field
 from omni_core.result import Output, Result
-from omni_core.sdk.transcripts import TranscriptFormat, format_transcript, needs_timestamps
+from omni_io import TranscriptFormat, format_transcript, needs_timestamps
 
 
 class TranscribeRequest(SeededRequest):

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from omni_core.errors import describe
 from omni_core.platform import SideStream
-from omni_core.sdk.error_text import describe
 
 if TYPE_CHECKING:
     import torch

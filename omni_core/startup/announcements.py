@@ -4,7 +4,7 @@ import logging
 
 from omni_core.runner import Checkpoint, Preparer, RunnerSpec
 from omni_core.scheduler import Limits
-from omni_core.sdk.logs import format_bytes
+from omni_core.startup.logs import format_bytes
 
 _BYTES_PER_VALUE = {"float32": 4, "bfloat16": 2, "float16": 2}
 _log = logging.getLogger("omni_core")

@@ -90,7 +90,7 @@ def usable_keywords(model: str, given: Mapping[str, Any], plugins: Iterable[obje
 
 
 def _family_of(registry: Registry, model: str, settings: Settings) -> RunnerFamily:
-    from omni_core.sdk.hub import pin_revision  # it imports the hub's library, which `omni --help` need not
+    from omni_core.model_files.hub import pin_revision  # it imports the hub's library, which `omni --help` need not
 
     if settings.revision:
         model = pin_revision(model, settings.revision)

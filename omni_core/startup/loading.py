@@ -1,28 +1,27 @@
 """Chooses the parts of an engine from the plugins and the settings, and builds its preparer and its executor."""
 
-import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from omni_core.errors import OmniError, SetupError, UnsupportedDtypeError
+from omni_core.errors import OmniError, SetupError, UnsupportedDtypeError, describe
 from omni_core.executor import Executor, ReplicaObserver
 from omni_core.kind import RequestKind
+from omni_core.model_files.hub import known_commit, pin_revision
+from omni_core.model_files.integrity import find_damage
 from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
+from omni_core.result import TransformInfo
 from omni_core.runner import Checkpoint, Preparer, PreparerSpec, RunnerFamily, RunnerSpec
 from omni_core.scheduler import Limits, SchedulerInterface
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.hub import known_commit, pin_revision
 from omni_core.settings import Settings
 from omni_core.startup.announcements import announce_loading, announce_ready
-from omni_core.startup.checkpoint_files import find_damage
 from omni_core.startup.family_settings import refuse_for_model, unusable_settings
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
-from omni_core.transform import ModelTransform, TransformInfo
+from omni_core.transform import ModelTransform
 
 
 class ModelLoader:
@@ -58,11 +57,12 @@ class ModelLoader:
         if any(transform.defines_arithmetic for transform in transforms):
             settings = settings.model_copy(update={"tuned": False})
         self.spec = RunnerSpec(
-            family,
             model,
             settings,
             platform,
             device_index,
+            extra_files=tuple(family.extra_files(settings)),
+            family=family,
             probes=(*probes, *plugin_probes),
             transforms=transforms,
         )
@@ -91,7 +91,7 @@ class ModelLoader:
             preparer = self._make_preparer(preparer_spec)
             self._refuse_unusable_settings(preparer.request_type)
             announce_loading(spec, self._checkpoint, self._executor_type.is_local)
-            executor = self._start_executor(observer)
+            executor = self._executor_type(spec, observer)
         except UnsupportedDtypeError:  # only a worker can ask its device
             if not self._is_dtype_auto or spec.settings.dtype == "float32":
                 raise
@@ -117,14 +117,6 @@ class ModelLoader:
             raise
         except Exception as error:
             raise SetupError(f"cannot load {spec.model}: {describe(error)}") from error
-
-    def _start_executor(self, observer: ReplicaObserver) -> Executor:
-        if "observer" in inspect.signature(self._executor_type).parameters:
-            return self._executor_type(self.spec, observer=observer)
-        # An executor whose constructor takes only the spec may still call `self.observer`.
-        executor = self._executor_type(self.spec)
-        executor.observer = observer  # type: ignore[method-assign, assignment]
-        return executor
 
     def kind_of(self, request_type: type[Request]) -> RequestKind:
         """The kind that is registered for a request type or for its nearest base class, or else a plain one."""

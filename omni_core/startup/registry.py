@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from omni_core import hookspecs
-from omni_core.errors import SetupError
-from omni_core.sdk.error_text import describe
+from omni_core.errors import SetupError, describe
 
 if TYPE_CHECKING:
     from omni_core.platform import Platform
@@ -22,6 +21,11 @@ if TYPE_CHECKING:
 _log = logging.getLogger("omni_core")
 # What these hooks supply works with any model, and so may the settings of a plugin that has one of them.
 _HOOKS_FOR_ANY_MODEL = ("platforms", "noise_streams", "transforms", "probes", "schedulers", "executors")
+_UPGRADE_FROM_1 = (
+    "install a newer version of the plugin, or follow the steps under 'Interface 2' in omni-core's CHANGELOG.md: "
+    "write make_preparer in place of preparer, give an executor its observer and a platform its streams, derive a "
+    "platform from sdk.CudaLikePlatform and move its kernels to Platform.kernels, and set OMNI_INTERFACE = 2"
+)
 
 
 class Registry:
@@ -49,12 +53,7 @@ class Registry:
     def _register(self, name: str, load: Callable[[], object]) -> None:
         try:
             plugin = load()
-            version = getattr(plugin, "OMNI_INTERFACE", None)
-            if version != hookspecs.INTERFACE_VERSION:
-                raise SetupError(
-                    f"it declares OMNI_INTERFACE = {version}, and this omni-core has interface "
-                    f"{hookspecs.INTERFACE_VERSION}; install versions that match"
-                )
+            _check_interface(getattr(plugin, "OMNI_INTERFACE", None))
             self._manager.register(plugin, name)
             self._manager.check_pending()
         except (Exception, SystemExit) as error:
@@ -131,11 +130,7 @@ class Registry:
     @cached_property
     def platforms(self) -> dict[str, Platform]:
         streams = tuple(self.named("noise_stream").values())
-        platforms = self.named("platform", streams=streams)
-        for platform in platforms.values():
-            if platform.streams != streams:  # its hook does not pass them on
-                platform.streams = streams
-        return platforms
+        return self.named("platform", streams=streams)
 
     def sections(self) -> list[type[SettingsSection]]:
         """The plugins' sections of the settings. A name that two of them declare is noted as a problem."""
@@ -186,13 +181,13 @@ class Registry:
                 return self.choose_platform(platform.name)
             except SetupError as error:
                 if platform.has_hardware():
-                    _log.warning("this machine seems to have %s hardware, which is not used: %s", platform.name, error)
+                    _log.warning("this machine seems to have an accelerator, which is not used: %s", error)
         raise self._not_found("no platform is usable; `omni platforms` says why")
 
     def family_for(self, model: str) -> RunnerFamily:
         """The runner family of the highest priority that serves a model."""
         # These import the hub's library, which `omni --help` need not.
-        from omni_core.sdk.hub import UncachedFileError
+        from omni_core.model_files.hub import UncachedFileError
         from omni_core.startup.unserved import why_unserved
 
         families = self.named("runner")
@@ -214,6 +209,14 @@ class Registry:
         if explanation:
             message += f": {explanation}"
         raise self._not_found(message)
+
+
+def _check_interface(version: object) -> None:
+    current = hookspecs.INTERFACE_VERSION
+    if version == current:
+        return
+    advice = _UPGRADE_FROM_1 if version == 1 else "install versions that match"
+    raise SetupError(f"it declares OMNI_INTERFACE = {version}, and this omni-core has interface {current}; {advice}")
 
 
 def get_platform(name: str) -> Platform:

@@ -11,8 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from omni_core.errors import SetupError
-from omni_core.sdk.error_text import describe, list_problems
+from omni_core.errors import SetupError, describe, list_problems
 from omni_core.settings import EnvironmentSource, Section, Settings, SettingsSection
 
 

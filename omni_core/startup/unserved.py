@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from omni_core.errors import SetupError
-from omni_core.sdk.hub import list_model_files
+from omni_core.model_files.hub import list_model_files
 
 
 def why_unserved(model: str) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_core.sdk.error_text import describe
+from omni_core.errors import describe
 from omni_core.testing.subject import CheckFailure, Subject
 
 # Each program is one statement about two matrices, x and y. Afterwards both, and what it returns, must be the host's.

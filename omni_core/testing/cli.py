@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from omni_core.errors import SetupError
-from omni_core.sdk.error_text import describe
+from omni_core.errors import SetupError, describe
 from omni_core.sdk.flags import with_flags
-from omni_core.sdk.logs import log_to_stderr
-from omni_core.sdk.output_files import OutputGuard, write_text_file
+from omni_core.startup.logs import log_to_stderr
 from omni_core.testing.census import take_census
 from omni_core.testing.kit import Conformance
 from omni_core.testing.report import ConformanceReport, census_lines
+from omni_io import OutputGuard, write_text_file
 
 Only = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Run only the checks that match. It may be repeated.")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from omni_core.sdk.error_text import describe
+from omni_core.errors import describe
 from omni_core.testing.subject import CheckFailure, Subject
 
 _VIEWS: dict[str, Callable[[Tensor], Tensor]] = {

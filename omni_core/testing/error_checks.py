@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError
-from omni_core.sdk.error_text import describe
+from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, describe
 from omni_core.testing.subject import CheckFailure, Subject
 
 # No machine has this much, and it is beyond the address space of a process. So it is refused at once, and takes

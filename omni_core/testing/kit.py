@@ -11,9 +11,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from omni_core.errors import SetupError
+from omni_core.errors import SetupError, describe
 from omni_core.platform import Platform
-from omni_core.sdk.error_text import describe
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
 from omni_core.testing.tiny_model import TinyModel

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from omni_core.sdk.error_text import describe
+from omni_core.errors import describe
 from omni_core.testing.op_table import ODD_SIZES, OPS, ROUND_SIZES, Op
 from omni_core.testing.subject import CheckFailure, Subject
 
@@ -99,7 +99,8 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 def check_tuned_kernels(subject: Subject) -> None:
     """A small model gives the same results, and has the same state dict, after `tune` and after `untune`."""
-    methods = {"`tune`": subject.platform.tune, "`untune`": subject.platform.untune}
+    kernels = subject.platform.kernels()
+    methods = {"`tune`": kernels.tune, "`untune`": kernels.untune}
     for dtype in subject.dtypes:
         with subject.on_host():
             model = _small_model(subject, dtype)

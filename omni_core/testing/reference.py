@@ -15,10 +15,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from omni_core.errors import SetupError
+from omni_core.errors import SetupError, describe
 from omni_core.omni import Omni
 from omni_core.result import Output
-from omni_core.sdk.error_text import describe
 from omni_core.startup.family_settings import usable_keywords
 from omni_core.startup.registry import Registry
 

@@ -5,10 +5,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from omni_core.errors import describe
 from omni_core.kind import RequestKind
 from omni_core.omni import Omni
 from omni_core.result import Output
-from omni_core.sdk.error_text import describe
 from omni_core.startup.family_settings import usable_keywords
 from omni_core.testing.fixed_weights import fix_weights
 from omni_core.testing.reference import generate

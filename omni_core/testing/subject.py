@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from omni_core.errors import describe
 from omni_core.platform import Platform
-from omni_core.sdk.error_text import describe
 from omni_core.settings import Settings
 from omni_core.testing.reference import CpuReference
 

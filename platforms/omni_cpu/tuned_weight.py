@@ -7,6 +7,7 @@ until the next forward pass, so saving, casting and editing it work. Only one co
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, SupportsIndex
 
 import torch
@@ -41,6 +42,9 @@ class TunedWeight(Tensor):
         self._metadata = dense  # a plain tensor of the dense shape and dtype, whose values mean nothing
         self._input_shape = dense.shape[1:]
         self._has_been_packed = False
+        # Each weight asks for itself, so that the trials show in the record of every engine.
+        self._choose_linear = cache(choose_linear)
+        self._choose_conv = cache(choose_conv)
 
     def dense(self) -> Tensor:
         """The weight as a plain tensor. This unpacks it, until a kernel next needs it."""
@@ -139,7 +143,7 @@ class TunedWeight(Tensor):
 def _try_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if type(weight) is not TunedWeight:
         return None
-    kernel = _linear_kernel(x, weight._metadata, bias)
+    kernel = _linear_kernel(x, weight, weight._metadata, bias)
     if kernel is None:
         return None
     return weight._run(kernel, x, bias)
@@ -149,7 +153,7 @@ def _try_addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
     """GPT-2's linear layers call `addmm`, with a weight that is stored inputs first."""
     if type(weight) is not TunedWeight or x.dim() != 2:
         return None
-    kernel = _linear_kernel(x, weight._metadata.T, bias)
+    kernel = _linear_kernel(x, weight, weight._metadata.T, bias)
     if kernel is None:
         return None
     return weight._run(Transposed(kernel), x, bias)
@@ -164,7 +168,7 @@ def _try_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *options:
     shape = weight._metadata.shape
     if groups != 1 or x.dim() != 4 or len(shape) != 4 or x.shape[1] != shape[1]:
         return None
-    kernel = choose_conv(shape, x.dtype, stride, padding, dilation)
+    kernel = weight._choose_conv(shape, x.dtype, stride, padding, dilation)
     if kernel is None:
         return None
     return weight._run(kernel, x, bias)
@@ -194,10 +198,11 @@ def _try_rows(weight: Tensor, ids: Tensor) -> Tensor | None:
     return weight._kernel.rows(weight._stored, ids)
 
 
-def _linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Kernel | None:
-    shape = weight.shape
-    if _can_use_kernel(x, weight, bias) and x.dim() > 1 and x.shape[-1:] == shape[1:]:
-        return choose_linear(shape, weight.dtype)
+def _linear_kernel(x: Tensor, weight: TunedWeight, metadata: Tensor, bias: Tensor | None) -> Kernel | None:
+    """`metadata` has the weight's shape with the outputs first."""
+    shape = metadata.shape
+    if _can_use_kernel(x, metadata, bias) and x.dim() > 1 and x.shape[-1:] == shape[1:]:
+        return weight._choose_linear(shape, metadata.dtype)
     return None
 
 

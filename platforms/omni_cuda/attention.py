@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, ScoreChanges, switched
-from omni_core.sdk import PageBuffers
+from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, ScoreChanges
+from omni_core.sdk import PageBuffers, switched
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256

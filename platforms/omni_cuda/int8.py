@@ -1,15 +1,21 @@
 """Linear layers whose weights and inputs are both 8-bit, on a GPU's integer tensor cores."""
 
-import logging
-from functools import cache
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_core.sdk import ExactKernels, QuantizedFormat, QuantizedWeight, describe, owned_parameters, replace_parameter
+from omni_core.sdk import (
+    ExactKernels,
+    QuantizedFormat,
+    QuantizedWeight,
+    TrialError,
+    owned_parameters,
+    replace_parameter,
+    try_fast_path,
+)
 
-_log = logging.getLogger("omni_cuda")
 _FEWEST_ROWS = 17  # that `torch._int_mm` takes on CUDA
 _SIZE_STEP = 8
 
@@ -47,7 +53,8 @@ def use_integer_matmul(module: nn.Module, device: torch.device) -> None:
     for weight, owners in owned_parameters(module):
         if type(weight) is not QuantizedWeight or not weight.format.rounds_inputs:
             continue
-        if weight.dim() == 2 and all(size % _SIZE_STEP == 0 for size in weight.shape) and _works(device):
+        fits = weight.dim() == 2 and all(size % _SIZE_STEP == 0 for size in weight.shape)
+        if fits and try_fast_path(f"int8 products on {device}", partial(_try_kernel, device), once=True):
             replace_parameter(owners, _as_integer_weight(weight))
 
 
@@ -55,18 +62,12 @@ def _as_integer_weight(weight: QuantizedWeight) -> IntegerWeight:
     return IntegerWeight(weight.codes, weight.scales, weight.format, weight.shape, weight.dtype)
 
 
-@cache
-def _works(device: torch.device) -> bool:
+def _try_kernel(device: torch.device) -> None:
     values = torch.arange(64 * 64).square().cos().view(64, 64).to(device)
     scales = torch.tensor([0.01, 0], dtype=torch.bfloat16).repeat(64, 1, 1).to(device)
     codes = (values * 127).to(torch.int8)
     weight = QuantizedWeight(codes, scales, QuantizedFormat(8, rounds_inputs=True), values.shape, values.dtype)
-    try:
-        for x in (values[:3], values):
-            expected = weight.linear(x, None)
-            if not (_as_integer_weight(weight).linear(x, None) - expected).norm() < 1e-2 * expected.norm():
-                raise RuntimeError("it gives a wrong result")
-    except RuntimeError as error:
-        _log.warning("the int8 matmul is off, so quantised weights are expanded at each use: %s", describe(error))
-        return False
-    return True
+    for x in (values[:3], values):
+        expected = weight.linear(x, None)
+        if not (_as_integer_weight(weight).linear(x, None) - expected).norm() < 1e-2 * expected.norm():
+            raise TrialError("it gives a wrong result")

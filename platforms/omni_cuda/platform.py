@@ -5,38 +5,39 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from omni_core import (
     DeviceLostError,
     DeviceOutOfMemoryError,
     GeneratorNoise,
-    Memory,
+    Kernels,
     NoiseSource,
     OmniError,
-    Platform,
     Settings,
     SetupError,
     SideStream,
-    switched,
-    write_to_slots,
 )
-from omni_core.sdk import ExactKernels, TorchSideStream, capture_torch_graph, pci_devices, pin_if_possible
+from omni_core.sdk import (
+    CudaLikePlatform,
+    TorchSideStream,
+    pin_if_possible,
+    switched,
+)
 from omni_cuda.cards import Card
 from omni_cuda.tf32 import TF32_OFF, TF32_ON, tf32_switches
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.nn import Module
 
-    from omni_core import AttentionBackend
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
-_NVIDIA_VENDOR_ID = 0x10DE
-_DISPLAY_CONTROLLER = 3  # the PCI class of every GPU, with or without a display; NVIDIA makes other devices too
+_PCI_DEVICES = Path("/sys/bus/pci/devices")  # Linux lists a card here whether or not it has a driver
+_NVIDIA_GPU = re.compile("v000010DE.*bc03")  # the vendor, and the class of every GPU; NVIDIA makes other devices too
+_AMD_DRIVER_NODE = Path("/dev/kfd")
 
 # After one of these errors, the CUDA context is unusable until the process ends. The pattern needs the whole of
 # "device-side assert triggered", because torch's advice after any error mentions "device-side assertions".
@@ -53,17 +54,17 @@ _PERHAPS_OUT_OF_MEMORY = re.compile(r"CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|unable
 _NEARLY_FULL = 0.95  # of a device's memory
 
 
-class CudaPlatform(Platform):
+class CudaPlatform(CudaLikePlatform):
     """NVIDIA GPUs, through `torch.cuda`."""
 
     name = "cuda"
     resource = "GPU"
-    replays_steps = True
-    compiles_blocks = True
 
     def discover(self) -> list[str]:
         import torch
 
+        if torch.version.hip:  # such a build answers as `torch.cuda`, with other errors, noise and kernels
+            raise SetupError(f"torch {torch.__version__} is built for AMD's ROCm, which needs a platform of its own")
         if not torch.backends.cuda.is_built():
             raise SetupError(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch")
         # torch gives some causes, such as a driver that is too old, only as warnings.
@@ -77,21 +78,16 @@ class CudaPlatform(Platform):
         return [self.module.get_device_name(index) for index in range(self.module.device_count())]
 
     def has_hardware(self) -> bool:
-        if _DRIVER_NODE.exists():
+        import torch
+
+        if _DRIVER_NODE.exists() or (torch.version.hip and _AMD_DRIVER_NODE.exists()):
             return True
-        return any(
-            device.vendor_id == _NVIDIA_VENDOR_ID and device.base_class == _DISPLAY_CONTROLLER
-            for device in pci_devices()
-        )
+        return any(_NVIDIA_GPU.search(path.read_text()) for path in _PCI_DEVICES.glob("*/modalias"))
 
     def activate(self, settings: Settings) -> None:
         if settings.deterministic:
             # Older versions of torch refuse deterministic cuBLAS calls without this.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-
-    def memory(self, index: int) -> Memory:
-        free, total = self.module.mem_get_info(index)
-        return Memory(free, total)
 
     def pin(self, tensor: Tensor) -> Tensor:
         return pin_if_possible(tensor)
@@ -99,33 +95,10 @@ class CudaPlatform(Platform):
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
 
-    def tune(self, module: Module) -> None:
-        from omni_cuda.int8 import use_integer_matmul
+    def kernels(self) -> Kernels:
+        from omni_cuda.kernel_set import CudaKernels
 
-        use_integer_matmul(module, self.device(self.module.current_device()))
-
-    def exact_kernels(self) -> ExactKernels:
-        from omni_cuda.int8 import IntegerKernels
-
-        return IntegerKernels()
-
-    def attention_backend(self, settings: Settings) -> AttentionBackend:
-        from omni_cuda.attention import CudaAttention
-
-        return CudaAttention()
-
-    def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-        from omni_cuda.linear import choose_linear
-
-        return choose_linear(self, self.module.current_device())
-
-    def host_references(self) -> Mapping[str, Callable[..., Any]]:
-        from torch.nn.functional import linear
-
-        return {"linear": linear, "write_cache_": write_to_slots}
-
-    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        return capture_torch_graph(self.module, self.module.CUDAGraph(), work)
+        return CudaKernels(self)
 
     def record_event(self, index: int) -> Callable[[], object]:
         event = self.module.Event()
@@ -160,7 +133,7 @@ class CudaPlatform(Platform):
         text = str(error)
         if _DEVICE_LOST.search(text) or getattr(error, "error_code", None) in _DEVICE_LOST_CODES:
             return DeviceLostError(text)
-        if _OUT_OF_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
+        if _OUT_OF_MEMORY.search(text):
             return DeviceOutOfMemoryError.from_text(text)
         if _PERHAPS_OUT_OF_MEMORY.search(text) and self._is_nearly_full():
             return DeviceOutOfMemoryError(f"{text} (the device is nearly full, which is the likely cause)")

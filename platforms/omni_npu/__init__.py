@@ -4,7 +4,7 @@ import omni_core
 from omni_core import hookimpl
 from omni_npu import host_kernels, import_guard
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @hookimpl

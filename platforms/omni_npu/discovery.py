@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from omni_core import SetupError
-from omni_core.sdk import pci_devices
 from omni_npu import import_guard
 
 _DRIVER_NODE = Path("/dev/davinci_manager")
-_HUAWEI_VENDOR_ID = 0x19E5  # Huawei's network cards and management chips have it too
-_ASCEND_DEVICE_IDS = {0xD100, 0xD500, 0xD801, 0xD802, 0xD803}  # the 310, 310P, 910, 910B and 910C
+_PCI_DEVICES = Path("/sys/bus/pci/devices")  # Linux lists a card here whether or not it has a driver
+# Huawei's 310, 310P, 910, 910B and 910C. Its network cards and management chips have the same vendor's number.
+_ASCEND_CARD = re.compile("v000019E5d0000(D100|D500|D801|D802|D803)")
 
 _LISTING_SCRIPT = """
 import json, torch, torch_npu
@@ -29,9 +29,7 @@ def has_hardware() -> bool:
     """Whether the machine has Ascend's driver or a card, or has been set up for one by installing torch-npu."""
     if _DRIVER_NODE.exists() or import_guard.is_installed():
         return True
-    return any(
-        device.vendor_id == _HUAWEI_VENDOR_ID and device.device_id in _ASCEND_DEVICE_IDS for device in pci_devices()
-    )
+    return any(_ASCEND_CARD.search(path.read_text()) for path in _PCI_DEVICES.glob("*/modalias"))
 
 
 def list_devices_here(npu: Any) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -13,20 +13,22 @@ from typing import TYPE_CHECKING, Any
 from omni_core import (
     DeviceLostError,
     DeviceOutOfMemoryError,
-    Memory,
+    Kernels,
     OmniError,
-    Platform,
     Settings,
     SideStream,
+)
+from omni_core.sdk import (
+    CudaLikePlatform,
+    TorchSideStream,
+    pin_if_possible,
     switched,
 )
-from omni_core.sdk import ExactKernels, TorchSideStream, capture_torch_graph, pin_if_possible
 from omni_npu import discovery, host_kernels, import_guard
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from omni_core import AttentionBackend
 
 # After an "Inner error" the task queue has stopped and drops work silently, even if the cause was a lack of memory.
 # Not every code from 507000 on belongs here: 507008 and 507033 are failures to start.
@@ -40,7 +42,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|error code(?: is|:)? ?(207001|207018
 _log = logging.getLogger("omni_core")
 
 
-class NpuPlatform(Platform):
+class NpuPlatform(CudaLikePlatform):
     """Ascend NPUs, through the `torch.npu` that torch-npu adds."""
 
     name = "npu"
@@ -80,31 +82,16 @@ class NpuPlatform(Platform):
         if "TORCH_NPU_USE_COMPATIBLE_IMPL" not in os.environ:
             self.module.use_compatible_impl(True)
 
-    def host_references(self) -> Mapping[str, Callable[..., Any]]:
-        return host_kernels.by_name()
-
-    def memory(self, index: int) -> Memory:
-        free, total = self.module.mem_get_info(index)
-        return Memory(free, total)
-
     def pin(self, tensor: Tensor) -> Tensor:
         return pin_if_possible(tensor)
 
     def side_stream(self, index: int) -> SideStream:
         return TorchSideStream(self.module, self.device(index))
 
-    def exact_kernels(self) -> ExactKernels:
-        from omni_npu.int8 import IntegerKernels
+    def kernels(self) -> Kernels:
+        from omni_npu.kernel_set import NpuKernels
 
-        return IntegerKernels()
-
-    def attention_backend(self, settings: Settings) -> AttentionBackend:
-        from omni_npu.attention import FusedInferAttention
-
-        return FusedInferAttention()
-
-    def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        return capture_torch_graph(self.module, self.module.NPUGraph(), work)
+        return NpuKernels(self)
 
     def dtypes(self, index: int) -> tuple[str, ...]:
         if self.module.is_bf16_supported():
@@ -128,7 +115,7 @@ class NpuPlatform(Platform):
         text = str(error)
         if _DEVICE_LOST.search(text):
             return DeviceLostError(text)
-        if _OUT_OF_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
+        if _OUT_OF_MEMORY.search(text):
             return DeviceOutOfMemoryError.from_text(text)
         return super().translate_error(error)
 

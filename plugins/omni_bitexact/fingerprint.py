@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from omni_bitexact.settings import BitExactSettings
-from omni_core import RunnerSpec, SetupError
+from omni_core import ModelSpec, SetupError
 from omni_core.sdk import fetch_model_files, list_model_files, loaded_weight_files, weight_files
 
 _HASHING_THREADS = 8
 
 
-def weights_fingerprint(spec: RunnerSpec, configs: Mapping[str, object]) -> tuple[str, str]:
+def weights_fingerprint(spec: ModelSpec, configs: Mapping[str, object]) -> tuple[str, str]:
     """Return the version and the fingerprint. `configs` are as for `loaded_weight_files`."""
     version = spec.settings.section(BitExactSettings).digest_version
     if version == "v1":
@@ -34,7 +34,7 @@ def weights_fingerprint(spec: RunnerSpec, configs: Mapping[str, object]) -> tupl
     return "v2", _short_hash(json.dumps(hashes, sort_keys=True))
 
 
-def _is_version_1_enough(spec: RunnerSpec, loaded: Mapping[str, list[Path]]) -> bool:
+def _is_version_1_enough(spec: ModelSpec, loaded: Mapping[str, list[Path]]) -> bool:
     """It goes by names, since version 1 would download files that were not loaded."""
     if len(loaded) > 1:
         return False
@@ -43,19 +43,19 @@ def _is_version_1_enough(spec: RunnerSpec, loaded: Mapping[str, list[Path]]) -> 
     return sorted(path.name for path in usual) == sorted(path.name for path in files)
 
 
-def _usual_files(spec: RunnerSpec) -> list[Path]:
+def _usual_files(spec: ModelSpec) -> list[Path]:
     """The files of version 1."""
     return _local_extras(spec) + [fetch_model_files(spec.model, [name]) / name for name in _usual_names(spec)]
 
 
-def _usual_names(spec: RunnerSpec) -> list[str]:
+def _usual_names(spec: ModelSpec) -> list[str]:
     names = list_model_files(spec.model)
     return weight_files(names, spec.settings.variant) or [name for name in names if name.endswith(".gguf")]
 
 
-def _local_extras(spec: RunnerSpec) -> list[Path]:
+def _local_extras(spec: ModelSpec) -> list[Path]:
     paths = [Path(spec.model)] if Path(spec.model).is_file() else []
-    for extra in spec.family.extra_files(spec.settings):
+    for extra in spec.extra_files:
         paths += [extra] if extra.is_file() else extra.rglob("*.safetensors")
     return paths
 

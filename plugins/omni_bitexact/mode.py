@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omni_bitexact.arithmetic.routes import Routes, current
 from omni_bitexact.ops import factories, layers, pointwise, reductions  # importing them fills the table
 from omni_bitexact.ops.table import DEFINITIONS, EXACT_OPS, Definition, is_inexact, undefined
+from omni_core.sdk import DISPATCH_MODES
 
 # torch breaks these up in another way on each device, so they are caught before it can.
 _WHOLE_FUNCTIONS: dict[object, Definition] = {
@@ -183,14 +184,11 @@ class _Functions(TorchFunctionMode):
         if definition is None or _has_no_values(args or tuple(kwargs.values()), {}):
             return op(*args, **kwargs)
         # The definition's own steps must reach the device's kernels.
-        modes = [torch._C._pop_torch_dispatch_stack(None)]
-        while type(modes[-1]) is not _Ops:
-            modes.append(torch._C._pop_torch_dispatch_stack(None))
+        modes = DISPATCH_MODES.lift_through(_Ops)
         try:
             return definition(*args, **kwargs)
         finally:
-            for mode in reversed(modes):
-                torch._C._push_on_torch_dispatch_stack(mode)
+            DISPATCH_MODES.restore(modes)
 
 
 def _are_plain(kwargs: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,9 +15,8 @@ from omni_bitexact.arithmetic import basic, functions, products, sums
 from omni_bitexact.arithmetic.routes import IntegerProduct, Routes, current
 from omni_bitexact.mode import exact_arithmetic, using_routes
 from omni_core import Platform, SetupError
-from omni_core.sdk import ExactKernels, describe
+from omni_core.sdk import ExactKernels, TrialError, record_fast_path, trial_failure, try_fast_path
 
-_log = logging.getLogger("omni_bitexact")
 _EDGES = [0.0, 1e-40, -2e-38, 3e-38, 1e-20, 1.0, -3.0, 1e20, -3e38, math.inf]
 Primitive = Callable[[torch.device], Tensor]
 
@@ -81,23 +81,18 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
 def choose_routes(platform: Platform, index: int, uses_kernels: bool) -> Routes:
     """Raise `SetupError` if the device has no way to the defined bits."""
     device = platform.device(index)
-    kernels = platform.exact_kernels() if uses_kernels else None
+    kernels = platform.kernels().exact_kernels() if uses_kernels else None
     routes = Routes(device.type, kernels=kernels or ExactKernels())
     routes.integer_product = _choose_integer_product(routes, device, platform)
     for name in _KNOWN_ANSWERS:
         failure = name != "matmul" and _failure(name, routes, device)
         if failure:
-            raise SetupError(f"{platform.name} cannot keep bit_exact's promise, as its {name} {failure}")
+            raise SetupError(f"{platform.name} cannot keep bit_exact's promise, because of its {name}: {failure}")
 
     for method in ("matmul", "convolution", "round_rows", "sum_rows"):
-        if _has(routes.kernels, method):
-            failure = _failure(method, replace(routes, trusted={method}), device)
-            if failure:
-                _log.warning(
-                    "%s's exact kernel for %s is off, as it %s; slower code runs", platform.name, method, failure
-                )
-            else:
-                routes.trusted.add(method)
+        trial = partial(_check_answer, method, replace(routes, trusted={method}), device)
+        if _has(routes.kernels, method) and try_fast_path(f"exact {method}", trial):
+            routes.trusted.add(method)
     if _has(routes.kernels, "elementwise"):  # each fused function has a trial of its own when it is built
         routes.trusted.add("elementwise")
     return routes
@@ -109,11 +104,11 @@ def _choose_integer_product(routes: Routes, device: torch.device, platform: Plat
         choices.insert(1, "int8")
     for choice in choices:
         failure = _failure("matmul", replace(routes, integer_product=choice), device)
+        level = logging.WARNING if choice == "int8" else logging.INFO  # many devices have no float64
+        record_fast_path(f"exact products in {choice}", failure, level)
         if failure is None:
             return choice
-        level = logging.WARNING if choice == "int8" else logging.INFO  # many devices have no float64
-        _log.log(level, "%s's %s matmul is not used for bit_exact, as it %s", platform.name, choice, failure)
-    raise SetupError(f"{platform.name} cannot keep bit_exact's promise, as its matmul of small integers {failure}")
+    raise SetupError(f"{platform.name} cannot keep bit_exact's promise, because of its matmul of integers: {failure}")
 
 
 def _has(kernels: ExactKernels, method: str) -> bool:
@@ -121,13 +116,14 @@ def _has(kernels: ExactKernels, method: str) -> bool:
 
 
 def _failure(name: str, routes: Routes, device: torch.device) -> str | None:
+    return trial_failure(partial(_check_answer, name, routes, device))
+
+
+def _check_answer(name: str, routes: Routes, device: torch.device) -> None:
     primitive, expected = _KNOWN_ANSWERS[name]
-    try:
-        with using_routes(routes):
-            answer = answer_hash(primitive(device))
-    except Exception as error:
-        return f"fails ({describe(error):.200})"
-    return None if answer == expected else "does not give the known answer"
+    with using_routes(routes):
+        if answer_hash(primitive(device)) != expected:
+            raise TrialError("it does not give the known answer")
 
 
 def answer_hash(answer: Tensor) -> str:

@@ -13,7 +13,7 @@ from omni_bitexact.mode import exact_arithmetic
 from omni_bitexact.narrow_weight import narrow_weights
 from omni_bitexact.numpy_functions import patch_schedulers
 from omni_bitexact.self_check import choose_routes
-from omni_core import InvalidRequestError, ModelTransform, Output, Request, RunnerSpec, SetupError
+from omni_core import InvalidRequestError, ModelSpec, ModelTransform, Output, Request, SetupError
 
 _DEFINED_NOISE = ("host", "cpu", "portable")
 
@@ -28,7 +28,7 @@ class BitExact(ModelTransform):
     def __init__(self, uses_kernels: bool) -> None:
         self._uses_kernels = uses_kernels
         self._routes = PLAIN_HOST
-        self._spec: RunnerSpec | None = None
+        self._spec: ModelSpec | None = None
         self._configs: dict[str, object] = {}  # of the components that have loaded
         self._fingerprint = ("", "")  # the digest's version, and its weights part
 
@@ -40,7 +40,7 @@ class BitExact(ModelTransform):
         if stream not in _DEFINED_NOISE:
             raise InvalidRequestError(f"bit_exact cannot use generator_device {stream!r}; use 'host' or 'portable'")
 
-    def before_loading(self, spec: RunnerSpec) -> None:
+    def before_loading(self, spec: ModelSpec) -> None:
         self._routes = choose_routes(spec.platform, spec.device_index, self._uses_kernels)
         if "matmul" in self._routes.trusted:
             self.exact_kernels = self._routes.kernels

@@ -15,7 +15,8 @@ from omni_bitexact.local_server import local_server
 from omni_bitexact.saved_files import has_plain_colours
 from omni_bitexact.settings import DigestVersion
 from omni_core import ChatRequest, Omni, Output, Result, SetupError
-from omni_core.sdk import reply_record, request_hash, with_flags
+from omni_core.sdk import with_flags
+from omni_io import reply_record, request_hash
 
 # The stored settings that shape a result. Any others, such as those that run code, come only from this command's flags.
 _STORED_SETTINGS = ("variant", "revision", "vae_use_tiling")

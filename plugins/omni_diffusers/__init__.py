@@ -9,7 +9,7 @@ import os
 import omni_core.testing
 from omni_core import Command, hookimpl
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @hookimpl

@@ -8,20 +8,9 @@ import typer
 from PIL import Image
 
 from omni_core import Engine, ImageRequest, InvalidRequestError, Omni, Output, Result, SetupError, VideoRequest
-from omni_core.sdk import (
-    Line,
-    ModelArgument,
-    OutputGuard,
-    check_writable,
-    describe,
-    input_file,
-    progress_bar,
-    require_mp4_writer,
-    with_flags,
-    without_alpha,
-    written_aside,
-)
+from omni_core.sdk import ModelArgument, describe, progress_bar, with_flags
 from omni_diffusers.payload import VisualRequest
+from omni_io import Line, OutputGuard, check_writable, input_file, require_mp4_writer, without_alpha, written_aside
 
 Flags = dict[str, Any]  # the flags that the user gave, by the names of their fields
 

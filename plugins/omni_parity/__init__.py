@@ -14,7 +14,7 @@ from omni_core import Command, hookimpl
 if TYPE_CHECKING:
     from omni_core.testing import OpUsage
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 __getattr__, _, __all__ = lazy_loader.attach(__name__, submod_attrs={"script": ["assert_parity", "check", "record"]})
 

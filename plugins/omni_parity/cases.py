@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from omni_core import InvalidRequestError, Request
-from omni_core.sdk import input_file, installed_kinds
+from omni_core.sdk import installed_kinds
+from omni_io import input_file
 
 # The names of the core's kinds of request. Parity knows what their outputs mean, and has measures made for them.
 CHAT = "chat"

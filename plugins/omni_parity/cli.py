@@ -14,15 +14,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console
 
 from omni_core import InvalidRequestError, OmniError, SetupError
-from omni_core.sdk import (
-    ModelArgument,
-    OutputGuard,
-    describe,
-    resolve_settings,
-    with_flags,
-    write_text_file,
-    written_aside,
-)
+from omni_core.sdk import ModelArgument, describe, resolve_settings, with_flags
+from omni_io import OutputGuard, write_text_file, written_aside
 from omni_parity.budget import parse_budget
 from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
 from omni_parity.processes import (

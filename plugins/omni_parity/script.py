@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from omni_core import SetupError
-from omni_core.sdk import autocast_dtype, check_writable, write_text_file
+from omni_core.sdk import autocast_dtype
+from omni_io import check_writable, write_text_file
 from omni_parity.capture import compiled
 from omni_parity.capture.meter import warn_if_over_budget
 from omni_parity.capture.options import Inspection, RunOptions, sample_passes

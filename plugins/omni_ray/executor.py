@@ -38,7 +38,7 @@ class RayExecutor(SupervisedExecutor):
     name = "ray"
     is_local = False
 
-    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver | None = None) -> None:
+    def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:
         self._settings = spec.settings.section(RaySettings)
         address = self._settings.ray_address
         platform = spec.platform

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from omni_core import AsyncOmni, OmniError, SetupError, VideoRequest
-from omni_core.sdk import check_model, require_mp4_writer, resolve_settings, with_flags
+from omni_core.sdk import check_model, resolve_settings, with_flags
+from omni_io import require_mp4_writer
 from omni_server.garbage import tune_collector
 from omni_server.http_server import HttpServer, bind
 from omni_server.jobs.manager import JobManager

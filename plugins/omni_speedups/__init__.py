@@ -3,7 +3,7 @@
 import omni_core
 from omni_core import hookimpl
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @hookimpl

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, InvalidRequestError, Omni, Progress, RerankRequest
-from omni_core.sdk import ModelArgument, describe, piped_text, with_flags
+from omni_core.sdk import ModelArgument, describe, with_flags
+from omni_io import piped_text
 from omni_transformers.file_runs import CHAT_FILES, CLASSIFY_FILES, EMBEDDING_FILES, RERANK_FILES, Flags, run_file
 
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="Text lines, CSV or JSON; - is standard input.")]

@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
-from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modules
+from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modules, record_fast_path, trial_failure
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import nudged_results, require_agreement, trial_failure
+from omni_transformers.trials import nudged_results, require_agreement
 
-_log = logging.getLogger("omni_transformers")
+_COMPILED_BLOCKS = "compiled blocks"
 _MAX_VERSIONS = 32  # of a block; each kind of layer takes two, and torch's limit of 8 is too few for Gemma 4
 
 
@@ -26,7 +26,11 @@ def without_compiler(model: PreTrainedModel) -> AbstractContextManager[object]:
 def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> None:
     """Compile the blocks if `compile` is unset and the platform wants that. If it fails, warn and undo it."""
     is_unset = spec.settings.affecting_numbers().get("compile") is None
-    is_wanted = spec.platform.compiles_blocks and is_unset and not spec.settings.section(TextSettings).enforce_eager
+    is_wanted = (
+        is_unset
+        and not spec.settings.section(TextSettings).enforce_eager
+        and spec.platform.kernels().compile_by_default
+    )
     # Compiled code hides its ops from a probe, and would reorder the arithmetic that these two settings fix.
     needs_own_code = spec.is_bit_exact or spec.settings.deterministic or Probes(spec.probes).need_every_pass()
     if not is_wanted or needs_own_code or compiled_modules(model):
@@ -34,8 +38,8 @@ def compile_by_default(model: PreTrainedModel, spec: RunnerSpec, passes: Sequenc
     blocks = compile_blocks(model, dynamic=None)
     with torch._dynamo.config.patch(recompile_limit=_MAX_VERSIONS):
         failure = _compiler_failure(model, spec, passes) if blocks else "it names no repeated blocks"
+    record_fast_path(_COMPILED_BLOCKS, failure)
     if failure:
-        _log.warning("%s is not compiled, so it is slower: %s", type(model).__name__, failure)
         for block in blocks:
             del block.forward
 
@@ -49,6 +53,7 @@ def warm_up_compiler(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[
     failure = _compiler_failure(model, spec, passes)
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be compiled ({failure}); leave compile unset")
+    record_fast_path(_COMPILED_BLOCKS, None)
 
 
 def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence[Callable[[], Tensor]]) -> str | None:
@@ -65,7 +70,7 @@ def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence
             expected = run_plain()
             require_agreement(run_pass(), expected, precision, spec.settings, nudged)
 
-    return trial_failure(spec, compare)
+    return trial_failure(compare)
 
 
 def _run_uncompiled(model: PreTrainedModel, run_pass: Callable[[], Tensor]) -> Tensor:

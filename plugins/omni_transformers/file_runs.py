@@ -20,7 +20,8 @@ from omni_core import (
     RerankRequest,
     Result,
 )
-from omni_core.sdk import Line, OutputGuard, describe, input_file, provenance, reply_record, streamed_file
+from omni_core.sdk import describe
+from omni_io import Line, OutputGuard, input_file, provenance, reply_record, streamed_file
 
 Flags = dict[str, Any]  # the values that the user gave, by the name of their field or setting
 Record = dict[str, object]  # part of one line of output

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from omni_core import switched
+from omni_core.sdk import switched
 from omni_core.testing import TinyModel
 
 _SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}  # in the order of their ids

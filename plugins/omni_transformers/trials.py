@@ -1,6 +1,5 @@
 """Start-up trials. A way of running a model is used only after it has given what the stock model gives."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from omni_core import RunnerSpec, Settings, switched
-from omni_core.sdk import ExactKernels, describe
+from omni_core import RunnerSpec, Settings
+from omni_core.sdk import ExactKernels, TrialError, record_fast_path, switched, trial_failure
 from omni_transformers.attention.packed_model import PACKED_ATTENTION
 from omni_transformers.limits import context_length
 
-_log = logging.getLogger("omni_transformers")
+PACKED_BATCHES = "packed batches"  # the name of the fast path on which sequences share a pass with no padding
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _DEFAULT_ATTENTIONS = ("sdpa", "eager")
 _FLOAT32_TOLERANCE = 1e-4
@@ -24,10 +23,6 @@ _TF32_TOLERANCE = 2**-6
 _NUM_NUDGES = 3  # a near-tie, such as a router's, does not turn in every run
 
 StockAttention = Callable[[], AbstractContextManager[object]]
-
-
-class TrialError(Exception):
-    """A way of running a model does not suit it. The message is a clause that says why."""
 
 
 def trial_tokens(config: PreTrainedConfig, count: int, salt: int) -> list[int]:
@@ -99,19 +94,6 @@ def exact_kernels_of(spec: RunnerSpec) -> ExactKernels | None:
     return next((transform.exact_kernels for transform in spec.transforms if transform.exact_kernels), None)
 
 
-def trial_failure(spec: RunnerSpec, trial: Callable[[], None]) -> str | None:
-    """Run a trial, and return why it failed, or None if it passed. An error of the device is raised."""
-    try:
-        trial()
-    except TrialError as error:
-        return str(error)
-    except Exception as error:
-        if spec.platform.translate_error(error):
-            raise
-        return describe(error)
-    return None
-
-
 def stock_attention_of(model: PreTrainedModel) -> StockAttention:
     """Note the attention of each part of a model, and return a context that switches back to it for a while."""
     configs = [getattr(module, "config", None) for module in model.modules()]
@@ -136,15 +118,11 @@ def switch_to_packed_attention(model: PreTrainedModel, spec: RunnerSpec, trial: 
         model.set_attn_implementation(PACKED_ATTENTION)
         trial()
 
-    failure = trial_failure(spec, switch_and_try)
+    failure = trial_failure(switch_and_try)
     if failure:
         model.set_attn_implementation(stock_attention)
+    record_fast_path(PACKED_BATCHES, failure)
     return failure
-
-
-def warn_of_plain_path(model: PreTrainedModel, reason: str) -> None:
-    """Log that the model's sequences will not be packed, and why."""
-    _log.warning("%s takes the plain, slower path: %s", type(model).__name__, reason)
 
 
 def require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:

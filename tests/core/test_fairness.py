@@ -8,7 +8,7 @@ import pytest
 
 import omni_core as oc
 from omni_core import Limits
-from omni_core.sdk.preparation import report_preparation_cost
+from omni_core.admission.cost_reports import report_preparation_cost
 from support.helpers import drain, wait_until
 from support.toy import ToyPlugin, ToyPreparer, draws, values
 

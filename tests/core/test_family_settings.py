@@ -88,7 +88,7 @@ class CountFamily(oc.RunnerFamily):
     def serves(self, model):
         return model == "count"
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return CountPreparer()
 
     def runner(self, spec):
@@ -98,7 +98,7 @@ class CountFamily(oc.RunnerFamily):
 class CountPlugin:
     """It says nothing about which settings it uses."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     @oc.hookimpl
     def omni_runners(self):
@@ -118,7 +118,7 @@ class PictureSettings(oc.SettingsSection):
 
 
 class PicturePlugin:
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     @oc.hookimpl
     def omni_settings(self):

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import pytest
 
 from omni_core import Omni, SetupError
+from omni_core.model_files.hub import pin_revision, resolved_revisions
 from omni_core.sdk import UncachedFileError, fetch_model_files, list_model_files, measure_weights, model_file
-from omni_core.sdk.hub import pin_revision, resolved_revisions
 
 MODEL = "some/model"
 FILES = [".gitattributes", "config.json", "generation_config.json", "part/config.json"]

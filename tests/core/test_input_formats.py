@@ -5,7 +5,7 @@ import json
 import pytest
 
 from omni_core import ChatRequest, EmbedRequest, InvalidRequestError
-from omni_core.sdk import input_file
+from omni_io import input_file
 
 TEXTS = ["Say hi", 'Two\nlines, "quoted"']
 QUOTED = '"Two\nlines, ""quoted"""'

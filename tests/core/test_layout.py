@@ -11,6 +11,7 @@ from support.helpers import python
 
 PACKAGES = [
     "omni_core",
+    "omni_io",
     *("omni_cpu", "omni_cuda", "omni_npu"),
     *(
         "omni_diffusers",

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from omni_core import Output, SetupError
-from omni_core.sdk import OutputGuard, streamed_file, write_text_file, written_aside
+from omni_io import OutputGuard, streamed_file, write_text_file, written_aside
 
 
 def contents(folder):

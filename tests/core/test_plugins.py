@@ -8,7 +8,7 @@ from support.helpers import omni
 
 CARD = """
 import omni_core
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 class Card(omni_core.Platform):
     name, auto_priority = "card", None

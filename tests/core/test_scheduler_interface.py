@@ -82,7 +82,7 @@ class CountingRanks(oc.Scheduler):
 
 
 class Schedulers:
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     @oc.hookimpl
     def omni_schedulers(self):

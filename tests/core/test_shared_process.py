@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import omni_core as oc
-from omni_core.executors import precision
-from omni_core.sdk import host
+from omni_core.executors import cores as host, precision
 from support.helpers import python, wait_until
 from support.toy import ToyPlugin
 
@@ -91,7 +90,7 @@ def test_two_engines_each_compute_with_their_own_switches(second_setting):
 
 def test_a_probe_that_cannot_be_made_stops_the_start():
     class Broken:
-        OMNI_INTERFACE = 1
+        OMNI_INTERFACE = 2
 
         @oc.hookimpl
         def omni_probes(self, settings):

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image, ImageFile
 
 from omni_core import ImageRequest, InvalidRequestError
-from omni_core.sdk import without_alpha
 from omni_diffusers.pictures.inputs import decode_pictures, open_pictures
+from omni_io import without_alpha
 from support.pictures import ask, noise_picture, saved
 
 

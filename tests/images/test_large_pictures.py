@@ -12,9 +12,9 @@ from diffusers.pipelines.flux import pipeline_flux_kontext
 from PIL import Image, ImageFile, ImageOps
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, VideoRequest
-from omni_core.sdk import without_alpha
 from omni_diffusers.pictures import lazy
 from omni_diffusers.pictures.inputs import decode_pictures, estimate_memory, open_pictures
+from omni_io import without_alpha
 from support.helpers import drain
 from support.pictures import grey_levels, noise_picture, saved, stock_call, stock_class
 

@@ -194,7 +194,9 @@ def sim():
 
 
 def offloaded(model, platform, level=Offload.GROUP):
-    offloader = Offloader({"unet": model}, {"unet": 0}, 2**30, RunnerSpec(None, "", resolve_settings({}), platform))
+    offloader = Offloader(
+        {"unet": model}, {"unet": 0}, 2**30, RunnerSpec("", resolve_settings({}), platform, family=None)
+    )
     offloader.arrange(level, prefetch=True)
     return offloader
 

@@ -163,7 +163,7 @@ def test_refusals_say_what_would_help(options, message):
 def worker_spec(platform, device_index, **given):
     settings = resolve_settings(given)
     platform.activate(settings)
-    return RunnerSpec(None, "", settings, platform, device_index)
+    return RunnerSpec("", settings, platform, device_index, family=None)
 
 
 def test_a_worker_knows_the_devices_of_the_other_replicas():

@@ -6,7 +6,7 @@ import psutil
 from PIL import Image
 
 from omni_core import Output
-from omni_core.sdk import write_mp4
+from omni_io import write_mp4
 from support.helpers import omni, wait_until
 from support.pictures import Spy, ask, noise_picture
 

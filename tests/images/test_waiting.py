@@ -31,7 +31,7 @@ class CountingScheduler(Scheduler):
 
 
 class SchedulerPlugin:
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     @hookimpl
     def omni_schedulers(self):

@@ -11,7 +11,7 @@ from pydantic import Field
 import omni_core as oc
 from omni_core.sdk import Probes
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 class WaveSettings(oc.SettingsSection):
@@ -94,7 +94,7 @@ class WaveFamily(oc.RunnerFamily):
     def serves(self, model):
         return model.startswith("wave")
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return WavePreparer()
 
     def runner(self, spec):

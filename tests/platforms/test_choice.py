@@ -17,7 +17,7 @@ from support.helpers import omni, python
 class Card(CpuPlatform):
     """An accelerator that is its own plugin. Its hook takes no `streams`."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
     name = "card"
     auto_priority = 1000
 

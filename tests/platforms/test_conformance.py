@@ -49,7 +49,7 @@ def test_importing_tiny_model_loads_no_torch():
 class Sibling(SimPlatform):
     """A second platform on sim's devices, in which each test breaks one method."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
     name = "broken"
     module = backend.driver
 

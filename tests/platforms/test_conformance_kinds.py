@@ -45,7 +45,7 @@ class WaveRunner(oc.Runner):
 class WavePlugin(oc.RunnerFamily):
     """A runner family and its tiny model. Without a `kind`, it is like a plugin from before there were kinds."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
     name = "wave"
     priority = 1
 
@@ -56,7 +56,7 @@ class WavePlugin(oc.RunnerFamily):
     def serves(self, model):
         return os.path.exists(os.path.join(model, "wave.txt"))
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return WavePreparer()
 
     def runner(self, spec):

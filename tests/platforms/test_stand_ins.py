@@ -18,17 +18,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from omni_core import (
-    DeviceOutOfMemoryError,
-    GeneratorNoise,
-    ImageRequest,
-    Omni,
-    Settings,
-    SetupError,
-    get_platform,
-    switched,
-)
-from omni_core.sdk import transfers as sdk_transfers
+from omni_core import DeviceOutOfMemoryError, GeneratorNoise, ImageRequest, Omni, Settings, SetupError, get_platform
+from omni_core.sdk import switched, transfers as sdk_transfers
 from omni_core.testing import Conformance
 from omni_cuda import platform as cuda
 from omni_npu import host_kernels, platform as npu
@@ -263,22 +254,22 @@ def test_a_card_without_bfloat16(vendor, tiny):
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
 def test_npus_are_listed_once_for_an_engine_and_its_workers(vendor, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "torch_npu")
-    platform = npu.NpuPlatform()
+    platform = npu.NpuPlatform(())
     assert platform.discover() == ["Card 0", "Card 1"]
     (tmp_path / "torch_npu.py").write_text("raise ImportError('asked again')")
     assert pickle.loads(pickle.dumps(platform)).discover() == ["Card 0", "Card 1"]
     with pytest.raises(SetupError, match="asked again"):
-        npu.NpuPlatform().discover()
+        npu.NpuPlatform(()).discover()
 
 
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
 def test_npus_are_listed_with_no_child_once_torch_npu_is_imported(vendor, tmp_path):
     _, stand_in = vendor
     (tmp_path / "torch_npu.py").write_text("raise ImportError('a child was started')")
-    assert npu.NpuPlatform().discover() == ["Card 0", "Card 1"]
+    assert npu.NpuPlatform(()).discover() == ["Card 0", "Card 1"]
     stand_in.behaviour["device_count"] = lambda: 0
     with pytest.raises(SetupError, match="run `npu-smi info`"):
-        npu.NpuPlatform().discover()
+        npu.NpuPlatform(()).discover()
 
 
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
@@ -286,22 +277,22 @@ def test_a_machine_where_no_npu_is_visible_says_what_to_do(vendor, tmp_path, mon
     monkeypatch.delitem(sys.modules, "torch_npu")
     write_torch_npu(tmp_path, devices=0)
     with pytest.raises(SetupError, match="run `npu-smi info`"):
-        npu.NpuPlatform().discover()
+        npu.NpuPlatform(()).discover()
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1,0"  # the fixture has put a copy in place of the real environment
     with pytest.raises(SetupError, match=r"ASCEND_RT_VISIBLE_DEVICES is '1,0'; set it to .* from lowest to highest"):
-        npu.NpuPlatform().discover()
+        npu.NpuPlatform(()).discover()
 
 
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
 def test_activating_an_npu_turns_its_compiler_off_and_the_exact_gelu_on(vendor):
     _, stand_in = vendor
-    npu.NpuPlatform().activate(Settings())
+    npu.NpuPlatform(()).activate(Settings())
     assert stand_in.log == ["jit_compile=False", "compatible=True"]
     assert stand_in.config.allow_internal_format is False
 
     stand_in.log.clear()
     os.environ["TORCH_NPU_USE_COMPATIBLE_IMPL"] = "0"  # the user's own choice stands
-    npu.NpuPlatform().activate(Settings())
+    npu.NpuPlatform(()).activate(Settings())
     assert stand_in.log == ["jit_compile=False"]
 
 
@@ -309,14 +300,14 @@ def test_activating_an_npu_turns_its_compiler_off_and_the_exact_gelu_on(vendor):
 @pytest.mark.parametrize(("level", "used"), [("0", "0"), ("2", "1")])
 def test_the_npus_task_queue_is_kept_from_the_level_at_which_a_refusal_is_fatal(vendor, monkeypatch, level, used):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", level)
-    npu.NpuPlatform().activate(Settings())
+    npu.NpuPlatform(()).activate(Settings())
     assert os.environ["TASK_QUEUE_ENABLE"] == used
 
 
 @pytest.mark.parametrize("vendor", ["npu"], indirect=True)
 def test_hf32_is_written_only_where_it_changes(vendor):
     _, stand_in = vendor
-    first, second = (npu.NpuPlatform().precision(Settings()) for _ in range(2))
+    first, second = (npu.NpuPlatform(()).precision(Settings()) for _ in range(2))
     first.__enter__()
     with second:
         first.__exit__(None, None, None)  # the blocks of two engines overlap like this
@@ -337,7 +328,7 @@ def test_hf32_is_written_only_where_it_changes(vendor):
 def test_a_library_that_cannot_start_is_out_of_memory_only_on_a_full_gpu(vendor, text, free, kind):
     _, stand_in = vendor
     stand_in.behaviour["mem_get_info"] = lambda: (free, 80 * 2**30)
-    assert type(cuda.CudaPlatform().translate_error(RuntimeError(text))) is kind
+    assert type(cuda.CudaPlatform(()).translate_error(RuntimeError(text))) is kind
 
 
 # Pinned memory and the side stream
@@ -486,7 +477,7 @@ def test_conformance_computes_the_cpus_outputs_where_torch_npu_is_hidden(vendor,
 def test_a_graph_is_captured_with_the_vendors_own_names(vendor):
     name, _ = vendor
     total = torch.zeros(1, device="sim")
-    launch = get_platform(name).capture_graph(0, lambda: total.add_(1))
+    launch = get_platform(name).kernels().capture_graph(0, lambda: total.add_(1))
     total.zero_()
     launch()
     launch()

@@ -40,10 +40,10 @@ def kernel_of(layer):
 def assert_tuned_matches(module, x, kernel, tolerance=2e-5):
     expected = copy.deepcopy(module).double()(x.double())
     weight = module.weight.clone()
-    CPU.tune(module)
+    CPU.kernels().tune(module)
     torch.testing.assert_close(module(x).double(), expected, rtol=0, atol=tolerance)
     assert kernel_of(module) == kernel
-    CPU.untune(module)
+    CPU.kernels().untune(module)
     assert type(module.weight) is nn.Parameter
     assert torch.equal(module.weight, weight)
 
@@ -100,7 +100,7 @@ def test_other_layers(module, shape, kernel):
 
 @pytest.mark.parametrize("x", [torch.ones(2, 8), torch.ones(2, 9).double()])
 def test_a_wrong_input_gets_torchs_own_error(x):
-    CPU.tune(layer := nn.Linear(9, 64))
+    CPU.kernels().tune(layer := nn.Linear(9, 64))
     with pytest.raises(RuntimeError, match="mat1 and mat2"):
         layer(x)
 
@@ -108,7 +108,7 @@ def test_a_wrong_input_gets_torchs_own_error(x):
 def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     plain = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 3, 3), nn.Linear(4, 64), nn.Linear(64, 5))
     model, x = copy.deepcopy(plain), torch.randn(1, 32, 6, 6)
-    CPU.tune(model)
+    CPU.kernels().tune(model)
 
     def shapes(module):
         return [(name, weight.shape) for name, weight in module.named_parameters()]
@@ -131,7 +131,7 @@ def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     plain[3].reset_parameters()
     model.load_state_dict(plain.state_dict())
     agree()
-    CPU.untune(model[0])
+    CPU.kernels().untune(model[0])
     assert [type(layer.weight) is nn.Parameter for layer in model] == [True, False, False, False]
     model.double()
     plain.double()
@@ -146,7 +146,7 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     model = nn.Sequential(nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)).to(origin).float()
     model[1].weight = model[0].weight
     plain, ids = copy.deepcopy(model), torch.arange(vocabulary)[None]
-    CPU.tune(model)
+    CPU.kernels().tune(model)
     torch.testing.assert_close(model(ids[:, :9]), plain(ids[:, :9]))
     assert torch.equal(model[0](ids), plain[0](ids))
     rows = torch.tensor([vocabulary - 1, 0, 17])
@@ -156,7 +156,7 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     assert model[0].weight._stored.element_size() == origin.itemsize
     with pytest.raises(IndexError):
         model[0](torch.tensor([vocabulary]))
-    CPU.untune(model)
+    CPU.kernels().untune(model)
     assert model[1].weight is model[0].weight
     assert torch.equal(model[0].weight, plain[0].weight)
 
@@ -166,7 +166,7 @@ def test_halved_weights_give_the_same_bits():
     halved, x = nn.Linear(130, 128).bfloat16().float(), torch.randn(13, 130)
     full = copy.deepcopy(halved)
     full.weight[-1, -1] += 1e-6
-    CPU.tune(nn.ModuleList([halved, full]))
+    CPU.kernels().tune(nn.ModuleList([halved, full]))
     assert torch.equal(halved(x)[:, :-1], full(x)[:, :-1])
     assert halved.weight._stored.nbytes * 2 == full.weight._stored.nbytes
 
@@ -181,7 +181,7 @@ import torch, omni_core
 torch.set_grad_enabled(False)
 layer, x = torch.nn.Conv2d(32, 64, 3, padding=1), torch.randn(1, 32, 5, 5)
 expected = layer(x)
-omni_core.get_platform("cpu").tune(layer)
+omni_core.get_platform("cpu").kernels().tune(layer)
 torch.testing.assert_close(layer(x), expected)
 print(type(layer.weight._kernel).__name__)
 """
@@ -240,10 +240,10 @@ def test_group_norm_is_no_less_exact_than_untuned(kind, mean, shape):
     x = (torch.randn(shape) * 8 + mean).to(dtype)
     exact = copy.deepcopy(norm.to(dtype)).double()(x.double())
     untuned_error = (norm(x) - exact).abs().max()
-    CPU.tune(norm)
+    CPU.kernels().tune(norm)
     channels_last = x.movedim(1, -1).contiguous().movedim(-1, 1)
     assert (norm(channels_last) - exact).abs().max() <= 2 * untuned_error
-    CPU.untune(norm)
+    CPU.kernels().untune(norm)
     assert not norm._forward_pre_hooks
 
 

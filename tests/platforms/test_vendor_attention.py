@@ -39,7 +39,7 @@ def pasts(tensor, block_table, lengths):
 
 def passes_trial(backend, window, batch, head_size=64):
     layer = AttentionLayer(4, 2, head_size, head_size, torch.bfloat16, 0.3, window)
-    spec = RunnerSpec(None, "model", resolve_settings({"platform": "cpu"}), get_platform("cpu"))
+    spec = RunnerSpec("model", resolve_settings({"platform": "cpu"}), get_platform("cpu"), family=None)
     try_backend(backend, layer, *BATCHES[batch], False, spec)
 
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import omni_core as oc
-from omni_core.sdk import written_aside
+from omni_io import written_aside
 from omni_server.jobs.manager import JobManager
 from omni_server.jobs.store import JobStore
 from support.serving import ExecutorControl, data_url, eventually, frames_of, in_process, png
@@ -25,7 +25,7 @@ KEYS = {"api_key": ["ann", "bob"]}
 class ToyVideos(oc.RunnerFamily):
     """A family of video models, and its plugin. A step waits while a prompt in its batch is in `held`."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
     name = "toy-videos"
     priority = 1
 
@@ -43,7 +43,7 @@ class ToyVideos(oc.RunnerFamily):
     def serves(self, model):
         return model == "toy"
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return ToyPreparer()
 
     def runner(self, spec):

@@ -91,7 +91,7 @@ def faces(seed, rolls):
 class Dice(oc.RunnerFamily, oc.Preparer, oc.Runner):
     """A plugin with one kind of request and one model, whose steps wait for `gate` if a request says so."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
     name = "dice"
     priority = 1
 
@@ -111,7 +111,7 @@ class Dice(oc.RunnerFamily, oc.Preparer, oc.Runner):
     def serves(self, model):
         return model == "dice"
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return self
 
     def runner(self, spec):

@@ -15,13 +15,14 @@ from pathlib import Path
 import psutil
 
 import omni_core
-from omni_core import GeneratorNoise, Memory, Platform
+from omni_core import GeneratorNoise, Memory
+from omni_core.sdk import CudaLikePlatform
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 _MEMORY_CAP = 3 * 2**30
 
 
-class LazyPlatform(Platform):
+class LazyPlatform(CudaLikePlatform):
     name = "lazy"
     auto_priority = None
     torch_extension = "torch._lazy.ts_backend"
@@ -31,9 +32,6 @@ class LazyPlatform(Platform):
 
     def memory(self, index):
         return Memory(free=min(_MEMORY_CAP, psutil.virtual_memory().available), total=_MEMORY_CAP)
-
-    def translate_error(self, error):
-        return super().translate_error(error)
 
     def activate(self, settings):
         _start_backend()

@@ -27,8 +27,8 @@ import transformers.utils.hub
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
-from omni_core.sdk import checkpoints
-from omni_core.sdk.hub import resolved_revisions
+from omni_core.model_files import checkpoints
+from omni_core.model_files.hub import resolved_revisions
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 _ROUTES = {

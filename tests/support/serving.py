@@ -83,7 +83,7 @@ class Server:
 class ExecutorControl:
     """A plugin whose executor, "controlled", runs the worker on a thread. A test can stall it, or report a loss."""
 
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     def __init__(self):
         self.observer = None  # call it to tell the engine what has become of the replica

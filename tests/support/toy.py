@@ -114,7 +114,7 @@ class ToyFamily(oc.RunnerFamily):
     def serves(self, model):
         return model == "toy"
 
-    def preparer(self, model, settings):
+    def make_preparer(self, spec):
         return ToyPreparer()
 
     def runner(self, spec):
@@ -161,7 +161,7 @@ class StagedExecutor(oc.Executor):
 
 
 class ToyPlugin:
-    OMNI_INTERFACE = 1
+    OMNI_INTERFACE = 2
 
     def __init__(self, stages=1, replicas=1, largest_batch=1000, cache_tokens=None):
         self.executors = []

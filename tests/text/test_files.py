@@ -15,7 +15,7 @@ from PIL import Image
 
 from omni_core import GenerationError, InvalidRequestError, Omni
 from omni_core.cli import main
-from omni_core.sdk import input_file
+from omni_io import input_file
 from support.helpers import omni as omni_process
 from support.texts import user
 from support.toy import ToyPlugin

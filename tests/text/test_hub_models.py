@@ -106,11 +106,11 @@ def test_each_weight_is_downloaded_in_one_format(hub, chat_model, sentence_model
 def test_a_stage_downloads_only_its_shards(index, own, hub, resave, tmp_path):
     hub.publish(MODEL, resave(tmp_path, max_shard_size="70KB"))
     spec = RunnerSpec(
-        ChatFamily(),
         MODEL,
         resolve_settings({"tuned": False, "dtype": "float32"}),
         get_platform("cpu"),
         stage=(index, 3),
+        family=ChatFamily(),
     )
     with torch.no_grad():
         stage = load_stage(spec)

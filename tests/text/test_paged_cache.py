@@ -127,7 +127,7 @@ def test_a_scheduler_that_knows_nothing_of_growth_never_overfills_the_cache(llam
         check_room = split = reset_batch_limits = restart = lambda *arguments: None
 
     class Plugin:
-        OMNI_INTERFACE = 1
+        OMNI_INTERFACE = 2
 
         @omni_core.hookimpl
         def omni_schedulers(self):

@@ -39,7 +39,7 @@ ADVICE = "use dtype='bfloat16', or pipeline_parallel_size=2, or a device with mo
 def spec_for(dtype, free_bytes, stage=(0, 1)):
     """The spec of a worker whose device has so much free memory, and can do nothing else."""
     platform = SimpleNamespace(name="device", is_host=False, memory=lambda index: Memory(free_bytes, free_bytes))
-    return RunnerSpec(None, "the model", resolve_settings({"dtype": dtype}), platform, stage=stage)
+    return RunnerSpec("the model", resolve_settings({"dtype": dtype}), platform, stage=stage, family=None)
 
 
 def kv_bytes_per_token(skeleton):

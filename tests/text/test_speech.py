@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from omni_core import Engine, InvalidRequestError, Omni, QueueFullError, SetupError
-from omni_core.sdk import format_transcript
-from omni_transformers.speech.audio import read_samples
+from omni_io import format_transcript, read_samples
 from omni_transformers.tiny import save_whisper
 from support.helpers import omni as command
 from support.mutations import capped, mutations, results_of

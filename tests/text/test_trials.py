@@ -7,10 +7,11 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, Settings, SetupError
+from omni_core.sdk import TrialError
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.tiny import save_encoder, save_language_model
-from omni_transformers.trials import TrialError, require_agreement
+from omni_transformers.trials import require_agreement
 from support.texts import Stock, edit_json
 
 PLAIN = "takes the plain, slower path"

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from hardware_report.context import OMNI_COMMAND, Context
 from hardware_report.models.workloads import parity_request
-from omni_core import switched
 from omni_core.cli import main as omni_main
+from omni_core.sdk import switched
 
 _PASSING_VERDICTS = ("identical", "rounding")
 

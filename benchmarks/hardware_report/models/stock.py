@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from omni_core import switched
+from omni_core.sdk import switched
 
 _EMBEDDING_BATCH = 32  # the default of sentence-transformers
 

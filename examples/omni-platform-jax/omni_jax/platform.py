@@ -14,16 +14,16 @@ from omni_core import (
     Memory,
     NoiseSource,
     OmniError,
-    Platform,
     Settings,
     SetupError,
 )
+from omni_core.sdk import CudaLikePlatform
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class JaxPlatform(Platform):
+class JaxPlatform(CudaLikePlatform):
     name = "jax"
     auto_priority = None  # torch's own kernels are faster on the same cores
     torch_extension = "omni_jax.backend"

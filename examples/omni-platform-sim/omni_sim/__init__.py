@@ -2,7 +2,7 @@
 
 import omni_core
 
-OMNI_INTERFACE = 1
+OMNI_INTERFACE = 2
 
 
 @omni_core.hookimpl

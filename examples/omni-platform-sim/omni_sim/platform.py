@@ -12,15 +12,14 @@ from omni_core import (
     DeviceLostError,
     DeviceOutOfMemoryError,
     GeneratorNoise,
-    Memory,
+    Kernels,
     NoiseSource,
     OmniError,
-    Platform,
     Settings,
     SettingsSection,
     SideStream,
 )
-from omni_core.sdk import capture_torch_graph
+from omni_core.sdk import CudaLikePlatform, capture_torch_graph
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,11 +35,10 @@ class SimSettings(SettingsSection):
     sim_profile: Literal["ascend"] | None = Field(None, description="Give the simulated device a real one's limits.")
 
 
-class SimPlatform(Platform):
+class SimPlatform(CudaLikePlatform):
     name = "sim"
     auto_priority = None  # leave this out for real hardware, which `auto` should take
     torch_extension = "omni_sim.backend"
-    replays_steps = True
 
     def discover(self) -> list[str]:
         return ["Simulated accelerator 0", "Simulated accelerator 1"]
@@ -52,10 +50,6 @@ class SimPlatform(Platform):
         driver.configure(sim_settings.sim_memory, sim_settings.sim_kill_switch, sim_settings.sim_step_seconds)
         backend.plant(sim_settings.sim_faults)
         ascend.enable(sim_settings.sim_profile == "ascend")
-
-    def memory(self, index: int) -> Memory:
-        free, total = self.module.mem_get_info(index)  # `self.module` is `torch.sim`
-        return Memory(free, total)
 
     def translate_error(self, error: BaseException) -> OmniError | None:
         text = str(error)
@@ -72,7 +66,7 @@ class SimPlatform(Platform):
 
     def device_noise(self, seed: int, index: int) -> NoiseSource:
         # The default is torch.Generator("sim"), which a device that is written in Python cannot have.
-        return GeneratorNoise(self.name, self.module.native_seed(seed), "cpu")
+        return GeneratorNoise(self.name, self.module.native_seed(seed), "cpu")  # `self.module` is `torch.sim`
 
     def pin(self, tensor: "Tensor") -> "Tensor":
         from omni_sim.transfers import pin
@@ -83,6 +77,16 @@ class SimPlatform(Platform):
         from omni_sim.transfers import SimSideStream
 
         return SimSideStream(index)
+
+    def record_event(self, index: int) -> Callable[[], object]:
+        return self.module.Event().record(index).synchronize
+
+    def kernels(self) -> Kernels:
+        return SimKernels()
+
+
+class SimKernels(Kernels):
+    graphs_by_default = True
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         from omni_sim.attention import PagedAttention
@@ -95,7 +99,6 @@ class SimPlatform(Platform):
         return linear
 
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
-        return capture_torch_graph(self.module, self.module.SimGraph(), work)
+        from omni_sim import driver, graphs
 
-    def record_event(self, index: int) -> Callable[[], object]:
-        return self.module.Event().record(index).synchronize
+        return capture_torch_graph(driver, graphs.SimGraph(), work)

@@ -48,7 +48,7 @@ def test_a_graph_keeps_addresses_and_no_python_and_its_capture_changes_nothing()
 
 def test_a_graph_whose_buffers_were_freed_loses_the_device():
     output = torch.zeros(2, device="sim")
-    launch = get_platform("sim").capture_graph(0, doubling_work(output))
+    launch = get_platform("sim").kernels().capture_graph(0, doubling_work(output))
     output.zero_()
     launch()
     assert output.tolist() == [2, 2]
@@ -75,7 +75,7 @@ def test_graphs_of_one_pool_share_its_memory_until_the_last_is_gone():
     with pytest.raises(RuntimeError, match="SIM-E401"):
         captured(lambda: None, pool)
     for _ in range(2):  # each launch is dropped at once, and its pool with it
-        get_platform("sim").capture_graph(0, lambda: values.copy_(values + 1))
+        get_platform("sim").kernels().capture_graph(0, lambda: values.copy_(values + 1))
 
 
 def test_a_scalar_of_the_host_is_kept_by_value():
@@ -98,7 +98,7 @@ def test_a_wait_fails_the_capture_and_the_generator_until_one_succeeds(name):
 
     sim.reset_counters()
     with pytest.raises(NotImplementedError, match="it waits for the device"):
-        get_platform("sim").capture_graph(0, lambda: BREACHES[name](values))
+        get_platform("sim").kernels().capture_graph(0, lambda: BREACHES[name](values))
     assert sim.counters().graph_captures == 0
     assert sim.get_sync_debug_mode() == "default"
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_core import AttentionBackend, AttentionBatch, AttentionKernel, AttentionLayer, AttentionWindow
+from omni_core.sdk import try_fast_path
 from omni_cpu.kernels import compiler, self_test
 
 _MAX_HEAD_SIZE = 256  # `MAX_SIZE` in attention.c
@@ -33,35 +34,6 @@ class NativeAttention(AttentionBackend):
             return _Kernel(layer, batch.query_lengths, batch.key_lengths)
         page_starts = np.arange(len(batch.block_table)) * batch.block_table.shape[1]
         return _Kernel(layer, batch.query_lengths, batch.key_lengths, batch.block_table, page_starts, self.page_size)
-
-
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor | None:
-    """`Platform.packed_attention`."""
-    layer = _layer_of(q, k, v, scale, _BIDIRECTIONAL)
-    if layer is None or not len(q) == len(k) == sum(lengths):
-        return None
-    return _Kernel(layer, lengths, lengths)(q, k, v)
-
-
-def cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, lengths: Sequence[int], scale: float
-) -> Tensor | None:
-    """`Platform.cached_attention`. A list of slots is a block table whose pages have one token."""
-    layer = _layer_of(q, k, v, scale, AttentionWindow())
-    if layer is None or len(q) != len(lengths) or slots.shape != (sum(lengths),) or not slots.is_cpu:
-        return None
-    page_starts = np.cumsum([0, *lengths])
-    return _Kernel(layer, [1] * len(q), lengths, slots.numpy(), page_starts, page_size=1)(q, k, v)
-
-
-def _layer_of(q: Tensor, k: Tensor, v: Tensor, scale: float, window: AttentionWindow) -> AttentionLayer | None:
-    """The layer that these tensors of shape [tokens, heads, head size] stand for, if the kernel serves it."""
-    _, num_heads, head_size = q.shape
-    is_uniform = all(tensor.is_cpu and tensor.dtype == q.dtype for tensor in (q, k, v))
-    if not is_uniform or k.shape != v.shape or num_heads % k.shape[1]:
-        return None
-    layer = AttentionLayer(num_heads, k.shape[1], head_size, v.shape[2], q.dtype, scale, window)
-    return layer if _serves(layer) else None
 
 
 def _serves(layer: AttentionLayer) -> bool:
@@ -128,9 +100,8 @@ def _function() -> Callable[..., None]:
     return compiler.typed_function(compiler.library("attention.c"), "attention", argument_types)
 
 
-@cache
 def _works() -> bool:
-    return self_test.passes("the attention kernel", _try_kernels)
+    return try_fast_path("attention in C", _try_kernels, once=True)
 
 
 def _try_kernels() -> None:

@@ -1,12 +1,13 @@
 """Chooses the kernel for a layer. The choice depends on shapes and never on timing, so that runs repeat."""
 
 import math
-from functools import cache, lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_core.sdk import TrialError, try_fast_path
 from omni_cpu.kernels import self_test
 from omni_cpu.kernels.base import Kernel, Pair
 from omni_cpu.kernels.native import NativeLinear, PointwiseConv, WinogradConv
@@ -18,7 +19,6 @@ _LARGE_OUTPUTS = 4096  # above this, as for a vocabulary, padding the last panel
 _WINOGRAD_INPUT_STEP = 32  # `DEPTH` in winograd.c
 
 
-@lru_cache(maxsize=1024)
 def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
     """The kernel for a linear layer whose weight has this shape and dtype, or None if torch's own must run."""
     outputs = shape[0]
@@ -31,7 +31,6 @@ def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
     return None
 
 
-@lru_cache(maxsize=1024)
 def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pair, dilation: Pair) -> Kernel | None:
     """The kernel for a convolution whose weight has this shape and dtype, or None if torch's own must run."""
     outputs, inputs = shape[:2]
@@ -50,10 +49,9 @@ def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pa
     return None
 
 
-@cache
 def _works(kernel: Kernel, dtype: torch.dtype, window: tuple[int, ...] = ()) -> bool:
     """Whether a kernel computes a small layer correctly: a convolution if it has a `window`, or else a linear layer."""
-    return self_test.passes(f"{type(kernel).__name__} for {dtype}", partial(_try_kernel, kernel, dtype, window))
+    return try_fast_path(f"{type(kernel).__name__} for {dtype}", partial(_try_kernel, kernel, dtype, window), once=True)
 
 
 def _try_kernel(kernel: Kernel, dtype: torch.dtype, window: tuple[int, ...]) -> None:
@@ -76,7 +74,7 @@ def _compare_with_torch(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor)
     packed = kernel.pack(weight, x)
     self_test.check_close(kernel.run(x, packed, bias), expected, tolerance)
     if not torch.equal(kernel.unpack(packed), weight):
-        raise RuntimeError("unpacking does not restore its weight")
+        raise TrialError("unpacking does not restore its weight")
 
 
 def _scattered_values(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

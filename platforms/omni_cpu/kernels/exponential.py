@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from omni_core import GeneratorNoise
-from omni_cpu.kernels import compiler, self_test
+from omni_core.sdk import TrialError, try_fast_path
+from omni_cpu.kernels import compiler
 
 _WORDS = 624
 # The start of what `torch.Generator.get_state` returns. `left` is one more than the words that are still to be taken.
@@ -77,9 +78,8 @@ def _function() -> Callable[..., int]:
     return signature(("exponential", compiler.library("exponential.c", "-O3")))
 
 
-@cache
 def _works() -> bool:
-    return self_test.passes("the kernel for sampling noise", _try_kernel)
+    return try_fast_path("sampling noise in C", _try_kernel, once=True)
 
 
 def _try_kernel() -> None:
@@ -91,4 +91,4 @@ def _try_kernel() -> None:
         twister.store()
         expected = torch.empty(count, dtype=torch.float32, device="cpu").exponential_(generator=torchs)
         if not torch.equal(values, expected) or not torch.equal(ours.get_state(), torchs.get_state()):
-            raise RuntimeError("its values are not those of this version of torch")
+            raise TrialError("its values are not those of this version of torch")

@@ -12,6 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from omni_core.sdk import try_fast_path
 from omni_cpu.kernels import compiler, self_test
 
 
@@ -57,9 +58,8 @@ def _function() -> Callable[..., None]:
     return compiler.typed_function(compiler.library("group_norm.c"), "group_norm", argument_types)
 
 
-@cache
 def _works() -> bool:
-    return self_test.passes("the group norm kernel", _try_kernel)
+    return try_fast_path("group norm in C", _try_kernel, once=True)
 
 
 def _try_kernel() -> None:

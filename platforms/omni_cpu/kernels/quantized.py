@@ -1,13 +1,13 @@
 """A quantised weight in the layout of `csrc/quantized.c`, whose kernels read the codes without expanding them first."""
 
 import ctypes
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_core.sdk import QuantizedFormat, QuantizedWeight
+from omni_core.sdk import QuantizedFormat, QuantizedWeight, try_fast_path
 from omni_cpu.kernels import compiler, self_test
 from omni_cpu.kernels.native import NativeCall, from_panels, panel_width, to_panels
 
@@ -95,9 +95,9 @@ def _library(bits: int) -> ctypes.CDLL:
     return compiler.library("quantized.c", f"-DBITS={bits}")
 
 
-@cache
 def _works(format: QuantizedFormat) -> bool:
-    return self_test.passes(f"the kernel for {format.bits}-bit weights", partial(_try_kernel, format))
+    name = f"{format.bits}-bit weights{' and inputs' * format.rounds_inputs} in C"
+    return try_fast_path(name, partial(_try_kernel, format), once=True)
 
 
 def _try_kernel(format: QuantizedFormat) -> None:

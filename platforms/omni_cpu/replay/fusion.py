@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from omni_core.sdk import try_fast_path
 from omni_cpu.kernels import compiler, self_test
 from omni_cpu.kernels.quantized import PackedQuantizedWeight
 from omni_cpu.replay.recorded_call import RecordedCall
@@ -182,9 +183,8 @@ def _function() -> Callable[..., int]:
     return signature(("run", compiler.library("replay.c", "-fno-math-errno")))
 
 
-@cache
 def _works() -> bool:
-    return self_test.passes("the fusing of small ops", _try_kernel)
+    return try_fast_path("fused small ops", _try_kernel, once=True)
 
 
 def _try_kernel() -> None:

@@ -1,4 +1,4 @@
-"""Captures work on the CPU, for `Platform.capture_graph`."""
+"""Captures work on the CPU, for `Kernels.capture_graph`."""
 
 from collections.abc import Callable
 from functools import partial

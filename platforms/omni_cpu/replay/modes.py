@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
+from omni_core.sdk import DISPATCH_MODES, FUNCTION_MODES
 
 
 class LiftedModes:
     """Takes this thread's torch modes away for the length of a `with` block."""
 
     def __enter__(self) -> "LiftedModes":
-        self._counts = (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
+        self._counts = (FUNCTION_MODES.count(), DISPATCH_MODES.count())
         self._lift()
         return self
 
@@ -28,11 +27,9 @@ class LiftedModes:
             self._lift()
 
     def _lift(self) -> None:
-        self._function_modes: list[Any] = [torch._C._pop_torch_function_stack() for _ in range(self._counts[0])]
-        self._dispatch_modes: list[Any] = [torch._C._pop_torch_dispatch_stack(None) for _ in range(self._counts[1])]
+        self._function_modes = FUNCTION_MODES.lift(self._counts[0])
+        self._dispatch_modes = DISPATCH_MODES.lift(self._counts[1])
 
     def _restore(self) -> None:
-        for mode in reversed(self._function_modes):
-            torch._C._push_on_torch_function_stack(mode)
-        for mode in reversed(self._dispatch_modes):
-            torch._C._push_on_torch_dispatch_stack(mode)
+        FUNCTION_MODES.restore(self._function_modes)
+        DISPATCH_MODES.restore(self._dispatch_modes)

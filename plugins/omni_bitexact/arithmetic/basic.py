@@ -4,7 +4,6 @@ They take tensors, or the proxies with which a function is traced for a platform
 """
 
 import inspect
-import logging
 import math
 from collections.abc import Callable
 from functools import wraps
@@ -15,9 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from omni_bitexact.arithmetic.routes import Routes, routes_for
-from omni_core.sdk import describe
+from omni_core.sdk import TrialError, try_fast_path
 
-_log = logging.getLogger("omni_bitexact")
 # Anything smaller is zero. It is twice the smallest normal value, as devices differ on results that round up to that.
 TINY = 2.0**-125
 Value = Any  # a tensor or a proxy, and where the docstring says so, a number
@@ -137,13 +135,16 @@ def _fuse(
     tracer = fx.proxy.GraphAppendingTracer(graph)
     graph.output(defined(*[fx.Proxy(graph.placeholder(name), tracer) for name in names]).node)
     samples = [sample_values(257, salt).to(device) for salt in range(len(names))]
-    try:
+    kernel = None
+
+    def build_and_compare() -> None:
+        nonlocal kernel
         kernel = routes.kernels.elementwise(graph)
         result = kernel(*samples) if kernel else None
         if result is not None and not are_same_bits(result, defined(*samples)):
-            raise RuntimeError("it gives other bits")
-    except (RuntimeError, OSError) as error:
-        _log.warning("the fused kernel of %s is off, so slower code runs: %s", function.__name__, describe(error))
+            raise TrialError("it gives other bits")
+
+    if not try_fast_path("fused exact functions", build_and_compare):
         return None
     return kernel
 

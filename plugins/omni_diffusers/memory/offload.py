@@ -89,7 +89,7 @@ class Offloader:
 
     def _move_to_host(self) -> None:
         for component in self._components.values():
-            self._spec.platform.untune(component)
+            self._spec.platform.kernels().untune(component)
         if not self._has_host_copies:
             self._has_host_copies = True
             # If only some can be pinned, it should be the denoisers, which move most often.
@@ -106,7 +106,7 @@ class Offloader:
         else:
             component.to(self.devices[name])
         if self._spec.settings.tuned:
-            self._spec.platform.tune(component)
+            self._spec.platform.kernels().tune(component)
             self._whole[name].forget_changed()  # tuning may replace a weight, whose old copies would only take room
 
     def _move_inputs_and_outputs(self, component: nn.Module, device: torch.device) -> None:

@@ -1,6 +1,5 @@
 """Copies the next block to the device on a side stream, while the device computes the current one."""
 
-import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +7,8 @@ import torch
 from torch import Tensor
 
 from omni_core import DeviceOutOfMemoryError, Platform, SideStream
-from omni_core.sdk import describe
+from omni_core.sdk import TrialError, record_fast_path, trial_failure
 from omni_diffusers.memory.weight_group import Snapshot, WeightGroup, is_wrapper
-
-_log = logging.getLogger("omni_core")
 
 
 class _Transfer(NamedTuple):
@@ -40,18 +37,23 @@ class Prefetcher:
         """Open the side stream of a block's device, unless that is done, and test it on the block's weights."""
         if block.device in self._streams:
             return
-        try:
+        stream = None
+
+        def open_and_check() -> None:
+            nonlocal stream
             stream = self._platform.side_stream(block.device.index)
             if stream is not None:
                 _check_stream(stream, block)
+
+        try:
+            failure = trial_failure(open_and_check)
         except Exception as error:
             if self._is_out_of_memory(error):
-                return  # this says nothing about the stream, so the next job tests it again
-            _log.warning(
-                "offload on %s goes without prefetching, and will be slower: %s", block.device, describe(error)
-            )
-            stream = None
-        self._streams[block.device] = stream
+                return  # the next job tests the stream again
+            raise
+        if stream or failure:
+            record_fast_path(f"prefetching to {block.device}", failure)
+        self._streams[block.device] = None if failure else stream
 
     def take(self, block: WeightGroup) -> list[tuple[Snapshot, Tensor]]:
         """The copies that were made ahead for a block, each with its source. Those of another block are dropped."""
@@ -117,4 +119,4 @@ def _check_stream(stream: SideStream, block: WeightGroup) -> None:
     # The last copy is read first, as it is the likeliest to be unfinished if the stream does not wait.
     for copy, plain in reversed(list(zip(copies, expected, strict=True))):
         if not torch.equal(copy.flatten().view(torch.uint8), plain.flatten().view(torch.uint8)):
-            raise ValueError("a copy on the side stream differs from a plain copy")
+            raise TrialError("a copy on the side stream differs from a plain copy")

@@ -9,10 +9,10 @@ from pathlib import Path
 from PIL import Image
 
 from omni_core import InvalidRequestError, Settings
-from omni_core.sdk import open_picture_header, refusing_bad_picture
 from omni_diffusers.payload import Size, VisualRequest, mask_of
 from omni_diffusers.pictures.lazy import SMALL_PIXELS, LazyPicture, PictureSource, decoding_lock
 from omni_diffusers.pictures.orientation import orientation_may_follow_pixels, upright_size
+from omni_io import open_picture_header, refusing_bad_picture
 
 _DEFAULT_MAX_PIXELS = Settings.model_fields["max_input_pixels"].default
 _MAX_PICTURES = 1024  # in one field; a video has a control picture for each frame

@@ -13,8 +13,8 @@ from typing import Any
 
 from PIL import Image
 
-from omni_core.sdk import decode_picture, refusing_bad_picture
 from omni_diffusers.payload import Size
+from omni_io import decode_picture, refusing_bad_picture
 
 Decoding = Callable[[], Image.Image]  # the work of decoding a picture, ready to be run on any thread
 DecodingRunner = Callable[[Decoding], Image.Image]

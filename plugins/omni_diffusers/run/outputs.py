@@ -9,7 +9,6 @@ from diffusers.utils import BaseOutput
 from PIL import Image
 
 from omni_core import GenerationError, Output, RunnerSpec, VideoRequest
-from omni_core.sdk import request_hash
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.lora import adapter_names
 from omni_diffusers.payload import PreparedRequest, num_frames_of
@@ -17,6 +16,7 @@ from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
 from omni_diffusers.run.sound import first_sound, sample_rate_of
 from omni_diffusers.settings import PipelineSettings
+from omni_io import request_hash
 
 _METADATA_FORMAT = 1  # readers ignore the keys that they do not know, so a new key needs no new format
 _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialize
 
 from omni_core import SetupError
-from omni_core.sdk import written_aside
+from omni_io import written_aside
 from omni_parity.capture.setup import Setup
 from omni_parity.capture.tensor_store import TensorStore, digest_of
 from omni_parity.capture.trace import Stored, Trace

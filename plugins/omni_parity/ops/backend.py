@@ -36,7 +36,7 @@ class Backend:
     def __init__(self, platform: Platform | None = None, index: int = 0) -> None:
         self._platform = platform
         self._index = index
-        self.references: Mapping[str, Callable[..., object]] = platform.host_references() if platform else {}
+        self.references: Mapping[str, Callable[..., object]] = platform.kernels().host_references() if platform else {}
         self.remarks: list[str] = []  # which self-tests failed, and what was done about it
         self.transfer_fault: str | None = None  # set if no way of copying gives back the values that were sent
         self._routes: dict[tuple[torch.device, torch.dtype], Route] = {}

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.overrides import TorchFunctionMode
 
-from omni_core.sdk import QuantizedWeight
+from omni_core.sdk import FUNCTION_MODES, QuantizedWeight
 from omni_parity.ops.backend import is_unwatched
 from omni_parity.ops.op_call import OpCall, name_of
 from omni_parity.ops.patches import patches_as_ops
@@ -57,20 +57,13 @@ class Watch(Interceptor):
 @contextmanager
 def without_watches() -> Iterator[None]:
     """Take each `Watch` off this thread's stack of modes. A compiler would otherwise trace through it."""
-    modes = _swap_modes([])
-    _swap_modes([mode for mode in modes if not isinstance(mode, Watch)])
+    modes = FUNCTION_MODES.lift(FUNCTION_MODES.count())
+    FUNCTION_MODES.restore(mode for mode in modes if not isinstance(mode, Watch))
     try:
         yield
     finally:
-        _swap_modes(modes)
-
-
-def _swap_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
-    """Replace the stack of modes, and return the one that was there."""
-    previous = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-    return previous[::-1]
+        FUNCTION_MODES.lift(FUNCTION_MODES.count())
+        FUNCTION_MODES.restore(modes)
 
 
 def _as_device(argument: object) -> object:

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import resolve_name
 
 from omni_core import Platform
-from omni_core.sdk import write_text_file, written_aside
+from omni_io import write_text_file, written_aside
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.backend import plain_torch
 from omni_parity.ops.findings import Finding, Layout

@@ -16,7 +16,7 @@ from pathlib import Path
 import filelock
 
 from omni_core import Output, SetupError
-from omni_core.sdk import write_mp4, written_aside
+from omni_io import write_mp4, written_aside
 from omni_server.api_keys import NO_KEY
 from omni_server.errors import StorageError
 from omni_server.jobs.records import ID_PATTERN, JsonObject, StoredRequest, VideoJob, read_job, read_request

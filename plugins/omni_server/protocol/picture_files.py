@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fastapi.responses import Response
 
 from omni_core import Result
-from omni_core.sdk import without_alpha
+from omni_io import without_alpha
 from omni_server.protocol.headers import digest_header
 from omni_server.protocol.replies import BYTES_PER_VALUE, digest_field
 

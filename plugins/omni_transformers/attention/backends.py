@@ -1,6 +1,5 @@
 """Chooses the kernel for each kind of layer and batch: the platform's if it passes its trial, or else plain torch."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -17,20 +16,18 @@ from omni_core import (
     Settings,
     write_to_slots,
 )
-from omni_core.sdk import GraphInputs, PageBuffers
+from omni_core.sdk import GraphInputs, PageBuffers, try_fast_path
 from omni_transformers.attention.backend_trial import try_backend, try_write
-from omni_transformers.attention.method_backend import MethodBackend, overrides_attention_methods
 from omni_transformers.attention.platform_ops import as_platform_op
 from omni_transformers.attention.portable import PortableAttention
-from omni_transformers.trials import exact_kernels_of, trial_failure
+from omni_transformers.trials import exact_kernels_of
 
-_log = logging.getLogger("omni_transformers")
 WriteToCache = Callable[[Tensor, Tensor, Tensor], None]  # as `AttentionBackend.write`
 
 
 def page_size_of(platform: Platform, settings: Settings) -> int:
     """The number of tokens in a page of the KV cache."""
-    backend = platform.attention_backend(settings) if settings.tuned else None
+    backend = platform.kernels().attention_backend(settings) if settings.tuned else None
     return (backend or AttentionBackend).page_size
 
 
@@ -40,10 +37,8 @@ class Backends:
     def __init__(self, spec: RunnerSpec) -> None:
         self.page_size = page_size_of(spec.platform, spec.settings)
         self._spec = spec
-        self._own_backend = spec.platform.attention_backend(spec.settings)
+        self._own_backend = spec.platform.kernels().attention_backend(spec.settings)
         self._candidates: list[AttentionBackend] = []
-        if spec.settings.tuned and overrides_attention_methods(spec.platform):
-            self._candidates.append(MethodBackend(spec.platform, self.page_size))
         if spec.settings.tuned and self._own_backend:
             self._candidates.append(self._own_backend)
         exact_kernels = exact_kernels_of(spec)
@@ -98,13 +93,10 @@ class Backends:
         """The backends that pass the trial for such a batch. The model's own start-up trial is the first to ask."""
         kind = (layer, is_paged, is_decoding, has_changes)
         if kind not in self._trusted:
-            work = "replies" if is_decoding else "prompts and texts"
+            work = "decoding" if is_decoding else "prefill"
             able = [each for each in self._candidates if not has_changes or (is_paged and each.takes_score_changes)]
             self._trusted[kind] = [each for each in able if self._passes(each, work, partial(try_backend, each, *kind))]
         return self._trusted[kind]
 
     def _passes(self, backend: AttentionBackend, work: str, trial: Callable[[RunnerSpec], None]) -> bool:
-        failure = trial_failure(self._spec, partial(trial, self._spec))
-        if failure:
-            _log.warning("%s is off for %s, so slower attention runs: %s", backend.name, work, failure)
-        return failure is None
+        return try_fast_path(f"{backend.name}, for {work}", partial(trial, self._spec))

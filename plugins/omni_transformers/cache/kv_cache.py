@@ -13,7 +13,8 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from omni_core import AttentionLayer, RunnerSpec, switched
+from omni_core import AttentionLayer, RunnerSpec
+from omni_core.sdk import switched
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.cache.block_tables import BlockTables

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import AttentionLayer, RunnerSpec, SetupError
+from omni_core.sdk import TrialError, record_fast_path, trial_failure, try_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
@@ -27,14 +28,11 @@ from omni_transformers.model.stages import ModelStage, split_needs_packing
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     StockAttention,
-    TrialError,
     nudged_results,
     require_agreement,
     stock_attention_of,
     switch_to_packed_attention,
-    trial_failure,
     trial_tokens,
-    warn_of_plain_path,
 )
 from omni_transformers.vision.decoder import MixedDecoder
 from omni_transformers.vision.embeddings import PictureEmbeddings
@@ -77,7 +75,7 @@ def choose_decoder(
         if picture_reader:
             with_picture.append(_stock_reply(model, spec, *picture_reader.trial_prompt()))
 
-    failure = trial_failure(spec, ask_stock_model)
+    failure = trial_failure(ask_stock_model)
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
     num_logits = replies[0].logits[0].shape[-1]
@@ -91,7 +89,6 @@ def choose_decoder(
         return packed.full_size_decoder(), num_logits
     if spec.stage[1] > 1:
         raise split_needs_packing(model, failure)
-    warn_of_plain_path(model, failure)
     return _plain_decoder(model, spec, [*replies, *with_picture]), num_logits
 
 
@@ -140,12 +137,11 @@ class _PackedCandidate:
             decoder.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
             _compare_with_stock(decoder, replies, model, self._spec)
 
-        failure = trial_failure(self._spec, try_packing)
+        packs_pictures = try_fast_path("packed pictures", try_packing)
         packed = self.full_size_decoder()
-        if not failure:
+        if packs_pictures:
             packed.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
             return packed
-        _log.warning("%s takes the plain, slower path for requests with pictures: %s", type(model).__name__, failure)
         with stock_attention():
             _require_plain_path(model, self._spec, replies)
         return MixedDecoder(packed, PlainDecoder(model, self._spec, packed.cache_tokens), stock_attention)
@@ -188,16 +184,16 @@ def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, replies: list[
 
     # Training leaves the cache switched off in many models that work as well with it, and far faster.
     model.generation_config.use_cache = True
-    failure = trial_failure(spec, trial)
+    failure = trial_failure(trial)
     if failure:
         # A model that keeps its state in its layers can still read one whole sequence at a time.
         model.generation_config.use_cache = False
-        if trial_failure(spec, trial):
+        if trial_failure(trial):
             raise SetupError(
                 f"{name} cannot be served: when two sequences take turns, it does not give what `generate` gives "
                 f"for each alone ({failure})"
             )
-        _log.warning("%s computes the whole sequence again for each token, as it fails with a cache: %s", name, failure)
+    record_fast_path("cached keys and values", failure)
 
     return trial_decoder.bytes_per_token()
 

@@ -4,10 +4,10 @@ import logging
 
 from torch import nn
 
-from omni_core import Platform, RunnerSpec, SetupError
-from omni_core.sdk import Probes, compiled_modules
+from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import Probes, compiled_modules, record_fast_path
 from omni_transformers.attention.backends import Backends
-from omni_transformers.decoding.graphs import StepGraphs
+from omni_transformers.decoding.graphs import DECODING_GRAPHS, StepGraphs
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.settings import TextSettings
@@ -23,7 +23,7 @@ def wants_graphs(model: nn.Module, spec: RunnerSpec, obstacle: str | None = None
     if obstacle and is_asked:
         raise SetupError(f"device_graphs cannot be used, as {obstacle}")
     if obstacle:
-        _log.info("decoding steps are not replayed, as %s", obstacle)
+        record_fast_path(DECODING_GRAPHS, obstacle, logging.INFO)
     return obstacle is None
 
 
@@ -49,9 +49,9 @@ def why_no_graphs(model: nn.Module, spec: RunnerSpec) -> str | None:
         return "enforce_eager is set"
     if settings.device_graphs is False:
         return "device_graphs is off"
-    if type(platform).capture_graph is Platform.capture_graph:
+    if not platform.kernels().has_graphs:
         return f"{platform.name} has no device graphs"
-    if not (settings.device_graphs or platform.replays_steps):
+    if not (settings.device_graphs or platform.kernels().graphs_by_default):
         return f"graphs are off by default on {platform.name}"
     if spec.is_bit_exact and not (platform.is_host and exact_kernels_of(spec)):
         return "bit_exact has no fused kernels here"

@@ -7,7 +7,6 @@ An accelerator captures them all at start-up. The CPU's graphs are recordings of
 use, since a large batch takes a CPU long.
 """
 
-import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import describe
+from omni_core.sdk import DISPATCH_MODES, FUNCTION_MODES, describe, record_fast_path, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.step import DecodingStep
 from omni_transformers.decoding.step_buffers import StepBuffers, StepModel
@@ -24,9 +23,11 @@ from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, featu
 from omni_transformers.sampling.graph_sampler import VARIANTS, GraphSampler, Variant
 from omni_transformers.sampling.sampler import SampledRow
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import nudged_results, require_same_work, trial_failure
+from omni_transformers.trials import nudged_results, require_same_work
 
-_log = logging.getLogger("omni_transformers")
+# The names of the fast paths.
+DECODING_GRAPHS = "decoding graphs"
+_SAMPLING_IN_GRAPHS = "sampling in the graphs"
 
 
 class StepGraphs:
@@ -81,7 +82,7 @@ class StepGraphs:
 
     def _has_other_modes(self) -> bool:
         """Whether this thread has a torch mode besides the two of `bit_exact`, which a recording can go beneath."""
-        num_modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+        num_modes = FUNCTION_MODES.count() + DISPATCH_MODES.count()
         return num_modes != (2 if self._spec.is_bit_exact else 0)
 
     def _size_for(self, num_rows: int) -> int:
@@ -98,7 +99,7 @@ class StepGraphs:
     def _launch_of(self, size: int, variant: Variant) -> Callable[[], object] | None:
         if variant in self._variants and (size, variant) not in self._launches:
             try:
-                failure = trial_failure(self._spec, partial(self._capture, size, variant))
+                failure = trial_failure(partial(self._capture, size, variant))
             except Exception as error:
                 if not isinstance(self._spec.platform.core_error(error), DeviceOutOfMemoryError):
                     raise
@@ -112,7 +113,7 @@ class StepGraphs:
         buffers = self._buffers = self._buffers or self._make_buffers()
         buffers.load(self._model.trial.first_rows(0), None)
         work = partial(buffers.work, size, variant, buffers.graph_attention(size))
-        launch = self._spec.platform.capture_graph(self._spec.device_index, work)
+        launch = self._spec.platform.kernels().capture_graph(self._spec.device_index, work)
 
         trial = self._model.trial.first_rows(size)
         if buffers.sampler:
@@ -124,16 +125,17 @@ class StepGraphs:
         dtype = getattr(torch, self._spec.settings.dtype)
         require_same_work(output, run_plain(), dtype, self._spec, nudged_results(self._model.module, run_plain, dtype))
         self._launches[size, variant] = launch
+        record_fast_path(DECODING_GRAPHS if variant == GREEDY else _SAMPLING_IN_GRAPHS, None)
 
     def _step_down(self, variant: Variant, reason: str) -> None:
         if variant != GREEDY:
-            _log.warning("sampling runs outside the decoding step's graph, so it is slower: %s", reason)
+            record_fast_path(_SAMPLING_IN_GRAPHS, reason)
             self._variants.remove(variant)
             return
         is_start_up = not (self._spec.platform.is_host and self._launches)
         if self._spec.settings.section(TextSettings).device_graphs and is_start_up:
             raise SetupError(f"device_graphs cannot be used, as the decoding step cannot be captured: {reason}")
-        _log.warning("decoding steps are not replayed, so they are slower: %s", reason)
+        record_fast_path(DECODING_GRAPHS, reason)
         self._variants.clear()
         self._launches.clear()
         self._buffers = None

@@ -4,7 +4,6 @@ No code knows any model: a pass through the model shows which layers get the sam
 and its weight becomes a view of the merged one. So the state dict stays as it is, and no memory is added.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,11 +11,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from omni_core import RunnerSpec, switched
-from omni_core.sdk import Probes
-from omni_transformers.trials import nudged_results, require_agreement, trial_failure
+from omni_core import RunnerSpec
+from omni_core.sdk import Probes, switched, try_fast_path
+from omni_transformers.trials import nudged_results, require_agreement
 
-_log = logging.getLogger("omni_transformers")
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -59,7 +57,7 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
     """
     # A probe that works on the model's own code may replace a weight, which the merged one would not follow.
     is_wanted = spec.settings.tuned and not Probes(spec.probes).need_every_pass()
-    kernel = spec.platform.linear_kernel() if is_wanted else None
+    kernel = spec.platform.kernels().linear_kernel() if is_wanted else None
     if kernel is None:
         return
     layers = [module for module in model.modules() if _is_plain_linear(module)]
@@ -83,9 +81,7 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
                 switches.enter_context(switched(layer, __class__=nn.Linear))
             return run_model()
 
-    failure = trial_failure(spec, fuse_and_compare) if layers else None
-    if failure:
-        _log.warning("linear layers are not merged, so they are slower: %s", failure)
+    if layers and not try_fast_path("merged linear layers", fuse_and_compare):
         for layer in layers:
             layer.__class__ = nn.Linear
 

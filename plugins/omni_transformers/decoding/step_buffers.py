@@ -6,13 +6,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from omni_core import AttentionKernel, AttentionLayer, RunnerSpec, ScoreChanges
-from omni_core.sdk import GraphInputs, LiveOp
+from omni_core.sdk import GraphInputs, LiveOp, TrialError
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.step import AttendToPages, DecodingStep, RunPass, StepAttention
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.graph_sampler import GraphSampler, Variant
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import TrialError
 
 
 class StepModel(NamedTuple):
@@ -37,7 +36,9 @@ class StepBuffers:
         self._transfers = Transfers(spec)
         self._is_on_host = spec.platform.is_host
 
-        self._inputs = GraphInputs(spec.platform, spec.device_index, max_rows, max_rows * model.max_pages)
+        self._inputs = GraphInputs(
+            spec.platform.device(spec.device_index), spec.platform.pin, max_rows, max_rows * model.max_pages
+        )
         self._columns = self._inputs.add_columns(len(model.padding), np.int64)
         self._padding = np.array(model.padding)[:, None]
         self._page_buffers = [backends.graph_buffers(self._inputs) for _ in model.trial.pasts]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omni_core import RunnerSpec
+from omni_core.sdk import TrialError
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import compile_by_default, warm_up_compiler
 from omni_transformers.decoding.decoders import Decoder
@@ -13,7 +14,7 @@ from omni_transformers.decoding.graph_choice import start_step_graphs, wants_gra
 from omni_transformers.limits import chat_batch_limits, context_length
 from omni_transformers.model.stages import ModelStage
 from omni_transformers.sampling.batch_sampler import BatchSampler
-from omni_transformers.trials import TrialError, trial_tokens
+from omni_transformers.trials import trial_tokens
 
 _TICKET = -1  # no job has it
 _TRIAL_TOKENS = 124  # the kernels are tuned for about this many; few models have a size of 123 to be mistaken for it

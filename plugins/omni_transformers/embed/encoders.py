@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from omni_core import RunnerSpec
-from omni_core.sdk import QuantizedWeight
+from omni_core.sdk import QuantizedWeight, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
@@ -25,9 +25,7 @@ from omni_transformers.trials import (
     require_agreement,
     stock_attention_of,
     switch_to_packed_attention,
-    trial_failure,
     trial_tokens,
-    warn_of_plain_path,
 )
 
 _MAX_PADDED_RATIO = 1.25  # of the longest text in a padded pass to the shortest
@@ -167,10 +165,9 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
     failure = switch_to_packed_attention(model, spec, partial(trial, packed))
     if not failure:
         return packed
-    warn_of_plain_path(model, failure)
     # Under sparse attention, padding changes the vectors of a long text, which a short trial cannot show.
     # Nor can it show that padding changes their last bits.
-    if padded.is_block_sparse or spec.is_bit_exact or trial_failure(spec, partial(trial, padded)):
+    if padded.is_block_sparse or spec.is_bit_exact or trial_failure(partial(trial, padded)):
         return unpadded
     return padded
 

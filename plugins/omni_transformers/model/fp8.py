@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from omni_core import switched
+from omni_core.sdk import switched
 
 _expand_whole_blocks = Fp8Dequantize._dequantize_one
 

@@ -8,12 +8,13 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
-from omni_core import RunnerSpec, Settings, SetupError, switched
+from omni_core import RunnerSpec, Settings, SetupError
 from omni_core.sdk import (
     Transforms,
     require_quantization_kernels,
     stored_quantization,
     streaming_weights,
+    switched,
     wants_loading_bars,
     warn_if_expanded,
 )
@@ -148,7 +149,7 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
         model = _transform(model, spec)
     torch.nn.Module.to(model, spec.platform.device(spec.device_index))  # transformers' own refuses quantised models
     if spec.settings.tuned:
-        spec.platform.tune(model)
+        spec.platform.kernels().tune(model)
     return model
 
 

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import TrialError, trial_failure
 from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
 from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import TrialError, require_packable, trial_failure, trial_tokens
+from omni_transformers.trials import require_packable, trial_tokens
 from omni_transformers.vision.reader import language_model_class
 
 
@@ -70,12 +71,12 @@ def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
     layers = _layers(model)  # a transform may have replaced them
     if len(layers) != num_layers:
         raise _cannot_split(model, "a transform has changed the number of its layers")
-    failure = trial_failure(spec, partial(require_packable, model, spec))
+    failure = trial_failure(partial(require_packable, model, spec))
     if failure:  # checked first, because such a model may fail the next trial with a far less helpful error
         raise split_needs_packing(model, failure)
     first_layer = layers[own[0]]
     last_layer = layers[own[-1]]
-    failure = trial_failure(spec, partial(_try_split, model, first_layer, last_layer, spec))
+    failure = trial_failure(partial(_try_split, model, first_layer, last_layer, spec))
     if failure:
         raise _cannot_split(model, f"a stage of it cannot run by itself ({failure})")
     exit_layer = last_layer if index < count - 1 else None

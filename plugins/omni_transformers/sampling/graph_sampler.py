@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from omni_core import Platform
-from omni_core.sdk import GraphInputs
+from omni_core.sdk import GraphInputs, TrialError
 from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, most_alternatives
 from omni_transformers.sampling.choices import choice_table
 from omni_transformers.sampling.columns import Floats, Ints, SamplingBatch
 from omni_transformers.sampling.sampler import METHODS, Feature, SampledRow
 from omni_transformers.sampling.selection import pick_tokens
-from omni_transformers.trials import TrialError
 
 # A step is captured with each of these sets of features, and a batch takes the first that has all of its own.
 Variant = frozenset[Feature]

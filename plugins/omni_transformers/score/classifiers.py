@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from omni_core import RunnerSpec, switched
-from omni_core.sdk import QuantizedWeight
+from omni_core import RunnerSpec
+from omni_core.sdk import QuantizedWeight, record_fast_path, switched, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import without_compiler
 from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encoder, trial_texts
 from omni_transformers.model.loading import COMPONENT
-from omni_transformers.trials import require_agreement, trial_failure, warn_of_plain_path
+from omni_transformers.trials import PACKED_BATCHES, require_agreement
 
 Summary = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors
 
@@ -90,7 +90,7 @@ def choose_classifier(model: PreTrainedModel, backends: Backends, spec: RunnerSp
     with without_compiler(model), QuantizedWeight.without_input_rounding():
         summary = _find_summary(model, stand_in, spec)
     if summary is None:
-        warn_of_plain_path(model, "its head reads more of a text than one vector")
+        record_fast_path(PACKED_BATCHES, "its head reads more of a text than one vector")
         return _WholeClassifier(model, spec)
     setattr(model, model.base_model_prefix, stand_in)
     if stand_in.pooler:
@@ -122,4 +122,4 @@ def _find_summary(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerS
             logits = _run_head(model, summary, vectors_by_text, spans)
         require_agreement(logits, expected, model.dtype, spec.settings)
 
-    return next((summary for summary in summaries if not trial_failure(spec, partial(trial, summary))), None)
+    return next((summary for summary in summaries if not trial_failure(partial(trial, summary))), None)

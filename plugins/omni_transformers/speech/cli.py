@@ -8,17 +8,8 @@ from typing import Annotated
 import typer
 
 from omni_core import Omni, TranscribeRequest
-from omni_core.sdk import (
-    ModelArgument,
-    OutputGuard,
-    TranscriptFormat,
-    format_transcript,
-    needs_timestamps,
-    progress_bar,
-    with_flags,
-    write_text_file,
-)
-from omni_transformers.data_urls import read_file
+from omni_core.sdk import ModelArgument, progress_bar, with_flags
+from omni_io import OutputGuard, TranscriptFormat, format_transcript, needs_timestamps, read_file, write_text_file
 from omni_transformers.file_runs import Flags
 
 _FORMAT_OF_SUFFIX: dict[str, TranscriptFormat] = {".srt": "srt", ".vtt": "vtt", ".json": "verbose_json"}

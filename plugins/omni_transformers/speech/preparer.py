@@ -21,10 +21,10 @@ from omni_core import (
     TranscribeRequest,
 )
 from omni_core.sdk import report_preparation_cost, suffix_over_limit
+from omni_io import read_samples
 from omni_transformers.model.files import read_json
 from omni_transformers.model.loading import load_config, load_tokenizer
 from omni_transformers.settings import TextSettings
-from omni_transformers.speech.audio import read_samples
 from omni_transformers.speech.vocabulary import Vocabulary
 
 _log = logging.getLogger("omni_transformers")

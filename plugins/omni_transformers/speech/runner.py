@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import Batch, Outcome, Prepared, Runner, RunnerSpec, SetupError, TranscribeRequest, Work
-from omni_core.sdk import Probes, QuantizedWeight, not_finite
+from omni_core.sdk import Probes, QuantizedWeight, not_finite, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
 from omni_transformers.model.loading import deploy, load_model, load_tokenizer
@@ -26,7 +26,7 @@ from omni_transformers.speech.preparer import MAX_RECORDINGS, Recording
 from omni_transformers.speech.transcript import Transcript
 from omni_transformers.speech.vocabulary import Vocabulary
 from omni_transformers.transfers import Transfers
-from omni_transformers.trials import nudged_results, require_agreement, stock_attention_of, trial_failure, trial_tokens
+from omni_transformers.trials import nudged_results, require_agreement, stock_attention_of, trial_tokens
 
 _log = logging.getLogger("omni_transformers")
 
@@ -60,7 +60,7 @@ class SpeechRunner(Runner[TranscribeRequest, Recording]):
         self.cache_tokens = spec.cache_tokens or min(spec.settings.max_num_seqs or MAX_RECORDINGS, num_fitting)
         self._decoder = SpeechDecoder(model, self.cache_tokens, self._backends, spec)
         with self._backends.context(), QuantizedWeight.without_input_rounding():
-            failure = trial_failure(spec, partial(self._switch_attention_and_try, model))
+            failure = trial_failure(partial(self._switch_attention_and_try, model))
         if failure:
             problem = f"batched, {spec.model} does not give what it gives alone ({failure})"
             if not spec.probes:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from omni_core.sdk import TrialError
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.trials import StockAttention, TrialError
+from omni_transformers.trials import StockAttention
 
 
 class _StopModel(Exception):

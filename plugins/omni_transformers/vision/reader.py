@@ -12,8 +12,8 @@ from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from omni_core import InvalidRequestError, Settings
-from omni_core.sdk import decode_picture, describe, fetch_model_files, open_picture_header, refusing_bad_picture
-from omni_transformers.data_urls import read_data_url, read_file
+from omni_core.sdk import describe, fetch_model_files
+from omni_io import decode_picture, open_picture_header, read_data_url, read_file, refusing_bad_picture
 from omni_transformers.model.files import fetch_tokenizer, files_in
 from omni_transformers.model.loading import load_config
 from omni_transformers.prompt.control_tokens import ControlTokens

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from omni_cuda.linear import choose_linear
 
 from omni_core import Omni, Probe
 from omni_cuda.attention import CudaAttention
 from omni_cuda.kernels import ops, paged_attention
-from omni_cuda.linear import choose_linear
 from omni_cuda.platform import CudaPlatform
 from omni_sim import backend
 from omni_sim.platform import SimPlatform

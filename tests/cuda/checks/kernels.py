@@ -81,7 +81,7 @@ def test_decoding_so_many_sequences_that_their_keys_are_not_split():
 
 @pytest.mark.parametrize("name", ["grouped", "window and sinks"])
 def test_a_graphs_kernel_follows_its_buffers_and_gives_padding_zeros(name):
-    inputs = GraphInputs(get_platform("cpu"), 0, max_rows=4, max_list_items=64)
+    inputs = GraphInputs(torch.device("cpu"), get_platform("cpu").pin, max_rows=4, max_list_items=64)
     buffers = CudaAttention().graph_buffers(inputs)
     kernel = None
     for key_lengths in ([40, 7, 150], [18, 1]):

@@ -57,7 +57,7 @@ def warn_if_expanded(owner: str, method: str, module: Any) -> None:
     """Say so if a library has turned a quantised checkpoint back into floats while loading it."""
     import torch
 
-    from omni_core.sdk.logs import format_bytes
+    from omni_core.startup.logs import format_bytes
 
     weights = list(module.parameters())
     if all(type(weight) is torch.nn.Parameter and weight.element_size() > 1 for weight in weights):

@@ -7,8 +7,8 @@ from itertools import islice
 
 from PIL import ExifTags, Image
 
-from omni_core.errors import InvalidRequestError
-from omni_core.sdk.preparation import report_preparation_cost
+from omni_core import InvalidRequestError
+from omni_core.sdk import report_preparation_cost
 
 _MOST_READS = 250_000  # a PNG of 200 MB in the usual chunks takes 100,000
 _READS_PER_REPORT = 1000

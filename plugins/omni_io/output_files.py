@@ -12,10 +12,8 @@ from typing import IO, TextIO
 
 from huggingface_hub import constants as hub_constants
 
-from omni_core.errors import SetupError
-from omni_core.startup.checkpoint_files import model_files_in
-from omni_core.startup.registry import Registry
-from omni_core.startup.settings_sources import load_settings
+from omni_core import SetupError
+from omni_core.sdk import model_files_in, resolve_settings
 
 _LONGEST_STEM = 50  # characters of a file's name that its draft keeps, since names have a limit
 
@@ -28,7 +26,7 @@ class OutputGuard:
         self._inputs: set[tuple[int, int]] = set()  # each file's device and inode
         self._outputs: set[Path] = set()
         self._older_outputs: dict[tuple[int, int], Path | None] = {}  # those that exist already
-        self.add_inputs(*inputs, load_settings(Registry().sections(), settings).all_values())
+        self.add_inputs(*inputs, resolve_settings(settings).all_values())
 
     def add_inputs(self, *inputs: object) -> None:
         """Note each file or model folder that these values name, also inside lists and dicts. `-` is standard input.

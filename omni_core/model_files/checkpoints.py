@@ -14,10 +14,9 @@ from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, Safeten
 from huggingface_hub.utils import SafetensorsFileMetadata
 from safetensors import SafetensorError, safe_open
 
-from omni_core.errors import SetupError
+from omni_core.errors import SetupError, describe
+from omni_core.model_files.hub import hub_failure, hub_revision
 from omni_core.runner import Checkpoint
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.hub import hub_failure, hub_revision
 
 # The libraries' own names for weights, such as model.safetensors, model.fp16-00001-of-00002.safetensors and the older
 # model-00001-of-00002.fp16.safetensors. Some of Qwen's shards are named model.safetensors-00001-of-00002.safetensors.

@@ -13,13 +13,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from omni_core.engine import Engine
-from omni_core.errors import GenerationError, InvalidRequestError, QueueFullError, SetupError
-from omni_core.result import Progress, Result
-from omni_core.sdk.error_text import describe
-from omni_core.sdk.input_formats import TEXT_NAMES, FormatError, Line, read_inputs
-from omni_core.sdk.output_files import OutputGuard
-from omni_core.sdk.progress import progress_bar
+from omni_core import Engine, GenerationError, InvalidRequestError, Progress, QueueFullError, Result, SetupError
+from omni_core.sdk import describe, progress_bar
+from omni_io.input_formats import TEXT_NAMES, FormatError, Line, read_inputs
+from omni_io.output_files import OutputGuard
 
 _PIPE_PATIENCE_SECONDS = 2
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a null, or a byte that could not be decoded

@@ -4,7 +4,7 @@ import html
 import math
 from typing import Any, Literal
 
-from omni_core.result import Result
+from omni_core import Result
 
 TranscriptFormat = Literal["json", "verbose_json", "text", "srt", "vtt"]
 

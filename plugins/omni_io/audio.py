@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from omni_core import InvalidRequestError
-from omni_transformers.data_urls import read_data_url, read_file
-from omni_transformers.speech.mp4 import overstates_packets
+from omni_io.data_urls import read_data_url, read_file
+from omni_io.mp4_index import overstates_packets
 
 # FFmpeg also reads playlists, which would make it open other files and addresses.
 _FORMATS_BUT_MP4 = "wav,w64,aiff,flac,mp3,aac,ogg,matroska,mpeg,amr,caf"

@@ -13,10 +13,9 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from omni_core.errors import InvalidRequestError
-from omni_core.sdk.media import without_alpha
-from omni_core.sdk.picture_costs import LimitedReads, check_avif_frames, check_decoding_cost
-from omni_core.sdk.preparation import report_preparation_cost
+from omni_core import InvalidRequestError
+from omni_core.sdk import report_preparation_cost
+from omni_io.picture_costs import LimitedReads, check_avif_frames, check_decoding_cost
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
 
@@ -187,3 +186,10 @@ def _from_deep_grey(picture: Image.Image, white_level: int) -> Image.Image:
     if "transparency" in picture.info:
         grey.putalpha(Image.fromarray(values != picture.info["transparency"]))
     return grey
+
+
+def without_alpha(picture: Image.Image) -> Image.Image:
+    """The picture on a white background, for a model or a format that has no transparency."""
+    if not picture.has_transparency_data:
+        return picture
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
-from omni_core.request import SeededRequest
-from omni_core.result import Output, Result
+from omni_core import Output, Result, SeededRequest
 
 _FORMAT = 1
 _NOT_STORED = {"request_id", "priority", "cache_salt", "n"}

@@ -18,8 +18,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import disable_progress_bars
 
-from omni_core.errors import SetupError
-from omni_core.sdk.error_text import describe
+from omni_core.errors import SetupError, describe
 
 _log = logging.getLogger("omni_core")
 # The commit of each hub model that this process has asked for. An engine hands its own on to its workers.

@@ -1,13 +1,11 @@
 """The fixed buffers from which a device graph reads each step's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from omni_core.platform import Platform
 
 _WORD = 4  # bytes
 _ALIGNMENT = 4  # words; a kernel may be compiled for addresses that are multiples of 16 bytes
@@ -28,11 +26,14 @@ class GraphInputs:
     sent as the step has appended.
     """
 
-    def __init__(self, platform: Platform, index: int, max_rows: int, max_list_items: int) -> None:
-        self._platform = platform
+    def __init__(
+        self, device: torch.device, pin: Callable[[Tensor], Tensor], max_rows: int, max_list_items: int
+    ) -> None:
+        """`pin` is the platform's."""
+        self._pin = pin
         self._max_rows = max_rows + -max_rows % _ALIGNMENT
         self._host = np.zeros(self._max_rows * _WORDS_PER_ROW + max_list_items, np.int32)
-        self.words = torch.zeros(len(self._host), dtype=torch.int32, device=platform.device(index))
+        self.words = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         self._columns_end = 0
         self._end = 0
 
@@ -54,7 +55,7 @@ class GraphInputs:
 
     def send(self) -> None:
         """Queue the copy to the device. The host's side may be filled for the next step at once."""
-        used = self._platform.pin(torch.from_numpy(self._host[: self._end]))
+        used = self._pin(torch.from_numpy(self._host[: self._end]))
         self.words[: self._end].copy_(used, non_blocking=used.data_ptr() != self._host.ctypes.data)
         self._end = self._columns_end
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from omni_core.sdk.graph_inputs import GraphInputs, PageBuffers
+    from omni_core.kernels.graph_inputs import GraphInputs, PageBuffers
 
 # Takes queries, keys and values, and returns the output. Queries and output have the shape [tokens, heads, head size].
 # If its backend `takes_score_changes`, a layer that has any gives its `ScoreChanges` as a fourth argument.
@@ -88,7 +88,7 @@ class AttentionBackend(ABC):
 
     def graph_buffers(self, inputs: GraphInputs) -> PageBuffers:
         """Make the fixed buffers that the kernels of `plan_graph` read. The runner updates them before each launch."""
-        from omni_core.sdk.graph_inputs import PageBuffers
+        from omni_core.kernels.graph_inputs import PageBuffers
 
         return PageBuffers(inputs)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor, fx
 
-    from omni_core.attention import AttentionBackend
+    from omni_core.kernels.attention import AttentionBackend
 
 
 class ExactKernels:

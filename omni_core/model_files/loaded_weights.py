@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from omni_core.sdk.hub import fetch_model_files, list_model_files
+from omni_core.model_files.hub import fetch_model_files, list_model_files
 from omni_core.settings import Settings
 
 WeightFiles = dict[str, list[Path]]  # by component

@@ -1,4 +1,4 @@
-"""Writes outputs as files that other programs read."""
+"""Writes a video as an MP4 file."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -6,9 +6,9 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
-from omni_core.errors import SetupError
+from omni_core import SetupError
 
 if TYPE_CHECKING:
     from av.container import OutputContainer
@@ -69,18 +69,3 @@ def _add_sound(container: "OutputContainer", audio: np.ndarray, sample_rate: int
     stream.bit_rate = _AAC_BITS_PER_CHANNEL * len(audio)
     container.mux(stream.encode(sound))
     container.mux(stream.encode())
-
-
-def without_alpha(picture: Image.Image) -> Image.Image:
-    """The picture on a white background, for a model or a format that has no transparency."""
-    if not picture.has_transparency_data:
-        return picture
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
-
-
-def keep_metadata_on_save(picture: Image.Image) -> None:
-    """Make a plain `save` as PNG write the picture's `info["omni"]`, which Pillow would otherwise leave out."""
-    if "omni" in picture.info:
-        chunks = PngImagePlugin.PngInfo()
-        chunks.add_text("omni", picture.info["omni"])
-        picture.encoderinfo = {"pnginfo": chunks}

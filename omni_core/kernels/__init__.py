@@ -1,0 +1,1 @@
+"""The interfaces of a platform's optional kernels, and the trials that each must pass."""

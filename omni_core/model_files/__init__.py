@@ -1,0 +1,1 @@
+"""Finds, measures and reads the files of a model, in a folder or on the hub."""
