@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,7 @@ import torch
 import transformers
 
 from omni_core import Engine, Omni, SetupError, TransformInfo, get_platform
-from omni_core.cli import main
-from support.helpers import drain
+from support.helpers import drain, omni_in_process
 from support.serving import Server
 from support.toy import ToyPlugin
 
@@ -33,17 +31,10 @@ def _installed(tmp_path, monkeypatch):
     importlib.invalidate_caches()
 
 
-@pytest.fixture
-def run_command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["omni", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert not stop.value.code, printed
-        return printed.out
-
-    return run
+def run_command(*arguments):
+    done = omni_in_process(*arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def life_board(seed, generations):
@@ -70,7 +61,7 @@ def test_the_life_runner(load):
         assert result.data == {"population": expected.sum()}
 
 
-def test_the_life_command(run_command):
+def test_the_life_command():
     printed = run_command("life", "--seed", 3, "-n", 2, "--generations", 5, "--platform", "cpu")
     assert list(map(int, printed.split())) == [life_board(3, 5).sum(), life_board(4, 5).sum()]
 
@@ -84,7 +75,7 @@ def test_the_life_route():
     assert "generations" in refusal.json()["error"]["message"]
 
 
-def test_parity_compares_life(run_command, tmp_path):
+def test_parity_compares_life(tmp_path):
     targets = ["--reference", "cpu", "--candidate", "sim"]
     run_command("parity", "run", "life", *targets, "--seed", 3, "--generations", 5, "--json", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())

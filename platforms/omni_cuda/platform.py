@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")  # Linux lists a card here whether or not it has a driver
-_NVIDIA_GPU = re.compile("v000010DE.*bc03")  # the vendor, and the class of every GPU; NVIDIA makes other devices too
+_NVIDIA_GPU = re.compile(
+    "pci:v000010DE.*bc03"
+)  # the vendor, and the class of every GPU; NVIDIA makes other devices too
 _AMD_DRIVER_NODE = Path("/dev/kfd")
 
 # After one of these errors, the CUDA context is unusable until the process ends. The pattern needs the whole of
@@ -63,8 +65,7 @@ class CudaPlatform(CudaLikePlatform):
     def discover(self) -> list[str]:
         import torch
 
-        if torch.version.hip:  # such a build answers as `torch.cuda`, with other errors, noise and kernels
-            raise SetupError(f"torch {torch.__version__} is built for AMD's ROCm, which needs a platform of its own")
+        _refuse_rocm()
         if not torch.backends.cuda.is_built():
             raise SetupError(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch")
         # torch gives some causes, such as a driver that is too old, only as warnings.
@@ -85,6 +86,7 @@ class CudaPlatform(CudaLikePlatform):
         return any(_NVIDIA_GPU.search(path.read_text()) for path in _PCI_DEVICES.glob("*/modalias"))
 
     def activate(self, settings: Settings) -> None:
+        _refuse_rocm()  # on a cluster, no one has discovered this node's devices
         if settings.deterministic:
             # Older versions of torch refuse deterministic cuBLAS calls without this.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -148,6 +150,14 @@ class CudaPlatform(CudaLikePlatform):
         except RuntimeError:
             return False
         return total - free > _NEARLY_FULL * total
+
+
+def _refuse_rocm() -> None:
+    """A ROCm build answers as `torch.cuda`, but has other errors, other noise and other kernels."""
+    import torch
+
+    if torch.version.hip:
+        raise SetupError(f"torch {torch.__version__} is built for AMD's ROCm, which needs a platform of its own")
 
 
 def _why_no_device() -> str:

@@ -14,7 +14,7 @@ from omni_npu import import_guard
 _DRIVER_NODE = Path("/dev/davinci_manager")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")  # Linux lists a card here whether or not it has a driver
 # Huawei's 310, 310P, 910, 910B and 910C. Its network cards and management chips have the same vendor's number.
-_ASCEND_CARD = re.compile("v000019E5d0000(D100|D500|D801|D802|D803)")
+_ASCEND_CARD = re.compile("pci:v000019E5d0000(D100|D500|D801|D802|D803)")
 
 _LISTING_SCRIPT = """
 import json, torch, torch_npu

@@ -129,7 +129,7 @@ def test_an_engine_does_not_start_without_a_hook_that_raised(hook):
     def fail(self, settings):
         raise KeyError("no licence")
 
-    plugin = type("Faulty", (), {"OMNI_INTERFACE": 1, hook: oc.hookimpl(fail)})()
+    plugin = type("Faulty", (), {"OMNI_INTERFACE": 2, hook: oc.hookimpl(fail)})()
     with pytest.raises(oc.SetupError, match=f"Faulty failed in {hook}.*no licence"):
         ToyPlugin().open(oc.Engine, plugin)
 
@@ -139,7 +139,7 @@ def test_hooks_run_in_the_order_that_plugins_ask_for_and_a_wrapper_is_refused():
         def transforms(self):
             yield type(name, (Marker,), {"name": name})()
 
-        return type(name, (), {"OMNI_INTERFACE": 1, "omni_transforms": oc.hookimpl(**options)(transforms)})()
+        return type(name, (), {"OMNI_INTERFACE": 2, "omni_transforms": oc.hookimpl(**options)(transforms)})()
 
     plugins = [plugin("last", trylast=True), plugin("second"), plugin("third"), plugin("first", tryfirst=True)]
     with ObservantPlugin().open(oc.Engine, *plugins) as engine:
@@ -153,7 +153,7 @@ def settings_plugin(name):
         acme_gain: oc.AffectsNumbers[float] = 1.0
         acme_colour: str = "red"
 
-    return type(name, (), {"OMNI_INTERFACE": 1, "omni_settings": oc.hookimpl(lambda self: [Section])})()
+    return type(name, (), {"OMNI_INTERFACE": 2, "omni_settings": oc.hookimpl(lambda self: [Section])})()
 
 
 def test_a_result_lists_the_settings_that_affect_numbers():
@@ -174,7 +174,7 @@ def test_a_request_type_has_the_kind_of_its_nearest_base_or_a_plain_one():
         request_type = oc.SeededRequest
         usage = "it rolls dice"
 
-    plugin = type("Kinds", (), {"OMNI_INTERFACE": 1, "omni_kinds": oc.hookimpl(lambda self: [Seeded()])})()
+    plugin = type("Kinds", (), {"OMNI_INTERFACE": 2, "omni_kinds": oc.hookimpl(lambda self: [Seeded()])})()
     with ToyPlugin().open(oc.Omni, plugin) as omni, pytest.raises(oc.InvalidRequestError, match="it rolls dice"):
         omni.chat("Hi")
     with ToyPlugin().open() as engine:

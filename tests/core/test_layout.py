@@ -7,6 +7,7 @@ import pytest
 
 import omni_core
 import omni_core.sdk
+import omni_io
 from support.helpers import python
 
 PACKAGES = [
@@ -25,14 +26,16 @@ PACKAGES = [
 ]
 
 
-def test_no_modules_import_each_other_in_a_cycle():
-    graph = grimp.build_graph(*PACKAGES, exclude_type_checking_imports=True, cache_dir=None)
+@pytest.mark.parametrize(("packages", "only_at_run_time"), [(PACKAGES, True), (["omni_core"], False)])
+def test_no_modules_import_each_other_in_a_cycle(packages, only_at_run_time):
+    """In the core, not even the annotations do."""
+    graph = grimp.build_graph(*packages, exclude_type_checking_imports=only_at_run_time, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     order = list(graphlib.TopologicalSorter(imports).static_order())  # this raises on a cycle, and names it
     assert order.index("omni_core.scheduler") < order.index("omni_core.engine")
 
 
-@pytest.mark.parametrize("package", [omni_core, omni_core.sdk], ids=["core", "sdk"])
+@pytest.mark.parametrize("package", [omni_core, omni_core.sdk, omni_io], ids=["core", "sdk", "io"])
 def test_every_exported_name_can_be_imported(package):
     assert [name for name in package.__all__ if not hasattr(package, name)] == []
 

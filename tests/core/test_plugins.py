@@ -1,10 +1,9 @@
 import json
-import os
 
 import pytest
 
 from omni_core import Engine, SetupError
-from support.helpers import omni
+from support.helpers import omni_in_process
 
 CARD = """
 import omni_core
@@ -12,11 +11,10 @@ OMNI_INTERFACE = 2
 
 class Card(omni_core.Platform):
     name, auto_priority = "card", None
-    discover = memory = translate_error = lambda *arguments: ["one"]
 
 @omni_core.hookimpl
-def omni_platforms():
-    return [Card()]
+def omni_platforms(streams):
+    return [Card(streams)]
 """
 
 
@@ -30,7 +28,6 @@ def install(tmp_path, monkeypatch):
         (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
         (metadata / "entry_points.txt").write_text(f"[omni_core]\n{name} = {name}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        return {**os.environ, "PYTHONPATH": str(tmp_path)}
 
     return install
 
@@ -41,14 +38,16 @@ def install(tmp_path, monkeypatch):
         ({"acme": CARD, "zenith": CARD}, "plugins acme and zenith each claim the platform 'card'; uninstall one"),
         ({"raises": "import libcard"}, "plugin raises failed to load: ModuleNotFoundError: No module named 'libcard'"),
         ({"exits": "raise SystemExit('no licence')"}, "plugin exits failed to load: SystemExit: no licence"),
-        ({"newer": CARD.replace("= 1", "= 2")}, "OMNI_INTERFACE = 2, and this omni-core has interface 1"),
+        ({"newer": CARD.replace("= 2", "= 3")}, "OMNI_INTERFACE = 3, and this omni-core has interface 2; install"),
+        ({"older": CARD.replace("= 2", "= 1")}, "the steps under 'Interface 2' in omni-core's CHANGELOG.md: write"),
         ({"typo": CARD.replace("omni_platforms", "omni_platform")}, "unknown hook 'omni_platform'"),
-        ({"partial": CARD.replace("memory = ", "")}, "partial failed in omni_platforms: TypeError"),
+        ({"streamless": CARD.replace("(streams)", "()")}, "streamless failed in omni_platforms: TypeError"),
     ],
 )
 def test_a_bad_plugin_is_named_and_the_others_carry_on(install, plugins, message):
-    env = [install(name, code) for name, code in plugins.items()][-1]
-    listing = json.loads(omni("platforms", "--json", env=env).stdout)
+    for name, code in plugins.items():
+        install(name, code)
+    listing = json.loads(omni_in_process("platforms", "--json").stdout)
     assert [message in problem for problem in listing["problems"]] == [True]
     assert "cpu" in [row["name"] for row in listing["platforms"] if row["usable"]]
     with pytest.raises(SetupError) as caught:

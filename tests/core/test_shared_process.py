@@ -11,6 +11,7 @@ import torch
 
 import omni_core as oc
 from omni_core.executors import cores as host, precision
+from omni_core.sdk import switched
 from support.helpers import python, wait_until
 from support.toy import ToyPlugin
 
@@ -39,12 +40,12 @@ def test_an_engine_that_is_used_after_a_fork_says_so(pytestconfig):
 
 def test_a_switch_stays_set_until_its_last_user_leaves():
     flags = SimpleNamespace(allow_tf32=True)
-    first, second = (oc.switched(flags, allow_tf32=False) for _ in range(2))
+    first, second = (switched(flags, allow_tf32=False) for _ in range(2))
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
     assert flags.allow_tf32 is False
-    with oc.switched(flags, allow_tf32="inner"):
+    with switched(flags, allow_tf32="inner"):
         assert flags.allow_tf32 == "inner"
     assert flags.allow_tf32 is False
     second.__exit__(None, None, None)
@@ -112,7 +113,7 @@ def test_a_scheduler_that_cannot_be_made_leaves_no_worker():
         def __init__(self, limits):
             raise ValueError("no")
 
-    plugin = SimpleNamespace(OMNI_INTERFACE=1, omni_schedulers=oc.hookimpl(lambda: [Broken]))
+    plugin = SimpleNamespace(OMNI_INTERFACE=2, omni_schedulers=oc.hookimpl(lambda: [Broken]))
     before = set(threading.enumerate())
     with pytest.raises(ValueError, match="no"):
         ToyPlugin().open(oc.Engine, plugin, scheduler="broken")

@@ -18,7 +18,8 @@ TRITON = Path(sys.prefix, "triton")  # `make test` puts it there
 def test_with_no_gpu(name, is_interpreted):
     if not (TRITON.exists() or importlib.util.find_spec("triton")):
         pytest.skip("Triton is not installed; `make test` does that")
-    variables = {"TRITON_INTERPRET": str(int(is_interpreted)), "PYTHONPATH": str(TRITON)}
+    path = os.pathsep.join(filter(None, [str(TRITON), os.environ.get("PYTHONPATH")]))
+    variables = {"TRITON_INTERPRET": str(int(is_interpreted)), "PYTHONPATH": path}
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("checks") / f"{name}.py"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stdout + done.stderr

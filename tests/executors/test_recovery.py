@@ -16,12 +16,10 @@ FIELDS = {"max_tokens": 6, "ignore_eos": True, "seed": 3}
 PROCESS = {"distributed_executor_backend": "process"}
 
 
-@pytest.mark.parametrize(
-    ("token", "cause"), [(KILLS, "exit status 9"), pytest.param(HANGS, "step_timeout, 3 s", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("token", "cause"), [(KILLS, "exit status 9"), (HANGS, "step_timeout, 2 s")])
 def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, cause, llama):
     prompts = [{"prompt": "a"}, {"prompt": [token] * 3}, {"prompt": "b"}, {"prompt": "c"}]
-    with Omni(llama, probes=[Saboteur()], max_num_seqs=3, step_timeout=3, **PROCESS) as omni:
+    with Omni(llama, probes=[Saboteur()], max_num_seqs=3, step_timeout=2, **PROCESS) as omni:
         expected = [result.token_ids for result in omni.chat(prompts[:1] + prompts[2:], **FIELDS)]
         results = omni.chat(prompts, on_error="return", **FIELDS)
         error = results.pop(1).error
@@ -32,8 +30,8 @@ def test_a_request_that_takes_a_worker_down_twice_is_failed_and_no_other(token, 
         assert omni.engine.status().replicas_lost == 2
 
 
-@pytest.mark.slow
-def test_a_lost_device_is_noticed_when_idle_and_requests_fail_while_no_worker_can_start(llama, tmp_path):
+def test_a_lost_device_is_noticed_when_idle_and_requests_fail_while_no_worker_can_start(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_ATTEMPTS", 1)
     model = shutil.copytree(llama, tmp_path / "model")
     diary = Diary(tmp_path)
     with Omni(model, probes=[diary], platform="sim", sim_kill_switch=tmp_path / "switch", **PROCESS) as omni:
@@ -52,7 +50,6 @@ def test_a_lost_device_is_noticed_when_idle_and_requests_fail_while_no_worker_ca
 
 
 @pytest.mark.xdist_group("executors")
-@pytest.mark.slow
 def test_a_dead_actor_is_noticed_when_idle_and_replaced_while_the_other_replica_serves(llama, tmp_path):
     diary = Diary(tmp_path)
     hold = tmp_path / "hold"

@@ -5,8 +5,7 @@ import os
 import pytest
 import torch
 
-from omni_core import DeviceLostError, SetupError, get_platform, hookimpl
-from omni_core.sdk import pci
+from omni_core import DeviceLostError, Settings, SetupError, get_platform, hookimpl
 from omni_core.startup.registry import Registry
 from omni_cpu.platform import CpuPlatform
 from omni_cuda.streams import CudaStreams
@@ -15,13 +14,14 @@ from support.helpers import omni, python
 
 
 class Card(CpuPlatform):
-    """An accelerator that is its own plugin. Its hook takes no `streams`."""
+    """An accelerator that is its own plugin."""
 
     OMNI_INTERFACE = 2
     name = "card"
     auto_priority = 1000
 
     def __init__(self, devices):
+        super().__init__(())
         self.devices = devices
 
     def discover(self):
@@ -44,22 +44,23 @@ def test_auto_takes_a_usable_accelerator_first():
 @pytest.mark.parametrize(
     ("ids", "node", "name"),
     [
-        (("0x10de", "0x2330", "0x030200"), None, "cuda"),  # an H100
-        (("0x19e5", "0xd802", "0x120000"), None, "npu"),  # a 910B
-        (("0x10de", "0x22a3", "0x068000"), None, None),  # an NVSwitch
-        (("0x19e5", "0x1711", "0x030000"), None, None),  # the display of a Huawei server's management chip
-        (("", "", ""), "nvidiactl", "cuda"),
-        (("", "", ""), "davinci_manager", "npu"),
+        ("v000010DEd00002330sv000010DEsd000016C1bc03sc02i00", None, "cuda"),  # an H100
+        ("v000019E5d0000D802sv000019E5sd00003000bc12sc00i00", None, "npu"),  # a 910B
+        ("v000010DEd000022A3sv000010DEsd00001796bc06sc80i00", None, None),  # an NVSwitch
+        ("v000019E5d00001711sv00000000sd00000000bc03sc00i00", None, None),  # a Huawei server's management chip
+        ("v00001A03d00002000sv000010DEsd00002000bc03sc00i00", None, None),  # such a chip on a board of NVIDIA's
+        ("", "nvidiactl", "cuda"),
+        ("", "davinci_manager", "npu"),
     ],
 )
 def test_auto_warns_of_hardware_that_it_cannot_use(tmp_path, monkeypatch, caplog, ids, node, name):
     card = tmp_path / "pci/0000:01:00.0"
     card.mkdir(parents=True)
-    for file, number in zip(("vendor", "device", "class"), ids, strict=True):
-        (card / file).write_text(f"{number}\n")
+    (card / "modalias").write_text(f"pci:{ids}\n")
     if node:
         (tmp_path / node).touch()
-    monkeypatch.setattr(pci, "_PCI_DEVICES", card.parent)
+    monkeypatch.setattr("omni_cuda.platform._PCI_DEVICES", card.parent)
+    monkeypatch.setattr("omni_npu.discovery._PCI_DEVICES", card.parent)
     monkeypatch.setattr("omni_cuda.platform._DRIVER_NODE", tmp_path / "nvidiactl")
     monkeypatch.setattr("omni_npu.discovery._DRIVER_NODE", tmp_path / "davinci_manager")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
@@ -83,9 +84,17 @@ def test_a_platform_gets_the_noise_streams_through_its_constructor(package):
     assert platform.noise(0, "cuda-t4").name == "cuda-t4"
 
 
-def test_a_platform_whose_hook_takes_no_streams_still_has_them():
-    platform, _ = Registry([Card(["one"])]).choose_platform("card")
-    assert platform.noise(0, "cuda-t4").name == "cuda-t4"
+def test_a_rocm_build_of_torch_is_not_taken_for_nvidias(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("omni_cuda.platform._AMD_DRIVER_NODE", tmp_path)
+    with pytest.raises(SetupError, match="AMD's ROCm"):
+        Registry().choose_platform("cuda")
+    with pytest.raises(SetupError, match="AMD's ROCm"):
+        get_platform("cuda").activate(Settings())
+    assert Registry().choose_platform("auto")[0].name != "cuda"
+    assert "AMD's ROCm" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from omni_core import DeviceLostError, DeviceOutOfMemoryError, GeneratorNoise, Memory, get_platform, hookimpl
+from omni_core import DeviceLostError, DeviceOutOfMemoryError, GeneratorNoise, Kernels, Memory, get_platform, hookimpl
 from omni_core.testing import Conformance
 from omni_sim import backend
 from omni_sim.platform import SimPlatform
@@ -51,10 +51,7 @@ class Sibling(SimPlatform):
 
     OMNI_INTERFACE = 2
     name = "broken"
-    module = backend.driver
-
-    def device(self, index):
-        return torch.device("sim", index)
+    device_type = "sim"
 
     @hookimpl
     def omni_platforms(self):
@@ -89,6 +86,11 @@ def die_when_full(self):
     raise RuntimeError("the queue has stopped")
 
 
+class Mistuned(Kernels):
+    def tune(self, module):
+        module[0].weight.mul_(1.01)
+
+
 class Hasty(SimSideStream):
     """Gives the copies without waiting for them."""
 
@@ -116,7 +118,7 @@ class Overtaking(SimSideStream):
     [
         ({"device": lambda self, index: torch.device("sim", 0)}, "devices", "use the index"),
         ({"module": object()}, "devices", "`set_device`"),
-        ({"__init__": lambda self: setattr(self, "lock", threading.Lock())}, "pickling", "locks"),
+        ({"__init__": lambda self, streams: setattr(self, "lock", threading.Lock())}, "pickling", "locks"),
         ({"memory": lambda self, index: Memory(2**32, 2**31)}, "memory", "Memory(free, total)"),
         ({"memory": lambda self, index: Memory(4096, 4096)}, "memory", "in bytes"),
         ({"pin": lambda self, tensor: tensor.float()}, "pinned memory", "changed a tensor of torch.bfloat16"),
@@ -134,11 +136,11 @@ class Overtaking(SimSideStream):
         ({"device_noise": lambda self, seed, index: Stuck("", seed, "cpu")}, "device noise", "two draws correlate"),
         ({"device_noise": lambda self, seed, index: Uniform("", seed, "cpu")}, "device noise", "not standard normal"),
         ({"set_rng_state": lambda self, index, state: None}, "global generators", "`set_rng_state`"),
-        ({"tune": lambda self, module: module[0].weight.mul_(1.01)}, "tuned kernels", "`tune`"),
+        ({"kernels": lambda self: Mistuned()}, "tuned kernels", "`tune`"),
     ],
 )
 def test_a_broken_platform_fails_with_the_cause(methods, check, cause):
-    result = Conformance("broken", plugins=[type("Broken", (Sibling,), methods)()]).run(check)
+    result = Conformance("broken", plugins=[type("Broken", (Sibling,), methods)(())]).run(check)
     assert not result.passed
     assert cause in result.detail
     assert "Fix: " in result.detail

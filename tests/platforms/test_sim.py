@@ -1,32 +1,18 @@
-import json
-import re
-from pathlib import Path
-
 import pytest
 
 from omni_core import DeviceLostError, EngineDeadError, ImageRequest, Omni
+from parity.comparing import check, record
 from support.helpers import drain, python
 from support.pictures import CIFAR, ask, grey_levels
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples/omni-platform-sim"
 
-
-def test_the_tutorial_is_the_examples_code():
-    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", (ROOT / "docs/platforms.md").read_text(), re.S)
-    sources = [path.read_text() for path in [*EXAMPLE.glob("*/*.py"), EXAMPLE / "pyproject.toml"]]
-    assert len(blocks) >= 4
-    assert [block for block in blocks if not any(block in source for source in sources)] == []
-
-
-@pytest.mark.slow
-def test_listing_and_auto_leave_the_device_slot_free(tiny):
+def test_listing_and_auto_leave_the_device_slot_free(bert):
     code = """
 import sys, torch, omni_core
 assert omni_core.get_platform("sim").status()[0]
 with omni_core.Omni(sys.argv[1]) as omni:
     print(omni.engine.platform.name, torch._C._get_privateuse1_backend_name())"""
-    assert "sim" not in python(code, tiny["ddpm"]).stdout
+    assert "sim" not in python(code, bert).stdout
 
 
 def gaps_to_the_cpu(model, requests):
@@ -50,12 +36,11 @@ def test_a_scheduler_that_ignores_the_generator_agrees(altered):
     assert max(gaps_to_the_cpu(folder, [ask("flux", 1), ask("flux", 2)])) <= 1
 
 
-def test_parity_names_the_noise(tiny, tmp_path, exit_status_of):
-    flags = ["--reference", "cpu", "--candidate", "sim", "--generator-device", "device", "--steps", 2, "--seed", 0]
-    assert exit_status_of("parity", "run", tiny["ddpm"], *flags, "--json", "report.json") == 1
-    [cause] = json.loads((tmp_path / "report.json").read_text())["causes"]
-    assert cause["kind"] == "noise"
-    assert "'host' and 'sim'" in cause["evidence"]
+def test_parity_names_the_noise(tiny):
+    recording = record(tiny["ddpm"], {"generator_device": "device", "num_inference_steps": 2, "seed": 0})
+    [cause] = check(recording, platform="sim").causes
+    assert cause.kind == "noise"
+    assert "'host' and 'sim'" in cause.evidence
 
 
 def test_a_lost_device_ends_every_request(tiny, tmp_path):

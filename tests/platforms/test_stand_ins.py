@@ -209,7 +209,7 @@ def vendor(request, monkeypatch, tmp_path):
     monkeypatch.setattr(backend.driver, "check_room", check_room)
     monkeypatch.setattr(torch.Tensor, "pin_memory", transfers.pin)
     monkeypatch.setattr(kind, "module", stand_in)
-    monkeypatch.setattr(kind, "device", lambda self, index: torch.device("sim", index))
+    monkeypatch.setattr(kind, "device_type", "sim")
     monkeypatch.setattr(os, "environ", dict(os.environ))
     return name, stand_in
 
@@ -490,10 +490,14 @@ def test_a_language_model_with_neither_triton_nor_a_compiler(vendor, llama, monk
     monkeypatch.setitem(sys.modules, "triton", None)  # this makes importing it fail
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))
     with Omni(llama, platform=name) as omni:
-        assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
+        [result] = omni.chat("Hi", max_tokens=8, temperature=0)
     torch.compiler.reset()
-    notices = ["few rows are off", "kernel is off for replies", "is not compiled", "steps are not replayed"]
-    assert [notice in caplog.text for notice in notices] == [name == "cuda"] * 4
-    assert ("import of triton halted" in caplog.text) == (name == "cuda")
+    assert result.token_ids == Stock(llama).tokens("Hi", 8)
+    for path in ("products of few rows in Triton", "compiled blocks", "decoding graphs"):
+        assert (f"{path!r} is off" in caplog.text) == (name == "cuda")
+    assert ("import of triton halted" in result.fast_paths.get("products of few rows in Triton", "")) == (
+        name == "cuda"
+    )
+    assert result.fast_paths["decoding graphs"].startswith("off")
     with pytest.raises(SetupError, match="device_graphs cannot be used"):
         Omni(llama, platform=name, device_graphs=True, compile=False)

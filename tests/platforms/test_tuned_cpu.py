@@ -11,12 +11,13 @@ from safetensors.torch import load, save
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from omni_core import get_platform
+from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, get_platform
 from omni_cpu import cgroup
 from omni_cpu.kernels import attention, choice, compiler, native, onednn
 from support.helpers import python
 
 CPU = get_platform("cpu")
+KERNELS = CPU.kernels()
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="the C kernels need a compiler")
 
 
@@ -40,10 +41,10 @@ def kernel_of(layer):
 def assert_tuned_matches(module, x, kernel, tolerance=2e-5):
     expected = copy.deepcopy(module).double()(x.double())
     weight = module.weight.clone()
-    CPU.kernels().tune(module)
+    KERNELS.tune(module)
     torch.testing.assert_close(module(x).double(), expected, rtol=0, atol=tolerance)
     assert kernel_of(module) == kernel
-    CPU.kernels().untune(module)
+    KERNELS.untune(module)
     assert type(module.weight) is nn.Parameter
     assert torch.equal(module.weight, weight)
 
@@ -100,7 +101,7 @@ def test_other_layers(module, shape, kernel):
 
 @pytest.mark.parametrize("x", [torch.ones(2, 8), torch.ones(2, 9).double()])
 def test_a_wrong_input_gets_torchs_own_error(x):
-    CPU.kernels().tune(layer := nn.Linear(9, 64))
+    KERNELS.tune(layer := nn.Linear(9, 64))
     with pytest.raises(RuntimeError, match="mat1 and mat2"):
         layer(x)
 
@@ -108,7 +109,7 @@ def test_a_wrong_input_gets_torchs_own_error(x):
 def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     plain = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 3, 3), nn.Linear(4, 64), nn.Linear(64, 5))
     model, x = copy.deepcopy(plain), torch.randn(1, 32, 6, 6)
-    CPU.kernels().tune(model)
+    KERNELS.tune(model)
 
     def shapes(module):
         return [(name, weight.shape) for name, weight in module.named_parameters()]
@@ -131,7 +132,7 @@ def test_a_tuned_model_saves_loads_copies_casts_and_takes_edits():
     plain[3].reset_parameters()
     model.load_state_dict(plain.state_dict())
     agree()
-    CPU.kernels().untune(model[0])
+    KERNELS.untune(model[0])
     assert [type(layer.weight) is nn.Parameter for layer in model] == [True, False, False, False]
     model.double()
     plain.double()
@@ -146,7 +147,7 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     model = nn.Sequential(nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)).to(origin).float()
     model[1].weight = model[0].weight
     plain, ids = copy.deepcopy(model), torch.arange(vocabulary)[None]
-    CPU.kernels().tune(model)
+    KERNELS.tune(model)
     torch.testing.assert_close(model(ids[:, :9]), plain(ids[:, :9]))
     assert torch.equal(model[0](ids), plain[0](ids))
     rows = torch.tensor([vocabulary - 1, 0, 17])
@@ -156,7 +157,7 @@ def test_a_tied_head_is_packed_once_and_still_serves_its_embedding(vocabulary, o
     assert model[0].weight._stored.element_size() == origin.itemsize
     with pytest.raises(IndexError):
         model[0](torch.tensor([vocabulary]))
-    CPU.kernels().untune(model)
+    KERNELS.untune(model)
     assert model[1].weight is model[0].weight
     assert torch.equal(model[0].weight, plain[0].weight)
 
@@ -166,7 +167,7 @@ def test_halved_weights_give_the_same_bits():
     halved, x = nn.Linear(130, 128).bfloat16().float(), torch.randn(13, 130)
     full = copy.deepcopy(halved)
     full.weight[-1, -1] += 1e-6
-    CPU.kernels().tune(nn.ModuleList([halved, full]))
+    KERNELS.tune(nn.ModuleList([halved, full]))
     assert torch.equal(halved(x)[:, :-1], full(x)[:, :-1])
     assert halved.weight._stored.nbytes * 2 == full.weight._stored.nbytes
 
@@ -208,18 +209,24 @@ def test_packed_attention(size, sharpness):
     q[3, 1, 0] = torch.nan
     apart = zip(*(x.double().transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)
     expected = torch.cat([(q @ k.mT * scale).softmax(-1) @ v for q, k, v in apart], 1).transpose(0, 1)
-    result = CPU.packed_attention(q, k, v, lengths, scale).double()
+    layer = AttentionLayer(2, 2, size, size, torch.float32, scale, AttentionWindow(after=None))
+    batch = AttentionBatch(lengths, lengths, [0] * 5, None, torch.from_numpy)
+    result = attention.NativeAttention().plan(layer, batch)(q, k, v).double()
     torch.testing.assert_close(result, expected, rtol=0, atol=5e-6 * sharpness, equal_nan=True)
-    assert CPU.packed_attention(q.half(), k.half(), v.half(), lengths, scale) is None
+    assert attention.NativeAttention().plan(layer._replace(dtype=torch.float16), batch) is None
 
 
 @needs_compiler
 @pytest.mark.parametrize("size", [16, 80])
 def test_cached_attention(size):
-    lengths, slots = [1, 16, 17, 70], torch.randperm(200)[:104]
-    q, stores = torch.randn(4, 6, size) * 3, torch.full((2, 200, 2, size), torch.nan)
+    lengths, pages = [1, 16, 17, 70], torch.randperm(20).view(4, 5)
+    all_slots = (pages[..., None] * 16 + torch.arange(16)).flatten(1)
+    slots = torch.cat([row[:length] for row, length in zip(all_slots, lengths, strict=True)])
+    q, stores = torch.randn(4, 6, size) * 3, torch.full((2, 320, 2, size), torch.nan)
     stores[:, slots] = torch.randn(2, 104, 2, size)
-    result = CPU.cached_attention(q, *stores, slots, lengths, 0.2)
+    layer = AttentionLayer(6, 2, size, size, torch.float32, 0.2, AttentionWindow())
+    batch = AttentionBatch([1] * 4, lengths, [0] * 4, pages.int().numpy(), torch.from_numpy)
+    result = attention.NativeAttention().plan(layer, batch)(q, *stores.unflatten(1, (20, 16)))
     for query, own, row in zip(q.double(), slots.split(lengths), result.double(), strict=True):
         k, v = stores[:, own].double().repeat_interleave(3, 2).transpose(1, 2)
         torch.testing.assert_close(row, ((query[:, None] @ k.mT * 0.2).softmax(-1) @ v)[:, 0], rtol=0, atol=1e-5)
@@ -240,10 +247,10 @@ def test_group_norm_is_no_less_exact_than_untuned(kind, mean, shape):
     x = (torch.randn(shape) * 8 + mean).to(dtype)
     exact = copy.deepcopy(norm.to(dtype)).double()(x.double())
     untuned_error = (norm(x) - exact).abs().max()
-    CPU.kernels().tune(norm)
+    KERNELS.tune(norm)
     channels_last = x.movedim(1, -1).contiguous().movedim(-1, 1)
     assert (norm(channels_last) - exact).abs().max() <= 2 * untuned_error
-    CPU.kernels().untune(norm)
+    KERNELS.untune(norm)
     assert not norm._forward_pre_hooks
 
 

@@ -1,7 +1,14 @@
+import io
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+import pytest
+
+from omni_core.cli import main
+from omni_core.sdk import switched
 
 OMNI = str(Path(sys.executable).with_name("omni"))
 
@@ -31,3 +38,15 @@ def python(code, *arguments, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def omni_in_process(*arguments):
+    """Run a command as `omni` does, but in this process, which saves importing torch again."""
+    with (
+        switched(sys, argv=["omni", *map(str, arguments)]),
+        redirect_stdout(io.StringIO()) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+        pytest.raises(SystemExit) as stop,
+    ):
+        main()
+    return subprocess.CompletedProcess(arguments, stop.value.code or 0, stdout.getvalue(), stderr.getvalue())

@@ -130,7 +130,7 @@ class StagedExecutor(oc.Executor):
     name = "staged"
 
     def __init__(self, spec, observer):
-        super().__init__(spec, observer)
+        self.observer = observer
         self.instances.append(self)
         stages = [replace(spec, stage=(index, self.depth)) for index in range(self.depth)]
         self.workers = [[Worker(stage) for stage in stages] for _ in range(self.replicas)]

@@ -5,14 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from omni_cuda.linear import choose_linear
 
 from omni_core import Omni, Probe
-from omni_cuda.attention import CudaAttention
+from omni_cuda.kernel_set import CudaKernels
 from omni_cuda.kernels import ops, paged_attention
-from omni_cuda.platform import CudaPlatform
 from omni_sim import backend
-from omni_sim.platform import SimPlatform
+from omni_sim.platform import SimKernels, SimPlatform
 from omni_transformers.tiny import save_language_model
 from parity.comparing import check, kinds_and_ops, record
 from support.paged import WINDOWED
@@ -35,9 +33,9 @@ def calls():
     for op in (ops.paged_attention, ops.write_cache_, ops.linear):
         library.impl(op._name, partial(run, op._opoverload), "PrivateUse1")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SimPlatform, "attention_backend", lambda self, settings: CudaAttention())
-        patch.setattr(SimPlatform, "linear_kernel", lambda self: choose_linear(self, 0))
-        patch.setattr(SimPlatform, "host_references", CudaPlatform.host_references)
+        patch.setattr(SimPlatform, "kernels", lambda self: CudaKernels(self))
+        patch.setattr(CudaKernels, "capture_graph", SimKernels.capture_graph)
+        patch.setattr(CudaKernels, "compile_by_default", False)
         patch.setattr(paged_attention, "_MAX_SPLITS", 2)  # the interpreter takes the programs one at a time
         yield calls
     library._destroy()
@@ -58,6 +56,7 @@ def test_replies_are_stocks(kind, dtype, changes, calls, tmp_path, caplog):
         requests = [{"prompt": prompt} for prompt in PROMPTS]
         results = omni.chat(requests, max_tokens=4, temperature=0, ignore_eos=True, logprobs=True)
     assert not caplog.records
+    assert set(results[0].fast_paths.values()) == {"on"}
     assert torch.sim.counters().graph_launches >= 3
     assert len(calls) == 3
     for prompt, result in zip(PROMPTS, results, strict=True):
@@ -74,7 +73,7 @@ def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path
 
     called = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
-    monkeypatch.setattr(SimPlatform, "compiles_blocks", True)
+    monkeypatch.setattr(CudaKernels, "compile_by_default", True)
     folder = save_language_model("llama", tmp_path, **SMALL | {"num_hidden_layers": 2, "max_position_embeddings": 23})
     with Omni(folder, platform="sim", max_num_seqs=2) as omni:
         [result] = omni.chat({"prompt": PROMPTS[0]}, max_tokens=3, temperature=0, ignore_eos=True)
