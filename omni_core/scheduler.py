@@ -43,12 +43,12 @@ class Job:
     can_restart: bool = True  # false once part of its output has been sent to the caller
     max_concurrency: int | None = None  # how many jobs may run on its replica, itself included; the runner sets it
     cache_tokens: int | None = None  # the share of the KV cache that its runner last reported, if its cost grows
-    resume_at: int = 0  # after it was suspended: how many tokens it must read before it generates again
+    resume_at: int = 0  # after it was suspended: how many tokens it must prefill before it decodes again
     likely_cached: int = 0  # until its first step is over: the tokens that it is expected to skip
 
     @property
     def pending_tokens(self) -> int:
-        """The tokens that are still to be read, or 1 once it generates."""
+        """The tokens that are left of its prefill, or 1 once it decodes."""
         return max(self.cost.tokens - self.position - self.likely_cached, self.resume_at - self.position, 1)
 
     def reset(self) -> None:

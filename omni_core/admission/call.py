@@ -146,7 +146,7 @@ class Call:
         self.reservation.close()
 
     def _take_step(self) -> None:
-        """Each input takes two steps. A cheap one validates it and reserves its memory, and then comes the preparer."""
+        """Take one of an input's two steps: validate it and reserve its memory, or give it to the preparer."""
         try:
             with self._admission.preparer_lock:
                 if self._validated is None:

@@ -29,7 +29,7 @@ class GraphInputs:
     def __init__(
         self, device: torch.device, pin: Callable[[Tensor], Tensor], max_rows: int, max_list_items: int
     ) -> None:
-        """`pin` is the platform's."""
+        """`pin` is `Platform.pin`."""
         self._pin = pin
         self._max_rows = max_rows + -max_rows % _ALIGNMENT
         self._host = np.zeros(self._max_rows * _WORDS_PER_ROW + max_list_items, np.int32)

@@ -98,7 +98,7 @@ class QuantizedWeight(Tensor):
     @staticmethod
     @contextmanager
     def without_input_rounding() -> Iterator[None]:
-        """For a trial that compares two ways to run a model. Rounding would magnify their tiny differences."""
+        """Turn off the rounding of inputs, which would magnify the tiny differences between two ways in a trial."""
         token = _may_round_inputs.set(False)
         try:
             yield

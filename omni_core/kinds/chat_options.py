@@ -37,7 +37,7 @@ class ResponseFormat(TypedDict):
 
 
 def as_response_format(value: object) -> object:
-    """A pydantic model stands for its schema."""
+    """Turn a pydantic model into the `response_format` of its schema."""
     if isinstance(value, type):
         return {"type": "json_schema", "json_schema": {"schema": value}}
     return parse_json_text(value)

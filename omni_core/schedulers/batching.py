@@ -40,17 +40,17 @@ def _interleave_groups(jobs: list[Job]) -> list[Job]:
 def share_token_budget(batch: list[Job], token_budget: int) -> None:
     """Set each job's `span`. Each job first gets the fewest tokens that it can use, so a long prompt stalls no reply.
 
-    The rest of the budget goes in equal shares to the groups that are reading prompts, and within a group, in order.
+    The rest of the budget goes in equal shares to the groups that are in prefill, and within a group, in order.
     """
-    reading: dict[int, list[Job]] = {}  # by group
+    prefilling: dict[int, list[Job]] = {}  # by group
     for job in batch:
         job.span = fewest_tokens(job)
         if job.pending_tokens > job.span:
-            reading.setdefault(job.group, []).append(job)
+            prefilling.setdefault(job.group, []).append(job)
     spare_tokens = max(token_budget - sum(job.span for job in batch), 0)
 
     # The groups that need the least come first, so that the others get what they leave.
-    groups = sorted(reading.values(), key=lambda jobs: sum(job.pending_tokens for job in jobs))
+    groups = sorted(prefilling.values(), key=lambda jobs: sum(job.pending_tokens for job in jobs))
     for index, jobs in enumerate(groups):
         allowance = spare_tokens // (len(groups) - index)
         for job in jobs:

@@ -50,9 +50,9 @@ class CacheUse:
             self.has_shortage = False
             self._is_known_full = False
 
-    def relieve_shortage(self, by_merit: list[Job]) -> list[Job]:
-        """Suspend the least deserving job, and return it in a list. If it is in flight, that must wait."""
-        active = [job for job in by_merit if job not in self.suspended]
+    def evict_one(self, by_priority: list[Job]) -> list[Job]:
+        """Suspend the job of the lowest priority, and return it in a list. While it is in flight, the list is empty."""
+        active = [job for job in by_priority if job not in self.suspended]
         if len(active) < 2:  # the others gave up their cache while the batch was on its way
             self.has_shortage = False
             return []
@@ -69,9 +69,9 @@ class CacheUse:
         self.suspended.add(job)
         self.has_shortage = False
 
-    def resume(self, by_merit: list[Job], set_aside: int) -> None:
+    def resume(self, by_priority: list[Job], set_aside: int) -> None:
         """Let suspended jobs run again, in order, while they fit beside `set_aside` tokens. A lone job always fits."""
-        for job in by_merit:
+        for job in by_priority:
             if job not in self.suspended:
                 continue
             is_alone = len(self.suspended) == len(self._running)

@@ -31,8 +31,8 @@ class Scheduler(SchedulerInterface):
     The jobs of one call are a group. Waiting groups start one job each in turn, so a long list cannot starve a short
     one. If a long list has filled a replica, a new group still starts its first job at once, and they share batches.
 
-    A job whose cost grows starts as soon as its input fits the KV cache. When the cache fills, the least deserving job
-    is suspended. Suspended jobs resume before any job of the queue starts.
+    A job whose cost grows starts as soon as its input fits the KV cache. When the cache fills, the job of the lowest
+    priority is suspended. Suspended jobs resume before any job of the queue starts.
     """
 
     name = "fcfs"
@@ -48,7 +48,7 @@ class Scheduler(SchedulerInterface):
         self._queue: list[_Place] = []  # a heap; the places of jobs that no longer wait are skipped
         self._turn = 0  # of the job that started last
         self._waiting_per_group: Counter[int] = Counter()
-        self._newcomers: dict[int, Job] = {}  # by group, the first job of each group that has started none
+        self._new_calls: dict[int, Job] = {}  # by group, the first job of each group that has started none
         self._checked_ranks: WeakKeyDictionary[Job, object] = WeakKeyDictionary()  # so that no job is ranked twice
 
     def rank(self, job: Job) -> Any:
@@ -87,7 +87,7 @@ class Scheduler(SchedulerInterface):
         ranked = sorted((self._rank_once(job), job.ticket, job) for job in jobs)
         for turn, (rank, ticket, job) in enumerate(ranked, start=self._turn + 1):
             self._enqueue(job, _Place(rank, turn, ticket))
-            self._newcomers.setdefault(job.group, job)
+            self._new_calls.setdefault(job.group, job)
 
     def restart(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -120,8 +120,8 @@ class Scheduler(SchedulerInterface):
 
     def _dequeue(self, job: Job) -> None:
         del self._waiting[job.ticket]
-        if self._newcomers.get(job.group) is job:
-            del self._newcomers[job.group]
+        if self._new_calls.get(job.group) is job:
+            del self._new_calls[job.group]
         self._waiting_per_group[job.group] -= 1
         if not self._waiting_per_group[job.group]:
             del self._waiting_per_group[job.group]
@@ -190,15 +190,15 @@ class Scheduler(SchedulerInterface):
 
         # Running jobs come first.
         if cache.suspended:
-            newcomer = self._waiting_newcomer(replica)
-            cache.resume(self._by_merit(replica), set_aside=cache_needed(newcomer) if newcomer else 0)
+            first_job = self._first_job_of_new_call(replica)
+            cache.resume(self._sorted_by_priority(replica), set_aside=cache_needed(first_job) if first_job else 0)
         ready = [job for job in cache.active_jobs() if not job.in_flight]
         batch, max_batch_size = choose_batch(ready, max_batch_size, token_budget)
 
         # Then new calls, before the queue, or a long list would take back the cache that was just freed for them.
-        newcomers = self._start_newcomers(replica, ready, token_budget)
-        if newcomers:
-            batch, max_batch_size = choose_batch([*newcomers, *ready], max_batch_size, token_budget)
+        started = self._start_new_calls(replica, ready, token_budget)
+        if started:
+            batch, max_batch_size = choose_batch([*started, *ready], max_batch_size, token_budget)
 
         # Then the queue, while there is room.
         self._fill_from_queue(replica, batch, max_batch_size, fair_share, token_budget)
@@ -252,7 +252,7 @@ class Scheduler(SchedulerInterface):
 
     def _start(self, job: Job, replica: int) -> None:
         self._dequeue(job)
-        self._newcomers.pop(job.group, None)
+        self._new_calls.pop(job.group, None)
         job.replica = replica
         job.likely_cached = self._prefixes[replica].tokens_of(job.cost)
         self._running[replica][job.ticket] = job
@@ -263,12 +263,12 @@ class Scheduler(SchedulerInterface):
 
     # Letting a new call in beside a long list
 
-    def _start_newcomers(self, replica: int, ready: list[Job], token_budget: int) -> list[Job]:
+    def _start_new_calls(self, replica: int, ready: list[Job], token_budget: int) -> list[Job]:
         """Start the first job of each new group beside a long list, even if that list has taken every slot."""
         started: list[Job] = []
         free_tokens = token_budget - sum(fewest_tokens(job) for job in ready)
-        while self._newcomers:
-            job = next(iter(self._newcomers.values()))
+        while self._new_calls:
+            job = next(iter(self._new_calls.values()))
             if not self._may_join_long_list(job, replica):
                 break
             if cache_needed(job) > self._caches[replica].free_tokens():
@@ -280,32 +280,32 @@ class Scheduler(SchedulerInterface):
             free_tokens -= fewest_tokens(job)
         return started
 
-    def _waiting_newcomer(self, replica: int) -> Job | None:
+    def _first_job_of_new_call(self, replica: int) -> Job | None:
         """The first job of the oldest group that has started none, if it may start beside a long list on a replica."""
-        newcomer = next(iter(self._newcomers.values()), None)
-        if newcomer and self._may_join_long_list(newcomer, replica):
-            return newcomer
+        first_job = next(iter(self._new_calls.values()), None)
+        if first_job and self._may_join_long_list(first_job, replica):
+            return first_job
         return None
 
-    def _victims_for_newcomer(self) -> list[Job]:
+    def _evictions_for_new_call(self) -> list[Job]:
         """The jobs of a long list that must give up their cache for a new call to start, on the cheapest replica."""
-        if not self._newcomers or self.limits.cache_tokens is None:
+        if not self._new_calls or self.limits.cache_tokens is None:
             return []
         choices = []
         for replica in set(range(self.limits.replicas)) - self.down:
-            newcomer = self._waiting_newcomer(replica)
-            if newcomer is None:
+            first_job = self._first_job_of_new_call(replica)
+            if first_job is None:
                 continue
             cache = self._caches[replica]
-            shortfall = cache_needed(newcomer) - cache.free_tokens()
-            victims = []
+            shortfall = cache_needed(first_job) - cache.free_tokens()
+            evicted = []
             for job in reversed(self._extra_jobs(replica)):  # the youngest lose the least work
                 can_give_up = (job.can_restart or job.cost.grows) and job not in cache.suspended
                 if shortfall > 0 and can_give_up and not job.in_flight:
-                    victims.append(job)
+                    evicted.append(job)
                     shortfall -= cache_needed(job)
             if shortfall <= 0:
-                choices.append(victims)
+                choices.append(evicted)
         return min(choices, key=len, default=[])
 
     def _may_join_long_list(self, job: Job, replica: int) -> bool:
@@ -342,19 +342,19 @@ class Scheduler(SchedulerInterface):
     # Making room in the KV cache
 
     def jobs_to_preempt(self) -> list[Job]:
-        return [job for job in self._victims_for_newcomer() if not job.cost.grows]
+        return [job for job in self._evictions_for_new_call() if not job.cost.grows]
 
     def suspend_jobs(self) -> list[Job]:
-        victims = [job for job in self._victims_for_newcomer() if job.cost.grows]
-        for job in victims:
+        evicted = [job for job in self._evictions_for_new_call() if job.cost.grows]
+        for job in evicted:
             self._caches[job.replica or 0].suspend(job)
         for replica, cache in enumerate(self._caches):
             if cache.has_shortage:
-                victims += cache.relieve_shortage(self._by_merit(replica))
-        return victims
+                evicted += cache.evict_one(self._sorted_by_priority(replica))
+        return evicted
 
-    def _by_merit(self, replica: int) -> list[Job]:
-        """A replica's jobs in the order in which they deserve its cache: by rank, each group's oldest first, by age."""
+    def _sorted_by_priority(self, replica: int) -> list[Job]:
+        """A replica's jobs in the order of their claims to its cache: by rank, each group's oldest first, by age."""
         extra_jobs = set(self._extra_jobs(replica))
         jobs = self._running[replica].values()
         return sorted(jobs, key=lambda job: (self._places[job.ticket].rank, job in extra_jobs, job.ticket))

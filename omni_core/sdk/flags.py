@@ -111,7 +111,7 @@ def _as_flag(name: str, field: FieldInfo, default: object, group: str | None) ->
 
 
 def _help_all_flag() -> inspect.Parameter:
-    """A command accepts the settings of every kind of model. Its help shows the others' only with this flag."""
+    """The flag `--help-all`, which also shows the settings that a command accepts for other kinds of model."""
 
     def show_all(context: typer.Context, is_given: bool) -> None:
         if not is_given:

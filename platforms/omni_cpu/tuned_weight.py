@@ -199,7 +199,7 @@ def _try_rows(weight: Tensor, ids: Tensor) -> Tensor | None:
 
 
 def _linear_kernel(x: Tensor, weight: TunedWeight, metadata: Tensor, bias: Tensor | None) -> Kernel | None:
-    """`metadata` has the weight's shape with the outputs first."""
+    """The kernel for a linear layer, or None. `metadata` has the weight's shape with the outputs first."""
     shape = metadata.shape
     if _can_use_kernel(x, metadata, bias) and x.dim() > 1 and x.shape[-1:] == shape[1:]:
         return weight._choose_linear(shape, metadata.dtype)

@@ -24,7 +24,7 @@ _UNLIMITED = -1  # keys on one side of a query
 
 
 class CudaAttention(AttentionBackend):
-    """Triton is imported at first use. Where it is missing, the runner's start-up trial fails and says so."""
+    """CUDA's attention. It imports Triton at first use, so where that is missing, the start-up trial says so."""
 
     name = "CUDA's attention kernel"
     takes_score_changes = True
@@ -57,7 +57,7 @@ class CudaAttention(AttentionBackend):
 
 
 def _paged_kernel(layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel | None:
-    """`tables` are the four tensors of int32 that `ops.paged_attention` takes."""
+    """The kernel for a paged cache. `tables` are the four tensors of int32 that `ops.paged_attention` takes."""
     if layer.window.after != 0 or layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
         return None
     from omni_cuda.kernels import ops

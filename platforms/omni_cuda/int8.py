@@ -21,7 +21,7 @@ _SIZE_STEP = 8
 
 
 class IntegerWeight(QuantizedWeight):
-    """It keeps the portable layout, so it can be offloaded as it is."""
+    """An int8 weight that multiplies as integers. It keeps the portable layout, so it can be offloaded as it is."""
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not self.is_rounding_inputs:
@@ -39,7 +39,7 @@ class IntegerWeight(QuantizedWeight):
 
 
 class IntegerKernels(ExactKernels):
-    """For `bit_exact`, on a GPU whose float64 matmul fails its trial."""
+    """The int8 product for `bit_exact`, which uses it on a GPU whose float64 matmul fails its trial."""
 
     def int8_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         missing_terms = -a.shape[1] % _SIZE_STEP

@@ -153,7 +153,7 @@ class CudaPlatform(CudaLikePlatform):
 
 
 def _refuse_rocm() -> None:
-    """A ROCm build answers as `torch.cuda`, but has other errors, other noise and other kernels."""
+    """Raise `SetupError` for a ROCm build. It answers as `torch.cuda`, with other errors, noise and kernels."""
     import torch
 
     if torch.version.hip:

@@ -21,7 +21,7 @@ _RIGHT_DOWN_CAUSAL = 3  # the `sparse_mode` in which the last query belongs to t
 
 
 class FusedInferAttention(AttentionBackend):
-    """It serves half precision, in layers that have no sliding window.
+    """Ascend's fused attention, for half precision in layers that have no sliding window.
 
     It does not offer what the kernel is known to refuse, because a refusal can stop the device's task queue.
     """
@@ -92,7 +92,7 @@ class FusedInferAttention(AttentionBackend):
         return kernel
 
     def _causal_mask(self, batch: AttentionBatch) -> Tensor:
-        """True stands for hidden. It is sent to the device once."""
+        """The mask that the kernel takes, in which True stands for hidden. It is sent to the device once."""
         if self._mask is None:
             self._mask = batch.upload(~np.tri(_MASK_SIZE, dtype=bool))
         return self._mask

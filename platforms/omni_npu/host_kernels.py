@@ -48,7 +48,7 @@ class _ByDevice:
 
 
 def _geglu(x: Tensor, dim: int = -1, approximate: int = 1) -> tuple[Tensor, Tensor]:
-    """diffusers asks torch_npu for GELU's tanh form, but takes the exact one on the CPU. So `approximate` is unused."""
+    """GEGLU with the exact GELU, which diffusers takes on the CPU though it asks torch_npu for the tanh form."""
     from torch.nn import functional as F
 
     values, gate = x.chunk(2, dim)

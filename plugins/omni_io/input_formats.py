@@ -51,7 +51,7 @@ class Line:
 
 
 def read_inputs(lines: NumberedLines, suffix: str, list_field: str) -> Iterator[Line]:
-    """The format goes by the file's suffix. With an unknown one, the file is JSON or text, and never a table."""
+    """Yield a file's inputs. Its suffix gives the format; with an unknown one it is JSON or text, never a table."""
     number, first = next(((number, text) for number, text in lines if text.strip()), (0, ""))
     if not first:
         return iter(())
@@ -90,7 +90,7 @@ def _read_table(lines: NumberedLines) -> Iterator[Line]:
 
 
 def _read_header(text: str) -> tuple[str, list[str]]:
-    """The delimiter with which this line names a text column, and the names of the columns. They are empty if none."""
+    """Return a header's delimiter and the names of its columns. Both are empty if it names no column of text."""
     for delimiter in _DELIMITERS:
         names = _as_names(next(csv.reader([text[:65536]], delimiter=delimiter, skipinitialspace=True), []))
         if any(name in TEXT_NAMES for name in names):
@@ -151,7 +151,7 @@ def _json_values(lines: NumberedLines) -> Iterator[tuple[int, Any]]:
 
 
 def _is_array_of_inputs(value: Any) -> bool:
-    """A list of messages, or of token ids, is one input."""
+    """Whether a JSON value is a list of inputs. A list of messages, or of token ids, is only one input."""
     if not isinstance(value, list):
         return False
     return not any(isinstance(item, int) or (isinstance(item, dict) and "role" in item) for item in value)

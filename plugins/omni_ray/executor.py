@@ -62,7 +62,7 @@ class RayExecutor(SupervisedExecutor):
             self._disconnect = cleanup.pop_all().close
 
     def _check_automatic_choice(self, platform: Platform) -> None:
-        """`auto` has seen only this node. Say so, and refuse to leave a cluster's accelerators idle for its CPUs."""
+        """Warn that `auto` has seen only this node, and refuse to leave a cluster's accelerators idle for its CPUs."""
         resources = self._ray.cluster_resources()
         accelerators = [f"{resources[name]:g} {name}" for name in RESOURCES_THAT_RAY_ASSIGNS if resources.get(name)]
         if platform.is_host and accelerators:

@@ -6,7 +6,7 @@ from omni_core import SettingsSection
 
 
 class RaySettings(SettingsSection):
-    """These may be changed only with `distributed_executor_backend="ray"`."""
+    """The settings of the Ray executor. They are refused under any other."""
 
     executor = "ray"
     title = "Ray"

@@ -217,7 +217,9 @@ def vendor(request, monkeypatch, tmp_path):
 def test_conformance_calls_every_name_as_its_source_defines_it(vendor):
     name, stand_in = vendor
     kit = Conformance(f"{name}:1")
-    results = [kit.run(check) for check in kit.names if not re.match("op: (?!linear)|runner: (?!ddpm)", check)]
+    results = [
+        kit.run(check) for check in kit.names if not re.match("op: (?!linear)|runner: (?!ddpm$|embedding, bit)", check)
+    ]
     assert [result for result in results if not result.passed] == []
     assert results[0].detail == "Card 0, Card 1"
     assert set(stand_in.signatures) >= CALLED_ON_BOTH | CALLED_ON_ONE[name]

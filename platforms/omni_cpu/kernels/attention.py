@@ -23,7 +23,7 @@ _BIDIRECTIONAL = AttentionWindow(after=None)
 
 
 class NativeAttention(AttentionBackend):
-    """Reads the pages where they are, for a reply's next token and for a chunk of a prompt alike."""
+    """Attention in C, for prefill and decoding. It reads the KV cache's pages where they are."""
 
     name = "the CPU's attention kernel"
 

@@ -71,7 +71,7 @@ def _make_private(folder: Path) -> bool:
 
 
 def _others_can_change(path: Path, is_above_cache: bool = False) -> bool:
-    """In a sticky folder such as /tmp, others can add files but cannot replace ours."""
+    """Whether other users can replace a file. In a sticky folder such as /tmp, they can only add files."""
     status = path.lstat()
     is_writable = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     is_sticky = status.st_mode & stat.S_ISVTX

@@ -40,7 +40,7 @@ _NUMBER: _Layout = ((), ())
 
 
 class ElementwiseKernel(NativeOp):
-    """Call it with tensors of float32 on the host, and with numbers."""
+    """One elementwise function in C. Call it with tensors of float32 on the host, and with numbers."""
 
     def __init__(self, graph: fx.Graph) -> None:
         num_inputs = len(graph.find_nodes(op="placeholder"))
@@ -74,7 +74,7 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _plan(layouts: tuple[_Layout, ...]) -> _Plan:
-    """As in torch's own kernels, the output's axes lie in memory in the order of the first input that has them all."""
+    """Plan a call. As in torch, the output's axes lie in memory in the order of the first input that has them all."""
     shape = np.broadcast_shapes(*(own_shape for own_shape, _ in layouts))
     strides = []
     for own_shape, own_strides in layouts:

@@ -21,7 +21,7 @@ _FEWEST_WINOGRAD_PLACES = 64  # for fewer, transforming the filters costs more t
 
 
 class NativeExactKernels(ExactKernels):
-    """They round the weights as they read them, so no second copy of a weight is kept."""
+    """The bit-exact mode's kernels in C. They round weights as they read them, so they keep no second copy."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return _MATMUL(a.contiguous(), b)

@@ -16,7 +16,7 @@ _MOST_VALUES_IN_GROUP = 8192  # the kernel keeps the heads that share their keys
 
 
 class ExactAttention(AttentionBackend):
-    """It leaves prompts to the portable code, whose large products are as fast."""
+    """Attention for decoding steps in the bit-exact mode. Prefill uses the portable code, which is as fast there."""
 
     name = "the CPU's exact attention kernel"
 

@@ -16,7 +16,7 @@ _MAX_INTEGER_INPUTS = 2**16  # a longer sum of byte products could overflow
 
 
 class PackedQuantizedWeight(QuantizedWeight):
-    """Its `codes` and `scales` are words of 32 bits, in panels of outputs."""
+    """A quantised weight for the C kernels. Its `codes` and `scales` are words of 32 bits, in panels of outputs."""
 
     def untuned(self) -> QuantizedWeight:
         codes, scales = _unpacked(*(from_panels(words)[: len(self)] for words in (self.codes, self.scales)))

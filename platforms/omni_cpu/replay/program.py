@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 
 from omni_core.sdk import NativeOp
 from omni_cpu.replay.recorded_call import RecordedCall
-from omni_cpu.replay.recorder import Buffer, Call, Place
+from omni_cpu.replay.recorder import Buffer, Place, TracedCall
 
 Function = Callable[[], object]
 _COPYING_OPS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
@@ -24,7 +24,9 @@ _LARGEST_KEPT_RESULT = 2**20  # bytes; a larger one is computed again in each st
 
 
 def build_program(
-    calls: list[Call], fuse: Callable[[list[RecordedCall]], list[Function]], run_live: Callable[[RecordedCall], None]
+    calls: list[TracedCall],
+    fuse: Callable[[list[RecordedCall]], list[Function]],
+    run_live: Callable[[RecordedCall], None],
 ) -> list[Function]:
     """Return the functions to call in order. `fuse` gets each run of calls between two live ones."""
     calls = _calls_that_vary(calls)
@@ -39,7 +41,7 @@ def build_program(
     return functions
 
 
-def _calls_that_vary(calls: list[Call]) -> list[Call]:
+def _calls_that_vary(calls: list[TracedCall]) -> list[TracedCall]:
     """The calls that must run in every step. Raise `NotImplementedError` if the host must see a result of theirs."""
     num_writes = Counter(buffer for call in calls for buffer in call.writes)
     varying = {buffer for buffer, count in num_writes.items() if count > 1}
@@ -65,13 +67,13 @@ def _size_of(buffer: Buffer) -> int:
 class _Memory:
     """Gives each temporary buffer a home. `bind` must get the calls in order."""
 
-    def __init__(self, calls: list[Call]) -> None:
+    def __init__(self, calls: list[TracedCall]) -> None:
         self._last_users = {buffer: call for call in calls for buffer in (*call.reads, *call.writes)}
         self._homes: dict[Buffer, Buffer] = {}
         self._spare_homes: dict[int, list[Buffer]] = defaultdict(list)  # by size
         self._views: dict[Place, Tensor] = {}
 
-    def bind(self, call: Call) -> RecordedCall:
+    def bind(self, call: TracedCall) -> RecordedCall:
         for place in call.outputs:
             spare = self._spare_homes[_size_of(place.buffer)]
             self._homes[place.buffer] = spare.pop() if spare else place.buffer

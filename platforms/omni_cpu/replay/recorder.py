@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Call:
+class TracedCall:
     """One op, with a `Place` for each plain tensor among its arguments."""
 
     op: Callable[..., Any]
@@ -62,7 +62,7 @@ class Recorder:
     """Collects the calls of whatever runs inside `recording`."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[TracedCall] = []
         self._buffers: dict[int, Buffer] = {}  # by address
         self.is_paused = False
 
@@ -97,9 +97,9 @@ class Recorder:
 
     def add_call(
         self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, changed: list
-    ) -> Call | None:
+    ) -> TracedCall | None:
         """Note an op that has run, unless it has only made views. `changed` lists the tensors that it wrote into."""
-        call = Call(op)
+        call = TracedCall(op)
         call.args = self._with_places(args, call.reads)
         call.kwargs = {name: self._with_places(value, call.reads) for name, value in kwargs.items()}
         results = result if isinstance(result, tuple | list) else [result]
@@ -116,7 +116,7 @@ class Recorder:
         return call
 
     def add_read_of_values(self, op: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        call = Call(op, needs_values=True)
+        call = TracedCall(op, needs_values=True)
         self._with_places(args, call.reads)
         self.calls.append(call)
 

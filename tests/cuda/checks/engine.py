@@ -98,7 +98,7 @@ def test_parity_sees_the_kernels(faulty_op, calls, tmp_path, monkeypatch):
         def needs_every_pass(self):
             return False
 
-    report = check(recording, platform="sim", dtype="float16", probes=[Plant()])
+    report = check(recording, platform="sim", dtype="float16", probes=[Plant()], max_num_seqs=1, max_model_len=8)
     assert kinds_and_ops(report) == ([("kernel", faulty_op._name)] if faulty_op else [])
     assert report.verdict == ("differs" if faulty_op else "rounding")
 
