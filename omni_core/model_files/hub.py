@@ -1,10 +1,12 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -100,6 +102,17 @@ def model_file(model: str, name: str) -> Path | None:
     if _is_path(model):
         raise SetupError(f"model {model!r} is not a folder or a file")
     return _hub_file(model, name)
+
+
+def read_model_json(model: str, name: str) -> Any:
+    """Parse one of a model's JSON files. A file that the model lacks reads as an empty dict."""
+    path = model_file(model, name)
+    if path is None:
+        return {}
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise SetupError(f"{path} is not JSON: {error}") from None
 
 
 def fetch_model_files(model: str, names: Sequence[str]) -> Path:

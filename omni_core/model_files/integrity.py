@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from omni_core.errors import SetupError
+from omni_core.model_files.weights import WEIGHT_SUFFIXES, find_weights
 
 _SAFETENSORS = re.compile(r".*\.safetensors")
-_PICKLES = re.compile(r".*\.(bin|pt|pth|ckpt)")
-_WEIGHTS = re.compile(rf"{_SAFETENSORS.pattern}|{_PICKLES.pattern}|.*\.(gguf|onnx|h5|msgpack)")
+_WEIGHTS = re.compile("|".join(rf".*\{suffix}" for suffix in WEIGHT_SUFFIXES))
 # What decides a model's results. Other files in its folder, such as logs, may come and go.
 _MODEL_FILES = re.compile(
     rf"{_WEIGHTS.pattern}|.*\.(jinja|model|spm|tiktoken)"
     r"|.*(config|index|token|tekken|vocab|modules|template).*\.json"
     r"|(vocab|merges)\.txt|(modeling|configuration|tokenization|pipeline).*\.py"
 )
-_SHARD_INDEX = re.compile(r".*\.safetensors\.index\.json")
 _UNFINISHED = re.compile(r".*\.(incomplete|part|crdownload|aria2)")
 _WEIGHTLESS = re.compile("tokenizer|processor|extractor|scheduler")  # components of a pipeline
 _LFS_POINTER = b"version https://git-lfs"
@@ -52,39 +51,48 @@ def model_files_in(path: Path) -> list[Path]:
     return _files_in(path, _MODEL_FILES)
 
 
-def find_damage(model: str) -> str | None:
-    """What is wrong with the files of a model that did not load, and what to do; None if they look whole."""
+def find_damage(model: str, variant: str | None = None) -> str | None:
+    """What is wrong with the files of a model that did not load, and what to do; None if they look whole.
+
+    Weights that would not be loaded do not count, since a clone often has only one format or variant fetched.
+    """
     folder = Path(model)
     if not folder.is_dir():
         return None
-    with suppress(OSError):
-        return _find_lfs_pointer(folder) or _find_partial_file(folder) or _find_missing_weights(folder)
+    with suppress(Exception):  # the error that this is to explain must not be lost
+        other_files = [path for path in model_files_in(folder) if not _WEIGHTS.fullmatch(path.name)]
+        return (
+            _find_damaged_file(other_files, folder)
+            or _find_damaged_file(_needed_weights(folder, variant), folder)
+            or _find_missing_weights(folder)
+        )
     return None
 
 
-def _find_lfs_pointer(folder: Path) -> str | None:
-    for path in model_files_in(folder):
-        # A clone often has only its safetensors fetched, and is none the worse for it.
-        is_spare = _PICKLES.fullmatch(path.name) and any(path.parent.glob("*.safetensors"))
+def _needed_weights(folder: Path, variant: str | None) -> list[Path]:
+    """The weights of a model and of its components. In a layout that the libraries do not know, any may be needed."""
+    paths = []
+    for place in ("", *(component.name for component in _component_folders(folder))):
+        weights = find_weights(str(folder), place, variant)
+        if weights:
+            paths += [folder / name for name in weights.names]
+    return paths or _files_in(folder, _WEIGHTS)
+
+
+def _find_damaged_file(paths: list[Path], folder: Path) -> str | None:
+    for path in paths:
+        if not path.is_file():
+            return f"{path} is missing, as after a partial download; download or copy the model again"
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER and not is_spare:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 return f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in {folder}"
-    return None
-
-
-def _find_partial_file(folder: Path) -> str | None:
-    for path in _files_in(folder, _SAFETENSORS):
-        if _is_cut_short(path):
+        if path.suffix == ".safetensors" and _is_cut_short(path):
             return f"{path} is cut short or damaged, as after a partial download; download or copy it again"
-    for index in _files_in(folder, _SHARD_INDEX):
-        for shard in _shards_of(index):
-            if not shard.is_file():
-                return f"{shard} is missing, as after a partial download; download or copy the model again"
     return None
 
 
 def _is_cut_short(path: Path) -> bool:
-    """A safetensors file is the length of its header, the header, and the data that the header lists."""
+    """Whether a safetensors file is shorter than its three parts: the header's length, the header, and the data."""
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         try:
@@ -95,16 +103,8 @@ def _is_cut_short(path: Path) -> bool:
     return path.stat().st_size < 8 + header_size + max(ends, default=0)
 
 
-def _shards_of(index: Path) -> list[Path]:
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return []
-    return [index.parent / name for name in sorted(names)]
-
-
 def _find_missing_weights(folder: Path) -> str | None:
-    """A config with no weights beside it."""
+    """Name a folder that has a config and no weights, if there is one."""
     places = [folder]
     if (folder / "model_index.json").is_file():
         places = [place for place in _component_folders(folder) if not _WEIGHTLESS.search(place.name)]

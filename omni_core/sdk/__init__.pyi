@@ -17,20 +17,17 @@ from omni_core.kernels.native_op import (
     watching_native_ops as watching_native_ops,
 )
 from omni_core.kernels.quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
-from omni_core.model_files.checkpoints import (
-    choose_variant as choose_variant,
-    measure_weights as measure_weights,
-    weight_files as weight_files,
-)
 from omni_core.model_files.hub import (
     UncachedFileError as UncachedFileError,
     fetch_model_files as fetch_model_files,
     hub_revision as hub_revision,
     list_model_files as list_model_files,
     model_file as model_file,
+    read_model_json as read_model_json,
 )
 from omni_core.model_files.integrity import model_files_in as model_files_in
 from omni_core.model_files.loaded_weights import loaded_weight_files as loaded_weight_files
+from omni_core.model_files.measuring import measure_weights as measure_weights
 from omni_core.model_files.quantized_checkpoints import (
     require_quantization_kernels as require_quantization_kernels,
     require_quantization_method as require_quantization_method,
@@ -40,6 +37,12 @@ from omni_core.model_files.quantized_checkpoints import (
 from omni_core.model_files.unmapped import (
     open_without_mapping as open_without_mapping,
     streaming_weights as streaming_weights,
+)
+from omni_core.model_files.weights import (
+    WeightFiles as WeightFiles,
+    choose_variant as choose_variant,
+    find_weights as find_weights,
+    weight_files as weight_files,
 )
 from omni_core.noise import fresh_seed as fresh_seed
 from omni_core.sdk.flags import ModelArgument as ModelArgument, with_flags as with_flags
@@ -72,6 +75,7 @@ from omni_core.sdk.portable_noise import PortableNoise as PortableNoise
 from omni_core.sdk.private_generator import private_draws as private_draws
 from omni_core.sdk.probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from omni_core.sdk.progress import progress_bar as progress_bar
+from omni_core.sdk.random_ops import may_draw as may_draw
 from omni_core.sdk.tokenizing import (
     character_limit as character_limit,
     is_far_too_long as is_far_too_long,

@@ -35,7 +35,7 @@ def weights_fingerprint(spec: ModelSpec, configs: Mapping[str, object]) -> tuple
 
 
 def _is_version_1_enough(spec: ModelSpec, loaded: Mapping[str, list[Path]]) -> bool:
-    """It goes by names, since version 1 would download files that were not loaded."""
+    """Whether version 1 would hash just the loaded files. Only names are compared, so that no other is downloaded."""
     if len(loaded) > 1:
         return False
     [files] = loaded.values()
@@ -44,7 +44,7 @@ def _is_version_1_enough(spec: ModelSpec, loaded: Mapping[str, list[Path]]) -> b
 
 
 def _usual_files(spec: ModelSpec) -> list[Path]:
-    """The files of version 1."""
+    """The files that version 1 hashes."""
     return _local_extras(spec) + [fetch_model_files(spec.model, [name]) / name for name in _usual_names(spec)]
 
 

@@ -1,4 +1,7 @@
-"""Speed-ups that a user may ask for: quantisation, a step cache and compilation. This module has the hooks."""
+"""Speed-ups that a user may ask for: quantisation, a step cache and compilation. This module has the hooks.
+
+Each is a transform, which is built beside the engine and applied in a worker.
+"""
 
 import omni_core
 from omni_core import hookimpl

@@ -1,4 +1,7 @@
-"""The transform behind `quantization`. It replaces one weight at a time, on the host, and keeps the modules."""
+"""The transform behind `quantization`. It replaces one weight at a time, on the host, and keeps the modules.
+
+No scale is shared between tokens, so a request's result does not depend on its neighbours in a batch.
+"""
 
 import logging
 from fnmatch import fnmatchcase
@@ -21,7 +24,7 @@ class Quantization(ModelTransform):
     name = "quantization"
 
     def __init__(self, level: str, exempt: list[str], is_whole_model: bool) -> None:
-        """`is_whole_model` is False for a pipeline stage, which cannot tell whether a pattern matches anything."""
+        """`is_whole_model` is False for one stage of a model, where a pattern may match only another stage's layers."""
         self._level = level
         self._bits = int(level.removeprefix("int"))
         self._exempt = exempt

@@ -10,7 +10,7 @@ _ROWS_AT_ONCE = 1024  # so that a large weight needs little memory beside itself
 
 
 def quantize(weight: Tensor, format: QuantizedFormat) -> QuantizedWeight:
-    """The size of the weight's last axis must be a multiple of `GROUP`."""
+    """Round a weight to a format. The size of its last axis must be a multiple of `GROUP`."""
     round_rows = _round_whole_rows if format.rounds_inputs else _round_groups
     parts = [round_rows(rows.float(), format.bits) for rows in weight.detach().flatten(0, -2).split(_ROWS_AT_ONCE)]
     codes, scales = (torch.cat(pieces).unflatten(0, weight.shape[:-1]) for pieces in zip(*parts, strict=True))

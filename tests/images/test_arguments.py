@@ -2,10 +2,12 @@
 
 import diffusers
 import pytest
+from diffusers.utils import dummy_torch_and_scipy_objects, dummy_torch_and_torchsde_objects
 
 from omni_core import GenerationError, InvalidRequestError, Omni
-from support.helpers import python
 from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock
+
+pytestmark = pytest.mark.xdist_group("images/arguments")  # its tests share fixtures
 
 SIZE = {"width": 16, "height": 16}
 
@@ -45,24 +47,23 @@ def test_a_model_that_was_saved_with_lcm_can_use_the_usual_samplers(altered):
         assert_like_stock(pipeline, [request], omni.generate(request))
 
 
-WITHOUT_OPTIONAL_PACKAGES = """
-import sys
-sys.modules["torchsde"] = sys.modules["scipy"] = None
-from omni_core import Omni
-with Omni(sys.argv[1], platform="cpu") as omni:
-    requests = [{"prompt": "a cat", "num_inference_steps": 4, "sampler": name} for name in sys.argv[2:]]
-    for result in omni.generate(requests, on_error="return"):
-        print(result.error or result.finish_reason)
-"""
-
-
-def test_samplers_without_torchsde_and_scipy(tiny):
-    working = ["euler", "euler_a", "heun", "dpmpp_2m", "unipc", "ddim", "ddpm", "LCMScheduler", "PNDMScheduler"]
-    done = python(WITHOUT_OPTIONAL_PACKAGES, tiny["sd"], *working, "DPMSolverSDEScheduler", "LMSDiscreteScheduler")
-    *finished, without_torchsde, without_scipy = done.stdout.splitlines()
-    assert finished == ["stop"] * len(working)
-    assert without_torchsde.endswith("pip install torchsde")
-    assert without_scipy.endswith("pip install scipy")
+def test_samplers_without_torchsde_and_scipy(tiny, monkeypatch):
+    """Where a scheduler's package is missing, diffusers exports these stand-ins."""
+    missing = [
+        dummy_torch_and_torchsde_objects.DPMSolverSDEScheduler,
+        dummy_torch_and_scipy_objects.LMSDiscreteScheduler,
+    ]
+    for stand_in in missing:
+        monkeypatch.setattr(diffusers, stand_in.__name__, stand_in)
+    for package in ("torchsde", "scipy"):
+        monkeypatch.setitem(diffusers.utils.import_utils.BACKENDS_MAPPING, package, (lambda: False, "{0} is missing"))
+    samplers = ["euler", "euler_a", "heun", "dpmpp_2m", "unipc", "ddim", "ddpm", "LCMScheduler", "PNDMScheduler"]
+    requests = [ask("sd", 0, 4, sampler=name) for name in [*samplers, *(stand_in.__name__ for stand_in in missing)]]
+    with Omni(tiny["sd"], platform="cpu") as omni:
+        *finished, without_torchsde, without_scipy = omni.generate(requests, on_error="return")
+    assert [result.finish_reason for result in finished] == ["stop"] * len(samplers)
+    assert str(without_torchsde.error).endswith("pip install torchsde")
+    assert str(without_scipy.error).endswith("pip install scipy")
 
 
 def nested(depth):

@@ -13,9 +13,12 @@ import torch
 
 from omni_core import ModelTransform, Omni, SetupError, get_platform
 from omni_core.sdk import Transforms, resolve_settings
+from omni_diffusers.model.checkpoint import find_checkpoint
 from omni_diffusers.model.components import modules_of
-from omni_diffusers.model.loading import load_pipeline, load_without_weights
-from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock
+from omni_diffusers.model.loading import load_pipeline
+from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock, without_weights
+
+pytestmark = pytest.mark.xdist_group("images/checkpoints")  # its tests share fixtures
 
 REQUEST = ask("sd", 0, 2)
 REPO = "some/pipeline"
@@ -112,7 +115,7 @@ def picture_of(model, **settings):
 class TestHub:
     def test_the_engine_downloads_no_weights(self, tiny, hub):
         hub.publish(REPO, tiny["wan"])  # its transformers are optional components
-        skeleton = load_without_weights(REPO, resolve_settings({}))
+        skeleton = without_weights(REPO)
         assert [module.device.type for module in modules_of(skeleton).values()] == ["meta"] * 4
         assert "tokenizer/tokenizer.json" in hub.downloaded()
         assert not weights_among(hub.downloaded())
@@ -224,12 +227,16 @@ class Witness(ModelTransform):
         self.places.append([seen.device.type for seen in self.modules])
 
 
+def loaded(folder, *transforms, devices=None, **settings):
+    settings = resolve_settings({"dtype": "float32"} | settings)
+    return load_pipeline(find_checkpoint(str(folder), settings), settings, Transforms(transforms), devices=devices)
+
+
 class TestDevices:
     @pytest.mark.parametrize("variant", [None, "fp16"])
     def test_weights_go_to_their_devices_from_files_that_are_not_mapped(self, variant, variants, sim, monkeypatch):
         copies = watch_copies(monkeypatch, variants)
-        settings = resolve_settings({"variant": variant, "dtype": "bfloat16"})
-        pipeline = load_pipeline(str(variants), settings, Transforms([]), devices={"unet": sim, "text_encoder": sim})
+        pipeline = loaded(variants, devices={"unet": sim, "text_encoder": sim}, variant=variant, dtype="bfloat16")
 
         assert len(copies) >= len(pipeline.unet.state_dict()) + len(pipeline.text_encoder.state_dict())
         assert not any(copies)
@@ -243,9 +250,7 @@ class TestDevices:
     def test_a_transform_sees_one_component_at_a_time_on_the_host(self, tiny, sim):
         witness = Witness()
         devices = dict.fromkeys(["text_encoder", "unet", "vae"], sim)
-        pipeline = load_pipeline(
-            str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([witness]), devices=devices
-        )
+        pipeline = loaded(tiny["sd"], witness, devices=devices)
         assert witness.places == [["cpu"], ["sim", "cpu"], ["sim", "sim", "cpu"]]
         assert pipeline.vae.device == sim
 
@@ -254,19 +259,17 @@ class TestDevices:
         sizes = {"block_out_channels": (32, 64), "motion_layers_per_block": 1, "motion_norm_num_groups": 8}
         diffusers.MotionAdapter(**sizes).save_pretrained(folder / "motion_adapter")
         with pytest.raises(SetupError, match=r"builds a new unet.*save_pretrained"):
-            load_pipeline(str(folder), resolve_settings({"dtype": "float32"}), Transforms([Witness()]))
+            loaded(folder, Witness())
 
     def test_hub_kernels_stay_off(self, tiny, monkeypatch):
         asked = []
         monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda _, use, *rest: asked.append(use))
-        load_pipeline(str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([]))
+        loaded(tiny["sd"])
         assert asked == [False]
 
     def test_each_component_is_logged(self, tiny, sim, caplog):
         with caplog.at_level(logging.INFO, "omni_core"):
-            load_pipeline(
-                str(tiny["sd"]), resolve_settings({"dtype": "float32"}), Transforms([]), devices={"unet": sim}
-            )
+            loaded(tiny["sd"], devices={"unet": sim})
         assert caplog.messages == [
             "loading text_encoder (1 of 3) onto cpu",
             "loading unet (2 of 3) onto sim:0",

@@ -11,6 +11,8 @@ from omni_core import InvalidRequestError, Omni, SetupError
 from omni_diffusers.cli import generate
 from support.pictures import grey_levels, noise_picture, saved, stock_call, stock_class
 
+pytestmark = pytest.mark.xdist_group("images/control")  # its tests share fixtures
+
 FIELDS = {"prompt": "a cat", "num_inference_steps": 2, "width": 16, "height": 16}
 CONTROL, SECOND, PICTURE = noise_picture(1), noise_picture(2), noise_picture(3)
 MASK = Image.linear_gradient("L").resize((16, 16))

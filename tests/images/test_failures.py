@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core import DeviceOutOfMemoryError, GenerationError
-from support.pictures import Spy, ask, assert_like_stock
+from support.pictures import Spy, ask, assert_like_stock, on_both_platforms
 
 
 class Poison(Spy):
@@ -48,7 +48,7 @@ def allocate_too_much_for_sevens(denoiser):
     denoiser.conv_in.register_forward_hook(hook)
 
 
-@pytest.mark.parametrize("where", ["in the joined call", "in its own thread"])
+@pytest.mark.parametrize(("platform", "where"), [("sim", "in the joined call"), ("cpu", "in its own thread")])
 def test_a_real_allocation_failure_fails_one_of_eight(load, tiny, where):
     joined = where == "in the joined call"
     omni = load(tiny["sd"], spy := Poison(8 + 3 if joined else None, 7, allocate_too_much_for_sevens))
@@ -70,6 +70,7 @@ def test_a_real_allocation_failure_fails_one_of_eight(load, tiny, where):
     assert_like_stock(tiny["sd"], [*requests, requests[0]], [*results, after])
 
 
+@on_both_platforms
 def test_a_cancelled_request_is_freed_without_the_collector(load, tiny):
     class Watch(Spy):
         def on_step_input(self, ticket, inputs):
@@ -98,6 +99,7 @@ def test_nan_fails_its_own_request_with_a_dtype_hint(load, tiny):
     assert_like_stock(tiny["sd"], requests[::2], results[::2])
 
 
+@on_both_platforms
 def test_an_overflow_in_decoding_is_no_black_picture(load, tiny):
     omni = load(tiny["sd"], spy := Spy(), dtype="float16")
     spy.modules["vae"].decoder.conv_in.register_forward_hook(lambda module, args, output: output * 1e9)

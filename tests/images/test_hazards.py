@@ -7,7 +7,7 @@ from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig
 
 from omni_core import Omni, Probe
 from support.helpers import drain
-from support.pictures import Spy, ask, assert_like_stock, grey_levels, stock
+from support.pictures import JOINING, Spy, ask, assert_like_stock, grey_levels, on_both_platforms, stock
 
 
 class Outputs(Probe):
@@ -67,8 +67,9 @@ def test_a_model_that_gives_rows_a_meaning_is_interleaved(load, tiny, meaning):
     def edit(denoiser):
         denoiser.conv_in.register_forward_hook(lambda module, args, output: meaning(output))
 
-    _, rows = together_as_alone(load, tiny["ddpm"], [ask("ddpm", 1), ask("ddpm", 2)], edit)
+    results, rows = together_as_alone(load, tiny["ddpm"], [ask("ddpm", 1), ask("ddpm", 2)], edit)
     assert rows[-6:] == [1] * 6
+    assert results[0].fast_paths[JOINING].startswith("off: a row's output")
 
 
 def test_a_model_that_reads_only_the_first_timestep(load, tiny):
@@ -87,6 +88,7 @@ def test_a_pipeline_that_edits_the_denoiser_runs_exclusively_and_is_cleaned_up_a
     requests = [ask("sd", 1), ask("sd", 2, 2, prompt="a dog"), ask("sd", 3, guidance_scale=1)]
     results, _ = together_as_alone(load, folder, requests, has_state=True)
     assert_like_stock(stock(folder), requests, results)
+    assert "swaps the denoiser's attention processors" in results[0].fast_paths[JOINING]
 
     omni = load(folder, spy := Spy(), Outputs())
     processors = spy.denoiser.attn_processors
@@ -129,9 +131,7 @@ def test_requests_under_way_start_over_when_a_newcomer_edits_the_denoiser(load, 
     assert_same_steps(drain(engine)["plain"], load(folder, Outputs(), trust_remote_code=True).generate(plain)[0])
 
 
-def test_a_requests_autocast_reaches_the_forward_pass_and_no_other_request(load, altered, platform):
-    if platform != "cpu":
-        pytest.skip("only the CPU has autocast here")
+def test_a_requests_autocast_reaches_the_forward_pass_and_no_other_request(load, altered):
     body = """
         with torch.autocast("cpu", torch.bfloat16, enabled=num_inference_steps == 2):
             return call()"""
@@ -159,6 +159,7 @@ def test_a_step_cache_is_neither_shared_nor_inherited(load, tiny, config):
 
     requests = [ask("flux", 1, 4), ask("flux", 2, 4, prompt="a dog")]
     results, _ = together_as_alone(load, tiny["flux"], requests, edit, has_state=True)
+    assert "one job runs at a time" in results[0].fast_paths[JOINING]
     with pytest.raises(AssertionError):  # the cache does change the result
         assert_same_steps(results[1], load(tiny["flux"], Outputs()).generate(requests[1])[0])
 
@@ -169,6 +170,7 @@ def test_a_step_cache_is_neither_shared_nor_inherited(load, tiny, config):
     assert_same_steps(omni.generate(requests[1])[0], results[1])
 
 
+@on_both_platforms
 def test_a_scheduler_that_forgets_the_generator_still_follows_the_seed(load, altered):
     folder = altered("flux", "scheduler/scheduler_config.json", stochastic_sampling=True)
     requests = [ask("flux", 1), ask("flux", 2)]
@@ -177,9 +179,7 @@ def test_a_scheduler_that_forgets_the_generator_still_follows_the_seed(load, alt
     assert results[0].warnings == []
 
 
-def test_torchsdes_private_generators_are_left_alone_and_reported(load, altered, platform):
-    if platform != "cpu":
-        pytest.skip("torchsde needs a torch.Generator on the device")
+def test_torchsdes_private_generators_are_left_alone_and_reported(load, altered):
     folder = altered("sd", scheduler=["diffusers", "DPMSolverSDEScheduler"])
     requests = [ask("sd", 1), ask("sd", 2)]
     results = load(folder).generate(requests)
@@ -190,12 +190,14 @@ def test_torchsdes_private_generators_are_left_alone_and_reported(load, altered,
 @pytest.mark.parametrize(
     ("noisy", "warned"), [(lambda x: x + torch.randn_like(x), False), (torch.nn.functional.dropout, True)]
 )
+@on_both_platforms
 def test_a_denoiser_that_draws_gets_each_requests_own_noise(load, tiny, shared, noisy, warned):
     def edit(denoiser):
         denoiser.conv_in.register_forward_hook(lambda module, args, output: noisy(output))
 
     results, _ = together_as_alone(load, tiny["ddpm"], [ask("ddpm", 1), ask("ddpm", 2)], edit)
     assert bool(results[0].warnings) == warned
+    assert results[0].fast_paths[JOINING].startswith("off: ")
     assert grey_levels(results[0].images[0], shared["ddpm"].generate(ask("ddpm", 1))[0].images[0]) > 1
 
 

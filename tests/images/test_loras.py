@@ -10,7 +10,7 @@ from PIL import Image
 
 from omni_core import AsyncOmni, ImageRequest, InvalidRequestError, Lora
 from omni_diffusers.cli import generate
-from support.pictures import ask, grey_levels, noise_picture, stock, stock_picture
+from support.pictures import ask, grey_levels, noise_picture, on_both_platforms, stock, stock_picture
 from support.pipelines import save_lora
 from support.serving import decoded, in_process, png
 
@@ -43,6 +43,7 @@ def expected(tiny, adapters):
     return picture
 
 
+@on_both_platforms
 def test_each_request_has_its_own_adapters(tiny, adapters, expected, load):
     cases = [
         (BOTH, {"ink": 0.5, "oil": -0.75}),

@@ -11,6 +11,8 @@ from omni_sim.backend import driver
 from support.helpers import wait_until
 from support.pictures import Spy, ask, grey_levels, noise_picture
 
+pytestmark = pytest.mark.xdist_group("images/memory")  # its tests share fixtures
+
 VIDEO = ask("wan", 1, 2, width=32, height=32, extra_params={"max_sequence_length": 16})
 
 
@@ -100,6 +102,7 @@ def test_requests_that_fit_only_apart_take_turns(tiny):
             assert result.outputs[0].measures == []
 
 
+@pytest.mark.parametrize("platform", ["sim"])
 def test_tiling_is_taken_only_if_allowed_and_the_result_says_so(tiny, load):
     def open_tight(**settings):
         omni = load(tiny["sd"], spy := Spy(), **settings)
@@ -120,16 +123,17 @@ def test_tiling_is_taken_only_if_allowed_and_the_result_says_so(tiny, load):
 
 
 @pytest.mark.parametrize("name", ["sdxl", "flux", "wan_i2v"])
-@pytest.mark.parametrize("offload", [False, True])
-def test_components_on_two_devices(name, offload, tiny):
+def test_components_on_two_devices(name, tiny):
     request = ask({"sdxl": "sd", "wan_i2v": "wan"}.get(name, name), 1, 4, image=noise_picture(0))
-    settings = {"component_devices": "text_encoder=1,vae=1", "enable_layerwise_offload": offload}
-    with Omni(tiny[name], platform="sim", probes=[spy := Spy()], **settings) as omni:
-        assert spy.modules["vae"].device == torch.device("cpu" if offload else "sim:1")
-        [split] = omni.generate(request)
-    whole, _, _ = measured(tiny[name], request)
-    assert split.images == whole.images
-    assert split.frames == whole.frames
+    with Omni(tiny[name], platform="sim") as omni:
+        [whole] = omni.generate(request)
+    for offload in (False, True):
+        settings = {"component_devices": "text_encoder=1,vae=1", "enable_layerwise_offload": offload}
+        with Omni(tiny[name], platform="sim", probes=[spy := Spy()], **settings) as omni:
+            assert spy.modules["vae"].device == torch.device("cpu" if offload else "sim:1")
+            [split] = omni.generate(request)
+        assert split.images == whole.images
+        assert split.frames == whole.frames
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_group_offload_moves_each_block_once_a_pass_and_none_back(tiny, without_
             assert counters.from_pinned.bytes == num_bytes(*spy.modules.values()) - never_run + 2 * blocks
             assert_only_weights_were_added(counters, plain)
             prefetched.append(counters.on_side_stream.bytes)
+    assert result.fast_paths["prefetching of blocks"] == result.fast_paths["pinned weights"] == "on"
     second_block = num_bytes(spy.denoiser.single_transformer_blocks)
     assert prefetched[0] == 2 * second_block  # the first pass shows the order
     assert prefetched[1] > 3 * second_block  # and now the VAE's is known too
@@ -338,8 +339,10 @@ def test_weights_that_a_platform_replaces_when_it_tunes_stay_right(sim):
 
     model = Stack()
     model.is_tuned = False
-    sim.tune = lambda module: replace_weight(module, 2)
-    sim.untune = lambda module: module.is_tuned and replace_weight(module, 0.5)
+    kernels = sim.kernels()
+    kernels.tune = lambda module: replace_weight(module, 2)
+    kernels.untune = lambda module: module.is_tuned and replace_weight(module, 0.5)
+    sim.kernels = lambda: kernels
     offloader = offloaded(model, sim)
     untuned = weakref.ref(model.first.weight)
     offloader.arrange(Offload.NONE, prefetch=True)
@@ -357,7 +360,7 @@ def test_a_side_stream_that_copies_wrongly_is_not_used_and_the_log_says_so(sim, 
     sim.side_stream = NeverWaits
     model = Stack()
     offloader = offloaded(model, sim)
-    assert "without prefetching" in caplog.text
+    assert "'prefetching of blocks' is off" in caplog.text
     assert "differs from a plain copy" in caplog.text
     assert not offloader.is_prefetching
     for _ in range(2):

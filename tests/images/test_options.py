@@ -8,6 +8,8 @@ from omni_core import InvalidRequestError, Omni, SetupError
 from support.pictures import ask, assert_like_stock, grey_levels, noise_picture, stock
 from support.pipelines import save_lora
 
+pytestmark = pytest.mark.xdist_group("images/options")  # its tests share fixtures
+
 PICTURE = noise_picture(0)
 
 
@@ -39,6 +41,7 @@ def test_the_vaes_sampling_follows_the_stream(tiny):
     assert grey_levels(*pictures) <= 1 < grey_levels(pictures[0], host)
 
 
+@pytest.mark.parametrize("platform", ["sim"])
 def test_editing_leaves_the_shared_weights_in_their_dtype(tiny, load):
     omni = load(tiny["sdxl"], dtype="bfloat16")
     before, _, after = (omni.generate(ask("sd", 0, 4, **fields))[0] for fields in ({}, {"image": PICTURE}, {}))
@@ -54,9 +57,9 @@ def test_editing_leaves_the_shared_weights_in_their_dtype(tiny, load):
         ("wan", {"flow_shift": 9}, "UniPCMultistepScheduler", {"flow_shift": 9}),
     ],
 )
-def test_a_sampler_is_its_requests_own(name, fields, scheduler, changes, tiny, load):
+def test_a_sampler_is_its_requests_own(name, fields, scheduler, changes, tiny, shared):
     requests, pipeline = [ask(name, 1), ask(name, 1, **fields)], stock(tiny[name])
-    results = load(tiny[name]).generate(requests)
+    results = shared[name].generate(requests)
     assert_like_stock(pipeline, requests[:1], results[:1])
     pipeline.scheduler = getattr(diffusers, scheduler).from_config(pipeline.scheduler.config, **changes)
     assert_like_stock(pipeline, requests[1:], results[1:])

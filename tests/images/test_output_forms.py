@@ -8,6 +8,8 @@ from PIL import Image
 from omni_core import GenerationError, ImageRequest, InvalidRequestError, Omni
 from support.pictures import Spy, ask, assert_like_stock, grey_levels, noise_picture, stock, stock_call, stock_class
 
+pytestmark = pytest.mark.xdist_group("images/output_forms")  # its tests share fixtures
+
 KANDINSKY = {"prompt": "a cat", "num_inference_steps": 2, "width": 64, "height": 64}
 PLAIN_CAPTION = {"clean_caption": False}
 

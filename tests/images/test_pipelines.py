@@ -47,6 +47,12 @@ CASES = [
     Case("wan", "WanPipeline", CLIP, "joined"),
     Case("wan_i2v", "WanImageToVideoPipeline", CLIP | PICTURE, "joined"),
 ]
+QUICK_ON_SIM = {
+    "StableDiffusionXLInpaintPipeline",
+    "FluxImg2ImgPipeline",
+    "QwenImagePipeline",
+    "WanImageToVideoPipeline",
+}
 JOBS_IN_A_PASS = {"joined": 2, "interleaved": 1}  # of two
 
 
@@ -112,8 +118,15 @@ def make_references(case, model, folder):
     return adapters, pictures
 
 
+def on(platform, case):
+    marks = [pytest.mark.xdist_group(case.stock_class)]  # so that stock's pictures are made once
+    if platform == "sim" and case.stock_class not in QUICK_ON_SIM:
+        marks.append(pytest.mark.slow)
+    return pytest.param(case, platform, id=f"{platform}-{case.stock_class}", marks=marks)
+
+
 @pytest.mark.usefixtures("_small_references", "_no_torchvision_needed")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stock_class)
+@pytest.mark.parametrize(("case", "platform"), [on(platform, case) for case in CASES for platform in ("cpu", "sim")])
 def test_alone_in_twos_and_in_mixed_traffic(case, tiny, load, references):
     adapters, expected = references(case)
     spy = Spy()

@@ -14,10 +14,9 @@ from omni_cpu.platform import CpuPlatform
 from omni_diffusers.memory.placement import ComponentSize, Machine, Offload, plan_placement, total_bytes
 from omni_diffusers.memory.planning import inspect_machine, measure_loaded, measure_skeleton
 from omni_diffusers.model.components import modules_of
-from omni_diffusers.model.loading import load_without_weights
 from omni_diffusers.run import loaded_pipeline
 from omni_sim.backend import driver
-from support.pictures import Spy, ask, assert_like_stock, stock
+from support.pictures import Spy, ask, assert_like_stock, stock, without_weights
 
 GB = 10**9
 T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
@@ -102,7 +101,7 @@ def test_the_docs_have_the_placement_of_each_real_model(name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_skeleton_has_the_sizes_of_the_loaded_model(tiny, dtype):
     """Wan has tied embeddings, and layers that stay in float32."""
-    skeleton = modules_of(load_without_weights(str(tiny["wan"]), resolve_settings({})))
+    skeleton = modules_of(without_weights(tiny["wan"]))
     for name, module in modules_of(stock(tiny["wan"], dtype=dtype)).items():
         assert measure_skeleton(skeleton[name], dtype) == measure_loaded(module), name
 
@@ -236,8 +235,10 @@ def test_a_device_that_fills_up_after_the_plan_still_gets_offload(tiny, loads, m
     weights = measure_loaded(stock(tiny["sd"]).unet).total
     request = ask("sd", 0, 1)
     with Omni(tiny["sd"], platform="sim", sim_memory=weights) as omni:
-        assert_like_stock(tiny["sd"], [request], omni.generate(request))
+        results = omni.generate(request)
+    assert_like_stock(tiny["sd"], [request], results)
     assert len(loads) == 2
+    assert results[0].fast_paths["loading onto the device"].startswith("off: the device filled up")
     assert "did not fit on the device after all" in caplog.text
 
 

@@ -76,7 +76,7 @@ def test_a_models_own_code_needs_consent(altered, tmp_path, file, index):
     ("file", "damage", "cause"),
     [
         ("model_index.json", lambda path: path.unlink(), "no runner serves"),
-        ("model_index.json", lambda path: path.write_text("{"), "not a pipeline's index"),
+        ("model_index.json", lambda path: path.write_text("{"), "model_index.json is not JSON"),
         ("unet/config.json", lambda path: path.unlink(), "config.json"),
         ("unet/diffusion_pytorch_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:99]), "damaged"),
     ],

@@ -42,6 +42,7 @@ def configs(tiny, tmp_path_factory):
     return str(shutil.copytree(tiny["sd"], folder / "sd", ignore=shutil.ignore_patterns("*.safetensors")))
 
 
+@pytest.mark.parametrize("platform", ["sim"])
 def test_a_file_matches_stock(whole, configs, tuned, load):
     results = load(whole, base_pipeline=configs).generate(REQUEST)
     reference = StableDiffusionPipeline.from_single_file(str(whole), config=configs, dtype=torch.float32)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from omni_bitexact.digest import values_hash
 from omni_core import GenerationError, Omni, Output
-from omni_diffusers.run.sound import first_sound, sample_rate_of
+from omni_diffusers.run.audio import first_audio, sample_rate_of
 from omni_diffusers.tiny import save_tiny
 from support.pictures import stock
 from sweeps.pipeline_classes import build_named
@@ -51,9 +51,9 @@ def test_the_mp4_has_each_channel_at_its_pitch_and_length(tmp_path, pitches, sam
 
 
 def test_other_forms_of_sound():
-    assert first_sound(SimpleNamespace(audio=np.zeros((1, 9))), "float32").shape == (1, 9)  # Kandinsky 6
-    assert first_sound(SimpleNamespace(sound=torch.zeros(2, 9).bfloat16()), "float32").shape == (2, 9)  # Cosmos 3
+    assert first_audio(SimpleNamespace(audio=np.zeros((1, 9))), "float32").shape == (1, 9)  # Kandinsky 6
+    assert first_audio(SimpleNamespace(sound=torch.zeros(2, 9).bfloat16()), "float32").shape == (2, 9)  # Cosmos 3
     with pytest.raises(GenerationError, match="decoded sound"):
-        first_sound(SimpleNamespace(audio=torch.full((1, 9), torch.nan)), "float16")
+        first_audio(SimpleNamespace(audio=torch.full((1, 9), torch.nan)), "float16")
     with pytest.raises(GenerationError, match="makes sound"):
         sample_rate_of(SimpleNamespace())

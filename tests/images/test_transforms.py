@@ -13,7 +13,16 @@ from PIL import Image
 from torch import nn
 
 from omni_core import ImageRequest, ModelTransform, Omni, SetupError
-from support.pictures import Spy, ask, assert_like_stock, grey_levels, noise_picture, stock, stock_class
+from support.pictures import (
+    Spy,
+    ask,
+    assert_like_stock,
+    grey_levels,
+    noise_picture,
+    on_both_platforms,
+    stock,
+    stock_class,
+)
 from support.pipelines import save_lora
 
 
@@ -80,6 +89,7 @@ def coarse_copy(unet):
     return duplicate
 
 
+@on_both_platforms
 def test_adapters_go_on_top_of_replaced_layers(tiny, load, tmp_path):
     pipeline = stock(tiny["sd"])
     path = save_lora(pipeline, tmp_path / "ink.safetensors", 0)
@@ -177,6 +187,7 @@ class Observer(ModelTransform):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
+@on_both_platforms
 def test_every_module_is_seen_on_the_host_in_its_dtype_before_tuning(platform, tiny):
     observer = Observer()
     spy = Spy()

@@ -3,17 +3,21 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 import psutil
+import pytest
 from PIL import Image
 
 from omni_core import Output
+from omni_core.cli import main
 from omni_io import write_mp4
-from support.helpers import omni, wait_until
+from support.helpers import wait_until
 from support.pictures import Spy, ask, noise_picture
 
+pytestmark = pytest.mark.xdist_group("images/video")  # its tests share fixtures
 
-def test_progress_counts_steps_and_both_transformers_pause(tiny, load):
+
+def test_progress_counts_steps_and_both_transformers_pause(shared):
     events = []
-    load(tiny["wan"]).generate(ask("wan", 0, 4), on_progress=events.append)
+    shared["wan"].generate(ask("wan", 0, 4), on_progress=events.append)
     assert [(event.done, event.total) for event in events] == [(step, 4) for step in range(5)]
 
 
@@ -28,8 +32,8 @@ def test_a_cancel_in_the_second_transformer_takes_one_call(tiny, load):
     assert calls == [1]
 
 
-def test_seconds_give_the_nearest_valid_frame_count(tiny, load):
-    [result] = load(tiny["wan"]).generate(ask("wan", 0, 1, num_frames=None, seconds=1, fps=8))
+def test_seconds_give_the_nearest_valid_frame_count(shared):
+    [result] = shared["wan"].generate(ask("wan", 0, 1, num_frames=None, seconds=1, fps=8))
     assert (len(result.frames), result.outputs[0].fps) == (9, 8)
 
 
@@ -46,17 +50,23 @@ def test_the_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path):
     np.testing.assert_allclose(seen, colours, atol=4)
 
 
-def test_video_and_edits_from_the_command_line(tiny, tmp_path):
+def test_video_and_edits_from_the_command_line(tiny, tmp_path, capsys):
+    def generate(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(["generate", *map(str, arguments)])
+        return stop.value.code or 0
+
     noise_picture(0).save(picture := tmp_path / "in.png")
     shared = ["--prompt", "a cat", "--steps", 2, "--image", picture, "--size", "32x16"]
-    done = omni("generate", tiny["wan_i2v"], *shared, "--num-frames", 5, "--fps", 8, "-o", tmp_path / "out.mp4")
-    assert "32x16, 5 frames" in done.stdout, done.stderr
+    assert generate(tiny["wan_i2v"], *shared, "--num-frames", 5, "--fps", 8, "-o", tmp_path / "out.mp4") == 0
+    assert "32x16, 5 frames" in capsys.readouterr().out
     with av.open(tmp_path / "out.mp4") as container:
         assert len(list(container.decode(video=0))) == 5
-    assert omni("generate", tiny["sd"], *shared, "--mask", picture, "-o", tmp_path / "out.jpg").returncode == 0
+    assert generate(tiny["sd"], *shared, "--mask", picture, "-o", tmp_path / "out.jpg") == 0
     assert Image.open(tmp_path / "out.jpg").size == (32, 16)
-    refused = omni("generate", tiny["wan"], "--num-frames", 5, "-o", tmp_path / "out.png")
-    assert (refused.returncode, refused.stderr) == (2, "omni: --num-frames does not go with a .png file\n")
+    capsys.readouterr()
+    assert generate(tiny["wan"], "--num-frames", 5, "-o", tmp_path / "out.png") == 2
+    assert capsys.readouterr().err == "omni: --num-frames does not go with a .png file\n"
 
 
 def test_writing_a_video_leaves_no_threads(tmp_path):

@@ -155,7 +155,7 @@ def test_a_lone_job_restarts_in_place_and_the_weights_stay_offloaded_for_the_nex
     probe = Tight(fits=is_offloaded)
     with open_engine(tiny["sd"], probe, "sim") as engine:
         placed = []  # a module is tuned each time that it is placed on the device to stay
-        monkeypatch.setattr(engine.platform, "tune", placed.append)
+        monkeypatch.setattr(type(engine.platform.kernels()), "tune", lambda self, module: placed.append(module))
         engine.add(ask("sd", 1, 2, n=3, **LARGE))
         engine.step()
         assert engine.status().running == 1

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from omni_core import Omni, Platform, SetupError
-from omni_cpu.platform import CpuPlatform
-from omni_sim.platform import SimPlatform
+from omni_core import Kernels, Omni, SetupError
+from omni_cpu.kernel_set import CpuKernels
+from omni_sim.platform import SimKernels
 from omni_transformers.tiny import save_language_model
 from support.paged import WINDOWED
 from support.pictures import Spy, ask, assert_like_stock, grey_levels
@@ -42,6 +42,7 @@ def test_a_denoiser_is_warm_at_start_and_right_when_paused_joined_and_past_its_l
     assert max(spy.rows) == 6
     assert len(graphs) <= 2
     assert (results[0].transforms[0].name, results[0].transforms[0].lossy) == ("compile", False)
+    assert results[0].fast_paths["compiled blocks"] == "on"
 
 
 def test_it_goes_with_quantization_and_a_step_cache(tiny, graphs):
@@ -59,19 +60,20 @@ def test_a_language_model_compiles_two_whole_blocks_and_nothing_after_start_up(
     platform, settings, llama, graphs, monkeypatch, caplog
 ):
     """On `sim` the platform asks for the compiler, as CUDA does, and the blocks run inside the step's graph."""
-    monkeypatch.setattr(SimPlatform, "compiles_blocks", True)
+    monkeypatch.setattr(SimKernels, "compile_by_default", True)
     texts = ["Hello", "Tell me more about it.", "a" * 47]
     with Omni(llama, platform=platform, max_num_seqs=16, **settings) as omni:
         assert len(graphs) == 2  # for one token, and for any number
         results = omni.chat(texts, max_tokens=6, temperature=0) + omni.chat(texts[0], max_tokens=6, temperature=0)
     assert [result.token_ids for result in results] == [Stock(llama).tokens(text, 6) for text in [*texts, texts[0]]]
     assert len(graphs) == 2
+    assert results[0].fast_paths["compiled blocks"] == "on"
     assert not [record for record in caplog.records if record.name.startswith("omni")]
 
 
 @pytest.mark.parametrize("settings", [{"compile": False}, {"enforce_eager": True}, {"deterministic": True}])
 def test_the_platforms_choice_of_the_compiler_gives_way(settings, llama, graphs, monkeypatch):
-    monkeypatch.setattr(SimPlatform, "compiles_blocks", True)
+    monkeypatch.setattr(SimKernels, "compile_by_default", True)
     Omni(llama, platform="sim", max_num_seqs=1, **settings).close()
     assert graphs == []
 
@@ -79,9 +81,9 @@ def test_the_platforms_choice_of_the_compiler_gives_way(settings, llama, graphs,
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_merged_layers_with_torchs_own_compiler(kind, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(CpuPlatform, "compiles_blocks", True)
-    monkeypatch.setattr(CpuPlatform, "tune", Platform.tune)
-    monkeypatch.setattr(CpuPlatform, "linear_kernel", SimPlatform.linear_kernel)
+    monkeypatch.setattr(CpuKernels, "compile_by_default", True)
+    monkeypatch.setattr(CpuKernels, "tune", Kernels.tune)
+    monkeypatch.setattr(CpuKernels, "linear_kernel", SimKernels.linear_kernel)
     folder = save_language_model(kind, tmp_path, **WINDOWED if kind == "gemma2" else {})
     texts = ["Hello", "Tell me more about it, and then some more."]
     torch.compiler.reset()
@@ -89,6 +91,7 @@ def test_merged_layers_with_torchs_own_compiler(kind, tmp_path, monkeypatch, cap
         results = omni.chat(texts, max_tokens=6, temperature=0)
     stock = Stock(folder, attn_implementation="eager")
     assert [result.token_ids for result in results] == [stock.tokens(text, 6) for text in texts]
+    assert results[0].fast_paths["compiled blocks"] == results[0].fast_paths["merged linear layers"] == "on"
     assert not [record for record in caplog.records if record.name.startswith("omni")]
 
 

@@ -81,11 +81,11 @@ def test_cudas_integer_matmul_gives_the_portable_result():
         ("qwen3_moe", "int8", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
-def test_a_language_model_gives_stocks_tokens_for_its_rounded_weights(kind, level, changes, load, tmp_path, caplog):
+def test_a_language_model_gives_stocks_tokens_for_its_rounded_weights(kind, level, changes, load, tmp_path):
     folder = save_language_model(kind, tmp_path, **changes)
     tally = Tally()
     tally.needs_every_pass = lambda: False
-    results = load(folder, tally, quantization=level).chat(["Hello", "Why is that?"], **REPLY)
+    results = load(folder, tally, quantization=level, max_num_seqs=2).chat(["Hello", "Why is that?"], **REPLY)
     oracle = Stock(folder)
     loaded = dict(tally.model.named_parameters())
     for name, weight in oracle.model.named_parameters():
@@ -99,7 +99,7 @@ def test_a_language_model_gives_stocks_tokens_for_its_rounded_weights(kind, leve
     assert [(each.name, each.description, each.lossy) for each in results[0].transforms] == [
         ("quantization", level, True)
     ]
-    assert "slower path" not in caplog.text
+    assert results[0].fast_paths["packed batches"] == "on"
 
 
 def test_two_stages_give_the_logprobs_of_one(tmp_path):
@@ -112,15 +112,16 @@ def test_two_stages_give_the_logprobs_of_one(tmp_path):
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-5)
 
 
-def test_a_vector_is_close_to_stocks_and_does_not_depend_on_its_neighbours(bert, load, caplog):
+def test_a_vector_is_close_to_stocks_and_does_not_depend_on_its_neighbours(bert, load):
     texts = ["a cat", "!" * 90, "two more words"]
     omni = load(bert, quantization="int8")
     vectors = np.stack([result.embedding for result in omni.embed(texts)])
     expected = SentenceTransformer(str(bert), device="cpu").encode(texts)
     errors = np.linalg.norm(vectors - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert 1e-3 < errors.min() <= errors.max() < 0.1
-    np.testing.assert_allclose(omni.embed(texts[0])[0].embedding, vectors[0], atol=1e-5)
-    assert "slower path" not in caplog.text
+    [alone] = omni.embed(texts[0])
+    np.testing.assert_allclose(alone.embedding, vectors[0], atol=1e-5)
+    assert set(alone.fast_paths.values()) == {"on"}
 
 
 def test_patterns_exempt_modules(llama):
@@ -180,5 +181,7 @@ def test_a_model_loads_onto_a_device_that_could_not_hold_it_whole(tmp_path):
     folder = save_language_model("llama", tmp_path, hidden_size=512, intermediate_size=2048)
     size = transformers.AutoModelForCausalLM.from_pretrained(folder).get_memory_footprint()
     room = backend.driver.memory_allocated(0) + int(0.7 * size)
-    with Omni(folder, platform="sim", sim_memory=room, kv_cache_memory_bytes="1MB", quantization="int4") as omni:
+    with Omni(
+        folder, platform="sim", sim_memory=room, kv_cache_memory_bytes="1MB", quantization="int4", max_num_seqs=1
+    ) as omni:
         assert omni.chat("Hi", **REPLY)[0].finish_reason == "length"

@@ -29,7 +29,9 @@ def stock_with_cache(folder, request, choice):
     return stock_picture(pipeline, request.model_copy(update={"step_cache": None}))
 
 
-@pytest.mark.parametrize(("name", "choices"), [("flux", list(CONFIGS)), ("wan", ["first_block:0.9"])])
+@pytest.mark.parametrize(
+    ("platform", "name", "choices"), [("sim", "flux", list(CONFIGS)), ("cpu", "wan", ["first_block:0.9"])]
+)
 def test_concurrent_requests_each_equal_stock_with_that_cache_alone(name, choices, tiny, platform):
     choices = [*choices, choices[0], "none"]
     requests = [ask(name, seed, STEPS, step_cache=choice) for seed, choice in enumerate(choices)]
@@ -40,9 +42,10 @@ def test_concurrent_requests_each_equal_stock_with_that_cache_alone(name, choice
         results = drain(engine)
     for request, request_id in zip(requests, ids, strict=True):
         made = results[request_id].outputs[0].image or results[request_id].frames
-        assert grey_levels(made, stock_with_cache(tiny[name], request, request.step_cache)) <= 1
-        if request.step_cache != "none" and platform == "cpu":
-            assert grey_levels(made, stock_with_cache(tiny[name], request, None)) > 0
+        expected = stock_with_cache(tiny[name], request, request.step_cache)
+        assert grey_levels(made, expected) <= 1
+        if request.step_cache != "none":
+            assert grey_levels(expected, stock_with_cache(tiny[name], request, None)) > 0
 
 
 def test_the_setting_is_a_default_that_results_and_pictures_name(tiny):

@@ -81,7 +81,7 @@ def test_an_fp8_language_model_is_expanded(llama, tmp_path, load, caplog):
     save_file(weights, folder / "model.safetensors")
     options = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
     edit_json(folder / "config.json", quantization_config=options)
-    assert load(folder).chat("Hello", **REPLY)[0].token_ids == Stock(folder).tokens("Hello", 8)
+    assert load(folder, max_num_seqs=1).chat("Hello", **REPLY)[0].token_ids == Stock(folder).tokens("Hello", 8)
     assert "is stored as fp8, and is expanded to" in caplog.text
 
 

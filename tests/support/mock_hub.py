@@ -27,7 +27,7 @@ import transformers.utils.hub
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
-from omni_core.model_files import checkpoints
+from omni_core.model_files import measuring
 from omni_core.model_files.hub import resolved_revisions
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
@@ -122,7 +122,7 @@ class MockHub:
         without_waiting = SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None})  # between retries
         patch.setattr(_http, "time", without_waiting)
         patch.setattr(file_download, "time", without_waiting)
-        patch.setattr(checkpoints, "time", without_waiting)
+        patch.setattr(measuring, "time", without_waiting)
 
     def _set(self, name, value):
         """Set an option of the hub's library, which has read its variables already, and for child processes."""

@@ -8,15 +8,21 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
 from omni_core import ImageRequest, Probe, VideoRequest
+from omni_core.sdk import resolve_settings
+from omni_diffusers.model.checkpoint import find_checkpoint
+from omni_diffusers.model.loading import load_without_weights
 
 CIFAR = "google/ddpm-cifar10-32"
 BASE = {"ddpm": {}, "sd": {"prompt": "a cat"}, "flux": {"prompt": "a cat", "width": 16, "height": 16}}
 BASE["wan"] = {**BASE["flux"], "num_frames": 5}
+JOINING = "joined denoiser calls"  # in `result.fast_paths`
+on_both_platforms = pytest.mark.parametrize("platform", ["cpu", "sim"])
 
 
 def ask(name, seed, steps=3, **fields):
@@ -39,6 +45,12 @@ def stock_class(folder, class_name):
     pipeline = getattr(diffusers, class_name).from_pretrained(folder, **absent)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def without_weights(model):
+    """The pipeline as the preparer has it, with its modules on the meta device."""
+    settings = resolve_settings({})
+    return load_without_weights(find_checkpoint(str(model), settings).files, settings)
 
 
 def stock_call(pipeline, seed=0, **arguments):

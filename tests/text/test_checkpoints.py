@@ -19,6 +19,12 @@ GREEDY = {"max_tokens": 8, "temperature": 0}
 TEXTS = ["a cat", "two more"]
 
 
+@pytest.fixture
+def platform():
+    """Which files are chosen has nothing to do with the device. The tests for which it matters name their own."""
+    return "cpu"
+
+
 def assert_like_stock(omni, folder, **load_options):
     assert omni.chat("Hi", **GREEDY)[0].token_ids == Stock(folder, **load_options).tokens("Hi", 8)
 
@@ -29,10 +35,11 @@ def pickle_weights(folder):
     weights.unlink()
 
 
+@pytest.mark.parametrize("platform", ["cpu", "sim"])
 def test_shards(resave, load, tmp_path):
     resave(tmp_path, max_shard_size="200KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_like_stock(load(tmp_path), tmp_path)
+    assert_like_stock(load(tmp_path, max_num_seqs=1), tmp_path)
 
 
 @pytest.mark.parametrize("max_shard_size", ["100KB", "1GB"])
@@ -58,7 +65,7 @@ def test_a_pickle_needs_to_be_allowed(resave, load, tmp_path):
     with pytest.raises(SetupError, match=r"only the pickle pytorch_model\.bin.*allow_pickle=True"):
         load(tmp_path)
     assert_like_stock(load(tmp_path, allow_pickle=True), tmp_path)
-    with Omni(tmp_path, platform="sim", allow_pickle=True, dtype="auto") as omni:
+    with Omni(tmp_path, platform="sim", allow_pickle=True, dtype="auto", max_num_seqs=1) as omni:
         assert omni.engine.settings.dtype == "bfloat16"
 
 
@@ -91,7 +98,7 @@ def test_the_only_variant_of_an_embedding_model(sentence_model, load, tmp_path):
 )
 def test_the_weights_are_those_of_stock_in_that_dtype(platform, given, dtype, resave, load, tmp_path):
     tally = Tally()
-    omni = load(resave(tmp_path, torch.bfloat16), tally, dtype=given, tuned=False)
+    omni = load(resave(tmp_path, torch.bfloat16), tally, dtype=given, tuned=False, max_num_seqs=1)
     assert omni.chat("Hi", max_tokens=1)[0].settings["dtype"] == dtype
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
     loaded = dict([*tally.model.named_parameters(), *tally.model.named_buffers()])
@@ -156,7 +163,7 @@ def test_the_log_says_what_is_loaded_and_what_fits(resave, tmp_path, caplog):
 def test_the_default_dtype_suits_the_device(settings, device_dtypes, dtype, resave, tmp_path, monkeypatch):
     monkeypatch.setattr(Platform, "dtypes", lambda self, index: device_dtypes)
     tally = Tally()
-    with Omni(resave(tmp_path, torch.bfloat16), probes=[tally], **settings) as omni:
+    with Omni(resave(tmp_path, torch.bfloat16), probes=[tally], max_num_seqs=1, **settings) as omni:
         [result] = omni.chat("a", max_tokens=1)
     assert result.settings["dtype"] == dtype
     assert tally.model.dtype == getattr(torch, dtype)

@@ -18,6 +18,8 @@ from support.helpers import wait_until
 from support.saboteur import Diary
 from support.texts import Stock, edit_json
 
+pytestmark = pytest.mark.xdist_group("text/hub_models")  # its tests share fixtures
+
 MODEL = "some/model"
 
 
@@ -142,13 +144,13 @@ def test_a_model_with_its_own_code(hub, versions, tmp_path):
     assert "own_model.py" not in hub.downloaded()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-        with Omni(MODEL, platform="sim", trust_remote_code=True) as omni:
+        with Omni(MODEL, platform="sim", trust_remote_code=True, enforce_eager=True) as omni:
             assert reply(omni).token_ids == expected
 
 
 def outcome(model):
     """What a model gives for one input, and in which dtype."""
-    with Omni(model, platform="sim", dtype="auto") as omni:
+    with Omni(model, platform="sim", dtype="auto", enforce_eager=True) as omni:
         if omni.engine.family.name == "embedding":
             return omni.embed("A Cat")[0].embedding.tolist()
         [result] = omni.chat("Hi", max_tokens=4, seed=1)

@@ -21,14 +21,8 @@ class DenoiserCall:
         if arguments is None:
             arguments = self.arguments
         # A UNet empties its list of an adapter's residuals, and a call may be made more than once.
-        arguments = {name: _copy_if_list(value) for name, value in arguments.items()}
+        arguments = {name: list(value) if type(value) is list and value else value for name, value in arguments.items()}
         if self.autocast is None:
             return self.module(**arguments)
         with torch.autocast(self.device_type, self.autocast):
             return self.module(**arguments)
-
-
-def _copy_if_list(value: object) -> object:
-    if type(value) is list and value:
-        return list(value)
-    return value

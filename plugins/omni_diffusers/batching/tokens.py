@@ -1,4 +1,7 @@
-"""Measures a denoiser call in tokens, which says how much of a device it fills."""
+"""Measures a denoiser call in tokens, which says how much of a device it fills.
+
+Joining helps only while one call leaves the device partly idle, so a joined pass has a limit in tokens.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import torch
 from omni_diffusers.batching.arguments import tensors_in
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 
-# Two pictures of a megapixel, at about 4,096 tokens each, are over this. One of them fills an H100 by itself.
+# Two pictures of a megapixel, at about 4,096 tokens each, are over this. By estimate, one of them fills an H100.
 DEFAULT_MAX_JOINED_TOKENS = 6144
 
 _LATENT_NAMES = ("hidden_states", "sample", "x")

@@ -1,4 +1,7 @@
-"""Decides what to try when a job runs out of memory, and remembers what has fitted. It holds only plain data."""
+"""Decides what to try when a job runs out of memory, and remembers what has fitted. It holds only plain data.
+
+The plan that a job needed is kept for its size and all larger ones, until the worker restarts.
+"""
 
 import math
 from copy import copy

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from omni_core import Platform
-from omni_core.sdk import describe, format_bytes
-from omni_diffusers.memory.weight_group import is_wrapper, point_at
+from omni_core.sdk import describe, format_bytes, record_fast_path
+from omni_diffusers.memory.weight_group import is_wrapper, set_data
 
+_FAST_PATH = "pinned weights"
 _SLAB_BYTES = 2**30
 _ALIGNMENT = 64  # as torch's own allocator has
 
@@ -37,6 +38,7 @@ def pin_weights(weights: Sequence[Tensor], platform: Platform, limit: int) -> No
         if slab is None:
             slab_size = _slab_size(size, unpinned)
             if allocated + slab_size + unpinned > limit:
+                record_fast_path(_FAST_PATH, "the host has too little memory to pin all the weights", logging.INFO)
                 break
             space = _allocate(slab_size, platform)
             if space is None:
@@ -55,7 +57,7 @@ def _aligned_size(weight: Tensor) -> int:
 
 
 def _slab_size(needed: int, remaining: int) -> int:
-    """A power of two that holds the `needed` bytes, and that the `remaining` ones can fill if there is such a one."""
+    """The largest power of two that the `remaining` bytes can fill, or a larger one if `needed` is over that."""
     size = _SLAB_BYTES
     while size > max(remaining, _ALIGNMENT):
         size //= 2
@@ -69,11 +71,12 @@ def _allocate(size: int, platform: Platform) -> Tensor | None:
     try:
         pageable = torch.empty(size, dtype=torch.uint8, device="cpu")  # it is never written, so it takes no memory
         pinned = platform.pin(pageable)
-    except (RuntimeError, MemoryError) as error:
-        _log.warning("no more host memory can be pinned, so offload will be slower: %s", describe(error))
+    except (RuntimeError, MemoryError) as error:  # unlike a trial, this gives way to a lack of memory too
+        record_fast_path(_FAST_PATH, f"no more host memory can be pinned: {describe(error)}")
         return None
     if pinned is pageable:
         return None
+    record_fast_path(_FAST_PATH, None)
     return pinned
 
 
@@ -81,4 +84,4 @@ def _move_into(space: Tensor, weight: Tensor) -> None:
     strides = torch.empty_like(weight.data, device="meta").stride()  # a kernel's rounding can depend on the layout
     pinned = space[: weight.nbytes].view(weight.dtype).as_strided(weight.shape, strides)
     pinned.copy_(weight.data)
-    point_at(weight, pinned)
+    set_data(weight, pinned)

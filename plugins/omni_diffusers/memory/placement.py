@@ -1,4 +1,7 @@
-"""Decides where a pipeline's weights go, from their sizes alone. It holds only plain data, and reads no weights."""
+"""Decides where a pipeline's weights go, from their sizes alone. It holds only plain data, and reads no weights.
+
+The replicas of the process executor are counted together. Under Ray, each worker counts only itself.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

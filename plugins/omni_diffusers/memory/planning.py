@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError, get_platform
-from omni_core.sdk import format_bytes, stored_bytes
+from omni_core.sdk import format_bytes, record_fast_path, stored_bytes
 from omni_diffusers.memory.placement import (
     ACTIVATION_SHARE,
     ComponentSize,
@@ -22,6 +22,7 @@ from omni_diffusers.memory.placement import (
     plan_placement,
     total_bytes,
 )
+from omni_diffusers.memory.prefetch import PREFETCHING
 from omni_diffusers.memory.weight_group import split_into_blocks, weights_of
 from omni_diffusers.settings import PipelineSettings
 
@@ -65,6 +66,8 @@ def choose_placement(sizes: Mapping[str, ComponentSize], machine: Machine, spec:
         return Placement(Offload.NONE)
 
     placement = plan_placement(sizes, machine, requested, settings.dtype)
+    if placement.offload is Offload.GROUP and not placement.can_prefetch:
+        record_fast_path(PREFETCHING, "the device has no room for a second block", logging.INFO)
     devices = [
         f"{spec.platform.name}:{index} has {format_bytes(memory.free)} free, "
         f"and keeps {format_bytes(int(ACTIVATION_SHARE * memory.total))} for activations"

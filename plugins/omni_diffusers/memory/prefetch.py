@@ -10,6 +10,8 @@ from omni_core import DeviceOutOfMemoryError, Platform, SideStream
 from omni_core.sdk import TrialError, record_fast_path, trial_failure
 from omni_diffusers.memory.weight_group import Snapshot, WeightGroup, is_wrapper
 
+PREFETCHING = "prefetching of blocks"  # its name in `result.fast_paths`
+
 
 class _Transfer(NamedTuple):
     """The copying of one block, which may still be under way."""
@@ -52,7 +54,7 @@ class Prefetcher:
                 return  # the next job tests the stream again
             raise
         if stream or failure:
-            record_fast_path(f"prefetching to {block.device}", failure)
+            record_fast_path(PREFETCHING, failure)
         self._streams[block.device] = None if failure else stream
 
     def take(self, block: WeightGroup) -> list[tuple[Snapshot, Tensor]]:
@@ -92,7 +94,7 @@ class Prefetcher:
         self._this_pass.append(block)
 
     def _close_order(self) -> None:
-        """Note that nothing follows the last block of the pass. Fetching the first would be a waste after the last."""
+        """Note that no block follows the pass's last one, since there may be no further pass to prefetch for."""
         if self._this_pass:
             self._successors.pop(self._this_pass[-1], None)
             self._this_pass.clear()

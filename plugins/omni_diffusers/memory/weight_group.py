@@ -83,9 +83,9 @@ class WeightGroup:
         for weight in weights_of(self.modules):
             copies = self._copies.pop(id(weight), None)
             if copies:
-                point_at(weight, copies.on_host)
+                set_data(weight, copies.on_host)
             elif not weight.is_cpu and not any(id(weight) in group._copies for group in staying):
-                point_at(weight, weight.data.cpu())
+                set_data(weight, weight.data.cpu())
 
     def forget_changed(self) -> None:
         """Drop both copies of each weight that has been changed or replaced since it was loaded."""
@@ -99,7 +99,7 @@ class WeightGroup:
 
     def _use_copy(self, weight: Tensor, copy: Tensor) -> None:
         on_host = weight.data
-        point_at(weight, copy)
+        set_data(weight, copy)
         self._copies[id(weight)] = _Copies(on_host, Snapshot(weight))
 
 
@@ -118,7 +118,7 @@ def is_wrapper(weight: Tensor) -> bool:
     return is_traceable_wrapper_subclass(weight)
 
 
-def point_at(weight: Tensor, values: Tensor) -> None:
+def set_data(weight: Tensor, values: Tensor) -> None:
     """Give a weight other data, which may be on another device."""
     if not is_wrapper(weight):
         weight.data = values

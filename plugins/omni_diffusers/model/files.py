@@ -1,7 +1,6 @@
 """Finds a pipeline's files and the classes of its components. It downloads configs and tokenizers, and no weights."""
 
 import inspect
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -15,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import Settings, SetupError
-from omni_core.sdk import fetch_model_files, list_model_files, model_file
+from omni_core.sdk import fetch_model_files, list_model_files, model_file, read_model_json
 
 # The classes that hold several models, and the class of their members. diffusers saves the members in the folders
 # NAME, NAME_1, NAME_2 and so on.
@@ -59,7 +58,9 @@ class PipelineFiles:
 
 def fetch_configs(model: str, settings: Settings) -> PipelineFiles:
     """Fetch all that a pipeline needs except for its weights. Its own code is refused unless the settings trust it."""
-    index = _read_index(model)
+    index = read_model_json(model, "model_index.json")
+    if not isinstance(index, dict) or "_class_name" not in index:
+        raise SetupError(f"{model} is not a pipeline, as it has no model_index.json with a _class_name")
     entries = {name: IndexEntry(*entry) for name, entry in index.items() if _names_a_class(name, entry)}
     if not settings.trust_remote_code:
         _refuse_own_code(model, index["_class_name"], entries)
@@ -80,19 +81,6 @@ def fetch_configs(model: str, settings: Settings) -> PipelineFiles:
             _check_tokenizer_files(model, name, component_class, file_names[name])
     absent_components = [name for name, entry in index.items() if entry == [None, None]]
     return PipelineFiles(model, folder, pipeline_class, entries, classes, file_names, absent_components)
-
-
-def _read_index(model: str) -> dict[str, Any]:
-    path = model_file(model, "model_index.json")
-    if path is None:
-        raise SetupError(f"{model} is not a pipeline, as it has no model_index.json")
-    try:
-        index = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise SetupError(f"{path} is not a pipeline's index: {error!r}") from None
-    if not isinstance(index, dict) or "_class_name" not in index:
-        raise SetupError(f"{path} is not a pipeline's index: it has no _class_name")
-    return index
 
 
 def _names_a_class(key: str, entry: object) -> bool:

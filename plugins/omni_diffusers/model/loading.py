@@ -15,7 +15,7 @@ from torch import nn
 
 from omni_core import Settings, SetupError
 from omni_core.sdk import Transforms, private_draws, switched, wants_loading_bars, warn_if_expanded
-from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
+from omni_diffusers.model.checkpoint import PipelineCheckpoint
 from omni_diffusers.model.components import replace_component
 from omni_diffusers.model.files import MEMBER_CLASSES, PipelineFiles
 from omni_diffusers.model.streaming import one_tensor_at_a_time
@@ -26,7 +26,11 @@ _log = logging.getLogger("omni_core")
 
 @private_draws()
 def load_pipeline(
-    model: str, settings: Settings, transforms: Transforms, *, devices: Mapping[str, torch.device] | None = None
+    checkpoint: PipelineCheckpoint,
+    settings: Settings,
+    transforms: Transforms,
+    *,
+    devices: Mapping[str, torch.device] | None = None,
 ) -> DiffusionPipeline:
     """Load and transform the pipeline. The components in `devices` go to their devices, and the others to the host.
 
@@ -34,32 +38,30 @@ def load_pipeline(
     neither a device of its own nor a transform's load options. Transforms see a module on the host, before the next is
     loaded. So if they quantise, the host never holds more than one module in full precision.
     """
-    checkpoint = find_checkpoint(model, settings)
     checkpoint.fetch_weights()
     names = checkpoint.files.module_names
     modules = {}
     for number, name in enumerate(names, start=1):
         device = (devices or {}).get(name, _HOST)
         _log.info("loading %s (%d of %d) onto %s", name, number, len(names), device)
-        if transforms:
-            options = transforms.load_options(name)
-            modules[name] = transforms.apply(name, _load_module(checkpoint, name, settings, options, _HOST))
-            if device != _HOST:
-                modules[name].to(device)
-        else:
-            modules[name] = _load_module(checkpoint, name, settings, {}, device)
+        options = transforms.load_options(name)
+        module = _load_module(checkpoint, name, settings, options, _HOST if transforms else device)
+        if name in checkpoint.quantization:
+            warn_if_expanded(f"the {name}", checkpoint.quantization[name], module)
+        modules[name] = transforms.apply(name, module)
+        if transforms and device != _HOST:
+            modules[name].to(device)
     if transforms:
         return _assemble_transformed(checkpoint.files, settings, modules)
     return _assemble(checkpoint.files, settings, modules)
 
 
 @private_draws()
-def load_without_weights(model: str, settings: Settings) -> DiffusionPipeline:
+def load_without_weights(files: PipelineFiles, settings: Settings) -> DiffusionPipeline:
     """Load the pipeline with its tokenizers and its scheduler, and with its models on the meta device."""
-    files = find_checkpoint(model, settings).files
     for name, component_class in files.classes.items():
         if _needs_missing_torchvision(component_class):
-            raise SetupError(f"the {name} of {model}, {component_class.__name__}, {_torchvision_advice()}")
+            raise SetupError(f"the {name} of {files.model}, {component_class.__name__}, {_torchvision_advice()}")
     return _assemble(files, settings, {name: _build_empty(files, name) for name in files.module_names})
 
 
@@ -67,23 +69,17 @@ def _load_module(
     checkpoint: PipelineCheckpoint, name: str, settings: Settings, options: dict[str, object], device: torch.device
 ) -> nn.Module:
     """Load one module as its pipeline would, but onto a device, and with `options` as further keywords."""
-    module = _read_module(checkpoint, name, settings, options, device)
-    if name in checkpoint.quantization:
-        warn_if_expanded(f"the {name}", checkpoint.quantization[name], module)
-    return module
-
-
-def _read_module(
-    checkpoint: PipelineCheckpoint, name: str, settings: Settings, options: dict[str, object], device: torch.device
-) -> nn.Module:
     dtype = getattr(torch, settings.dtype)
     if name not in checkpoint.weights:
         assert checkpoint.single_file is not None
         return checkpoint.single_file.load_module(name, dtype, options).to(device)
 
     module_class: type[ModelMixin] = checkpoint.files.classes[name]
-    weights = checkpoint.weights[name]
-    keywords: dict[str, object] = {"use_safetensors": not weights.is_pickled, "variant": weights.variant}
+    members = checkpoint.weights[name]
+    keywords: dict[str, object] = {
+        "use_safetensors": not any(weights.is_pickled for weights in members),
+        "variant": checkpoint.variant if any(weights.variant for weights in members) else None,
+    }
     if "dtype" not in options and "torch_dtype" not in options:
         keywords["dtype"] = dtype
     if issubclass(module_class, transformers.PreTrainedModel):

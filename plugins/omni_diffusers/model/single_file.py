@@ -28,7 +28,7 @@ StateDict = dict[str, torch.Tensor]
 _CHECKER = "safety_checker"  # no such file holds it, so it comes from the base pipeline
 _LORA_MARKS = (".lora_A.", ".lora_down.", ".lora.down.", "_lora.down.", ".hada_w1_a", ".lokr_w1")
 # The keys that ComfyUI and bitsandbytes add for a weight's scale. diffusers would drop them, and load wrong weights.
-_QUANTISATION_MARKS = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".quant_state.", ".absmax")
+_QUANTIZATION_MARKS = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".quant_state.", ".absmax")
 # Parts of diffusers' names for the kinds of file that hold no denoiser.
 _OTHER_KINDS = {"controlnet": "a ControlNet", "animatediff": "a motion adapter", "autoencoder": "a VAE"}
 _VAE_KEYS = ("decoder.conv_in.weight", single_file_utils.CHECKPOINT_KEY_NAMES["wan_vae"])
@@ -171,7 +171,7 @@ def _refuse_other_contents(path: Path, tensors: StateDict) -> None:
             f"{path} is a LoRA adapter, not a whole model; load its base model, and name this file in lora_modules"
         )
     for key in tensors:
-        if any(mark in key for mark in _QUANTISATION_MARKS):
+        if any(mark in key for mark in _QUANTIZATION_MARKS):
             raise SetupError(
                 f"{path} is quantised, as its key {key} shows, in a form that diffusers cannot read; "
                 "use its GGUF file, or the model that it was made from"

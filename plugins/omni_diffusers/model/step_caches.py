@@ -1,7 +1,7 @@
 """Gives each job its own step cache, from those that diffusers has.
 
 diffusers installs a cache as hooks on the denoiser's layers, and the hooks hold its state. So each job installs its
-own, which are on the layers only during that job's turns. Dropping the job drops them.
+own, which are on the layers only while that job runs. Dropping the job drops them.
 """
 
 import copy

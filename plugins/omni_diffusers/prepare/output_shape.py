@@ -1,7 +1,7 @@
 """Resolves the shape of a request's output, which is its size and its frame count.
 
 The rules of the grid in `sizes.py` and `frames.py` are known to be right for a few classes. For any other class, a
-rehearsal decides, and the grid is the fallback for a call that a rehearsal cannot judge.
+meta run decides, and the grid is the fallback where that tells nothing. `shape_inference.py` explains meta runs.
 """
 
 import re
@@ -13,10 +13,10 @@ from omni_core import InvalidRequestError
 from omni_diffusers.payload import Arguments, Size, VisualRequest, num_frames_of
 from omni_diffusers.prepare.frames import check_frame_grid
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline
-from omni_diffusers.prepare.rehearsal import Rehearsals, Shape, with_blank_pictures
+from omni_diffusers.prepare.shape_inference import Shape, ShapeInference, with_blank_pictures
 from omni_diffusers.prepare.sizes import agrees_with, requested_sides, resolve_size, size_text
 
-# The grid is known to be right for these classes, so their requests are spared the time that a rehearsal takes.
+# The grid is known to be right for these classes, so their requests are spared the time that a meta run takes.
 _KNOWN_GRID = re.compile(
     r"(DDPM|StableDiffusionInstructPix2Pix|FluxKontext|QwenImageEditPlus|Wan|WanImageToVideo"
     r"|(StableDiffusion|StableDiffusionXL|StableDiffusion3|Flux|QwenImage)(Img2Img|Inpaint)?)Pipeline"
@@ -44,9 +44,9 @@ class ShapeResolver:
     """Resolves shapes for all the pipelines of one model."""
 
     def __init__(self, pipelines: list[MetaPipeline], vae_tiling: bool) -> None:
-        self._rehearsals: Rehearsals | None = None
+        self._inference: ShapeInference | None = None
         if not all(_KNOWN_GRID.fullmatch(meta.name) for meta in pipelines):
-            self._rehearsals = Rehearsals(pipelines[0].pipeline, vae_tiling)
+            self._inference = ShapeInference(pipelines[0].pipeline, vae_tiling)
 
     def resolve(
         self,
@@ -60,39 +60,37 @@ class ShapeResolver:
 
         This raises if the pipeline would fail, or would make another shape than the request gives.
         """
-        rehearsals = self._rehearsals_for(meta)
-        if rehearsals:
+        inference = self._inference_for(meta)
+        if inference:
             with suppress(InvalidRequestError):  # the grid's message says more
-                shape = _shape_as_given(rehearsals, meta, request, picture, dict(arguments), check_shape)
+                shape = _shape_as_given(inference, meta, request, picture, dict(arguments), check_shape)
                 if shape:
                     return shape
         shape = _shape_on_grid(meta, request, picture, dict(arguments))
         check_shape(shape.fields)
-        if rehearsals:
-            return _confirm(rehearsals, meta, request, shape)
+        if inference:
+            return _confirm(inference, meta, request, shape)
         return shape
 
     def may_run_without_image(self, meta: MetaPipeline) -> bool:
         """Whether a pipeline that takes an image might do without one. `runs_without_image` can then tell."""
-        return "image" not in meta.required_parameters and self._rehearsals_for(meta) is not None
+        return "image" not in meta.required_parameters and self._inference_for(meta) is not None
 
     def runs_without_image(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> bool:
-        """Whether a rehearsal with no image succeeds. Many pipelines that need one still have None as its default."""
-        assert self._rehearsals is not None
+        """Whether a meta run with no image succeeds. Many pipelines that need one still have None as its default."""
+        assert self._inference is not None
         as_requested = arguments | requested_sides(request)
         with_default_shape = _without(arguments, meta.frames_parameter)
-        return any(
-            self._rehearsals.forecast(meta, request, trial).shape for trial in (as_requested, with_default_shape)
-        )
+        return any(self._inference.infer(meta, request, trial).shape for trial in (as_requested, with_default_shape))
 
-    def _rehearsals_for(self, meta: MetaPipeline) -> Rehearsals | None:
+    def _inference_for(self, meta: MetaPipeline) -> ShapeInference | None:
         if _KNOWN_GRID.fullmatch(meta.name):
             return None
-        return self._rehearsals
+        return self._inference
 
 
 def _shape_as_given(
-    rehearsals: Rehearsals,
+    inference: ShapeInference,
     meta: MetaPipeline,
     request: VisualRequest,
     picture: Size | None,
@@ -107,10 +105,10 @@ def _shape_as_given(
     check_shape(size)
 
     requested = _requested_shape(request)
-    forecast = rehearsals.forecast(meta, request, arguments)
-    if forecast.shape and agrees_with(requested, forecast.shape):
-        return OutputShape(forecast.shape, arguments)
-    if size_follows_picture and not forecast.failure and not requested:
+    inferred = inference.infer(meta, request, arguments)
+    if inferred.shape and agrees_with(requested, inferred.shape):
+        return OutputShape(inferred.shape, arguments)
+    if size_follows_picture and not inferred.failure and not requested:
         return OutputShape(size, arguments)
     return None
 
@@ -133,28 +131,28 @@ def _requested_shape(request: VisualRequest) -> Shape:
     return shape
 
 
-def _confirm(rehearsals: Rehearsals, meta: MetaPipeline, request: VisualRequest, shape: OutputShape) -> OutputShape:
-    """Rehearse a shape that is on the grid. Raise if that fails or makes another shape than was requested."""
+def _confirm(inference: ShapeInference, meta: MetaPipeline, request: VisualRequest, shape: OutputShape) -> OutputShape:
+    """Check a shape that is on the grid. Raise if its meta run fails or makes another shape than was requested."""
     arguments = shape.arguments
     if shape.input_size:
         arguments = _with_size(meta, arguments, shape.input_size)
-    forecast = rehearsals.forecast(meta, request, arguments)
-    if forecast.failure:
-        message = f"{meta.name} would fail on this request ({forecast.failure})"
+    inferred = inference.infer(meta, request, arguments)
+    if inferred.failure:
+        message = f"{meta.name} would fail on this request ({inferred.failure})"
         for remedy, trial in _remedies(meta, arguments, shape.size()).items():
-            if rehearsals.works(meta, request, trial):
+            if inference.works(meta, request, trial):
                 raise InvalidRequestError(f"{message}; it works {remedy}")
         raise InvalidRequestError(message)
 
     # Each of the two is completed from the other, so that only what both of them state can differ.
     requested = _requested_shape(request)
-    made = requested | forecast.shape
-    wanted = forecast.shape | requested
+    made = requested | inferred.shape
+    wanted = inferred.shape | requested
     if made.get("num_frames") != wanted.get("num_frames"):
         raise InvalidRequestError(f"{meta.name} would make {made['num_frames']} frames, not {wanted['num_frames']}")
     if made != wanted:
         raise InvalidRequestError(f"{meta.name} would make {size_text(made)}, not {size_text(wanted)}")
-    return OutputShape(shape.fields | forecast.shape, shape.arguments, shape.input_size)
+    return OutputShape(shape.fields | inferred.shape, shape.arguments, shape.input_size)
 
 
 def _remedies(meta: MetaPipeline, arguments: Arguments, size: Size | None) -> dict[str, Arguments]:
@@ -178,8 +176,8 @@ def _without(arguments: Arguments, *names: str | None) -> Arguments:
 
 
 def _with_size(meta: MetaPipeline, arguments: Arguments, size: Size) -> Arguments:
-    """The arguments for a rehearsal at another size. A pipeline that takes no width gets pictures of that size."""
+    """The arguments for a meta run at another size. A pipeline that takes no width gets pictures of that size."""
     if "width" in meta.parameters:
         width, height = size
         return arguments | {"width": width, "height": height}
-    return {name: with_blank_pictures(value, size) for name, value in arguments.items()}
+    return with_blank_pictures(arguments, size)

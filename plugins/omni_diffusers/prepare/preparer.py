@@ -15,6 +15,7 @@ from omni_core import (
     SetupError,
     VideoRequest,
 )
+from omni_diffusers.model.checkpoint import find_checkpoint
 from omni_diffusers.model.loading import load_without_weights
 from omni_diffusers.model.lora import adapter_names, listed_loras
 from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, why_no_step_cache
@@ -26,8 +27,8 @@ from omni_diffusers.prepare.fields import check_prompt_length, direct_arguments,
 from omni_diffusers.prepare.frames import resolve_frames
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline
 from omni_diffusers.prepare.output_shape import ShapeResolver
-from omni_diffusers.prepare.rehearsal import Shape
 from omni_diffusers.prepare.servable import check_inputs_can_be_given, check_makes_pictures
+from omni_diffusers.prepare.shape_inference import Shape
 from omni_diffusers.settings import PipelineSettings
 
 _NOT_IN_METADATA = {"request_id", "priority", "n", "image", "mask", "control_image"}
@@ -43,7 +44,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         self._settings = spec.settings.section(PipelineSettings)
         self._max_input_pixels = spec.settings.max_input_pixels
         self._check_limits = spec.check_limits
-        pipeline = load_without_weights(spec.model, spec.settings)
+        pipeline = load_without_weights(find_checkpoint(spec.model, spec.settings).files, spec.settings)
         check_makes_pictures(pipeline)
         self._by_task = {task: MetaPipeline(sibling) for task, sibling in pipelines_by_task(pipeline).items()}
         own = next(meta for meta in self._by_task.values() if meta.pipeline is pipeline)
@@ -175,7 +176,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         return InvalidRequestError(message)
 
     def _with_step_cache(self, request: VisualRequest, meta: MetaPipeline) -> VisualRequest:
-        """The request with its own step cache or the default one, spelled in full."""
+        """The request with its own step cache or the default one, written as METHOD:STRENGTH."""
         wanted = request.step_cache or self._default_step_cache
         if wanted in (None, NO_CACHE):
             return request

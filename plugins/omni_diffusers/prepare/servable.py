@@ -59,7 +59,7 @@ def _can_be_given(meta: MetaPipeline, name: str) -> bool:
 
 
 def _check_accepts_a_request(meta: MetaPipeline) -> None:
-    """Show the pipeline's own check a full request. Raise if it complains only of parameters that none can set."""
+    """Give `check_inputs` a full request. Raise if it objects only to parameters that no request can set."""
     arguments: Arguments = dict.fromkeys(meta.picture_parameters.names(), Image.new("RGB", (64, 64)))
     if "prompt" in meta.parameters:
         arguments["prompt"] = "a"

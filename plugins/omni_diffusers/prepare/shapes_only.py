@@ -17,8 +17,8 @@ _CPU = torch.device("cpu")
 _META = torch.device("meta")
 _MAX_COMPUTED_ELEMENTS = 2**16  # a larger result becomes a meta tensor
 _MAX_ARRAY_ELEMENTS = 2**24  # of a NumPy array that stands in for a meta tensor
-_MAX_OPS = 100_000  # in one rehearsal
-_MAX_LAYOUTS = 50_000  # that are remembered
+_MAX_OPS = 100_000  # in one meta run
+_MAX_CACHED_LAYOUTS = 50_000
 
 _RANDOM_OPS = re.compile(r"(rand\w*|normal|uniform|exponential|bernoulli|multinomial)_?")
 _QUERIES = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous", "stride"}
@@ -29,7 +29,7 @@ _PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, to
 
 
 class _Layout(NamedTuple):
-    """All that there is to a meta tensor."""
+    """What it takes to make a meta tensor again."""
 
     shape: torch.Size
     stride: tuple[int, ...]
@@ -64,7 +64,7 @@ class Undecidable(BaseException):
 
 
 class ShapesOnly(TorchFunctionMode):
-    """The mode for one rehearsal. It ends the pipeline's call by raising `Finished` or `Undecidable`."""
+    """The mode for one meta run. It ends the pipeline's call by raising `Finished` or `Undecidable`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,13 +154,13 @@ def _run_on_meta(call: _OpCall) -> object:
     result = call.op(*args, **kwargs)
 
     if signature is not None and type(result) is torch.Tensor and result.is_meta:
-        if len(_layouts) >= _MAX_LAYOUTS:
+        if len(_layouts) >= _MAX_CACHED_LAYOUTS:
             _layouts.clear()
         _layouts[call.op, signature] = _Layout(result.shape, result.stride(), result.dtype)
     return result
 
 
-# These run for every op of a rehearsal, so they are written out: `torch.utils._pytree` is several times slower.
+# These run for every op of a meta run, so they are written out: `torch.utils._pytree` is several times slower.
 
 
 def _tensors_in(values: Iterable[object]) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from omni_core import InvalidRequestError
 from omni_diffusers.payload import Arguments, Size, VisualRequest
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline, Sides
 
-_USUAL_AREA = 1024 * 1024  # for a pipeline that does not show its default size
+_USUAL_AREA = 1024 * 1024  # for a pipeline whose default size cannot be found
 _NEVER_SHRUNK_AREA = 64 * 64  # a toy model's own size is no reason to shrink a picture this small
 _ASPECT_TOLERANCE = 0.05  # how far two aspect ratios may differ, relatively, before a picture looks squeezed
 _MAX_STEP = 256
@@ -53,7 +53,7 @@ def resolve_size(
         return size
     if on_grid:
         _check_multiples(meta, wanted, step)
-    _pin_size(meta, size, arguments)
+    _force_size(meta, size, arguments)
     return size
 
 
@@ -89,7 +89,7 @@ def nearest_valid(value: int, step: int, offset: int = 0) -> str:
     return " or ".join(str(valid) for valid in (below, below + step) if valid > 0)
 
 
-def _pin_size(meta: MetaPipeline, size: Sides, arguments: Arguments) -> None:
+def _force_size(meta: MetaPipeline, size: Sides, arguments: Arguments) -> None:
     """Add the arguments that hold a pipeline to this size, and raise if it would choose another all the same."""
     arguments.update(size)
     if "max_area" in meta.parameters:  # it would scale the size to this area
@@ -105,7 +105,7 @@ def _pin_size(meta: MetaPipeline, size: Sides, arguments: Arguments) -> None:
 
 
 def _fixed_size(meta: MetaPipeline, wanted: Sides) -> Sides:
-    """The one size that a pipeline with no input picture makes, if it shows. A request may ask for that size."""
+    """The only size that a pipeline without `width` and without an input picture makes. It is empty if unknown."""
     sample_size = meta.denoiser_config.get("sample_size")
     denoises_latents = hasattr(meta.pipeline, "vae") or hasattr(meta.pipeline, "vqvae")
     if sample_size is None or denoises_latents:

@@ -1,21 +1,20 @@
-"""Answers the denoiser calls of paused runs: in one forward pass where that is safe, and otherwise one at a time."""
+"""Makes the denoiser calls of paused runs: in one forward pass where that is safe, and otherwise one at a time."""
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from diffusers import DiffusionPipeline
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.sdk import Probes
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
-from omni_diffusers.batching.join_check import JoinCheck
+from omni_diffusers.batching.join_check import JoinCheck, record_joining
 from omni_diffusers.batching.joining import JoinableCall, forward_joined
 from omni_diffusers.batching.tokens import DEFAULT_MAX_JOINED_TOKENS, count_tokens
 from omni_diffusers.model.tasks import first_parameter
-from omni_diffusers.run.draw_watch import DrawWatch
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
+from omni_diffusers.run.randomness_check import RandomnessCheck
 from omni_diffusers.run.thread_pool import RequestThreads
 
 _BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
@@ -37,12 +36,14 @@ class Denoising:
         self._spec = spec
         self._threads = threads
         self._max_tokens = spec.settings.max_num_batched_tokens or DEFAULT_MAX_JOINED_TOKENS
-        self._join_check = JoinCheck(spec.platform, spec.settings.allow_tf32)
-        self._draw_watch = DrawWatch(spec)
+        self._join_check = JoinCheck(spec.settings.allow_tf32)
+        self._randomness = RandomnessCheck(spec)
         self._batched_paths: dict[Hashable, frozenset[ArgumentPath]] = {}
+        if spec.settings.deterministic:
+            record_joining("deterministic is set")
 
-    def answer(self, runs: Sequence[PipelineRun], is_exclusive: bool) -> None:
-        """Set `reply` or `error` on each run, all of which are paused at a call.
+    def run_calls(self, runs: Sequence[PipelineRun], is_exclusive: bool) -> None:
+        """Set `denoiser_output` or `error` on each run, all of which are paused at a call.
 
         If a joined pass fails, this raises, because no one run is known to be the cause. The engine then retries the
         step in smaller batches.
@@ -50,32 +51,33 @@ class Denoising:
         if len(runs) > 1 and not is_exclusive and not self._spec.settings.deterministic:
             for group in self._group_joinable(runs):
                 if len(group.runs) > 1:
-                    self._answer_joined(group)
+                    self._run_joined(group)
         for run in runs:
-            if run.reply is None:
-                self._answer_alone(run, is_exclusive)
+            if run.denoiser_output is None:
+                self._run_alone(run, is_exclusive)
 
-    def _answer_joined(self, group: _JoinGroup) -> None:
-        """Answer a group's calls with one forward pass, or leave them unanswered if that turns out not to be safe."""
+    def _run_joined(self, group: _JoinGroup) -> None:
+        """Make a group's calls in one forward pass. If that turns out not to be safe, the runs get no outputs."""
         first = group.runs[0]
         assert first.call is not None
         self._model.adapters.use(first.lora)
-        replies = self._draw_watch.unless_random(first.call.module, lambda: self._forward_if_safe(group.calls))
-        if replies:
-            for run, reply in zip(group.runs, replies, strict=True):
-                run.reply = reply
+        outputs = self._randomness.unless_random(first.call.module, lambda: self._forward_if_safe(group.calls))
+        if outputs:
+            record_joining(None)
+            for run, output in zip(group.runs, outputs, strict=True):
+                run.denoiser_output = output
 
     def _forward_if_safe(self, calls: list[JoinableCall]) -> list[object] | None:
         if not self._join_check.allows(calls):
             return None
-        replies = forward_joined(calls)
+        outputs = forward_joined(calls)
         self._spec.platform.synchronize(self._spec.device_index)
-        return replies
+        return outputs
 
-    def _answer_alone(self, run: PipelineRun, is_exclusive: bool) -> None:
+    def _run_alone(self, run: PipelineRun, is_exclusive: bool) -> None:
         try:
             self._model.adapters.use(run.lora)
-            run.reply = self._forward_alone(run, is_exclusive)
+            run.denoiser_output = self._forward_alone(run, is_exclusive)
             self._spec.platform.synchronize(self._spec.device_index)
         except Exception as error:
             run.fail(error)
@@ -84,10 +86,10 @@ class Denoising:
         assert run.call is not None
         # The noise scope slows every op, and few denoisers draw noise. So try without it if the call can be repeated.
         if not is_exclusive and not run.step_cache and is_plain(run.call.arguments):
-            reply = self._draw_watch.unless_random(run.call.module, run.call.forward)
-            if reply is not None:
-                return reply
-        with run.own_state(), run.noise.own_global_state(), run.noise:
+            output = self._randomness.unless_random(run.call.module, run.call.forward)
+            if output is not None:
+                return output
+        with run.step_cache_installed(), run.noise.own_global_state(), run.noise:
             return run.call.forward()
 
     def _group_joinable(self, runs: Sequence[PipelineRun]) -> list[_JoinGroup]:
@@ -99,6 +101,8 @@ class Denoising:
             if max_calls < 2 or run.step_cache:
                 continue
             call = JoinableCall(run.call, self._batched_paths_of(run))
+            if call.num_rows == 0 and not is_plain(run.call.arguments):
+                record_joining("the denoiser takes objects other than tensors and plain values")
             for group in groups:
                 if len(group.calls) < max_calls and group.runs[0].lora == run.lora and call.can_join(group.calls[0]):
                     group.runs.append(run)
@@ -118,6 +122,8 @@ class Denoising:
             paths = self._find_by_trial(run, pipeline)
             if paths is None:
                 return frozenset()  # it is not remembered, since a smaller request may yet tell
+            if not paths:
+                record_joining("none of the denoiser's arguments was found to carry the batch")
             self._batched_paths[key] = paths
         return self._batched_paths[key]
 
@@ -132,7 +138,7 @@ class Denoising:
             return frozenset()
         arguments = []
         for num_outputs in (2, 3):
-            trial = PipelineRun(run.ticket, run.prepared, replace(self._spec, probes=()), Probes(()), self._threads)
+            trial = PipelineRun.without_probes(run.prepared, self._spec, self._threads)
             with warnings.catch_warnings(action="ignore"):  # they would be about a call that the user never made
                 trial.start(pipeline, **{parameter: num_outputs})
             arguments.append(trial.call.arguments if trial.call else None)

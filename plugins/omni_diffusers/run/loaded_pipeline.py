@@ -9,18 +9,19 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import Transforms, describe, require_quantization_kernels
+from omni_core.sdk import Transforms, describe, record_fast_path, require_quantization_kernels
 from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
 from omni_diffusers.memory.placement import Layout, Offload
 from omni_diffusers.memory.planning import choose_placement, inspect_machine, measure_loaded, measure_skeleton
-from omni_diffusers.model.checkpoint import find_checkpoint
+from omni_diffusers.model.checkpoint import PipelineCheckpoint, find_checkpoint
 from omni_diffusers.model.components import denoisers_of, modules_of, with_inner_pipelines
 from omni_diffusers.model.loading import load_pipeline, load_without_weights
 from omni_diffusers.model.lora import LoraAdapters
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.run.pausing import make_pausable, positional_names
 
+_DIRECT_LOADING = "loading onto the device"
 _log = logging.getLogger("omni_core")
 
 
@@ -29,7 +30,9 @@ class LoadedPipeline:
 
     The order is: plan, load, transform, add the LoRA adapters, place, tune. So a transform sees the checkpoint's own
     layers under their own names, with or without adapters. It never changes an adapter's weights, and an adapter is
-    added on top of the layer that the transform has left.
+    added on top of the layer that the transform has left. A module that replaces a component must have the attributes
+    that the pipeline reads, such as `config` and `dtype`, and keep its shapes, since requests are checked against the
+    checkpoint's own configs.
     """
 
     def __init__(self, spec: RunnerSpec, make_room_for_vae: Callable[[DeviceOutOfMemoryError], bool]) -> None:
@@ -37,11 +40,11 @@ class LoadedPipeline:
         self._platform = spec.platform
         self._make_room_for_vae = make_room_for_vae
 
+        checkpoint = find_checkpoint(spec.model, spec.settings)
         with spec.platform.host_context():
-            skeleton = modules_of(load_without_weights(spec.model, spec.settings))
+            skeleton = modules_of(load_without_weights(checkpoint.files, spec.settings))
         machine = inspect_machine(skeleton, spec)
         placement = None
-        checkpoint = find_checkpoint(spec.model, spec.settings)
         self.warnings = checkpoint.single_file.warnings if checkpoint.single_file else []  # for every output
         for warning in self.warnings:
             _log.warning("%s", warning)
@@ -55,11 +58,11 @@ class LoadedPipeline:
 
         can_load_onto_devices = not (spec.platform.is_host or spec.platform.loads_on_host)
         if can_load_onto_devices and placement and placement.offload is Offload.NONE:
-            self.pipeline = self._load_onto_devices(spec, machine.layout)
+            self.pipeline = self._load_onto_devices(checkpoint, spec, machine.layout)
             self.adapters = _load_adapters(self.pipeline, spec)
         else:
             with spec.platform.host_context():
-                self.pipeline = load_pipeline(spec.model, spec.settings, Transforms(spec.transforms))
+                self.pipeline = load_pipeline(checkpoint, spec.settings, Transforms(spec.transforms))
                 self.adapters = _load_adapters(self.pipeline, spec)
         self.modules = modules_of(self.pipeline)
         for module in self.modules.values():
@@ -98,19 +101,21 @@ class LoadedPipeline:
         gc.collect(1)  # its frames hold tensors
         self._platform.empty_cache()
 
-    def _load_onto_devices(self, spec: RunnerSpec, layout: Layout) -> DiffusionPipeline:
+    def _load_onto_devices(self, checkpoint: PipelineCheckpoint, spec: RunnerSpec, layout: Layout) -> DiffusionPipeline:
         """Load the weights straight onto their devices, or on the host if another program has taken the room."""
         devices = {name: spec.platform.device(index) for name, index in layout.items()}
         try:
-            return load_pipeline(spec.model, spec.settings, Transforms(()), devices=devices)
+            pipeline = load_pipeline(checkpoint, spec.settings, Transforms(()), devices=devices)
+            record_fast_path(_DIRECT_LOADING, None)
+            return pipeline
         except Exception as error:
             if not self._is_out_of_memory(error):
                 raise
-            _log.warning("the device filled up while the weights were loading, so they are loaded on the host")
+            record_fast_path(_DIRECT_LOADING, "the device filled up meanwhile, so the weights are loaded on the host")
         gc.collect()
         self._platform.empty_cache()
         with self._platform.host_context():
-            return load_pipeline(spec.model, spec.settings, Transforms(()))
+            return load_pipeline(checkpoint, spec.settings, Transforms(()))
 
     def _apply_default_plan(self) -> None:
         """Place the weights. If they do not fit on the device after all, offload becomes the default."""

@@ -12,9 +12,9 @@ from omni_core import GenerationError, Output, RunnerSpec, VideoRequest
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.lora import adapter_names
 from omni_diffusers.payload import PreparedRequest, num_frames_of
+from omni_diffusers.run.audio import first_audio, sample_rate_of
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
-from omni_diffusers.run.sound import first_sound, sample_rate_of
 from omni_diffusers.settings import PipelineSettings
 from omni_io import request_hash
 
@@ -72,7 +72,7 @@ def make_output(
         output.image.info["omni"] = json.dumps(metadata)
 
     output.warnings += _check_shape(run.prepared, pictures)
-    output.audio = first_sound(run.returned, spec.settings.dtype)
+    output.audio = first_audio(run.returned, spec.settings.dtype)
     if output.audio is not None:
         output.sample_rate = sample_rate_of(model.pipeline)
     if any(np.any(getattr(run.returned, name, None)) for name in _SAFETY_FLAGS):

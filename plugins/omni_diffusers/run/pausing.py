@@ -62,7 +62,7 @@ class PausableThread:
         self.call: DenoiserCall | None = None  # the call that it is paused at, if it is paused at one
         self._pool = pool
         self._on_pause = on_pause
-        self._replies: SimpleQueue[object] = SimpleQueue()
+        self._outputs: SimpleQueue[object] = SimpleQueue()
         self._turn_ended: SimpleQueue[None] = SimpleQueue()
 
     def start(self, work: Callable[[], None]) -> None:
@@ -70,11 +70,11 @@ class PausableThread:
         self._pool.submit(partial(self._main, work), on_done=partial(self._turn_ended.put, None))
         self._turn_ended.get()
 
-    def resume(self, reply: object) -> None:
-        """Make the thread's `pause` return `reply`, and run the thread until its next pause."""
+    def resume(self, output: object) -> None:
+        """Make the thread's `pause` return `output`, and run the thread until its next pause."""
         self.call = None
         self.is_paused = False
-        self._replies.put(reply)
+        self._outputs.put(output)
         self._turn_ended.get()
 
     def cancel(self) -> None:
@@ -83,15 +83,15 @@ class PausableThread:
             self.resume(_Cancelled)
 
     def pause(self, call: DenoiserCall | None) -> object:
-        """Give the turn back to the owner, and return its reply. Only the thread itself calls this."""
+        """Give the turn back to the owner, and return the denoiser's output. Only the thread itself calls this."""
         self._on_pause()
         self.call = call
         self.is_paused = True
         self._turn_ended.put(None)
-        reply = self._replies.get()
-        if reply is _Cancelled:
+        output = self._outputs.get()
+        if output is _Cancelled:
             raise _Cancelled
-        return reply
+        return output
 
     def _main(self, work: Callable[[], None]) -> None:
         _current.thread = self

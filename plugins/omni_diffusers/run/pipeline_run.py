@@ -2,11 +2,14 @@
 
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
 from diffusers import DiffusionPipeline
 from diffusers.utils import BaseOutput
 from PIL import Image
+from torch.utils._pytree import tree_map_only
 
 from omni_core import GenerationError, InvalidRequestError, OmniError, RunnerSpec
 from omni_core.sdk import Probes, compute_context, not_finite
@@ -49,7 +52,7 @@ class PipelineRun:
         self.lora = request.lora
         self.noise = PipelineScope(source, request.seed, spec, on_draw=partial(probes.filter, "on_draw", ticket))
         self.steps = StepCounter(prepared.cost.steps)
-        self.reply: object = None  # the denoiser's output for `call`; a retried batch does not compute it again
+        self.denoiser_output: object = None  # for `call`; a retried batch does not compute it again
         self.decoding: Future[Image.Image] | None = None  # the input picture that the run waits for
         self.returned: BaseOutput = None
         self.error: OmniError | None = None
@@ -60,6 +63,11 @@ class PipelineRun:
         self._picture_decoder = picture_decoder
         self._lazy_pictures: list[LazyPicture] = []
         self._thread = PausableThread(threads, on_pause=spec.platform.park_thread)
+
+    @classmethod
+    def without_probes(cls, prepared: PreparedRequest, spec: RunnerSpec, threads: RequestThreads) -> Self:
+        """A run for the runner's own use, such as warming up. It belongs to no job, so no probe sees it."""
+        return cls(-1, prepared, replace(spec, probes=()), Probes(()), threads)
 
     @property
     def call(self) -> DenoiserCall | None:
@@ -86,33 +94,33 @@ class PipelineRun:
             replace_component(pipeline, "scheduler", make_scheduler(pipeline, request.sampler, request.flow_shift))
         if request.step_cache and request.step_cache != NO_CACHE:
             self.step_cache = StepCache(CacheChoice.parse(request.step_cache), pipeline)
-        with self.own_state():
+        with self.step_cache_installed():
             self._thread.start(partial(self._call_pipeline, pipeline, overrides))
         self._after_turn()
 
     def resume(self) -> None:
-        """Give the pipeline the denoiser's `reply`, and run it until its next pause."""
-        reply = self.reply
-        self.reply = None
+        """Give the pipeline the `denoiser_output`, and run it until its next pause."""
+        output = self.denoiser_output
+        self.denoiser_output = None
         if self.call:
-            reply = self._probes.filter("on_step_output", self.ticket, reply)
-        if not all(tensor.isfinite().all() for tensor in tensors_in(reply)):
+            output = self._probes.filter("on_step_output", self.ticket, output)
+        if not all(tensor.isfinite().all() for tensor in tensors_in(output)):
             raise not_finite(f"the denoiser's output at step {self.steps.done + 1}", self._spec.settings.dtype)
-        with self.own_state():
-            self._thread.resume(reply)
+        with self.step_cache_installed():
+            self._thread.resume(output)
         self._after_turn()
 
     def cancel(self) -> None:
         """End the pipeline's call, and let go of its tensors and pictures."""
-        self.reply = None
+        self.denoiser_output = None
         if self.decoding:
             self.decoding.cancel()
         self._thread.cancel()
         self._lazy_pictures.clear()
         self.step_cache = None
 
-    def own_state(self) -> AbstractContextManager[object]:
-        """Swap in what this run keeps in shared places, which is the hooks of its step cache."""
+    def step_cache_installed(self) -> AbstractContextManager[object]:
+        """A context in which the shared denoiser has the hooks of this run's step cache, if the run has one."""
         return self.step_cache.installed() if self.step_cache else nullcontext()
 
     def fail(self, cause: Exception) -> None:
@@ -143,20 +151,15 @@ class PipelineRun:
         payload = self.prepared.payload
         try:
             self._spec.platform.set_device(self._spec.device_index)
-            arguments = {name: self._with_own_pictures(value) for name, value in payload.arguments.items()}
-            arguments.update(overrides)
+            arguments = tree_map_only(LazyPicture, self._own_view, payload.arguments) | overrides
             with compute_context(self._spec), self.noise.own_global_state(), self.noise:
                 self.returned = pipeline(**arguments, generator=self.noise.generator, output_type=payload.output_type)
         except Exception as error:
             self.fail(error)
 
-    def _with_own_pictures(self, argument: object) -> object:
-        """The argument with this run's own view of each lazy picture, since the jobs of a request share them."""
-        if isinstance(argument, list):
-            return [self._with_own_pictures(item) for item in argument]
-        if not isinstance(argument, LazyPicture):
-            return argument
-        view = argument.view(self._decode_picture)
+    def _own_view(self, picture: LazyPicture) -> LazyPicture:
+        """This run's own view of a lazy picture, since the jobs of a request share the picture."""
+        view = picture.view(self._decode_picture)
         self._lazy_pictures.append(view)
         return view
 

@@ -1,4 +1,4 @@
-"""The runner of diffusers pipelines. A step answers one denoiser call for each job, and runs its pipeline to the next.
+"""The runner of diffusers pipelines. A step makes one denoiser call for each job, and runs its pipeline to the next.
 
 No job waits in the runner. One that cannot run beside the others is requeued: it goes back to the engine's queue, with
 the number of jobs that it can run among, and later starts from its seed again.
@@ -17,6 +17,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Output, Runner, RunnerSpec, Work
 from omni_core.sdk import Probes
+from omni_diffusers.batching.join_check import record_joining
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.shared_state import SharedState
 from omni_diffusers.payload import PipelinePayload, PreparedRequest, VisualRequest
@@ -47,6 +48,8 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         self._picture_decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
         # A pipeline is exclusive if its denoiser holds a job's state, so that only one job can run at a time.
         self._is_exclusive = self._shared_state.has_step_cache()
+        if self._is_exclusive:
+            record_joining("the denoiser has a step cache of its own, so one job runs at a time")
 
         # These tables are keyed by ticket.
         self._runs: dict[int, PipelineRun] = {}  # of the jobs that are under way
@@ -63,8 +66,8 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
 
         runs = [self._runs[work.ticket] for work in batch.work if work.ticket in self._runs]
         num_running = len(self._runs)
-        unanswered = [run for run in runs if run.call and run.reply is None]
-        self._denoising.answer(unanswered, self._is_exclusive)
+        pending = [run for run in runs if run.call and run.denoiser_output is None]
+        self._denoising.run_calls(pending, self._is_exclusive)
 
         for run in runs:
             if self._runs.get(run.ticket) is not run:
@@ -167,6 +170,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         for ticket in other_plans:
             self._drop(self._runs[ticket])
         self._is_exclusive = True
+        record_joining("the pipeline swaps the denoiser's attention processors, so one job runs at a time")
         for ticket, plan in other_plans.items():
             self._requeue(ticket, plan)
 

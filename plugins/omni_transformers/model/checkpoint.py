@@ -3,8 +3,17 @@
 from dataclasses import replace
 
 from omni_core import Checkpoint, Settings, SetupError
-from omni_core.sdk import choose_variant, measure_weights, model_file, require_quantization_method, stored_quantization
-from omni_transformers.model.files import WeightFiles, files_in, find_weights, path_in, read_json
+from omni_core.sdk import (
+    WeightFiles,
+    choose_variant,
+    find_weights,
+    measure_weights,
+    model_file,
+    read_model_json,
+    require_quantization_method,
+    stored_quantization,
+)
+from omni_transformers.model.files import files_in, path_in
 from omni_transformers.model.gguf_files import find_gguf
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -12,10 +21,10 @@ _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")  # of Mod
 
 
 def inspect_checkpoint(model: str, settings: Settings, subfolder: str = "") -> Checkpoint:
-    """Choose the variant of the weights in a subfolder, and find their dtype and their size. None is downloaded."""
+    """Choose the variant of the weights in a subfolder, and find their dtype and size, without downloading them."""
     if find_gguf(model, settings.variant):
         return Checkpoint(settings.variant, dtype="float16")  # that of its scales
-    config = read_json(model, path_in(subfolder, "config.json"))
+    config = read_model_json(model, path_in(subfolder, "config.json"))
     files = [name for name in files_in(model, subfolder) if "/" not in name]
     for name in _QUANTIZATION_FILES:
         if name in files:
@@ -34,13 +43,17 @@ def inspect_checkpoint(model: str, settings: Settings, subfolder: str = "") -> C
 
 
 def usable_weights(model: str, settings: Settings, subfolder: str, variant: str | None) -> WeightFiles:
-    """Return the weight files of a subfolder. Raise `SetupError` if there are none that the settings allow."""
+    """Return the weight files of a subfolder, which are the plain ones if it lacks the variant.
+
+    Raise `SetupError` if there are none that the settings allow.
+    """
     weights = find_weights(model, subfolder, variant)
     if weights is None:
         raise SetupError(f"{model} has no weights that can be loaded: {_why_no_weights(model, subfolder)}")
-    if weights.is_pickled and not settings.allow_pickle:
+    pickles = [name for name in (*weights.names, weights.adapter) if name and not name.endswith(".safetensors")]
+    if pickles and not settings.allow_pickle:
         raise SetupError(
-            f"{model} has no safetensors weights, only the pickle {weights.names[0]}, and loading a pickle can run "
+            f"{model} has no safetensors weights, only the pickle {pickles[0]}, and loading a pickle can run "
             "code; if you trust the model, set allow_pickle=True, or --allow-pickle on the command line"
         )
     return weights

@@ -8,13 +8,20 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from omni_core import Settings, SetupError
-from omni_core.sdk import fetch_model_files, list_model_files, model_file
+from omni_core import Settings
+from omni_core.sdk import (
+    WeightFiles as WeightFiles,
+    fetch_model_files,
+    find_weights as find_weights,
+    list_model_files,
+    model_file,
+    read_model_json,
+)
+
+read_json = read_model_json
 
 # transformers reads these for every tokenizer, and does without any that is absent.
 _OPTIONAL_TOKENIZER_FILES = (
@@ -31,20 +38,7 @@ _TOKENIZER_FILE = re.compile(
 )
 _OWN_CODE_FILE = re.compile(r"[^/]*\.(py|json|txt)|custom_generate/.*")  # the code, and what it may read
 # transformers reads these with the weights, if they are there.
-_FILES_BESIDE_WEIGHTS = ("generation_config.json", "adapter_config.json", "adapter_model.safetensors")
-
-
-@dataclass(frozen=True)
-class WeightFiles:
-    """The files that hold one set of weights. Their names start from the model's top folder."""
-
-    names: list[str]
-    index: str | None = None  # the file that lists the shards, if there are several
-    shard_of: dict[str, str] = field(default_factory=dict)  # what the index says: the shard of each weight
-
-    @property
-    def is_pickled(self) -> bool:
-        return not self.names[0].endswith(".safetensors")
+_FILES_BESIDE_WEIGHTS = ("generation_config.json", "adapter_config.json")
 
 
 def path_in(subfolder: str, name: str) -> str:
@@ -56,17 +50,6 @@ def files_in(model: str, subfolder: str) -> list[str]:
     """Return the names of the files under a subfolder of a model, as they are counted from that subfolder."""
     paths = [PurePosixPath(name) for name in list_model_files(model)]
     return [path.relative_to(subfolder).as_posix() for path in paths if path.is_relative_to(subfolder)]
-
-
-def read_json(model: str, name: str) -> Any:
-    """Parse one of a model's JSON files. A file that the model lacks reads as an empty dict."""
-    path = model_file(model, name)
-    if path is None:
-        return {}
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise SetupError(f"{path} is not JSON: {error}") from None
 
 
 def fetch_config(model: str, settings: Settings, subfolder: str) -> Path:
@@ -92,26 +75,6 @@ def has_vocabulary(model: str, subfolder: str) -> bool:
     )
 
 
-def find_weights(model: str, subfolder: str, variant: str | None) -> WeightFiles | None:
-    """Return the weight files that transformers would take from a subfolder, or None if there are none."""
-    suffix = f".{variant}" if variant else ""
-    candidates = [
-        f"model{suffix}.safetensors",
-        f"model.safetensors.index{suffix}.json",
-        f"pytorch_model{suffix}.bin",
-        f"pytorch_model.bin.index{suffix}.json",
-    ]
-    named_in_config = read_json(model, path_in(subfolder, "config.json")).get("transformers_weights")
-    if named_in_config:
-        candidates = [named_in_config]
-
-    present = files_in(model, subfolder)
-    for name in candidates:
-        if name in present:
-            return _weights_from(model, subfolder, name)
-    return None
-
-
 @contextmanager
 def fetched_weights(
     model: str, subfolder: str, weights: WeightFiles, extra_files: Sequence[str], skipped: tuple[str, ...]
@@ -123,6 +86,8 @@ def fetched_weights(
     present = files_in(model, subfolder)
     others = [name for name in (*_FILES_BESIDE_WEIGHTS, *extra_files) if name in present]
     folder = _fetch(model, subfolder, ["config.json", *others])
+    if weights.adapter:
+        fetch_model_files(model, [weights.adapter])
     if weights.index is None or not skipped or Path(model).is_dir():
         yield fetch_model_files(model, weights.names)
         return
@@ -140,20 +105,8 @@ def fetched_weights(
         yield Path(links)
 
 
-def _weights_from(model: str, subfolder: str, name: str) -> WeightFiles:
-    """Return the weights that are in a file, or in the shards that it lists if it is an index."""
-    path = path_in(subfolder, name)
-    if not name.endswith(".json"):
-        return WeightFiles([path])
-    shard_of = read_json(model, path).get("weight_map")
-    if not shard_of:
-        raise SetupError(f"{path} of {model} lists no weights; download or copy the model again")
-    shards = [path_in(subfolder, shard) for shard in sorted(set(shard_of.values()))]
-    return WeightFiles(shards, index=path, shard_of=shard_of)
-
-
 def _has_own_code(model: str, subfolder: str) -> bool:
-    configs = [read_json(model, path_in(subfolder, name)) for name in ("config.json", "tokenizer_config.json")]
+    configs = [read_model_json(model, path_in(subfolder, name)) for name in ("config.json", "tokenizer_config.json")]
     return any("auto_map" in config for config in configs)
 
 

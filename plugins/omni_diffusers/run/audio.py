@@ -16,7 +16,7 @@ _OUTPUT_FIELDS = ("audio", "audios", "sound")
 _RATE_ATTRIBUTES = ("audio_sample_rate", "vocoder.config.output_sampling_rate", "sound_tokenizer.config.sampling_rate")
 
 
-def first_sound(returned: BaseOutput, dtype: str) -> np.ndarray | None:
+def first_audio(returned: BaseOutput, dtype: str) -> np.ndarray | None:
     """The sound of the one video that a pipeline returned, with a row for each channel, or None if it is silent."""
     for name in _OUTPUT_FIELDS:
         sound = getattr(returned, name, None)

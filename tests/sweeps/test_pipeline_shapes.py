@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from omni_core import ImageRequest, InvalidRequestError, Omni, VideoRequest
-from omni_core.sdk import resolve_settings
-from omni_diffusers.model.loading import load_without_weights
 from omni_diffusers.prepare.meta_pipeline import MetaPipeline
-from omni_diffusers.prepare.rehearsal import Forecast, Rehearsals
+from omni_diffusers.prepare.shape_inference import InferredShape, ShapeInference
 from omni_diffusers.prepare.shapes_only import ShapesOnly, Undecidable
 from omni_diffusers.tiny import save_tiny
-from support.pictures import assert_like_stock, noise_picture, stock
+from support.pictures import assert_like_stock, noise_picture, stock, without_weights
 from sweeps.pipeline_classes import build_named
+
+pytestmark = pytest.mark.xdist_group("sweeps/pipeline_shapes")  # its tests share fixtures
 
 CLIP = {"prompt": "a cat", "seed": 1, "num_inference_steps": 2, "extra_params": {"max_sequence_length": 16}}
 
@@ -43,21 +43,21 @@ def test_the_result_has_the_shape_that_the_pipeline_chose(cogvideox):
     assert len(result.frames) == 9
 
 
-def test_a_shape_is_rehearsed_once_and_draws_no_noise(cogvideox, monkeypatch):
-    rehearse, rehearsed = Rehearsals._rehearse, []
+def test_a_shape_is_inferred_once_and_draws_no_noise(cogvideox, monkeypatch):
+    meta_run, results = ShapeInference._meta_run, []
 
     def counted(*arguments):
         before = torch.get_rng_state()
-        rehearsed.append(rehearse(*arguments))
+        results.append(meta_run(*arguments))
         assert torch.equal(before, torch.get_rng_state())
-        return rehearsed[-1]
+        return results[-1]
 
-    monkeypatch.setattr(Rehearsals, "_rehearse", counted)
+    monkeypatch.setattr(ShapeInference, "_meta_run", counted)
     shape = {"width": 16, "height": 48, "num_frames": 1}
     first = VideoRequest(**CLIP, **shape, guidance_scale=3)
     second = first.model_copy(update={"prompt": "two dogs", "num_inference_steps": 3, "guidance_scale": 5})
     cogvideox[0].generate([first, second])
-    assert rehearsed == [Forecast(shape)]
+    assert results == [InferredShape(shape)]
 
 
 def test_an_upscaler_is_asked_for_the_size_of_its_output(upscaler):
@@ -73,7 +73,7 @@ def test_an_upscaler_is_asked_for_the_size_of_its_output(upscaler):
 
 
 def test_a_size_that_could_not_be_foreseen_comes_with_a_warning(upscaler, monkeypatch):
-    monkeypatch.setattr(Rehearsals, "_rehearse", lambda *arguments: Forecast())
+    monkeypatch.setattr(ShapeInference, "_meta_run", lambda *arguments: InferredShape())
     request = ImageRequest(image=noise_picture(0, (32, 32)), seed=1, num_inference_steps=2)
     with Omni(upscaler, platform="cpu") as omni:
         results = omni.generate(request)
@@ -106,10 +106,11 @@ def test_small_tensors_keep_their_values_and_large_ones_take_no_memory():
 
 
 def test_a_model_that_compiles_a_part_of_itself_is_left_to_the_real_run(upscaler):
-    pipeline = load_without_weights(str(upscaler), resolve_settings({}))
+    pipeline = without_weights(upscaler)
     compiled = torch.compile(lambda sample: sample + 1, backend="eager", fullgraph=True)
     pipeline.unet.conv_in.register_forward_hook(lambda module, inputs, output: compiled(output))
-    rehearsals = Rehearsals(pipeline, vae_tiling=False)
+    inference = ShapeInference(pipeline, vae_tiling=False)
     assert (
-        rehearsals.forecast(MetaPipeline(pipeline), ImageRequest(), {"image": noise_picture(0, (32, 32))}) == Forecast()
+        inference.infer(MetaPipeline(pipeline), ImageRequest(), {"image": noise_picture(0, (32, 32))})
+        == InferredShape()
     )

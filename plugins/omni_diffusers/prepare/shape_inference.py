@@ -1,6 +1,8 @@
-"""Rehearses a call: runs a pipeline without its weights, to learn whether the call fails and what shape it makes.
+"""Infers whether a call would fail, and what shape it would make, from a *meta run*: a run without weights.
 
-No signature says which sizes, frame counts and schedules a pipeline can take. Only its own code does.
+No signature says which sizes, frame counts and schedules a pipeline can take. Only its own code does. A meta run of a
+large model takes a second or two of one core, so its result is cached. It tells nothing if the model branches on its
+own values, as HiDream's experts do, if the model compiles its attention, or if the input pictures are very large.
 """
 
 import copy
@@ -12,6 +14,7 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from omni_core.sdk import private_draws
 from omni_diffusers.model.components import (
@@ -29,25 +32,25 @@ from omni_diffusers.prepare.shapes_only import Finished, ShapesOnly, Undecidable
 
 Shape = dict[str, int]  # width, height and num_frames, or some of them
 
-_MAX_FORECASTS = 1024  # that are remembered
-_MAX_SIDE = 8192  # the pixels along one side, or the frames, of a call that is rehearsed
-_MAX_INPUT_PIXELS = 2**22  # even in a rehearsal, a pipeline scales and converts its input pictures for real
+_MAX_CACHED_RESULTS = 1024
+_MAX_SIDE = 8192  # the pixels along one side, or the frames, of a meta run
+_MAX_INPUT_PIXELS = 2**22  # even in a meta run, a pipeline scales and converts its input pictures for real
 
 
 @dataclass(frozen=True)
-class Forecast:
+class InferredShape:
     """What a call would do. Both fields are empty if only a real run can tell."""
 
     shape: Shape = field(default_factory=dict)
     failure: str | None = None
 
 
-class Rehearsals:
-    """Rehearses calls of all the pipelines of one model, and remembers the forecasts."""
+class ShapeInference:
+    """Makes meta runs of all the pipelines of one model, and caches their results."""
 
     def __init__(self, pipeline: DiffusionPipeline, vae_tiling: bool) -> None:
         self._lock = threading.Lock()  # pipelines change their modules as they run, so one runs at a time
-        self._forecasts: dict[bytes, Forecast] = {}
+        self._results: dict[bytes, InferredShape] = {}
         self._mode = ShapesOnly()
         # A pipeline switches its tokenizers' truncation, while other threads count tokens with the originals.
         self._tokenizers = {
@@ -61,55 +64,56 @@ class Rehearsals:
         for denoiser in denoisers_of(pipeline).values():
             denoiser.register_forward_pre_hook(self._note_denoising)
 
-    def forecast(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> Forecast:
+    def infer(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> InferredShape:
         """What the pipeline would do with these arguments.
 
-        Requests that differ only in their prompts, steps and guidance share one shortened rehearsal. If that fails,
+        Requests that differ only in their prompts, steps and guidance share one shortened meta run. If that fails,
         the shortening may be the cause, so only a failure of the call itself counts.
         """
         with_short_prompts = _with_short_prompts(arguments)
         for shortened in (_with_two_steps(meta, with_short_prompts), with_short_prompts):
-            forecast = self._cached_forecast(meta, request, shortened)
-            if not forecast.failure:
-                return forecast
-        return self._cached_forecast(meta, request, arguments)
+            inferred = self._cached_run(meta, request, shortened)
+            if not inferred.failure:
+                return inferred
+        return self._cached_run(meta, request, arguments)
 
     def works(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> bool:
-        """Whether a shortened rehearsal gets to its end."""
+        """Whether a shortened meta run gets to its end."""
         shortened = _with_two_steps(meta, _with_short_prompts(arguments))
-        return bool(self._cached_forecast(meta, request, shortened).shape)
+        return bool(self._cached_run(meta, request, shortened).shape)
 
-    def _cached_forecast(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> Forecast:
-        described = sorted((name, _without_pixels(value)) for name, value in arguments.items())
+    def _cached_run(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> InferredShape:
+        # A meta run depends only on the mode and the size of a picture.
+        described = sorted(tree_map_only(Image.Image, lambda picture: (picture.mode, picture.size), arguments).items())
         key = hashlib.sha256(repr((meta.name, request.sampler, described)).encode()).digest()
-        forecast = self._forecasts.get(key)
-        if forecast is None:
-            forecast = self._rehearse(meta, request, arguments)
-            if len(self._forecasts) >= _MAX_FORECASTS:
-                self._forecasts.clear()
-            self._forecasts[key] = forecast
-        return forecast
+        inferred = self._results.get(key)
+        if inferred is None:
+            inferred = self._meta_run(meta, request, arguments)
+            if len(self._results) >= _MAX_CACHED_RESULTS:
+                self._results.clear()
+            self._results[key] = inferred
+        return inferred
 
-    def _rehearse(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> Forecast:
+    def _meta_run(self, meta: MetaPipeline, request: VisualRequest, arguments: Arguments) -> InferredShape:
         if _is_too_large(meta, arguments):
-            return Forecast()
+            return InferredShape()
         pipeline = self._private_pipeline(meta, request)
-        arguments = {name: with_blank_pictures(value) for name, value in arguments.items()}
+        arguments = with_blank_pictures(arguments)
         with self._lock:
             self._mode = ShapesOnly()
             try:
                 with torch.no_grad(), private_draws(), self._mode:
                     pipeline(**arguments, output_type=meta.output_type)
             except Finished as finished:
-                return _forecast_of(meta, finished.shape)
+                return _shape_of(meta, finished.shape)
             except (Undecidable, TorchDynamoException):  # a part that must be compiled cannot run under the mode
                 pass
             except Exception as error:
-                return Forecast(failure=f"{type(error).__name__}: {error!s:.300}")
+                return InferredShape(failure=f"{type(error).__name__}: {error!s:.300}")
             finally:
                 self._shared_state.restore_vae()
                 self._shared_state.restore_denoisers()
-        return Forecast()
+        return InferredShape()
 
     def _private_pipeline(self, meta: MetaPipeline, request: VisualRequest) -> DiffusionPipeline:
         pipeline = private_copy(meta.pipeline)
@@ -126,23 +130,19 @@ class Rehearsals:
         self._mode.has_denoised = True
 
 
-def with_blank_pictures(argument: object, size: Size | None = None) -> object:
-    """The argument with a white picture in place of each of its own. That has the same size, unless one is given."""
-    if isinstance(argument, list):
-        return [with_blank_pictures(item, size) for item in argument]
-    if isinstance(argument, Image.Image):
-        return Image.new(argument.mode, size or argument.size, "white")
-    return argument
+def with_blank_pictures(arguments: Arguments, size: Size | None = None) -> Arguments:
+    """The arguments with a white picture in place of each of their own. It has the same size, unless one is given."""
+    return tree_map_only(Image.Image, lambda picture: Image.new(picture.mode, size or picture.size, "white"), arguments)
 
 
-def _forecast_of(meta: MetaPipeline, decoded_shape: torch.Size) -> Forecast:
+def _shape_of(meta: MetaPipeline, decoded_shape: torch.Size) -> InferredShape:
     num_frames, height, width, channels = decoded_shape
     if channels not in (1, 3, 4):
-        return Forecast(failure=f"its output has {channels} channels, which no picture has")
+        return InferredShape(failure=f"its output has {channels} channels, which no picture has")
     shape = {"width": width, "height": height}
     if meta.frames_parameter:
         shape["num_frames"] = num_frames
-    return Forecast(shape)
+    return InferredShape(shape)
 
 
 def _with_short_prompts(arguments: Arguments) -> Arguments:
@@ -170,30 +170,14 @@ def _with_two_steps(meta: MetaPipeline, arguments: Arguments) -> Arguments:
     return shortened
 
 
-def _without_pixels(argument: object) -> object:
-    """The argument with each picture reduced to its mode and size, which are all that a rehearsal depends on."""
-    if isinstance(argument, list):
-        return [_without_pixels(item) for item in argument]
-    if isinstance(argument, Image.Image):
-        return argument.mode, argument.size
-    return argument
-
-
 def _is_too_large(meta: MetaPipeline, arguments: Arguments) -> bool:
-    """Whether even a rehearsal of this call would take much time or memory."""
+    """Whether even a meta run of this call would take much time or memory."""
     width = arguments.get("width", 1)
     height = arguments.get("height", 1)
-    num_frames = 1
-    if meta.frames_parameter in arguments:
-        num_frames = arguments[meta.frames_parameter]
+    num_frames = arguments.get(meta.frames_parameter or "num_frames", 1)
     if max(width, height, num_frames) > _MAX_SIDE:
         return True
 
-    pixels = 0
-    for name in meta.picture_parameters.names() & arguments.keys():
-        pictures = arguments[name]
-        if not isinstance(pictures, list):
-            pictures = [pictures]
-        for picture in pictures:
-            pixels += max(picture.width * picture.height, width * height)
+    pictures = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Image.Image)]
+    pixels = sum(max(picture.width * picture.height, width * height) for picture in pictures)
     return pixels > _MAX_INPUT_PIXELS

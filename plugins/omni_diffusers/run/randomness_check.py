@@ -1,8 +1,8 @@
 """Finds out whether a denoiser draws random numbers, so that one that does not can run outside any job's noise scope.
 
 A watched pass runs in a throwaway noise scope, so that it takes no number from the host program's generators. A scope
-slows every op, so a denoiser is trusted after one clean pass, for as long as the global generators stand still. Once
-they have moved, through a late draw or through another thread's, every pass is watched.
+slows every op, so a denoiser is trusted after one clean pass, for as long as the state of the global generators stays
+the same. Once it has changed, through a later draw or another thread's, every pass is watched.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,13 @@ from torch import nn
 
 from omni_core import RunnerSpec
 from omni_core.sdk import NoiseScope, compiled_modules, global_rng_state
+from omni_diffusers.batching.join_check import record_joining
 
 T = TypeVar("T")
 
 
-class DrawWatch:
-    """Runs the passes that do not belong to one job's noise."""
+class RandomnessCheck:
+    """Runs forward passes outside any job's noise scope, and notices if they draw random numbers."""
 
     def __init__(self, spec: RunnerSpec) -> None:
         self._spec = spec
@@ -36,6 +37,7 @@ class DrawWatch:
             self._is_trusted[denoiser] = False
         result, has_drawn = self._watched(forward)
         if has_drawn:
+            record_joining("the denoiser draws random numbers")
             self._is_trusted[denoiser] = False
             return None
         if result is not None:  # a join that is refused has made no pass
