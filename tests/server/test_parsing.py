@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from omni_core import InvalidRequestError, Logprob
-from omni_server.protocol import forms, json_parser, json_strings, logprobs, pictures
+from omni_server.protocol import forms, json_parser, logprobs, pictures
 
 AWKWARD_TEXT = st.text(alphabet='\\"[]{},:us é\n%+&=', max_size=8)
 DOCUMENTS = st.recursive(
@@ -32,8 +32,10 @@ def values_in(value):
 @seeded
 @given(DOCUMENTS, st.integers(1, 9))
 def test_json_is_counted_exactly(document, slice_size):
-    kinds = {"containers": list | dict, "texts": str, "fractions": float, "constants": bool | None}
-    counts = {name: sum(isinstance(value, kind) for value in values_in(document)) for name, kind in kinds.items()}
+    def count(kind):
+        return sum(isinstance(value, kind) for value in values_in(document))
+
+    counts = {"containers": count(list | dict), "scalars": max(count(str), count(float), count(bool | None))}
     text = json.dumps(document, ensure_ascii=False)
     with mock.patch.object(json_parser, "_SLICE", slice_size):
         assert json_parser.parse_json("it", text, json_parser.JsonLimits(**counts)) == document
@@ -42,22 +44,9 @@ def test_json_is_counted_exactly(document, slice_size):
                 json_parser.parse_json("it", text, json_parser.JsonLimits(**counts | {name: counts[name] - 1}))
 
 
-@seeded
-@given(st.lists(st.text(alphabet='a\\"\né😀\ud83d', max_size=40), max_size=3), st.integers(13, 30), st.booleans())
-def test_strings_in_slices(texts, slice_size, ensure_ascii):
-    document = json.dumps(texts, ensure_ascii=ensure_ascii)
-    with mock.patch.multiple(json_strings, _FIRST_SLICE=slice_size, _LARGEST_SLICE=slice_size):
-        assert json.loads(document, cls=json_strings.SlicingDecoder) == json.loads(document)
-        for wrong in (f'["{"a" * 20}\\x{"a" * 40}"]', f'["{"a" * 50}'):
-            with pytest.raises(json.JSONDecodeError, match=r"Invalid \\escape|Unterminated"):
-                json.loads(wrong, cls=json_strings.SlicingDecoder)
-
-
-def test_a_long_text_is_read_and_a_long_key_is_refused():
-    document = {"text": 'é😀\n"' * 250_000, "numbers": [1, 0.5]}
-    assert json_parser.parse_json("it", json.dumps(document), json_parser.BODY_LIMITS) == document
-    with pytest.raises(InvalidRequestError, match="has a key that is over"):
-        json_parser.parse_json("it", json.dumps({document["text"]: 1}), json_parser.BODY_LIMITS)
+def test_equal_token_ids_share_their_memory():
+    first, second = json_parser.parse_json("it", "[30000, 30000]", json_parser.BODY_LIMITS)
+    assert first is second
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

@@ -1,8 +1,8 @@
-"""Parses JSON at a bounded cost.
+"""Parses JSON with `json.loads`, within limits that bound its memory and the time for which it holds the GIL.
 
-`json.loads` holds the GIL from start to end, so a thread alone would not keep the event loop running. The values
-are therefore counted first, a slice at a time. Numbers and long texts then go through Python functions, where
-threads can switch.
+A thread alone would not keep the event loop running, since the parser lets go of the GIL only in its callbacks. So
+lists, objects, texts and constants are counted first, and numbers go through callbacks. `pydantic_core.from_json` has
+no callbacks, and refuses a whole body for half an emoji in a field that nothing reads.
 """
 
 import json
@@ -11,11 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from omni_core import InvalidRequestError
-from omni_server.protocol.json_strings import SlicingDecoder
 
 _MAX_DEPTH = 32  # pickling a request for a worker recurses
 _SLICE = 2**17  # characters
-_MUCH_TEXT = 2**22  # characters inside strings; the usual decoder takes up to 0.05 s for them
 _BRACKET = re.compile(r"[\[\]{}]")
 _SHARED_NUMBERS = 300_000  # more than any vocabulary has tokens
 
@@ -26,18 +24,14 @@ class NotJsonError(InvalidRequestError):
 
 @dataclass(frozen=True)
 class JsonLimits:
-    """How many values of each type one JSON document may hold."""
+    """How many values one JSON document may hold. Whole numbers are not counted, as token ids come by the million."""
 
     containers: int  # lists and objects
-    texts: int  # keys included
-    fractions: int
-    constants: int  # true, false and null
+    scalars: int  # of each other type: texts and keys, fractions, and constants
 
 
-# Whole numbers are limited by the size of the body alone, as token ids come by the million.
-BODY_LIMITS = JsonLimits(containers=200_000, texts=400_000, fractions=400_000, constants=400_000)
-# For JSON inside one field's text. A body can have many of those.
-FIELD_LIMITS = JsonLimits(containers=1_000, texts=10_000, fractions=10_000, constants=10_000)
+BODY_LIMITS = JsonLimits(containers=200_000, scalars=400_000)
+FIELD_LIMITS = JsonLimits(containers=1_000, scalars=10_000)  # for JSON inside a field's text; a body can have many
 
 
 def parse_object(name: str, value: object, limits: JsonLimits = FIELD_LIMITS) -> dict[str, object]:
@@ -60,20 +54,31 @@ def json_or_text(name: str, value: str | bytes) -> object:
 def parse_json(name: str, data: str | bytes, limits: JsonLimits) -> object:
     """Parse a JSON document that is within the limits. `name` says what the document is, in error messages."""
     text = data if isinstance(data, str) else decode_json(name, data)
-    decoder = json.JSONDecoder
-    if _check_counts(name, text, limits) > _MUCH_TEXT:
-        decoder = SlicingDecoder
-    numbers = _Numbers(name, limits.fractions)
+    _check_counts(name, text, limits)
+    integers: dict[str, int] = {}
+    num_fractions = 0
+
+    def parse_int(digits: str) -> int:
+        """Equal integers share an object, so a list of token ids takes a fifth of the memory."""
+        number = integers.get(digits)
+        if number is None:
+            number = int(digits)
+            if len(integers) < _SHARED_NUMBERS:
+                integers[digits] = number
+        return number
+
+    def parse_float(digits: str) -> float:
+        nonlocal num_fractions
+        num_fractions += 1
+        _check_count(name, num_fractions, limits.scalars, "numbers that are not whole")
+        return float(digits)
+
     try:
-        return json.loads(
-            text, cls=decoder, parse_int=numbers.whole, parse_float=numbers.fraction, parse_constant=numbers.fraction
-        )
+        return json.loads(text, parse_int=parse_int, parse_float=parse_float, parse_constant=parse_float)
     except InvalidRequestError:
         raise
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise NotJsonError(f"{name} is not JSON: {error}") from None
-    finally:
-        numbers.forget()  # a decoder is part of a cycle, and lives until the next garbage collection
 
 
 def decode_json(name: str, data: bytes | bytearray) -> str:
@@ -84,55 +89,14 @@ def decode_json(name: str, data: bytes | bytearray) -> str:
         raise NotJsonError(f"{name} is not JSON: {error}") from None
 
 
-class _Numbers:
-    """Converts the numbers of one document."""
-
-    def __init__(self, name: str, max_fractions: int) -> None:
-        self._name = name
-        self._max_fractions = max_fractions
-        self._fractions = 0
-        self._seen: dict[str, int] = {}
-
-    def whole(self, digits: str) -> int:
-        """Convert an integer. Equal ones share an object, so a list of token ids takes a fifth of the memory."""
-        number = self._seen.get(digits)
-        if number is None:
-            number = int(digits)
-            if len(self._seen) < _SHARED_NUMBERS:
-                self._seen[digits] = number
-        return number
-
-    def fraction(self, digits: str) -> float:
-        self._fractions += 1
-        _check_count(self._name, self._fractions, self._max_fractions, "numbers that are not whole")
-        return float(digits)
-
-    def forget(self) -> None:
-        self._seen.clear()
-
-
-def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
-    """Refuse JSON that is over a limit. Returns about how many of its characters are inside strings."""
-    containers = 0
-    quotes = 0
-    constants = 0
-    depth = 0
-    text_size = len(text)
-    after_long_string = False
+def _check_counts(name: str, text: str, limits: JsonLimits) -> None:
+    """Refuse JSON that is nested too deep, or has too many containers, texts or constants."""
+    containers = quotes = constants = depth = 0
     for structure, new_quotes in _outside_strings(text):
-        text_size -= len(structure)
         quotes += new_quotes
-        _check_count(name, quotes // 2, limits.texts, "texts and keys")
+        _check_count(name, quotes // 2, limits.scalars, "texts and keys")
         constants += structure.count("u") + structure.count("s")  # true, false and null each have one of these
-        _check_count(name, constants, limits.constants, "values that are true, false or null")
-
-        if not structure and not new_quotes:
-            after_long_string = True
-        elif after_long_string and structure.strip():
-            after_long_string = False
-            if structure.lstrip().startswith(":"):  # no decoder takes a key in slices
-                raise InvalidRequestError(f"{name} has a key that is over this server's limit of {_SLICE:,} characters")
-
+        _check_count(name, constants, limits.scalars, "values that are true, false or null")
         for bracket in _BRACKET.findall(structure):
             if bracket in "[{":
                 containers += 1
@@ -142,9 +106,8 @@ def _check_counts(name: str, text: str, limits: JsonLimits) -> int:
             if depth > _MAX_DEPTH:
                 raise InvalidRequestError(f"{name} is nested more than {_MAX_DEPTH} deep")
         _check_count(name, containers, limits.containers, "lists and objects")
-        if depth < 0:  # the decoder will report that
-            break
-    return text_size
+        if depth < 0:  # the parser will stop there
+            return
 
 
 def _outside_strings(text: str) -> Iterator[tuple[str, int]]:
