@@ -1,4 +1,4 @@
-"""Tells clients apart by their API keys, and keeps what one leaves on the server from the others."""
+"""Tells clients apart by their API keys, so that none sees another's video jobs or cached prompts."""
 
 import hashlib
 import json
@@ -10,8 +10,8 @@ from pydantic import SecretStr, TypeAdapter
 
 from omni_core import ChatRequest
 from omni_server.errors import UnauthorizedError
-from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.fields import validate_field
+from omni_server.protocol.parsing.field_limits import check_field
+from omni_server.protocol.requests.fields import validate_field
 
 NO_KEY = ""  # the id of every client of a server that has no keys
 USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")  # OpenAI is replacing the first with the other two
@@ -20,7 +20,7 @@ _CACHE_SALT: TypeAdapter[str | None] = TypeAdapter(Annotated[str | None, ChatReq
 
 @dataclass(frozen=True)
 class Client:
-    """Whoever has one key."""
+    """The holder of one API key."""
 
     id: str = NO_KEY  # the key's SHA-256, which is stored as the owner of its video jobs
     is_first: bool = True  # among the server's keys
@@ -31,7 +31,7 @@ class Client:
         return (self.id, NO_KEY) if self.is_first else (self.id,)
 
     def cache_salt(self, user_id: str, own_salt: object) -> str:
-        """The salt that the engine gets. A request's own salt divides its user's cache further, and cannot leave it."""
+        """Return the prefix cache's salt for a request, which is made of the key, the user and the body's salt."""
         parts = [self.id, user_id, validate_field("cache_salt", own_salt, _CACHE_SALT)]
         return _sha256(json.dumps(parts))
 

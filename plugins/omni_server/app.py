@@ -1,24 +1,23 @@
 """Puts the routes, the middleware and the OpenAPI page together as one ASGI application."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request as HttpRequest
+from fastapi import FastAPI, Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import BaseRoute
 
 from omni_core import InvalidRequestError, RequestKind
 from omni_core.sdk import installed_kinds
 from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response, field_error
-from omni_server.middleware import RequestMiddleware
 from omni_server.protocol.openapi import add_bodies
 from omni_server.routes import chat, images, kinds, meta, responses, tokenize, videos
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
+from omni_server.transport.middleware import RequestMiddleware
 
 _FRAMEWORK_ERRORS = {404: NotFoundError, 405: MethodNotAllowedError}
 
@@ -44,8 +43,8 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(RequestValidationError, _answer_invalid_parameter)
 
     own_routers = [chat.router, responses.router, tokenize.router, images.router, videos.router]
-    taken = [*app.routes, *_routes_of([*own_routers, meta.router])]
-    # Routes are tried in order. The kinds' come first, as embeddings are the requests that take the least time.
+    taken = app.routes + [route for router in [*own_routers, meta.router] for route in router.routes]
+    # Routes are tried in order. Those of the request kinds come first, as embeddings are the quickest requests.
     app.model_routers = [kinds.make_router(_kinds_to_serve(service), taken), *own_routers]
 
     queued_types = {}
@@ -58,10 +57,6 @@ def make_app(service: Service) -> FastAPI:
         origins = service.settings.allowed_origins
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
     return app
-
-
-def _routes_of(routers: Iterable[APIRouter]) -> list[BaseRoute]:
-    return [route for router in routers for route in router.routes]
 
 
 def _kinds_to_serve(service: Service) -> Sequence[RequestKind]:

@@ -11,15 +11,15 @@ from omni_core import AsyncOmni, OmniError, SetupError, VideoRequest
 from omni_core.sdk import check_model, resolve_settings, with_flags
 from omni_io import require_mp4_writer
 from omni_server.garbage import tune_collector
-from omni_server.http_server import HttpServer, bind
-from omni_server.jobs.manager import JobManager
-from omni_server.jobs.store import JobStore
+from omni_server.jobs.manager import VideoJobManager
+from omni_server.jobs.store import VideoJobStore
 from omni_server.limits import RequestLimits
-from omni_server.request_log import start_logging
+from omni_server.monitoring.request_log import start_logging
 from omni_server.served_models import ServedModel, served_models
 from omni_server.service import Service
 from omni_server.settings import SERVING_DEFAULTS, ServerSettings
-from omni_server.signals import exit_at_once, exit_with_cleanup, handle_signals_with
+from omni_server.transport.server import HttpServer, bind
+from omni_server.transport.shutdown import exit_at_once, exit_with_cleanup, handle_signals_with
 
 # At each socket call, the event loop may wait this long for a thread that is preparing a request.
 _THREAD_SWITCH_SECONDS = 0.001
@@ -33,20 +33,33 @@ def serve(
     server_settings = resolve_settings(settings).section(ServerSettings)
     models = served_models(sources or [], settings)
     start_logging(server_settings.log_level)
-    limits = RequestLimits(server_settings)
     executors = {resolve_settings(model.settings).distributed_executor_backend for model in models}
     if "ray" in executors:  # a private cluster has files to remove
         handle_signals_with(exit_with_cleanup)
     else:
         handle_signals_with(exit_at_once)
 
+    with bind(server_settings.host, server_settings.port) as listener, open_service(models, server_settings) as service:
+        server = HttpServer(service)
+        if "inline" not in executors:
+            _leave_cores_to_workers()
+        tune_collector()
+        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+        server.run([listener])  # it takes over the signals
+    raise typer.Exit(server.exit_status)
+
+
+@contextmanager
+def open_service(models: list[ServedModel], settings: ServerSettings) -> Iterator[Service]:
+    """Load the models, and open the store of video jobs if any of them makes video."""
+    for model in models[1:]:  # so that none is refused only after those before it have loaded
+        with _naming(model, among=len(models)):
+            check_model(model.source, model.settings)
+
+    limits = RequestLimits(settings)
+    loaded = {}
+    request_defaults = {}
     with ExitStack() as stack:
-        listener = stack.enter_context(bind(server_settings.host, server_settings.port))
-        for model in models[1:]:  # so that none is refused only after those before it have loaded
-            with _naming(model, among=len(models)):
-                check_model(model.source, model.settings)
-        loaded = {}
-        request_defaults = {}
         for model in models:
             with _naming(model, among=len(models)):
                 omni = stack.enter_context(AsyncOmni(model.source, policy=limits.check, **model.settings))
@@ -57,16 +70,9 @@ def serve(
         jobs = None
         if any(issubclass(omni.engine.request_type, VideoRequest) for omni in loaded.values()):
             require_mp4_writer()
-            store = stack.enter_context(closing(JobStore(server_settings.job_folder())))
-            jobs = JobManager(loaded, store, server_settings.video_expiry, aliases)
-        server = HttpServer(Service(loaded, server_settings, limits, jobs, request_defaults, aliases))
-
-        if "inline" not in executors:
-            _leave_cores_to_workers()
-        tune_collector()
-        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-        server.run([listener])  # it takes over the signals
-    raise typer.Exit(server.exit_status)
+            store = stack.enter_context(closing(VideoJobStore(settings.job_folder())))
+            jobs = VideoJobManager(loaded, store, settings.video_expiry, aliases)
+        yield Service(loaded, settings, limits, jobs, request_defaults, aliases)
 
 
 def _leave_cores_to_workers() -> None:

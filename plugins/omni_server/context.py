@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,8 +13,8 @@ from fastapi import Request as HttpRequest
 from omni_core import ChatRequest, Progress, Result
 from omni_server.api_keys import Client
 from omni_server.errors import DisconnectedError, ShuttingDownError, TimeLimitError, attributing_to_fields
-from omni_server.protocol.uploads import Upload
 from omni_server.service import Service
+from omni_server.transport.uploads import Upload
 
 T = TypeVar("T")
 SCOPE_KEY = "omni_server.context"  # where the middleware puts the context, in the request's ASGI scope
@@ -35,6 +35,7 @@ class RequestContext:
     warnings: list[str] = field(default_factory=list)  # for the response's header
 
     def warn(self, warnings: Iterable[str]) -> None:
+        """Add warnings for the response, without repeating any."""
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
 
     async def generate(
@@ -73,7 +74,7 @@ def context_of(request: HttpRequest) -> RequestContext:
 
 
 def client_of(request: HttpRequest) -> Client:
-    """Who sent a request to a route that needs a key."""
+    """Return the client that sent a request. Call this only on a route that needs a key."""
     client = context_of(request).client
     assert client
     return client
@@ -83,15 +84,15 @@ def service_of(request: HttpRequest) -> Service:
     return context_of(request).service
 
 
-async def wait_for(request: HttpRequest, work: Coroutine[Any, Any, T], watch_client: bool = True) -> T:
+async def wait_for(request: HttpRequest, work: Awaitable[T], watch_client: bool = True) -> T:
     """Return the result of the work. It is cancelled if the client leaves, time runs out, or the server must stop."""
     context = context_of(request)
     time_limit = context.service.settings.request_time_limit
     seconds_left = context.started + time_limit - time.monotonic()
 
-    working = asyncio.create_task(work)
+    working = asyncio.ensure_future(work)
     stopping = asyncio.create_task(context.service.shutdown.out_of_time.wait())
-    tasks: list[asyncio.Task[object]] = [working, stopping]
+    tasks: list[asyncio.Future[Any]] = [working, stopping]
     if watch_client:
         tasks.append(asyncio.create_task(_wait_for_disconnect(request)))
     try:

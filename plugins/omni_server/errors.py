@@ -70,11 +70,11 @@ class ShuttingDownError(OmniError):
     """The server is stopping, and cannot wait for this request."""
 
 
-class JobFailedError(OmniError):
+class VideoJobFailedError(OmniError):
     """The client asked for the video of a job that failed."""
 
 
-class DamagedJobError(OmniError):
+class DamagedVideoJobError(OmniError):
     """A job's row in the database cannot be read."""
 
 
@@ -83,7 +83,7 @@ class StorageError(OmniError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ErrorInfo:
     """How the API reports one type of error."""
 
     status: int
@@ -92,27 +92,27 @@ class Answer:
 
 
 _NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would try any 5xx twice more
-_INTERNAL_ERROR = Answer(500, "internal_error", _NO_RETRY)
-_ANSWERS: dict[type, Answer] = {
-    InvalidRequestError: Answer(400, "invalid_request"),
-    ContextLengthError: Answer(400, "context_length_exceeded"),
-    UnauthorizedError: Answer(401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
-    NotFoundError: Answer(404, "not_found"),
-    MethodNotAllowedError: Answer(405, "method_not_allowed"),
-    SlowBodyError: Answer(408, "body_timeout", {"Connection": "close"}),
-    TooLargeError: Answer(413, "request_too_large"),
-    JobFailedError: Answer(422, "job_failed"),
-    HeadersTooLargeError: Answer(431, "headers_too_large", {"Connection": "close"}),
-    DisconnectedError: Answer(499, "client_disconnected"),  # only the metrics see it
-    GenerationError: Answer(500, "generation_failed", _NO_RETRY),
-    DeviceLostError: Answer(500, "device_lost", _NO_RETRY),
-    DamagedJobError: Answer(500, "job_damaged", _NO_RETRY),
-    QueueFullError: Answer(503, "queue_full", {"Retry-After": "1"}),
-    EngineDeadError: Answer(503, "engine_dead", {"Retry-After": "10"}),
-    ShuttingDownError: Answer(503, "shutting_down", {"Retry-After": "1"}),
-    TimeLimitError: Answer(504, "time_limit", _NO_RETRY),
-    DeviceOutOfMemoryError: Answer(507, "out_of_memory", _NO_RETRY),
-    StorageError: Answer(507, "storage_failed", _NO_RETRY),
+_INTERNAL_ERROR = ErrorInfo(500, "internal_error", _NO_RETRY)
+_ERROR_INFO: dict[type, ErrorInfo] = {
+    InvalidRequestError: ErrorInfo(400, "invalid_request"),
+    ContextLengthError: ErrorInfo(400, "context_length_exceeded"),
+    UnauthorizedError: ErrorInfo(401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
+    NotFoundError: ErrorInfo(404, "not_found"),
+    MethodNotAllowedError: ErrorInfo(405, "method_not_allowed"),
+    SlowBodyError: ErrorInfo(408, "body_timeout", {"Connection": "close"}),
+    TooLargeError: ErrorInfo(413, "request_too_large"),
+    VideoJobFailedError: ErrorInfo(422, "job_failed"),
+    HeadersTooLargeError: ErrorInfo(431, "headers_too_large", {"Connection": "close"}),
+    DisconnectedError: ErrorInfo(499, "client_disconnected"),  # only the metrics see it
+    GenerationError: ErrorInfo(500, "generation_failed", _NO_RETRY),
+    DeviceLostError: ErrorInfo(500, "device_lost", _NO_RETRY),
+    DamagedVideoJobError: ErrorInfo(500, "job_damaged", _NO_RETRY),
+    QueueFullError: ErrorInfo(503, "queue_full", {"Retry-After": "1"}),
+    EngineDeadError: ErrorInfo(503, "engine_dead", {"Retry-After": "10"}),
+    ShuttingDownError: ErrorInfo(503, "shutting_down", {"Retry-After": "1"}),
+    TimeLimitError: ErrorInfo(504, "time_limit", _NO_RETRY),
+    DeviceOutOfMemoryError: ErrorInfo(507, "out_of_memory", _NO_RETRY),
+    StorageError: ErrorInfo(507, "storage_failed", _NO_RETRY),
 }
 
 
@@ -129,7 +129,7 @@ def field_error(name: str, problem: str, *, item: int | None = None) -> FieldErr
 
 
 def item_error(name: str, error: InvalidRequestError, item: int | None) -> FieldError:
-    """Turn the refusal of one of several inputs into that of the item of a field."""
+    """Reword the refusal of one input so that it names its place in the field `name`, as in `input[2]: ...`."""
     attributed = field_error(name, str(error), item=item)
     if not isinstance(error, ContextLengthError):
         return attributed
@@ -152,22 +152,18 @@ def attributing_to_fields(field_names: Collection[str]) -> Iterator[None]:
         match = _LEADING_FIELD.match(str(error))
         if match is None or match[1] not in field_names:
             raise
-        raise _as_field_error(error, match[1]) from None
+        attributed = FieldError(str(error))
+        attributed.param = match[1]
+        attributed.index = error.index
+        attributed.results = error.results
+        raise attributed from None
 
 
-def _as_field_error(error: InvalidRequestError, name: str) -> FieldError:
-    attributed = FieldError(str(error))
-    attributed.param = name
-    attributed.index = error.index
-    attributed.results = error.results
-    return attributed
-
-
-def answer_to(error: BaseException) -> Answer:
+def error_info(error: BaseException) -> ErrorInfo:
     """Look up how to report an error, by its type or by its nearest base class."""
     for error_type in type(error).__mro__:
-        if error_type in _ANSWERS:
-            return _ANSWERS[error_type]
+        if error_type in _ERROR_INFO:
+            return _ERROR_INFO[error_type]
     return _INTERNAL_ERROR
 
 
@@ -182,14 +178,14 @@ def message_of(error: BaseException) -> str:
 def error_body(error: BaseException, without_paths: Callable[[str], str] = str) -> dict[str, Any]:
     """The JSON object that reports an error, in a response or in a stream.
 
-    Give `without_paths` unless the server has worded the error itself.
+    `without_paths` removes local paths from the message. It is needed for any error that a library may have worded.
     """
-    answer = answer_to(error)
+    info = error_info(error)
     details: dict[str, object] = {
         "message": without_paths(message_of(error)),
-        "type": "invalid_request_error" if answer.status < 500 else "server_error",
+        "type": "invalid_request_error" if info.status < 500 else "server_error",
         "param": error.param if isinstance(error, FieldError) else None,
-        "code": answer.code,
+        "code": info.code,
     }
     for name in ("index", "requested_bytes", "free_bytes", "total_bytes"):
         value = getattr(error, name, None)
@@ -199,5 +195,5 @@ def error_body(error: BaseException, without_paths: Callable[[str], str] = str) 
 
 
 def error_response(error: BaseException, without_paths: Callable[[str], str] = str) -> JSONResponse:
-    answer = answer_to(error)
-    return JSONResponse(error_body(error, without_paths), answer.status, answer.headers)
+    info = error_info(error)
+    return JSONResponse(error_body(error, without_paths), info.status, info.headers)

@@ -19,25 +19,26 @@ class FullCollections:
     """Puts off full collections while the requests together hold so many logprobs that visiting them takes long."""
 
     def __init__(self) -> None:
-        self._usual_thresholds = gc.get_threshold()
-        self._num_logprobs = 0
+        self._usual_thresholds: tuple[int, int, int] | None = None  # while full collections are put off
+        self._held: list[tuple[str, int]] = []
 
     @contextmanager
-    def holding(self, num_logprobs: int) -> Iterator[None]:
-        """Count this many logprobs for the length of the context."""
-        self._add(num_logprobs)
+    def holding(self, request_id: str, num_logprobs: int) -> Iterator[None]:
+        """Count a request's logprobs for the length of the context. Overlapping contexts of one request count once."""
+        self._held.append((request_id, num_logprobs))
+        self._update_thresholds()
         try:
             yield
         finally:
-            self._add(-num_logprobs)
+            self._held.remove((request_id, num_logprobs))
+            self._update_thresholds()
 
-    def _add(self, count: int) -> None:
-        were_many = self._num_logprobs > _MANY_LOGPROBS
-        self._num_logprobs += count
-        are_many = self._num_logprobs > _MANY_LOGPROBS
-        if are_many and not were_many:
+    def _update_thresholds(self) -> None:
+        are_many = sum(dict(self._held).values()) > _MANY_LOGPROBS
+        if are_many and not self._usual_thresholds:
             self._usual_thresholds = gc.get_threshold()
             young, middle, _ = self._usual_thresholds
             gc.set_threshold(young, middle, _RARE_FULL_COLLECTIONS)
-        elif were_many and not are_many:
+        elif self._usual_thresholds and not are_many:
             gc.set_threshold(*self._usual_thresholds)
+            self._usual_thresholds = None

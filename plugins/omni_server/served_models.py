@@ -8,7 +8,7 @@ from omni_core.sdk import resolve_settings, share_settings
 from omni_server.local_paths import public_name
 from omni_server.settings import SERVING_DEFAULTS, ServerSettings
 
-# Each group has other ways to say one thing. A request that gives any of them gets no default for the others.
+# The fields of a group are different ways to say one thing. A request that gives one gets no default for any.
 _ALTERNATIVES = (
     {"size", "width", "height"},
     {"num_frames", "seconds"},
@@ -27,7 +27,7 @@ class ServedModel:
     is_named_after_source: bool  # if so, clients may also ask for it by its source
 
     def checked_defaults(self, request_type: type[Request]) -> dict[str, object]:
-        """The defaults for its requests. This raises `SetupError` for one that every request would be refused for."""
+        """Return the defaults for the model's requests. Raises `SetupError` if one of them is not a valid field."""
         defaults = self.request_defaults
         if self.truncates_inputs and issubclass(request_type, EmbedRequest | ClassifyRequest):
             defaults = {"truncate_prompt_tokens": -1, **defaults}

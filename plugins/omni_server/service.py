@@ -9,15 +9,15 @@ from omni_core import AsyncOmni, OmniError, Request
 from omni_server.api_keys import ApiKeys
 from omni_server.errors import NotFoundError, field_error
 from omni_server.garbage import FullCollections
-from omni_server.jobs.manager import JobManager
+from omni_server.jobs.manager import VideoJobManager
 from omni_server.limits import RequestLimits
 from omni_server.local_paths import PathFilter
-from omni_server.metrics import Metrics
-from omni_server.protocol.uploads import UploadBudget
-from omni_server.request_log import record_of_request
+from omni_server.monitoring.metrics import Metrics
+from omni_server.monitoring.request_log import record_of_request
 from omni_server.served_models import with_defaults
 from omni_server.settings import ServerSettings
-from omni_server.shutdown import Shutdown
+from omni_server.transport.shutdown import Shutdown
+from omni_server.transport.uploads import UploadBudget
 
 
 class Service:
@@ -32,7 +32,7 @@ class Service:
         models: Mapping[str, AsyncOmni],
         settings: ServerSettings,
         limits: RequestLimits,
-        jobs: JobManager | None = None,
+        jobs: VideoJobManager | None = None,
         request_defaults: Mapping[str, Mapping[str, object]] | None = None,
         aliases: Mapping[str, str] | None = None,
     ) -> None:

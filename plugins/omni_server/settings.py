@@ -22,7 +22,7 @@ SERVING_DEFAULTS = {
 
 
 def _split_at_commas(value: object) -> object:
-    """A flag may be repeated, and a flag or a variable may list several values."""
+    """Gather the values of a repeated flag, and split each at its commas."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list):
         return value
@@ -37,7 +37,7 @@ def _as_origin(text: str) -> str:
 
 
 def _as_keys(value: object) -> object:
-    """A text is one key, commas and all, unless it is a JSON list."""
+    """Turn the setting into a list of keys. A text is one key, commas and all, unless it is a JSON list."""
     # Other empty variables count as unset. This one is what `OMNI_API_KEY=$KEY` gives when KEY is missing.
     if not os.environ.get("OMNI_API_KEY", "unset").strip():
         return [""]

@@ -1,6 +1,6 @@
 """What an application does, with other people's clients at their default settings. It runs in `.venv/clients`.
 
-Arguments: the name of a client, and the address of `support.scripted_server`.
+Its argument is the address of `support.scripted_server`.
 """
 
 import json
@@ -103,4 +103,5 @@ def openai_agents(url):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])
+    for application in (langchain, litellm, pydantic_ai, openai_agents):
+        application(sys.argv[1])

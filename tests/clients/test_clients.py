@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import openai
@@ -11,7 +10,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from support.serving import Server
+from support.scripted_server import scripted_server
 from support.texts import user
 
 pytestmark = pytest.mark.xdist_group("clients")
@@ -32,25 +31,15 @@ class Verdict(BaseModel):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    command = [
-        "env",
-        f"PYTHONPATH={TESTS}",
-        sys.executable,
-        "-m",
-        "support.scripted_server",
-        tmp_path_factory.mktemp("a"),
-    ]
-    with Server({}, command=command) as server:
+    with scripted_server(tmp_path_factory.mktemp("agent")) as server:
         yield server
-        assert "Traceback" not in server.log()
 
 
 @pytest.mark.skipif(not CLIENTS_PYTHON.exists(), reason="`make test` installs the clients")
-@pytest.mark.parametrize("client", ["langchain", "litellm", "pydantic_ai", "openai_agents"])
-def test_an_application(server, client):
+def test_applications_of_langchain_litellm_pydantic_ai_and_openai_agents(server):
     url = f"{server.url}/v1"
     environment = os.environ | NO_TELEMETRY | {"OPENAI_API_KEY": "none", "OPENAI_BASE_URL": url}
-    command = [CLIENTS_PYTHON, TESTS / "clients/application.py", client, url]
+    command = [CLIENTS_PYTHON, TESTS / "clients/application.py", url]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
 

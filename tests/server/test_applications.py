@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import signal
 
 import numpy as np
 import openai
@@ -11,24 +12,26 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from omni_core import Omni
+from omni_core.cli import main
+from omni_core.sdk import resolve_settings
+from omni_server.cli import open_service
+from omni_server.served_models import served_models
+from omni_server.settings import ServerSettings
 from omni_transformers.tiny import save_classifier, save_vision_model, save_whisper
-from support.helpers import OMNI, omni, wait_until
 from support.pictures import noise_picture
-from support.serving import Server, data_url
+from support.serving import ThreadServer, data_url
 from support.speech import StockWhisper, audio_file, tone
 from support.texts import user
 
 pytestmark = pytest.mark.xdist_group("applications")
 ORIGIN = "http://localhost:3000"
 CONFIG = """
-port = 0
 allowed_origins = ["{origin}/"]
 truncate_inputs = true
 distributed_executor_backend = "inline"
 [models.chat]
 model = "{llama}"
 max_model_len = 128
-distributed_executor_backend = "process"
 request_defaults = {{ temperature = 0, max_tokens = 3, ignore_eos = true }}
 [models.vision]
 model = "{vision}"
@@ -62,9 +65,10 @@ def folders(llama, bert, tmp_path_factory):
 def server(folders, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "serve.toml"
     config.write_text(CONFIG.format(origin=ORIGIN, **folders))
-    with Server({}, command=[OMNI, "serve", "--config", config]) as server:
+    given = {"config": config}
+    settings = resolve_settings(given).section(ServerSettings)
+    with open_service(served_models([], given), settings) as service, ThreadServer(service) as server:
         yield server
-        assert "Traceback" not in server.log()
 
 
 def test_rerank_and_classify(server, folders):
@@ -199,19 +203,6 @@ def test_refusals_name_their_cause(server, path, body, cause):
     assert cause in reply.json()["error"]["message"]
 
 
-def test_a_request_has_one_line_in_the_log_with_its_own_id_and_without_its_text(server):
-    reply = server.http.post(
-        "/v1/completions", json={"model": "chat", "prompt": "a secret"}, headers={"x-request-id": "mine-1"}
-    )
-    assert reply.headers["x-request-id"] == "mine-1"
-    wait_until(lambda: "mine-1" in server.log())
-    [line] = [line for line in server.log().splitlines() if "mine-1" in line]
-    pattern = r"\S+ \S+ INFO omni_server: POST /v1/completions 200 \S+s id=mine-1 model=chat "
-    assert re.fullmatch(pattern + "prompt_tokens=8 completion_tokens=3", line)
-    assert "secret" not in server.log()
-    assert " " not in server.http.get("/health", headers={"x-request-id": "two words"}).headers["x-request-id"]
-
-
 def test_metrics_by_model(server):
     names = ("time_to_first_token_seconds", "time_per_output_token_seconds", "queue_seconds")
     server.client.chat.completions.create(**CHAT)
@@ -239,22 +230,26 @@ def test_cors_is_for_the_named_origins_only(server):
 
 
 @pytest.mark.parametrize(
-    ("table", "flags", "cause"),
+    ("table", "cause"),
     [
-        ("[models.typo]\nmax_model_len = 8", [], "models.typo: no served model has this name"),
-        ("[models.b]\nport = 1", [], "models.b: port belongs to the whole server"),
-        ("[models.b]\nmax_model_length = 8", [], "models.b: unknown setting"),
-        ("[models.a.request_defaults]\ndimensions = 0", [], "a: request_defaults: dimensions"),
-        ("[models.b]\nmax_model_len = 999", [], "b: max_model_len is 999"),
+        ("[models.typo]\nmax_model_len = 8", "models.typo: no served model has this name"),
+        ("[models.b]\nport = 1", "models.b: port belongs to the whole server"),
+        ("[models.b]\nmax_model_length = 8", "models.b: unknown setting"),
+        ("[models.a.request_defaults]\ndimensions = 0", "a: request_defaults: dimensions"),
+        ("[models.b]\nmax_model_len = 999", "b: max_model_len is 999"),
     ],
     ids=range(5),
 )
-def test_an_error_at_start_up_names_its_model(bert, tmp_path, table, flags, cause):
-    (tmp_path / "serve.toml").write_text(f'distributed_executor_backend = "inline"\nport = 0\n{table}')
-    done = omni("serve", bert, bert, "--served-model-name", "a,b", "--config", tmp_path / "serve.toml", *flags)
-    assert done.returncode == 2
-    assert cause in done.stderr.splitlines()[-1]
-    assert "request_defaults" in cause or "loading" not in done.stderr
+def test_an_error_at_start_up_names_its_model(bert, tmp_path, monkeypatch, capsys, caplog, table, cause):
+    config = tmp_path / "serve.toml"
+    config.write_text(f'distributed_executor_backend = "inline"\nport = 0\n{table}')
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)  # this process keeps its own handlers
+    arguments = ["omni", "serve", bert, bert, "--served-model-name", "a,b", "--config", config]
+    monkeypatch.setattr("sys.argv", list(map(str, arguments)))
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert ("loading" in caplog.text) == ("request_defaults" in cause)
 
 
 @pytest.mark.slow

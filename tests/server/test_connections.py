@@ -4,19 +4,18 @@ import json
 import select
 import signal
 import socket
-import sqlite3
 import subprocess
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from omni_core import SetupError
-from omni_server.http_server import bind
+from omni_server.transport.server import bind
 from support.helpers import OMNI, wait_until
-from support.serving import Server
+from support.serving import Server, status_on
 
 pytestmark = [pytest.mark.xdist_group("connections"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 INLINE = ["--platform", "cpu", "--distributed-executor-backend", "inline"]
@@ -31,10 +30,6 @@ def server(llama):
     with Server({}, command=command) as server:
         yield server
         assert "Traceback" not in server.log()
-
-
-def status_on(connection):
-    return int(connection.recv(4096).split()[1])
 
 
 def test_a_stream_that_the_client_leaves_is_a_499_with_its_tokens(server, llama):
@@ -128,27 +123,6 @@ def test_sigterm_with_half_a_body(server):
         assert server.process.wait(60) == 0
         assert "INFO omni_server: stopping" in server.log()
         assert "Traceback" not in server.log()
-
-
-def test_ctrl_c_twice_with_queued_jobs(tiny, tmp_path):
-    flags = ["--data-dir", tmp_path, "--max-num-seqs", 1, "--max-inference-steps", 1000, "--shutdown-timeout", 600]
-    with Server({"wan": tiny["wan"]}, "--platform", "cpu", *flags) as server:
-        clip = {"prompt": "a cat", "size": "16x16", "num_frames": 5, "num_inference_steps": 1000}
-        first, *_ = [server.http.post("/v1/videos", json=clip).json()["id"] for _ in range(3)]
-        wait_until(lambda: server.client.videos.retrieve(first).status == "in_progress")
-        [worker] = server.workers()
-        worker.suspend()
-        with server.begin_post("/v1/videos", 99, b"{") as half:
-            assert server.http.get("/health").status_code == 200
-            server.process.send_signal(signal.SIGINT)
-            assert status_on(half) == 503
-        assert server.process.poll() is None  # it waits for the job in progress
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(60) == 130
-        assert "Traceback" not in server.log()
-        assert not worker.is_running()
-    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        assert database.execute("SELECT expires_at, starts FROM jobs").fetchall() == [(None, 0)] * 3
 
 
 def test_a_port_in_use_is_a_setup_error():

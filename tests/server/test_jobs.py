@@ -13,8 +13,8 @@ from PIL import Image
 
 import omni_core as oc
 from omni_io import written_aside
-from omni_server.jobs.manager import JobManager
-from omni_server.jobs.store import JobStore
+from omni_server.jobs.manager import VideoJobManager
+from omni_server.jobs.store import VideoJobStore
 from support.serving import ExecutorControl, data_url, eventually, frames_of, in_process, png
 
 OTHER_ID = "video_" + "ab" * 16
@@ -303,7 +303,7 @@ def test_a_clean_stop_counts_against_no_job(tmp_path):
 
 
 def test_jobs_start_in_order_after_a_restart_however_slow_the_disk_is_for_the_first(tmp_path, monkeypatch):
-    add_to_starts = JobStore.add_to_starts
+    add_to_starts = VideoJobStore.add_to_starts
     second_was_counted = threading.Event()
 
     async def scenario():
@@ -316,7 +316,7 @@ def test_jobs_start_in_order_after_a_restart_however_slow_the_disk_is_for_the_fi
             add_to_starts(store, job, change)
             second_was_counted.set()
 
-        monkeypatch.setattr(JobStore, "add_to_starts", delay_the_first)
+        monkeypatch.setattr(VideoJobStore, "add_to_starts", delay_the_first)
         async with serving(tmp_path) as videos:
             await videos.until(*["completed"] * 3)
             return [request.prompt for request in videos.toy.started]
@@ -479,9 +479,9 @@ def test_jobs_of_schema_1_go_to_the_first_key_and_lose_their_models_path(models,
     sql(tmp_path, "DELETE FROM pictures")
 
     async def scenario():
-        with closing(JobStore(tmp_path)) as store:
+        with closing(VideoJobStore(tmp_path)) as store:
             async with in_process(models, **KEYS) as http:
-                http.service.jobs = jobs = JobManager(models, store, 600, aliases={"/srv/a": "a"})
+                http.service.jobs = jobs = VideoJobManager(models, store, 600, aliases={"/srv/a": "a"})
                 await jobs.start()
                 await eventually(lambda: not store.unfinished())
                 await jobs.stop(asyncio.Event())
@@ -494,7 +494,7 @@ def test_jobs_of_schema_1_go_to_the_first_key_and_lose_their_models_path(models,
 
 def test_the_drafts_of_a_killed_server_go_with_their_job(tmp_path):
     [job] = asyncio.run(complete_jobs(tmp_path, 1))
-    with closing(JobStore(tmp_path)) as store, suppress(FileNotFoundError), written_aside(store.video_path(job)):
+    with closing(VideoJobStore(tmp_path)) as store, suppress(FileNotFoundError), written_aside(store.video_path(job)):
         (tmp_path / f"videos/{job}.draft").touch()
         assert len(files_in(tmp_path)) == 3
         store.delete(job)

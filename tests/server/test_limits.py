@@ -265,11 +265,11 @@ def test_full_collections_resume_after_a_reply_with_many_logprobs(post, models, 
     assert gc.get_threshold() == before
 
 
-def test_the_logprobs_of_several_replies_add_up():
+def test_the_logprobs_of_several_replies_add_up_and_each_counts_once():
     before = gc.get_threshold()
     collections = FullCollections()
-    with collections.holding(60_000):
-        with collections.holding(60_000):
+    with collections.holding("a", 60_000), collections.holding("a", 60_000):
+        with collections.holding("b", 60_000):
             assert gc.get_threshold()[2] > before[2]
         assert gc.get_threshold() == before
 

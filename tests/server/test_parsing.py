@@ -1,4 +1,4 @@
-"""The parsers that work in slices give what the standard library gives, wherever a slice ends."""
+"""The parsers of bodies. Those that work in slices give the same result wherever a slice ends."""
 
 import base64
 import json
@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from omni_core import InvalidRequestError, Logprob
-from omni_server.protocol import forms, json_parser, logprobs, pictures
+from omni_server.protocol.parsing import data_urls, forms, json_text
+from omni_server.protocol.replies import logprobs
 
 AWKWARD_TEXT = st.text(alphabet='\\"[]{},:us é\n%+&=', max_size=8)
 DOCUMENTS = st.recursive(
@@ -37,34 +38,33 @@ def test_json_is_counted_exactly(document, slice_size):
 
     counts = {"containers": count(list | dict), "scalars": max(count(str), count(float), count(bool | None))}
     text = json.dumps(document, ensure_ascii=False)
-    with mock.patch.object(json_parser, "_SLICE", slice_size):
-        assert json_parser.parse_json("it", text, json_parser.JsonLimits(**counts)) == document
+    with mock.patch.object(json_text, "_SLICE", slice_size):
+        assert json_text.parse_json("it", text, json_text.JsonLimits(**counts)) == document
         for name in filter(counts.get, counts):
             with pytest.raises(InvalidRequestError, match="over this server's limit"):
-                json_parser.parse_json("it", text, json_parser.JsonLimits(**counts | {name: counts[name] - 1}))
+                json_text.parse_json("it", text, json_text.JsonLimits(**counts | {name: counts[name] - 1}))
 
 
 def test_equal_token_ids_share_their_memory():
-    first, second = json_parser.parse_json("it", "[30000, 30000]", json_parser.BODY_LIMITS)
+    first, second = json_text.parse_json("it", "[30000, 30000]", json_text.BODY_LIMITS)
     assert first is second
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_nesting_is_limited_in_any_encoding(encoding):
-    assert json_parser.parse_json("it", ("[" * 32 + "]" * 32).encode(encoding), json_parser.BODY_LIMITS)
+    assert json_text.parse_json("it", ("[" * 32 + "]" * 32).encode(encoding), json_text.BODY_LIMITS)
     with pytest.raises(InvalidRequestError, match="nested more than 32 deep"):
-        json_parser.parse_json("it", ("[" * 33 + "]" * 33).encode(encoding), json_parser.BODY_LIMITS)
+        json_text.parse_json("it", ("[" * 33 + "]" * 33).encode(encoding), json_text.BODY_LIMITS)
 
 
 @seeded
-@given(st.binary(max_size=40), st.integers(1, 9))
-def test_base64_in_slices(data, slice_size):
+@given(st.binary(max_size=40))
+def test_base64_may_have_line_breaks_and_nothing_else(data):
     text = base64.b64encode(data).decode()
-    with mock.patch.object(pictures, "_BASE64_SLICE", slice_size):
-        assert pictures.picture_bytes("image", f"data:image/png;base64,{text[:5]}\r\n{text[5:]}") == data
-        for wrong in (f"{text}A", f"QQ=={text}QUJD", f"é{text}", f"{text}!!!!"):
-            with pytest.raises(InvalidRequestError, match="not base64"):
-                pictures.picture_bytes("image", f"data:image/png;base64,{wrong}")
+    assert data_urls.picture_bytes("image", f"data:image/png;base64,{text[:5]}\r\n{text[5:]}") == data
+    for wrong in (f"{text}A", f"QQ=={text}QUJD", f"é{text}", f"{text}!!!!"):
+        with pytest.raises(InvalidRequestError, match="not base64"):
+            data_urls.picture_bytes("image", f"data:image/png;base64,{wrong}")
 
 
 @seeded

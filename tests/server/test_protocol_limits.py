@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from omni_server import connections
-from omni_server.http_server import HttpServer, bind
+from omni_server.transport import connections
+from omni_server.transport.server import HttpServer, bind
 from support.serving import eventually, service_for
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n"

@@ -11,8 +11,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from omni_core import AsyncOmni, GenerationError, Probe
-from omni_server.protocol import sse
-from omni_server.protocol.headers import warnings_header
+from omni_server.protocol.replies import sse
+from omni_server.protocol.replies.headers import warnings_header
 from omni_transformers.tiny import save_language_model
 from support.serving import in_process
 from support.texts import user

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2 as httpx
 import numpy as np
@@ -14,9 +15,10 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from PIL import Image
 
 from omni_core import Omni
+from support.helpers import wait_until
 from support.pictures import ask, grey_levels, noise_picture, stock
 from support.pipelines import save_lora
-from support.serving import Server, data_url, decoded, frames_of, png
+from support.serving import Server, data_url, decoded, frames_of, is_gone, png, suspended
 from support.texts import user
 
 pytestmark = [pytest.mark.xdist_group("routes"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -29,7 +31,11 @@ def server(tiny, llama, bert, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     models = {"llama": llama, "org/bert": bert, "sd": tiny["sd"], "wan": tiny["wan_ti2v"]}
     limits = ["--max-generated-image-size", 4096, "--max-num-frames", 9, "--max-inference-steps", 8, "--max-items", 300]
-    with Server(models, "--data-dir", folder, "--max-body-size", "1MB", *limits, key="s3cret") as server:
+    # Each worker process takes seconds to start, so only one model gets one.
+    config = folder / "serve.toml"
+    config.write_text('distributed_executor_backend = "inline"\n[models.sd]\ndistributed_executor_backend = "process"')
+    flags = ["--config", config, "--data-dir", folder, "--max-body-size", "1MB", *limits]
+    with Server(models, *flags, key="s3cret") as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -50,6 +56,18 @@ def test_models_health_metrics_and_the_page(server):
 
 def test_a_workers_lines_in_the_log_have_the_form_of_the_servers(server):
     assert re.search(r"^\S+ \S+ INFO omni_core: loading unet", server.log(), re.MULTILINE)
+
+
+def test_a_request_has_one_line_in_the_log_with_its_own_id_and_without_its_text(server):
+    body = {"prompt": "a secret", "max_tokens": 3, "ignore_eos": True}
+    reply = server.http.post("/v1/completions", json=body, headers={"x-request-id": "mine-1"})
+    assert reply.headers["x-request-id"] == "mine-1"
+    wait_until(lambda: "mine-1" in server.log())
+    [line] = [line for line in server.log().splitlines() if "mine-1" in line]
+    pattern = r"\S+ \S+ INFO omni_server: POST /v1/completions 200 \S+s id=mine-1 model=llama "
+    assert re.fullmatch(pattern + "prompt_tokens=8 completion_tokens=3", line)
+    assert "a secret" not in server.log()
+    assert " " not in server.http.get("/health", headers={"x-request-id": "two words"}).headers["x-request-id"]
 
 
 def test_usage_counts_the_cached_tokens_of_a_prompt_with_the_same_salt(server):
@@ -344,3 +362,16 @@ def test_a_lora_by_name_in_a_form(tiny, tmp_path):
             extra = {"seed": 1, "lora": form, "extra_params": {"eta": 0.5}, **FAST}
             reply = server.client.images.edit(image=png(picture), prompt="a cat", extra_body=extra)
             assert grey_levels(decoded(reply.data[0].b64_json), expected.images[0]) <= 1
+
+
+def test_sigterm_to_the_server_and_its_worker_lets_a_request_finish(server):
+    """It ends the shared server, so it is the last test to use that."""
+    [worker] = server.workers()
+    with ThreadPoolExecutor(1) as pool, suspended(worker):
+        draining = pool.submit(server.http.post, "/v1/images/generations", json=PICTURE)
+        server.wait_for("running", "sd", 1)
+        worker.terminate()  # as a service manager would
+        server.process.terminate()
+    assert draining.result().status_code == 200
+    assert server.process.wait(30) == 0
+    assert is_gone(worker)

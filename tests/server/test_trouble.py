@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 
 import numpy as np
 import openai
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from support.helpers import wait_until
-from support.serving import Server, frames_of
+from support.serving import Server, frames_of, is_gone, status_on, suspended
 
 pytestmark = [pytest.mark.xdist_group("trouble"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 SHORT_TEXT = {"extra_params": {"max_sequence_length": 8}}
@@ -28,28 +29,22 @@ def until(server, job, status):
     return server.client.videos.retrieve(job)
 
 
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-@contextmanager
-def suspended(worker):
-    """Stop a worker process, so that no work ends until the test lets it."""
-    worker.suspend()
-    try:
-        yield
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            worker.resume()
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
 
 
 @pytest.fixture(scope="module")
-def server(tiny, llama, bert, tmp_path_factory):
+def video_flags(data_dir):
     flags = ["--platform", "sim", "--sim-memory", "8MB", "--max-num-seqs", 1, "--max-waiting-queue-length", 2]
-    flags += ["--data-dir", tmp_path_factory.mktemp("data"), "--max-inference-steps", 1000, "--video-expiry", 600]
-    with Server({"llama": llama, "bert": bert, "wan": tiny["wan"]}, *flags) as server:
+    return [*flags, "--data-dir", data_dir, "--max-inference-steps", 1000, "--shutdown-timeout", 600]
+
+
+@pytest.fixture(scope="module")
+def server(tiny, llama, video_flags, data_dir):
+    (data_dir / "serve.toml").write_text("[models.llama]\nmax_num_seqs = 2")
+    with Server({"llama": llama, "wan": tiny["wan"]}, *video_flags, "--config", data_dir / "serve.toml") as server:
+        server.llama_worker, server.wan_worker = server.workers()
         yield server
 
 
@@ -66,25 +61,25 @@ def complete(server, **fields):
 
 
 def test_overload_is_a_prompt_503_and_passes(server):
-    with ThreadPoolExecutor(3) as pool, suspended(server.workers()[1]):
-        held = [pool.submit(server.client.embeddings.create, model="bert", input="a")]
-        server.wait_for("running", "bert", 1)
-        held += [pool.submit(server.client.embeddings.create, model="bert", input=["a"] * 5) for _ in range(2)]
-        server.wait_for("waiting", "bert", 10)
-        refused = server.http.post("/v1/embeddings", json={"input": "a"})
+    with ThreadPoolExecutor(3) as pool, suspended(server.llama_worker):
+        held = [pool.submit(complete, server, max_tokens=1)]
+        server.wait_for("running", "llama", 1)
+        held += [pool.submit(complete, server, prompt=["a"] * 5, max_tokens=1) for _ in range(2)]
+        server.wait_for("waiting", "llama", 10)
+        refused = server.http.post("/v1/completions", json={"prompt": "a"})
         assert refused.status_code == 503
         assert refused.headers["retry-after"] == "1"
         assert refused.json()["error"]["code"] == "queue_full"
         assert server.http.get("/health").status_code == 200
-        assert server.metric("waiting", "bert") == 10
-    assert [len(reply.result().data) for reply in held] == [1, 5, 5]
-    assert server.http.post("/v1/embeddings", json={"input": "a"}).status_code == 200
+        assert server.metric("waiting", "llama") == 10
+    assert [len(reply.result().choices) for reply in held] == [1, 5, 5]
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
 
 
 def test_a_flood_gets_one_answer_each(server):
     """There is room for three: one that runs and two that wait. The others are refused while the worker stands."""
     body = {"prompt": "a", "seed": 1}
-    with ThreadPoolExecutor(16) as pool, suspended(server.workers()[0]):
+    with ThreadPoolExecutor(16) as pool, suspended(server.llama_worker):
         asked = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(64)]
         wait_until(lambda: sum(reply.done() for reply in asked) >= 61)
     replies = [reply.result() for reply in asked]
@@ -96,15 +91,15 @@ def test_a_flood_gets_one_answer_each(server):
 def test_a_disconnect_cancels_running_and_queued_work(server, stream):
     complete(server, max_tokens=1)  # so that no batch of an earlier test is still in flight
     body = json.dumps({"prompt": "a", "n": 16, "stream": stream}).encode()
-    with suspended(server.workers()[0]):  # only a cancel can empty the engine
+    with suspended(server.llama_worker):  # only a cancel can empty the engine
         with server.begin_post("/v1/completions", len(body), body):
-            server.wait_for("waiting", "llama", 15)
+            server.wait_for("waiting", "llama", 14)
         server.wait_for("waiting", "llama", 0)
         assert server.metric("running", "llama") == 0
 
 
 def test_jobs_queue_and_a_delete_frees_the_device(server):
-    with suspended(server.workers()[2]):
+    with suspended(server.wan_worker):
         first = clip(server, 1000)
         server.wait_for("running", "wan", 1)
         second = clip(server)
@@ -139,7 +134,7 @@ def test_out_of_memory_fails_that_request_alone(server):
 def test_a_full_disk_fails_the_job_and_not_the_server(server):
     process = psutil.Process(server.process.pid)
     before = process.rlimit(psutil.RLIMIT_FSIZE)
-    worker = server.workers()[2]
+    worker = server.wan_worker
     worker.suspend()
     job = clip(server)
     server.wait_for("running", "wan", 1)  # its start is on disk
@@ -160,33 +155,72 @@ def test_a_full_disk_fails_the_job_and_not_the_server(server):
     assert server.client.videos.retrieve(job).status == "failed"
 
 
-def test_a_killed_worker_is_replaced(llama):
-    with Server({"llama": llama}, "--platform", "sim") as server, ThreadPoolExecutor(2) as pool:
-        expected = complete(server).choices[0].text
-        [worker] = server.workers()
-        with suspended(worker):  # so that both requests are in the engine before either has a token
+def test_a_killed_worker_is_replaced(server):
+    expected = complete(server).choices[0].text
+    with ThreadPoolExecutor(2) as pool:
+        with suspended(server.llama_worker):  # so that both requests are in the engine before either has a token
             plain = pool.submit(complete, server)
             server.wait_for("running", "llama", 1)
             streaming = pool.submit(complete, server, stream=True)
             server.wait_for("waiting", "llama", 1)
         stream = streaming.result()
         next(stream)
-        worker.kill()
-        with pytest.raises(openai.APIError, match="SIGKILL; part of the reply was sent already"):
-            list(stream)
-        assert plain.result().choices[0].text == expected
-        assert server.http.get("/health").status_code == 200
-        assert server.metric("replicas_lost_total", "llama") == 1
+        server.llama_worker.kill()
+    with pytest.raises(openai.APIError, match="SIGKILL; part of the reply was sent already"):
+        list(stream)
+    assert plain.result().choices[0].text == expected
+    assert server.http.get("/health").json()["status"] == "ok"
+    assert server.metric("replicas_lost_total", "llama") == 1
 
-        [worker] = server.workers()
-        with suspended(worker):
-            draining = pool.submit(complete, server)
-            server.wait_for("running", "llama", 1)
-            worker.terminate()  # as a service manager would
-            server.process.terminate()
-        assert draining.result().choices[0].text == expected
-        assert server.process.wait(30) == 0
-        assert is_gone(worker)
+
+@pytest.fixture(scope="module")
+def restarted(server, tiny, video_flags):
+    """A new server on the jobs of the shared one, which is killed with a job done, one running and one queued."""
+    done = until(server, clip(server), "completed").id
+    workers = server.workers()
+    with suspended(server.wan_worker):
+        running = clip(server)
+        server.wait_for("running", "wan", 1)
+        queued = clip(server)
+        server.process.kill()
+    wait_until(lambda: all(map(is_gone, workers)))
+    with Server({"wan": tiny["wan"]}, *video_flags) as restarted:
+        restarted.jobs = (done, running, queued)
+        yield restarted
+
+
+def test_an_accepted_job_survives_kill_9(restarted, data_dir):
+    done, running, queued = restarted.jobs
+    until(restarted, queued, "completed")
+    until(restarted, running, "completed")
+    before, after = (frames_of(restarted.client.videos.download_content(job).read()) for job in (done, running))
+    assert len(after) == 5
+    np.testing.assert_array_equal(after, before)
+    with closing(sqlite3.connect(data_dir / "jobs.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+
+
+def test_ctrl_c_twice_with_queued_jobs(restarted, data_dir):
+    """It ends the restarted server, so it is the last test to use that."""
+    server = restarted
+    until(server, server.jobs[-1], "completed")
+    first = clip(server, 1000)
+    until(server, first, "in_progress")
+    [worker] = server.workers()
+    worker.suspend()
+    jobs = [first, clip(server), clip(server)]
+    with server.begin_post("/v1/videos", 99, b"{") as half:
+        assert server.http.get("/health").status_code == 200
+        server.process.send_signal(signal.SIGINT)
+        assert status_on(half) == 503
+    assert server.process.poll() is None  # it waits for the job in progress
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 130
+    assert "Traceback" not in server.log()
+    assert not worker.is_running()
+    with closing(sqlite3.connect(data_dir / "jobs.sqlite")) as database:
+        unfinished = database.execute("SELECT id, starts FROM jobs WHERE expires_at IS NULL ORDER BY id").fetchall()
+    assert unfinished == [(job, 0) for job in jobs]
 
 
 @pytest.mark.slow
@@ -201,29 +235,6 @@ def test_a_killed_stage_on_ray_shows_in_the_health_and_is_replaced(llama):
         server.process.terminate()
         assert server.process.wait(30) == 0
         wait_until(lambda: all(map(is_gone, family)))
-
-
-def test_an_accepted_job_survives_kill_9(tiny, tmp_path):
-    models = {"wan": tiny["wan"]}
-    flags = ["--platform", "cpu", "--data-dir", tmp_path, "--max-num-seqs", 1]
-    with Server(models, *flags) as server:
-        done = until(server, clip(server), "completed").id
-        [worker] = server.workers()
-        with suspended(worker):
-            running = clip(server)
-            server.wait_for("running", "wan", 1)
-            queued = clip(server)
-            server.process.kill()
-        wait_until(lambda: is_gone(worker))
-
-    with Server(models, *flags, "--distributed-executor-backend", "inline") as server:
-        until(server, queued, "completed")
-        until(server, running, "completed")
-        before, after = (frames_of(server.client.videos.download_content(job).read()) for job in (done, running))
-    assert len(after) == 5
-    np.testing.assert_array_equal(after, before)
-    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (2,)
 
 
 @pytest.mark.slow

@@ -1,19 +1,13 @@
-"""A real server whose tiny language model follows a script, for clients that leave it to the model to call a tool.
+"""A real server whose tiny language model follows a script, for clients that leave tool calls to the model."""
 
-`python -m support.scripted_server FOLDER` serves it as "agent", beside real models for the other kinds of request.
-"""
-
-import sys
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import torch
 import transformers
 
 from omni_core import AsyncOmni, Probe
-from omni_server.http_server import HttpServer, bind
 from omni_transformers.tiny import save_language_model
-from support.serving import service_for
+from support.serving import ThreadServer, service_for
 from support.texts import MINILM, SMOL
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -46,8 +40,10 @@ class Agent(Probe):
         return CALL if "<tools>" in prompt else "Hello."
 
 
-def main():
-    folder = save_language_model("llama", Path(sys.argv[1]), max_position_embeddings=2048)
+@contextmanager
+def scripted_server(folder):
+    """Serves the scripted model as "agent", beside real models for the other kinds of request."""
+    save_language_model("llama", folder, max_position_embeddings=2048)
     agent = Agent(transformers.AutoTokenizer.from_pretrained(folder))
     with ExitStack() as stack:
         sources = {"agent": folder, "smol": SMOL, "embed": MINILM, "rerank": RERANKER}
@@ -55,8 +51,4 @@ def main():
             name: stack.enter_context(AsyncOmni(source, platform="cpu", probes=[agent] if name == "agent" else []))
             for name, source in sources.items()
         }
-        HttpServer(service_for(models)).run([stack.enter_context(bind("127.0.0.1", 0))])
-
-
-if __name__ == "__main__":
-    main()
+        yield stack.enter_context(ThreadServer(service_for(models)))

@@ -1,4 +1,4 @@
-"""A real server in a process of its own, on loopback, and the same routes in this process."""
+"""A real server on loopback, in a process of its own or on a thread, and the same routes without a socket."""
 
 import asyncio
 import base64
@@ -7,9 +7,10 @@ import re
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
 
 import av
 import httpx2 as httpx
@@ -19,36 +20,22 @@ from PIL import Image
 
 import omni_core as oc
 from omni_server.app import make_app
-from omni_server.jobs.manager import JobManager
-from omni_server.jobs.store import JobStore
+from omni_server.jobs.manager import VideoJobManager
+from omni_server.jobs.store import VideoJobStore
 from omni_server.limits import RequestLimits
 from omni_server.service import Service
 from omni_server.settings import ServerSettings
+from omni_server.transport.server import HttpServer, bind
 from support.helpers import OMNI, wait_until
 
 
-class Server:
-    """`omni serve` for these models, by name. `client` is OpenAI's client of it, and `http` a plain one."""
+class _Clients:
+    """The clients of a server. `client` is OpenAI's, and `http` a plain one."""
 
-    def __init__(self, models, *flags, key=None, command=None):
-        names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
-        command = command or [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self._log}
-        self.process = subprocess.Popen(list(map(str, command)), **streams, text=True)
-        announced = re.search(r"http://\S+", self.process.stdout.readline())
-        assert announced, self.log()
-        self.url = announced[0]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
-        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
-
-    def log(self):
-        self._log.seek(0)
-        return self._log.read()
-
-    def workers(self):
-        """The worker processes, in the order of the models."""
-        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
+    def __init__(self, url, key=None):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+        self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
 
     def metric(self, name, model):
         return float(re.search(rf'^omni_{name}{{model="{model}"}} (\S+)', self.http.get("/metrics").text, re.M)[1])
@@ -72,12 +59,79 @@ class Server:
     def __exit__(self, *exception):
         self.client.close()
         self.http.close()
+
+
+class Server(_Clients):
+    """`omni serve` for these models, by name."""
+
+    def __init__(self, models, *flags, key=None, command=None):
+        names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
+        command = command or [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self._log}
+        self.process = subprocess.Popen(list(map(str, command)), **streams, text=True)
+        announced = re.search(r"http://\S+", self.process.stdout.readline())
+        assert announced, self.log()
+        super().__init__(announced[0], key)
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def workers(self):
+        """The worker processes, in the order of the models."""
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
+
+    def __exit__(self, *exception):
+        super().__exit__()
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
         self.process.kill()
         self.process.communicate()
         self._log.close()
+
+
+class ThreadServer(_Clients):
+    """A `Service` on a real socket, served by a thread. It spares the seconds that a new Python takes to import."""
+
+    def __init__(self, service):
+        listener = bind("127.0.0.1", 0)
+        self._server = HttpServer(service)
+        self._server.capture_signals = nullcontext  # only the main thread can handle signals
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        wait_until(lambda: self._server.started)
+        super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}")
+
+    def __exit__(self, *exception):
+        try:
+            assert 'status="500"' not in self.http.get("/metrics").text
+        finally:
+            super().__exit__()
+            self._server.should_exit = True
+            self._thread.join(60)
+
+
+def status_on(connection):
+    return int(connection.recv(4096).split()[1])
+
+
+@contextmanager
+def suspended(worker):
+    """Stop a worker process, so that no work ends until the test lets it."""
+    worker.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class ExecutorControl:
@@ -123,14 +177,14 @@ class ExecutorControl:
 
 
 def service_for(models, store=None, **settings):
-    """The `Service` of these `AsyncOmni`s, by name. With a `JobStore`, it has video jobs too."""
+    """The `Service` of these `AsyncOmni`s, by name. With a `VideoJobStore`, it has video jobs too."""
     server_settings = ServerSettings(**settings)
     limits = RequestLimits(server_settings)
     for omni in models.values():
         omni.engine.policy = limits.check  # tests share their engines, and each may serve them with other limits
     jobs = None
     if store:
-        jobs = JobManager(models, store, server_settings.video_expiry)
+        jobs = VideoJobManager(models, store, server_settings.video_expiry)
     return Service(models, server_settings, limits, jobs)
 
 
@@ -140,7 +194,7 @@ async def in_process(models, data_dir=None, **settings):
     if data_dir is None:
         yield _client_of(service_for(models, **settings))
         return
-    with closing(JobStore(data_dir)) as store:
+    with closing(VideoJobStore(data_dir)) as store:
         service = service_for(models, store, **settings)
         await service.jobs.start()
         try:

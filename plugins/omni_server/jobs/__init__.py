@@ -1,1 +1,4 @@
-"""Video jobs that survive a restart. They are managed in the server's process, beside the engines."""
+"""Video jobs: stored requests that a client polls, and that survive a restart. They run beside the engines.
+
+In this package, "job" always means a video job, and never the scheduler's `Job`.
+"""

@@ -21,10 +21,10 @@ from omni_core import (
     VideoRequest,
 )
 from omni_server.api_keys import Client
-from omni_server.errors import DamagedJobError, NotFoundError, StorageError, attributing_to_fields
-from omni_server.jobs.queue import MAX_OUTAGES, MAX_STARTS, OpenJob, next_to_start
-from omni_server.jobs.records import StoredRequest, VideoJob, new_job, request_to_store
-from omni_server.jobs.store import JobStore
+from omni_server.errors import DamagedVideoJobError, NotFoundError, StorageError, attributing_to_fields
+from omni_server.jobs.queue import MAX_OUTAGES, MAX_STARTS, OpenVideoJob, next_to_start
+from omni_server.jobs.records import StoredVideoRequest, VideoJob, new_video_job, request_to_store
+from omni_server.jobs.store import VideoJobStore
 from omni_server.local_paths import public_name
 
 _POLL_SECONDS = 0.2  # for a worker to come back, or an engine's queue to empty
@@ -32,7 +32,7 @@ _RETRY_SECONDS = 1  # after a job could not start
 _MAX_SWEEP_SECONDS = 5  # between two looks for expired jobs
 
 
-class JobManager:
+class VideoJobManager:
     """Accepts video jobs, gives them to their engines in order, and writes down how they end.
 
     Every job is in the store. Those that have not ended, or whose end could not be written yet, are also in memory.
@@ -41,16 +41,18 @@ class JobManager:
     def __init__(
         self,
         models: Mapping[str, AsyncOmni],
-        store: JobStore,
+        store: VideoJobStore,
         seconds_to_keep: float,
         aliases: Mapping[str, str] | None = None,
     ) -> None:
         """A job of schema 1 may name its model by a path. `aliases` gives the served name for each such path."""
         self._aliases = aliases or {}
-        self._models = {name: omni for name, omni in models.items() if _makes_video(omni)}
+        self._models = {
+            name: omni for name, omni in models.items() if issubclass(omni.engine.request_type, VideoRequest)
+        }
         self._store = store
         self._seconds_to_keep = seconds_to_keep
-        self._open: dict[str, OpenJob] = {}  # by id
+        self._open: dict[str, OpenVideoJob] = {}  # by id
         self._num_being_validated: Counter[str] = Counter()  # by model
         self._last_timestamp = 0
         self._is_stopping = False
@@ -64,12 +66,12 @@ class JobManager:
         """Take up the jobs that an earlier run of the server left unfinished."""
         for record, starts in await to_thread(self._store.unfinished):
             name = self._aliases.get(record.model, record.model)
-            job = OpenJob(record.model_copy(update={"model": name}), starts=starts)
+            job = OpenVideoJob(record.model_copy(update={"model": name}), starts=starts)
             self._open[record.id] = job
             await self._resume(job)
         self._background_tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._sweep())]
 
-    async def _resume(self, job: OpenJob) -> None:
+    async def _resume(self, job: OpenVideoJob) -> None:
         """Queue an unfinished job again, or end it if it cannot run."""
         record = job.record
         if record.status == "failed":  # its row is damaged
@@ -81,7 +83,7 @@ class JobManager:
             if job.starts >= MAX_STARTS:
                 raise GenerationError(f"the server went down {job.starts} times while this job ran")
             request = await to_thread(self._store.request, record.id)
-        except (NotFoundError, GenerationError, DamagedJobError, StorageError) as error:
+        except (NotFoundError, GenerationError, DamagedVideoJobError, StorageError) as error:
             await self._end(job, record.failed(error))
         else:
             job.priority = request.priority
@@ -97,7 +99,7 @@ class JobManager:
             if not under_way:
                 return
             for task, job in under_way.items():
-                must_end = out_of_time.is_set() or self._shown(job).status == "queued"
+                must_end = out_of_time.is_set() or self._current_record(job).status == "queued"
                 if must_end and not task.cancelling():
                     task.cancel()
             await asyncio.wait(under_way, timeout=_POLL_SECONDS)
@@ -117,7 +119,7 @@ class JobManager:
         finally:
             self._num_being_validated[model] -= 1
 
-        job = OpenJob(record, priority=request.priority)
+        job = OpenVideoJob(record, priority=request.priority)
         self._open[record.id] = job
         try:
             await to_thread(self._store.add, record, request, pictures)
@@ -132,20 +134,20 @@ class JobManager:
         """Return one of a client's jobs as it is now, or raise `NotFoundError`."""
         record: VideoJob | None
         if job_id in self._open:
-            record = self._shown(self._open[job_id])
+            record = self._current_record(self._open[job_id])
         else:
             record = await to_thread(self._store.get, job_id)
         if record is None or record.owner not in client.job_owners:
             raise NotFoundError(f"no video job {job_id!r:.60}; it may have been deleted, or have expired")
-        return self._renamed(record)
+        return self._with_public_name(record)
 
     async def page(self, client: Client, after: str | None, count: int, ascending: bool) -> list[VideoJob]:
         """Return up to `count` of a client's jobs that follow the id `after`, as they are now."""
         records = await to_thread(self._store.page, after, count, ascending, client.job_owners)
         for index, record in enumerate(records):
             if record.id in self._open:
-                records[index] = self._shown(self._open[record.id])
-        return [self._renamed(record) for record in records]
+                records[index] = self._current_record(self._open[record.id])
+        return [self._with_public_name(record) for record in records]
 
     async def delete(self, client: Client, job_id: str) -> None:
         """Cancel one of a client's jobs if it has not ended, and remove it with its video."""
@@ -169,7 +171,7 @@ class JobManager:
         return self._store.video_path(job_id)
 
     def count_waiting(self, model: str) -> int:
-        """How many of a model's jobs wait for a place in its engine."""
+        """How many of a model's jobs wait for a slot in its engine."""
         return sum(1 for job in self._open.values() if job.is_waiting and job.record.model == model)
 
     def _count_on_their_way(self, model: str) -> int:
@@ -187,23 +189,23 @@ class JobManager:
 
     def _validate(
         self, job_id: str, client: Client, model: str, fields: Mapping[str, object]
-    ) -> tuple[VideoJob, StoredRequest, list[bytes]]:
+    ) -> tuple[VideoJob, StoredVideoRequest, list[bytes]]:
         """Have the engine accept a request without queueing it. Returns the job, and the request in its stored form."""
         with attributing_to_fields({*VideoRequest.model_fields, *fields}):
             [filled_in] = self._models[model].engine.validate([fields])
             request, pictures = request_to_store(fields, filled_in.seed)
-        return new_job(job_id, client.id, model, filled_in), request, pictures
+        return new_video_job(job_id, client.id, model, filled_in), request, pictures
 
-    def _renamed(self, record: VideoJob) -> VideoJob:
-        """The job with the name that a client may see."""
+    def _with_public_name(self, record: VideoJob) -> VideoJob:
+        """A copy of the record that names its model without a local path."""
         name = self._aliases.get(record.model, record.model)
         if name and name not in self._models:
             name = public_name(name)
         return record.model_copy(update={"model": name})
 
-    def _shown(self, job: OpenJob) -> VideoJob:
+    def _current_record(self, job: OpenVideoJob) -> VideoJob:
         """The job as a client sees it. One whose worker is lost will start over, so it reads as queued meanwhile."""
-        if job.has_place and not self._models[job.record.model].engine.status().replicas_ready:
+        if job.has_slot and not self._models[job.record.model].engine.status().replicas_ready:
             return job.record.queued()
         return job.record
 
@@ -220,36 +222,36 @@ class JobManager:
             return
         for job in next_to_start(self._open.values(), self._models):
             job.is_waiting = False
-            job.has_place = True
+            job.has_slot = True
             job.task = asyncio.create_task(self._run(job))
             job.task.add_done_callback(partial(self._after_run, job))
 
-    def _after_run(self, job: OpenJob, task: asyncio.Task[None]) -> None:
+    def _after_run(self, job: OpenVideoJob, task: asyncio.Task[None]) -> None:
         job.task = None
-        job.has_place = False
+        job.has_slot = False
         job.is_start_counted = False
         job.is_waiting = not task.cancelled() and not job.record.has_ended
         self._dispatch()
 
-    async def _run(self, job: OpenJob) -> None:
-        """Give a job one try. Unless the job ends, its start is taken back, as the server has not gone down."""
+    async def _run(self, job: OpenVideoJob) -> None:
+        """Give a job one try. The disk counts only tries that a crash cut off, so any other try is taken back."""
         try:
             await self._try(job)
         finally:
             if job.is_start_counted and not job.record.has_ended:
                 job.record = job.record.queued()
                 with suppress(StorageError):
-                    await _write_to_the_end(partial(self._uncount_start, job))
+                    await _write_uninterrupted(partial(self._count_start, job, is_counted=False))
         if not job.record.has_ended:
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _try(self, job: OpenJob) -> None:
+    async def _try(self, job: OpenVideoJob) -> None:
         """Make the video and end the job. If the job cannot run now for no fault of its own, leave it as it is."""
         try:
             result = await self._generate(job)
-            job.has_place = False
+            job.has_slot = False
             self._dispatch()  # the next job runs while this one's video is encoded
-            await _write_to_the_end(partial(self._store.save_video, job.record.id, result.outputs[0]))
+            await _write_uninterrupted(partial(self._store.save_video, job.record.id, result.outputs[0]))
         except QueueFullError:  # other routes filled the queue, but this job was accepted
             return
         except EngineDeadError as error:
@@ -263,12 +265,12 @@ class JobManager:
         else:
             await self._end(job, job.record.completed(result.generator_device, result.warnings, result.digest))
 
-    async def _generate(self, job: OpenJob) -> Result:
+    async def _generate(self, job: OpenVideoJob) -> Result:
         model = job.record.model
         # Tasks get this lock in the order of dispatch, as long as it is the first thing that they wait for. Each holds
         # it until its first step, so jobs start in that order however the disk's threads are scheduled.
         async with self._starting_locks[model]:
-            await _write_to_the_end(partial(self._count_start, job))
+            await _write_uninterrupted(partial(self._count_start, job, is_counted=True))
             fields = await to_thread(self._store.request_fields, job.record.id)
             events = self._models[model].stream(fields)
             event = await anext(events)
@@ -279,21 +281,18 @@ class JobManager:
                 event = await anext(events)
         return event
 
-    def _count_start(self, job: OpenJob) -> None:
-        self._store.add_to_starts(job.record.id, 1)
-        job.is_start_counted = True  # on the writing thread, so that a cancel cannot come between the two
+    def _count_start(self, job: OpenVideoJob, is_counted: bool) -> None:
+        """Add the try under way to the job's starts on disk, or take it back."""
+        self._store.add_to_starts(job.record.id, 1 if is_counted else -1)
+        job.is_start_counted = is_counted  # on the writing thread, so that a cancel cannot come between the two
 
-    def _uncount_start(self, job: OpenJob) -> None:
-        self._store.add_to_starts(job.record.id, -1)
-        job.is_start_counted = False
-
-    async def _end(self, job: OpenJob, outcome: VideoJob) -> None:
+    async def _end(self, job: OpenVideoJob, outcome: VideoJob) -> None:
         """Write a job's outcome. If that fails, the job stays in memory, and `_sweep` tries again."""
         record = outcome.ended(self._seconds_to_keep)
-        job.has_place = False
+        job.has_slot = False
         try:
             with suppress(StorageError):
-                await _write_to_the_end(partial(self._store.finish, record))
+                await _write_uninterrupted(partial(self._store.finish, record))
                 self._open.pop(record.id, None)
         finally:
             job.record = record
@@ -316,11 +315,7 @@ class JobManager:
             await asyncio.sleep(min(self._seconds_to_keep / 2, _MAX_SWEEP_SECONDS))
 
 
-def _makes_video(omni: AsyncOmni) -> bool:
-    return issubclass(omni.engine.request_type, VideoRequest)
-
-
-async def _write_to_the_end(write: Callable[[], None]) -> None:
+async def _write_uninterrupted(write: Callable[[], None]) -> None:
     """Run a write on a thread. A cancel waits for it, so that a delete cannot be overtaken by the write."""
     writing = asyncio.ensure_future(to_thread(write))
     try:

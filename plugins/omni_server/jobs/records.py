@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from omni_core import InvalidRequestError, VideoRequest
 from omni_core.sdk import list_problems
 from omni_server.api_keys import NO_KEY
-from omni_server.errors import DamagedJobError, answer_to, message_of
+from omni_server.errors import DamagedVideoJobError, error_info, message_of
 
 ID_PATTERN = r"^video_[0-9a-f]{32}$"  # the first 16 digits are the job's time, in nanoseconds
 JsonObject = dict[str, object]
 
 
-class Failure(BaseModel):
-    """Why a job failed."""
+class VideoJobFailure(BaseModel):
+    """Why a video job failed."""
 
     code: str
     message: str
@@ -43,7 +43,7 @@ class VideoJob(BaseModel):
     seed: int | None = None
     generator_device: str | None = None
     remixed_from_video_id: None = None  # OpenAI's clients expect the field
-    error: Failure | None = None
+    error: VideoJobFailure | None = None
     warnings: list[str] | None = None  # set when the job has completed
     digest: str | None = None  # of the frames of a bit-exact video, before they are encoded
     owner: str = Field(NO_KEY, exclude=True)  # the id of the client that made it, which has a column of its own
@@ -58,7 +58,7 @@ class VideoJob(BaseModel):
     def with_messages(self, change: Callable[[str], str]) -> Self:
         """A copy whose warnings and error have gone through a function."""
         warnings = self.warnings and [change(warning) for warning in self.warnings]
-        error = self.error and Failure(code=self.error.code, message=change(self.error.message))
+        error = self.error and VideoJobFailure(code=self.error.code, message=change(self.error.message))
         return self.model_copy(update={"warnings": warnings, "error": error})
 
     def queued(self) -> Self:
@@ -73,7 +73,7 @@ class VideoJob(BaseModel):
         return self.model_copy(update={**changes, "digest": digest})
 
     def failed(self, error: Exception) -> Self:
-        failure = Failure(code=answer_to(error).code, message=message_of(error))
+        failure = VideoJobFailure(code=error_info(error).code, message=message_of(error))
         return self.model_copy(update={"status": "failed", "error": failure})
 
     def ended(self, seconds_to_keep: float) -> Self:
@@ -82,8 +82,8 @@ class VideoJob(BaseModel):
         return self.model_copy(update={"completed_at": int(now), "expires_at": int(now + seconds_to_keep) + 1})
 
 
-class StoredRequest(BaseModel):
-    """A job's request. Its other fields are those of a `VideoRequest`, and its pictures have a table of their own."""
+class StoredVideoRequest(BaseModel):
+    """A video job's request. Its other fields are those of a `VideoRequest`. Its pictures are stored apart."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -96,11 +96,11 @@ class StoredRequest(BaseModel):
         return self.model_dump(exclude_unset=True)
 
     def with_pictures(self, pictures: list[bytes]) -> JsonObject:
-        """The fields of the `VideoRequest`. Raises `DamagedJobError` if pictures are missing."""
+        """The fields of the `VideoRequest`. Raises `DamagedVideoJobError` if pictures are missing."""
         fields = self.model_dump(exclude_unset=True, exclude={"control_image"})
         num_images = len(pictures) - self.control_image
         if num_images < 0:
-            raise DamagedJobError("the job's stored request is damaged: its control images are missing")
+            raise DamagedVideoJobError("the job's stored request is damaged: its control images are missing")
         if num_images:
             fields["image"] = pictures[:num_images]
         if self.control_image:
@@ -108,7 +108,7 @@ class StoredRequest(BaseModel):
         return fields
 
 
-def new_job(job_id: str, owner: str, model: str, request: VideoRequest) -> VideoJob:
+def new_video_job(job_id: str, owner: str, model: str, request: VideoRequest) -> VideoJob:
     """Make the job for a request whose defaults and seed have been filled in."""
     seconds = None
     if request.num_frames and request.fps:
@@ -129,7 +129,7 @@ def new_job(job_id: str, owner: str, model: str, request: VideoRequest) -> Video
     )
 
 
-def request_to_store(fields: Mapping[str, object], seed: int | None) -> tuple[StoredRequest, list[bytes]]:
+def request_to_store(fields: Mapping[str, object], seed: int | None) -> tuple[StoredVideoRequest, list[bytes]]:
     """Split a request, as the client gave it, into what is stored as JSON and its pictures. It keeps this seed."""
     request = VideoRequest(**fields)
     stored = request.model_dump(mode="json", exclude={"image", "control_image"}, exclude_none=True)
@@ -138,7 +138,7 @@ def request_to_store(fields: Mapping[str, object], seed: int | None) -> tuple[St
     if request.control_image:
         stored["control_image"] = len(request.control_image)
         pictures += request.control_image
-    return StoredRequest(**stored), pictures
+    return StoredVideoRequest(**stored), pictures
 
 
 def read_job(job_id: str, data: bytes, expires_at: float | None, owner: bytes) -> VideoJob:
@@ -164,16 +164,16 @@ def _parse_job(job_id: str, data: bytes, expires_at: float | None) -> VideoJob:
 def _damaged_job(job_id: str, cause: str) -> VideoJob:
     nanoseconds = int(job_id.removeprefix("video_")[:16], 16)
     job = VideoJob(id=job_id, model="", status="failed", created_at=nanoseconds // 10**9)
-    return job.failed(DamagedJobError(f"the job's record is damaged: {cause}"))
+    return job.failed(DamagedVideoJobError(f"the job's record is damaged: {cause}"))
 
 
-def read_request(data: bytes) -> StoredRequest:
-    """Return the request that a row holds. Raises `DamagedJobError` unless it makes a valid `VideoRequest`."""
+def read_request(data: bytes) -> StoredVideoRequest:
+    """Return the request that a row holds. Raises `DamagedVideoJobError` unless it makes a valid `VideoRequest`."""
     try:
-        stored = StoredRequest.model_validate_json(data)
+        stored = StoredVideoRequest.model_validate_json(data)
         VideoRequest(**stored.model_dump(exclude={"control_image"}))
     except ValidationError as error:
-        raise DamagedJobError(f"the job's stored request is damaged: {list_problems(error)}") from None
+        raise DamagedVideoJobError(f"the job's stored request is damaged: {list_problems(error)}") from None
     except InvalidRequestError as error:
-        raise DamagedJobError(f"the job's stored request is damaged: {error}") from None
+        raise DamagedVideoJobError(f"the job's stored request is damaged: {error}") from None
     return stored

@@ -19,7 +19,7 @@ from omni_core import Output, SetupError
 from omni_io import write_mp4, written_aside
 from omni_server.api_keys import NO_KEY
 from omni_server.errors import StorageError
-from omni_server.jobs.records import ID_PATTERN, JsonObject, StoredRequest, VideoJob, read_job, read_request
+from omni_server.jobs.records import ID_PATTERN, JsonObject, StoredVideoRequest, VideoJob, read_job, read_request
 
 # The schema's version is the number of these that have run. `expires_at` is null until a job ends, and `starts` counts
 # the job's tries that were cut off by the server going down, and the one under way.
@@ -43,8 +43,8 @@ _JOB_COLUMNS = "id, CAST(job AS BLOB), CAST(expires_at AS REAL), CAST(owner AS B
 _HAS_A_VALID_ID = f"typeof(id) = 'text' AND id GLOB 'video_{'[0-9a-f]' * 32}'"
 
 
-class JobStore:
-    """The jobs in one folder, which no other server may use meanwhile.
+class VideoJobStore:
+    """The video jobs in one folder, which no other server may use meanwhile.
 
     Its methods wait for the disk, so call them off the event loop. They raise `StorageError` if the disk fails.
     """
@@ -73,7 +73,7 @@ class JobStore:
 
     # Writing
 
-    def add(self, job: VideoJob, request: StoredRequest, pictures: list[bytes]) -> None:
+    def add(self, job: VideoJob, request: StoredVideoRequest, pictures: list[bytes]) -> None:
         with self._transaction() as database:
             row = (job.id, job.owner, json.dumps(job.as_json()), json.dumps(request.as_json()))
             database.execute("INSERT INTO jobs (id, owner, job, request) VALUES (?, ?, ?, ?)", row)
@@ -155,14 +155,14 @@ class JobStore:
             rows = database.execute(f"SELECT id FROM jobs WHERE expires_at <= ? AND {_HAS_A_VALID_ID}", (now,))
             return [job_id for (job_id,) in rows]
 
-    def request(self, job_id: str) -> StoredRequest:
-        """Return a job's request, without its pictures. Raises `DamagedJobError` if it cannot be read."""
+    def request(self, job_id: str) -> StoredVideoRequest:
+        """Return a job's request, without its pictures. Raises `DamagedVideoJobError` if it cannot be read."""
         with self._transaction() as database:
             [data] = database.execute("SELECT CAST(request AS BLOB) FROM jobs WHERE id = ?", (job_id,)).fetchone()
         return read_request(data)
 
     def request_fields(self, job_id: str) -> JsonObject:
-        """Return the fields of a job's request, with its pictures. Raises `DamagedJobError` if they cannot be read."""
+        """Return the fields of a job's request, with its pictures. Raises `DamagedVideoJobError` if it is damaged."""
         request = self.request(job_id)
         with self._transaction() as database:
             query = "SELECT CAST(data AS BLOB) FROM pictures WHERE job = ? ORDER BY rowid"

@@ -12,21 +12,21 @@ from pydantic import Field
 from omni_core import ChatRequest, ImageRequest, Progress, Result, RouteOptions
 from omni_server.context import RequestContext, context_of, wait_for
 from omni_server.errors import field_error
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.completions import ChatWriter, CompletionWriter, JsonObject
-from omni_server.protocol.field_limits import check_text_input, split_inputs
-from omni_server.protocol.fields import Fields, rename, take_options
 from omni_server.protocol.openapi import Body, DataUrl
-from omni_server.protocol.replies import json_reply
-from omni_server.protocol.sse import stream_reply
-from omni_server.protocol.text_order import (
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.parsing.field_limits import check_text_input, split_inputs
+from omni_server.protocol.replies.completions import ChatWriter, CompletionWriter, JsonObject
+from omni_server.protocol.replies.json_replies import json_reply
+from omni_server.protocol.replies.sse import stream_reply
+from omni_server.protocol.requests.fields import Fields, rename, take_options
+from omni_server.protocol.requests.text import (
+    ParsedTextBody,
     StreamOptions,
     TemplateOptions,
-    TextOrder,
     adapt_template_options,
-    read_text_order,
+    parse_text_body,
 )
-from omni_server.routes.images import PictureOrder, read_picture_chat, respond_with_picture_chat
+from omni_server.routes.images import ParsedPictureBody, read_picture_chat, respond_with_picture_chat
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -58,23 +58,23 @@ _COMPLETION_BODY = Body(
 @router.model_route("/v1/chat/completions", _CHAT_BODY, queues=[ChatRequest, ImageRequest])
 async def chat_completions(request: HttpRequest) -> Response:
     """Replies to a conversation. A picture model answers its one message with pictures."""
-    order = await read_body(request, _read_chat)
-    if isinstance(order, PictureOrder):
-        return await respond_with_picture_chat(request, order)
-    return await _respond(request, order, ChatWriter)
+    parsed = await read_body(request, _read_chat)
+    if isinstance(parsed, ParsedPictureBody):
+        return await respond_with_picture_chat(request, parsed)
+    return await _respond(request, parsed, ChatWriter)
 
 
 @router.model_route("/v1/completions", _COMPLETION_BODY, queues=[ChatRequest])
 async def completions(request: HttpRequest) -> Response:
     """Continues a prompt, or each of several, with no chat template."""
-    order = await read_body(request, _read_completion, inputs_field="prompt")
-    return await _respond(request, order, CompletionWriter)
+    parsed = await read_body(request, _read_completion, inputs_field="prompt")
+    return await _respond(request, parsed, CompletionWriter)
 
 
 # Reading a body
 
 
-def _read_chat(service: Service, fields: Fields) -> TextOrder | PictureOrder:
+def _read_chat(service: Service, fields: Fields) -> ParsedTextBody | ParsedPictureBody:
     model = service.choose_model(fields.pop("model", None), ChatRequest, ImageRequest)
     if "messages" not in fields or "prompt" in fields:
         raise field_error("messages", "this route takes messages, and /v1/completions a prompt")
@@ -84,7 +84,7 @@ def _read_chat(service: Service, fields: Fields) -> TextOrder | PictureOrder:
     rename(fields, "max_completion_tokens", "max_tokens")
     _adapt_logprobs(fields)
     adapt_template_options(fields)
-    return read_text_order(service, model, fields, [{}])
+    return parse_text_body(service, model, fields, [{}])
 
 
 def _adapt_logprobs(fields: Fields) -> None:
@@ -95,27 +95,28 @@ def _adapt_logprobs(fields: Fields) -> None:
         raise field_error("top_logprobs", "it needs logprobs to be true")
 
 
-def _read_completion(service: Service, fields: Fields) -> TextOrder:
+def _read_completion(service: Service, fields: Fields) -> ParsedTextBody:
     model = service.choose_model(fields.pop("model", None), ChatRequest)
     if "prompt" not in fields or "messages" in fields:
         raise field_error("prompt", "this route takes a prompt, and /v1/chat/completions messages")
     prompts = split_inputs("prompt", fields.pop("prompt"), service.settings.max_items)
     for prompt in prompts:
         check_text_input("prompt", prompt)
-    return read_text_order(service, model, fields, [{"prompt": prompt} for prompt in prompts])
+    return parse_text_body(service, model, fields, [{"prompt": prompt} for prompt in prompts])
 
 
 # Replying
 
 
-async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[CompletionWriter]) -> Response:
+async def _respond(request: HttpRequest, parsed: ParsedTextBody, writer_type: type[CompletionWriter]) -> Response:
     context = context_of(request)
-    context.warn(order.warnings)
-    writer = writer_type(context, order)
-    context.cleanup.enter_context(context.service.full_collections.holding(order.max_logprobs))
+    context.warn(parsed.warnings)
+    writer = writer_type(context, parsed)
+    if parsed.max_logprobs:
+        context.cleanup.enter_context(context.service.full_collections.holding(context.id, parsed.max_logprobs))
 
     prompt_indexes = {}  # by request id
-    for index, fields in enumerate(order.requests):
+    for index, fields in enumerate(parsed.requests):
         request_id = f"{context.id}-{index}"
         fields["request_id"] = request_id
         prompt_indexes[request_id] = index
@@ -123,26 +124,26 @@ async def _respond(request: HttpRequest, order: TextOrder, writer_type: type[Com
     def chunks_of_step(step: Progress) -> Iterator[JsonObject]:
         return writer.step_chunks(prompt_indexes[step.request_id], step)
 
-    if order.streams:
-        return await stream_reply(request, partial(_generate, context, order), chunks_of_step, writer.last_chunks)
+    if parsed.streams:
+        return await stream_reply(request, partial(_generate, context, parsed), chunks_of_step, writer.last_chunks)
 
-    results = await wait_for(request, _generate(context, order))
+    results = await wait_for(request, _generate(context, parsed))
     outputs = [output for result in results for output in result.outputs]
-    num_logprobs = order.logprobs_per_token * sum(len(output.logprobs) for output in outputs)
+    num_logprobs = parsed.logprobs_per_token * sum(len(output.logprobs) for output in outputs)
     num_values = _VALUES_IN_AN_ENTRY * (len(outputs) + num_logprobs)
     return await json_reply(partial(writer.whole, results), num_values, writer.convert_logprob)
 
 
 async def _generate(
-    context: RequestContext, order: TextOrder, on_progress: Callable[[Progress], None] | None = None
+    context: RequestContext, parsed: ParsedTextBody, on_progress: Callable[[Progress], None] | None = None
 ) -> list[Result]:
-    """Run an order's requests. If they make log probabilities, keep those from stalling the server."""
-    if not order.max_logprobs:
-        return await context.generate(order.model, order.requests, on_progress)
-    # They are counted here too, as cancelled work outlives its response.
-    with context.service.full_collections.holding(order.max_logprobs):
+    """Run a body's requests. If they make log probabilities, keep those from stalling the server."""
+    if not parsed.max_logprobs:
+        return await context.generate(parsed.model, parsed.requests, on_progress)
+    # Cancelled work outlives its response, so the work holds the logprobs too.
+    with context.service.full_collections.holding(context.id, parsed.max_logprobs):
         try:
-            return await context.generate(order.model, order.requests, on_progress)
+            return await context.generate(parsed.model, parsed.requests, on_progress)
         except BaseException as error:
             await asyncio.to_thread(_free_logprobs, getattr(error, "results", None) or [])
             raise

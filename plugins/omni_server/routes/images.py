@@ -13,14 +13,14 @@ from pydantic import Field, TypeAdapter
 from omni_core import ImageRequest, RouteOptions
 from omni_server.context import context_of, wait_for
 from omni_server.errors import field_error
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.fields import INTEGER, Fields, drop_unsupported, rename, take_options, validate_field
-from omni_server.protocol.forms import MULTIPART
 from omni_server.protocol.openapi import Body, DataUrl, UploadedFile
-from omni_server.protocol.picture_files import PictureFile, PictureFiles, encode_pictures
-from omni_server.protocol.replies import json_reply
-from omni_server.protocol.visual import adapt_visual
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.parsing.field_limits import check_field
+from omni_server.protocol.parsing.forms import MULTIPART
+from omni_server.protocol.replies.json_replies import json_reply
+from omni_server.protocol.replies.pictures import PictureFile, PictureFiles, encode_pictures
+from omni_server.protocol.requests.fields import INTEGER, Fields, drop_unsupported, rename, take_options, validate_field
+from omni_server.protocol.requests.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -46,7 +46,7 @@ class ReplyOptions(RouteOptions):
 
 
 @dataclass(frozen=True)
-class PictureOrder:
+class ParsedPictureBody:
     """What a body asks of a picture model."""
 
     model: str
@@ -76,13 +76,13 @@ async def edits(request: HttpRequest) -> Response:
 # Reading a body
 
 
-def _read_route_body(service: Service, fields: Fields, is_edit: bool) -> tuple[PictureOrder, ReplyOptions]:
+def _read_route_body(service: Service, fields: Fields, is_edit: bool) -> tuple[ParsedPictureBody, ReplyOptions]:
     model = service.choose_model(fields.pop("model", None), ImageRequest)
     options = take_options(fields, ReplyOptions)
-    return _read_order(service, model, fields, is_edit), options
+    return _parse_body(service, model, fields, is_edit), options
 
 
-def read_picture_chat(service: Service, model: str, fields: Fields) -> PictureOrder:
+def read_picture_chat(service: Service, model: str, fields: Fields) -> ParsedPictureBody:
     """Read a chat with a picture model. The texts of its one message are the prompt, and the other parts the images."""
     messages = validate_field("messages", fields.pop("messages"), _OBJECTS)
     if [message.get("role") for message in messages] != ["user"]:
@@ -107,10 +107,10 @@ def read_picture_chat(service: Service, model: str, fields: Fields) -> PictureOr
     fields["prompt"] = "\n".join(texts)
     check_field("image", fields["image"])
     check_field("prompt", fields["prompt"])
-    return _read_order(service, model, fields, is_edit=False)
+    return _parse_body(service, model, fields, is_edit=False)
 
 
-def _read_order(service: Service, model: str, fields: Fields, is_edit: bool) -> PictureOrder:
+def _parse_body(service: Service, model: str, fields: Fields, is_edit: bool) -> ParsedPictureBody:
     rename(fields, "output_quality", "output_compression")
     file_options = take_options(fields, FileOptions)
     seeds = None
@@ -125,20 +125,20 @@ def _read_order(service: Service, model: str, fields: Fields, is_edit: bool) -> 
         fields["size"] = "auto"
 
     if seeds is None:
-        return PictureOrder(model, [fields], file_options)
+        return ParsedPictureBody(model, [fields], file_options)
     n = validate_field("n", fields.get("n", 1), INTEGER)
     service.limits.check_n(n)  # the engine will see only requests for one picture each
     if not seeds or len(seeds) != n:
         raise field_error("seed", f"a list needs one seed for each of the n={n} pictures")
-    return PictureOrder(model, [fields | {"seed": seed, "n": 1} for seed in seeds], file_options)
+    return ParsedPictureBody(model, [fields | {"seed": seed, "n": 1} for seed in seeds], file_options)
 
 
 # Replying
 
 
 async def _respond(request: HttpRequest, is_edit: bool) -> Response:
-    order, options = await read_body(request, partial(_read_route_body, is_edit=is_edit), accepts_forms=True)
-    pictures = await _generate(request, order)
+    parsed, options = await read_body(request, partial(_read_route_body, is_edit=is_edit), accepts_forms=True)
+    pictures = await _generate(request, parsed)
     if options.response_format == "file":
         return await asyncio.to_thread(pictures.as_download)
 
@@ -149,17 +149,18 @@ async def _respond(request: HttpRequest, is_edit: bool) -> Response:
 
     body = {
         "created": int(time.time()),
-        "model": order.model,
+        "model": parsed.model,
         "output_format": pictures.files[0].format,
         **pictures.summary(),
+        "warnings": context_of(request).warnings,
         "data": map(as_item, pictures.files),
     }
     return await json_reply(lambda: body, pictures.num_values)
 
 
-async def respond_with_picture_chat(request: HttpRequest, order: PictureOrder) -> Response:
+async def respond_with_picture_chat(request: HttpRequest, parsed: ParsedPictureBody) -> Response:
     """Answer a chat with one message, which has an `image_url` part for each picture."""
-    pictures = await _generate(request, order)
+    pictures = await _generate(request, parsed)
 
     # The encoder calls this when it comes to each file, so other threads run between one picture and the next.
     def as_part(file: PictureFile) -> dict[str, object]:
@@ -169,16 +170,17 @@ async def respond_with_picture_chat(request: HttpRequest, order: PictureOrder) -
     body = {
         "id": f"chatcmpl-{context_of(request).id}",
         "object": "chat.completion",
-        "model": order.model,
+        "model": parsed.model,
         "created": int(time.time()),
         **pictures.summary(),
+        "warnings": context_of(request).warnings,
         "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
     }
     return await json_reply(lambda: body, pictures.num_values, as_part)
 
 
-async def _generate(request: HttpRequest, order: PictureOrder) -> PictureFiles:
-    results = await wait_for(request, context_of(request).generate(order.model, order.requests))
-    options = order.file_options
+async def _generate(request: HttpRequest, parsed: ParsedPictureBody) -> PictureFiles:
+    results = await wait_for(request, context_of(request).generate(parsed.model, parsed.requests))
+    options = parsed.file_options
     file_format = options.output_format.replace("jpg", "jpeg")
     return await asyncio.to_thread(encode_pictures, results, file_format, options.output_compression)

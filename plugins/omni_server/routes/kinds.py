@@ -29,14 +29,14 @@ from omni_core import (
 )
 from omni_server.context import context_of, wait_for
 from omni_server.errors import field_error, item_error
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.field_limits import check_field, check_plugin_field, check_text_input, split_inputs
-from omni_server.protocol.fields import Fields, adapt_noise, names_in_body, take_options
-from omni_server.protocol.forms import MULTIPART
-from omni_server.protocol.headers import digest_header
 from omni_server.protocol.openapi import Body, UploadedFile
-from omni_server.protocol.replies import BYTES_PER_VALUE, FEW_VALUES, json_reply, warnings_field
-from omni_server.protocol.visual import adapt_visual
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.parsing.field_limits import check_field, check_plugin_field, check_text_input, split_inputs
+from omni_server.protocol.parsing.forms import MULTIPART
+from omni_server.protocol.replies.headers import digest_header
+from omni_server.protocol.replies.json_replies import BYTES_PER_VALUE, FEW_VALUES, json_reply, warnings_field
+from omni_server.protocol.requests.fields import Fields, adapt_noise, names_in_body, take_options
+from omni_server.protocol.requests.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -72,7 +72,7 @@ def make_router(kinds: Iterable[RequestKind], own_routes: Sequence[BaseRoute]) -
 
 
 def _own_route_at(path: str, own_routes: Sequence[BaseRoute]) -> str | None:
-    """Describe the server's own route at this path, if there is one. Another method is no escape: some need no key."""
+    """Describe the server's own route at this path, if any. Any method counts, as some paths need no key."""
     for route in own_routes:
         if isinstance(route, HttpRoute) and route.path_regex.match(path):
             return f"the server's own route {route.path}"
@@ -80,7 +80,7 @@ def _own_route_at(path: str, own_routes: Sequence[BaseRoute]) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Order:
+class _ParsedBody:
     """What a body asks for."""
 
     model: str
@@ -114,22 +114,22 @@ class _KindEndpoint:
     async def respond(self, request: HttpRequest) -> Response:
         context = context_of(request)
         inputs_field = self._route.inputs_field
-        order = await read_body(
+        parsed = await read_body(
             request,
-            self._read_order,
+            self._parse_body,
             accepts_forms=self._route.takes_forms,
             inputs_field=inputs_field,
             plugin_fields=self._plugin_fields,
         )
         try:
-            results = await wait_for(request, context.generate(order.model, order.requests))
+            results = await wait_for(request, context.generate(parsed.model, parsed.requests))
         except InvalidRequestError as error:
-            if inputs_field and len(order.requests) > 1:
+            if inputs_field and len(parsed.requests) > 1:
                 raise item_error(inputs_field, error, error.index) from None
             raise
 
         def make_body() -> Mapping[str, object] | str:
-            body = self._route.reply(order.model, results, order.options)
+            body = self._route.reply(parsed.model, results, parsed.options)
             return body if isinstance(body, str) else {**warnings_field(context.warnings), **body}
 
         response = await json_reply(make_body, _count_values(results))
@@ -137,7 +137,7 @@ class _KindEndpoint:
             response.headers.update(digest_header(result.digest for result in results))
         return response
 
-    def _read_order(self, service: Service, fields: Fields) -> _Order:
+    def _parse_body(self, service: Service, fields: Fields) -> _ParsedBody:
         model = service.choose_model(fields.pop("model", None), self._request_type)
         options = take_options(fields, self._route.options_type)
         inputs = self._take_inputs(fields, service.settings.max_items)
@@ -152,7 +152,7 @@ class _KindEndpoint:
                 if self._route.inputs_field and len(inputs) > 1:
                     raise item_error(self._route.inputs_field, error, index) from None
                 raise
-        return _Order(model, options, requests)
+        return _ParsedBody(model, options, requests)
 
     def _take_inputs(self, fields: Fields, max_items: int) -> list[Fields]:
         """Remove the route's `inputs_field`, and return the fields that differ from one request to the next."""

@@ -9,15 +9,15 @@ from pydantic import Field
 
 from omni_core import ChatRequest
 from omni_server.context import context_of, wait_for
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.fields import Fields
 from omni_server.protocol.openapi import Body
-from omni_server.protocol.replies import json_reply
-from omni_server.protocol.responses_input import ResponseOptions, adapt_response_fields
-from omni_server.protocol.responses_tools import Toolbox
-from omni_server.protocol.responses_writer import ResponseWriter
-from omni_server.protocol.sse import stream_reply
-from omni_server.protocol.text_order import StreamOptions, TextOrder, adapt_template_options, read_text_order
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.replies.json_replies import json_reply
+from omni_server.protocol.replies.responses import ResponseWriter
+from omni_server.protocol.replies.sse import stream_reply
+from omni_server.protocol.requests.fields import Fields
+from omni_server.protocol.requests.responses import ResponseOptions, adapt_response_fields
+from omni_server.protocol.requests.responses_tools import ToolSet
+from omni_server.protocol.requests.text import ParsedTextBody, StreamOptions, adapt_template_options, parse_text_body
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -33,19 +33,19 @@ _BODY = Body(
 async def responses(request: HttpRequest) -> Response:
     """Replies to a conversation, with reasoning, text and calls of functions as separate items."""
     context = context_of(request)
-    order, options, toolbox = await read_body(request, _read_order)
-    context.warn([*order.warnings, *toolbox.warnings])
-    writer = ResponseWriter(context, order, options, toolbox)
-    generate = partial(context.generate, order.model, order.requests)
-    if order.streams:
+    parsed, options, tool_set = await read_body(request, _parse_body)
+    context.warn([*parsed.warnings, *tool_set.warnings])
+    writer = ResponseWriter(context, parsed, options, tool_set)
+    generate = partial(context.generate, parsed.model, parsed.requests)
+    if parsed.streams:
         events = (writer.step_events, writer.last_events, writer.error_events)
         return await stream_reply(request, generate, *events, has_named_events=True)
     [result] = await wait_for(request, generate())
     return await json_reply(partial(writer.whole, result), num_values=0)
 
 
-def _read_order(service: Service, fields: Fields) -> tuple[TextOrder, ResponseOptions, Toolbox]:
+def _parse_body(service: Service, fields: Fields) -> tuple[ParsedTextBody, ResponseOptions, ToolSet]:
     model = service.choose_model(fields.pop("model", None), ChatRequest)
-    options, toolbox = adapt_response_fields(fields)
+    options, tool_set = adapt_response_fields(fields)
     adapt_template_options(fields)
-    return read_text_order(service, model, fields, [{}]), options, toolbox
+    return parse_text_body(service, model, fields, [{}]), options, tool_set

@@ -1,21 +1,22 @@
 """The route `/tokenize`, in vLLM's shape."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 from pydantic import Field
 
-from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, RouteOptions, Tokens
+from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, RouteOptions
 from omni_server.context import service_of, wait_for
 from omni_server.errors import field_error
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.chat_messages import adapt_messages
-from omni_server.protocol.fields import Fields, take_options
 from omni_server.protocol.openapi import Body
-from omni_server.protocol.replies import json_reply
-from omni_server.protocol.text_order import TemplateOptions, adapt_template_options
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.replies.json_replies import json_reply
+from omni_server.protocol.requests.chat_messages import adapt_messages
+from omni_server.protocol.requests.fields import Fields, take_options
+from omni_server.protocol.requests.text import TemplateOptions, adapt_template_options
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -42,16 +43,9 @@ _BODY = Body(
 async def tokenize(request: HttpRequest) -> Response:
     """Gives the tokens that a model would read for a prompt or a conversation, even if they are too many for it."""
     service = service_of(request)
-    model, fields, options = await read_body(request, _read_order, inputs_field="prompt")
-
-    async def tokenize_on_a_thread() -> Tokens:
-        work = service.models[model].engine.tokenize
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(
-            service.tokenizing_thread, work, fields, options.add_special_tokens is not False
-        )
-
-    tokens = await wait_for(request, tokenize_on_a_thread())
+    model, fields, options = await read_body(request, _parse_body, inputs_field="prompt")
+    work = partial(service.models[model].engine.tokenize, fields, options.add_special_tokens is not False)
+    tokens = await wait_for(request, asyncio.get_running_loop().run_in_executor(service.tokenizing_thread, work))
     body = {
         "count": len(tokens.ids),
         "max_model_len": tokens.max_model_len,
@@ -61,7 +55,7 @@ async def tokenize(request: HttpRequest) -> Response:
     return await json_reply(lambda: body, 2 * len(tokens.ids))
 
 
-def _read_order(service: Service, fields: Fields) -> tuple[str, Fields, TokenizeOptions]:
+def _parse_body(service: Service, fields: Fields) -> tuple[str, Fields, TokenizeOptions]:
     model = service.choose_model(fields.pop("model", None), ChatRequest, EmbedRequest, ClassifyRequest)
     options = take_options(fields, TokenizeOptions)
     if "messages" in fields and options.add_special_tokens:

@@ -12,15 +12,15 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 
 from omni_core import Output, VideoRequest
 from omni_server.context import client_of, context_of, service_of, wait_for
-from omni_server.errors import JobFailedError, NotFoundError, StorageError, field_error
-from omni_server.jobs.manager import JobManager
+from omni_server.errors import NotFoundError, StorageError, VideoJobFailedError, field_error
+from omni_server.jobs.manager import VideoJobManager
 from omni_server.jobs.records import ID_PATTERN, VideoJob
-from omni_server.protocol.bodies import read_body
-from omni_server.protocol.fields import INTEGER, Fields, validate_field
-from omni_server.protocol.forms import MULTIPART
-from omni_server.protocol.headers import digest_header
 from omni_server.protocol.openapi import Body, UploadedFile
-from omni_server.protocol.visual import adapt_visual
+from omni_server.protocol.parsing.bodies import read_body
+from omni_server.protocol.parsing.forms import MULTIPART
+from omni_server.protocol.replies.headers import digest_header
+from omni_server.protocol.requests.fields import INTEGER, Fields, validate_field
+from omni_server.protocol.requests.visual import adapt_visual
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 
@@ -37,7 +37,7 @@ _POLL_HEADERS = {"openai-poll-after-ms": "250"}  # how often OpenAI's clients sh
 @router.model_route("/v1/videos", _BODY)
 async def create(request: HttpRequest) -> Response:
     """Accepts a video job, which then survives a restart of the server."""
-    model, fields = await read_body(request, _read_order, accepts_forms=True)
+    model, fields = await read_body(request, _parse_body, accepts_forms=True)
     job = await _jobs_of(request).submit(client_of(request), model, fields)
     return JSONResponse(job.as_json())
 
@@ -45,7 +45,7 @@ async def create(request: HttpRequest) -> Response:
 @router.model_route("/v1/videos/sync", _BODY, queues=[VideoRequest], response_class=Response)
 async def create_and_wait(request: HttpRequest) -> Response:
     """Makes a video while the client waits, and answers with the MP4 itself."""
-    model, fields = await read_body(request, _read_order, accepts_forms=True)
+    model, fields = await read_body(request, _parse_body, accepts_forms=True)
     [result] = await wait_for(request, context_of(request).generate(model, [fields]))
     headers = {
         "X-Model": quote(model),
@@ -97,14 +97,14 @@ async def content(request: HttpRequest, video_id: str, variant: Literal["video"]
     """Gives the MP4 of a completed job."""
     job = await _get_job(request, video_id)
     if job.status == "failed" and job.error:
-        raise JobFailedError(f"the job failed: {job.error.message}")
+        raise VideoJobFailedError(f"the job failed: {job.error.message}")
     path = _jobs_of(request).video_path(job.id)
     if job.status != "completed" or not path.is_file():
         raise NotFoundError(f"the job is {job.status}, and has no video")
     return FileResponse(path, media_type="video/mp4", headers=digest_header([job.digest]))
 
 
-def _jobs_of(request: HttpRequest) -> JobManager:
+def _jobs_of(request: HttpRequest) -> VideoJobManager:
     jobs = service_of(request).jobs
     if jobs is None:
         raise NotFoundError("this server has no video model")
@@ -119,7 +119,7 @@ async def _get_job(request: HttpRequest, video_id: str) -> VideoJob:
     return job
 
 
-def _read_order(service: Service, fields: Fields) -> tuple[str, Fields]:
+def _parse_body(service: Service, fields: Fields) -> tuple[str, Fields]:
     """Return the model that a body asks for, and the fields of its `VideoRequest`."""
     model = service.choose_model(fields.pop("model", None), VideoRequest)
     adapt_visual(fields)

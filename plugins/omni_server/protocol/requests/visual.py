@@ -3,11 +3,11 @@
 from pydantic import TypeAdapter
 
 from omni_server.errors import field_error
-from omni_server.protocol.field_limits import PICTURE_FIELDS, check_field
-from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, rename, validate_field
-from omni_server.protocol.forms import as_list
-from omni_server.protocol.json_parser import json_or_text, parse_object
-from omni_server.protocol.pictures import picture_bytes
+from omni_server.protocol.parsing.data_urls import picture_bytes
+from omni_server.protocol.parsing.field_limits import PICTURE_FIELDS, check_field
+from omni_server.protocol.parsing.forms import as_list
+from omni_server.protocol.parsing.json_text import json_or_text, parse_object
+from omni_server.protocol.requests.fields import Fields, adapt_noise, drop_unsupported, rename, validate_field
 
 _UNSUPPORTED = {
     # These two are hints to OpenAI's own models, and several clients always send them.

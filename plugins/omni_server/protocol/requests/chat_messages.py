@@ -1,10 +1,10 @@
-"""Adapts what OpenAI's API allows in the earlier replies of a conversation, and a chat template does not."""
+"""Rewrites the parts of a conversation that OpenAI's API allows and a chat template cannot read."""
 
 import re
 from typing import Any
 
-from omni_server.protocol.fields import Fields
-from omni_server.protocol.forms import as_list
+from omni_server.protocol.parsing.forms import as_list
+from omni_server.protocol.requests.fields import Fields
 
 _SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 # An escaped backslash, a pair of surrogates, or else one that stands alone.
@@ -12,7 +12,7 @@ _ESCAPE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.I
 
 
 def adapt_messages(fields: Fields) -> None:
-    """Make a refusal plain text, and repair the arguments of calls. The engine refuses whatever is malformed."""
+    """Make a refusal plain text, and repair the arguments of tool calls. The engine validates the rest."""
     for message in _objects_in(fields.get("messages")):
         if message.get("refusal") and message.get("content") is None:
             message["content"] = message.pop("refusal")
@@ -25,7 +25,7 @@ def adapt_messages(fields: Fields) -> None:
 
 
 def _repair_arguments(function: dict[str, Any]) -> None:
-    """A model can write half an emoji as a JSON escape, which no tokenizer reads. It becomes U+FFFD."""
+    """Replace each lone surrogate with U+FFFD. A model can write one as a JSON escape, and no tokenizer reads it."""
     arguments = function.get("arguments")
     if isinstance(arguments, str) and _SURROGATE.search(arguments):
         function["arguments"] = _ESCAPE.sub(lambda match: match[1] or "\\ufffd", arguments)

@@ -18,8 +18,8 @@ from starlette.types import Receive, Scope, Send
 
 from omni_core import Progress, Result
 from omni_server.context import context_of, wait_for
-from omni_server.errors import answer_to, error_body
-from omni_server.request_log import record_of_request
+from omni_server.errors import error_body, error_info
+from omni_server.monitoring.request_log import record_of_request
 
 Chunk = Mapping[str, object]  # the JSON of one event
 Generate = Callable[[Callable[[Progress], None]], Coroutine[Any, Any, list[Result]]]
@@ -104,8 +104,8 @@ async def stream_reply(
                 if must_wait:  # the other tasks have had their turn
                     turn_ends = time.monotonic() + _TURN_SECONDS
         except Exception as error:
-            context.late_status = answer_to(error).status
-            record_of_request().error_code = answer_to(error).code
+            context.late_status = error_info(error).status
+            record_of_request().error_code = error_info(error).code
             for chunk in chunks_of_error(error_body(error, context.service.without_paths)):
                 yield _as_event(chunk, has_named_events)
         if not has_named_events:

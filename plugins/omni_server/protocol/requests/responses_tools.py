@@ -20,7 +20,7 @@ _HINTS = ("type", "defer_loading", "allowed_callers", "output_schema", "async")
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class Toolbox:
+class ToolSet:
     """The tools of one request."""
 
     def __init__(self, tools: list[Item], conversation: list[Item]) -> None:
@@ -137,7 +137,7 @@ def as_chat_call(item: Item) -> Item:
 
 def search_answer(item: Item) -> str:
     """The text that tells the model of a `tool_search_output`."""
-    names = [tool["function"]["name"] for tool in Toolbox([], [item]).functions]
+    names = [tool["function"]["name"] for tool in ToolSet([], [item]).functions]
     return f"You can now call: {', '.join(names)}" if names else "No tool was found."
 
 

@@ -10,7 +10,7 @@ from python_multipart import FormParser
 from python_multipart.multipart import Field, File, parse_options_header
 
 from omni_core import InvalidRequestError
-from omni_server.protocol.json_parser import json_or_text
+from omni_server.protocol.parsing.json_text import json_or_text
 
 MULTIPART = "multipart/form-data"
 URLENCODED = "application/x-www-form-urlencoded"

@@ -9,8 +9,8 @@ from fastapi.responses import Response
 
 from omni_core import Result
 from omni_io import without_alpha
-from omni_server.protocol.headers import digest_header
-from omni_server.protocol.replies import BYTES_PER_VALUE, digest_field
+from omni_server.protocol.replies.headers import digest_header
+from omni_server.protocol.replies.json_replies import BYTES_PER_VALUE, digest_field
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,6 @@ class PictureFiles:
     files: list[PictureFile]
     size: str  # WIDTHxHEIGHT
     generator_device: str
-    warnings: list[str]
 
     @property
     def num_values(self) -> int:
@@ -47,12 +46,7 @@ class PictureFiles:
 
     def summary(self) -> dict[str, object]:
         """The fields that a JSON reply has beside the pictures."""
-        return {
-            "size": self.size,
-            "seed": self.files[0].seed,
-            "generator_device": self.generator_device,
-            "warnings": self.warnings,
-        }
+        return {"size": self.size, "seed": self.files[0].seed, "generator_device": self.generator_device}
 
     def as_download(self) -> Response:
         """A response whose body is the one file, or a ZIP archive of several."""
@@ -73,9 +67,7 @@ class PictureFiles:
 def encode_pictures(results: list[Result], file_format: str, quality: int) -> PictureFiles:
     """Encode every picture of the results. This is slow, so call it off the event loop."""
     files = []
-    warnings = []
     for result in results:
-        warnings += result.warnings
         for index, picture in enumerate(result.images):
             if file_format == "jpeg":
                 picture = without_alpha(picture)
@@ -85,4 +77,4 @@ def encode_pictures(results: list[Result], file_format: str, quality: int) -> Pi
             files.append(PictureFile(buffer.getvalue(), file_format, seed, result.outputs[index].digest))
 
     width, height = results[0].images[0].size
-    return PictureFiles(files, f"{width}x{height}", results[0].generator_device, list(dict.fromkeys(warnings)))
+    return PictureFiles(files, f"{width}x{height}", results[0].generator_device)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from omni_core import Logprob, Output, Progress, Result, ToolCall
 from omni_server.context import RequestContext
-from omni_server.protocol.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
-from omni_server.protocol.replies import digest_field, warnings_field
-from omni_server.protocol.text_order import TextOrder
+from omni_server.protocol.replies.json_replies import digest_field, warnings_field
+from omni_server.protocol.replies.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
+from omni_server.protocol.requests.text import ParsedTextBody
 
 JsonObject = dict[str, object]
 
@@ -30,10 +30,10 @@ class CompletionWriter:
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, context: RequestContext, order: TextOrder) -> None:
+    def __init__(self, context: RequestContext, parsed: ParsedTextBody) -> None:
         self._context = context
         self._id = f"{self.id_prefix}-{context.id}"
-        self._order = order
+        self._parsed = parsed
         self._created = int(time.time())
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
         self._num_calls: Counter[int] = Counter()  # by choice
@@ -51,7 +51,7 @@ class CompletionWriter:
         data = step.data or {}
         part = _Part(step.text, step.logprobs, data.get("reasoning"), data.get("tool_calls", ()))
         if any(part):
-            yield self._chunk(self._choice(prompt_index * self._order.n + step.index, part, None))
+            yield self._chunk(self._choice(prompt_index * self._parsed.n + step.index, part, None))
 
     def last_chunks(self, results: list[Result]) -> Iterator[JsonObject]:
         """Yield the chunks that end a stream: each choice's finish reason, and then the usage if it is wanted."""
@@ -60,7 +60,7 @@ class CompletionWriter:
             choice = self._choice(index, _Part(), _finish_reason(output)) | digest_field(output.digest)
             yield self._chunk(choice) | at_end
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
-        if self._order.include_usage:
+        if self._parsed.include_usage:
             yield self._head(self.chunk_object) | {"choices": []} | _totals(results)
 
     def convert_logprob(self, logprob: Logprob) -> object:
@@ -71,14 +71,14 @@ class CompletionWriter:
         return {
             "id": self._id,
             "object": object_name,
-            "model": self._order.model,
+            "model": self._parsed.model,
             "created": self._created,
-            "seed": self._order.seed,
+            "seed": self._parsed.seed,
         }
 
     def _chunk(self, choice: JsonObject) -> JsonObject:
         chunk = self._head(self.chunk_object) | {"choices": [choice]}
-        if self._order.has_usage_in_each_chunk:
+        if self._parsed.has_usage_in_each_chunk:
             steps = self._last_steps.values()
             chunk["usage"] = _usage(sum(step.tokens_read for step in steps), sum(step.done for step in steps))
         return chunk
@@ -90,7 +90,11 @@ class CompletionWriter:
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
     def _choice(self, index: int, part: _Part, reason: str | None) -> JsonObject:
-        choice: JsonObject = {"index": index, "finish_reason": reason, "seed": self._order.seed + index % self._order.n}
+        choice: JsonObject = {
+            "index": index,
+            "finish_reason": reason,
+            "seed": self._parsed.seed + index % self._parsed.n,
+        }
         choice.update(self._content(index, part))
         self._text_offsets.setdefault(index, 0)
         return choice
@@ -116,7 +120,7 @@ class CompletionWriter:
 
     def _logprob_entries(self, logprobs: Sequence[Logprob]) -> Sequence[object]:
         """Convert a chunk's log probabilities. A whole reply leaves that to its encoder, so other threads can run."""
-        if self._order.streams:
+        if self._parsed.streams:
             return [self.convert_logprob(logprob) for logprob in logprobs]
         return logprobs
 
@@ -140,7 +144,7 @@ class ChatWriter(CompletionWriter):
         if part.tool_calls:
             message["content"] = part.text or None
             message["tool_calls"] = [self._tool_call(index, call) for call in part.tool_calls]
-        key = "delta" if self._order.streams else "message"
+        key = "delta" if self._parsed.streams else "message"
         if not part.logprobs:
             return {key: message, "logprobs": None}
         return {key: message, "logprobs": {"content": self._logprob_entries(part.logprobs)}}
@@ -148,7 +152,7 @@ class ChatWriter(CompletionWriter):
     def _tool_call(self, index: int, call: ToolCall) -> JsonObject:
         function = {"name": call.name, "arguments": call.arguments}
         entry: JsonObject = {"id": call.id, "type": "function", "function": function}
-        if self._order.streams:
+        if self._parsed.streams:
             entry["index"] = self._num_calls[index]
             self._num_calls[index] += 1
         return entry

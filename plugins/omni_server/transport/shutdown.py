@@ -1,10 +1,12 @@
-"""Which signals stop the server, and what they do while it is not serving: before it listens, and once it stops."""
+"""The signals that stop the server, the phases of a stop, and how the process exits while it is not serving."""
 
+import asyncio
 import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from types import FrameType
 
 import psutil
@@ -12,6 +14,14 @@ import psutil
 EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0, signal.SIGHUP: 0}
 # SIGHUP says that a terminal has closed. Without one it asks for a reload, and there is nothing to reload.
 _HAS_TERMINAL = any(os.isatty(descriptor) for descriptor in range(3))
+
+
+@dataclass
+class Shutdown:
+    """A stop has two phases. The work under way may finish at first, and what is left is then cancelled."""
+
+    has_begun: bool = False
+    out_of_time: asyncio.Event = field(default_factory=asyncio.Event)  # set when the second phase begins
 
 
 def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:

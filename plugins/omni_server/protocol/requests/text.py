@@ -1,4 +1,4 @@
-"""Reads what the routes of language models share: the size of the work, the stream, and other servers' spellings."""
+"""Reads the fields that all routes of language models share, also under the names that other servers use."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,11 +8,11 @@ from pydantic import BaseModel, Field, TypeAdapter
 from omni_core import ChatRequest, RouteOptions
 from omni_core.sdk import fresh_seed
 from omni_server.errors import attributing_to_fields, field_error
-from omni_server.protocol.chat_messages import adapt_messages
-from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.fields import Fields, adapt_noise, drop_unsupported, take_options, validate_field
-from omni_server.protocol.forms import as_list
-from omni_server.protocol.json_parser import parse_object
+from omni_server.protocol.parsing.field_limits import check_field
+from omni_server.protocol.parsing.forms import as_list
+from omni_server.protocol.parsing.json_text import parse_object
+from omni_server.protocol.requests.chat_messages import adapt_messages
+from omni_server.protocol.requests.fields import Fields, adapt_noise, drop_unsupported, take_options, validate_field
 from omni_server.service import Service
 
 _UNSUPPORTED = {
@@ -29,7 +29,7 @@ _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscati
 _SIZE_FIELDS = ("seed", "n", "max_tokens", "logprobs", "echo")  # the server itself must know these before the reply
 _COMPLETION_TOKENS = 16  # OpenAI's default for `/v1/completions`
 _LONG_REPLY_TOKENS = 4096  # a guess, for a chat that gives no max_tokens
-_CHARACTERS_PER_TOKEN = 3  # a guess too
+_CHARACTERS_PER_TOKEN = 3  # a guess, for a prompt that has not been tokenized
 
 
 class StreamOptions(RouteOptions):
@@ -64,7 +64,7 @@ _VERBOSITY: TypeAdapter[str] = TypeAdapter(Literal["low", "medium", "high"])
 
 
 @dataclass(frozen=True)
-class TextOrder:
+class ParsedTextBody:
     """What a body asks of a language model."""
 
     model: str
@@ -88,8 +88,8 @@ def adapt_template_options(fields: Fields) -> None:
         fields["chat_template_kwargs"] = arguments | given
 
 
-def read_text_order(service: Service, model: str, fields: Fields, inputs: list[Fields]) -> TextOrder:
-    """Read what is left of a body. `inputs` has the fields that differ from one request to the next."""
+def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[Fields]) -> ParsedTextBody:
+    """Read a body, once its route has taken its own fields. `inputs` has those that differ between its requests."""
     options = _take_stream_options(fields)
     drop_unsupported(fields, _UNSUPPORTED)
     warnings = _take_verbosity(fields)
@@ -119,7 +119,7 @@ def read_text_order(service: Service, model: str, fields: Fields, inputs: list[F
     if len(inputs) * size.n > 1:  # one prompt's `max_tokens` is often the whole context, however short the reply
         _check_total_logprobs(max_logprobs, service.settings.max_total_logprobs)
 
-    return TextOrder(
+    return ParsedTextBody(
         model=model,
         requests=[fields | own_fields for own_fields in inputs],
         seed=size.seed,
@@ -169,7 +169,7 @@ def _adapt_guided_fields(fields: Fields) -> None:
 
 
 def _take_verbosity(fields: Fields) -> list[str]:
-    """Only OpenAI's own models know this hint, which some clients always send. Returns any warning about it."""
+    """Remove `verbosity`, which some clients always send and only OpenAI's models know. Returns any warning."""
     verbosity = validate_field("verbosity", fields.pop("verbosity", "medium"), _VERBOSITY)
     if verbosity == "medium":
         return []

@@ -7,10 +7,10 @@ from typing import Any
 
 from omni_core import ChatRequest, Progress, Result, ToolCall
 from omni_server.context import RequestContext
-from omni_server.protocol.replies import digest_field, warnings_field
-from omni_server.protocol.responses_input import ResponseOptions
-from omni_server.protocol.responses_tools import Toolbox
-from omni_server.protocol.text_order import TextOrder
+from omni_server.protocol.replies.json_replies import digest_field, warnings_field
+from omni_server.protocol.requests.responses import ResponseOptions
+from omni_server.protocol.requests.responses_tools import ToolSet
+from omni_server.protocol.requests.text import ParsedTextBody
 
 JsonObject = dict[str, Any]
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}  # of the one part of each type of item
@@ -20,10 +20,12 @@ _ID_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "tool_search_c
 class ResponseWriter:
     """Builds the items of one response, and yields the events that tell of each change."""
 
-    def __init__(self, context: RequestContext, order: TextOrder, options: ResponseOptions, toolbox: Toolbox) -> None:
+    def __init__(
+        self, context: RequestContext, parsed: ParsedTextBody, options: ResponseOptions, tool_set: ToolSet
+    ) -> None:
         self._context = context
-        self._toolbox = toolbox
-        self._order = order
+        self._tool_set = tool_set
+        self._parsed = parsed
         self._options = options
         self._created = int(time.time())
         self._numbers = count()
@@ -79,7 +81,7 @@ class ResponseWriter:
             yield from self._add_call(call)
 
     def _add_call(self, call: ToolCall) -> Iterator[JsonObject]:
-        item = self._toolbox.call_item(call)
+        item = self._tool_set.call_item(call)
         item["id"] = self._item_id(_ID_PREFIXES[item["type"]])
         key = "input" if "input" in item else "arguments"
         if isinstance(item[key], str):
@@ -137,18 +139,18 @@ class ResponseWriter:
         return self._event(name, item_id=self._open_id(), output_index=len(self._items), content_index=0, **fields)
 
     def _response(self, status: str) -> JsonObject:
-        [fields] = self._order.requests
+        [fields] = self._parsed.requests
         return {
             "id": f"resp_{self._context.id}",
             "object": "response",
             "created_at": self._created,
-            "model": self._order.model,
+            "model": self._parsed.model,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": list(self._items),
             "store": False,
-            "seed": self._order.seed,
+            "seed": self._parsed.seed,
             "max_output_tokens": fields.get("max_tokens"),
             "parallel_tool_calls": fields.get("parallel_tool_calls", True),
             **self._options.model_dump(include={"instructions", "tools", "tool_choice"}),

@@ -3,9 +3,8 @@
 import base64
 
 from omni_server.errors import field_error
-from omni_server.protocol.json_parser import parse_object
+from omni_server.protocol.parsing.json_text import parse_object
 
-_BASE64_SLICE = 2**20  # characters, a multiple of 4
 _WHITESPACE = b" \t\n\r\v\f"
 
 
@@ -25,23 +24,12 @@ def picture_bytes(name: str, value: object) -> bytes:
     if isinstance(value, str) and value.startswith("data:"):
         comma = value.find(",")
         if comma > 0 and value.endswith(";base64", 0, comma):
-            return _decode_base64(name, value, comma + 1)
+            return _decode_base64(name, value[comma + 1 :])
     raise field_error(name, "give an upload or a base64 data URL; this server opens no file or address")
 
 
-def _decode_base64(name: str, text: str, start: int) -> bytes:
-    """Decode the text from `start` on. It goes a slice at a time, as the decoder holds the GIL."""
-    pieces = []
-    rest = b""
+def _decode_base64(name: str, text: str) -> bytes:
     try:
-        for offset in range(start, len(text), _BASE64_SLICE):
-            data = rest + text[offset : offset + _BASE64_SLICE].encode("ascii").translate(None, _WHITESPACE)
-            end = max(len(data) - len(data) % 4 - 4, 0)  # the last group waits, as it may be the one with padding
-            if b"=" in data[:end]:
-                raise ValueError("padding before the end")
-            pieces.append(base64.b64decode(data[:end], validate=True))
-            rest = data[end:]
-        pieces.append(base64.b64decode(rest, validate=True))
+        return base64.b64decode(text.encode("ascii").translate(None, _WHITESPACE), validate=True)
     except ValueError:
         raise field_error(name, "its data URL is not base64") from None
-    return b"".join(pieces)

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive
 from omni_core import QueueFullError
 from omni_server.errors import ShuttingDownError, SlowBodyError, TooLargeError
 from omni_server.settings import ServerSettings
-from omni_server.shutdown import Shutdown
+from omni_server.transport.shutdown import Shutdown
 
 _SMALL_BODY = 256 * 2**10  # bytes; such a body is never refused for the sake of others
 _MIN_RATE = 8 * 2**10  # bytes a second
@@ -23,7 +23,7 @@ class UploadBudget:
     """What the large bodies of one server share."""
 
     bytes_held: int = 0  # by the requests that have no answer yet
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # to read on
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # taken before each further chunk is read
 
 
 class Upload:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from omni_core import RouteOptions
 from omni_server.errors import FieldError, field_error
-from omni_server.protocol.json_parser import json_or_text
+from omni_server.protocol.parsing.json_text import json_or_text
 
 T = TypeVar("T")
 OptionsT = TypeVar("OptionsT", bound=RouteOptions)

@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from omni_core import RouteOptions
 from omni_server.errors import field_error
-from omni_server.protocol.field_limits import check_field
-from omni_server.protocol.fields import Fields, drop_unsupported, rename, take_options, validate_field
-from omni_server.protocol.responses_tools import Item, Toolbox, as_chat_call, search_answer
+from omni_server.protocol.parsing.field_limits import check_field
+from omni_server.protocol.requests.fields import Fields, drop_unsupported, rename, take_options, validate_field
+from omni_server.protocol.requests.responses_tools import Item, ToolSet, as_chat_call, search_answer
 
 _Items = Annotated[list[Item], Field(fail_fast=True)]
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt")
@@ -43,7 +43,7 @@ class TextOptions(_Settings):
 
 
 class ResponseOptions(RouteOptions):
-    """The fields that differ from those of a chat."""
+    """The fields of the Responses API that a chat lacks, or has in another form."""
 
     input: str | _Items = Field(description="A user's text, or the whole conversation so far.")
     instructions: str | None = Field(None, description="A system message.")
@@ -54,7 +54,7 @@ class ResponseOptions(RouteOptions):
     max_tool_calls: int | None = Field(None, description="It limits only built-in tools, so it has no effect.")
 
 
-def adapt_response_fields(fields: Fields) -> tuple[ResponseOptions, Toolbox]:
+def adapt_response_fields(fields: Fields) -> tuple[ResponseOptions, ToolSet]:
     """Change the fields in place into those of a chat. Return the options and the tools, which the reply needs."""
     for name in fields.keys() & _NEEDS_STATE:
         raise field_error(name, "this server stores nothing; send the whole conversation as the input")
@@ -70,23 +70,23 @@ def adapt_response_fields(fields: Fields) -> tuple[ResponseOptions, Toolbox]:
     items = [{"role": "user", "content": options.input}] if isinstance(options.input, str) else options.input
     messages = _messages_of(items, options.reasoning.context)
     fields.update(messages=_with_instructions(messages, options.instructions), n=1)
-    toolbox = Toolbox(options.tools, items)
-    if toolbox.functions:
-        fields["tools"] = toolbox.functions
+    tool_set = ToolSet(options.tools, items)
+    if tool_set.functions:
+        fields["tools"] = tool_set.functions
         check_field("tools", fields["tools"])  # namespaces and the input may have added many
     if options.tool_choice != "auto":
-        fields["tool_choice"] = toolbox.chat_choice(options.tool_choice)
+        fields["tool_choice"] = tool_set.chat_choice(options.tool_choice)
     if options.text.format:
         fields["response_format"] = _as_response_format(options.text.format)
     if options.text.verbosity:
         fields["verbosity"] = options.text.verbosity
     if options.reasoning.effort:
         fields["reasoning_effort"] = options.reasoning.effort
-    return options, toolbox
+    return options, tool_set
 
 
 def _as_response_format(text_format: Item) -> Item:
-    """Where this API has a schema's details beside the type, a chat has them under a key."""
+    """Turn `text.format` into a chat's `response_format`, which has a schema's details under `json_schema`."""
     if text_format.get("type") != "json_schema":
         return text_format
     details = {name: value for name, value in text_format.items() if name != "type" and value is not None}
@@ -94,7 +94,7 @@ def _as_response_format(text_format: Item) -> Item:
 
 
 def _messages_of(items: list[Item], reasoning_context: str | None) -> list[Item]:
-    """The items of one turn of the model, which are its reasoning, its text and its calls, make one message."""
+    """Turn the input's items into chat messages. The reasoning, text and tool calls of one turn make one message."""
     reasoning_start = 0
     if reasoning_context == "current_turn":
         reasoning_start = max((index for index, item in enumerate(items) if item.get("role") == "user"), default=0)
@@ -136,7 +136,7 @@ def _assistants_turn(messages: list[Item]) -> Item:
 
 
 def _with_instructions(messages: list[Item], instructions: str | None) -> list[Item]:
-    """Many templates read only one system message, so the instructions join any that comes first."""
+    """Put the instructions first. They join a leading system message, since many templates read only one."""
     if not instructions:
         return messages
     first, *others = messages
@@ -162,9 +162,6 @@ def _as_chat_part(part: object, index: int) -> Item:
 
 
 def _joined_text(parts: object, index: int) -> str:
-    texts = [
-        part.get("text") if isinstance(part, dict) else None for part in (parts if isinstance(parts, list) else [None])
-    ]
-    if not all(isinstance(text, str) for text in texts):
-        raise field_error("input", "its reasoning must be a list of texts", item=index)
-    return "\n".join(map(str, texts))
+    if isinstance(parts, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    raise field_error("input", "its reasoning must be a list of texts", item=index)

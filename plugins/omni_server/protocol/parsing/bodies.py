@@ -14,10 +14,10 @@ from omni_core import InvalidRequestError
 from omni_server.api_keys import USER_FIELDS, user_id_in
 from omni_server.context import context_of, service_of, wait_for
 from omni_server.errors import field_error
-from omni_server.protocol.field_limits import check_field, check_names, check_plugin_field
-from omni_server.protocol.fields import Fields
-from omni_server.protocol.forms import MULTIPART, URLENCODED, parse_form
-from omni_server.protocol.json_parser import BODY_LIMITS, decode_json, parse_object
+from omni_server.protocol.parsing.field_limits import check_field, check_names, check_plugin_field
+from omni_server.protocol.parsing.forms import MULTIPART, URLENCODED, parse_form
+from omni_server.protocol.parsing.json_text import BODY_LIMITS, decode_json, parse_object
+from omni_server.protocol.requests.fields import Fields
 from omni_server.service import Service
 
 T = TypeVar("T")
@@ -77,17 +77,14 @@ def _media_type(content_type: str, accepts_forms: bool) -> str:
 
 
 async def _run_parser(request: HttpRequest, size: int, parse: Callable[[], T]) -> T:
-    """Parse a body of this size in a place where it holds up no smaller request."""
+    """Call `parse` on the event loop or on a thread, by the body's size, so that it holds up no smaller request."""
     if size <= _TINY_BODY:
         return parse()
     service = service_of(request)
     threads = service.large_body_thread if size > _LARGE_BODY else service.small_body_threads
-
-    async def parse_on_a_thread() -> T:
-        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, parse)
-
+    parsing = asyncio.get_running_loop().run_in_executor(threads, copy_context().run, parse)
     # A client that leaves is not watched for: its body must stay counted for as long as the thread holds it.
-    return await wait_for(request, parse_on_a_thread(), watch_client=False)
+    return await wait_for(request, parsing, watch_client=False)
 
 
 def _parse_and_clear(body: bytearray, media_type: str, content_type: str) -> Fields:

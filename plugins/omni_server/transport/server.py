@@ -14,9 +14,9 @@ import uvicorn
 
 from omni_core import SetupError
 from omni_server.app import make_app
-from omni_server.connections import Connection, ConnectionWatch
 from omni_server.service import Service
-from omni_server.signals import EXIT_STATUS, exit_at_once, handle_signals_with
+from omni_server.transport.connections import Connection, ConnectionMonitor
+from omni_server.transport.shutdown import EXIT_STATUS, exit_at_once, handle_signals_with
 
 _LAST_ANSWERS_SECONDS = 5  # after the drain, to tell the remaining clients
 _POLL_SECONDS = 0.05
@@ -41,10 +41,10 @@ class HttpServer(uvicorn.Server):
     """Serves the application. On a signal it drains: the requests and video jobs under way get time to finish."""
 
     def __init__(self, service: Service) -> None:
-        self._watch = ConnectionWatch(service.settings)
+        self._monitor = ConnectionMonitor(service.settings)
         config = uvicorn.Config(
             make_app(service),
-            http=partial(Connection, watch=self._watch),  # type: ignore[arg-type]
+            http=partial(Connection, monitor=self._monitor),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -68,7 +68,7 @@ class HttpServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
-            self._watch.drop_stalled()
+            self._monitor.drop_stalled()
         return await super().on_tick(counter)
 
     @contextmanager

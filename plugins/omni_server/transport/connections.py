@@ -23,7 +23,7 @@ _SPARE_FILES = 64  # descriptors for videos, restarted workers and the connectio
 _DROPPED_SHARE = 16  # one in so many connections makes room at a time, as finding them takes a look at all
 
 
-class ConnectionWatch:
+class ConnectionMonitor:
     """Drops the connections whose clients keep the server waiting: for too long, or while descriptors run short."""
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -43,7 +43,10 @@ class ConnectionWatch:
         self.connections.add(connection)
 
     def drop_stalled(self) -> None:
-        """Call this about once a second. A stalled body is left to its route, which answers with a 408."""
+        """Drop the clients whose headers are late or who have stopped reading. Call this about once a second.
+
+        A stalled body is left to its route, which answers with a 408.
+        """
         now = time.monotonic()
         for connection in list(self.connections):
             connection.note_progress(now)
@@ -55,11 +58,11 @@ class ConnectionWatch:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1 protocol, with limits on a request's head, and with the times that `ConnectionWatch` needs."""
+    """uvicorn's HTTP/1.1 protocol, with limits on a request's head and the times that `ConnectionMonitor` needs."""
 
-    def __init__(self, *arguments: Any, watch: ConnectionWatch, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, monitor: ConnectionMonitor, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._watch = watch
+        self._monitor = monitor
         now = time.monotonic()
         self.last_active = now  # when the client last sent something or was answered
         self.request_began = now
@@ -79,7 +82,7 @@ class Connection(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete
 
     def drop(self) -> None:
-        self._watch.connections.discard(self)
+        self._monitor.connections.discard(self)
         self.transport.abort()  # `close` would wait for the client to read what is left
 
     def note_progress(self, now: float) -> None:
@@ -95,10 +98,10 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._watch.add(self)
+        self._monitor.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._watch.connections.discard(self)
+        self._monitor.connections.discard(self)
         super().connection_lost(error)
 
     def resume_writing(self) -> None:
@@ -106,7 +109,7 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        """Parse no more at a time than a head may have, since the parser keeps an unfinished header to itself."""
+        """Feed the parser in pieces and count them, since it would buffer an unfinished header of any size."""
         self.last_active = time.monotonic()
         if self._is_between_requests:
             self.head_began = min(self.head_began, self.last_active)
@@ -154,7 +157,7 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def _refuse_head(self) -> None:
-        """Answer with a 431. The connection stays until its time is up, or a client that is sending would miss that."""
+        """Answer with a 431. The connection stays open for now, or a client that is still sending would miss it."""
         if self._ignores_input:
             return
         self._ignores_input = True

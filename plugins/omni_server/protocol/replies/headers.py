@@ -1,4 +1,4 @@
-"""The headers in which a reply says what its body may have no place for."""
+"""The headers that carry a reply's warnings and digests, for which a file or a plain text has no place."""
 
 from collections.abc import Iterable
 from urllib.parse import quote

@@ -1,4 +1,4 @@
-"""What every request goes through: its id, the key, early refusals, a last answer to any error, its log line."""
+"""Gives each request an id, checks its key, refuses it early if it can, answers any error, and logs it."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core import OmniError, Request
 from omni_server.context import SCOPE_KEY, RequestContext
-from omni_server.errors import DisconnectedError, answer_to, error_response
-from omni_server.protocol.headers import warnings_header
-from omni_server.protocol.uploads import Upload
-from omni_server.request_log import RequestRecord, current_record, id_for, log_request
+from omni_server.errors import DisconnectedError, error_info, error_response
+from omni_server.monitoring.request_log import RequestRecord, current_record, id_for, log_request
+from omni_server.protocol.replies.headers import warnings_header
 from omni_server.service import Service
+from omni_server.transport.uploads import Upload
 
 _PATHS_WITHOUT_KEY = {"/health", "/metrics", "/docs", "/openapi.json"}
-_CLIENT_LEFT_STATUS = answer_to(DisconnectedError()).status
+_CLIENT_LEFT_STATUS = error_info(DisconnectedError()).status
 _log = logging.getLogger("omni_server")
 
 
@@ -119,10 +119,10 @@ class _Exchange:
         """Answer with the error. If the response has begun, it is left unfinished, which closes the connection."""
         if not isinstance(error, OmniError):
             _log.exception("request %s failed", self._record.id)
-        self._record.error_code = answer_to(error).code
+        self._record.error_code = error_info(error).code
         _clear_frames(error)
         if self._sent_status:
-            self._context.late_status = answer_to(error).status
+            self._context.late_status = error_info(error).status
         else:
             await self._refuse(error_response(error, self._context.service.without_paths))
 

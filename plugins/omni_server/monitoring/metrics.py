@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from omni_core import AsyncOmni, ChatRequest, EmbedRequest, Result
-from omni_server.jobs.manager import JobManager
-from omni_server.request_log import record_of_request
+from omni_server.jobs.manager import VideoJobManager
+from omni_server.monitoring.request_log import record_of_request
 
 _SECONDS_BUCKETS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300)
 _TOKEN_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 2)
@@ -18,7 +18,7 @@ _TOKEN_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 2)
 class Metrics:
     """The counts that the server keeps, and the registry from which `/metrics` is written."""
 
-    def __init__(self, models: Mapping[str, AsyncOmni], jobs: JobManager | None) -> None:
+    def __init__(self, models: Mapping[str, AsyncOmni], jobs: VideoJobManager | None) -> None:
         self._models = models
         self.registry = CollectorRegistry()
         counter = partial(Counter, registry=self.registry)
@@ -75,7 +75,7 @@ class Metrics:
 class _EngineCollector(Collector):
     """Reads the load and health of each engine whenever the metrics are fetched."""
 
-    def __init__(self, models: Mapping[str, AsyncOmni], jobs: JobManager | None) -> None:
+    def __init__(self, models: Mapping[str, AsyncOmni], jobs: VideoJobManager | None) -> None:
         self._models = models
         self._jobs = jobs
 
