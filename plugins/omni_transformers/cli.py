@@ -60,11 +60,7 @@ def chat(
 
 @with_flags(EmbedRequest, omit=["input"])
 def embed(
-    model: ModelArgument,
-    file: FileArgument,
-    request: Flags,
-    settings: Flags,
-    output: OutputOption = None,
+    model: ModelArgument, file: FileArgument, request: Flags, settings: Flags, output: OutputOption = None
 ) -> None:
     """Write a vector for each input of a file."""
     EmbedRequest(input="", **request)  # finds a bad flag before the model is loaded

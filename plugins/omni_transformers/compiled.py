@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import Probes, QuantizedWeight, compile_blocks, compiled_modules, record_fast_path, trial_failure
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import nudged_results, require_agreement
+from omni_transformers.trials import perturbed_results, require_agreement
 
 _COMPILED_BLOCKS = "compiled blocks"
 _MAX_VERSIONS = 32  # of a block; each kind of layer takes two, and torch's limit of 8 is too few for Gemma 4
@@ -66,9 +66,9 @@ def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence
     def compare() -> None:
         for run_pass in passes:
             run_plain = partial(_run_uncompiled, model, run_pass)
-            nudged = nudged_results(model, run_plain, precision)
+            perturbed = perturbed_results(model, run_plain, precision)
             expected = run_plain()
-            require_agreement(run_pass(), expected, precision, spec.settings, nudged)
+            require_agreement(run_pass(), expected, precision, spec.settings, perturbed)
 
     return trial_failure(compare)
 

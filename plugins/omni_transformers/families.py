@@ -1,5 +1,7 @@
 """The families of text and speech models. Each imports transformers only when it has a model to serve."""
 
+from pkgutil import resolve_name
+
 from omni_core import (
     ChatRequest,
     Checkpoint,
@@ -23,10 +25,18 @@ from omni_transformers.model.gguf_files import gguf_names
 
 
 class _Family(RunnerFamily):
-    """A family of models that are told by their config.json."""
+    """A family of models that are recognised by their config.json."""
 
     priority = -1  # many kinds of model have such a file, so any other plugin's family goes first
     applies_transforms = True
+    preparer_class: str  # as "module:class", so that it is imported only when it is needed
+    runner_class: str
+
+    def make_preparer(self, spec: PreparerSpec) -> Preparer:
+        return resolve_name(self.preparer_class)(spec)
+
+    def runner(self, spec: RunnerSpec) -> Runner:
+        return resolve_name(self.runner_class)(spec)
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
         return inspect_checkpoint(model, settings)
@@ -37,20 +47,12 @@ class ChatFamily(_Family):
 
     name = "chat"
     request_types = (ChatRequest,)
+    preparer_class = "omni_transformers.prompt.preparer:ChatPreparer"
+    runner_class = "omni_transformers.chat.runner:ChatRunner"
     priority = -2  # it takes whatever is left, and says why it cannot serve that
 
     def serves(self, model: str) -> bool:
         return model_file(model, "config.json") is not None or bool(gguf_names(model))
-
-    def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_transformers.prompt.preparer import ChatPreparer
-
-        return ChatPreparer(spec)
-
-    def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers.chat.runner import ChatRunner
-
-        return ChatRunner(spec)
 
 
 class EmbeddingFamily(_Family):
@@ -58,6 +60,8 @@ class EmbeddingFamily(_Family):
 
     name = "embedding"
     request_types = (EmbedRequest,)
+    preparer_class = "omni_transformers.embed.preparer:EmbedPreparer"
+    runner_class = "omni_transformers.embed.runner:EmbedRunner"
     priority = 0
     config_files = ("1_Pooling/config.json", "sentence_bert_config.json")
 
@@ -71,16 +75,6 @@ class EmbeddingFamily(_Family):
             if part.has_weights:
                 part.weights(model, settings, checkpoint.variant)  # so that a pickle is refused before any download
         return checkpoint
-
-    def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_transformers.embed.preparer import EmbedPreparer
-
-        return EmbedPreparer(spec.model, spec.settings, spec.platform)
-
-    def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers.embed.runner import EmbedRunner
-
-        return EmbedRunner(spec)
 
 
 class PlainEncoderFamily(EmbeddingFamily):
@@ -109,19 +103,11 @@ class ScoreFamily(_Family):
 
     name = "classifier"
     request_types = (ClassifyRequest, RerankRequest)
+    preparer_class = "omni_transformers.score.preparer:ScorePreparer"
+    runner_class = "omni_transformers.score.runner:ScoreRunner"
 
     def serves(self, model: str) -> bool:
         return _is_classifier(model)
-
-    def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_transformers.score.preparer import ScorePreparer
-
-        return ScorePreparer(spec)
-
-    def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers.score.runner import ScoreRunner
-
-        return ScoreRunner(spec)
 
 
 class SpeechFamily(_Family):
@@ -129,6 +115,8 @@ class SpeechFamily(_Family):
 
     name = "speech"
     request_types = (TranscribeRequest,)
+    preparer_class = "omni_transformers.speech.preparer:SpeechPreparer"
+    runner_class = "omni_transformers.speech.runner:SpeechRunner"
     config_files = ("generation_config.json", "preprocessor_config.json")
 
     def serves(self, model: str) -> bool:
@@ -136,16 +124,6 @@ class SpeechFamily(_Family):
 
     def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
         return name != "max_num_batched_tokens" and super().uses_setting(section, name)  # it batches by recordings
-
-    def make_preparer(self, spec: PreparerSpec) -> Preparer:
-        from omni_transformers.speech.preparer import SpeechPreparer
-
-        return SpeechPreparer(spec)
-
-    def runner(self, spec: RunnerSpec) -> Runner:
-        from omni_transformers.speech.runner import SpeechRunner
-
-        return SpeechRunner(spec)
 
 
 def _architecture_of(model: str) -> str:

@@ -22,11 +22,6 @@ class BatchLimits(NamedTuple):
     max_num_seqs: int
     max_num_batched_tokens: int
 
-    @property
-    def max_step_tokens(self) -> int:
-        """The most tokens of one pass, whether or not the chunks are fixed."""
-        return max(self.max_num_batched_tokens, DETERMINISTIC_CHUNK)
-
 
 def chat_batch_limits(platform: Platform, settings: Settings) -> BatchLimits:
     """The settings, or else what keeps the device busy without holding up a reply for long."""

@@ -61,7 +61,8 @@ def conformance_models() -> list[TinyModel]:
     """Return a model of each kind, with two requests of unlike length."""
     chats = [{"prompt": "a" * length, "seed": length, "max_tokens": 4, "logprobs": True} for length in (2, 9)]
     texts = [{"input": "a cat"}, {"input": "two more"}]
-    questions = [{"messages": [{"role": "user", "content": content}]} for content in ([_picture_part()], "Hi")]
+    picture = {"type": "image", "image": Image.radial_gradient("L")}
+    questions = [{"messages": [{"role": "user", "content": content}]} for content in ([picture], "Hi")]
     tones = [{"audio": np.sin(np.arange(length, dtype=np.float32) ** 2 / 9000)} for length in (8000, 20000)]
     return [
         TinyModel("chat", partial(save_language_model, "llama"), chats, _DIGESTS["chat"]),
@@ -85,14 +86,14 @@ def save_language_model(model_type: str, folder: Path, **changes: object) -> Pat
     `changes` are fields of its config. One that is None keeps the architecture's own default.
     """
     _save_weights(transformers.AutoModelForCausalLM, model_type, folder, changes)
-    _save_tokenizer(folder, _CHAT_TEMPLATE)
+    _byte_tokenizer(chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
     return folder
 
 
 def save_encoder(model_type: str, folder: Path, **changes: object) -> Path:
     """Save a sentence-transformers model with mean pooling, and return its folder. `changes` go to its config."""
     _save_weights(transformers.AutoModel, model_type, folder, changes)
-    _save_tokenizer(folder, chat_template=None)
+    _byte_tokenizer(chat_template=None).save_pretrained(folder)
     modules = [
         {"name": "Transformer", "path": "", "type": "sentence_transformers.models.Transformer"},
         {"name": "Pooling", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
@@ -114,7 +115,7 @@ def save_classifier(model_type: str, folder: Path, **changes: object) -> Path:
 
 
 def save_whisper(folder: Path) -> Path:
-    """Save a Whisper that knows two languages and hears one second at a time, and return its folder."""
+    """Save a Whisper that knows two languages and has windows of one second, and return its folder."""
     names = ("end", "start", "en", "de", "transcribe", "start of prompt", "no speech", "no timestamps")
     ids = {name: _VOCAB_SIZE + index for index, name in enumerate(names)}
     ends = {"pad_token_id": ids["end"], "bos_token_id": ids["end"], "eos_token_id": ids["end"]}
@@ -186,10 +187,6 @@ def save_vision_model(model_type: Literal["llava", "gemma3"], folder: Path) -> P
     return folder
 
 
-def _picture_part() -> dict[str, object]:
-    return {"type": "image", "image": Image.radial_gradient("L")}
-
-
 def _save_weights(
     auto_class: type[transformers.PreTrainedModel], model_type: str, folder: Path, changes: Mapping[str, object]
 ) -> None:
@@ -208,10 +205,6 @@ def _save_model(
             if name.endswith("mm_input_projection_weight"):  # Gemma 3's starts at zero, which would hide the picture
                 weight.data.normal_(std=0.2)
         model.save_pretrained(folder)
-
-
-def _save_tokenizer(folder: Path, chat_template: str | None) -> None:
-    _byte_tokenizer(chat_template=chat_template).save_pretrained(folder)
 
 
 def _byte_tokenizer(**options: object) -> transformers.PreTrainedTokenizerFast:

@@ -1,4 +1,7 @@
-"""Start-up trials. A way of running a model is used only after it has given what the stock model gives."""
+"""Start-up trials. A way of running a model is used only after it has given what the stock model gives.
+
+A trial allows a relative error of 1e-4 in float32, 0.2% in float16, and 1.6% in bfloat16 or with TF32.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +23,7 @@ _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attent
 _DEFAULT_ATTENTIONS = ("sdpa", "eager")
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 2**-6
-_NUM_NUDGES = 3  # a near-tie, such as a router's, does not turn in every run
+_NUM_PERTURBATIONS = 3  # a near-tie, such as a router's, does not turn in every run
 
 StockAttention = Callable[[], AbstractContextManager[object]]
 
@@ -31,45 +34,45 @@ def trial_tokens(config: PreTrainedConfig, count: int, salt: int) -> list[int]:
 
 
 def require_agreement(
-    ours: Tensor, plain: Tensor, dtype: torch.dtype, settings: Settings, nudged: Iterable[Tensor] = ()
+    ours: Tensor, plain: Tensor, dtype: torch.dtype, settings: Settings, perturbed: Iterable[Tensor] = ()
 ) -> None:
     """Raise `TrialError` if the two differ by more than rounding explains.
 
-    That is two epsilons of a 16-bit dtype. A deep model adds up many roundings, so its trial also gives `nudged`
+    That is two epsilons of a 16-bit dtype. A deep model adds up many roundings, so its trial also gives `perturbed`
     results, and may be off by three times as much as one of those. They are computed only if they are needed.
     """
     share = max(_TF32_TOLERANCE if settings.allow_tf32 else _FLOAT32_TOLERANCE, 2 * torch.finfo(dtype).eps)
     size = float(plain.float().nan_to_num(neginf=0).norm())
     difference = _distance(ours, plain)
-    allowances = chain([share * size], (3 * _distance(result, plain) for result in nudged))
+    allowances = chain([share * size], (3 * _distance(result, plain) for result in perturbed))
     if not any(difference <= allowance < math.inf for allowance in allowances):  # written this way, a NaN fails too
         raise TrialError(f"its results are off by {difference:.1e} in {size:.1e}")
 
 
 def require_same_work(
-    ours: Tensor, plain: Tensor, dtype: torch.dtype, spec: RunnerSpec, nudged: Iterable[Tensor] = ()
+    ours: Tensor, plain: Tensor, dtype: torch.dtype, spec: RunnerSpec, perturbed: Iterable[Tensor] = ()
 ) -> None:
-    """Hold a faster way to the plain one, as `require_agreement` does. Under `bit_exact`, no bit may differ."""
-    require_agreement(ours, plain, dtype, spec.settings, nudged)
+    """Check a fast path's result as `require_agreement` does. Under `bit_exact`, no bit may differ."""
+    require_agreement(ours, plain, dtype, spec.settings, perturbed)
     if spec.is_bit_exact and not torch.equal(ours, plain):
         raise TrialError("its last bits are not the definition's")
 
 
-def nudged_results(model: nn.Module, run_plain: Callable[[], Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+def perturbed_results(model: nn.Module, run_plain: Callable[[], Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     """Show what 16-bit rounding does to this model: run it a few times with each block's input rounded otherwise."""
     if dtype.itemsize != 2:
         return
     blocks = [block for members in model.modules() if isinstance(members, nn.ModuleList) for block in members]
-    for salt in range(1, _NUM_NUDGES + 1):
+    for salt in range(1, _NUM_PERTURBATIONS + 1):
         with ExitStack() as hooks:
             for number, block in enumerate(blocks):
-                nudge = partial(_nudge_input, torch.finfo(dtype).eps / 2, salt, number)
-                hooks.enter_context(block.register_forward_pre_hook(nudge, with_kwargs=True))
+                perturb = partial(_perturb_input, torch.finfo(dtype).eps / 2, salt, number)
+                hooks.enter_context(block.register_forward_pre_hook(perturb, with_kwargs=True))
             result = run_plain()
         yield result
 
 
-def _nudge_input(
+def _perturb_input(
     share: float, frequency: int, phase: int, block: nn.Module, args: tuple, kwargs: dict
 ) -> tuple[tuple, dict] | None:
     """Move each of the hidden states by at most this share of itself."""

@@ -3,14 +3,14 @@
 import numpy as np
 from transformers import AutoTokenizer
 
-from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.constraints import GrammarCompiler
 
 
 def test_every_end_token_is_allowed_once_the_reply_may_end(llama):
     tokenizer = AutoTokenizer.from_pretrained(llama)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|end of turn|>"]})
     end_tokens = [tokenizer.eos_token_id, len(tokenizer) - 1]
-    grammars = Grammars(tokenizer, end_tokens)
+    grammars = GrammarCompiler(tokenizer, end_tokens)
     for begun, may_end in [("a", 0), ("ab", 1)]:
         bits = grammars.start("start: /ab+/", begun).result().allowed_tokens()
         assert np.unpackbits(bits, bitorder="little")[end_tokens].tolist() == [may_end] * 2

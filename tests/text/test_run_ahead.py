@@ -66,11 +66,11 @@ def test_a_step_of_32_sampled_replies_is_one_launch_one_wait_and_few_copies(opti
 
 def test_the_next_step_is_queued_before_the_host_waits(engine, monkeypatch):
     launches_at_each_wait = []
-    read_choices = launcher.read_choices
+    unpack_sampled = launcher.unpack_sampled
 
     def noting_read(table):
         launches_at_each_wait.append(torch.sim.counters().graph_launches)
-        return read_choices(table)
+        return unpack_sampled(table)
 
     monkeypatch.setattr(launcher, "read_choices", noting_read)
     torch.sim.reset_counters()

@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 
 from omni_core import AsyncOmni, Progress
 from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
-from omni_transformers.structured.pieces import End
+from omni_transformers.structured.delta import ReplyEnd
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.reply_parser import ReplyParser
 from support.helpers import wait_until
@@ -58,12 +58,12 @@ def test_the_start_of_a_stop_string_is_held_back(said, limit, pieces, reason, ll
 )
 def test_the_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, text, stops):
     stream, parser = Detokenizer(TokenDecoder(tokenizer)), ReplyParser(ReplyFormat(), tokenizer)
-    parser.watch_for(stops)
+    parser.set_stop_strings(stops)
     tokens = tokenizer.encode(text)
     streamed = ""
     for index, token in enumerate(tokens, start=1):
         if not parser.found_stop_string:
-            end = End(is_cut=True) if index == len(tokens) else None
+            end = ReplyEnd(is_cut=True) if index == len(tokens) else None
             streamed += parser.add(stream.add(token, is_last=bool(end)), end=end).content
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     assert streamed == (text[: min(found)[1]] if found else text)

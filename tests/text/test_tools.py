@@ -9,8 +9,8 @@ import transformers
 from hypothesis import given, settings, strategies as st
 
 from omni_core import InvalidRequestError, Omni, Probe
-from omni_transformers.structured import tool_forms
-from omni_transformers.structured.pieces import End
+from omni_transformers.structured import tool_formats
+from omni_transformers.structured.delta import ReplyEnd
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.reply_parser import ReplyParser
 from omni_transformers.structured.tool_messages import TOOLS_PROMPT
@@ -205,15 +205,15 @@ def test_another_form_goes_through_the_tokenizers_response_template(tmp_path):
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n", "a", "{", "}", '{"name": "weather"}']
 
 
-def parts(pieces, form=tool_forms.HERMES, is_cut=False):
-    parser = ReplyParser(ReplyFormat(tools=TOOLS, tool_form=form, think_tags=("<think>", "</think>")), None)
-    added = [*(parser.add(piece) for piece in pieces), parser.add("", end=End(is_cut))]
+def parts(pieces, form=tool_formats.HERMES, is_cut=False):
+    parser = ReplyParser(ReplyFormat(tools=TOOLS, tool_format=form, think_tags=("<think>", "</think>")), None)
+    added = [*(parser.add(piece) for piece in pieces), parser.add("", end=ReplyEnd(is_cut))]
     calls = [call for each in added for call in each.calls]
     return "".join(each.reasoning for each in added), "".join(each.content for each in added), calls
 
 
 @pytest.mark.parametrize(
-    "form", [tool_forms.HERMES, tool_forms.LLAMA, tool_forms.MISTRAL_LIST, tool_forms.MISTRAL_NAMED]
+    "form", [tool_formats.HERMES, tool_formats.LLAMA, tool_formats.MISTRAL_LIST, tool_formats.MISTRAL_NAMED]
 )
 @pytest.mark.parametrize("after", [" here.", "` tag.", " {broken} one."])
 def test_a_marker_that_opens_no_call_stays_as_written_and_hides_no_later_call(form, after):
@@ -228,15 +228,15 @@ def test_a_marker_that_opens_no_call_stays_as_written_and_hides_no_later_call(fo
 @pytest.mark.parametrize(("text", "special_token", "stop"), [(" \n", "", "\n"), (" ", "<s>", "<s>")])
 def test_a_stop_string_ends_a_reply_at_once_although_its_start_could_open_reasoning(text, special_token, stop):
     parser = ReplyParser(ReplyFormat(think_tags=("<think>", "</think>")), None)
-    parser.watch_for([stop])
+    parser.set_stop_strings([stop])
     assert (parser.add(text, special_token).content, parser.found_stop_string) == (" ", True)
 
 
 def test_a_call_that_is_cut_in_its_closing_tag_leaves_no_text():
-    assert parts(tool_forms.HERMES.write("weather", "{}")[:-5]) == ("", "", [("weather", "{}")])
+    assert parts(tool_formats.HERMES.write("weather", "{}")[:-5]) == ("", "", [("weather", "{}")])
 
 
-@pytest.mark.parametrize("form", [tool_forms.HERMES, tool_forms.MISTRAL_NAMED])
+@pytest.mark.parametrize("form", [tool_formats.HERMES, tool_formats.MISTRAL_NAMED])
 @pytest.mark.parametrize(("written", "read"), [("null", "{}"), ('{\n"a": "b\n\\"\t"}', '{\n"a": "b\\n\\"\\t"}')])
 def test_arguments_that_are_null_or_have_raw_line_breaks(form, written, read):
     assert parts(form.write("weather", written), form) == ("", "", [("weather", read)])
@@ -257,7 +257,7 @@ def test_calls_that_end_the_reasoning_count_unless_the_model_goes_on(split):
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9), st.sampled_from([tool_forms.HERMES, tool_forms.LLAMA]))
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9), st.sampled_from([tool_formats.HERMES, tool_formats.LLAMA]))
 def test_the_parts_of_a_reply_do_not_depend_on_its_tokens_and_no_letter_is_lost(fragments, form):
     text = "".join(fragments)
     reasoning, content, calls = parts(text, form)

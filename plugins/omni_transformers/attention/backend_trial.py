@@ -1,4 +1,4 @@
-"""Compares a backend's kernel with plain torch on a made-up batch, which has what a model's short trial lacks."""
+"""Compares a backend's kernel with plain torch on a made-up batch of long sequences in scattered pages."""
 
 import math
 

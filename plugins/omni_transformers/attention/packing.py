@@ -9,14 +9,14 @@ from omni_transformers.vision.inputs import PictureInputs
 
 
 class Span(NamedTuple):
-    """The part of one sequence that a pass through the model reads: `tokens[start:end]`."""
+    """The part of one sequence that a step computes: `tokens[start:end]`."""
 
     ticket: int
     start: int
     end: int
     tokens: Sequence[int]  # the whole sequence so far
-    prompt_length: int = 0  # of a reply's sequence
-    scores_prompt: bool = False  # whether the logits after each token are wanted; such a span has a pass of its own
+    prompt_length: int = 0
+    needs_prompt_logprobs: bool = False  # if so, it gets every token's logits, in a pass of its own
     pictures: PictureInputs | None = None  # of the prompt
     token_types: Sequence[int] | None = None  # for an encoder that tells the two texts of a pair apart
 
@@ -28,8 +28,8 @@ class Span(NamedTuple):
 class PackedRow:
     """Where each span lies in the row.
 
-    The spans are sorted by their size, and then by their sequence's length. So the single tokens of replies come
-    first, and spans that can share a call of attention are neighbours.
+    The spans are sorted by their size, and then by their sequence's length. So the single tokens of decoding
+    come first, and spans that can share a call of attention are neighbours.
     """
 
     def __init__(self, spans: Sequence[Span]) -> None:

@@ -18,7 +18,7 @@ from omni_core.sdk import as_one_op
 from omni_transformers.attention.windows import CAUSAL, is_visible, visible_keys
 
 _MAX_SCORES = 2**26  # of one call, as a device that does not fuse it holds them all
-_MAX_GATHERED_TOKENS = 16384  # bounds the copy that several replies read from the cache together
+_MAX_GATHERED_TOKENS = 16384  # bounds the copy that several sequences gather from the cache together
 
 # `bit_exact` knows this op by its name. In a plain product, later tokens would share a scale with earlier ones.
 _weigh_values = as_one_op("weigh_values", torch.matmul, torch.matmul)
@@ -72,9 +72,7 @@ class PortableAttention:
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges = _NO_CHANGES) -> Tensor:
         outputs = [self._attend(group, query, keys, values, changes) for group in self._groups]
-        if len(outputs) == 1:
-            return outputs[0]
-        return torch.cat(outputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _may_join(self, sequence: _Sequence, group: _Group) -> bool:
         first = group.sequences[0]
@@ -160,7 +158,7 @@ class PortableAttention:
         device = group.positions.device
         key_positions = group.positions[:, :1] + torch.arange(key_range.start, key_range.stop, device=device)
         query_positions = group.positions[:, 1:] + torch.arange(block.start, block.stop, device=device)
-        # Padding follows a reply's only query, so the window hides it.
+        # Padding follows a decoding sequence's only query, so the window hides it.
         mask = is_visible(self._layer.window, query_positions[:, None, :, None], key_positions[:, None, None, :])
         if len(block) == group.sequences[0].num_queries:  # the masks of many blocks would add up to a whole matrix
             group.masks[block] = mask

@@ -13,8 +13,8 @@ from omni_transformers.attention.portable import slots_of
 from omni_transformers.cache.page_pool import PagePool
 
 
-class Pasts(NamedTuple):
-    """Where the keys of some sequences are. Each list has an item for each sequence."""
+class PastKeys(NamedTuple):
+    """Where the past keys of some sequences are in the cache. Each list has an item for each sequence."""
 
     key_lengths: list[int]
     first_positions: list[int]  # of the first key; it is above 0 once a window has dropped pages
@@ -56,7 +56,7 @@ class BlockTables:
         self._tables: dict[int, _Table] = {}
 
     def reserve(self, span: Span, is_ahead: bool = False) -> None:
-        """Give a sequence the pages that a span reads and writes, and no others. A span may be read again.
+        """Give a sequence the pages that a span reads and writes, and no others. A span may be retried.
 
         With `is_ahead`, the step before is not over, so the pages that it would need for a retry are kept too.
         """
@@ -99,14 +99,14 @@ class BlockTables:
         indices = np.arange(span.start, span.end) - table.first_block * self._page_size
         return slots_of(table.pages, indices, self._page_size)
 
-    def pasts(self, spans: Sequence[Span]) -> Pasts:
+    def pasts(self, spans: Sequence[Span]) -> PastKeys:
         """The keys that each span's sequence has, up to the end of the span."""
         tables = [self._tables[span.ticket] for span in spans]
         first_positions = [table.first_block * self._page_size for table in tables]
         key_lengths = [span.end - first for span, first in zip(spans, first_positions, strict=True)]
-        return Pasts(key_lengths, first_positions, [table.pages for table in tables])
+        return PastKeys(key_lengths, first_positions, [table.pages for table in tables])
 
-    def pasts_by_token(self, spans: Sequence[Span]) -> Pasts:
+    def pasts_by_token(self, spans: Sequence[Span]) -> PastKeys:
         """The keys that each token of the spans has, up to its own."""
         tokens = [span._replace(end=position + 1) for span in spans for position in range(span.start, span.end)]
         pasts = self.pasts(tokens)

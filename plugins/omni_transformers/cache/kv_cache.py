@@ -16,7 +16,7 @@ from torch import Tensor
 from omni_core import AttentionLayer, RunnerSpec
 from omni_core.sdk import switched
 from omni_transformers.attention.backends import Backends
-from omni_transformers.attention.packing import PackedRow, Span
+from omni_transformers.attention.packing import PackedRow
 from omni_transformers.cache.block_tables import BlockTables
 from omni_transformers.cache.page_pool import PagePool
 
@@ -57,7 +57,7 @@ class KvCache:
         with switched(torch.utils.deterministic, fill_uninitialized_memory=False):
             for layer in layers:
                 # The extra page belongs to no sequence. A graph's padding and its trial write there.
-                shape = (self.tables_of(layer).pool.num_pages + 1, page_size, layer.num_kv_heads)
+                shape = (self.spare_pages()[self.pool_number(layer)] + 1, page_size, layer.num_kv_heads)
                 keys = allocate((*shape, layer.head_size), dtype=layer.dtype, device=device)
                 values = allocate((*shape, layer.value_size), dtype=layer.dtype, device=device)
                 self.stores.append((keys, values))
@@ -65,19 +65,12 @@ class KvCache:
     def pool_number(self, layer: AttentionLayer) -> int:
         return self._pool_numbers[layer.window.before]
 
-    def tables_of(self, layer: AttentionLayer) -> BlockTables:
-        return self.tables[self.pool_number(layer)]
-
     def reserve(self, row: PackedRow) -> np.ndarray:
         """Find room for a row, or raise `CacheFullError`. Return the slot of each token, in a row for each pool."""
         for tables in self.tables:
             for span in row.spans:
                 tables.reserve(span)
         return np.stack([np.concatenate([tables.slots(span) for span in row.spans]) for tables in self.tables])
-
-    def reserve_tokens(self, spans: Sequence[Span], is_ahead: bool = False) -> list[list[int]]:
-        """Do what `reserve` does, for spans of one token each. `BlockTables.reserve` explains `is_ahead`."""
-        return [tables.reserve_tokens(spans, is_ahead) for tables in self.tables]
 
     def spare_pages(self) -> list[int]:
         """For each pool, the page that no sequence has."""

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import format_bytes
 from omni_transformers.cache.kv_cache import CacheSize
-from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, chat_batch_limits, context_length
+from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, DETERMINISTIC_CHUNK, chat_batch_limits, context_length
 from omni_transformers.settings import TextSettings
 
 _SHORTEST_SEQUENCE = 2  # one token of a prompt, and one of its reply
@@ -43,13 +43,14 @@ def cache_size(
     text_settings = spec.settings.section(TextSettings)
     limits = chat_batch_limits(spec.platform, spec.settings)
     max_running_jobs = limits.max_num_seqs * spec.stage[1]  # a pipeline has a batch in each stage
+    max_step_tokens = max(limits.max_num_batched_tokens, DETERMINISTIC_CHUNK)
     context = context_length(config, spec.settings) or DEFAULT_MAX_MODEL_LEN
 
     def pool_tokens(num_tokens: int) -> dict[int | None, int]:
         sizes = dict.fromkeys(token_bytes, num_tokens)
         for keys_before in token_bytes:
             if keys_before is not None:  # a job holds its window, the pages at its two ends, and a chunk of its prompt
-                needed = max_running_jobs * (keys_before + 2 * page_size) + limits.max_step_tokens * spec.stage[1]
+                needed = max_running_jobs * (keys_before + 2 * page_size) + max_step_tokens * spec.stage[1]
                 sizes[keys_before] = min(num_tokens, needed)
         return sizes
 

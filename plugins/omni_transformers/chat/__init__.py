@@ -1,1 +1,1 @@
-"""The chat runner, which decides what each step reads and launches it. It runs in a worker."""
+"""The chat runner, which plans each step and launches it. It runs in a worker."""

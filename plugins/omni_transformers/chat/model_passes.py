@@ -1,6 +1,7 @@
 """Divides the spans of a step into passes through the model, and runs them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +12,16 @@ from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.decoding.decoders import Decoder
 
 
+class ModelInput(NamedTuple):
+    """What the model computes in one step."""
+
+    spans: list[Span]
+    incoming: list[Tensor] | None  # for each pass, the hidden states of the stage before
+    allow_graphs: bool
+
+
 class ModelPasses:
-    """Spans share one pass, except those that score their prompt, and except under `deterministic`."""
+    """Runs the spans in one pass. A span has its own if it needs prompt logprobs, or under `deterministic`."""
 
     def __init__(self, decoder: Decoder, backends: Backends, spec: RunnerSpec) -> None:
         self._decoder = decoder
@@ -20,14 +29,14 @@ class ModelPasses:
         self._is_deterministic = spec.settings.deterministic
 
     def split(self, spans: list[Span]) -> list[list[Span]]:
-        """Return the spans of each pass. They stay in order if those that score their prompt come last."""
+        """Return the spans of each pass. They stay in order if those that need prompt logprobs come last."""
         if self._is_deterministic:  # rounding depends on which sequences share a pass
             return [[span] for span in spans]
-        shared = [span for span in spans if not span.scores_prompt]
-        apart = [[span] for span in spans if span.scores_prompt]
+        shared = [span for span in spans if not span.needs_prompt_logprobs]
+        apart = [[span] for span in spans if span.needs_prompt_logprobs]
         return [shared, *apart] if shared else apart
 
-    def run(self, spans: list[Span], incoming: list[Tensor] | None, allow_graphs: bool) -> list[Tensor]:
+    def run(self, inputs: ModelInput) -> list[Tensor]:
         """Take the spans through this stage's layers, and return a tensor for each pass.
 
         On the last stage that is a row of logits for each span. On the others it is hidden states for the next stage.
@@ -35,12 +44,11 @@ class ModelPasses:
         """
         outputs: list[Tensor] = []
         with self._backends.context():
-            for index, spans_of_pass in enumerate(self.split(spans)):
+            for index, spans_of_pass in enumerate(self.split(inputs.spans)):
                 if outputs:
                     outputs[-1] = outputs[-1].clone()  # a graph uses its buffer again
-                outputs.append(
-                    self._decoder.forward(spans_of_pass, incoming[index] if incoming else None, allow_graphs)
-                )
+                incoming = inputs.incoming[index] if inputs.incoming else None
+                outputs.append(self._decoder.forward(spans_of_pass, incoming, inputs.allow_graphs))
         return outputs
 
     def with_finite_states(self, spans: list[Span], hidden_states: Sequence[Tensor]) -> list[Span]:

@@ -58,8 +58,8 @@ class PrefixCache:
             tables.unpublish(ticket)
 
     def _skippable_length(self, sequence: TokenSequence) -> int:
-        """The last token is always read, since its logits are needed."""
-        if sequence.scores_prompt or not sequence.is_paged:
+        """How many of its first tokens a sequence may skip. The last is always computed, for its logits."""
+        if sequence.needs_prompt_logprobs or not sequence.is_paged:
             return 0
         length = sequence.prompt_length if self._is_deterministic else len(sequence.tokens)
         return (length - 1) // self._unit * self._unit

@@ -9,21 +9,21 @@ from omni_transformers.vision.inputs import PictureInputs
 
 
 class NextToken(NamedTuple):
-    """The `carry` of a job: the token that its last step chose."""
+    """The `carry` of a job: the token that its last step sampled."""
 
     position: int
     token: int
 
 
 class TokenSequence:
-    """A prompt, followed by the tokens that have been chosen so far."""
+    """A prompt, followed by the tokens that have been sampled so far."""
 
     def __init__(self, prompt: list[int], cache_salt: str | None, pictures: PictureInputs | None = None) -> None:
         self.tokens = list(prompt)  # a copy, as the outputs of one request share its prompt
         self.prompt_length = len(prompt)
-        self.cached_tokens = 0  # of the prompt, those that it has not had to read
+        self.cached_tokens = 0  # of the prompt, those that it has not had to compute
         self.pictures = pictures
-        self.scores_prompt = False  # whether it wants the prompt's logprobs, so that it may skip none of it
+        self.needs_prompt_logprobs = False  # whether it wants the prompt's logprobs, so that it may skip none of it
         self.is_paged = True  # false if it takes the plain path beside sequences that do not
         self.was_suspended = False
         self.skipped_to = 0  # the position up to which it has taken cached pages
@@ -31,14 +31,14 @@ class TokenSequence:
         self._first_key = hashlib.sha256(repr(cache_salt).encode() + (pictures.key if pictures else b"")).digest()
         self._keys: list[bytes] = []
 
-    def add(self, chosen: NextToken) -> None:
-        self.tokens[chosen.position :] = [chosen.token]  # unlike `append`, this does no harm when a step is retried
+    def add(self, sampled: NextToken) -> None:
+        self.tokens[sampled.position :] = [sampled.token]  # unlike `append`, this does no harm when a step is retried
 
     def span(self, ticket: int, start: int, end: int) -> Span:
-        """The tokens that its job reads in one step."""
+        """The tokens that its job computes in one step."""
         length = self.prompt_length
-        scores_prompt = self.scores_prompt and start < length - 1 and len(self.tokens) == length
-        return Span(ticket, start, end, self.tokens, length, scores_prompt, self.pictures)
+        needs_prompt_logprobs = self.needs_prompt_logprobs and start < length - 1 and len(self.tokens) == length
+        return Span(ticket, start, end, self.tokens, length, needs_prompt_logprobs, self.pictures)
 
     def page_keys(self, num_pages: int, page_size: int) -> list[bytes]:
         """A key for each of the first pages. It is a hash of the salt, any pictures, and every token up to its end."""

@@ -1,4 +1,4 @@
-"""Decides what each job of a batch does in a step: read tokens, skip cached ones, or wait for another to read them.
+"""Decides what each job of a batch does in a step: compute tokens, skip cached ones, or wait for another job's.
 
 The first stage decides, and its plan travels with the hidden states. Each stage has a cache of its own, and they may
 have evicted different pages. So in a pipeline, skipping takes a step of its own, in which every stage must agree.
@@ -17,7 +17,7 @@ from omni_transformers.limits import DETERMINISTIC_CHUNK
 class StepPlan:
     """What the jobs do, by ticket. A job that is in neither table waits for this step."""
 
-    reads: dict[int, tuple[int, int]] = field(default_factory=dict)  # the start and end of the tokens that it reads
+    spans: dict[int, tuple[int, int]] = field(default_factory=dict)  # the start and end of the tokens to compute
     skips: dict[int, set[int]] = field(default_factory=dict)  # the positions to which every stage so far can skip
 
 
@@ -37,23 +37,23 @@ class StepPlanner:
         prefilling = []
         for work in batch:
             if work.position == len(self._sequences[work.ticket].tokens) - 1:
-                plan.reads[work.ticket] = (work.position, work.position + 1)
+                plan.spans[work.ticket] = (work.position, work.position + 1)
             else:
                 prefilling.append(work)
 
-        keys_being_read = set()
-        for work in sorted(prefilling, key=lambda work: -work.span):  # of jobs with one prompt, the fastest reads it
+        keys_in_prefill = set()
+        for work in sorted(prefilling, key=lambda work: -work.span):  # the largest chunk prefills a shared prompt
             sequence = self._sequences[work.ticket]
             if prefixes and self._position_of(work) < len(sequence.tokens) - 1:
                 if self._look_up(work, prefixes, plan):
                     continue
                 key = prefixes.next_key(sequence, self._position_of(work))
-                if key in keys_being_read:
+                if key in keys_in_prefill:
                     continue
                 if key:
-                    keys_being_read.add(key)
+                    keys_in_prefill.add(key)
             start = self._position_of(work)
-            plan.reads[work.ticket] = (start, self._end_of_read(sequence, start, work.span))
+            plan.spans[work.ticket] = (start, self._end_of_chunk(sequence, start, work.span))
         return plan
 
     def follow(self, plan: StepPlan, batch: Sequence[Work], prefixes: PrefixCache | None) -> None:
@@ -63,8 +63,8 @@ class StepPlanner:
                 found = prefixes.find(work.ticket, self._sequences[work.ticket], work.position) if prefixes else set()
                 plan.skips[work.ticket] &= found
 
-    def position_without_reading(self, work: Work, plan: StepPlan) -> int:
-        """On the last stage, the position at which a job that has read nothing in this step goes on."""
+    def position_without_span(self, work: Work, plan: StepPlan) -> int:
+        """On the last stage, the position at which a job that has no span in this step goes on."""
         position = max(plan.skips.get(work.ticket) or {self._position_of(work)})
         if work.ticket in plan.skips:
             self._count_skipped(work, position)
@@ -94,10 +94,10 @@ class StepPlanner:
         if not sequence.was_suspended:  # after that, it finds its own pages
             sequence.cached_tokens += position - self._position_of(work)
 
-    def _end_of_read(self, sequence: TokenSequence, start: int, allowed_tokens: int) -> int:
+    def _end_of_chunk(self, sequence: TokenSequence, start: int, allowed_tokens: int) -> int:
         length = len(sequence.tokens)
         if self._is_deterministic:
-            # Rounding depends on the chunks, so they are fixed. A resumed reply is read a token at a time again.
+            # Rounding depends on the chunks, so they are fixed. A resumed reply is recomputed a token at a time.
             if start >= sequence.prompt_length:
                 return start + 1
             length = sequence.prompt_length

@@ -1,6 +1,5 @@
 """Chooses a model's decoder at start-up, by trying each against transformers' `generate`."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,7 @@ from omni_transformers.cache.kv_cache import CacheSize, token_bytes
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
 from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.decoding.graph_choice import why_no_graphs
-from omni_transformers.decoding.largest_step import LargestStep
+from omni_transformers.decoding.largest_step import run_largest_step
 from omni_transformers.decoding.packed_decoder import PackedDecoder, attention_layers
 from omni_transformers.decoding.plain_decoder import PlainDecoder
 from omni_transformers.limits import context_length
@@ -28,7 +27,7 @@ from omni_transformers.model.stages import ModelStage, split_needs_packing
 from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     StockAttention,
-    nudged_results,
+    perturbed_results,
     require_agreement,
     stock_attention_of,
     switch_to_packed_attention,
@@ -39,15 +38,14 @@ from omni_transformers.vision.embeddings import PictureEmbeddings
 from omni_transformers.vision.inputs import PictureInputs
 from omni_transformers.vision.reader import PictureReader
 
-_log = logging.getLogger("omni_transformers")
 _TRIAL_PROMPT_LENGTHS = (6, 4)
 
 
-class _StockReply(NamedTuple):
+class _Reference(NamedTuple):
     """What `generate` gave for one prompt of the trial."""
 
     prompt_length: int
-    tokens: list[int]  # the prompt and the reply
+    tokens: list[int]  # the prompt, and those that were generated
     logits: list[Tensor]  # of each step
     repeat: Callable[[], Tensor]  # runs `generate` again, held to the same tokens, and returns all its logits
     pictures: PictureInputs | None = None
@@ -66,30 +64,30 @@ def choose_decoder(
     use_cache = model.generation_config.use_cache is not False
     model.generation_config = transformers.GenerationConfig(use_cache=use_cache)
 
-    replies: list[_StockReply] = []
-    with_picture: list[_StockReply] = []
+    references: list[_Reference] = []
+    with_picture: list[_Reference] = []
 
     def ask_stock_model() -> None:
         for salt, length in enumerate(_TRIAL_PROMPT_LENGTHS, start=1):
-            replies.append(_stock_reply(model, spec, trial_tokens(model.config.get_text_config(), length, salt)))
+            references.append(_reference_for(model, spec, trial_tokens(model.config.get_text_config(), length, salt)))
         if picture_reader:
-            with_picture.append(_stock_reply(model, spec, *picture_reader.trial_prompt()))
+            with_picture.append(_reference_for(model, spec, *picture_reader.trial_prompt()))
 
     failure = trial_failure(ask_stock_model)
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
-    num_logits = replies[0].logits[0].shape[-1]
+    num_logits = references[0].logits[0].shape[-1]
 
     stock_attention = stock_attention_of(model)
     packed = _PackedCandidate(stage, backends, spec)
-    failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, replies))
+    failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, references))
     if not failure and with_picture:
-        return packed.decoder_for_pictures([*with_picture, replies[0]], stock_attention), num_logits
+        return packed.decoder_for_pictures([*with_picture, references[0]], stock_attention), num_logits
     if not failure:
         return packed.full_size_decoder(), num_logits
     if spec.stage[1] > 1:
         raise split_needs_packing(model, failure)
-    return _plain_decoder(model, spec, [*replies, *with_picture]), num_logits
+    return _plain_decoder(model, spec, [*references, *with_picture]), num_logits
 
 
 class _PackedCandidate:
@@ -102,15 +100,15 @@ class _PackedCandidate:
         self._packed_model = PackedModel(stage.model, spec)
         self._layers: list[AttentionLayer] = []  # the trial finds them
 
-    def run_trial(self, replies: list[_StockReply]) -> None:
+    def run_trial(self, references: list[_Reference]) -> None:
         """Raise `TrialError` unless the packed decoder agrees with `generate`, and would on longer sequences too."""
         model = self._stage.model
-        self._layers = attention_layers(self._packed_model, replies[0].tokens[:2], Transfers(self._spec))
+        self._layers = attention_layers(self._packed_model, references[0].tokens[:2], Transfers(self._spec))
         if not self._layers:
             raise TrialError("its attention cannot be replaced")
         if any(layer.window.after != 0 for layer in self._layers):
             raise TrialError("its attention is not causal")
-        _compare_with_stock(self._small_decoder([len(reply.tokens) for reply in replies]), replies, model, self._spec)
+        self._compare(references)
         if model.generation_config.use_cache:
             windowed_layers = _layers_with_windowed_cache(model, context_length(model.config, self._spec.settings))
             if windowed_layers & self._packed_model.full_attention_layers:
@@ -118,24 +116,22 @@ class _PackedCandidate:
 
     def full_size_decoder(self) -> PackedDecoder:
         config = self._stage.model.config
-        largest_step = LargestStep(config, self._spec)
         has_graphs = why_no_graphs(self._stage.model, self._spec) is None
-        memory_bytes = cache_memory_bytes(self._spec, lambda: largest_step.run(self._small_decoder, has_graphs))
+        largest_step = partial(run_largest_step, self._small_decoder, config, self._spec, has_graphs)
+        memory_bytes = cache_memory_bytes(self._spec, largest_step)
         bytes_by_window: Counter[int | None] = Counter()
         for layer in self._layers:
             bytes_by_window[layer.window.before] += token_bytes(layer)
         size = cache_size(self._spec, config, memory_bytes, bytes_by_window, self._backends.page_size)
         return PackedDecoder(self._packed_model, self._stage, self._layers, size, self._backends, self._spec)
 
-    def decoder_for_pictures(self, replies: list[_StockReply], stock_attention: StockAttention) -> Decoder:
+    def decoder_for_pictures(self, references: list[_Reference], stock_attention: StockAttention) -> Decoder:
         """The real decoder of a vision model. Sequences with pictures are packed too, if that passes a trial."""
         model = self._stage.model
         device = self._spec.platform.device(self._spec.device_index)
 
         def try_packing() -> None:
-            decoder = self._small_decoder([len(reply.tokens) for reply in replies])
-            decoder.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
-            _compare_with_stock(decoder, replies, model, self._spec)
+            self._compare(references, PictureEmbeddings(model, stock_attention, device))
 
         packs_pictures = try_fast_path("packed pictures", try_packing)
         packed = self.full_size_decoder()
@@ -143,8 +139,13 @@ class _PackedCandidate:
             packed.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
             return packed
         with stock_attention():
-            _require_plain_path(model, self._spec, replies)
+            _require_plain_path(model, self._spec, references)
         return MixedDecoder(packed, PlainDecoder(model, self._spec, packed.cache_tokens), stock_attention)
+
+    def _compare(self, references: list[_Reference], picture_embeddings: PictureEmbeddings | None = None) -> None:
+        decoder = self._small_decoder([len(each.tokens) for each in references])
+        decoder.picture_embeddings = picture_embeddings
+        _compare_with_stock(decoder, references, self._stage.model, self._spec)
 
     def _small_decoder(self, lengths: list[int]) -> PackedDecoder:
         """A decoder for sequences of these lengths. It runs the model from its tokens to its logits, as stock does."""
@@ -166,27 +167,27 @@ def _layers_with_windowed_cache(model: PreTrainedModel, context: int | None) -> 
     return layers
 
 
-def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> PlainDecoder:
+def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, references: list[_Reference]) -> PlainDecoder:
     """Return the plain decoder, with a cache of the size that the settings give."""
-    bytes_per_token = _require_plain_path(model, spec, replies)
+    bytes_per_token = _require_plain_path(model, spec, references)
     if not bytes_per_token:
         return PlainDecoder(model, spec, cache_tokens=None)
-    largest_step = partial(LargestStep(model.config, spec).run, lambda lengths: PlainDecoder(model, spec, None))
+    largest_step = partial(run_largest_step, lambda lengths: PlainDecoder(model, spec, None), model.config, spec)
     size = cache_size(spec, model.config, cache_memory_bytes(spec, largest_step), {None: bytes_per_token})
     return PlainDecoder(model, spec, size.tokens)
 
 
-def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, replies: list[_StockReply]) -> int:
+def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, references: list[_Reference]) -> int:
     """Try the plain decoder, with the model's cache on if it passes that way. Return the cache's bytes per token."""
     name = type(model).__name__
     trial_decoder = PlainDecoder(model, spec, cache_tokens=None)
-    trial = partial(_compare_with_stock, trial_decoder, replies, model, spec)
+    trial = partial(_compare_with_stock, trial_decoder, references, model, spec)
 
     # Training leaves the cache switched off in many models that work as well with it, and far faster.
     model.generation_config.use_cache = True
     failure = trial_failure(trial)
     if failure:
-        # A model that keeps its state in its layers can still read one whole sequence at a time.
+        # A model that keeps its state in its layers can still compute one whole sequence at a time.
         model.generation_config.use_cache = False
         if trial_failure(trial):
             raise SetupError(
@@ -198,13 +199,13 @@ def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, replies: list[
     return trial_decoder.bytes_per_token()
 
 
-def _stock_reply(
+def _reference_for(
     model: PreTrainedModel, spec: RunnerSpec, prompt: list[int], pictures: PictureInputs | None = None
-) -> _StockReply:
+) -> _Reference:
     """Run `generate` on one prompt of the trial."""
     num_steps = 2  # the prompt, and one token that reads the cache
     if spec.stage[1] > 1:
-        num_steps = 1  # a stage cannot choose tokens by itself
+        num_steps = 1  # a stage cannot sample tokens by itself
     options: dict[str, object] = {}
     if model._supports_logits_to_keep():
         # 0 keeps all positions. For only the last of several, torch's CPU kernel copies a 16-bit head, which is slow.
@@ -216,39 +217,41 @@ def _stock_reply(
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": num_steps}
     generate = partial(model.generate, ids, return_dict_in_generate=True, output_logits=True, **options)
     output = generate()
-    tokens = output.sequences[0].tolist()
+    tokens = output.references[0].tolist()
     stock_attention = stock_attention_of(model)
 
     def repeat() -> Tensor:
         with stock_attention():
             return torch.cat(generate(prefix_allowed_tokens_fn=lambda row, so_far: [tokens[len(so_far)]]).logits)
 
-    return _StockReply(len(prompt), tokens, list(output.logits), repeat, pictures)
+    return _Reference(len(prompt), tokens, list(output.logits), repeat, pictures)
 
 
-def _compare_with_stock(decoder: Decoder, replies: list[_StockReply], model: PreTrainedModel, spec: RunnerSpec) -> None:
-    """Take the replies through the decoder together, and raise `TrialError` if its logits are not the stock ones."""
+def _compare_with_stock(
+    decoder: Decoder, references: list[_Reference], model: PreTrainedModel, spec: RunnerSpec
+) -> None:
+    """Take their sequences through the decoder together, and raise `TrialError` if its logits are not the stock ones."""
 
-    def read_up_to(starts: list[int], ends: list[int]) -> Tensor:
+    def forward_up_to(starts: list[int], ends: list[int]) -> Tensor:
         spans = [
-            Span(ticket, starts[ticket], ends[ticket], reply.tokens, reply.prompt_length, pictures=reply.pictures)
-            for ticket, reply in enumerate(replies)
+            Span(ticket, starts[ticket], ends[ticket], each.tokens, each.prompt_length, pictures=each.pictures)
+            for ticket, each in enumerate(references)
         ]
         return decoder.forward(spans)
 
-    positions = [0] * len(replies)
+    positions = [0] * len(references)
     if decoder.supports_chunks:
         # This leaves one token of the first prompt and two of the second, so the next pass mixes both kinds of span.
-        ends = [reply.prompt_length - 1 - ticket for ticket, reply in enumerate(replies)]
-        read_up_to(positions, ends)
+        ends = [each.prompt_length - 1 - ticket for ticket, each in enumerate(references)]
+        forward_up_to(positions, ends)
         positions = ends
 
     steps = []
-    for step in range(len(replies[0].logits)):
-        ends = [reply.prompt_length + step for reply in replies]
-        steps.append(read_up_to(positions, ends))
+    for step in range(len(references[0].logits)):
+        ends = [each.prompt_length + step for each in references]
+        steps.append(forward_up_to(positions, ends))
         positions = ends
-    logits = torch.stack(steps, dim=1).flatten(0, 1)  # reply by reply
-    stock_logits = torch.cat([row for reply in replies for row in reply.logits])
-    nudged = nudged_results(model, lambda: torch.cat([reply.repeat() for reply in replies]), model.dtype)
-    require_agreement(logits, stock_logits, model.dtype, spec.settings, nudged)
+    logits = torch.stack(steps, dim=1).flatten(0, 1)  # sequence by sequence
+    stock_logits = torch.cat([row for each in references for row in each.logits])
+    perturbed = perturbed_results(model, lambda: torch.cat([each.repeat() for each in references]), model.dtype)
+    require_agreement(logits, stock_logits, model.dtype, spec.settings, perturbed)

@@ -35,7 +35,7 @@ def start_step_graphs(
         max_rows = 1
     graphs = StepGraphs(model, max_rows, backends, spec, sampler)
     if Probes(spec.probes).need_every_pass():
-        _log.info("while a probe needs every pass, decoding steps are not replayed and cached prompts are not reused")
+        _log.info("while a probe needs every pass, no graph runs and no cached prompt is reused")
     else:
         graphs.capture_at_start()
     return graphs

@@ -5,6 +5,10 @@ buffers. Each is compared with the model's own pass before it is used.
 
 An accelerator captures them all at start-up. The CPU's graphs are recordings of its ops, and each is made at its first
 use, since a large batch takes a CPU long.
+
+The sampler is captured in a few variants. `top_k`, `top_p`, `min_p` or a seed need the one that sorts each row of
+logits. The kernels for penalties, masks and logprobs are launched after the graph. A model whose code looks at its
+values, as some mixtures of experts do, cannot be captured.
 """
 
 from bisect import bisect_left
@@ -20,10 +24,10 @@ from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.step import DecodingStep
 from omni_transformers.decoding.step_buffers import StepBuffers, StepModel
 from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, features_of
-from omni_transformers.sampling.graph_sampler import VARIANTS, GraphSampler, Variant
-from omni_transformers.sampling.sampler import SampledRow
+from omni_transformers.sampling.graph_sampler import VARIANTS, GraphSampler, SamplerVariant
+from omni_transformers.sampling.state import SamplingRow
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import nudged_results, require_same_work
+from omni_transformers.trials import perturbed_results, require_same_work
 
 # The names of the fast paths.
 DECODING_GRAPHS = "decoding graphs"
@@ -36,18 +40,19 @@ class StepGraphs:
     def __init__(
         self, model: StepModel, max_rows: int, backends: Backends, spec: RunnerSpec, sampler: BatchSampler | None = None
     ) -> None:
-        """With a `sampler`, the graphs end by choosing tokens."""
+        """With a `sampler`, the graphs end by sampling tokens."""
         self._model = model
         self._spec = spec
         self._sizes = batch_sizes(max_rows, spec.platform.is_host)
         self._make_buffers = partial(StepBuffers, model, max_rows, backends, spec, sampler)
         self._buffers: StepBuffers | None = None  # they are made with the first graph
-        self._launches: dict[tuple[int, Variant], Callable[[], object]] = {}
+        self._launches: dict[tuple[int, SamplerVariant], Callable[[], object]] = {}
+        self._expected: dict[int, Tensor] = {}  # the model's own output for each size of the trial
         self._variants = list(VARIANTS) if sampler else [GREEDY]  # those that have not failed
 
     @property
     def sampler(self) -> GraphSampler | None:
-        """The buffers of sampling, if there are graphs and they end by choosing tokens."""
+        """The buffers of sampling, if there are graphs and they end by sampling tokens."""
         return self._buffers.sampler if self._buffers else None
 
     def capture_at_start(self) -> None:
@@ -56,10 +61,11 @@ class StepGraphs:
         The largest comes first, so that the others fit in the memory that it has used.
         """
         if self._has_other_modes():
-            self._step_down(GREEDY, "a torch mode must see the model's own calls")
+            self._fall_back(GREEDY, "a torch mode must see the model's own calls")
         for size in [1] if self._spec.platform.is_host else reversed(self._sizes):
             for variant in list(self._variants):
                 self._launch_of(size, variant)
+        self._expected.clear()
 
     def can_run(self, num_rows: int) -> bool:
         """Whether a step of this size has a graph, which is captured now if it has not been yet."""
@@ -71,8 +77,8 @@ class StepGraphs:
         """Return what the pass would, for a step that `can_run`. The next launch overwrites the result."""
         return self._run(self._launches[self._size_for(step.num_rows), GREEDY], step, incoming)
 
-    def forward_and_sample(self, step: DecodingStep, rows: Sequence[SampledRow]) -> Tensor:
-        """Return the table of choices, for a step that `can_run`. The next launch overwrites the result."""
+    def forward_and_sample(self, step: DecodingStep, rows: Sequence[SamplingRow]) -> Tensor:
+        """Return the table of sampled tokens, for a step that `can_run`. The next launch overwrites the result."""
         assert self.sampler is not None
         features = features_of(rows)
         variant = next((each for each in self._variants if features <= each), GREEDY)
@@ -96,7 +102,7 @@ class StepGraphs:
 
     # Capturing
 
-    def _launch_of(self, size: int, variant: Variant) -> Callable[[], object] | None:
+    def _launch_of(self, size: int, variant: SamplerVariant) -> Callable[[], object] | None:
         if variant in self._variants and (size, variant) not in self._launches:
             try:
                 failure = trial_failure(partial(self._capture, size, variant))
@@ -105,10 +111,10 @@ class StepGraphs:
                     raise
                 failure = f"the device has no room for it ({describe(error)})"
             if failure:
-                self._step_down(variant, failure)
+                self._fall_back(variant, failure)
         return self._launches.get((size, variant))
 
-    def _capture(self, size: int, variant: Variant) -> None:
+    def _capture(self, size: int, variant: SamplerVariant) -> None:
         """Capture a step on padding alone, and keep it if it gives what the model gives for a made-up sequence."""
         buffers = self._buffers = self._buffers or self._make_buffers()
         buffers.load(self._model.trial.first_rows(0), None)
@@ -123,11 +129,14 @@ class StepGraphs:
             buffers.sampler.check_trial(output, variant)
         run_plain = partial(buffers.run_eagerly, trial)
         dtype = getattr(torch, self._spec.settings.dtype)
-        require_same_work(output, run_plain(), dtype, self._spec, nudged_results(self._model.module, run_plain, dtype))
+        if trial.num_rows not in self._expected or self._spec.platform.is_host:  # which captures long after start-up
+            self._expected[trial.num_rows] = run_plain()
+        perturbed = perturbed_results(self._model.module, run_plain, dtype)
+        require_same_work(output, self._expected[trial.num_rows], dtype, self._spec, perturbed)
         self._launches[size, variant] = launch
         record_fast_path(DECODING_GRAPHS if variant == GREEDY else _SAMPLING_IN_GRAPHS, None)
 
-    def _step_down(self, variant: Variant, reason: str) -> None:
+    def _fall_back(self, variant: SamplerVariant, reason: str) -> None:
         if variant != GREEDY:
             record_fast_path(_SAMPLING_IN_GRAPHS, reason)
             self._variants.remove(variant)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from omni_core import RunnerSpec
 from omni_core.sdk import Probes, switched, try_fast_path
-from omni_transformers.trials import nudged_results, require_agreement
+from omni_transformers.trials import perturbed_results, require_agreement
 
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -73,7 +73,7 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
                 is_last = index == len(members) - 1
                 vars(layer).update(group=group, index_in_group=index, is_first=index == 0, is_last=is_last)
         dtype = getattr(torch, spec.settings.dtype)
-        require_agreement(run_model(), expected, dtype, spec.settings, nudged_results(model, run_unmerged, dtype))
+        require_agreement(run_model(), expected, dtype, spec.settings, perturbed_results(model, run_unmerged, dtype))
 
     def run_unmerged() -> Tensor:
         with ExitStack() as switches:

@@ -12,17 +12,17 @@ from omni_core import AttentionLayer, RunnerSpec, ScoreChanges
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.attention.row_attention import RowAttention
+from omni_transformers.attention.pass_attention import PassAttention, row_attention
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.decoding.graphs import StepGraphs
-from omni_transformers.decoding.step import AttendToPages, DecodingStep, trial_step
+from omni_transformers.decoding.step import DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.model.stages import ModelStage
 from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
 
-_MAX_REPEATED_KEYS = 2**17  # in a decoding step, each token of a prompt reads the prompt's keys for itself
+_MAX_REPEATED_KEYS = 2**17  # in a decoding step, each token of a prompt loads the prompt's keys for itself
 
 
 def attention_layers(model: PackedModel, tokens: list[int], transfers: Transfers) -> list[AttentionLayer]:
@@ -69,7 +69,7 @@ class PackedDecoder:
 
     @property
     def samples_in_graphs(self) -> bool:
-        """Whether its graphs, if it has any, end by choosing tokens."""
+        """Whether its graphs, if it has any, end by sampling tokens."""
         return self.graphs is not None and self.graphs.sampler is not None
 
     def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
@@ -81,18 +81,18 @@ class PackedDecoder:
         row = PackedRow(spans)
         columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row)]).astype(np.int64)
         last_indices = [row.slices[span.ticket].stop - 1 for span in spans]
-        if spans[0].scores_prompt:
+        if spans[0].needs_prompt_logprobs:
             last_indices = list(range(len(row.token_ids)))
         logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
         if allow_graphs and self.graphs and incoming is None and self._fits_graph(row, self.graphs):
             pasts = [tables.pasts_by_token(row.spans) for tables in self.paged_cache.tables]
             return self.graphs.forward(DecodingStep(columns, pasts)).index_select(0, logits_to_keep)
 
-        attention = RowAttention(row, self.paged_cache, self.backends, self._transfers)
+        attention = row_attention(row, self.paged_cache, self.backends)
         pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
         with pictures or nullcontext():
             on_device = list(self._transfers.upload(columns).unbind())
-            return self._run_pass(on_device, incoming, lambda pool, *call: attention.attend(*call), logits_to_keep)
+            return self._run_pass(on_device, incoming, attention, logits_to_keep)
 
     def cache_share(self, ticket: int) -> int:
         return self.paged_cache.share_of(ticket)
@@ -105,7 +105,7 @@ class PackedDecoder:
     def has_graph_for(self, spans: Sequence[Span]) -> bool:
         """Whether every span is one token of text, and a graph has room for them all."""
         for span in spans:
-            if span.end - span.start != 1 or span.scores_prompt:
+            if span.end - span.start != 1 or span.needs_prompt_logprobs:
                 return False
             if span.pictures and (self.picture_embeddings is None or span.start < span.pictures.end):
                 return False
@@ -113,7 +113,7 @@ class PackedDecoder:
 
     def decoding_step(self, spans: Sequence[Span], token_ids: list[int], is_ahead: bool = False) -> DecodingStep:
         """Find room in the cache for spans of one token each, and return their inputs for a graph."""
-        slots = self.paged_cache.reserve_tokens(spans, is_ahead)
+        slots = [tables.reserve_tokens(spans, is_ahead) for tables in self.paged_cache.tables]
         columns = np.array([token_ids, [span.start for span in spans], *slots], dtype=np.int64)
         return DecodingStep(columns, [tables.pasts(spans) for tables in self.paged_cache.tables])
 
@@ -126,7 +126,7 @@ class PackedDecoder:
         return StepModel(self._stage.model, self._run_pass, padding, trial, max_pages, self._stage.sample_input)
 
     def _fits_graph(self, row: PackedRow, graphs: StepGraphs) -> bool:
-        """Whether a graph should read a row that has short prompts, as if each of their tokens were a reply's.
+        """Whether a graph should prefill a row's short prompts, as if each of their tokens were being decoded.
 
         An accelerator is done with so few tokens long before the host could launch the model's kernels one by one.
         """
@@ -136,7 +136,7 @@ class PackedDecoder:
         return repeated_keys <= _MAX_REPEATED_KEYS and graphs.can_run(len(row.token_ids))
 
     def _run_pass(
-        self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, logits_to_keep: Tensor | int = 0
+        self, columns: list[Tensor], incoming: Tensor | None, attend: PassAttention, logits_to_keep: Tensor | int = 0
     ) -> Tensor:
         """Run the model's own code on a row. With `logits_to_keep=0`, every token gets logits."""
         ids, positions, *slots = columns

@@ -18,7 +18,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 class _GenerateState:
     """Where one sequence stands in the loop of `generate`."""
 
-    length: int  # the tokens that the model has read
+    length: int  # the tokens that the model has computed
     model_kwargs: dict[str, object]  # what the loop carries from step to step: the cache, the positions and the mask
 
 
@@ -49,7 +49,7 @@ class PlainDecoder:
         self._states.pop(ticket, None)
 
     def bytes_per_token(self) -> int:
-        """Measure how much a sequence's cache grows with each token, on a sequence that has been read."""
+        """Measure how much a sequence's cache grows with each token, on a sequence that has been prefilled."""
         state = next(iter(self._states.values()))
         total = 0
         for name in _CACHE_ARGUMENTS:
@@ -62,16 +62,16 @@ class PlainDecoder:
     def _forward_one(self, span: Span) -> Tensor:
         state = self._states.get(span.ticket)
         starts_over = state is None or state.length != span.start
-        # Read whole, the sequence would get other bits, or would not fit the inputs that describe its pictures.
+        # Prefilled whole, the sequence would get other bits, or would not fit the inputs that describe its pictures.
         retakes_steps = self._is_bit_exact or span.pictures is not None
         if retakes_steps and starts_over and 0 < span.prompt_length < span.end:
-            self._read(span._replace(start=0, end=span.prompt_length))
+            self._run_model(span._replace(start=0, end=span.prompt_length))
             for position in range(span.prompt_length, span.end - 1):
-                self._read(span._replace(start=position, end=position + 1))
+                self._run_model(span._replace(start=position, end=position + 1))
             span = span._replace(start=span.end - 1)
-        return self._read(span)
+        return self._run_model(span)
 
-    def _read(self, span: Span) -> Tensor:
+    def _run_model(self, span: Span) -> Tensor:
         model = self._model
         ids = torch.tensor([span.tokens[: span.end]]).to(self._device)
         state = self._states.pop(span.ticket, None)  # if the pass fails, its half-written cache must not be kept
@@ -80,15 +80,15 @@ class PlainDecoder:
             num_new_tokens = 1 if model_kwargs["use_cache"] else None
             inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=num_new_tokens, **model_kwargs)
         else:
-            # This is a prompt or a retry. A retry reads the whole sequence, as not every cache can be rewound.
+            # This is a prompt or a retry. A retry computes the whole sequence, as not every cache can be rewound.
             model_kwargs = self._initial_model_kwargs(ids, span)
             inputs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **model_kwargs)
-            if span.scores_prompt and "logits_to_keep" in inputs:
+            if span.needs_prompt_logprobs and "logits_to_keep" in inputs:
                 inputs["logits_to_keep"] = 0
         output = model(**inputs, return_dict=True)
         model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs)
         self._states[span.ticket] = _GenerateState(span.end, model_kwargs)
-        return output.logits[0, -span.num_tokens if span.scores_prompt else -1 :]
+        return output.logits[0, -span.num_tokens if span.needs_prompt_logprobs else -1 :]
 
     def _initial_model_kwargs(self, ids: Tensor, span: Span) -> dict[str, object]:
         """Let `generate` set up a sequence, and take the arguments with which its loop would begin."""

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from omni_core import AttentionKernel, AttentionLayer, RunnerSpec, ScoreChanges
+from omni_core import AttentionKernel, AttentionLayer, RunnerSpec
 from omni_core.sdk import GraphInputs, LiveOp, TrialError
 from omni_transformers.attention.backends import Backends
-from omni_transformers.decoding.step import AttendToPages, DecodingStep, RunPass, StepAttention
+from omni_transformers.attention.pass_attention import PassAttention, planned_once, step_attention
+from omni_transformers.decoding.step import DecodingStep, RunPass
 from omni_transformers.sampling.batch_sampler import BatchSampler
-from omni_transformers.sampling.graph_sampler import GraphSampler, Variant
-from omni_transformers.transfers import Transfers
+from omni_transformers.sampling.graph_sampler import GraphSampler, SamplerVariant
 
 
 class StepModel(NamedTuple):
@@ -33,7 +33,6 @@ class StepBuffers:
     ) -> None:
         self._model = model
         self._backends = backends
-        self._transfers = Transfers(spec)
         self._is_on_host = spec.platform.is_host
 
         self._inputs = GraphInputs(
@@ -42,7 +41,7 @@ class StepBuffers:
         self._columns = self._inputs.add_columns(len(model.padding), np.int64)
         self._padding = np.array(model.padding)[:, None]
         self._page_buffers = [backends.graph_buffers(self._inputs) for _ in model.trial.pasts]
-        self._step_attention: AttendToPages  # of the step that has been loaded, for a graph on the host
+        self._step_attention: PassAttention  # of the step that has been loaded, for a graph on the host
         self.sampler = GraphSampler(sampler, self._inputs, max_rows, spec.platform) if sampler else None
         self._incoming = None if model.sample_input is None else model.sample_input.repeat_interleave(max_rows, dim=0)
         first_row = self.run_eagerly(model.trial.first_rows(1))
@@ -53,7 +52,7 @@ class StepBuffers:
         self._columns.host[:, : step.num_rows] = step.columns
         self._columns.host[:, step.num_rows :] = self._padding
         if self._is_on_host:
-            self._step_attention = StepAttention(step.pasts, self._backends, self._transfers)
+            self._step_attention = step_attention(step.pasts, self._backends)
         else:
             for buffers, pasts in zip(self._page_buffers, step.pasts, strict=True):
                 buffers.update(pasts.key_lengths, pasts.pages)
@@ -61,7 +60,7 @@ class StepBuffers:
         if self._incoming is not None and incoming is not None:
             self._incoming[: step.num_rows].copy_(incoming)
 
-    def work(self, size: int, variant: Variant, attend: AttendToPages) -> None:
+    def work(self, size: int, variant: SamplerVariant, attend: PassAttention) -> None:
         """Take the first rows of the buffers through the model and the sampler. This is all that a graph does."""
         ids, *other_columns = self._columns.device[:, :size].unbind()
         if self.sampler:
@@ -72,29 +71,22 @@ class StepBuffers:
         if self.sampler:
             self.sampler.sample(output, variant)
 
-    def graph_attention(self, size: int) -> AttendToPages:
+    def graph_attention(self, size: int) -> PassAttention:
         """Attention for a graph of this size, which follows whatever step has been loaded."""
         if self._is_on_host:
             return LiveOp(lambda *arguments: self._step_attention(*arguments))
-        kernels: dict[tuple[int, AttentionLayer, bool], AttentionKernel | None] = {}
 
-        def attend(
-            number: int, layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges
-        ) -> Tensor:
-            has_changes = not changes.is_empty
-            kind = (number, layer, has_changes)
-            if kind not in kernels:
-                kernels[kind] = self._backends.plan_graph(layer, self._page_buffers[number], size, has_changes)
-            kernel = kernels[kind]
+        def plan(number: int, layer: AttentionLayer, has_changes: bool) -> AttentionKernel:
+            kernel = self._backends.plan_graph(layer, self._page_buffers[number], size, has_changes)
             if kernel is None:
                 raise TrialError("the platform has no attention kernel for it that a graph can hold")
-            return kernel(query, keys, values, changes) if has_changes else kernel(query, keys, values)
+            return kernel
 
-        return attend
+        return planned_once(plan)
 
     def run_eagerly(self, step: DecodingStep) -> Tensor:
         """Run the model's own pass on a made-up step, with none of the buffers."""
-        columns = list(self._transfers.upload(np.ascontiguousarray(step.columns)).unbind())
+        columns = list(self._backends.upload(np.ascontiguousarray(step.columns)).unbind())
         sample_input = self._model.sample_input
         incoming = None if sample_input is None else sample_input.repeat_interleave(step.num_rows, dim=0)
-        return self._model.run_pass(columns, incoming, StepAttention(step.pasts, self._backends, self._transfers))
+        return self._model.run_pass(columns, incoming, step_attention(step.pasts, self._backends))

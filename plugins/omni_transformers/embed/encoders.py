@@ -1,9 +1,12 @@
-"""Two ways to get the token vectors of texts from an encoder: packed into one row, or in groups of like length."""
+"""Two ways to get the token vectors of texts from an encoder: packed into one row, or in groups of like length.
+
+Each span is a whole text. `split_into_passes` divides a batch into the texts that may go through the model together.
+`forward` runs one such pass, and returns a tensor of shape [tokens, hidden size] for each text.
+"""
 
 import inspect
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,16 +15,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from omni_core import RunnerSpec
-from omni_core.sdk import QuantizedWeight, trial_failure
+from omni_core.sdk import QuantizedWeight, TrialError, try_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.attention.row_attention import RowAttention
+from omni_transformers.attention.pass_attention import encoder_attention
 from omni_transformers.compiled import warm_up_compiler, without_compiler
 from omni_transformers.embed.architecture import first_position
-from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
-    nudged_results,
+    perturbed_results,
     require_agreement,
     stock_attention_of,
     switch_to_packed_attention,
@@ -31,23 +33,12 @@ from omni_transformers.trials import (
 _MAX_PADDED_RATIO = 1.25  # of the longest text in a padded pass to the shortest
 
 
-class Encoder(Protocol):
-    """Runs an encoder on texts. Each span is a whole text."""
-
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        """Divide a batch into the lists of texts that may go through the model together."""
-
-    def forward(self, spans: Sequence[Span]) -> list[Tensor]:
-        """Run one pass, and return a tensor of shape [tokens, hidden size] for each text."""
-
-
 class PackedEncoder:
-    """The fast way: all texts go through the model in one row, with no padding."""
+    """The packed path: all texts go through the model in one row, with no padding."""
 
     def __init__(self, model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> None:
         self._packed_model = PackedModel(model, spec)
         self._backends = backends
-        self._transfers = Transfers(spec)
         self._first_position = first_position(model)
         self._reads_token_types = reads_token_types(model)
 
@@ -58,13 +49,11 @@ class PackedEncoder:
         row = PackedRow(spans)
         positions = np.concatenate([self._positions_of(span) for span in row.spans])
         has_types = self._reads_token_types and any(span.token_types for span in spans)
-        types = [np.concatenate([_token_types_of(span, span.end) for span in row.spans])] if has_types else []
-        inputs = self._transfers.upload(np.array([row.token_ids, positions, *types], dtype=np.int64))
+        types = [np.concatenate([_padded(span.token_types, span.end) for span in row.spans])] if has_types else []
+        inputs = self._backends.upload(np.array([row.token_ids, positions, *types], dtype=np.int64))
         options = {"token_type_ids": inputs[2:]} if has_types else {}
-        attention = RowAttention(row, None, self._backends, self._transfers)
-        output = self._packed_model.run(
-            inputs[:1], inputs[1:2], lambda number, *call: attention.attend(*call), **options
-        )
+        attention = encoder_attention(row, self._backends)
+        output = self._packed_model.run(inputs[:1], inputs[1:2], lambda number, *rest: attention(0, *rest), **options)
         hidden_states = output.last_hidden_state[0]
         return [hidden_states[row.slices[span.ticket]] for span in spans]
 
@@ -79,7 +68,7 @@ class PackedEncoder:
 
 
 class PlainEncoder:
-    """The way for any architecture: texts of like length share a padded pass, or only those of equal length."""
+    """The plain path, for any architecture: texts of like length share a padded pass, or only those of equal length."""
 
     def __init__(self, model: PreTrainedModel, spec: RunnerSpec, may_pad: bool) -> None:
         self._model = model
@@ -108,18 +97,18 @@ class PlainEncoder:
         if self.is_block_sparse:  # BigBird leaves its sparse attention for good when it meets a short text
             self._model.set_attention_type("block_sparse")
         width = max(span.end for span in spans)
-        padded_tokens = []
-        for span in spans:
-            padding = [self._padding_id] * (width - span.end)
-            padded_tokens.append([*span.tokens, *padding])
-        ids = torch.tensor(padded_tokens)
+        ids = torch.tensor([_padded(span.tokens, width, self._padding_id) for span in spans])
         lengths = torch.tensor([[span.end] for span in spans])
         mask = (torch.arange(width) < lengths).long()
 
         options = {"attention_mask": mask.to(self._device)}
         if self._reads_token_types and any(span.token_types for span in spans):
-            options["token_type_ids"] = torch.tensor([_token_types_of(span, width) for span in spans]).to(self._device)
+            types = [_padded(span.token_types, width) for span in spans]
+            options["token_type_ids"] = torch.tensor(types).to(self._device)
         return self._model(ids.to(self._device), **options)
+
+
+Encoder = PackedEncoder | PlainEncoder
 
 
 def reads_token_types(model: PreTrainedModel) -> bool:
@@ -128,9 +117,8 @@ def reads_token_types(model: PreTrainedModel) -> bool:
     return has_types and "token_type_ids" in inspect.signature(model.forward).parameters
 
 
-def _token_types_of(span: Span, width: int) -> list[int]:
-    types = span.token_types or ()
-    return [*types, *[0] * (width - len(types))]
+def _padded(values: Sequence[int] | None, width: int, padding: int = 0) -> list[int]:
+    return [*(values or ()), *[padding] * (width - len(values or ()))]
 
 
 def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec, has_pairs: bool = False) -> Encoder:
@@ -159,17 +147,21 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
     expected = run_stock()
 
     def trial(encoder: Encoder) -> None:
-        nudged = nudged_results(model, run_stock, model.dtype)
-        require_agreement(torch.cat(encoder.forward(spans)), expected, model.dtype, spec.settings, nudged)
+        perturbed = perturbed_results(model, run_stock, model.dtype)
+        require_agreement(torch.cat(encoder.forward(spans)), expected, model.dtype, spec.settings, perturbed)
 
     failure = switch_to_packed_attention(model, spec, partial(trial, packed))
     if not failure:
         return packed
-    # Under sparse attention, padding changes the vectors of a long text, which a short trial cannot show.
-    # Nor can it show that padding changes their last bits.
-    if padded.is_block_sparse or spec.is_bit_exact or trial_failure(partial(trial, padded)):
-        return unpadded
-    return padded
+
+    def try_padding() -> None:
+        if padded.is_block_sparse:
+            raise TrialError("under sparse attention, padding changes the vectors of a long text")
+        if spec.is_bit_exact:
+            raise TrialError("padding would change the last bits of the vectors")
+        trial(padded)
+
+    return padded if try_fast_path("padded batches", try_padding) else unpadded
 
 
 def trial_texts(config: PreTrainedConfig, has_pairs: bool) -> list[Span]:

@@ -1,25 +1,25 @@
 """The base of the runners whose job is one text, which takes a single step and gives one row of numbers."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic
 
 import numpy as np
 from torch import Tensor
 
-from omni_core import Batch, Outcome, Output, Prepared, Request, Runner, RunnerSpec
+from omni_core import Batch, Outcome, Output, Prepared, Runner, RunnerSpec
 from omni_core.sdk import Probes, not_finite
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
-from omni_transformers.embed.passage import Passage
-
-RequestT = TypeVar("RequestT", bound=Request)
+from omni_transformers.embed.passage import Passage, RequestT
 
 
 class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
     """Takes each batch through the model in as few passes as the model allows."""
 
     row_name: str  # such as "the embedding"
+    split_into_passes: Callable[[list[Span]], list[list[Span]]]  # the method of its encoder
 
     def __init__(self, spec: RunnerSpec) -> None:
         self._settings = spec.settings
@@ -27,10 +27,6 @@ class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
         self._backends = Backends(spec)
         # By ticket. They are kept so that a retried step is not shown to the probes again.
         self._jobs: dict[int, Prepared[RequestT, Passage]] = {}
-
-    @abstractmethod
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        """Divide a batch into the lists of texts that may go through the model together."""
 
     @abstractmethod
     def compute(self, spans: list[Span]) -> Tensor:
@@ -44,7 +40,7 @@ class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
         spans = []
         for work in batch.work:
             if work.start and work.ticket not in self._jobs:
-                self._jobs[work.ticket] = self._show_input(work.ticket, work.start)
+                self._jobs[work.ticket] = self._probe_input(work.ticket, work.start)
             passage = self._jobs[work.ticket].payload
             spans.append(Span(work.ticket, 0, len(passage.tokens), passage.tokens, token_types=passage.token_types))
 
@@ -61,7 +57,7 @@ class OnePassRunner(Runner[RequestT, Passage], Generic[RequestT]):
         self._jobs.pop(ticket, None)
         self._probes.finish(ticket)
 
-    def _show_input(self, ticket: int, prepared: Prepared[RequestT, Passage]) -> Prepared[RequestT, Passage]:
+    def _probe_input(self, ticket: int, prepared: Prepared[RequestT, Passage]) -> Prepared[RequestT, Passage]:
         """Let the probes read or replace a text's tokens."""
         tokens = self._probes.filter("on_step_input", ticket, {"input_ids": prepared.payload.tokens})["input_ids"]
         if tokens is prepared.payload.tokens:

@@ -1,47 +1,30 @@
 """Turns a text into tokens as sentence-transformers would, except that it cuts a long text only when asked to."""
 
 from functools import partial
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from omni_core import (
-    Cost,
-    EmbedRequest,
-    InvalidRequestError,
-    Limits,
-    Platform,
-    Prepared,
-    Preparer,
-    Settings,
-    SetupError,
-    Tokens,
-)
+from omni_core import EmbedRequest, InvalidRequestError, Prepared, PreparerSpec, SetupError, Tokens
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
-from omni_transformers.embed.passage import Passage
+from omni_transformers.embed.passage import Passage, PassagePreparer
 from omni_transformers.embed.pooling import vector_size
 from omni_transformers.embed.sentence_folder import SentenceFolder
-from omni_transformers.limits import (
-    BYTES_PER_LISTED_TOKEN,
-    check_token_ids,
-    counting_limit,
-    embedding_batch_limits,
-    listed_tokens,
-)
+from omni_transformers.limits import BYTES_PER_LISTED_TOKEN, check_token_ids, counting_limit, listed_tokens
 from omni_transformers.model.loading import load_config, load_tokenizer
 
 _FOREIGN_IDS_HINT = "; LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
 
 
-class EmbedPreparer(Preparer[EmbedRequest, Passage]):
+class EmbedPreparer(PassagePreparer[EmbedRequest]):
     """Prepares texts and lists of token ids for a sentence-transformers model."""
 
     request_type = EmbedRequest
     thread_safe = True  # tokens are cut here, as asking the tokenizer to truncate would change its state
 
-    def __init__(self, model: str, settings: Settings, platform: Platform) -> None:
-        self.max_num_seqs, self.max_num_batched_tokens = embedding_batch_limits(platform)
+    def __init__(self, spec: PreparerSpec) -> None:
+        super().__init__(spec)
+        model, settings = spec.model, spec.settings
         self._folder = SentenceFolder(model)
         self._config = load_config(model, settings, self._folder.encoder.subfolder)
         self._tokenizer = load_tokenizer(model, settings, self._folder.encoder.subfolder)
@@ -50,16 +33,9 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
         self._vector_size = vector_size(self._folder, model, self._config)
         self._opening_tokens, self._closing_tokens = _special_tokens_around_a_text(self._tokenizer, model)
 
-    def from_text(self, text: str) -> dict[str, Any]:
-        return {"input": text}
-
     def memory_needed(self, request: EmbedRequest) -> int:
         """Estimate the size of the list of tokens, at one token for each character."""
         return BYTES_PER_LISTED_TOKEN * min(len(request.input), self._max_length)
-
-    def describe_capacity(self, limits: Limits) -> str:
-        batch = f"up to {limits.max_num_seqs} texts or {limits.max_num_batched_tokens:,} tokens"
-        return f"a batch holds {batch}, and a text may have {self._max_length:,} tokens"
 
     def tokenize(self, request: EmbedRequest, add_special_tokens: bool) -> Tokens:
         encode = partial(self._tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
@@ -81,11 +57,7 @@ class EmbedPreparer(Preparer[EmbedRequest, Passage]):
             tokens = self._encode(prompt + request.input, truncate_to)
             num_unpooled = self._count_unpooled_tokens(prompt)
 
-        if len(tokens) <= num_unpooled:
-            raise InvalidRequestError("the input has no tokens")
-        if len(tokens) > self._max_length:
-            raise too_long(len(tokens), self._max_length)
-        return Prepared(request, Cost(steps=1, tokens=len(tokens)), Passage(tokens, num_unpooled))
+        return self._checked(request, Passage(tokens, num_unpooled))
 
     def _in_models_case(self, text: str) -> str:
         return text.lower() if self._folder.encoder.config.get("do_lower_case") else text

@@ -28,10 +28,8 @@ class EmbedRunner(OnePassRunner[EmbedRequest]):
         self._head = Head(folder, spec).to(spec.platform.device(spec.device_index))
         with self._backends.context():
             self._encoder = choose_encoder(model, self._backends, spec)
+        self.split_into_passes = self._encoder.split_into_passes
         self._probes.attach({COMPONENT: model, "head": self._head})
-
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        return self._encoder.split_into_passes(spans)
 
     def compute(self, spans: list[Span]) -> Tensor:
         pooled = []

@@ -1,1 +1,1 @@
-"""Turns chosen tokens into a reply's text and logprobs. It runs in a worker."""
+"""Turns sampled tokens into a reply's text and logprobs. It runs in a worker."""

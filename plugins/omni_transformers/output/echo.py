@@ -9,14 +9,14 @@ from torch import Tensor
 from omni_core import Logprob
 from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.output.logprobs import StepLogprobs
-from omni_transformers.sampling.choices import Choice, choice_table, read_choices
+from omni_transformers.sampling.sampled_tokens import SampledToken, pack_sampled, unpack_sampled
 from omni_transformers.transfers import Transfers
 
 _ROWS_AT_ONCE = 128  # each is as long as the vocabulary
 
 
 class Echo:
-    """Collects a prompt's logprobs as its chunks are read."""
+    """Collects a prompt's logprobs during its prefill, a chunk at a time."""
 
     def __init__(
         self, prompt: object, tokens: Sequence[int], token_decoder: TokenDecoder, num_alternatives: int | None
@@ -28,7 +28,7 @@ class Echo:
         self._num_alternatives = num_alternatives or 0
         self._detokenizer = Detokenizer(token_decoder)
         if num_alternatives is not None:
-            self._add(Choice(tokens[0], logprob=math.nan))  # nothing comes before the first token
+            self._add(SampledToken(tokens[0], logprob=math.nan))  # nothing comes before the first token
 
     def add_logits(self, start: int, logits: Tensor, transfers: Transfers) -> None:
         """Take the logits after each token from `start` on. Those that it has had already are passed over."""
@@ -36,13 +36,13 @@ class Echo:
         for first in range(len(self.logprobs) - 1, end, _ROWS_AT_ONCE):
             last = min(first + _ROWS_AT_ONCE, end)
             tokens = transfers.upload(np.array(self._tokens[first + 1 : last + 1], dtype=np.int64))
-            table = choice_table(logits[first - start : last - start].float(), tokens, self._num_alternatives)
-            for choice in read_choices(*transfers.download([table])):
-                self._add(choice)
+            table = pack_sampled(logits[first - start : last - start].float(), tokens, self._num_alternatives)
+            for sampled in unpack_sampled(*transfers.download([table])):
+                self._add(sampled)
 
-    def _add(self, choice: Choice) -> None:
-        step = StepLogprobs(choice.token, choice.logprob, dict(choice.alternatives), self._detokenizer)
-        self._detokenizer.add(choice.token, is_last=False)
-        if not self._detokenizer.special_text(choice.token):
+    def _add(self, sampled: SampledToken) -> None:
+        step = StepLogprobs(sampled.token, sampled.logprob, dict(sampled.alternatives), self._detokenizer)
+        self._detokenizer.add(sampled.token, is_last=False)
+        if not self._detokenizer.special_text(sampled.token):
             step.set_text(self._detokenizer.last_decoded)
         self.logprobs.append(step.logprob())

@@ -19,7 +19,7 @@ class _Spelling(NamedTuple):
 
 
 class StepLogprobs:
-    """The logprobs of a chosen token and of its likeliest alternatives.
+    """The logprobs of a sampled token and of its likeliest alternatives.
 
     Build it before the detokenizer gets the token, because a token's text depends on the tokens before it.
     """
@@ -32,21 +32,21 @@ class StepLogprobs:
         self._spellings = {candidate: _spell(candidate, detokenizer) for candidate in {token, *self._top_logprobs}}
 
     def set_text(self, text: str) -> None:
-        """Replace the chosen token's text with what it turned out to add to the reply. Its bytes stay."""
+        """Replace the sampled token's text with what it turned out to add to the reply. Its bytes stay."""
         self._spellings[self._token] = _Spelling(text, self._spellings[self._token].utf8)
 
     def logprob(self) -> Logprob:
-        """Return the chosen token's entry. Its alternatives differ in text, as clients keep them in a dict by text."""
-        chosen = self._spellings[self._token]
-        taken_texts = {chosen.text}
+        """Return the sampled token's entry. Its alternatives differ in text, as clients keep them in a dict by text."""
+        own = self._spellings[self._token]
+        taken_texts = {own.text}
         alternatives = []
         for candidate, logprob in self._top_logprobs.items():
-            spelling = chosen
+            spelling = own
             if candidate != self._token:
                 spelling = self._distinct_spelling(candidate, taken_texts)
                 taken_texts.add(spelling.text)
             alternatives.append(Logprob(candidate, spelling.text, logprob, bytes=tuple(spelling.utf8)))
-        return Logprob(self._token, chosen.text, self._token_logprob, top=tuple(alternatives), bytes=tuple(chosen.utf8))
+        return Logprob(self._token, own.text, self._token_logprob, top=tuple(alternatives), bytes=tuple(own.utf8))
 
     def _distinct_spelling(self, token: int, taken_texts: set[str]) -> _Spelling:
         """Spell an alternative with a text that is neither empty nor taken."""

@@ -30,11 +30,11 @@ from omni_transformers.limits import (
     skip_unit,
 )
 from omni_transformers.model.loading import load_config, load_tokenizer
+from omni_transformers.prompt.encoder import PromptEncoder
 from omni_transformers.prompt.generation_config import GenerationDefaults
 from omni_transformers.prompt.prompt import Prompt
-from omni_transformers.prompt.prompt_reader import PromptReader
 from omni_transformers.sampling.token_tables import TokenTables
-from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.constraints import GrammarCompiler
 from omni_transformers.vision.reader import has_vision_class
 
 _log = logging.getLogger("omni_transformers")
@@ -64,8 +64,8 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self._eos_token_ids = frozenset(self._defaults.eos_token_ids)
         if self._tokenizer.eos_token_id is not None:
             self._eos_token_ids |= {self._tokenizer.eos_token_id}
-        grammars = Grammars(self._tokenizer, self._eos_token_ids)
-        self._reader = PromptReader(
+        grammars = GrammarCompiler(self._tokenizer, self._eos_token_ids)
+        self._encoder = PromptEncoder(
             spec.model, spec.settings, self._config, self._tokenizer, grammars, self._context_length
         )
 
@@ -76,10 +76,10 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         return {"prompt": text}
 
     def memory_needed(self, request: ChatRequest) -> int:
-        return self._reader.memory_needed(request)
+        return self._encoder.memory_needed(request)
 
     def tokenize(self, request: ChatRequest, add_special_tokens: bool) -> Tokens:
-        tokens = self._reader.read(request, counting_limit(self._context_length), add_special_tokens).tokens
+        tokens = self._encoder.encode(request, counting_limit(self._context_length), add_special_tokens).tokens
         return listed_tokens(tokens, self._tokenizer, self._context_length)
 
     def describe_capacity(self, limits: Limits) -> str:
@@ -98,7 +98,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             raise InvalidRequestError("echo: it needs a prompt in place of messages")
         if request.max_tokens == 0 and not request.echo:
             raise InvalidRequestError("max_tokens: it must be at least 1, unless echo is set")
-        tokens, reply_format, pictures = self._reader.read(request, self._context_length)
+        tokens, reply_format, pictures = self._encoder.encode(request, self._context_length)
         if not tokens:
             raise InvalidRequestError("the prompt has no tokens")
         room = self._room_for_reply(len(tokens), needed=1 if request.max_tokens is None else request.max_tokens)
@@ -138,7 +138,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         return Prepared(request, cost, prompt)
 
     def _prefix_keys(self, request: ChatRequest, prompt: Prompt) -> tuple[int, ...]:
-        """Hashes by which the scheduler guesses what is cached. The last token is always read, so none covers it."""
+        """Hashes by which the scheduler guesses what is cached. The last token is always computed, so it has none."""
         if request.echo and request.logprobs is not False:
             return ()
         keys = [hash((request.cache_salt, prompt.pictures and prompt.pictures.key))]

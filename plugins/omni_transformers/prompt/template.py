@@ -23,7 +23,7 @@ from omni_transformers.prompt.messages import (
     with_text_after,
     without_system_message,
 )
-from omni_transformers.structured.tool_forms import CALL_MARKERS
+from omni_transformers.structured.tool_formats import CALL_MARKERS
 from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls, with_parsed_arguments
 
 _OPTIONS_OF_EVERY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}

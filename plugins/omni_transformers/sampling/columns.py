@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from omni_transformers.sampling.sampler import Feature, SampledRow
+from omni_transformers.sampling.state import Feature, SamplingRow
 
 
 class Floats(NamedTuple):
@@ -40,13 +40,13 @@ class SamplingBatch:
     features: frozenset[Feature]
     floats: Floats
     ints: Ints
-    rows: Sequence[SampledRow] = ()  # a graph serves many batches, so it has none
+    rows: Sequence[SamplingRow] = ()  # a graph serves many batches, so it has none
     token_noise: Tensor | None = None  # of shape [rows that sample by token, logits]
     block_noise: Tensor | None = None  # if probes have replaced it; otherwise it is computed from the keys
 
     @classmethod
     def of_tables(
-        cls, features: frozenset[Feature], floats: Tensor, ints: Tensor, rows: Sequence[SampledRow] = ()
+        cls, features: frozenset[Feature], floats: Tensor, ints: Tensor, rows: Sequence[SamplingRow] = ()
     ) -> "SamplingBatch":
         """Take the columns from two tables of shape [columns, rows]."""
         return cls(features, Floats(*floats[:, :, None].unbind()), Ints(*ints[:, :, None].unbind()), rows)

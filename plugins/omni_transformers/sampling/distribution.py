@@ -1,4 +1,4 @@
-"""Turns the logits of a batch into the probabilities that each reply samples from.
+"""Turns the logits of a batch into the probabilities that each sequence samples from.
 
 A step that no row needs is skipped. Only the logits processors of a model's own rules may wait for the device.
 """
@@ -40,7 +40,7 @@ def filtered_probs(scores: Tensor, batch: SamplingBatch) -> Tensor:
 
     order = None  # of all the tokens, likeliest first
     if "top_k" in batch.features and batch.rows:
-        max_top_k = max(row.sampler.top_k for row in batch.rows)
+        max_top_k = max(row.state.top_k for row in batch.rows)
         scores = _keep_top_k(scores, scores.topk(max_top_k).values, batch.ints.top_k)
     elif "top_k" in batch.features:  # a graph must serve any `top_k`, and `top_p` needs the sort anyway
         ordered_scores, order = scores.sort(descending=True)
@@ -93,7 +93,7 @@ def _run_processors(scores: Tensor, batch: SamplingBatch, stage: str) -> Tensor:
     """Run each row's own logits processors of one stage, which is a field of `Processors`."""
     if "processors" not in batch.features:
         return scores
-    processors = [getattr(row.sampler.processors, stage) for row in batch.rows]
+    processors = [getattr(row.state.processors, stage) for row in batch.rows]
     if not any(processors):
         return scores
     rows = zip(processors, batch.rows, scores, strict=True)

@@ -9,15 +9,15 @@ from torch import Tensor
 from omni_core import Platform
 from omni_core.sdk import GraphInputs, TrialError
 from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, most_alternatives
-from omni_transformers.sampling.choices import choice_table
 from omni_transformers.sampling.columns import Floats, Ints, SamplingBatch
-from omni_transformers.sampling.sampler import METHODS, Feature, SampledRow
+from omni_transformers.sampling.sampled_tokens import pack_sampled
 from omni_transformers.sampling.selection import pick_tokens
+from omni_transformers.sampling.state import METHODS, Feature, SamplingRow
 
 # A step is captured with each of these sets of features, and a batch takes the first that has all of its own.
-Variant = frozenset[Feature]
-_PORTABLE: Variant = GREEDY | {"by block", "temperature"}
-VARIANTS: tuple[Variant, ...] = (GREEDY, _PORTABLE, _PORTABLE | {"by token", "top_k", "top_p", "min_p"})
+SamplerVariant = frozenset[Feature]
+_PORTABLE: SamplerVariant = GREEDY | {"by block", "temperature"}
+VARIANTS: tuple[SamplerVariant, ...] = (GREEDY, _PORTABLE, _PORTABLE | {"by token", "top_k", "top_p", "min_p"})
 
 
 class GraphSampler:
@@ -31,27 +31,27 @@ class GraphSampler:
         self._floats.host[:] = 1  # so that padding divides by no zero
         device = inputs.words.device
         self._token_noise = torch.ones((max_rows, sampler.num_logits), dtype=torch.float32, device=device)
-        self._tokens = torch.zeros(max_rows, dtype=torch.int64, device=device)  # those that were chosen last
+        self._tokens = torch.zeros(max_rows, dtype=torch.int64, device=device)  # those that were sampled last
         self._table = torch.zeros((max_rows, 2), dtype=torch.float32, device=device)
 
     # These two are captured.
 
     def input_tokens(self, ids: Tensor) -> Tensor:
-        """Return a step's token ids. In place of an id, `-1 - row` stands for the token last chosen for that row."""
+        """Return a step's token ids. In place of an id, `-1 - row` stands for the token last sampled for that row."""
         tokens = torch.where(ids < 0, self._tokens.index_select(0, (-1 - ids).clamp_min(0)), ids)
         self._ints.device[Ints._fields.index("newest_token"), : len(ids)].copy_(tokens)
         return tokens
 
-    def sample(self, logits: Tensor, variant: Variant) -> None:
-        """Choose a token for each row of logits, into the buffers."""
+    def sample(self, logits: Tensor, variant: SamplerVariant) -> None:
+        """Sample a token for each row of logits, into the buffers."""
         logits = logits.float()
         tokens = pick_tokens(logits, self._batch(variant, len(logits)))
         self._tokens[: len(logits)].copy_(tokens)
-        self._table[: len(logits)].copy_(choice_table(logits, tokens))
+        self._table[: len(logits)].copy_(pack_sampled(logits, tokens))
 
     # These run around a launch.
 
-    def load(self, rows: Sequence[SampledRow], features: frozenset[Feature]) -> None:
+    def load(self, rows: Sequence[SamplingRow], features: frozenset[Feature]) -> None:
         """Fill the inputs for the next launch."""
         if features == GREEDY:
             return
@@ -62,9 +62,9 @@ class GraphSampler:
             self._token_noise[: len(noise)].copy_(source, non_blocking=True)
 
     def finish(
-        self, logits: Tensor, rows: Sequence[SampledRow], features: frozenset[Feature], variant: Variant
+        self, logits: Tensor, rows: Sequence[SamplingRow], features: frozenset[Feature], variant: SamplerVariant
     ) -> Tensor:
-        """Do what the graph's variant has left undone, and return the table of choices."""
+        """Do what the graph's variant has left undone, and return the table of sampled tokens."""
         count = len(rows)
         num_alternatives = most_alternatives(rows)
         if features <= variant and num_alternatives is None:
@@ -72,10 +72,10 @@ class GraphSampler:
         logits = logits.float()
         if not features <= variant:
             self.keep_tokens(self._sampler.choose(logits, self._batch(features, count, rows)))
-        return choice_table(logits, self._tokens[:count], num_alternatives)
+        return pack_sampled(logits, self._tokens[:count], num_alternatives)
 
     def keep_tokens(self, tokens: Tensor) -> None:
-        """Keep tokens that were chosen outside a graph, for the next step to read."""
+        """Keep tokens that were sampled outside a graph, as the next step's input."""
         self._tokens[: len(tokens)].copy_(tokens)
 
     # These try a captured variant.
@@ -86,14 +86,14 @@ class GraphSampler:
         self._floats.host[:3, :count] = [0.8 + rows / 4, 0.9 - rows / 10, rows / 100]
         self._ints.host[:4, :count] = [(rows + 2) % len(METHODS), rows * 2 % self._sampler.num_logits, rows, rows + 7]
 
-    def check_trial(self, logits: Tensor, variant: Variant) -> None:
-        """Raise `TrialError` unless the graph has chosen what the same code chooses outside it."""
+    def check_trial(self, logits: Tensor, variant: SamplerVariant) -> None:
+        """Raise `TrialError` unless the graph has sampled what the same code chooses outside it."""
         logits = logits.float()
-        expected = choice_table(logits, pick_tokens(logits, self._batch(variant, len(logits))))
+        expected = pack_sampled(logits, pick_tokens(logits, self._batch(variant, len(logits))))
         if not torch.equal(self._table[: len(logits)], expected):
             raise TrialError("it chooses other tokens")
 
-    def _batch(self, features: frozenset[Feature], count: int, rows: Sequence[SampledRow] = ()) -> SamplingBatch:
+    def _batch(self, features: frozenset[Feature], count: int, rows: Sequence[SamplingRow] = ()) -> SamplingBatch:
         tables = (self._floats.device[:, :count], self._ints.device[:, :count])
         batch = SamplingBatch.of_tables(features, *tables, rows)
         batch.token_noise = self._token_noise[:count]

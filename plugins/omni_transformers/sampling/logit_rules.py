@@ -36,7 +36,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]  # takes the token ids so far and
 
 
 class Processors(NamedTuple):
-    """One reply's processors, by where they run among the request's own sampling fields."""
+    """One sequence's processors, by where they run among the request's own sampling fields."""
 
     before_penalty: list[Processor]  # that is, `repetition_penalty`
     after_penalty: list[Processor]

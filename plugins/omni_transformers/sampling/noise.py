@@ -1,4 +1,4 @@
-"""The exponential noise from which tokens are sampled: each reply's own, and the host's on its way to a device."""
+"""The exponential noise from which tokens are sampled: each sequence's own, and the host's on its way to a device."""
 
 import threading
 from collections import deque
@@ -36,20 +36,18 @@ class Draw:
             return self._values
 
 
-class ReplyNoise:
-    """The noise for one reply's next tokens. It is kept until its token is added, so a retried step draws no more.
+class SamplingNoise:
+    """The noise for one sequence's next tokens. It is kept until its token is added, so a retried step draws no more.
 
-    An `offset` counts tokens from the next one that the reply will add.
+    An `offset` counts tokens from the next one that the sequence will get.
     """
 
-    def __init__(
-        self, source: NoiseSource, show_to_probes: Callable[[Tensor], Tensor], has_blocks: bool = True
-    ) -> None:
+    def __init__(self, source: NoiseSource, run_probes: Callable[[Tensor], Tensor], has_blocks: bool = True) -> None:
         """Without `has_blocks`, even the portable stream draws a value for each token."""
         self.source = source
         self.is_by_block = has_blocks and isinstance(source, PortableNoise)
-        self._show_to_probes = show_to_probes
-        self._shown: Tensor | None = None
+        self._run_probes = run_probes
+        self._probed: Tensor | None = None
         self._upcoming: list = []  # of draws, or of their keys if it samples by block
 
     def keys(self, offset: int) -> tuple[int, int]:
@@ -64,16 +62,16 @@ class ReplyNoise:
             self._upcoming.append(Draw(self.source, self._upcoming[-1] if offset else None))
         return self._upcoming[offset]
 
-    def as_shown(self, values: Tensor) -> Tensor:
+    def after_probes(self, values: Tensor) -> Tensor:
         """Show the next token's noise to the probes, once, and return the values to use."""
-        if self._shown is None:
-            self._shown = self._show_to_probes(values)
-        return self._shown
+        if self._probed is None:
+            self._probed = self._run_probes(values)
+        return self._probed
 
-    def use_up(self) -> None:
+    def consume(self) -> None:
         """Drop the noise of the token that has been added."""
         del self._upcoming[:1]
-        self._shown = None
+        self._probed = None
 
 
 class HostNoiseBuffers:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from omni_core.sdk import PortableNoise
 from omni_transformers.sampling.columns import SamplingBatch
 from omni_transformers.sampling.distribution import filtered_probs
-from omni_transformers.sampling.sampler import METHODS
+from omni_transformers.sampling.state import METHODS
 
 _BLOCK = PortableNoise.tokens_per_block
 _LEAST_NOISE = torch.finfo(torch.float32).tiny

@@ -1,1 +1,1 @@
-"""Classifiers and rerankers: encoders that give a text, or a pair of texts, a number for each label."""
+"""Classifiers and rerankers. The preparer runs beside the engine, and the runner in a worker."""

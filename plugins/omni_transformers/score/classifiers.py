@@ -2,11 +2,12 @@
 
 Nearly every classifier's head reads one vector of a text. So its encoder can run as an embedding model's does, with
 texts packed, and the stock head then gets each text as if it were that one vector. A trial finds which vector it is.
+
+Both classes work as the encoders do, except that `forward` returns a row of logits for each text.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,24 +23,14 @@ from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encod
 from omni_transformers.model.loading import COMPONENT
 from omni_transformers.trials import PACKED_BATCHES, require_agreement
 
-Summary = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors
-
-
-class Classifier(Protocol):
-    components: Mapping[str, nn.Module]  # for probes
-
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        """Divide a batch into the lists of texts that may go through the model together."""
-
-    def forward(self, spans: list[Span]) -> Tensor:
-        """Run one pass, and return a row of logits for each text."""
+Pooling = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors
 
 
 class _WholeClassifier:
-    """The way for any architecture: the stock model, on one text at a time."""
+    """Runs the stock model on one text at a time, which suits any architecture."""
 
     def __init__(self, model: PreTrainedModel, spec: RunnerSpec) -> None:
-        self.components: Mapping[str, nn.Module] = {COMPONENT: model}
+        self.components = {COMPONENT: model}  # for probes
         self._encoder = PlainEncoder(model, spec, may_pad=False)
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
@@ -50,19 +41,17 @@ class _WholeClassifier:
 
 
 class _SplitClassifier:
-    """The fast way. `head` is the stock model, with a `_GivenVectors` in place of its encoder."""
+    """Runs the encoder on many texts at once, and then the head. That is the stock model around a `_GivenVectors`."""
 
-    def __init__(self, base: PreTrainedModel, encoder: Encoder, head: PreTrainedModel, summary: Summary) -> None:
-        self.components: Mapping[str, nn.Module] = {COMPONENT: base, "head": head}
+    def __init__(self, base: PreTrainedModel, encoder: Encoder, head: PreTrainedModel, pooling: Pooling) -> None:
+        self.components = {COMPONENT: base, "head": head}
+        self.split_into_passes = encoder.split_into_passes
         self._encoder = encoder
         self._head = head
-        self._summary = summary
-
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        return self._encoder.split_into_passes(spans)
+        self._pooling = pooling
 
     def forward(self, spans: list[Span]) -> Tensor:
-        return _run_head(self._head, self._summary, self._encoder.forward(spans), spans)
+        return _run_head(self._head, self._pooling, self._encoder.forward(spans), spans)
 
 
 class _GivenVectors(nn.Module):
@@ -77,28 +66,30 @@ class _GivenVectors(nn.Module):
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
-def _run_head(head: PreTrainedModel, summary: Summary, vectors_by_text: list[Tensor], spans: list[Span]) -> Tensor:
-    vectors = torch.stack([summary(*text) for text in zip(vectors_by_text, spans, strict=True)])[:, None]
+def _run_head(head: PreTrainedModel, pooling: Pooling, vectors_by_text: list[Tensor], spans: list[Span]) -> Tensor:
+    vectors = torch.stack([pooling(*text) for text in zip(vectors_by_text, spans, strict=True)])[:, None]
     mask = torch.ones((len(vectors), 1), dtype=torch.int64, device=vectors.device)
     return head(inputs_embeds=vectors, attention_mask=mask).logits
 
 
-def choose_classifier(model: PreTrainedModel, backends: Backends, spec: RunnerSpec) -> Classifier:
+def choose_classifier(
+    model: PreTrainedModel, backends: Backends, spec: RunnerSpec
+) -> _WholeClassifier | _SplitClassifier:
     """Return the fastest way that, in a trial, gives what the stock model gives for each text alone."""
     base = model.base_model
     stand_in = _GivenVectors(getattr(base, "pooler", None))
     with without_compiler(model), QuantizedWeight.without_input_rounding():
-        summary = _find_summary(model, stand_in, spec)
-    if summary is None:
+        pooling = _find_pooling(model, stand_in, spec)
+    if pooling is None:
         record_fast_path(PACKED_BATCHES, "its head reads more of a text than one vector")
         return _WholeClassifier(model, spec)
     setattr(model, model.base_model_prefix, stand_in)
     if stand_in.pooler:
         base.pooler = None
-    return _SplitClassifier(base, choose_encoder(base, backends, spec, has_pairs=True), model, summary)
+    return _SplitClassifier(base, choose_encoder(base, backends, spec, has_pairs=True), model, pooling)
 
 
-def _find_summary(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerSpec) -> Summary | None:
+def _find_pooling(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerSpec) -> Pooling | None:
     config = model.config.get_text_config()
     padding = getattr(config, "pad_token_id", None)
     spans = trial_texts(config, has_pairs=True)
@@ -108,18 +99,18 @@ def _find_summary(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerS
     def last_before_padding(vectors: Tensor, span: Span) -> Tensor:
         return vectors[next((index for index in reversed(range(span.end)) if span.tokens[index] != padding), 0)]
 
-    summaries: list[Summary] = [
+    poolings: list[Pooling] = [
         lambda vectors, span: vectors[0],
         last_before_padding,
         lambda vectors, span: vectors[-1],
         lambda vectors, span: vectors.mean(dim=0),
     ]
 
-    def trial(summary: Summary) -> None:
+    def trial(pooling: Pooling) -> None:
         expected = torch.cat([_WholeClassifier(model, spec).forward([span]) for span in spans])
         vectors_by_text = [PlainEncoder(model.base_model, spec, may_pad=False).forward([span])[0] for span in spans]
         with switched(model, **{model.base_model_prefix: stand_in}):
-            logits = _run_head(model, summary, vectors_by_text, spans)
+            logits = _run_head(model, pooling, vectors_by_text, spans)
         require_agreement(logits, expected, model.dtype, spec.settings)
 
-    return next((summary for summary in summaries if not trial_failure(partial(trial, summary))), None)
+    return next((pooling for pooling in poolings if not trial_failure(partial(trial, pooling))), None)

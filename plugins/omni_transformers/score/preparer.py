@@ -2,35 +2,24 @@
 
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
-from omni_core import (
-    ClassifyRequest,
-    Cost,
-    InvalidRequestError,
-    Limits,
-    Prepared,
-    Preparer,
-    PreparerSpec,
-    RerankRequest,
-    Tokens,
-)
+from omni_core import ClassifyRequest, InvalidRequestError, Prepared, PreparerSpec, RerankRequest, Tokens
 from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
-from omni_transformers.embed.passage import Passage
-from omni_transformers.limits import BYTES_PER_LISTED_TOKEN, counting_limit, embedding_batch_limits, listed_tokens
+from omni_transformers.embed.passage import Passage, PassagePreparer
+from omni_transformers.limits import BYTES_PER_LISTED_TOKEN, counting_limit, listed_tokens
 from omni_transformers.model.files import read_json
 from omni_transformers.model.loading import load_config, load_tokenizer
 from omni_transformers.score.activations import relevance_activation
 
 
-class ScorePreparer(Preparer[ClassifyRequest, Passage]):
-    """A model with one label is a reranker, and classifies too. The tokenizer's truncation is not thread-safe."""
+class ScorePreparer(PassagePreparer[ClassifyRequest]):
+    """Prepares texts for a classifier or a reranker. It is not thread-safe, as truncating changes its tokenizer."""
 
     def __init__(self, spec: PreparerSpec) -> None:
-        self.max_num_seqs, self.max_num_batched_tokens = embedding_batch_limits(spec.platform)
+        super().__init__(spec)
         config = load_config(spec.model, spec.settings)
         self.request_type = ClassifyRequest
         if config.num_labels == 1:
@@ -40,16 +29,9 @@ class ScorePreparer(Preparer[ClassifyRequest, Passage]):
         stated_limit = read_json(spec.model, "sentence_bert_config.json").get("max_seq_length")
         self._max_length = max_text_length(config, self._tokenizer, stated_limit, spec.settings)
 
-    def from_text(self, text: str) -> dict[str, Any]:
-        return {"input": text}
-
     def memory_needed(self, request: ClassifyRequest) -> int:
         """Estimate the size of the tokens and their types, at one token for each character."""
         return 2 * BYTES_PER_LISTED_TOKEN * min(sum(map(len, _texts_of(request))), self._max_length)
-
-    def describe_capacity(self, limits: Limits) -> str:
-        batch = f"up to {limits.max_num_seqs} texts or {limits.max_num_batched_tokens:,} tokens"
-        return f"a batch holds {batch}, and a text or a pair may have {self._max_length:,} tokens"
 
     def tokenize(self, request: ClassifyRequest, add_special_tokens: bool) -> Tokens:
         texts = self._whole_texts(request, counting_limit(self._max_length))
@@ -61,14 +43,8 @@ class ScorePreparer(Preparer[ClassifyRequest, Passage]):
         shortest = self._tokenizer.num_special_tokens_to_add(pair=len(texts) == 2) + len(texts)
         truncate_to = truncation_length(request.truncate_prompt_tokens, shortest, self._max_length)
         if isinstance(request, RerankRequest) and (request.max_tokens_per_doc or request.max_tokens_per_query):
-            passage = self._encode_starts(request, truncate_to)
-        else:
-            passage = self._encode(request, truncate_to)
-        if not passage.tokens:
-            raise InvalidRequestError("the input has no tokens")
-        if len(passage.tokens) > self._max_length:
-            raise too_long(len(passage.tokens), self._max_length)
-        return Prepared(request, Cost(steps=1, tokens=len(passage.tokens)), passage)
+            return self._checked(request, self._encode_starts(request, truncate_to))
+        return self._checked(request, self._encode(request, truncate_to))
 
     def _encode(self, request: ClassifyRequest, truncate_to: int | None) -> Passage:
         """Tokenize a text or a pair, and cut it as its tokenizer does."""

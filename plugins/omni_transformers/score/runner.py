@@ -25,10 +25,8 @@ class ScoreRunner(OnePassRunner[ClassifyRequest]):
         self._to_relevance = relevance_activation(spec.model, model.config) if len(self._labels) == 1 else None
         with self._backends.context():
             self._classifier = choose_classifier(model, self._backends, spec)
+        self.split_into_passes = self._classifier.split_into_passes
         self._probes.attach(self._classifier.components)
-
-    def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
-        return self._classifier.split_into_passes(spans)
 
     def compute(self, spans: list[Span]) -> Tensor:
         return self._classifier.forward(spans).float()

@@ -18,10 +18,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from omni_core import AttentionBatch, AttentionLayer, RunnerSpec, ScoreChanges
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
+from omni_transformers.attention.pass_attention import PassAttention, step_attention
 from omni_transformers.attention.windows import BIDIRECTIONAL, CAUSAL
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.decoding.graphs import StepGraphs
-from omni_transformers.decoding.step import AttendToPages, DecodingStep, StepAttention, trial_step
+from omni_transformers.decoding.step import DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.transfers import Transfers
 
@@ -31,7 +32,7 @@ _current_attend: ContextVar[Attend] = ContextVar("current_attend")
 _TOKENS, _AUDIO = range(2)  # the two pasts of a step
 
 
-class Read(NamedTuple):
+class DecoderInput(NamedTuple):
     """The tokens that one recording adds in a step."""
 
     ticket: int
@@ -88,14 +89,14 @@ class SpeechDecoder:
             value = layer.encoder_attn.v_proj(states).unflatten(1, heads)
             self._cache.write(number, slots, key, value)
 
-    def forward(self, reads: Sequence[Read], allow_graphs: bool = False) -> Tensor:
-        """Return for each read the logits after its last token. It may be read again."""
-        step = self._step_of(reads)
-        if allow_graphs and self.graphs and step.num_rows == len(reads) and self.graphs.can_run(len(reads)):
+    def forward(self, inputs: Sequence[DecoderInput], allow_graphs: bool = False) -> Tensor:
+        """Return the logits after the last token of each input. An input may be retried."""
+        step = self._step_of(inputs)
+        if allow_graphs and self.graphs and step.num_rows == len(inputs) and self.graphs.can_run(len(inputs)):
             return self.graphs.forward(step)
         columns = list(self._transfers.upload(step.columns).unbind())
-        last_rows = self._transfers.upload(np.cumsum([len(read.tokens) for read in reads]) - 1)
-        return self._run_pass(columns, None, StepAttention(step.pasts, self._backends, self._transfers), last_rows)
+        last_rows = self._transfers.upload(np.cumsum([len(new.tokens) for new in inputs]) - 1)
+        return self._run_pass(columns, None, step_attention(step.pasts, self._backends), last_rows)
 
     def release(self, ticket: int) -> None:
         self._cache.release(ticket)
@@ -112,21 +113,21 @@ class SpeechDecoder:
         """A recording's audio as a sequence. Its ticket is negative, which no job's is."""
         return Span(-1 - ticket, 0, self._model.config.max_source_positions, ())
 
-    def _step_of(self, reads: Sequence[Read]) -> DecodingStep:
+    def _step_of(self, inputs: Sequence[DecoderInput]) -> DecodingStep:
         rows: list[Span] = []
         slots: list[int] = []
-        for read in reads:
-            span = Span(read.ticket, read.position, read.position + len(read.tokens), ())
+        for new in inputs:
+            span = Span(new.ticket, new.position, new.position + len(new.tokens), ())
             self._tables.reserve(span)
             slots.extend(self._tables.slots(span))
-            rows += [Span(read.ticket, position, position + 1, ()) for position in range(span.start, span.end)]
-        tokens = [token for read in reads for token in read.tokens]
+            rows += [Span(new.ticket, position, position + 1, ()) for position in range(span.start, span.end)]
+        tokens = [token for new in inputs for token in new.tokens]
         columns = np.array([tokens, [row.start for row in rows], slots], dtype=np.int64)
         audio = [self._audio_of(row.ticket) for row in rows]
         return DecodingStep(columns, [self._tables.pasts(rows), self._tables.pasts(audio)])
 
     def _run_pass(
-        self, columns: list[Tensor], incoming: Tensor | None, attend: AttendToPages, last_rows: Tensor | None = None
+        self, columns: list[Tensor], incoming: Tensor | None, attend: PassAttention, last_rows: Tensor | None = None
     ) -> Tensor:
         """Run the decoder's own code on a step, and return the logits of `last_rows`, or else of all."""
         ids, positions, slots = columns

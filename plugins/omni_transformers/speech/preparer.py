@@ -90,37 +90,39 @@ class SpeechPreparer(Preparer[TranscribeRequest, Recording]):
     def prepare(self, request: TranscribeRequest) -> Prepared[TranscribeRequest, Recording]:
         language = self._vocabulary.language_code(request.language)
         task = self._vocabulary.task if request.language else self._vocabulary.default_task
+        prompt_tokens, prompt_warnings = self._tokenize_prompt((request.prompt or "").strip())
+        # The audio comes last, since decoding it is slow and the checks above may refuse the request.
         samples, warnings = read_samples(request.audio, self._rate, self._max_seconds, self._reserve_while_decoding)
-        prompt_tokens = self._tokenize_prompt((request.prompt or "").strip(), warnings)
-        seconds_per_frame = self._extractor.hop_length / self._rate
+        seconds, seconds_per_frame = len(samples) / self._rate, self._extractor.hop_length / self._rate
         recording = Recording(
             self._features(samples),
-            len(samples) / self._rate,
+            seconds,
             seconds_per_frame,
             language,
             task,
             prompt_tokens,
-            warnings,
+            warnings + prompt_warnings,
         )
         report_preparation_cost(recording.features.nbytes)
         # The runner's cache is counted in recordings.
         return Prepared(request, Cost(steps=ceil(recording.seconds), tokens=0, cache_tokens=1), recording)
 
-    def _tokenize_prompt(self, prompt: str, warnings: list[str]) -> list[int]:
-        """Whisper reads the end of a long prompt, which is often the transcript so far."""
+    def _tokenize_prompt(self, prompt: str) -> tuple[list[int], list[str]]:
+        """Return the tokens and any warning. A long prompt keeps its end, as it is often the transcript so far."""
         if not prompt:
-            return []
+            return [], []
         encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
         tokens = encode(suffix_over_limit(" " + prompt, self._max_prompt_tokens, encode))
+        warnings = []
         if len(tokens) > self._max_prompt_tokens:
             tokens = tokens[-self._max_prompt_tokens :]
             warnings.append(f"the model read only the last {len(tokens)} tokens of the prompt, which is its limit")
         if max(tokens) >= self._vocabulary.end:
             raise InvalidRequestError("prompt: it spells out one of the model's special tokens")
-        return [self._vocabulary.start_of_prompt, *tokens]
+        return [self._vocabulary.start_of_prompt, *tokens], warnings
 
     def _features(self, samples: np.ndarray) -> np.ndarray:
-        """A long recording is transformed a window at a time. All at once, an hour would take gigabytes."""
+        """Compute the spectrogram, a window at a time. All at once, an hour would take gigabytes."""
         hop, window = self._extractor.hop_length, self._extractor.nb_max_frames
         num_frames = len(samples) // hop
         if num_frames <= window:

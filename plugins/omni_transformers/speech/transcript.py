@@ -1,4 +1,4 @@
-"""The state of one transcription. Whisper hears a window of 30 seconds at a time, and writes it down token by token.
+"""The state of one transcription. Whisper encodes a window of 30 seconds at a time, and writes it down token by token.
 
 In a long recording it also writes timestamps. A segment that the window cuts off is dropped, and the next window
 begins where the last whole segment ended. What it writes for a window without speech is dropped too.
@@ -10,18 +10,19 @@ from typing import Any, Literal
 
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from omni_core import Output, Prepared, TranscribeRequest
-from omni_transformers.sampling.choices import Choice
+from omni_transformers.sampling.sampled_tokens import SampledToken
 from omni_transformers.speech.hallucinations import is_silence, loop_start
 from omni_transformers.speech.preparer import Recording
-from omni_transformers.speech.vocabulary import Vocabulary, language_name
+from omni_transformers.speech.vocabulary import Vocabulary
 
 _FRAMES_PER_TIMESTAMP = 2
 
 
 class Transcript:
-    """Says what the model must read next, and which tokens may follow, and takes the one that is chosen."""
+    """Gives the decoder's next input and the mask of the tokens that may follow, and takes the sampled token."""
 
     def __init__(
         self,
@@ -41,14 +42,14 @@ class Transcript:
         self._language = self._recording.language
         self._segments: list[dict[str, Any]] = []
         self._unprompted_at: int | None = None  # the window that is written again without the prompt
-        self._losses: list[str] = []  # for each window whose text was cut short, where and why
+        self._truncations: list[str] = []  # for each window whose text was cut short, where and why
 
         self.seconds = self._recording.seconds
         self.seek = 0  # the frame at which the window begins
         recorded_frames = round(self._recording.seconds / self._recording.seconds_per_frame)
         self.num_frames = max(min(recorded_frames, self._recording.features.shape[1]), 1)
         self._phase: Literal["language", "start", "text"]
-        self.unread: list[int]
+        self.input_tokens: list[int]
         self._begin_window()
 
     @property
@@ -65,18 +66,18 @@ class Transcript:
         return self._phase == "start"
 
     @property
-    def writes_next(self) -> bool:
-        """Whether the next token that is chosen belongs to the text. Any other can only name the language."""
+    def next_is_text(self) -> bool:
+        """Whether the next token that is sampled belongs to the text. Any other can only name the language."""
         has_instructions = self._vocabulary.languages or self._recording.task is not None or not self._has_timestamps
         return self._phase == "text" or (self.is_at_start and not has_instructions)
 
     @property
     def may_write_timestamp(self) -> bool:
-        return self.writes_next and self._has_timestamps
+        return self.next_is_text and self._has_timestamps
 
-    def allowed_tokens(self) -> np.ndarray | None:
-        """A bit for each token that may be chosen next, or None if the choice does not matter."""
-        if self.writes_next:
+    def token_mask(self) -> np.ndarray | None:
+        """A bit for each token that may be sampled next, or None if that token is not used."""
+        if self.next_is_text:
             is_allowed = self._vocabulary.allowed_tokens(self._written, self._has_timestamps, self._num_logits)
         elif self._language is None:
             is_allowed = self._vocabulary.language_tokens(self._num_logits)
@@ -84,59 +85,59 @@ class Transcript:
             return None
         return np.packbits(is_allowed, bitorder="little")
 
-    def add(self, choice: Choice, no_speech_prob: float) -> None:
-        """Take the token that was chosen after `unread`. The probability is used only at a window's start."""
-        self.position += len(self.unread)
+    def add(self, sampled: SampledToken, no_speech_prob: float) -> None:
+        """Take the token that was sampled after `input_tokens`. The probability is used only at a window's start."""
+        self.position += len(self.input_tokens)
         if self.is_at_start:
             self._no_speech_prob = no_speech_prob
-        if self.writes_next:
+        if self.next_is_text:
             self._phase = "text"
-            self._write(choice)
+            self._write(sampled)
             return
-        self._language = self._language or self._vocabulary.language_of(choice.token)
+        self._language = self._language or self._vocabulary.language_of(sampled.token)
         if self._phase == "language":
             self._begin_window()
             return
         mode = None if self._has_timestamps else self._vocabulary.no_timestamps
         instructions = [self._vocabulary.languages.get(self._language), self._recording.task, mode]
-        self.unread = [token for token in instructions if token is not None]
+        self.input_tokens = [token for token in instructions if token is not None]
         self._phase = "text"
 
     def output(self) -> Output:
         assert self._language is not None
         tokens = [token for segment in self._segments for token in segment["tokens"]]
         data = {
-            "language": language_name(self._language),
+            "language": LANGUAGES.get(self._language, self._language),
             "duration": self._recording.seconds,
             "segments": self._segments,
         }
         text = self._decode(tokens).strip()
         warnings = self._vocabulary.warnings + self._recording.warnings
         output = Output(text=text, token_ids=tokens, data=data, warnings=warnings)
-        if self._losses:
+        if self._truncations:
             output.finish_reason = "length"
-            others = f"; so it is in {len(self._losses) - 1} later places" if len(self._losses) > 1 else ""
-            output.warnings.append(f"the transcript is cut short {self._losses[0]}{others}")
+            others = f"; so it is in {len(self._truncations) - 1} later places" if len(self._truncations) > 1 else ""
+            output.warnings.append(f"the transcript is cut short {self._truncations[0]}{others}")
         return output
 
     def _begin_window(self) -> None:
-        self.position = 0  # of the first unread token
+        self.position = 0  # of the first input token
         prompt_tokens = [] if self.seek == self._unprompted_at else self._recording.prompt_tokens
-        self.unread = [*prompt_tokens, self._vocabulary.start]
+        self.input_tokens = [*prompt_tokens, self._vocabulary.start]
         self._phase = "start"
         if self._language is None and prompt_tokens:  # a prompt must not sway the detection
-            self.unread = [self._vocabulary.start]
+            self.input_tokens = [self._vocabulary.start]
             self._phase = "language"
         self._written: list[int] = []
         self._logprobs: list[float] = []
         self._no_speech_prob = 0.0
 
-    def _write(self, choice: Choice) -> None:
-        self._logprobs.append(choice.logprob)
-        self.unread = [choice.token]
-        has_ended = choice.token == self._vocabulary.end
+    def _write(self, sampled: SampledToken) -> None:
+        self._logprobs.append(sampled.logprob)
+        self.input_tokens = [sampled.token]
+        has_ended = sampled.token == self._vocabulary.end
         if not has_ended:
-            self._written.append(choice.token)
+            self._written.append(sampled.token)
             if self.position + 1 < self._max_length:
                 return
 
@@ -154,12 +155,12 @@ class Transcript:
         return min(self._window_frames, self.num_frames - self.seek)
 
     @property
-    def _is_guessing(self) -> bool:
+    def _has_low_confidence(self) -> bool:
         """Whether the model gave its own tokens for this window a low probability."""
         return float(np.mean(self._logprobs)) < self._vocabulary.logprob_threshold
 
     def _has_no_speech(self) -> bool:
-        if self._is_guessing and self._no_speech_prob > self._vocabulary.no_speech_threshold:
+        if self._has_low_confidence and self._no_speech_prob > self._vocabulary.no_speech_threshold:
             return True
         return is_silence(self.window()[:, : self._num_window_frames], self._no_speech_prob)
 
@@ -176,7 +177,7 @@ class Transcript:
         """
         loop = loop_start(self._written, self._vocabulary.first_timestamp)
         tokens = self._written[:loop]
-        if not self._is_guessing:  # otherwise, more text would be more guesses
+        if not self._has_low_confidence:  # otherwise, more text would be more guesses
             first_timestamp = self._vocabulary.first_timestamp
             if tokens[-1] >= first_timestamp > min(tokens[-2:]):  # open the next segment, as speech may follow
                 tokens.append(tokens[-1])
@@ -193,7 +194,7 @@ class Transcript:
         if frames_done == num_frames:
             cause = "began to repeat itself" if loop else f"reached its limit of {self._max_length} tokens"
             start, end = (frame * self._recording.seconds_per_frame for frame in (self.seek - num_frames, self.seek))
-            self._losses.append(f"between {start:.0f} and {end:.0f} s, where the model {cause}")
+            self._truncations.append(f"between {start:.0f} and {end:.0f} s, where the model {cause}")
 
     def _keep_segments(self, tokens: list[int]) -> int:
         """Keep the window's whole segments, and return the number of frames that they account for."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from omni_core import InvalidRequestError, SetupError
 from omni_transformers.model.files import read_json
@@ -126,7 +126,3 @@ def _forced_tokens(model: str, stored: dict[str, Any]) -> list[int | None]:
     if pairs is None:
         pairs = read_json(model, "config.json").get("forced_decoder_ids")
     return [token for _, token in pairs or ()]
-
-
-def language_name(code: str) -> str:
-    return LANGUAGES.get(code, code)

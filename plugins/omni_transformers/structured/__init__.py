@@ -1,1 +1,1 @@
-"""Replies that have a shape: structured output, tool calls and reasoning."""
+"""Structured output, tool calls and reasoning. Grammars are written beside the engine, and applied in a worker."""

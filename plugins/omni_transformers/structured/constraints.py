@@ -34,7 +34,7 @@ _ONE_OF_ADVICE = "Enable 'coerce_one_of' option to approximate oneOf with anyOf"
 _FORCED_TOKEN = b"\xff"  # how llguidance spells the start of a special token
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one model. The first use takes up to a second, to index the vocabulary."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Collection[int]) -> None:
@@ -65,22 +65,22 @@ class Grammars:
             )
         return warnings
 
-    def start(self, grammar: str, begun: str) -> Future[Constraint]:
+    def start(self, grammar: str, begun: str) -> Future[GrammarMatcher]:
         """Compile a grammar that has passed `check`, on another thread, so that steps can go on meanwhile."""
         compiling = self._compiling(grammar)
         if begun or not compiling.done():
             return compiler_thread("start").submit(self._start, grammar, begun, math.inf)
-        started: Future[Constraint] = Future()
+        started: Future[GrammarMatcher] = Future()
         started.set_result(self._constraint(self._copy_of(compiling.result())))
         return started
 
-    def _start(self, grammar: str, begun: str, seconds: float = MAX_COMPILE_SECONDS) -> Constraint:
+    def _start(self, grammar: str, begun: str, seconds: float = MAX_COMPILE_SECONDS) -> GrammarMatcher:
         constraint = self._constraint(self._copy_of(self._compiled(grammar)))
         constraint.add_text(begun, seconds)
         return constraint
 
-    def _constraint(self, matcher: LLMatcher) -> Constraint:
-        return Constraint(matcher, self._vocabulary(), self._eos_token_ids[1:])
+    def _constraint(self, matcher: LLMatcher) -> GrammarMatcher:
+        return GrammarMatcher(matcher, self._vocabulary(), self._eos_token_ids[1:])
 
     def _try(self, grammar: str) -> tuple[str, list[str]]:
         """Return why the grammar is refused, or else an empty string, and llguidance's warnings."""
@@ -93,7 +93,7 @@ class Grammars:
     def _try_with_vocabulary(self, grammar: str) -> tuple[str, list[str]]:
         matcher = self._copy_of(self._compiled(grammar))
         constraint = self._constraint(matcher)
-        constraint.allowed_tokens()
+        constraint.token_mask()
         if constraint.problem:
             problem = constraint.problem.replace(_ONE_OF_ADVICE, "A value may fit two of its choices; use anyOf")
             return f"it cannot be compiled: {problem}", []
@@ -125,7 +125,7 @@ class Grammars:
             return self._indexed
 
 
-class Constraint:
+class GrammarMatcher:
     """Where one reply stands in its grammar."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, other_end_tokens: Collection[int]) -> None:
@@ -151,7 +151,7 @@ class Constraint:
         """Whether nothing more may follow."""
         return self._matcher.is_stopped()
 
-    def allowed_tokens(self) -> np.ndarray:
+    def token_mask(self) -> np.ndarray:
         """A bit for each token, in bytes whose lowest bit comes first."""
         started = time.thread_time()
         bits = bytearray(self._matcher.compute_bitmask())

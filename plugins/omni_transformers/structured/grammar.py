@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from omni_core import ChatRequest, InvalidRequestError
-from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.constraints import GrammarCompiler
 from omni_transformers.structured.schemas import MAX_GRAMMAR_LENGTH, SchemaError, enforceable
-from omni_transformers.structured.tool_forms import LLAMA, ToolForm
+from omni_transformers.structured.tool_formats import LLAMA, ToolFormat
 from omni_transformers.structured.tool_messages import Tools
 
 _ANY_OBJECT = {"type": "object"}
@@ -18,7 +18,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 _ANY_TEXT = r"/(?s:.*)/"
 
 
-class AnswerShape(NamedTuple):
+class AnswerFormat(NamedTuple):
     """What a request's answer must be. One of the last three is set."""
 
     field: str  # of the request
@@ -27,7 +27,7 @@ class AnswerShape(NamedTuple):
     choices: list[str] | None = None
 
 
-def answer_shape(request: ChatRequest) -> AnswerShape | None:
+def requested_answer_format(request: ChatRequest) -> AnswerFormat | None:
     """Read `response_format` and `structured_outputs`. It is None if the answer is free."""
     given = request.response_format or {"type": "text"}
     named_schema = given.get("json_schema")
@@ -41,16 +41,16 @@ def answer_shape(request: ChatRequest) -> AnswerShape | None:
 
     if outputs:
         schema = _ANY_OBJECT if "json_object" in outputs else outputs.get("json")
-        return AnswerShape("structured_outputs", schema, outputs.get("regex"), outputs.get("choice"))
+        return AnswerFormat("structured_outputs", schema, outputs.get("regex"), outputs.get("choice"))
     if given["type"] == "text":
         return None
-    return AnswerShape("response_format", named_schema["schema"] if named_schema else _ANY_OBJECT)
+    return AnswerFormat("response_format", named_schema["schema"] if named_schema else _ANY_OBJECT)
 
 
 class GrammarWriter:
     """Collects the rules of one grammar. Each method returns an expression, for another method or for `finish`."""
 
-    def __init__(self, grammars: Grammars, field: str) -> None:
+    def __init__(self, grammars: GrammarCompiler, field: str) -> None:
         """Each `InvalidRequestError` begins with `field`, which is the request's field that the grammar is from."""
         self._grammars = grammars
         self._field = field
@@ -58,17 +58,17 @@ class GrammarWriter:
         self._schemas_length = 0
         self.warnings: list[str] = []  # about the parts of schemas that the grammar leaves out
 
-    def answer(self, shape: AnswerShape) -> str:
-        if shape.schema is not None:
-            return self._json(shape.schema)
-        if shape.regex is not None:
-            self._check_length(len(shape.regex))
-            return self._rule(_as_lark_regex(shape.regex))
+    def answer(self, answer_format: AnswerFormat) -> str:
+        if answer_format.schema is not None:
+            return self._json(answer_format.schema)
+        if answer_format.regex is not None:
+            self._check_length(len(answer_format.regex))
+            return self._rule(_as_lark_regex(answer_format.regex))
         # One terminal, as the parser has a far lower limit on alternatives than the lexer.
-        self._rules.append("CHOICE: " + " | ".join(map(_quoted, shape.choices or ())))
+        self._rules.append("CHOICE: " + " | ".join(map(_quoted, answer_format.choices or ())))
         return "CHOICE"
 
-    def calls(self, form: ToolForm, tools: Tools, is_one_call: bool) -> str:
+    def calls(self, form: ToolFormat, tools: Tools, is_one_call: bool) -> str:
         """Calls whose arguments are held to their schemas. Unless a tool is strict, that goes only as far as it can."""
         arguments = {
             tool["function"]["name"]: self._json(_schema_of(tool), is_lenient=not tool["function"].get("strict"))
@@ -76,7 +76,7 @@ class GrammarWriter:
         }
         return self._calls(form, arguments, is_one_call)
 
-    def calls_or_answer(self, form: ToolForm, tools: Tools, is_one_call: bool, answer: AnswerShape | None) -> str:
+    def calls_or_answer(self, form: ToolFormat, tools: Tools, is_one_call: bool, answer: AnswerFormat | None) -> str:
         """An answer, or calls. Only the arguments of strict tools are held to their schemas."""
         arguments = {
             tool["function"]["name"]: self._json(_schema_of(tool) if tool["function"].get("strict") else _ANY_OBJECT)
@@ -109,7 +109,7 @@ class GrammarWriter:
                 f"{self._field}: it has at least {length:,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}"
             )
 
-    def _calls(self, form: ToolForm, arguments: Mapping[str, str], is_one_call: bool, is_opened: bool = False) -> str:
+    def _calls(self, form: ToolFormat, arguments: Mapping[str, str], is_one_call: bool, is_opened: bool = False) -> str:
         """`arguments` has a rule for each tool. With `is_opened`, the form's opener is left out at the start."""
         choices = [
             f"{_quoted(name)} {self._text(form.after_name, form.markers)} {rule}" for name, rule in arguments.items()

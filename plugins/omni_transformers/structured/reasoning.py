@@ -3,56 +3,57 @@
 import re
 
 from omni_transformers.structured.call_parser import CallParser
-from omni_transformers.structured.pieces import End, Pieces, split_at
+from omni_transformers.structured.delta import ReplyDelta, ReplyEnd, split_at
 from omni_transformers.structured.reply_format import ReplyFormat
-from omni_transformers.structured.tool_forms import Call
+from omni_transformers.structured.tool_formats import ParsedToolCall
 
 
 class ReasoningParser:
-    """Returns the answer as content, with any calls still in it. Each state is a method.
+    """A state machine whose states are methods. It returns the answer as content, with any calls still in it.
 
     Models sometimes make their calls at the end of their reasoning, and give no answer. Those count as calls. If the
     model goes on, they were only a draft, and stay in the reasoning.
     """
 
-    def __init__(self, shape: ReplyFormat) -> None:
-        assert shape.think_tags is not None
-        self._opener, self._closer = shape.think_tags
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        assert reply_format.think_tags is not None
+        self._opener, self._closer = reply_format.think_tags
         self._held = ""
-        self._state = self._start_of_reasoning if shape.starts_in_reasoning else self._start
-        self._form = None if shape.grammar else shape.tool_form  # a grammar does not hold such calls to their schemas
-        self._call_parser = CallParser(self._form, shape.tools) if self._form else None
+        self._state = self._start_of_reasoning if reply_format.starts_in_reasoning else self._start
+        # A grammar does not hold calls in the reasoning to their schemas.
+        self._form = None if reply_format.grammar else reply_format.tool_format
+        self._call_parser = CallParser(self._form, reply_format.tools) if self._form else None
         self._draft = ""  # the end of the reasoning, for as long as it may consist of calls
-        self._draft_calls: list[Call] = []
+        self._draft_calls: list[ParsedToolCall] = []
 
     @property
     def undecided_start(self) -> str:
         """The reply so far, if it may yet turn out to open the reasoning. Otherwise an empty string."""
         return self._held if self._state == self._start else ""
 
-    def shows(self, special_token: str) -> bool:
+    def needs_special_token(self, special_token: str) -> bool:
         return special_token in (self._opener, self._closer)
 
-    def add(self, text: str, end: End | None) -> Pieces:
+    def add(self, text: str, end: ReplyEnd | None) -> ReplyDelta:
         if self._state == self._answer:
-            return Pieces(text)
+            return ReplyDelta(text)
         self._held += text
-        pieces = Pieces()
-        while self._state(pieces, end is not None):
+        delta = ReplyDelta()
+        while self._state(delta, end is not None):
             pass
         if end and self._draft:
-            self._add_reasoning(pieces, "", is_last=True)
+            self._add_reasoning(delta, "", is_last=True)
             if self._draft_calls and not end.is_cut:
-                pieces.calls = self._draft_calls
+                delta.calls = self._draft_calls
             else:
-                pieces.reasoning += self._draft
-        return pieces
+                delta.reasoning += self._draft
+        return delta
 
-    def _start(self, pieces: Pieces, is_last: bool) -> bool:
+    def _start(self, delta: ReplyDelta, is_last: bool) -> bool:
         text = self._held.lstrip()
         if text.startswith(self._opener):
             self._held = text.removeprefix(self._opener)
-            pieces.markers += self._opener
+            delta.markers += self._opener
             self._state = self._start_of_reasoning
         elif self._opener.startswith(text) and not is_last:
             return False
@@ -60,39 +61,39 @@ class ReasoningParser:
             self._state = self._answer
         return True
 
-    def _start_of_reasoning(self, pieces: Pieces, is_last: bool) -> bool:
+    def _start_of_reasoning(self, delta: ReplyDelta, is_last: bool) -> bool:
         self._held = self._held.lstrip("\n")
         if self._held:
             self._state = self._reasoning
         return bool(self._held)
 
-    def _reasoning(self, pieces: Pieces, is_last: bool) -> bool:
+    def _reasoning(self, delta: ReplyDelta, is_last: bool) -> bool:
         text, self._held, is_closed = split_at(self._held, self._closer, is_last)
-        self._add_reasoning(pieces, text.rstrip() if is_closed else text, is_last=is_closed)
+        self._add_reasoning(delta, text.rstrip() if is_closed else text, is_last=is_closed)
         if is_closed:
             self._held = self._held.removeprefix(self._closer)
-            pieces.markers += self._closer
+            delta.markers += self._closer
             self._state = self._start_of_answer
         return is_closed
 
-    def _start_of_answer(self, pieces: Pieces, is_last: bool) -> bool:
+    def _start_of_answer(self, delta: ReplyDelta, is_last: bool) -> bool:
         self._held = self._held.lstrip("\n")
         if not self._held or (self._draft and self._held.isspace()):
             return False
-        pieces.reasoning += self._draft
+        delta.reasoning += self._draft
         self._draft = ""
         self._state = self._answer
         return True
 
-    def _answer(self, pieces: Pieces, is_last: bool) -> bool:
-        pieces.content += self._held
+    def _answer(self, delta: ReplyDelta, is_last: bool) -> bool:
+        delta.content += self._held
         self._held = ""
         return False
 
-    def _add_reasoning(self, pieces: Pieces, text: str, is_last: bool) -> None:
+    def _add_reasoning(self, delta: ReplyDelta, text: str, is_last: bool) -> None:
         """Release the reasoning, up to where nothing but calls may follow."""
         if self._form is None or self._call_parser is None:
-            pieces.reasoning += text
+            delta.reasoning += text
             return
         parts = re.split(f"(?={re.escape(self._form.opener)})", text)  # in each, any call comes before any content
         for index, part in enumerate(parts, start=1):
@@ -101,6 +102,6 @@ class ReasoningParser:
             self._draft_calls += found.calls
             if found.content.strip():
                 end = len(self._draft[: len(self._draft) - len(self._call_parser.held)].rstrip())
-                pieces.reasoning += self._draft[:end]
+                delta.reasoning += self._draft[:end]
                 self._draft = self._draft[end:]
                 self._draft_calls = []

@@ -1,4 +1,4 @@
-"""Decides from a request how its reply is held to a shape, and how it is taken apart."""
+"""Decides from a request how its reply is held to a grammar, and how it is taken apart."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,10 +7,10 @@ from transformers import PreTrainedTokenizerBase
 
 from omni_core import ChatRequest, InvalidRequestError
 from omni_transformers.prompt.template import ChatTemplate
-from omni_transformers.structured.constraints import Grammars
-from omni_transformers.structured.grammar import GrammarWriter, answer_shape
+from omni_transformers.structured.constraints import GrammarCompiler
+from omni_transformers.structured.grammar import GrammarWriter, requested_answer_format
 from omni_transformers.structured.schema_parts import argument_types
-from omni_transformers.structured.tool_forms import HERMES, ToolForm
+from omni_transformers.structured.tool_formats import HERMES, ToolFormat
 from omni_transformers.structured.tool_messages import Tools
 
 _PROMPT_END = 256  # characters, which hold all that a template writes of the reply
@@ -18,13 +18,13 @@ _PROMPT_END = 256  # characters, which hold all that a template writes of the re
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What the runner needs to know about the shape of a reply. It is pickled."""
+    """What the runner needs to know about the format of a reply. It is pickled."""
 
     grammar: str | None = None  # in llguidance's Lark syntax
     begun: str = ""  # the start of the grammar's text, which a continued message has already
     warnings: tuple[str, ...] = ()
     tools: Tools = ()  # those that the model may call
-    tool_form: ToolForm | None = None
+    tool_format: ToolFormat | None = None
     stops_after_one_call: bool = False
     think_tags: tuple[str, str] | None = None  # if reasoning is to be taken apart
     starts_in_reasoning: bool = False
@@ -37,7 +37,7 @@ class ReplyFormat:
 class ReplyFormats:
     """Makes the formats of one model's replies."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, grammars: Grammars) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, grammars: GrammarCompiler) -> None:
         self._template = template
         self._grammars = grammars
         self._has_response_template = bool(getattr(tokenizer, "response_template", None))
@@ -63,33 +63,33 @@ class ReplyFormats:
     ) -> ReplyFormat:
         """The format of a reply, given the template's output and arguments, and the text of the last message."""
         tools = offered_tools(request)
-        shape = ReplyFormat(
+        reply = ReplyFormat(
             tools=tools,
             stops_after_one_call=not request.parallel_tool_calls,
             continues_text=bool(options.get("continue_final_message")),
         )
         if self._uses_response_template(request):
             return replace(
-                shape, tools=[_with_stated_types(tool) for tool in tools], response_prefix=prompt[-_PROMPT_END:]
+                reply, tools=[_with_stated_types(tool) for tool in tools], response_prefix=prompt[-_PROMPT_END:]
             )
         if tools:
-            shape = replace(shape, tool_form=self._template.tool_messages.form or HERMES)
+            reply = replace(reply, tool_format=self._template.tool_messages.form or HERMES)
 
         tags = self._template.think_tags
         end_of_prompt = prompt[-_PROMPT_END:].rstrip()
         is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
         if is_new_reply:
-            shape = replace(shape, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
+            reply = replace(reply, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
         may_think = is_new_reply and self._template.has_reasoning and not self._template.is_reasoning_off(options)
-        if shape.continues_text and _is_constrained(request):
-            shape = replace(shape, begun=self._begun(request, shape, prompt, options, last_text))
-        shape = self._with_grammar(request, replace(shape, expects_reasoning=may_think))
-        if not request.separate_reasoning or (shape.grammar and not may_think and not shape.starts_in_reasoning):
-            return replace(shape, think_tags=None, starts_in_reasoning=False)
-        return shape
+        if reply.continues_text and _is_constrained(request):
+            reply = replace(reply, begun=self._begun(request, reply, prompt, options, last_text))
+        reply = self._with_grammar(request, replace(reply, expects_reasoning=may_think))
+        if not request.separate_reasoning or (reply.grammar and not may_think and not reply.starts_in_reasoning):
+            return replace(reply, think_tags=None, starts_in_reasoning=False)
+        return reply
 
     def _begun(
-        self, request: ChatRequest, shape: ReplyFormat, prompt: str, options: dict[str, object], text: str
+        self, request: ChatRequest, reply: ReplyFormat, prompt: str, options: dict[str, object], text: str
     ) -> str:
         """The part of a continued message that belongs to the reply's grammar."""
         if options["continue_final_message"] not in (True, "content"):
@@ -97,9 +97,9 @@ class ReplyFormats:
         _, closer, answer = text.rpartition(self._template.think_tags[1])
         if closer and self._template.has_reasoning:
             text = answer.lstrip("\n")
-        if shape.tool_form and shape.tool_form.opener in text:
+        if reply.tool_format and reply.tool_format.opener in text:
             raise InvalidRequestError("continue_final_message: a call that is held to a schema cannot be continued")
-        if shape.tool_form and (request.tool_choice != "auto" or not answer_shape(request)):
+        if reply.tool_format and (request.tool_choice != "auto" or not requested_answer_format(request)):
             return ""  # calls may follow any text
         return text if prompt[-1:].isspace() else text.rstrip()  # as the template has left it
 
@@ -112,10 +112,10 @@ class ReplyFormats:
             return support.template_has_tools and support.form is None
         return request.separate_reasoning and support.form is None
 
-    def _with_grammar(self, request: ChatRequest, shape: ReplyFormat) -> ReplyFormat:
+    def _with_grammar(self, request: ChatRequest, reply: ReplyFormat) -> ReplyFormat:
         if not _is_constrained(request):
-            return shape
-        answer = answer_shape(request)
+            return reply
+        answer = requested_answer_format(request)
         field = answer.field if answer else "tools"
         for name in ("ignore_eos", "min_tokens"):
             if getattr(request, name):
@@ -123,19 +123,19 @@ class ReplyFormats:
 
         writer = GrammarWriter(self._grammars, field)
         choice = request.tool_choice
-        if shape.tool_form and choice != "auto":
+        if reply.tool_format and choice != "auto":
             is_one_call = isinstance(choice, dict) or not request.parallel_tool_calls
-            tools = [tool for tool in shape.tools if choice == "required" or _name_of(tool) == _name_of(choice)]
-            body = writer.calls(shape.tool_form, tools, is_one_call)
-        elif shape.tool_form:
-            body = writer.calls_or_answer(shape.tool_form, shape.tools, not request.parallel_tool_calls, answer)
+            tools = [tool for tool in reply.tools if choice == "required" or _name_of(tool) == _name_of(choice)]
+            body = writer.calls(reply.tool_format, tools, is_one_call)
+        elif reply.tool_format:
+            body = writer.calls_or_answer(reply.tool_format, reply.tools, not request.parallel_tool_calls, answer)
         else:
             assert answer is not None
             body = writer.answer(answer)
-        if shape.think_tags and (shape.expects_reasoning or shape.starts_in_reasoning):
-            body = writer.after_reasoning(body, shape.think_tags, shape.starts_in_reasoning)
-        grammar = writer.finish(body, shape.begun)
-        return replace(shape, grammar=grammar, warnings=tuple(dict.fromkeys(writer.warnings)))
+        if reply.think_tags and (reply.expects_reasoning or reply.starts_in_reasoning):
+            body = writer.after_reasoning(body, reply.think_tags, reply.starts_in_reasoning)
+        grammar = writer.finish(body, reply.begun)
+        return replace(reply, grammar=grammar, warnings=tuple(dict.fromkeys(writer.warnings)))
 
 
 def offered_tools(request: ChatRequest) -> Tools:
@@ -155,7 +155,7 @@ def offered_tools(request: ChatRequest) -> Tools:
 def _is_constrained(request: ChatRequest) -> bool:
     tools = offered_tools(request)
     holds_arguments = request.tool_choice != "auto" or any(tool["function"].get("strict") for tool in tools)
-    return bool(answer_shape(request) or (tools and holds_arguments))
+    return bool(requested_answer_format(request) or (tools and holds_arguments))
 
 
 def _with_stated_types(tool: Any) -> Any:

@@ -6,60 +6,61 @@ from transformers import PreTrainedTokenizerBase
 
 from omni_transformers.output.stop_strings import StopStringFilter
 from omni_transformers.structured.call_parser import CallParser
-from omni_transformers.structured.pieces import End, Pieces
+from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reasoning import ReasoningParser
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.template_parser import TemplateParser
 
 
 class ReplyParser:
-    """A stop string counts in the answer. In the reasoning, only a special token or a tag around it can make one."""
+    """Parses one reply. A stop string counts in its reasoning only if it has a special token or a reasoning tag."""
 
-    def __init__(self, shape: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, reply_format: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> None:
         self._first_parser: TemplateParser | ReasoningParser | None = None
-        if shape.response_prefix is not None:
-            self._first_parser = TemplateParser(shape, tokenizer)
-        elif shape.think_tags:
-            self._first_parser = ReasoningParser(shape)
-        self._call_parser = CallParser(shape.tool_form, shape.tools) if shape.tool_form else None
-        self._call_markers = shape.tool_form.markers if shape.tool_form else ()
-        self._expects_reasoning = shape.expects_reasoning
+        if reply_format.response_prefix is not None:
+            self._first_parser = TemplateParser(reply_format, tokenizer)
+        elif reply_format.think_tags:
+            self._first_parser = ReasoningParser(reply_format)
+        tool_format = reply_format.tool_format
+        self._call_parser = CallParser(tool_format, reply_format.tools) if tool_format else None
+        self._call_markers = tool_format.markers if tool_format else ()
+        self._expects_reasoning = reply_format.expects_reasoning
         self._stop_strings: Sequence[str] = ()
         self._stop_filter: StopStringFilter | None = None
         self.found_stop_string = False
 
-    def watch_for(self, stop_strings: Sequence[str]) -> None:
+    def set_stop_strings(self, stop_strings: Sequence[str]) -> None:
         """Look for stop strings from here on."""
         self._stop_strings = stop_strings
         self._stop_filter = StopStringFilter(stop_strings) if stop_strings else None
 
-    def add(self, text: str, special_token: str = "", end: End | None = None) -> Pieces:
+    def add(self, text: str, special_token: str = "", end: ReplyEnd | None = None) -> ReplyDelta:
         """Take a token's text, and its spelling if it is a special one. Return what is certain by now."""
-        is_shown = bool(special_token) and self._shows(special_token) and not (end and end.token)
-        if is_shown:
+        is_parsed = bool(special_token) and self._parser_needs(special_token) and not (end and end.token)
+        if is_parsed:
             text += special_token
-        pieces = self._first_parser.add(text, end) if self._first_parser else Pieces(text)
+        delta = self._first_parser.add(text, end) if self._first_parser else ReplyDelta(text)
         if self._stop_filter:
-            self._apply_stop_strings(pieces, special_token, is_shown, is_last=end is not None)
+            self._apply_stop_strings(delta, special_token, is_parsed, is_last=end is not None)
         if self._call_parser:
-            answer = self._call_parser.add(pieces.content, is_last=end is not None or self.found_stop_string)
-            pieces.content = answer.content
-            pieces.calls += answer.calls
-        return pieces
+            answer = self._call_parser.add(delta.content, is_last=end is not None or self.found_stop_string)
+            delta.content = answer.content
+            delta.calls += answer.calls
+        return delta
 
-    def _apply_stop_strings(self, pieces: Pieces, special_token: str, is_shown: bool, is_last: bool) -> None:
+    def _apply_stop_strings(self, delta: ReplyDelta, special_token: str, is_parsed: bool, is_last: bool) -> None:
         """Cut the content at a stop string, and hold back what may be the start of one."""
         assert self._stop_filter is not None
         if not is_last and self._first_parser and self._stops_now(special_token):
-            rest = self._first_parser.add("", End(is_cut=True))
-            pieces.content += rest.content
-            pieces.reasoning += rest.reasoning
-        taken_out = pieces.markers or (special_token if is_shown and special_token not in pieces.content else "")
+            rest = self._first_parser.add("", ReplyEnd(is_cut=True))
+            delta.content += rest.content
+            delta.reasoning += rest.reasoning
+        taken_out = delta.markers or (special_token if is_parsed and special_token not in delta.content else "")
         if taken_out and any(taken_out in stop_string for stop_string in self._stop_strings):
             self._stop_filter.add_special_token(taken_out)
-        self._stop_filter.add_text(pieces.content)
-        self._stop_filter.add_special_token("" if is_shown else special_token)
-        pieces.content = self._stop_filter.release(is_last)
+        self._stop_filter.add_text(delta.content)
+        self._stop_filter.add_special_token("" if is_parsed else special_token)
+        delta.content = self._stop_filter.release(is_last)
         self.found_stop_string = self._stop_filter.found
 
     def _stops_now(self, special_token: str) -> bool:
@@ -71,8 +72,8 @@ class ReplyParser:
         start = self._first_parser.undecided_start
         return bool(start) and any(stop_string in start for stop_string in self._stop_strings)
 
-    def _shows(self, special_token: str) -> bool:
+    def _parser_needs(self, special_token: str) -> bool:
         """Whether a parser must get this special token as text."""
         return special_token in self._call_markers or bool(
-            self._first_parser and self._first_parser.shows(special_token)
+            self._first_parser and self._first_parser.needs_special_token(special_token)
         )

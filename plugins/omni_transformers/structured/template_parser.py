@@ -6,65 +6,67 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from omni_transformers.structured.pieces import End, Pieces
+from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reply_format import ReplyFormat
-from omni_transformers.structured.tool_forms import Call
+from omni_transformers.structured.tool_formats import ParsedToolCall
 
 
 class TemplateParser:
-    """What it cannot parse is content, and so is a call that is cut short."""
+    """Splits a reply into content, reasoning and calls. What does not parse is content, as is a call cut short."""
 
-    def __init__(self, shape: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._parser = tokenizer.get_response_parser(prefix=shape.response_prefix, tools=list(shape.tools) or None)
+    def __init__(self, reply_format: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._parser = tokenizer.get_response_parser(
+            prefix=reply_format.response_prefix, tools=list(reply_format.tools) or None
+        )
         calls = load_response_template(tokenizer.response_template).fields.get("tool_calls")
         self._call_closer = calls.close_re if calls else None
-        self._unexplained = ""  # the text after the last that the parser has given back
+        self._unparsed = ""  # the text after the last that the parser has given back
         self._has_failed = False
 
-    def shows(self, special_token: str) -> bool:
+    def needs_special_token(self, special_token: str) -> bool:
         return True
 
-    def add(self, text: str, end: End | None) -> Pieces:
-        self._unexplained += text
-        pieces = Pieces()
+    def add(self, text: str, end: ReplyEnd | None) -> ReplyDelta:
+        self._unparsed += text
+        delta = ReplyDelta()
         if not self._has_failed:
             try:
                 for event in self._parser.feed(text):
-                    self._add_event(pieces, event)
+                    self._add_event(delta, event)
                 for event in self._parser.finalize()[1] if end else ():
-                    self._add_event(pieces, event, end)
+                    self._add_event(delta, event, end)
             except (ValueError, LookupError, TypeError):
                 self._has_failed = True
         if self._has_failed:
-            pieces.content += self._unexplained
-            self._unexplained = ""
-        return pieces
+            delta.content += self._unparsed
+            self._unparsed = ""
+        return delta
 
-    def _add_event(self, pieces: Pieces, event: dict[str, Any], end: End | None = None) -> None:
+    def _add_event(self, delta: ReplyDelta, event: dict[str, Any], end: ReplyEnd | None = None) -> None:
         """`end` is given for the events of the reply's end, at which transformers closes whatever is open."""
         if event["field"] == "tool_calls" and event["type"] == "region_close":
             if end and not self._is_closed(end):
                 raise ValueError("the call is cut short")
             value = event["value"]
-            pieces.calls += [_as_call(each) for each in (value if isinstance(value, list) else [value])]
-            closer = self._call_closer and self._call_closer.search(self._unexplained)
-            self._unexplained = self._unexplained[closer.end() :] if closer else ""
+            delta.calls += [_as_call(each) for each in (value if isinstance(value, list) else [value])]
+            closer = self._call_closer and self._call_closer.search(self._unparsed)
+            self._unparsed = self._unparsed[closer.end() :] if closer else ""
         elif event["field"] != "tool_calls" and event["type"] == "region_chunk":
             if event["field"] == "content":
-                pieces.content += event["text"]
+                delta.content += event["text"]
             else:
-                pieces.reasoning += event["text"]
-            self._unexplained = self._unexplained.partition(event["text"])[2]
+                delta.reasoning += event["text"]
+            self._unparsed = self._unparsed.partition(event["text"])[2]
 
-    def _is_closed(self, end: End) -> bool:
+    def _is_closed(self, end: ReplyEnd) -> bool:
         """Whether the model has finished its last call. Some models do that with their end token."""
         if self._call_closer is None:
             return not end.is_cut
-        closer = self._call_closer.search(self._unexplained + end.token)
+        closer = self._call_closer.search(self._unparsed + end.token)
         return closer is not None and (bool(closer[0]) or not end.is_cut)
 
 
-def _as_call(value: dict[str, Any]) -> Call:
+def _as_call(value: dict[str, Any]) -> ParsedToolCall:
     function = value["function"]
     arguments = function.get("arguments") or {}
-    return Call(str(function["name"]), arguments if isinstance(arguments, str) else json.dumps(arguments))
+    return ParsedToolCall(str(function["name"]), arguments if isinstance(arguments, str) else json.dumps(arguments))

@@ -9,7 +9,7 @@ from typing import Any
 
 from omni_core import InvalidRequestError
 from omni_transformers.prompt.messages import SYSTEM_ROLES, Message, joined, with_text_after, without_system_message
-from omni_transformers.structured.tool_forms import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolForm
+from omni_transformers.structured.tool_formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolFormat
 
 Tools = Sequence[Any]  # in OpenAI's form
 Render = Callable[[list[Message], Tools], str]
@@ -56,7 +56,7 @@ class ToolMessages:
     def __init__(self, render: Render) -> None:
         text = _tried(render, _PROBE_CONVERSATION, [_PROBE_TOOL])
         self.template_has_tools = "described probe" in text and "7351" in text
-        self.form: ToolForm | None = None  # the template's own, if it is a known one
+        self.form: ToolFormat | None = None  # the template's own, if it is a known one
         if self.template_has_tools:
             self.form = next((form for form, sign in _SIGNS.items() if re.search(sign, text)), None)
         with_system = [{"role": "system", "content": "probe"}, {"role": "user", "content": "a"}]

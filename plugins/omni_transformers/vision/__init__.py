@@ -1,1 +1,1 @@
-"""Pictures as the input of a language model."""
+"""Pictures as a language model's input. They are processed beside the engine, and encoded in a worker."""

@@ -21,7 +21,6 @@ class MixedDecoder:
         self.packed = packed
         self._plain = plain
         self._stock_attention = stock_attention
-        self._plain_tickets: set[int] = set()
 
     def forward(self, spans: Sequence[Span], incoming: Tensor | None = None, allow_graphs: bool = False) -> Tensor:
         texts = [span for span in spans if span.pictures is None]
@@ -33,15 +32,13 @@ class MixedDecoder:
             logits = self.packed.forward(texts, incoming, allow_graphs)
             rows.update(zip([span.ticket for span in texts], logits, strict=True))
         others = [span for span in spans if span.pictures]
-        self._plain_tickets.update(span.ticket for span in others)
         with self._stock_attention():
             rows.update(zip([span.ticket for span in others], self._plain.forward(others), strict=True))
         return torch.stack([rows[span.ticket] for span in spans])
 
     def cache_share(self, ticket: int) -> int:
-        return (self._plain if ticket in self._plain_tickets else self.packed).cache_share(ticket)
+        return self._plain.cache_share(ticket) + self.packed.cache_share(ticket)  # only one of them knows it
 
     def release(self, ticket: int) -> None:
-        self._plain_tickets.discard(ticket)
         self._plain.release(ticket)
         self.packed.release(ticket)

@@ -23,7 +23,7 @@ class _StopModel(Exception):
 
 
 class PictureEmbeddings:
-    """Keeps the vectors of each prompt that has pictures, for as long as its chunks are read."""
+    """Keeps the vectors of each prompt that has pictures, until its prefill has passed them."""
 
     def __init__(self, model: PreTrainedModel, stock_attention: StockAttention, device: torch.device) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""The table in which a step's chosen tokens leave the device. It is float32, which holds every token id exactly.
+"""The table in which a step's sampled tokens leave the device. It is float32, which holds every token id exactly.
 
 A line has the token and the row's highest logit. If any row wants logprobs, it goes on with the token's logprob, the
 likeliest tokens, and their logprobs.
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 
-class Choice(NamedTuple):
-    """A token that was chosen, with the logprobs that its reply wants."""
+class SampledToken(NamedTuple):
+    """A token that was sampled, with the logprobs that its request wants."""
 
     token: int
     best_logit: float = 0  # it is NaN if any logit is
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     alternatives: Sequence[tuple[int, float]] = ()  # the likeliest tokens with their logprobs, perhaps more than wanted
 
 
-def choice_table(logits: Tensor, tokens: Tensor, num_alternatives: int | None = None) -> Tensor:
+def pack_sampled(logits: Tensor, tokens: Tensor, num_alternatives: int | None = None) -> Tensor:
     """Make the table for a token of each row. It has logprobs unless `num_alternatives` is None."""
     tokens = tokens[:, None]
     columns = [tokens.float(), logits.amax(-1, keepdim=True)]
@@ -31,13 +31,13 @@ def choice_table(logits: Tensor, tokens: Tensor, num_alternatives: int | None = 
     return torch.cat(columns, dim=1)
 
 
-def read_choices(table: Tensor) -> list[Choice]:
+def unpack_sampled(table: Tensor) -> list[SampledToken]:
     """Read a table that is on the host."""
     if table.shape[1] == 2:
-        return [Choice(int(token), best_logit) for token, best_logit in table.tolist()]
-    choices = []
+        return [SampledToken(int(token), best_logit) for token, best_logit in table.tolist()]
+    tokens = []
     for token, best_logit, logprob, *top in table.tolist():
         count = len(top) // 2
         alternatives = list(zip(map(int, top[:count]), top[count:], strict=True))
-        choices.append(Choice(int(token), best_logit, logprob, alternatives))
-    return choices
+        tokens.append(SampledToken(int(token), best_logit, logprob, alternatives))
+    return tokens

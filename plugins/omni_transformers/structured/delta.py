@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from omni_transformers.structured.tool_forms import Call
+from omni_transformers.structured.tool_formats import ParsedToolCall
 
 
-class End(NamedTuple):
+class ReplyEnd(NamedTuple):
     """How a reply has ended."""
 
     is_cut: bool  # by `max_tokens` or by the request's `stop_token_ids`, and not by the model
@@ -14,12 +14,12 @@ class End(NamedTuple):
 
 
 @dataclass(slots=True)
-class Pieces:
+class ReplyDelta:
     """What some text adds to each part of a reply."""
 
     content: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ParsedToolCall] = field(default_factory=list)
     markers: str = ""  # those that were taken out around the reasoning
 
 

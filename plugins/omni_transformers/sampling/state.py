@@ -1,7 +1,7 @@
-"""What one reply needs in order to sample: its parameters, its rules and its noise."""
+"""What one sequence needs in order to sample: its parameters, its rules and its noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import transformers
 
 from omni_core import ChatRequest
 from omni_transformers.sampling.logit_rules import Processors
-from omni_transformers.sampling.noise import ReplyNoise
+from omni_transformers.sampling.noise import SamplingNoise
 from omni_transformers.sampling.token_tables import TokenTable
 
 # The parts of sampling. A batch runs only those that one of its rows uses.
@@ -46,24 +46,16 @@ class SamplingParams:
 
     @classmethod
     def of(cls, request: ChatRequest) -> Self:
-        return cls(
-            temperature=request.temperature or 0,
-            top_k=request.top_k or 0,
-            top_p=request.top_p or 1,
-            min_p=request.min_p or 0,
-            repetition_penalty=request.repetition_penalty or 1,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-        )
+        return cls(*(getattr(request, field.name) for field in fields(cls)))  # the preparer has filled them all in
 
 
-class Sampler:
-    """The sampling state of one reply. What a step needs of it is worked out once, here."""
+class SamplingState:
+    """The sampling state of one sequence. Its columns and features are worked out once, and used in every step."""
 
     def __init__(
         self,
         params: SamplingParams,
-        noise: ReplyNoise,
+        noise: SamplingNoise,
         num_logits: int,
         prompt_length: int = 0,
         logit_bias: TokenTable | None = None,
@@ -108,14 +100,14 @@ class Sampler:
         self.features = frozenset(feature for feature, value in is_used.items() if value)
 
 
-class SampledRow(NamedTuple):
-    """One reply that is about to get a token."""
+class SamplingRow(NamedTuple):
+    """One sequence that is about to get a token."""
 
-    sampler: Sampler
+    state: SamplingState
     sequence: Sequence[int]  # the tokens that the host knows
-    is_ahead: bool = False  # whether one more token has been chosen, and is still on the device
+    is_ahead: bool = False  # whether one more token has been sampled, and is still on the device
     num_alternatives: int | None = None  # None if it wants no logprobs
-    allowed_tokens: np.ndarray | None = None  # a bit for each token, in bytes whose lowest bit comes first
+    token_mask: np.ndarray | None = None  # a bit for each token, in bytes whose lowest bit comes first
 
 
 def _with_filters_as_processors(processors: Processors, params: SamplingParams) -> Processors:

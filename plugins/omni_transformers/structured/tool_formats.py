@@ -13,13 +13,15 @@ _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
-class Call(NamedTuple):
+class ParsedToolCall(NamedTuple):
+    """A tool call as the model wrote it. It has no id yet."""
+
     name: str
     arguments: str  # the JSON that the model wrote
 
 
 @dataclass(frozen=True)
-class ToolForm:
+class ToolFormat:
     """A reply's calls are `start`, then each call with `separator` between, then `end`.
 
     One call is `before_name`, its name, `after_name`, its arguments and `after_arguments`.
@@ -43,20 +45,20 @@ class ToolForm:
         start = rf"{_NAME}(\[|$)" if self == MISTRAL_NAMED else r"[\[{]"
         return re.compile(rf"\s*($|{start})").match(text, len(self.opener)) is not None
 
-    def read(self, text: str, is_last: bool) -> tuple[list[Call], str] | None:
+    def read(self, text: str, is_last: bool) -> tuple[list[ParsedToolCall], str] | None:
         """The calls at the start of a text, and the text after them. It is None if they are unfinished or malformed."""
         try:
             return self._read(text.removeprefix(self.opener).lstrip(), is_last)
         except (ValueError, RecursionError):
             return None
 
-    def _read(self, text: str, is_last: bool) -> tuple[list[Call], str]:
+    def _read(self, text: str, is_last: bool) -> tuple[list[ParsedToolCall], str]:
         if self == MISTRAL_NAMED:
             head = re.match(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
             if head is None:
                 raise ValueError("it has no name")
             arguments, end = _DECODER.raw_decode(text, head.end())
-            return [Call(head[1], _as_arguments(arguments, text[head.end() : end]))], text[end:]
+            return [ParsedToolCall(head[1], _as_arguments(arguments, text[head.end() : end]))], text[end:]
 
         value, end = _DECODER.raw_decode(text)
         keys = _ARGUMENTS_KEY.finditer(text, 0, end)
@@ -68,7 +70,7 @@ class ToolForm:
         return calls, "" if closer.startswith(rest) else rest.removeprefix(closer)  # the reply may end inside it
 
 
-HERMES = ToolForm(
+HERMES = ToolFormat(
     opener="<tool_call>",
     markers=("<tool_call>", "</tool_call>"),
     before_name='<tool_call>\n{"name": "',
@@ -77,7 +79,7 @@ HERMES = ToolForm(
     separator="\n",
 )
 # The opener is optional: a reply that begins with a brace may be a call too.
-LLAMA = ToolForm(
+LLAMA = ToolFormat(
     opener="<|python_tag|>",
     markers=("<|python_tag|>",),
     before_name='{"name": "',
@@ -85,7 +87,7 @@ LLAMA = ToolForm(
     after_arguments="}",
     separator="; ",
 )
-MISTRAL_LIST = ToolForm(
+MISTRAL_LIST = ToolFormat(
     opener="[TOOL_CALLS]",
     markers=("[TOOL_CALLS]",),
     before_name='{"name": "',
@@ -95,7 +97,7 @@ MISTRAL_LIST = ToolForm(
     separator=", ",
     end="]",
 )
-MISTRAL_NAMED = ToolForm(
+MISTRAL_NAMED = ToolFormat(
     opener="[TOOL_CALLS]",
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     before_name="[TOOL_CALLS]",
@@ -111,7 +113,7 @@ def _refuse_constant(name: str) -> None:
 _DECODER = json.JSONDecoder(parse_constant=_refuse_constant, strict=False)  # models write line breaks into strings
 
 
-def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
+def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> ParsedToolCall:
     """Make a call of a parsed object. Its arguments are copied from the text, so that their numbers stay as written.
 
     `keys` gives the places in the text where arguments may begin, after those of the calls before.
@@ -120,13 +122,13 @@ def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> Call:
         raise ValueError("it has no name")
     arguments = item.get("arguments", item.get("parameters"))
     if isinstance(arguments, str) and arguments.strip():  # some models write them as a string that holds JSON
-        return Call(item["name"], _as_arguments(_DECODER.decode(arguments), arguments))
+        return ParsedToolCall(item["name"], _as_arguments(_DECODER.decode(arguments), arguments))
     if arguments in (None, "") and item.keys() <= {"name", "arguments", "parameters"}:
-        return Call(item["name"], "{}")
+        return ParsedToolCall(item["name"], "{}")
     for key in keys:
         value, end = _DECODER.raw_decode(key.string, key.end())
         if isinstance(value, dict) and repr(value) == repr(arguments):  # to `==`, false is 0
-            return Call(item["name"], _as_arguments(value, key.string[key.end() : end]))
+            return ParsedToolCall(item["name"], _as_arguments(value, key.string[key.end() : end]))
     raise ValueError("it has no arguments")
 
 

@@ -12,7 +12,7 @@ from omni_core.sdk import character_limit, is_far_too_long, too_many_characters
 from omni_transformers.limits import BYTES_PER_LISTED_TOKEN
 from omni_transformers.prompt.messages import Message, pictures_of, text_of
 from omni_transformers.prompt.template import ChatTemplate, Conversation
-from omni_transformers.structured.constraints import Grammars
+from omni_transformers.structured.constraints import GrammarCompiler
 from omni_transformers.structured.reply_format import ReplyFormat, ReplyFormats, offered_tools
 from omni_transformers.vision.inputs import PictureInputs
 from omni_transformers.vision.reader import has_vision_class, load_picture_reader
@@ -23,14 +23,16 @@ _MAX_MESSAGES = 16384
 _MANY_MESSAGES = 256  # from here on, counting tokens is cheap next to a template that scans all messages for each one
 
 
-class ReadPrompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
+    """The tokens of a request, with the format that its reply must have."""
+
     tokens: list[int]
     reply_format: ReplyFormat
     pictures: PictureInputs | None = None
 
 
-class PromptReader:
-    """Reads the prompts of one model. Several threads may use it at once."""
+class PromptEncoder:
+    """Tokenizes the prompts of one model. Several threads may use it at once."""
 
     def __init__(
         self,
@@ -38,7 +40,7 @@ class PromptReader:
         settings: Settings,
         config: PreTrainedConfig,
         tokenizer: PreTrainedTokenizerBase,
-        grammars: Grammars,
+        grammars: GrammarCompiler,
         context_length: int,
     ) -> None:
         self._tokenizer = tokenizer
@@ -68,20 +70,21 @@ class PromptReader:
         token_bytes = BYTES_PER_LISTED_TOKEN * min(num_characters, self._context_length)
         return token_bytes + num_pictures * self._bytes_per_picture
 
-    def read(self, request: ChatRequest, limit: int, add_special_tokens: bool = True) -> ReadPrompt:
+    def encode(self, request: ChatRequest, limit: int, add_special_tokens: bool = True) -> EncodedPrompt:
         """Tokenize a request. One that has far more than `limit` tokens is refused without being tokenized whole."""
         if bool(request.messages) == bool(request.prompt):
             raise InvalidRequestError("give either messages or a prompt")
         if request.messages:
-            return self._read_conversation(request, request.messages, limit)
+            return self._encode_conversation(request, request.messages, limit)
         if request.chat_template_kwargs:
             raise InvalidRequestError("chat_template_kwargs would be ignored, as a prompt takes no template")
         reply_format = self._formats.for_prompt(request)
         if isinstance(request.prompt, list):
-            return ReadPrompt(request.prompt, reply_format)
-        return ReadPrompt(self._encode(self._tokenizer, request.prompt or "", add_special_tokens, limit), reply_format)
+            return EncodedPrompt(request.prompt, reply_format)
+        tokens = self._ids_of(self._tokenizer, request.prompt or "", add_special_tokens, limit)
+        return EncodedPrompt(tokens, reply_format)
 
-    def _read_conversation(self, request: ChatRequest, messages: list[Message], limit: int) -> ReadPrompt:
+    def _encode_conversation(self, request: ChatRequest, messages: list[Message], limit: int) -> EncodedPrompt:
         if not self._tokenizer.chat_template:
             raise InvalidRequestError("this model has no chat template; give a prompt in place of messages")
         max_messages = min(_MAX_MESSAGES, limit)
@@ -102,16 +105,16 @@ class PromptReader:
             raise InvalidRequestError("a tool, a call's arguments or chat_template_kwargs is not valid Unicode")
         tokenizer = self._template.control_tokens.tokenizer_for(text[: character_limit(limit)])  # more is refused
         # Most templates write the special tokens themselves.
-        tokens = self._encode(tokenizer, text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
+        tokens = self._ids_of(tokenizer, text, bool(self._pictures and self._pictures.adds_special_tokens(text)), limit)
         if len(tokens) >= limit:  # it will be refused
-            return ReadPrompt(tokens, ReplyFormat())
+            return EncodedPrompt(tokens, ReplyFormat())
 
         reply_format = self._formats.for_conversation(request, text, options, text_of(messages[-1]))
         given_pictures = [picture for message in rendered_messages for picture in pictures_of(message)]
         if self._pictures and given_pictures:
             tokens, pictures = self._pictures.read(text, given_pictures)
-            return ReadPrompt(tokens, reply_format, pictures)
-        return ReadPrompt(tokens, reply_format)
+            return EncodedPrompt(tokens, reply_format, pictures)
+        return EncodedPrompt(tokens, reply_format)
 
     def _check_reads_pictures(self, messages: list[Message]) -> None:
         for index, message in enumerate(messages):
@@ -129,13 +132,13 @@ class PromptReader:
             return
         # Templates drop the reasoning from earlier replies, so only the other texts are sure to count.
         texts = [text_of(message).strip() for message in messages if message["role"] != "assistant"]
-        num_text_tokens = len(self._encode(self._tokenizer, "".join(texts), False, limit))
+        num_text_tokens = len(self._ids_of(self._tokenizer, "".join(texts), False, limit))
         if num_text_tokens + len(messages) > limit:  # each message adds at least one token
             raise self._far_too_long()
         if has_too_many_characters:
             raise too_many_characters(num_characters, limit)
 
-    def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+    def _ids_of(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """Tokenize a text, unless its start already shows that it is far too long."""
         encode = partial(tokenizer.encode, verbose=False, add_special_tokens=add_special_tokens)
         if is_far_too_long(text, limit, encode):

@@ -1,4 +1,4 @@
-"""The state of one reply while it is generated: its noise, its sampler, its grammar, its text and its logprobs."""
+"""The state of one output while it is generated: its noise, its sampling, its grammar, its text and its logprobs."""
 
 import uuid
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.output.echo import Echo
 from omni_transformers.output.logprobs import StepLogprobs
 from omni_transformers.prompt.prompt import Prompt
-from omni_transformers.sampling.choices import Choice
-from omni_transformers.sampling.noise import ReplyNoise
-from omni_transformers.sampling.sampler import SampledRow, Sampler, SamplingParams
-from omni_transformers.structured.constraints import Constraint
-from omni_transformers.structured.pieces import End, Pieces
+from omni_transformers.sampling.noise import SamplingNoise
+from omni_transformers.sampling.sampled_tokens import SampledToken
+from omni_transformers.sampling.state import SamplingParams, SamplingRow, SamplingState
+from omni_transformers.structured.constraints import GrammarMatcher
+from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reply_parser import ReplyParser
 
 # What one token adds to a stream: text, logprobs, and any "reasoning" and "tool_calls".
 Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
 
 
-class Reply:
+class OutputState:
     """One output of a chat request. The runner holds its tokens, and passes them in where they are needed.
 
     It keeps no reference to the request. In a worker process each batch brings its own copy of that, and a
@@ -38,7 +38,7 @@ class Reply:
         prepared: Prepared[ChatRequest, Prompt],
         prompt_tokens: Sequence[int],
         token_decoder: TokenDecoder,
-        constraint: Future[Constraint] | None,
+        constraint: Future[GrammarMatcher] | None,
         num_logits: int,
         spec: RunnerSpec,
     ) -> None:
@@ -59,11 +59,13 @@ class Reply:
         self._compiled_constraint = constraint
 
         source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
-        self._noise = ReplyNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
+        self._noise = SamplingNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
         processors = prompt.rules.processors(prompt_tokens, self.max_tokens, spec.platform.device(spec.device_index))
         params = SamplingParams.of(request)
-        self.sampler = Sampler(params, self._noise, num_logits, self._prompt_length, prompt.logit_bias, processors)
-        self.may_run_ahead = constraint is None and "processors" not in self.sampler.features  # those read each token
+        self.sampling = SamplingState(
+            params, self._noise, num_logits, self._prompt_length, prompt.logit_bias, processors
+        )
+        self.may_run_ahead = constraint is None and "processors" not in self.sampling.features  # those read each token
 
         # A new text loses the space that some tokenizers put before a first word. A grammar counts that space.
         context = prompt_tokens if prompt.reply_format.continues_text or constraint else ()
@@ -79,21 +81,21 @@ class Reply:
             self.num_alternatives = 0 if request.logprobs is True else request.logprobs
         self.echo = Echo(request.prompt, prompt_tokens, token_decoder, self.num_alternatives) if request.echo else None
 
-    def sampled_row(self, sequence: Sequence[int], is_ahead: bool) -> SampledRow:
+    def sampling_row(self, sequence: Sequence[int], is_ahead: bool) -> SamplingRow:
         """What the sampler needs for the next token or, with `is_ahead`, for the one after."""
-        allowed_tokens = None
+        token_mask = None
         if self._constraint:
-            allowed_tokens = self._constraint.allowed_tokens()
+            token_mask = self._constraint.token_mask()
         elif self.num_tokens + is_ahead < self._min_tokens:
-            allowed_tokens = self._all_but_end_tokens
-        return SampledRow(self.sampler, sequence, is_ahead, self.num_alternatives, allowed_tokens)
+            token_mask = self._mask_without_end_tokens
+        return SamplingRow(self.sampling, sequence, is_ahead, self.num_alternatives, token_mask)
 
-    def add(self, choice: Choice) -> Addition:
-        """Add a token that was chosen, and return what to stream for it. The first one also brings any echo."""
+    def add(self, sampled: SampledToken) -> Addition:
+        """Add a token that was sampled, and return what to stream for it. The first one also brings any echo."""
         is_first = self.num_tokens == 0
         if self.max_tokens == 0:
             self.finish_reason = "length"
-        text, logprobs, data = self._add_token(choice) if self.max_tokens else ("", (), None)
+        text, logprobs, data = self._add_token(sampled) if self.max_tokens else ("", (), None)
         if is_first and self.echo:
             text = self.echo.text + text
             logprobs = (*self.echo.logprobs, *logprobs)
@@ -102,27 +104,27 @@ class Reply:
         return text, logprobs, data
 
     def output(self, sequence: list[int]) -> Output:
-        """Return the reply once it has ended. `sequence` is the prompt and all the tokens that were chosen."""
+        """Return the reply once it has ended. `sequence` is the prompt and all the tokens that were sampled."""
         assert self.finish_reason is not None
         self._output.token_ids = sequence[self._prompt_length : self._prompt_length + self.num_tokens]
         self._output.text = "".join(self._pieces)
         self._output.finish_reason = self.finish_reason
         return self._output
 
-    def _add_token(self, choice: Choice) -> Addition:
-        token = choice.token
+    def _add_token(self, sampled: SampledToken) -> Addition:
+        token = sampled.token
         if self.num_tokens == self._min_tokens:
-            self._parser.watch_for(self._stop_strings)
+            self._parser.set_stop_strings(self._stop_strings)
         self.num_tokens += 1
-        self._noise.use_up()
+        self._noise.consume()
         step = None
         if self.num_alternatives is not None:
-            alternatives = dict(choice.alternatives[: self.num_alternatives])
-            step = StepLogprobs(token, choice.logprob, alternatives, self._detokenizer)
+            alternatives = dict(sampled.alternatives[: self.num_alternatives])
+            step = StepLogprobs(token, sampled.logprob, alternatives, self._detokenizer)
 
-        pieces = self._add_text(token)
-        text = pieces.content
-        data = self._add_reasoning_and_calls(pieces) if pieces.reasoning or pieces.calls else None
+        delta = self._add_text(token)
+        text = delta.content
+        data = self._add_reasoning_and_calls(delta) if delta.reasoning or delta.calls else None
         if step is None:
             return text, (), data
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
@@ -130,7 +132,7 @@ class Reply:
             step.set_text(self._detokenizer.last_decoded)
         return text, (step.logprob(),), data
 
-    def _add_text(self, token: int) -> Pieces:
+    def _add_text(self, token: int) -> ReplyDelta:
         """Decode the token, decide whether it ends the reply, and return what can now be shown."""
         is_end_token = self._is_end_token(token)
         is_full = self.num_tokens == self.max_tokens
@@ -144,24 +146,24 @@ class Reply:
         end = None
         if is_last:
             is_cut = token not in self._eos_token_ids if is_end_token else not is_done
-            end = End(is_cut, special_token if is_end_token else "")
+            end = ReplyEnd(is_cut, special_token if is_end_token else "")
         # An end token is no part of the text. A special one may still complete a stop string.
         text = self._detokenizer.add(None if is_end_token else token, is_last)
-        pieces = self._parser.add(text, special_token, end)
+        delta = self._parser.add(text, special_token, end)
 
         if is_done or self._parser.found_stop_string:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
-        return pieces
+        return delta
 
-    def _add_reasoning_and_calls(self, pieces: Pieces) -> dict[str, Any] | None:
+    def _add_reasoning_and_calls(self, delta: ReplyDelta) -> dict[str, Any] | None:
         data: dict[str, Any] = {}
-        if pieces.reasoning:
-            data["reasoning"] = pieces.reasoning
-            self._output.reasoning = (self._output.reasoning or "") + pieces.reasoning
+        if delta.reasoning:
+            data["reasoning"] = delta.reasoning
+            self._output.reasoning = (self._output.reasoning or "") + delta.reasoning
             self._output.reasoning_tokens = self.num_tokens
-        calls = pieces.calls
+        calls = delta.calls
         if calls and self._stops_after_one_call:
             calls = calls[:1]
             self.finish_reason = "stop"
@@ -176,10 +178,10 @@ class Reply:
         return self._stop_token_ids is not None and token in self._stop_token_ids
 
     @cached_property
-    def _constraint(self) -> Constraint | None:
+    def _constraint(self) -> GrammarMatcher | None:
         return self._compiled_constraint.result() if self._compiled_constraint else None
 
     @cached_property
-    def _all_but_end_tokens(self) -> np.ndarray:
+    def _mask_without_end_tokens(self) -> np.ndarray:
         end_tokens = [*self._eos_token_ids, *(self._stop_token_ids.ids if self._stop_token_ids else ())]
         return np.packbits(~np.isin(np.arange(self._num_logits), end_tokens), bitorder="little")
