@@ -30,7 +30,7 @@ def plain(model, request):
 
 
 def record(model, request, path):
-    from omni_parity.capture.recording import save
+    from omni_parity.capture.stored.recording import save
     from omni_parity.target import Target
 
     target = Target(model, platform="cpu")
@@ -46,7 +46,7 @@ def check(model, path, op):
     """With a fault planted in an op, the check does all of its work."""
     from torch.nn import functional as F
 
-    from omni_parity.capture.recording import load
+    from omni_parity.capture.stored.recording import load
     from omni_parity.target import Target
 
     target = Target(model, platform="cpu")

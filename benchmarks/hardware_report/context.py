@@ -1,13 +1,14 @@
 """What a check is, and what it is given. Importing this module loads no torch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from hardware_report.results import Row
 from omni_core import Platform, SetupError
 from omni_core.sdk import choose_platform, resolve_settings
+from omni_io import shareable_fast_paths
 
 # The `omni` script is not on the path if the package was installed into a plain folder.
 OMNI_COMMAND = (sys.executable, "-c", "from omni_core.cli import main; main()")
@@ -44,6 +45,11 @@ class Context:
         row = Row(name=name, text=text, passed=passed, figures=figures)
         with self._rows_file.open("a", encoding="utf-8") as file:
             file.write(row.model_dump_json() + "\n")
+
+    def add_fast_paths(self, name: str, fast_paths: Mapping[str, str], passed: bool | None = None) -> None:
+        """Add a row that shows a result's record of fast paths."""
+        lines = [f"{path}: {state}" for path, state in shareable_fast_paths(fast_paths).items()]
+        self.add(name, "\n".join(lines) or "none was tried", passed)
 
     def rows(self) -> list[Row]:
         """The rows that have been added so far."""

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-import jinja2
-
 from hardware_report.context import Check, Options
 from hardware_report.process import run_check
 from hardware_report.results import CheckResult, Report
 from omni_core import SetupError
+from omni_io import render_report, write_text_file
 
 
 def select_checks(checks: Sequence[Check], names: Sequence[str] | None) -> list[Check]:
@@ -54,14 +53,5 @@ def make_report(checks: Sequence[Check], options: Options, folder: Path) -> Repo
 
 
 def _save(report: Report, stem: Path) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    _replace(Path(f"{stem}.json"), report.model_dump_json(indent=1) + "\n")
-    _replace(Path(f"{stem}.html"), templates.get_template("report.html").render(report=report))
-
-
-def _replace(path: Path, text: str) -> None:
-    """Write a file in such a way that it is whole at every moment."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    write_text_file(f"{stem}.json", report.model_dump_json(indent=1) + "\n")
+    write_text_file(f"{stem}.html", render_report(Path(__file__).with_name("report.html"), report=report))

@@ -3,11 +3,11 @@
 import json
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
-
-import jinja2
+from pathlib import Path
 
 from omni_core.testing.census import Census
 from omni_core.testing.kit import CheckResult
+from omni_io import render_report
 
 PASS = "pass"
 FAIL = "FAIL"
@@ -89,9 +89,7 @@ class ConformanceReport:
         return json.dumps(report, indent=2) + "\n"
 
     def as_html(self) -> str:
-        loader = jinja2.PackageLoader("omni_core.testing", ".")
-        template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
-        return template.render(report=self, names_of=names_of)
+        return render_report(Path(__file__).with_name("report.html"), report=self, names_of=names_of)
 
 
 def names_of(group: list[CheckResult]) -> str:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni_bitexact.arithmetic.routes import Routes, current
+from omni_bitexact.arithmetic.kernel_choice import KernelChoice, current
 from omni_bitexact.ops import factories, layers, pointwise, reductions  # importing them fills the table
 from omni_bitexact.ops.table import DEFINITIONS, EXACT_OPS, Definition, is_inexact, undefined
 from omni_core.sdk import DISPATCH_MODES
@@ -52,9 +52,9 @@ def is_on() -> bool:
 
 
 @contextmanager
-def exact_arithmetic(routes: Routes) -> Iterator[None]:
-    """Compute this thread's ops by their definitions. Inside such a block, this only changes the routes."""
-    with using_routes(routes):
+def exact_arithmetic(choice: KernelChoice) -> Iterator[None]:
+    """Compute this thread's ops by their definitions. Inside such a block, this only changes the choice."""
+    with using_kernels(choice):
         if _thread.is_on:
             yield
             return
@@ -67,14 +67,14 @@ def exact_arithmetic(routes: Routes) -> Iterator[None]:
 
 
 @contextmanager
-def using_routes(routes: Routes) -> Iterator[None]:
-    """Choose the routes for direct calls of `arithmetic` on this thread."""
-    outer = current.routes
-    current.routes = routes
+def using_kernels(choice: KernelChoice) -> Iterator[None]:
+    """Choose the choice for direct calls of `arithmetic` on this thread."""
+    outer = current.choice
+    current.choice = choice
     try:
         yield
     finally:
-        current.routes = outer
+        current.choice = outer
 
 
 class _Rule(NamedTuple):

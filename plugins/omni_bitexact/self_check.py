@@ -1,4 +1,4 @@
-"""Holds a device to known answers at start-up, and chooses the fastest routes that give them."""
+"""Holds a device to known answers at start-up, and chooses the fastest choice that give them."""
 
 import hashlib
 import logging
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_bitexact.arithmetic import basic, functions, products, sums
-from omni_bitexact.arithmetic.routes import IntegerProduct, Routes, current
-from omni_bitexact.mode import exact_arithmetic, using_routes
+from omni_bitexact.arithmetic.kernel_choice import IntegerProduct, KernelChoice, current
+from omni_bitexact.mode import exact_arithmetic, using_kernels
 from omni_core import Platform, SetupError
 from omni_core.sdk import ExactKernels, TrialError, record_fast_path, trial_failure, try_fast_path
 
@@ -34,7 +34,7 @@ def _on_edges(function: Callable[..., Tensor]) -> Primitive:
 
 
 def _matmul(device: torch.device) -> Tensor:
-    """Its sums are as long and as large as the routes allow, which an inexact accumulator cannot hold."""
+    """Its sums are as long and as large as the choice allow, which an inexact accumulator cannot hold."""
     a, b = ((_values(device, 1, count, 8200, salt=count).abs() * 2.0**-10 + 0.75) for count in (6, 8))
     mixed = products.matmul(_values(device, 2, 3, 70), _values(device, 2, 13, 70, salt=1))
     return torch.cat([products.matmul(a, b).flatten(), mixed.flatten()])
@@ -50,7 +50,7 @@ def _convolutions(device: torch.device) -> Tensor:
 def _torchs_functions(device: torch.device) -> Tensor:
     """A backend that is a torch mode may compute a whole function before its ops can reach their definitions."""
     x = _values(device, 1, 2, 6, 6)
-    with exact_arithmetic(current.routes):
+    with exact_arithmetic(current.choice):
         results = [
             torch.einsum("abij,abkj->abik", x, x),
             F.interpolate(x, scale_factor=1.5, mode="bilinear"),
@@ -78,36 +78,36 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
 }
 
 
-def choose_routes(platform: Platform, index: int, uses_kernels: bool) -> Routes:
+def choose_kernels(platform: Platform, index: int, uses_kernels: bool) -> KernelChoice:
     """Raise `SetupError` if the device has no way to the defined bits."""
     device = platform.device(index)
     kernels = platform.kernels().exact_kernels() if uses_kernels else None
-    routes = Routes(device.type, kernels=kernels or ExactKernels())
-    routes.integer_product = _choose_integer_product(routes, device, platform)
+    choice = KernelChoice(device.type, kernels=kernels or ExactKernels())
+    choice.integer_product = _choose_integer_product(choice, device, platform)
     for name in _KNOWN_ANSWERS:
-        failure = name != "matmul" and _failure(name, routes, device)
+        failure = name != "matmul" and _failure(name, choice, device)
         if failure:
             raise SetupError(f"{platform.name} cannot keep bit_exact's promise, because of its {name}: {failure}")
 
     for method in ("matmul", "convolution", "round_rows", "sum_rows"):
-        trial = partial(_check_answer, method, replace(routes, trusted={method}), device)
-        if _has(routes.kernels, method) and try_fast_path(f"exact {method}", trial):
-            routes.trusted.add(method)
-    if _has(routes.kernels, "elementwise"):  # each fused function has a trial of its own when it is built
-        routes.trusted.add("elementwise")
-    return routes
+        trial = partial(_check_answer, method, replace(choice, trusted={method}), device)
+        if _has(choice.kernels, method) and try_fast_path(f"exact {method}", trial):
+            choice.trusted.add(method)
+    if _has(choice.kernels, "elementwise"):  # each fused function has a trial of its own when it is built
+        choice.trusted.add("elementwise")
+    return choice
 
 
-def _choose_integer_product(routes: Routes, device: torch.device, platform: Platform) -> IntegerProduct:
-    choices: list[IntegerProduct] = ["float64", "float32"]
-    if _has(routes.kernels, "int8_matmul"):
-        choices.insert(1, "int8")
-    for choice in choices:
-        failure = _failure("matmul", replace(routes, integer_product=choice), device)
-        level = logging.WARNING if choice == "int8" else logging.INFO  # many devices have no float64
-        record_fast_path(f"exact products in {choice}", failure, level)
+def _choose_integer_product(choice: KernelChoice, device: torch.device, platform: Platform) -> IntegerProduct:
+    candidates: list[IntegerProduct] = ["float64", "float32"]
+    if _has(choice.kernels, "int8_matmul"):
+        candidates.insert(1, "int8")
+    for product in candidates:
+        failure = _failure("matmul", replace(choice, integer_product=product), device)
+        level = logging.WARNING if product == "int8" else logging.INFO  # many devices have no float64
+        record_fast_path(f"exact products in {product}", failure, level)
         if failure is None:
-            return choice
+            return product
     raise SetupError(f"{platform.name} cannot keep bit_exact's promise, because of its matmul of integers: {failure}")
 
 
@@ -115,13 +115,13 @@ def _has(kernels: ExactKernels, method: str) -> bool:
     return getattr(type(kernels), method) is not getattr(ExactKernels, method)
 
 
-def _failure(name: str, routes: Routes, device: torch.device) -> str | None:
-    return trial_failure(partial(_check_answer, name, routes, device))
+def _failure(name: str, choice: KernelChoice, device: torch.device) -> str | None:
+    return trial_failure(partial(_check_answer, name, choice, device))
 
 
-def _check_answer(name: str, routes: Routes, device: torch.device) -> None:
+def _check_answer(name: str, choice: KernelChoice, device: torch.device) -> None:
     primitive, expected = _KNOWN_ANSWERS[name]
-    with using_routes(routes):
+    with using_kernels(choice):
         if answer_hash(primitive(device)) != expected:
             raise TrialError("it does not give the known answer")
 

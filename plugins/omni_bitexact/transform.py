@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch import nn
 
-from omni_bitexact.arithmetic.routes import PLAIN_HOST
+from omni_bitexact.arithmetic.kernel_choice import PLAIN_HOST
 from omni_bitexact.digest import Digest, values_hash
 from omni_bitexact.fingerprint import weights_fingerprint
 from omni_bitexact.mode import exact_arithmetic
 from omni_bitexact.narrow_weight import narrow_weights
 from omni_bitexact.numpy_functions import patch_schedulers
-from omni_bitexact.self_check import choose_routes
+from omni_bitexact.self_check import choose_kernels
 from omni_core import InvalidRequestError, ModelSpec, ModelTransform, Output, Request, SetupError
 
 _DEFINED_NOISE = ("host", "cpu", "portable")
@@ -27,7 +27,7 @@ class BitExact(ModelTransform):
 
     def __init__(self, uses_kernels: bool) -> None:
         self._uses_kernels = uses_kernels
-        self._routes = PLAIN_HOST
+        self._choice = PLAIN_HOST
         self._spec: ModelSpec | None = None
         self._configs: dict[str, object] = {}  # of the components that have loaded
         self._fingerprint = ("", "")  # the digest's version, and its weights part
@@ -41,9 +41,9 @@ class BitExact(ModelTransform):
             raise InvalidRequestError(f"bit_exact cannot use generator_device {stream!r}; use 'host' or 'portable'")
 
     def before_loading(self, spec: ModelSpec) -> None:
-        self._routes = choose_routes(spec.platform, spec.device_index, self._uses_kernels)
-        if "matmul" in self._routes.trusted:
-            self.exact_kernels = self._routes.kernels
+        self._choice = choose_kernels(spec.platform, spec.device_index, self._uses_kernels)
+        if "matmul" in self._choice.trusted:
+            self.exact_kernels = self._choice.kernels
         self._spec = spec
 
     def apply(self, component: str, module: nn.Module) -> None:
@@ -61,7 +61,7 @@ class BitExact(ModelTransform):
             self._fingerprint = weights_fingerprint(self._spec, self._configs)
 
     def context(self) -> AbstractContextManager[object]:
-        return exact_arithmetic(self._routes)
+        return exact_arithmetic(self._choice)
 
     def reference_context(self) -> AbstractContextManager[object]:
         return exact_arithmetic(PLAIN_HOST)

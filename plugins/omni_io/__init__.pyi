@@ -15,6 +15,7 @@ from .pictures import (
     refusing_bad_picture as refusing_bad_picture,
     without_alpha as without_alpha,
 )
+from .reports import render_report as render_report, shareable_fast_paths as shareable_fast_paths
 from .result_records import provenance as provenance, reply_record as reply_record, request_hash as request_hash
 from .transcripts import (
     TranscriptFormat as TranscriptFormat,

@@ -16,9 +16,9 @@ from omni_core import DeviceLostError, DeviceOutOfMemoryError, InvalidRequestErr
 from omni_core.sdk import describe
 from omni_core.testing import OpUsage
 from omni_parity.cases import CHAT, EMBEDDING, VISUAL_KINDS
-from omni_parity.ops.audit import Auditor
 from omni_parity.ops.backend import HOST, Backend, unwatched
-from omni_parity.ops.findings import Place
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.intercept import Watch
 from omni_parity.ops.op_call import OpCall, dtype_name, is_op_name
 from omni_parity.ops.patches import stored_patches_as_ops

@@ -73,7 +73,7 @@ def _work_and_log(work: Callable[[], T]) -> T:
 def record_to_file(path: Path, model: str, settings: GivenSettings, cases: list[Case], budget: int) -> None:
     """Load a model, run the cases, and write the recording."""
     load_plugins()  # some of their hooks must run before torch is imported
-    from omni_parity.capture.recording import save
+    from omni_parity.capture.stored.recording import save
     from omni_parity.target import Target
 
     with Target(model, **settings) as reference:
@@ -93,7 +93,7 @@ def check_file(
     Before any model loads, `protect` is given the recording's values that may name files.
     """
     load_plugins()
-    from omni_parity.capture.recording import SCRIPT_KIND, load
+    from omni_parity.capture.stored.recording import SCRIPT_KIND, load
     from omni_parity.target import Target
 
     recording = load(path)

@@ -19,25 +19,24 @@ from omni_io import check_writable, write_text_file
 from omni_parity.capture import compiled
 from omni_parity.capture.meter import warn_if_over_budget
 from omni_parity.capture.options import Inspection, RunOptions, sample_passes
-from omni_parity.capture.recording import SCRIPT_KIND, Recording, load, save
-from omni_parity.capture.setup import Setup, describe_setup
-from omni_parity.capture.stored_weights import HALF_DTYPES
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.recording import SCRIPT_KIND, Recording, load, save
+from omni_parity.capture.stored.setup import Setup, describe_setup
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.capture.stored.weight_sketches import sketch_rounded_weights
 from omni_parity.capture.watched_run import WatchedRun
 from omni_parity.capture.watcher import Watcher
-from omni_parity.capture.weights import sketch_rounded_weights
+from omni_parity.compare.runs import SPARE_BYTES
 from omni_parity.compare.script_check import judge_script
-from omni_parity.compare.setups import compare_setups
+from omni_parity.compare.setup.differences import compare_setups
 from omni_parity.ops.backend import on_host, overwrite, unwatched
 from omni_parity.ops.intercept import Watch
-from omni_parity.ops.jitter import Jitter, coarsest_epsilon
+from omni_parity.ops.jitter import HALF_DTYPES, Jitter, coarsest_epsilon
 from omni_parity.ops.op_call import OpCall, dtype_name
 from omni_parity.report.html import as_html
 from omni_parity.report.schema import Report, summarise
 from omni_parity.report.text import as_text
 
 _EFFORT = 16  # a block cannot be run again for a closer look, so its samples of large ops are larger
-_SPARE_BYTES = 2**24
 
 
 class ScriptReport(dict[str, Any]):
@@ -89,7 +88,7 @@ def check(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
     jitter = Jitter(recording.dtype, watched.dtype())
     inspection = Inspection(sample_passes(reference), jitter, effort=_EFFORT, runs_as_deployed=True)
     inspection.has_regions = watched.has_regions()
-    budget = 3 * Path(path).stat().st_size + _SPARE_BYTES
+    budget = 3 * Path(path).stat().st_size + SPARE_BYTES
     script_report = ScriptReport()
     with watched.watch(RunOptions(budget, reference, record_passes=True, inspection=inspection)) as run:
         yield script_report

@@ -10,23 +10,27 @@ from uuid import uuid4
 
 from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
 from omni_core.sdk import describe, loaded_weight_files, progress_bar
+from omni_io import shareable_fast_paths
 from omni_parity.budget import Budget, require_measures
 from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
 from omni_parity.capture.options import RunOptions
-from omni_parity.capture.recording import Recording, RunCost
-from omni_parity.capture.requests import recorded_case, store_output, store_request
-from omni_parity.capture.setup import Setup, describe_setup, read_config_files
-from omni_parity.capture.stored_weights import hash_stored_weights
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.recording import Recording
+from omni_parity.capture.stored.requests import recorded_case, store_output, store_request
+from omni_parity.capture.stored.setup import Setup, describe_setup, read_config_files
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.capture.stored.weight_hashes import hash_stored_weights
 from omni_parity.capture.watcher import Watcher
 from omni_parity.cases import CHAT, Case
-from omni_parity.compare.outputs import output_gap
-from omni_parity.compare.procedure import CaseCheck
-from omni_parity.compare.setups import compare_setups
+from omni_parity.compare.measures.outputs import output_gap
+from omni_parity.compare.causes import Evidence
+from omni_parity.compare.procedure import check_case
+from omni_parity.compare.runs import CaseRuns
+from omni_parity.compare.setup.loaded_weights import with_candidate_names
+from omni_parity.compare.setup.differences import compare_setups
 from omni_parity.local_paths import recorded_location, without_folders
-from omni_parity.ops.allowance import LEAST_SECONDS
-from omni_parity.ops.bit_check import BitCheck
-from omni_parity.ops.findings import Finding
+from omni_parity.ops.checks.allowance import LEAST_SECONDS
+from omni_parity.ops.checks.bit_check import BitCheck
+from omni_parity.ops.checks.findings import Finding
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
 from omni_parity.report.schema import CaseReport, Cost, Report, summarise
 
@@ -36,7 +40,7 @@ _DEFAULT_MAX_TOKENS = 32
 class _Run(NamedTuple):
     trace: Trace
     result: Result
-    cost: RunCost
+    cost: Cost
 
 
 class Target:
@@ -55,7 +59,8 @@ class Target:
         _, colon, device_index = engine.settings.platform.partition(":")
         self.device_index = int(device_index or 0)
         self.name = f"{engine.platform.name}{colon}{device_index}/{self.dtype}{without_folders(name_suffix)}"
-        self._plain_costs: list[RunCost] = []  # of the runs of the first case that had no hooks
+        self._plain_costs: list[Cost] = []  # of the runs of the first case that had no hooks
+        self._fast_paths: dict[str, str] | None = None  # of the latest run as deployed
         self._is_first_case = False
         self._is_reference_bit_exact = False
         self._forecast: Callable[[float, float], None] | None = None  # for the next run
@@ -101,9 +106,10 @@ class Target:
             cases=traces,
             cost=cost,
             two_seeds_error=two_seeds_error,
+            fast_paths=self._fast_paths,
         )
 
-    def _run_another_seed(self, recorded: Trace) -> tuple[RunCost, float | None]:
+    def _run_another_seed(self, recorded: Trace) -> tuple[Cost, float | None]:
         """What a run costs with no instrument, and how far another seed takes the output, where a seed matters."""
         seed = recorded.request.get("seed")
         has_noise = isinstance(seed, int) and self.kind.name != CHAT
@@ -163,9 +169,10 @@ class Target:
         faulty_ops: dict[str, Finding] = {}
         for reference in recording.cases:
             self._is_first_case = reference is recording.cases[0]
-            check = CaseCheck(reference, recording.dtype, self, setup.differences, budget)
-            reports.append(check.run())
-            for finding in check.faulty_ops:
+            runs = CaseRuns(with_candidate_names(reference, setup.differences), recording.dtype, self)
+            evidence = Evidence(list(setup.differences))
+            reports.append(check_case(runs, evidence, budget))
+            for finding in evidence.faulty_ops:
                 faulty_ops.setdefault(finding.op, finding)
         for report in reports:
             setup.amend(report)
@@ -182,30 +189,32 @@ class Target:
         )
         summary.candidate_model = without_folders(self._model)
         summary.seconds = time.perf_counter() - started
-        if recording.cost:
-            summary.reference_cost = Cost(**recording.cost.model_dump())
-        if self._plain_costs:  # the quickest has no warm-up in it
-            summary.candidate_cost = Cost(**min(self._plain_costs, key=lambda cost: cost.seconds).model_dump())
+        summary.reference_cost = recording.cost
+        # The quickest run has no warm-up in it.
+        summary.candidate_cost = min(self._plain_costs, key=lambda cost: cost.seconds, default=None)
+        summary.reference_fast_paths = recording.fast_paths
+        summary.candidate_fast_paths = self._fast_paths
         return summary
 
     @property
     def transfer_fault(self) -> str | None:
+        """What goes wrong, if no values can be copied to the device and back unchanged."""
         return self.watcher.backend.transfer_fault
 
     @property
     def host_seconds(self) -> float:
+        """How long the host may spend on faulty ops in one run."""
         return max([LEAST_SECONDS, *(3 * cost.seconds for cost in self._plain_costs)])
 
     def new_bit_check(self) -> BitCheck | None:
+        """A check of each op's bits, if this target and the recording are both bit-exact."""
         engine = self.omni.engine
         if not self._is_reference_bit_exact or engine.reference_context() is None:
             return None
         return BitCheck(lambda: engine.reference_context() or nullcontext())
 
-    def replay(
-        self, recorded: Trace, label: str, options: RunOptions | None, changed_fields: dict[str, object]
-    ) -> Trace:
-        """Run a recorded request. If the model fails, the trace says so; any other error is raised."""
+    def replay(self, recorded: Trace, label: str, options: RunOptions | None, **changed_fields: object) -> Trace:
+        """Run a recorded request. With no options, nothing watches it. A failure of the model is left in the trace."""
         run = self._run(recorded_case(recorded, changed_fields), f"{self.name}, {label}", options)
         error = run.result.error
         if error and not isinstance(error, GenerationError):
@@ -249,4 +258,6 @@ class Target:
             trace.failure = describe(result.error)
         else:
             store_output(trace, self.kind, result.outputs[0])
+            if options is None:
+                self._fast_paths = shareable_fast_paths(result.fast_paths)
         return _Run(trace, result, cost)

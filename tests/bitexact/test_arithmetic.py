@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from bitexact import python_reference as reference
 from omni_bitexact.arithmetic import basic, functions, products, sums
-from omni_bitexact.arithmetic.routes import PLAIN_HOST, Routes
-from omni_bitexact.mode import exact_arithmetic, using_routes
-from omni_bitexact.self_check import choose_routes
+from omni_bitexact.arithmetic.kernel_choice import PLAIN_HOST, KernelChoice
+from omni_bitexact.mode import exact_arithmetic, using_kernels
+from omni_bitexact.self_check import choose_kernels
 from omni_core import GenerationError, SetupError, get_platform
 from omni_cpu.kernels import exact
 from omni_cpu.kernels.exact import NativeExactKernels
@@ -32,36 +32,36 @@ ELEMENTWISE = {
 
 
 @pytest.fixture(scope="module")
-def all_routes():
-    tuned = choose_routes(get_platform("cpu"), 0, uses_kernels=True)
+def all_choices():
+    tuned = choose_kernels(get_platform("cpu"), 0, uses_kernels=True)
     assert tuned.trusted == {"matmul", "convolution", "round_rows", "sum_rows", "elementwise"}
-    return [tuned, PLAIN_HOST, Routes(integer_product="float32"), Routes("cpu", "int8", IntegerKernels())]
+    return [tuned, PLAIN_HOST, KernelChoice(integer_product="float32"), KernelChoice("cpu", "int8", IntegerKernels())]
 
 
-def assert_on_every_route(all_routes, compute, expected):
+def assert_with_every_choice(all_choices, compute, expected):
     """The portable code also runs as on a device that flushes subnormal values."""
-    cases = [(routes, False) for routes in all_routes] + [(PLAIN_HOST, True)]
-    for routes, flushes in cases:
-        with using_routes(routes):
+    cases = [(choice, False) for choice in all_choices] + [(PLAIN_HOST, True)]
+    for choice, flushes in cases:
+        with using_kernels(choice):
             torch.set_flush_denormal(flushes)
             try:
                 actual = compute()
             finally:
                 torch.set_flush_denormal(False)
-        np.testing.assert_array_equal(actual.numpy(), np.array(expected, np.float32), f"{routes.integer_product}")
+        np.testing.assert_array_equal(actual.numpy(), np.array(expected, np.float32), f"{choice.integer_product}")
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
 @settings(SEEDED, max_examples=6)
 @given(data=st.data())
-def test_an_elementwise_op(name, data, all_routes):
+def test_an_elementwise_op(name, data, all_choices):
     op = ELEMENTWISE[name]
     count = len(inspect.signature(op).parameters)
     rows = data.draw(st.lists(st.tuples(*[VALUES] * count), min_size=20, max_size=20))
     columns = torch.tensor(rows, dtype=torch.float32).T
     expected = [reference.elementwise(op, *row) for row in columns.T.tolist()]
-    assert_on_every_route(all_routes[:2], lambda: op(*columns), expected)
-    assert all_routes[0].fused[op.__wrapped__] is not None
+    assert_with_every_choice(all_choices[:2], lambda: op(*columns), expected)
+    assert all_choices[0].fused[op.__wrapped__] is not None
 
 
 @st.composite
@@ -76,20 +76,20 @@ def matrices(draw, rows, terms):
 
 
 @pytest.mark.parametrize(("rows", "columns", "terms", "examples"), [(1, 3, 1, 20), (7, 14, 33, 25), (1, 2, 9000, 3)])
-def test_products_and_sums(rows, columns, terms, examples, all_routes):
+def test_products_and_sums(rows, columns, terms, examples, all_choices):
     @settings(SEEDED, max_examples=examples)
     @given(matrices(rows, terms), matrices(columns, terms))
     def check(a, b):
         expected = [[reference.dot(row, column) for column in b.tolist()] for row in a.tolist()]
-        assert_on_every_route(all_routes, lambda: products.matmul(a[None], b[None])[0], expected)
-        assert_on_every_route(all_routes[:2], lambda: sums.row_sum(b)[:, 0], list(map(reference.total, b.tolist())))
+        assert_with_every_choice(all_choices, lambda: products.matmul(a[None], b[None])[0], expected)
+        assert_with_every_choice(all_choices[:2], lambda: sums.row_sum(b)[:, 0], list(map(reference.total, b.tolist())))
 
     check()
 
 
 @settings(SEEDED, max_examples=8)
 @given(matrices(2, 2 * 5 * 19), matrices(3, 2 * 2 * 3), st.sampled_from([(1, 1), (2, 3)]))
-def test_convolutions(all_routes, samples, filters, stride):
+def test_convolutions(all_choices, samples, filters, stride):
     x = samples.view(2, 2, 5, 19)
     windows = F.unfold(x, (2, 3), dilation=(2, 1), stride=stride).transpose(1, 2).tolist()
     expected = [
@@ -97,11 +97,11 @@ def test_convolutions(all_routes, samples, filters, stride):
         for own_windows, sample in zip(windows, samples.tolist(), strict=True)
     ]
     weight = filters.view(3, 2, 2, 3)
-    assert_on_every_route(all_routes, lambda: products.convolution(x, weight, stride, (2, 1)).flatten(2), expected)
+    assert_with_every_choice(all_choices, lambda: products.convolution(x, weight, stride, (2, 1)).flatten(2), expected)
 
 
 @pytest.mark.parametrize(("channels", "filters", "size"), [(16, 1, (10, 10)), (32, 79, (36, 36)), (464, 7, (6, 18))])
-def test_winograds_method_changes_no_bit(channels, filters, size, all_routes):
+def test_winograds_method_changes_no_bit(channels, filters, size, all_choices):
     @settings(SEEDED, max_examples=6)
     @given(matrices(2, channels * math.prod(size)), matrices(filters, channels * 9), st.booleans())
     def check(samples, weights, is_half):
@@ -110,9 +110,9 @@ def test_winograds_method_changes_no_bit(channels, filters, size, all_routes):
 
     def assert_like_the_portable_code(x, weight):
         assert exact._suits_winograd(x, weight, (1, 1), (1, 1))
-        with using_routes(PLAIN_HOST):
+        with using_kernels(PLAIN_HOST):
             expected = products.convolution(x, weight, (1, 1), (1, 1)).numpy()
-        assert_on_every_route(all_routes[:1], lambda: products.convolution(x, weight, (1, 1), (1, 1)), expected)
+        assert_with_every_choice(all_choices[:1], lambda: products.convolution(x, weight, (1, 1), (1, 1)), expected)
 
     check()
     largest = 1 - 2.0**-20  # so that the sums are as large as they can be
@@ -154,11 +154,11 @@ TORCH_OPS = {
 
 
 @pytest.mark.parametrize("name", TORCH_OPS)
-def test_a_torch_op_is_close_to_float64_and_the_same_on_every_route(name, all_routes):
+def test_a_torch_op_is_close_to_float64_and_the_same_with_every_choice(name, all_choices):
     x = torch.randn(2, 4, 5, 8, generator=torch.Generator().manual_seed(0))
     results = []
-    for routes in all_routes[:3]:
-        with exact_arithmetic(routes):
+    for choice in all_choices[:3]:
+        with exact_arithmetic(choice):
             results.append(TORCH_OPS[name](x))
     expected = TORCH_OPS[name](x.double())
     assert (results[0] - expected).norm() < 1e-5 * expected.norm()
@@ -199,16 +199,16 @@ def test_a_wrong_kernel_is_left_out_and_a_wrong_device_is_refused(monkeypatch, c
             return lambda *values: values[0]
 
     monkeypatch.setattr(CpuPlatform, "exact_kernels", lambda self: Wrong())
-    routes = choose_routes(get_platform("cpu"), 0, uses_kernels=True)
-    assert "matmul" not in routes.trusted
-    with using_routes(routes):
+    choice = choose_kernels(get_platform("cpu"), 0, uses_kernels=True)
+    assert "matmul" not in choice.trusted
+    with using_kernels(choice):
         assert functions.exp(torch.zeros(1)) == 1
     assert "exact kernel for matmul is off" in caplog.text
     assert "the fused kernel of exp is off" in caplog.text
 
     monkeypatch.setattr(torch.Tensor, "double", torch.Tensor.float)  # as an Ascend does
-    assert choose_routes(get_platform("cpu"), 0, uses_kernels=False).integer_product == "float32"
+    assert choose_kernels(get_platform("cpu"), 0, uses_kernels=False).integer_product == "float32"
     bmm = torch.bmm
     monkeypatch.setattr(torch, "bmm", lambda a, b: bmm(a, b).half().float())
     with pytest.raises(SetupError, match="cannot keep bit_exact's promise, as its matmul of small integers does not"):
-        choose_routes(get_platform("cpu"), 0, uses_kernels=False)
+        choose_kernels(get_platform("cpu"), 0, uses_kernels=False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from omni_bitexact.arithmetic.routes import PLAIN_HOST
+from omni_bitexact.arithmetic.kernel_choice import PLAIN_HOST
 from omni_bitexact.mode import exact_arithmetic
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, Omni
 from omni_cpu.kernels.exact_attention import ExactAttention

@@ -128,13 +128,13 @@ def test_a_replys_logprobs_are_those_of_one_pass_and_its_weights_keep_their_size
     tally = Tally()
     with Omni(SMOL, platform="cpu", bit_exact=True, probes=[tally]) as omni:
         [result] = omni.chat("Why is the sky blue?", seed=0, max_tokens=5, logprobs=True)
-        routes = omni.engine._transforms[0]._routes
+        choice = omni.engine._transforms[0]._choice
     assert sum(map(stored_bytes, tally.model.parameters())) < 2.01 * tally.model.num_parameters()
 
     oracle = Stock(SMOL)
     ids = torch.tensor([oracle.prompt("Why is the sky blue?") + result.token_ids[:-1]])
     tally.model.set_attn_implementation("sdpa")
-    with torch.no_grad(), exact_arithmetic(routes):
+    with torch.no_grad(), exact_arithmetic(choice):
         logits = tally.model(ids).logits[0]
         in_one_pass = logits[-5:].log_softmax(-1)[range(5), result.token_ids]
     assert [entry.logprob for entry in result.logprobs] == in_one_pass.tolist()

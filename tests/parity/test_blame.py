@@ -7,8 +7,8 @@ from torch.nn import functional as F
 
 import omni_parity
 from omni_core import DeviceOutOfMemoryError, Probe
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.findings import Place
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.op_call import OpCall
 from omni_parity.report.text import as_text
 from omni_parity.target import Target

@@ -11,7 +11,7 @@ from PIL import Image
 
 from omni_core import DeviceLostError
 from omni_core.cli import main
-from omni_parity.capture.recording import load
+from omni_parity.capture.stored.recording import load
 
 
 @pytest.fixture

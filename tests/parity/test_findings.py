@@ -5,10 +5,10 @@ import torch
 from PIL import Image
 
 from omni_core import ModelTransform, Probe
-from omni_parity.capture.recording import load, save
-from omni_parity.capture.tensor_store import ESSENTIAL
-from omni_parity.capture.trace import Trace
-from omni_parity.compare.replies import add_first_other_token
+from omni_parity.capture.stored.recording import load, save
+from omni_parity.capture.stored.tensor_store import ESSENTIAL
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.compare.measures.replies import add_first_other_token
 from omni_parity.report.schema import OutputComparison, StepError
 from omni_parity.report.text import as_text
 from omni_parity.target import Target

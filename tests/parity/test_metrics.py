@@ -3,7 +3,7 @@ import pytest
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from omni_parity.compare.metrics import psnr, ssim
+from omni_parity.compare.measures.metrics import psnr, ssim
 from omni_parity.ops.sketch import sketch, sketch_distance
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import omni_parity
-from omni_parity.capture.stored_weights import hash_stored_weights
-from omni_parity.compare.stored_weights import compare_stored
+from omni_parity.capture.stored.weight_hashes import hash_stored_weights
+from omni_parity.compare.setup.stored_weights import compare_stored
 from omni_parity.report.text import as_text
 from parity.comparing import check, record, shared_recording
 from support.gguf_file import save_gguf

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from omni_core import SetupError
-from omni_parity.capture.recording import load, save
+from omni_parity.capture.stored.recording import load, save
 from omni_parity.report.html import as_html
 from omni_parity.report.text import as_text
 from parity import wave_plugin

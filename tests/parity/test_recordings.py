@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from omni_core import SetupError
-from omni_parity.capture.recording import load, save
+from omni_parity.capture.stored.recording import load, save
 from omni_parity.target import Target
 from support.pictures import noise_picture
 from support.texts import MINILM

@@ -5,12 +5,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from omni_parity.ops import allowance, sketch
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.findings import Place
+from omni_parity.ops import sketch
+from omni_parity.ops.checks import allowance
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.findings import Place
+from omni_parity.ops.checks.sample_rules import sample_of
+from omni_parity.ops.checks.sampling import Picker, take
 from omni_parity.ops.op_call import OpCall
-from omni_parity.ops.sample_rules import sample_of
-from omni_parity.ops.sampling import Picker, take
 from omni_parity.target import Target
 from omni_sim import backend
 from parity.comparing import check, record, shared_recording
@@ -84,7 +85,7 @@ def test_a_video_models_attention_is_checked_with_little_work_on_the_host():
     whole = call(scaled_dot_product_attention, query, key, value)
     assert sum(tensor.numel() for tensor in sample_of(whole, Picker(0)).call.inputs()) < 4e7
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("omni_parity.ops.audit._LARGEST_COPY", 2**27)
+        patch.setattr("omni_parity.ops.checks.auditor._LARGEST_COPY", 2**27)
         auditor.run_and_check(whole, Place("attention", 1))
     assert list(auditor.findings) == ["scaled_dot_product_attention"]
     assert auditor.uncorrected_ops == {"scaled_dot_product_attention"}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from omni_parity.capture import weights
+from omni_parity.capture.stored import weight_sketches
 from omni_parity.report import reproducer
 from omni_parity.report.text import as_text
 from omni_parity.target import Target
@@ -37,11 +37,11 @@ def test_weights_are_sketched_on_a_thread_that_has_set_the_device(bert, monkeypa
     ready_threads = set()
     sketching_threads = set()
     set_device = SimPlatform.set_device
-    sketch = weights.sketch
+    sketch = weight_sketches.sketch
     monkeypatch.setattr(
         SimPlatform, "set_device", lambda *args: ready_threads.add(threading.get_ident()) or set_device(*args)
     )
-    monkeypatch.setattr(weights, "sketch", lambda *args: sketching_threads.add(threading.get_ident()) or sketch(*args))
+    monkeypatch.setattr(weight_sketches, "sketch", lambda *args: sketching_threads.add(threading.get_ident()) or sketch(*args))
     Target(str(bert), platform="sim:1").omni.close()
     assert sketching_threads
     assert sketching_threads <= ready_threads

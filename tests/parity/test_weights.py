@@ -14,7 +14,7 @@ import omni_parity
 from omni_bitexact.narrow_weight import NarrowWeight
 from omni_core import SetupError
 from omni_parity.ops.backend import on_host
-from omni_parity.ops.transfers import find_transfer_fault
+from omni_parity.ops.checks.transfers import find_transfer_fault
 
 # diffusers and transformers import torchao if they find it, so it is kept off the path of all other tests.
 TORCHAO = Path(sys.prefix, "torchao")

@@ -3,7 +3,7 @@
 import time
 
 from hardware_report.chat.timing import Arrival, Reply
-from hardware_report.models.workloads import Requests
+from hardware_report.models.workloads import Requests, token_text
 from omni_core import Omni, Progress
 
 
@@ -22,3 +22,8 @@ def stream_in_python(omni: Omni, requests: Requests) -> list[Reply]:
         reply.tokens = result.token_ids
         reply.generator_device = result.generator_device
     return list(replies.values())
+
+
+def fast_paths_of(omni: Omni) -> dict[str, str]:
+    """The record of the fast paths that a language model has tried so far, which comes with any result."""
+    return omni.generate({"prompt": token_text([1]), "max_tokens": 1})[0].fast_paths

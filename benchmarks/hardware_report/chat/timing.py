@@ -39,18 +39,18 @@ class Round:
     @property
     def step_seconds(self) -> float | None:
         """The mean time between a chat's tokens while all chats were decoding, or None if they never all were."""
-        spans = list(self._steady_spans())
-        if len(spans) < len(self.replies):
+        intervals = list(self._steady_intervals())
+        if len(intervals) < len(self.replies):
             return None
-        seconds = sum(last.seconds - first.seconds for first, last in spans)
-        return seconds / sum(last.num_tokens - first.num_tokens for first, last in spans)
+        seconds = sum(last.seconds - first.seconds for first, last in intervals)
+        return seconds / sum(last.num_tokens - first.num_tokens for first, last in intervals)
 
     @property
     def mean_context(self) -> float:
         """The tokens that a chat had in the KV cache, on average over the steps that `step_seconds` counts."""
         prompt = statistics.mean(len(token_ids(reply.request["prompt"])) for reply in self.replies)
         return prompt + statistics.mean(
-            (first.num_tokens + last.num_tokens) / 2 for first, last in self._steady_spans()
+            (first.num_tokens + last.num_tokens) / 2 for first, last in self._steady_intervals()
         )
 
     @property
@@ -58,7 +58,7 @@ class Round:
         """The time to each chat's first token."""
         return [reply.arrivals[0].seconds for reply in self.replies]
 
-    def _steady_spans(self) -> Iterator[tuple[Arrival, Arrival]]:
+    def _steady_intervals(self) -> Iterator[tuple[Arrival, Arrival]]:
         """Yield each chat's first and last arrival between the end of all prefill and the end of the first reply."""
         start = max(self.first_token_seconds)
         end = min(reply.arrivals[-1].seconds for reply in self.replies)

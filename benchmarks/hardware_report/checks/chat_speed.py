@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hardware_report.chat.in_python import stream_in_python
+from hardware_report.chat.in_python import fast_paths_of, stream_in_python
 from hardware_report.chat.over_http import serving
 from hardware_report.chat.timing import StreamReplies, Timing, time_load
 from hardware_report.context import Context, SkipError, is_accelerator
@@ -126,7 +126,9 @@ def _time_in_python(
     context: Context, model: Path, settings: dict[str, object], loads: list[ChatLoad], target: Target
 ) -> Timings:
     with Omni(model, **settings) as omni:
-        return _time_loads(context, "Python", partial(stream_in_python, omni), loads, target)
+        timings = _time_loads(context, "Python", partial(stream_in_python, omni), loads, target)
+        context.add_fast_paths("Fast paths", fast_paths_of(omni))
+    return timings
 
 
 def _time_loads(

@@ -4,8 +4,8 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -48,9 +48,11 @@ def measure_speed(name: str, context: Context) -> str:
     # They take the device in turn, so that each has all its memory. Ours is first, and pays for its cold start.
     settings = {"platform": options.platform, "dtype": options.dtype}
     bytes_before = _free_unused_memory(platform, index)
-    with _load_omni(model, settings) as run:
-        ours = _time_loads(run, loads, platform, index, bytes_before)
-    del run  # it holds the model
+    fast_paths: dict[str, str] = {}
+    with Omni(model, **settings) as omni:
+        ours = _time_loads(partial(_run_omni, omni, fast_paths), loads, platform, index, bytes_before)
+    del omni  # it holds the model
+    context.add_fast_paths("Fast paths", fast_paths)
     bytes_before = _free_unused_memory(platform, index)
     with load_stock(name, model, options.dtype, platform.device(index)) as run:
         stock = _time_loads(run, loads, platform, index, bytes_before)
@@ -64,10 +66,10 @@ def measure_speed(name: str, context: Context) -> str:
     return f"{' and '.join(speedups)}, against stock"
 
 
-@contextmanager
-def _load_omni(model, settings):
-    with Omni(model, **settings) as omni:
-        yield lambda requests: [_as_array(result.outputs[0]) for result in omni.generate(requests)]
+def _run_omni(omni: Omni, fast_paths: dict[str, str], requests: Requests) -> list[np.ndarray]:
+    results = omni.generate(requests)
+    fast_paths.update(results[-1].fast_paths)
+    return [_as_array(result.outputs[0]) for result in results]
 
 
 def _as_array(output: Output) -> np.ndarray:

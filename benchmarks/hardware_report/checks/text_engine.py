@@ -1,24 +1,20 @@
 """Compares the text engine's default path with `enforce_eager`, and tries prefix reuse and the noise for sampling."""
 
 import gc
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from logging.handlers import BufferingHandler
 
-from hardware_report.chat.in_python import stream_in_python
+from hardware_report.chat.in_python import fast_paths_of, stream_in_python
 from hardware_report.chat.timing import Timing, time_load
 from hardware_report.context import Context
 from hardware_report.models.workloads import MAX_MODEL_LEN, ChatLoad, chat_loads, token_text
 from omni_core import Omni
 
-_LOGGERS = ("omni_transformers", "omni_cuda")  # each gives a warning when one of its fast paths steps down
+_GRAPHS = "decoding graphs"  # their name in the record of fast paths
 
 
 def check_text_engine(context: Context) -> str:
-    """The check fails if a fast path steps down, a reply disagrees with stock, or a repeated prompt is not cached."""
+    """The check fails if a fast path is off, a reply disagrees with stock, or a repeated prompt is not cached."""
     platform, index = context.open_device()
     context.require_dtype(platform, index)
     from hardware_report.chat.agreement import add_reply_agreement
@@ -34,14 +30,15 @@ def check_text_engine(context: Context) -> str:
     sampled = [replace(several, temperature=1), replace(several, temperature=1, is_seeded=True)]
     settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": MAX_MODEL_LEN}
 
-    with failing_on_step_downs(context):
-        with Omni(model, **settings) as omni:
-            default = _time_loads(context, "Default", omni, [one, several, *sampled])
-            _add_prefix_reuse(context, omni)
-        gc.collect()
-        platform.empty_cache()
-        with Omni(model, **settings, enforce_eager=True) as omni:
-            eager = _time_loads(context, "Eager", omni, [one, several])
+    with Omni(model, **settings) as omni:
+        default = _time_loads(context, "Default", omni, [one, several, *sampled])
+        _add_prefix_reuse(context, omni)
+        judge_fast_paths(context, "Default", fast_paths_of(omni), needs_graphs=platform.kernels().graphs_by_default)
+    gc.collect()
+    platform.empty_cache()
+    with Omni(model, **settings, enforce_eager=True) as omni:
+        eager = _time_loads(context, "Eager", omni, [one, several])
+        judge_fast_paths(context, "Eager", fast_paths_of(omni), needs_graphs=False)
 
     stock = StockChat(model, options.dtype, platform.device(index))
     for name, timing in (default | eager).items():
@@ -50,20 +47,12 @@ def check_text_engine(context: Context) -> str:
     return f"for one chat, the default path has {speedup:.2f}x the speed of enforce_eager"
 
 
-@contextmanager
-def failing_on_step_downs(context: Context) -> Iterator[None]:
-    """Watch the engine's logs, and then add a row that fails if they had a warning."""
-    warnings = BufferingHandler(capacity=100_000)
-    warnings.setLevel(logging.WARNING)
-    for name in _LOGGERS:
-        logging.getLogger(name).addHandler(warnings)
-    try:
-        yield
-    finally:
-        for name in _LOGGERS:
-            logging.getLogger(name).removeHandler(warnings)
-        step_downs = dict.fromkeys(record.getMessage() for record in warnings.buffer)
-        context.add("Fast paths", "; ".join(step_downs) or "none stepped down", passed=not step_downs)
+def judge_fast_paths(context: Context, way: str, fast_paths: dict[str, str], needs_graphs: bool) -> None:
+    """Add a row that fails unless every fast path is on. Graphs count only if they are needed, even if never tried."""
+    judged = {name: state for name, state in fast_paths.items() if name != _GRAPHS}
+    if needs_graphs:
+        judged[_GRAPHS] = fast_paths.get(_GRAPHS, "off: they were never tried")
+    context.add_fast_paths(f"{way}, fast paths", fast_paths | judged, all(state == "on" for state in judged.values()))
 
 
 def _time_loads(context: Context, way: str, omni: Omni, loads: list[ChatLoad]) -> dict[str, Timing]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from omni_bitexact.arithmetic.routes import Routes, routes_for
+from omni_bitexact.arithmetic.kernel_choice import KernelChoice, choice_for
 from omni_core.sdk import TrialError, try_fast_path
 
 # Anything smaller is zero. It is twice the smallest normal value, as devices differ on results that round up to that.
@@ -108,11 +108,11 @@ def elementwise(function: Callable[..., Value]) -> Callable[..., Tensor]:
         like = values[0]
         if not isinstance(like, Tensor):
             like = next(value for value in values if isinstance(value, Tensor))
-        routes = routes_for(like)
-        if "elementwise" in routes.trusted:
-            if function not in routes.fused:
-                routes.fused[function] = _fuse(defined, function, routes, like.device)
-            kernel = routes.fused[function]
+        choice = choice_for(like)
+        if "elementwise" in choice.trusted:
+            if function not in choice.fused:
+                choice.fused[function] = _fuse(defined, function, choice, like.device)
+            kernel = choice.fused[function]
             result = kernel(*values) if kernel else None
             if result is not None:
                 return result
@@ -127,7 +127,7 @@ def _as_tensor(number: float, like: Tensor) -> Tensor:
 
 
 def _fuse(
-    defined: Callable[..., Value], function: Callable[..., Value], routes: Routes, device: torch.device
+    defined: Callable[..., Value], function: Callable[..., Value], choice: KernelChoice, device: torch.device
 ) -> Callable[..., Tensor | None] | None:
     """The platform's kernel for a function, if it has one that gives the portable code's bits on a sample."""
     names = list(inspect.signature(function).parameters)
@@ -139,7 +139,7 @@ def _fuse(
 
     def build_and_compare() -> None:
         nonlocal kernel
-        kernel = routes.kernels.elementwise(graph)
+        kernel = choice.kernels.elementwise(graph)
         result = kernel(*samples) if kernel else None
         if result is not None and not are_same_bits(result, defined(*samples)):
             raise TrialError("it gives other bits")

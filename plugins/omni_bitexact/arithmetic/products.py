@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_bitexact.arithmetic.basic import Value, elementwise, flush, multiply, multiply_add, quotient, where
 from omni_bitexact.arithmetic.functions import exponential
-from omni_bitexact.arithmetic.routes import Routes, routes_for
+from omni_bitexact.arithmetic.kernel_choice import KernelChoice, choice_for
 from omni_bitexact.arithmetic.sums import fixed_point, row_sum
 
 _BITS = 20
@@ -21,8 +21,8 @@ _MOST_ELEMENTS = 2**22  # of an operand or a result that is computed at once
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as whole numbers below 2**20, and its unit. If a row is not finite, its unit is NaN."""
-    routes = routes_for(x)
-    result = routes.kernels.round_rows(x.float()) if "round_rows" in routes.trusted else None
+    choice = choice_for(x)
+    result = choice.kernels.round_rows(x.float()) if "round_rows" in choice.trusted else None
     if result is not None:
         return result
     integers, unit = fixed_point(x.float(), _BITS)
@@ -34,14 +34,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     batch, rows, _ = a.shape
     if not a.numel() or not b.numel():
         return a.new_zeros((batch, rows, b.shape[1]))
-    routes = routes_for(a)
-    result = routes.kernels.matmul(a, b) if "matmul" in routes.trusted else None
+    choice = choice_for(a)
+    result = choice.kernels.matmul(a, b) if "matmul" in choice.trusted else None
     if result is not None:
         return result
-    return _multiply_rounded(*round_rows(a), b, routes)
+    return _multiply_rounded(*round_rows(a), b, choice)
 
 
-def _multiply_rounded(a: Tensor, a_unit: Tensor, b: Tensor, routes: Routes) -> Tensor:
+def _multiply_rounded(a: Tensor, a_unit: Tensor, b: Tensor, choice: KernelChoice) -> Tensor:
     """`b` is rounded some columns at a time, so a weight is never whole in a wider form."""
     batch, rows, terms = a.shape
     width = max(_MOST_ELEMENTS // (batch * max(rows, terms)), 64)
@@ -49,34 +49,34 @@ def _multiply_rounded(a: Tensor, a_unit: Tensor, b: Tensor, routes: Routes) -> T
     for start in range(0, b.shape[1], width):
         integers, b_unit = round_rows(b[:, start : start + width])
         b_unit = b_unit.transpose(1, 2)
-        total = _integer_product(a, integers, routes).float()
+        total = _integer_product(a, integers, choice).float()
         # In this order, neither step rounds unless the result is tiny or infinite.
         is_a_smaller = a_unit < b_unit
         parts.append(flush(total * where(is_a_smaller, a_unit, b_unit) * where(is_a_smaller, b_unit, a_unit)))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
 
-def _integer_product(a: Tensor, b: Tensor, routes: Routes) -> Tensor:
+def _integer_product(a: Tensor, b: Tensor, choice: KernelChoice) -> Tensor:
     """The exact product in int64, of whole numbers that are held in float32."""
-    step = _MOST_TERMS[routes.integer_product]
+    step = _MOST_TERMS[choice.integer_product]
     total = None
     for start in range(0, a.shape[2], step):
         a_part, b_part = a[:, :, start : start + step], b[:, :, start : start + step]
-        if routes.integer_product == "float64":
+        if choice.integer_product == "float64":
             part = torch.bmm(a_part.double(), b_part.double().transpose(1, 2)).long()
         else:
-            part = _product_by_slices(a_part, b_part, routes)
+            part = _product_by_slices(a_part, b_part, choice)
         total = part if total is None else total + part
     assert total is not None
     return total
 
 
-def _product_by_slices(a: Tensor, b: Tensor, routes: Routes) -> Tensor:
+def _product_by_slices(a: Tensor, b: Tensor, choice: KernelChoice) -> Tensor:
     """Multiply each of three short slices of `a` by each of `b`'s. They are exact in int8, bfloat16 and TF32 too."""
     a_slices, b_slices = _slices(a), _slices(b)
     products = None
-    if routes.integer_product == "int8" and len(a) == 1:
-        products = routes.kernels.int8_matmul(a_slices[0].to(torch.int8), b_slices[0].to(torch.int8))
+    if choice.integer_product == "int8" and len(a) == 1:
+        products = choice.kernels.int8_matmul(a_slices[0].to(torch.int8), b_slices[0].to(torch.int8))
     if products is None:
         step = _MOST_TERMS["float32"]
         pairs = zip(a_slices.split(step, dim=2), b_slices.split(step, dim=2), strict=True)
@@ -100,8 +100,8 @@ def _slices(x: Tensor) -> Tensor:
 
 def convolution(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
     """A convolution of one group, over an input that is padded already. Each sample and each filter has one unit."""
-    routes = routes_for(x)
-    result = routes.kernels.convolution(x, weight, stride, dilation) if "convolution" in routes.trusted else None
+    choice = choice_for(x)
+    result = choice.kernels.convolution(x, weight, stride, dilation) if "convolution" in choice.trusted else None
     if result is not None:
         return result
 
@@ -123,7 +123,7 @@ def convolution(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequ
             terms.append(integers[:, :, *slices])
         windows = torch.stack(terms, dim=2).reshape(len(x), filters.shape[2], -1).transpose(1, 2)
         units = unit[:, None].expand(-1, windows.shape[1], 1)
-        part = _multiply_rounded(windows.reshape(1, -1, windows.shape[2]), units.reshape(1, -1, 1), filters, routes)
+        part = _multiply_rounded(windows.reshape(1, -1, windows.shape[2]), units.reshape(1, -1, 1), filters, choice)
         parts.append(part.reshape(len(x), -1, len(weight)).transpose(1, 2).reshape(len(x), len(weight), -1, *sizes[1:]))
     return torch.cat(parts, dim=2).contiguous()
 

@@ -19,7 +19,7 @@ from omni_bitexact.arithmetic.basic import (
     where,
 )
 from omni_bitexact.arithmetic.functions import exponential, logarithm
-from omni_bitexact.arithmetic.routes import routes_for
+from omni_bitexact.arithmetic.kernel_choice import choice_for
 
 _SUM_BITS = 30
 _LOWEST_EXPONENT = -90  # so that every scale and unit is a normal number
@@ -42,9 +42,9 @@ def row_sum(x: Tensor) -> Tensor:
     shape = (*x.shape[:-1], 1)
     if not x.numel():
         return x.new_zeros(shape)
-    routes = routes_for(x)
-    if "sum_rows" in routes.trusted:
-        result = routes.kernels.sum_rows(x.reshape(-1, x.shape[-1]))
+    choice = choice_for(x)
+    if "sum_rows" in choice.trusted:
+        result = choice.kernels.sum_rows(x.reshape(-1, x.shape[-1]))
         if result is not None:
             return result.view(shape)
     integers, unit = fixed_point(x, _SUM_BITS)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import psutil
 
 from omni_core import Platform, Progress
-from omni_parity.capture.recording import RunCost
-from omni_parity.capture.tensor_store import TensorStore
+from omni_parity.capture.stored.tensor_store import TensorStore
+from omni_parity.report.schema import Cost
 
 _log = logging.getLogger("omni_core")
 _USUAL_RUNS_TO_CHECK = 8
@@ -36,10 +36,10 @@ class Meter:
             self._forecast(now - self._started + seconds_left, event.total / max(event.done, 1))
             self._forecast = None
 
-    def cost(self) -> RunCost:
+    def cost(self) -> Cost:
         seconds = time.perf_counter() - self._started
         self._read_memory()
-        return RunCost(seconds=seconds, memory_bytes=self._memory_bytes)
+        return Cost(seconds=seconds, memory_bytes=self._memory_bytes)
 
     def _read_memory(self) -> None:
         if self._platform.is_host:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from omni_parity.capture.hooks import Arguments
-from omni_parity.capture.trace import PassSketches, number_calls
+from omni_parity.capture.stored.trace import PassSketches, number_calls
 from omni_parity.ops.backend import unwatched
 from omni_parity.ops.op_call import tensors_in
 from omni_parity.ops.sketch import sketch

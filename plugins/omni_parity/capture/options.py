@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from omni_parity.capture.trace import PassKey, PassSketches, TensorInfo, Trace
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.bit_check import BitCheck
+from omni_parity.capture.stored.trace import PassKey, PassSketches, TensorInfo, Trace
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.bit_check import BitCheck
 from omni_parity.ops.jitter import Jitter
 
 

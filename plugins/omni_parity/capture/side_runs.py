@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from omni_parity.capture import compiled
 from omni_parity.capture.hooks import Arguments, ModuleHooks, hooks_around_regions
 from omni_parity.capture.module_sketches import SketchCollector
-from omni_parity.capture.trace import PassSketches
+from omni_parity.capture.stored.trace import PassSketches
 from omni_parity.ops.backend import current_backend, on_host, overwrite, plain_torch, to_host, unwatched
-from omni_parity.ops.faults import are_equal
+from omni_parity.ops.checks.faults import are_equal
 from omni_parity.ops.intercept import without_watches
 
 
@@ -37,18 +37,24 @@ def spare_arguments(arguments: Arguments) -> Iterator[Arguments]:
             overwrite(tensor, original)
 
 
-def run_as_deployed(module: nn.Module, arguments: Arguments, hooks: ModuleHooks) -> object:
-    """The output of a pass with no instrument attached, and with its compiled parts compiled."""
-    with spare_arguments(arguments) as (args, kwargs), hooks.removed(), without_watches(), compiled.compiler(on=True):
+def run_as_deployed(module: nn.Module, arguments: Arguments, hooks: ModuleHooks, compiler: bool = True) -> object:
+    """The output of a pass with no instrument attached and, by default, with its compiled parts compiled."""
+    with spare_arguments(arguments) as (args, kwargs), hooks.removed(), without_watches(), compiled.compiler(compiler):
         return nn.Module.__call__(module, *args, **kwargs)  # a subclass's own `__call__` is running already
 
 
-def sketch_compiled(name: str, module: nn.Module, arguments: Arguments, hooks: ModuleHooks) -> PassSketches:
-    """The sketches of a pass with its compiled parts compiled. They leave out the modules inside a region."""
-    collector = SketchCollector(with_arguments=True)
-    with hooks_around_regions(name, module, collector.add_arguments, collector.add_output):
-        collector.add_output(name, run_as_deployed(module, arguments, hooks))
-    return collector.by_call()
+def sketch_with_compiler_off_and_on(
+    name: str, module: nn.Module, arguments: Arguments, hooks: ModuleHooks
+) -> tuple[PassSketches, PassSketches]:
+    """Run a pass twice, watched only from outside its regions, so that nothing but the compiler sets the two apart."""
+
+    def sketch(compiler: bool) -> PassSketches:
+        collector = SketchCollector(with_arguments=True)
+        with hooks_around_regions(name, module, collector.add_arguments, collector.add_output):
+            collector.add_output(name, run_as_deployed(module, arguments, hooks, compiler))
+        return collector.by_call()
+
+    return sketch(compiler=False), sketch(compiler=True)
 
 
 def _copy_unless_tensor(value: object) -> object:

@@ -12,15 +12,15 @@ from omni_parity.capture import compiled
 from omni_parity.capture.hooks import Arguments, ModuleHooks
 from omni_parity.capture.module_sketches import Row, SketchCollector
 from omni_parity.capture.options import Inspection, RunOptions
-from omni_parity.capture.side_runs import run_as_deployed, sketch_compiled, spare_arguments
-from omni_parity.capture.tensor_store import ARGUMENT_SKETCHES, NOISE, SKETCHES, TensorStore, thinning_priority
-from omni_parity.capture.trace import Draw, Pass, PassKey, PassSketches, TensorInfo, Trace
+from omni_parity.capture.side_runs import run_as_deployed, sketch_with_compiler_off_and_on, spare_arguments
+from omni_parity.capture.stored.tensor_store import ARGUMENT_SKETCHES, NOISE, SKETCHES, TensorStore, thinning_priority
+from omni_parity.capture.stored.trace import Draw, Pass, PassKey, PassSketches, TensorInfo, Trace
 from omni_parity.ops.backend import overwrite, plain_torch, to_device, unwatched
-from omni_parity.ops.findings import Place
+from omni_parity.ops.checks.findings import Place
+from omni_parity.ops.checks.transfers import is_transfer
 from omni_parity.ops.jitter import Jitter
 from omni_parity.ops.op_call import OpCall, tensors_in, with_replacements
 from omni_parity.ops.sketch import sketch_distance
-from omni_parity.ops.transfers import is_transfer
 
 _CERTAIN_LOGIT = 1e4  # with 0 for every other token, any sampler chooses the token that has this
 _CLOSE_LOOK_EFFORT = 256
@@ -300,7 +300,7 @@ class WatchedRun:
         distances = inspection.jitter_distances.setdefault(key.module, {})
         _note_distances(distances, plain.outputs | plain.arguments, jittered.outputs | jittered.arguments)
         if compiled.has_compiled():
-            inspection.compiled_passes[key] = (plain, sketch_compiled(key.module, module, arguments, self.hooks))
+            inspection.compiled_passes[key] = sketch_with_compiler_off_and_on(key.module, module, arguments, self.hooks)
 
     def _calibration_pass(
         self, name: str, module: torch.nn.Module, arguments: Arguments, jitter: Jitter | None

@@ -9,9 +9,9 @@ import torch
 from omni_core import Platform, Probe
 from omni_parity.capture import compiled
 from omni_parity.capture.options import RunOptions
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.capture.stored.weight_sketches import Weights, sketch_weights
 from omni_parity.capture.watched_run import WatchedRun
-from omni_parity.capture.weights import Weights, sketch_weights
 from omni_parity.ops.backend import Backend
 from omni_parity.ops.intercept import Watch
 from omni_parity.ops.patches import stored_patches_as_ops

@@ -1,21 +1,42 @@
 """Turns what was measured into the causes of a report."""
 
 import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from omni_parity.capture.trace import Draw, Trace
+from omni_parity.capture.stored.trace import Draw, Trace
 from omni_parity.compare.deviations import Deviation, ModuleComparison
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.findings import Finding
-from omni_parity.ops.hazards import Hazards
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.findings import Finding
+from omni_parity.ops.checks.hazards import Hazards
 from omni_parity.ops.sketch import sketch_distance
 from omni_parity.report.schema import Cause, SetupDifference
 
 _BEYOND_DOUBT = 3  # a deviation that nothing explains is a cause only at this many times its limit
 _MODEL_LIBRARIES = ("version.diffusers", "version.transformers")
 _DIFFERENCES_NAMED = 3
+
+
+@dataclass
+class Evidence:
+    """What the check of one request has found so far."""
+
+    setup: list[SetupDifference]
+    causes: list[Cause] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # reasons not to call it rounding, though no cause is known
+    remarks: list[str] = field(default_factory=list)
+    faulty_ops: list[Finding] = field(default_factory=list)
+
+    @property
+    def material_setup(self) -> list[SetupDifference]:
+        """The differences in the setup that could be causes."""
+        return [difference for difference in self.setup if difference.material]
+
+    def causes_in_order(self) -> list[Cause]:
+        """The causes with those in the setup first, as they are the cheapest to fix and may lie behind the others."""
+        return sorted(self.causes, key=lambda cause: cause.kind != "setup")
 
 
 def noise_cause(reference: Trace, candidate: Trace, epsilon: float, last_step: float = math.inf) -> Cause | None:

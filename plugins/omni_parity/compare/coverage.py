@@ -1,16 +1,19 @@
 """Tells the report how much of a run was checked, and what was not."""
 
 from omni_parity.capture.options import Inspection
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.trace import Trace
 from omni_parity.compare.deviations import ModuleComparison
-from omni_parity.report.schema import Checked, ModuleMap
+from omni_parity.report.schema import CaseReport, Checked, ModuleMap
 
 
-def count_checked(modules: ModuleComparison, inspection: Inspection) -> Checked:
-    return Checked(ops=inspection.auditor.num_checked, module_outputs=modules.num_outputs_compared)
+def add_coverage(report: CaseReport, reference: Trace, modules: ModuleComparison, inspection: Inspection) -> None:
+    """Add to a report what the inspection of a forced run covered, and what it left out."""
+    report.map = _module_map(modules, inspection)
+    report.checked = Checked(ops=inspection.auditor.num_checked, module_outputs=modules.num_outputs_compared)
+    report.not_checked += _not_inspected(reference, modules, inspection)
 
 
-def module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
+def _module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
     """The worst error over its limit for each module and step, whether of the module's output or of an op inside."""
     ratios = list(modules.error_ratios.items())
     for finding in inspection.auditor.findings.values():
@@ -22,8 +25,7 @@ def module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
     return table
 
 
-def not_inspected(reference: Trace, modules: ModuleComparison, inspection: Inspection) -> list[str]:
-    """What the inspection of a forced run left out."""
+def _not_inspected(reference: Trace, modules: ModuleComparison, inspection: Inspection) -> list[str]:
     lines = ["the reference's own ops"]
     num_passes = len(reference.passes)
     num_unsampled = num_passes - len(inspection.sampled_passes)

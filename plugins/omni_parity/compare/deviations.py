@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from omni_parity.capture.options import Inspection
-from omni_parity.capture.trace import Pass, PassKey, PassSketches, Trace
-from omni_parity.compare.metrics import tensor_distance
-from omni_parity.ops.findings import Place
+from omni_parity.capture.stored.trace import Pass, PassKey, PassSketches, Trace
+from omni_parity.compare.measures.metrics import tensor_distance
+from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.jitter import is_half_precision, rounding_error
 from omni_parity.ops.sketch import NUM_ELEMENTS, sketch_distance
 
@@ -19,8 +19,8 @@ _MARGIN = 4
 _NEIGHBOURS = 3  # on each side; a module takes the largest effect of jitter among these
 _INTEGER_LIMIT = 1e-9
 
-Call = tuple[str, int]  # a name, and how often it came before in the pass
-Rows = dict[Call, np.ndarray]
+ModuleCall = tuple[str, int]  # a name, and how often it came before in the pass
+Rows = dict[ModuleCall, np.ndarray]
 
 
 class OffInput(NamedTuple):
@@ -215,7 +215,7 @@ class _SketchPair:
                 comparison.deviations.append(Deviation(module, step, error, limit, key, None, off_input, has_sketches))
                 has_deviated = True
 
-    def _errors(self, expected: Rows, actual: Rows) -> dict[Call, float]:
+    def _errors(self, expected: Rows, actual: Rows) -> dict[ModuleCall, float]:
         """The distance between the two sides, for each row that both have in the same size."""
         errors = {}
         for call, expected_row in expected.items():
@@ -228,7 +228,7 @@ class _SketchPair:
                 errors[call] = sketch_distance(expected_row, row)
         return errors
 
-    def _find_off_input(self, deviating: Call, output_error: float) -> OffInput | None:
+    def _find_off_input(self, deviating: ModuleCall, output_error: float) -> OffInput | None:
         """The outermost argument that was off, among those of a deviating module and of the modules around it."""
         errors = self._errors(self.expected.arguments, self.actual.arguments)
         calls = list(self.actual.outputs)
@@ -252,7 +252,7 @@ class _SketchPair:
         return None
 
 
-def _last_child_before(calls: list[Call], call: Call, caller: str) -> str | None:
+def _last_child_before(calls: list[ModuleCall], call: ModuleCall, caller: str) -> str | None:
     """The module that a caller ran last before one of its calls."""
     for module, _ in reversed(calls[: calls.index(call)]):
         if not module.startswith(f"{call[0]}."):

@@ -4,15 +4,16 @@ Checking every op whole is slow. So ops are checked only in a sample of the pass
 its elements. The run is repeated if the modules show that those samples have missed something.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from omni_parity.capture.options import Inspection, sample_passes
-from omni_parity.capture.trace import PassKey, Trace
+from omni_parity.capture.stored.trace import PassKey, Trace
+from omni_parity.compare.causes import Evidence, explain_inspection, op_cause, setup_cause
+from omni_parity.compare.measures.outputs import fault_after_modules
+from omni_parity.compare.runs import CaseRuns
 from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
-from omni_parity.ops.allowance import HostAllowance
-from omni_parity.ops.audit import Auditor
-from omni_parity.ops.jitter import Jitter
+from omni_parity.ops.checks.allowance import HostAllowance
+from omni_parity.ops.checks.auditor import Auditor
 
 _MAX_RUNS = 4
 
@@ -24,23 +25,16 @@ class ForcedRun(NamedTuple):
     compiled: list[Deviation]  # of compiled code, from the same code uncompiled
 
 
-def inspect_forced_runs(
-    reference: Trace,
-    run: Callable[[Inspection], Trace],
-    jitter: Jitter,
-    epsilon: float,
-    host_seconds: float,
-    has_other_setup: bool,
-) -> ForcedRun:
-    """Return the last run, which has learnt from the others where to look."""
-    sampled_passes = sample_passes(reference)
+def inspect_forced_runs(runs: CaseRuns, evidence: Evidence) -> ForcedRun:
+    """Make forced runs, each of which learns from the one before where to look, and return the last."""
+    sampled_passes = sample_passes(runs.reference)
     suspects: frozenset[str] = frozenset()
     close_look: frozenset[tuple[PassKey, str]] = frozenset()
     for _ in range(_MAX_RUNS):
-        auditor = Auditor(suspects, HostAllowance(host_seconds))
-        inspection = Inspection(sampled_passes, jitter, auditor, close_look=close_look)
-        trace = run(inspection)
-        modules = compare_modules(reference, trace, inspection, epsilon)
+        auditor = Auditor(suspects, HostAllowance(runs.candidate.host_seconds))
+        inspection = Inspection(sampled_passes, runs.jitter, auditor, close_look=close_look)
+        trace = runs.run("op by op", record_passes=True, inspection=inspection)
+        modules = compare_modules(runs.reference, trace, inspection, runs.epsilon)
         if not modules.deviations or auditor.allowance.is_spent:
             break
 
@@ -53,8 +47,49 @@ def inspect_forced_runs(
         elif first.pass_key not in sampled_passes:
             sampled_passes |= {first.pass_key}
             close_look |= places
-        elif auditor.num_sampled and not has_other_setup and not places <= close_look:
+        elif auditor.num_sampled and not evidence.material_setup and not places <= close_look:
             close_look |= places
         else:
             break
-    return ForcedRun(trace, inspection, modules, compare_compiled(trace, inspection, epsilon))
+
+    evidence.faulty_ops = list(auditor.findings.values())
+    if trace.failure:
+        evidence.doubts.append(f"the run that checks ops and modules failed: {trace.failure}")
+    return ForcedRun(trace, inspection, modules, compare_compiled(trace, inspection, runs.epsilon))
+
+
+def prove_faulty_ops(runs: CaseRuns, free: Trace, forced: ForcedRun, evidence: Evidence) -> Trace:
+    """Move the faulty ops to the host one by one, to prove each. Return the free run that has them all there."""
+    for finding in evidence.faulty_ops:
+        cause = op_cause(finding)
+        evidence.causes.append(cause)
+        if finding.is_transfer:
+            continue
+        if forced.inspection.auditor.allowance.is_spent:
+            cause.evidence += "; there is no proof, as the host would take too long to compute it for a whole run"
+            continue
+        gap_before = runs.gap(free)
+        free = runs.use_host_for(finding.op)
+        cause.add_proof(gap_before, gap_after=runs.gap(free))
+    return free
+
+
+def explain_forced_run(runs: CaseRuns, watched: Trace, free: Trace, forced: ForcedRun, evidence: Evidence) -> None:
+    """Find the cause of any module that still deviates, although the forced run has corrected every faulty op.
+
+    That may be the setup, noise from outside the request's stream, an overflow, the module's own code, or the
+    compiler. If no module deviates, the code after the last one may still be wrong.
+    """
+    auditor = forced.inspection.auditor
+    untracked_noise = runs.reference.untracked_noise + watched.untracked_noise
+    explanation = explain_inspection(forced.modules, forced.compiled, auditor, evidence.setup, untracked_noise)
+    evidence.causes += explanation.causes
+    if explanation.doubt:
+        evidence.doubts.insert(0, explanation.doubt)  # it says more than that a run failed
+    if explanation.blames_compiler:
+        explanation.causes[0].add_proof(runs.gap(free), gap_after=runs.gap(runs.run_without_compiler()))
+    if explanation.causes or forced.modules.deviations or auditor.uncorrected_ops:
+        return
+    cause = fault_after_modules(runs.kind, runs.reference, forced.trace, runs.epsilon)
+    if cause:
+        evidence.causes.append(setup_cause(evidence.material_setup) if evidence.material_setup else cause)

@@ -1,22 +1,18 @@
 """Judges a script's block, which has run once, forced along a recording."""
 
 from omni_parity.capture.options import Inspection
-from omni_parity.capture.trace import Pass, TensorInfo, Trace
+from omni_parity.capture.stored.trace import Pass, TensorInfo, Trace
 from omni_parity.capture.watched_run import WatchedRun
-from omni_parity.compare import coverage
-from omni_parity.compare.arrays import compare_values
-from omni_parity.compare.causes import (
-    Explanation,
-    explain_compiled,
-    explain_inspection,
-    noise_cause,
-    op_cause,
-)
+from omni_parity.compare.coverage import add_coverage
+from omni_parity.compare.verdicts import conclude_with_wrong_transfers
+from omni_parity.ops.sketch import MAX_DISTANCE
+from omni_parity.compare.causes import Evidence, Explanation, explain_compiled, explain_inspection, noise_cause, op_cause
 from omni_parity.compare.deviations import Deviation, compare_compiled, compare_modules, output_limit
-from omni_parity.compare.metrics import tensor_distance
-from omni_parity.compare.weights import with_candidate_names
+from omni_parity.compare.measures.arrays import compare_values
+from omni_parity.compare.measures.metrics import tensor_distance
+from omni_parity.compare.setup.loaded_weights import with_candidate_names
 from omni_parity.ops.backend import Backend
-from omni_parity.report.schema import CaseReport, Cause, OutputComparison, SetupDifference, Verdict
+from omni_parity.report.schema import CaseReport, OutputComparison, SetupDifference
 
 _UNKNOWN_COMPILED_CODE = (
     "the block calls compiled code that parity was not given, and which therefore ran uncompiled; "
@@ -32,12 +28,14 @@ def judge_script(
     epsilon: float,
     backend: Backend,
 ) -> CaseReport:
+    """Return the report of the block. `setup` lists how the two sides differ in their weights, configs and versions."""
+    report = CaseReport(verdict="rounding", gap=MAX_DISTANCE)
+    if backend.transfer_fault:
+        conclude_with_wrong_transfers(report, backend.transfer_fault)
+        return report
+
     reference = with_candidate_names(reference, setup)
     forced = run.trace
-    if backend.transfer_fault:
-        cause = Cause(kind="kernel", op="to", evidence=f"the transfers are wrong: {backend.transfer_fault}")
-        return CaseReport(verdict="differs", causes=[cause], gap=2, not_checked=["weights, modules and ops"])
-
     modules = compare_modules(reference, forced, inspection, epsilon)
     deployed = _DeployedOutputs(reference, forced, inspection)
     noise = noise_cause(reference, forced, epsilon)
@@ -47,7 +45,7 @@ def judge_script(
     explanation = explain_inspection(modules, compiled_deviations, inspection.auditor, setup, untracked_noise=[])
     if not (causes or explanation.causes or explanation.doubt):
         explanation = deployed.explain(epsilon)
-    causes += explanation.causes
+    report.causes = Evidence(setup, causes + explanation.causes).causes_in_order()
 
     doubts = [explanation.doubt] if explanation.doubt else []
     if _called_modules(reference) != _called_modules(forced):
@@ -57,27 +55,19 @@ def judge_script(
         doubts.append(_UNKNOWN_COMPILED_CODE)
 
     gap = max(deployed.errors.values(), default=0.0)
-    verdict: Verdict = "rounding"
-    if causes:
-        verdict = "differs"
+    if report.causes:
+        report.verdict = "differs"
     elif doubts:
-        verdict = "inconclusive"
+        report.verdict = "inconclusive"
     elif gap == 0 and _have_equal_passes(reference, forced):
-        verdict = "identical"
-
-    not_checked = ["how errors add up from one call to the next, as the block runs only once"]
-    not_checked += coverage.not_inspected(reference, modules, inspection)
-    return CaseReport(
-        verdict=verdict,
-        causes=sorted(causes, key=lambda cause: cause.kind != "setup"),
-        gap=max([gap, *(deviation.error for deviation in modules.deviations)]),
-        output=deployed.compare_last(),
-        map=coverage.module_map(modules, inspection),
-        notes=doubts + backend.remarks,
-        not_checked=not_checked,
-        setup=setup,
-        checked=coverage.count_checked(modules, inspection),
-    )
+        report.verdict = "identical"
+    report.gap = max([gap, *(deviation.error for deviation in modules.deviations)])
+    report.output = deployed.compare_last()
+    report.notes = doubts + backend.remarks
+    report.setup = setup
+    report.not_checked = ["how errors add up from one call to the next, as the block runs only once"]
+    add_coverage(report, reference, modules, inspection)
+    return report
 
 
 class _DeployedOutputs:

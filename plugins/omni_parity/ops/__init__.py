@@ -1,1 +1,1 @@
-"""Intercepts single torch ops, to check, perturb or move them to the host. It runs in the worker."""
+"""Intercepts torch ops, and computes beside a device that is not trusted. It runs in the worker."""

@@ -7,16 +7,17 @@ the host's result there, and otherwise on a copy on the host. Copies to the host
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni_core import Platform
-from omni_core.sdk import QuantizedWeight
+from omni_core.sdk import QuantizedWeight, TrialError, trial_failure
 
 HOST = torch.device("cpu")
-Route = Callable[[Tensor], Tensor]  # a way to copy a tensor to the host
+Download = Callable[[Tensor], Tensor]  # a way to copy a tensor to the host
 
 _TRIAL_SHAPE = (37, 53)
 _LARGE_TRIAL_SHAPE = (521, 257)  # some devices copy large tensors by other means than small ones
@@ -39,7 +40,7 @@ class Backend:
         self.references: Mapping[str, Callable[..., object]] = platform.kernels().host_references() if platform else {}
         self.remarks: list[str] = []  # which self-tests failed, and what was done about it
         self.transfer_fault: str | None = None  # set if no way of copying gives back the values that were sent
-        self._routes: dict[tuple[torch.device, torch.dtype], Route] = {}
+        self._downloads: dict[tuple[torch.device, torch.dtype], Download] = {}
         self._trials: dict[tuple[Instrument, torch.device, torch.dtype], bool] = {}
 
     @contextmanager
@@ -71,20 +72,20 @@ class Backend:
                             restoration.callback(vendor.set_rng_state, vendor.get_rng_state(device.index), device.index)
             yield
 
-    def route(self, device: torch.device, dtype: torch.dtype) -> Route:
+    def download(self, device: torch.device, dtype: torch.dtype) -> Download:
         """The quickest way to the host that brings known values back from a device unchanged."""
         if device == HOST:
             return _directly
-        if (device, dtype) not in self._routes:
-            self._routes[device, dtype] = self._find_route(device, dtype)
-        return self._routes[device, dtype]
+        if (device, dtype) not in self._downloads:
+            self._downloads[device, dtype] = self._find_download(device, dtype)
+        return self._downloads[device, dtype]
 
-    def _find_route(self, device: torch.device, dtype: torch.dtype) -> Route:
-        for route in (_directly, through_fresh_copy, _through_lists):
-            if _returns_what_was_sent(route, device, dtype):
-                if route is not _directly:
+    def _find_download(self, device: torch.device, dtype: torch.dtype) -> Download:
+        for download in (_directly, through_fresh_copy, _through_lists):
+            if not trial_failure(partial(_try_download, download, device, dtype)):
+                if download is not _directly:
                     self._remark(f"a plain copy from {device} failed its self-test, so parity copied by other means")
-                return route
+                return download
         self.transfer_fault = f"values of {dtype} change on their way to {device} and back"
         return _directly
 
@@ -92,9 +93,9 @@ class Backend:
         """Whether an instrument gives the host's result on a device, for tensors of one dtype."""
         key = (instrument, device, dtype)
         if key not in self._trials:
-            self._trials[key] = True
-            if not _gives_host_result(instrument, device, dtype):
+            if trial_failure(partial(_try_instrument, instrument, device, dtype)):
                 self.distrust(instrument, device, dtype, "failed their self-test")
+            self._trials.setdefault(key, True)
         return self._trials[key]
 
     def distrust(self, instrument: Instrument, device: torch.device, dtype: torch.dtype, reason: str) -> None:
@@ -169,7 +170,7 @@ def on_host(tensor: Tensor) -> Tensor:
     with unwatched():
         if is_packed(tensor):
             return on_host(tensor.dequantize())
-        return _thread.backend.route(tensor.device, tensor.dtype)(tensor)
+        return _thread.backend.download(tensor.device, tensor.dtype)(tensor)
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -194,12 +195,12 @@ def works_on_device(instrument: Instrument, tensor: Tensor) -> bool:
 
 def apply(instrument: Instrument, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Compute one of an instrument's functions where a tensor is or, if that cannot be trusted, on the host."""
-    if not is_plain_host(tensor) and works_on_device(instrument, tensor):
-        try:
+    try:
+        if not is_plain_host(tensor) and works_on_device(instrument, tensor):
             with unwatched():
                 return function(tensor)
-        except Exception as error:  # such as for a lack of memory, or for a layout that the self-test did not have
-            _thread.backend.distrust(instrument, tensor.device, tensor.dtype, f"raised {type(error).__name__}")
+    except Exception as error:  # such as for a lack of memory, or for a layout that the self-test did not have
+        _thread.backend.distrust(instrument, tensor.device, tensor.dtype, f"raised {type(error).__name__}")
     copy = on_host(tensor)
     with plain_torch():
         return function(copy)
@@ -251,7 +252,7 @@ def _through_lists(tensor: Tensor) -> Tensor:
         return torch.tensor(values, dtype=tensor.dtype).reshape(tensor.shape)
 
 
-# The self-tests. To raise is to fail.
+# The self-tests
 
 
 def _known_values(shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
@@ -261,34 +262,25 @@ def _known_values(shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         return values.reshape(shape).to(dtype)
 
 
-def _returns_what_was_sent(route: Route, device: torch.device, dtype: torch.dtype) -> bool:
-    views: list[Route] = [lambda matrix: matrix, lambda matrix: matrix.t(), lambda matrix: matrix[1:, ::2]]
-    try:
-        for shape in (_TRIAL_SHAPE, _LARGE_TRIAL_SHAPE):
-            values = _known_values(shape, dtype)
-            sent = to_device(values, device)
-            for view in views:
-                returned = route(view(sent))
-                with plain_torch():
-                    if returned.dtype != dtype or not _is_close(returned, view(values), tolerance=0):
-                        return False
-    except Exception:
-        return False
-    return True
+def _try_download(download: Download, device: torch.device, dtype: torch.dtype) -> None:
+    for shape in (_TRIAL_SHAPE, _LARGE_TRIAL_SHAPE):
+        values = _known_values(shape, dtype)
+        sent = to_device(values, device)
+        for view in (lambda matrix: matrix, lambda matrix: matrix.t(), lambda matrix: matrix[1:, ::2]):
+            returned = download(view(sent))
+            with plain_torch():
+                _require_close(returned, view(values), tolerance=0)
 
 
-def _gives_host_result(instrument: Instrument, device: torch.device, dtype: torch.dtype) -> bool:
+def _try_instrument(instrument: Instrument, device: torch.device, dtype: torch.dtype) -> None:
     values = _known_values(_TRIAL_SHAPE, dtype)
-    try:
-        result = on_host(instrument.trial(to_device(values, device)))
-        with plain_torch():
-            return _is_close(result, instrument.trial(values), instrument.tolerance)
-    except Exception:
-        return False
+    result = on_host(instrument.trial(to_device(values, device)))
+    with plain_torch():
+        _require_close(result, instrument.trial(values), instrument.tolerance)
 
 
-def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if actual.shape != expected.shape:
-        return False
+def _require_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     wide = torch.complex128 if expected.is_complex() else torch.float64
-    return bool((actual.to(wide) - expected.to(wide)).norm() <= tolerance * expected.to(wide).norm())
+    is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if not (is_alike and (actual.to(wide) - expected.to(wide)).norm() <= tolerance * expected.to(wide).norm()):
+        raise TrialError("it does not give the host's result")

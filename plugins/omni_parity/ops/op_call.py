@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -45,6 +45,10 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in a value, which may be nested in tuples, lists, dicts and dataclasses."""
     if isinstance(value, torch.Tensor):
         return [value]
+    if type(value) in (tuple, list):  # most arguments are these or numbers, for which torch's own walk is slow
+        return [tensor for item in cast(list[object], value) for tensor in tensors_in(item)]
+    if value is None or isinstance(value, int | float | str):
+        return []
     tensors = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
@@ -134,7 +138,7 @@ class OpCall:
 
     def inputs(self) -> list[torch.Tensor]:
         """The tensors among the arguments."""
-        return tensors_in((self.args, self.kwargs))
+        return tensors_in((*self.args, *self.kwargs.values()))
 
     def outputs(self, result: object) -> list[torch.Tensor]:
         """The tensors that the call made, given what it returned. An in-place op may return nothing."""

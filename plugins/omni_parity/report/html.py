@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
+from omni_io import render_report
 from omni_parity.report import text
 from omni_parity.report.schema import ModuleMap, Report, StepError
 
@@ -26,9 +26,8 @@ Tick = tuple[float, str]  # a position on an axis, and its label
 
 
 def as_html(report: Report) -> str:
-    loader = jinja2.PackageLoader("omni_parity.report", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
-    return template.render(report=report, words=text, make_chart=_make_chart, make_grid=_make_grid)
+    template = Path(__file__).with_name("report.html")
+    return render_report(template, report=report, words=text, make_chart=_make_chart, make_grid=_make_grid)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from omni_core import Platform
 from omni_io import write_text_file, written_aside
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.backend import plain_torch
-from omni_parity.ops.findings import Finding, Layout
+from omni_parity.ops.checks.findings import Finding, Layout
 from omni_parity.ops.op_call import higher_precision
 
 _TIMEOUT_SECONDS = 600

@@ -138,7 +138,7 @@ class Checked(_Part):
 
 
 class Cost(_Part):
-    """What one run of the first case takes, with no instrument attached."""
+    """What one run of the first case takes, with no instrument attached. A recording stores it too."""
 
     seconds: float
     memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
@@ -189,6 +189,9 @@ class Report(_Part):
     candidate: str
     reference_cost: Omittable[Cost] = None
     candidate_cost: Omittable[Cost] = None
+    # Each side's `result.fast_paths`. A script has none, and nor has a recording of format 3 or earlier.
+    reference_fast_paths: Omittable[dict[str, str]] = None
+    candidate_fast_paths: Omittable[dict[str, str]] = None
     seconds: Omittable[float] = None  # of the check, without loading
     not_checked: list[str]
     cases: list[CaseReport]  # worst first

@@ -21,6 +21,7 @@ def as_text(report: Report) -> str:
     lines.append("")
     lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
     lines += [f"{name}: {sentence}" for name, sentence in measures(report).items()]
+    lines += [f"fast paths of the {side}: {_describe_fast_paths(record)}" for side, record in fast_paths(report).items()]
     lines += _first_few(
         [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
     )
@@ -63,6 +64,18 @@ def measures(report: Report) -> dict[str, str]:
     if parts:
         sentences["cost"] = f"a run takes {', '.join(parts)}"
     return sentences
+
+
+def fast_paths(report: Report) -> dict[str, dict[str, str]]:
+    """The record of fast paths of each side that has one."""
+    records = {"reference": report.reference_fast_paths, "candidate": report.candidate_fast_paths}
+    return {side: record for side, record in records.items() if record is not None}
+
+
+def _describe_fast_paths(record: dict[str, str]) -> str:
+    """A count of those that are on, and the reason for each that is off."""
+    off = [f"{name} is {state:.100}" for name, state in record.items() if state != "on"]
+    return "; ".join([f"{len(record) - len(off)} on", *off])
 
 
 def share_of_two_seeds(output: OutputComparison) -> float | None:

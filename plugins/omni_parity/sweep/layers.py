@@ -10,7 +10,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from omni_parity.capture.compiled import named_modules
-from omni_parity.compare.metrics import relative_error
+from omni_parity.compare.measures.metrics import relative_error
 
 LayerSamples = dict[str, tuple[Tensor, Tensor]]  # some rows of each layer's input and output, on the host
 _ROWS = 16

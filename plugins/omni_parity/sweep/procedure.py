@@ -3,7 +3,6 @@
 import shlex
 import statistics
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,10 @@ from omni_parity.local_paths import without_folders
 from omni_parity.processes import ONE_INLINE_WORKER, GivenSettings, in_own_process, target_settings
 from omni_parity.sweep.schema import Row, Sweep
 
-Launch = Callable[[str, Callable[[], Any]], Any]  # runs one target's work, as `in_own_process` does
 
 
 def run_sweep(
-    model: str,
-    reference: str,
-    candidates: list[str],
-    given: GivenSettings,
-    cases: list[Case],
-    budget: Budget,
-    rounds: int,
-    launch: Launch = in_own_process,
+    model: str, reference: str, candidates: list[str], given: GivenSettings, cases: list[Case], budget: Budget, rounds: int
 ) -> Sweep:
     """`given` are the settings that all the targets share. With no `candidates`, a few presets are tried."""
     reference_settings = target_settings(reference, given)
@@ -37,13 +28,14 @@ def run_sweep(
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "reference")
         work = partial(_call_side, "measure_reference", model, reference_settings, cases, budget, rounds, path)
-        sweep: Sweep = launch(reference, work)
+        sweep: Sweep = in_own_process(reference, work)
         sweep.rows[0].flags = _as_flags(reference_settings)
 
         def measure(target: str) -> Row:
             settings = target_settings(target, given)
+            work = partial(_call_side, "measure_candidate", model, settings, budget, rounds, path)
             try:
-                row = launch(target, partial(_call_side, "measure_candidate", model, settings, budget, rounds, path))
+                row = in_own_process(target, work)
             except OmniError as error:
                 return Row(name=without_folders(target), role="candidate", failure=describe(error))
             row.flags = _as_flags(settings)
@@ -66,7 +58,7 @@ def run_sweep(
     return sweep
 
 
-def _call_side(name: str, *arguments: object) -> object:
+def _call_side(name: str, *arguments: object) -> Any:
     load_plugins()  # some of their hooks must run before torch is imported
     from omni_parity.sweep import sides
 

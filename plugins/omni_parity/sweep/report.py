@@ -3,12 +3,13 @@
 import math
 import re
 import shlex
+from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 from rich.table import Table
 from rich.text import Text
 
+from omni_io import render_report
 from omni_parity.budget import MEASURES, measures_of
 from omni_parity.sweep.schema import Row, Sweep
 
@@ -120,8 +121,7 @@ def _as_error(measure: str, value: float) -> float:
 
 
 def as_html(sweep: Sweep) -> str:
-    loader = jinja2.PackageLoader("omni_parity.sweep", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("sweep.html")
+    template = Path(__file__).with_name("sweep.html")
     shown = [row for row in sweep.rows if any(sample.text or sample.picture for sample in row.samples)]
     words = {"headings": headings, "cells": cells, "conclusions": conclusions, "short_name": short_name}
-    return template.render(sweep=sweep, plot=_make_plot(sweep), shown=shown, **words)
+    return render_report(template, sweep=sweep, plot=_make_plot(sweep), shown=shown, **words)

@@ -10,11 +10,11 @@ from omni_core import GenerationError, SeededRequest
 from omni_parity.budget import Accuracy, Budget, overruns, require_measures
 from omni_parity.capture.meter import Meter
 from omni_parity.capture.options import RunOptions
-from omni_parity.capture.requests import recorded_case
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.requests import recorded_case
+from omni_parity.capture.stored.trace import Trace
 from omni_parity.cases import CHAT, VISUAL_KINDS, Case
-from omni_parity.compare.accuracy import measure_accuracy
-from omni_parity.compare.outputs import compare_outputs
+from omni_parity.compare.measures.accuracy import measure_accuracy
+from omni_parity.compare.measures.outputs import compare_outputs
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.jitter import Jitter
 from omni_parity.processes import GivenSettings
@@ -53,7 +53,7 @@ def measure_reference(
         row = Row(name=target.name, role="reference", samples=_samples(kind, measured, measured))
         _add_cost(row, target, measured, rounds)
         with sampling_layers(target.watcher.modules) as layers:
-            target.replay(traces[0], "layer by layer", _WITH_OWN_CODE, {})
+            target.replay(traces[0], "layer by layer", _WITH_OWN_CODE)
         rows = [row, *_baselines(target, measured[:_BASELINE_CASES])]
     path.write_bytes(pickle.dumps(_Reference(measured, traces[len(cases) :], layers)))
     inputs = [case.text() or f"seed {trace.request.get('seed')}" for case, trace in zip(cases, measured, strict=True)]
@@ -80,11 +80,11 @@ def measure_candidate(model: str, settings: GivenSettings, budget: Budget, round
             row.held_out_accuracy = Spread.of_each(accuracies)
             row.held_out_over_budget = overruns(budget, accuracies)
 
-        shown = [target.replay(trace, "to show", None, {}) for trace in reference.traces[:_SHOWN_CASES]]
+        shown = [target.replay(trace, "to show", None) for trace in reference.traces[:_SHOWN_CASES]]
         row.samples = _samples(target.kind.name, reference.traces, shown)
         if any(transform.name == "quantization" for transform in target.omni.engine.transforms):
             with measuring_layers(target.watcher.modules, reference.layers) as errors:
-                target.replay(reference.traces[0], "layer by layer", _WITH_OWN_CODE, {})
+                target.replay(reference.traces[0], "layer by layer", _WITH_OWN_CODE)
             row.costly_modules = costly_layers(errors)
             row.exempt_patterns = exempt_patterns(row.costly_modules, errors)
     return row
@@ -98,7 +98,7 @@ def _open(model: str, settings: GivenSettings) -> Target:
 def _accuracy(target: Target, reference: Trace, options: RunOptions) -> Accuracy:
     """Run a request with the reference's noise and, for a reply, along the reference's tokens."""
     tokens = reference.token_ids() if target.kind.name == CHAT else None
-    trace = target.replay(reference, "for accuracy", replace(options, reference=reference, tokens=tokens), {})
+    trace = target.replay(reference, "for accuracy", replace(options, reference=reference, tokens=tokens))
     return measure_accuracy(target.kind.name, reference, trace)
 
 
@@ -113,7 +113,7 @@ def _baselines(target: Target, traces: list[Trace]) -> list[Row]:
         rounding.failure = str(error)
     if kind not in VISUAL_KINDS:
         return [rounding]
-    others = [target.replay(trace, "with another seed", None, {"seed": trace.request["seed"] ^ 1}) for trace in traces]
+    others = [target.replay(trace, "with another seed", None, seed=trace.request["seed"] ^ 1) for trace in traces]
     accuracies = [measure_accuracy(kind, trace, other) for trace, other in zip(traces, others, strict=True)]
     samples = _samples(kind, traces, others)
     return [rounding, Row(name="another seed", role="baseline", accuracy=Spread.of_each(accuracies), samples=samples)]

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from omni_parity.ops.backend import plain_torch, to_host
+from omni_parity.ops.checks.sampling import Picker, Picks, Sample, take, take_broadcast
 from omni_parity.ops.op_call import OpCall, tensors_in
-from omni_parity.ops.sampling import Picker, Picks, Sample, take, take_broadcast
 
 CASTS = ("to", "type_as", "float", "half", "bfloat16", "double", "contiguous")
 _WEIGHT_ELEMENTS = 2**20  # of a sample

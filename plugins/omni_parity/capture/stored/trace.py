@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from omni_parity.capture.tensor_store import TensorStore
+from omni_parity.capture.stored.tensor_store import TensorStore
 from omni_parity.ops.backend import on_host, plain_torch
 from omni_parity.ops.op_call import dtype_name
 from omni_parity.ops.sketch import sketch

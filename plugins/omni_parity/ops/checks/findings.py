@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from omni_parity.ops.checks.sampling import Sample
 from omni_parity.ops.op_call import OpCall
-from omni_parity.ops.sampling import Sample
 
 FaultKind = Literal["noise", "precision", "kernel"]
 

@@ -13,9 +13,9 @@ from pydantic import Field
 from omni_core import TransformInfo
 from omni_core.sdk import UncachedFileError, model_file
 from omni_parity.capture.compiled import region_names
-from omni_parity.capture.stored_weights import StoredWeights
-from omni_parity.capture.trace import Stored
-from omni_parity.capture.weights import RoundedSketches, Weights
+from omni_parity.capture.stored.trace import Stored
+from omni_parity.capture.stored.weight_hashes import StoredWeights
+from omni_parity.capture.stored.weight_sketches import RoundedSketches, Weights
 from omni_parity.local_paths import without_folders
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")

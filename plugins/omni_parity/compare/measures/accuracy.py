@@ -4,9 +4,9 @@ import numpy as np
 
 from omni_core import GenerationError
 from omni_parity.budget import Accuracy, Budget, overruns, usual_budget
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING, VISUAL_KINDS
-from omni_parity.compare.outputs import compare_outputs, output_gap
+from omni_parity.compare.measures.outputs import compare_outputs, output_gap
 from omni_parity.report.schema import BudgetCheck, CaseReport, Cause, LossyChange, SetupDifference
 
 HIGHEST_PSNR = 100  # in dB; it stands for equal pictures

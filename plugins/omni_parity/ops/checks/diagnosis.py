@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from omni_parity.ops.findings import FaultKind
+from omni_parity.ops.checks.findings import FaultKind
 from omni_parity.ops.op_call import Convert, OpCall, higher_precision
 
 RMS = 0  # the two indices of what `relative_errors` returns

@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 
 from omni_core import Output, Request, RequestKind, SetupError
-from omni_parity.capture.setup import as_json
-from omni_parity.capture.tensor_store import ESSENTIAL
-from omni_parity.capture.trace import GivenRequest, TensorInfo, Trace
+from omni_parity.capture.stored.setup import as_json
+from omni_parity.capture.stored.tensor_store import ESSENTIAL
+from omni_parity.capture.stored.trace import GivenRequest, TensorInfo, Trace
 from omni_parity.cases import CHAT, EMBEDDING, VISUAL_KINDS, Case
 
 _PICTURE_FIELDS = ("image", "control_image", "mask")  # each holds a list of pictures, except for the mask

@@ -7,11 +7,11 @@ import math
 import numpy as np
 from PIL import Image
 
-from omni_parity.capture.trace import Trace
+from omni_parity.capture.stored.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
-from omni_parity.compare.arrays import compare_arrays
 from omni_parity.compare.deviations import has_outputs_of_passes
-from omni_parity.compare.metrics import first_difference, psnr, ssim, tensor_distance
+from omni_parity.compare.measures.arrays import compare_arrays
+from omni_parity.compare.measures.metrics import first_difference, psnr, ssim, tensor_distance
 from omni_parity.ops.jitter import is_half_precision
 from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import Cause, OutputComparison

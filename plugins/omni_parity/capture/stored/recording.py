@@ -1,7 +1,7 @@
 """A recording holds the reference's setup and traces. This module writes it to a file and reads it back.
 
 The file is safetensors, with the format's number in its header. Each tensor is stored under its digest. One more
-tensor, the index, holds everything else as compressed JSON.
+tensor, the index, holds everything else as compressed JSON. `tensor_store` says what is dropped to fit a size budget.
 """
 
 import zlib
@@ -14,11 +14,12 @@ from safetensors.torch import save as serialize
 
 from omni_core import SetupError
 from omni_io import written_aside
-from omni_parity.capture.setup import Setup
-from omni_parity.capture.tensor_store import TensorStore, digest_of
-from omni_parity.capture.trace import Stored, Trace
+from omni_parity.capture.stored.setup import Setup
+from omni_parity.capture.stored.tensor_store import TensorStore, digest_of
+from omni_parity.capture.stored.trace import Stored, Trace
+from omni_parity.report.schema import Cost
 
-FORMAT = 3  # each format has only added fields, so the same classes read all
+FORMAT = 4  # it goes up with each new key. Formats have only added keys, so the same classes read them all.
 SCRIPT_KIND = "script"  # the kind of a recording that `omni_parity.record` made
 
 _FORMAT_KEY = "omni_parity_format"
@@ -33,13 +34,6 @@ _BYTES_PER_CONTAINER = 128
 _BYTES_PER_COMMA = 8
 
 
-class RunCost(Stored):
-    """What one run of a request took, with no instrument attached."""
-
-    seconds: float
-    memory_bytes: int  # the most that was seen in use on the device or, for the host, by the process
-
-
 class Recording(Stored):
     """What one model did on the reference target."""
 
@@ -49,8 +43,9 @@ class Recording(Stored):
     dtype: str
     setup: Setup
     cases: list[Trace]  # one for each request
-    cost: RunCost | None = None  # of the first
+    cost: Cost | None = None  # of the first case; since format 2
     two_seeds_error: float | None = None  # the relative error between its output and that of another seed
+    fast_paths: dict[str, str] | None = None  # the record of the reference's results; since format 4
 
 
 def save(recording: Recording, path: Path, budget: int) -> None:

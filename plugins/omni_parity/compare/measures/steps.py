@@ -2,8 +2,8 @@
 
 from itertools import accumulate
 
-from omni_parity.capture.trace import Trace
-from omni_parity.compare.metrics import step_errors
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.compare.measures.metrics import step_errors
 from omni_parity.ops.jitter import rounding_error
 from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import StepError

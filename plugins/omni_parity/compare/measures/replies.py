@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from omni_core.sdk import PortableNoise
-from omni_parity.capture.trace import Trace
-from omni_parity.compare.metrics import first_difference
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.compare.measures.metrics import first_difference
 from omni_parity.report.schema import OutputComparison, StepError, TokenPosition
 
 # In half precision a step's tolerance can span most of the logits. So in a near-tie, besides, neither token is twice

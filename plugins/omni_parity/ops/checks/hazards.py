@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from omni_parity.ops.findings import Fault, Finding, Place
+from omni_parity.ops.checks.findings import Fault, Finding, Place
 from omni_parity.ops.jitter import HALF_DTYPES
 from omni_parity.ops.op_call import OpCall, dtype_name, higher_precision
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from omni_core import SetupError
 from omni_parity.capture.compiled import plain_name
-from omni_parity.capture.setup import Setup
-from omni_parity.capture.trace import Trace
-from omni_parity.capture.weights import UNREAD
+from omni_parity.capture.stored.setup import Setup
+from omni_parity.capture.stored.trace import Trace
+from omni_parity.capture.stored.weight_sketches import UNREAD
 from omni_parity.ops.jitter import coarsest_epsilon, is_half_precision
 from omni_parity.ops.sketch import NUM_ELEMENTS, sketch_distance
 from omni_parity.report.schema import SetupDifference

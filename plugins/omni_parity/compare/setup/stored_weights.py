@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from omni_parity.capture.stored_weights import StoredWeight, StoredWeights
+from omni_parity.capture.stored.weight_hashes import StoredWeight, StoredWeights
 
 _Key = tuple[str, str]  # a component, and a name in its files
 _Tensors = dict[_Key, StoredWeight]

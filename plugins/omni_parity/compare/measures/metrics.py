@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from omni_parity.capture.trace import TensorInfo, Trace
+from omni_parity.capture.stored.trace import TensorInfo, Trace
 from omni_parity.ops.sketch import MAX_DISTANCE, sketch_distance, without_mask
 
 _WHITE = 255

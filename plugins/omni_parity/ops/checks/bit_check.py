@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from omni_parity.ops.backend import is_plain_host, on_host, plain_torch, unwatched
-from omni_parity.ops.findings import Place
+from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.op_call import OpCall
 from omni_parity.report.schema import Cause
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from omni_core import RequestKind
-from omni_parity.capture.trace import TensorInfo, Trace
+from omni_parity.capture.stored.trace import TensorInfo, Trace
 from omni_parity.cases import CHAT, EMBEDDING
-from omni_parity.compare.metrics import relative_error
+from omni_parity.compare.measures.metrics import relative_error
 from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import ArrayComparison
 from omni_parity.report.text import describe_array

@@ -13,7 +13,7 @@ IntegerProduct = Literal["float64", "int8", "float32"]  # the kind of matmul tha
 
 
 @dataclass
-class Routes:
+class KernelChoice:
     """The ways that have passed their trials on one type of device."""
 
     device_type: str = "cpu"
@@ -24,19 +24,19 @@ class Routes:
     fused: dict[object, Callable[..., Tensor | None] | None] = field(default_factory=dict)
 
 
-PLAIN_HOST = Routes()
+PLAIN_HOST = KernelChoice()
 
 
 class _Current(threading.local):
-    routes = PLAIN_HOST
+    choice = PLAIN_HOST
 
 
 current = _Current()
 
 
-def routes_for(tensor: Tensor) -> Routes:
+def choice_for(tensor: Tensor) -> KernelChoice:
     """A model on an accelerator also computes a little on the host, such as its scheduler's constants."""
-    routes = current.routes
-    if tensor.is_cpu and routes.device_type != "cpu":
+    choice = current.choice
+    if tensor.is_cpu and choice.device_type != "cpu":
         return PLAIN_HOST
-    return routes
+    return choice

@@ -4,19 +4,19 @@ import numpy as np
 import torch
 
 from omni_parity.ops.backend import HOST, is_packed, is_plain_host, on_host, plain_torch, through_fresh_copy
-from omni_parity.ops.faults import are_equal
-from omni_parity.ops.findings import Fault
+from omni_parity.ops.checks.faults import are_equal
+from omni_parity.ops.checks.findings import Fault
 from omni_parity.ops.op_call import OpCall
 from omni_parity.ops.sketch import is_sketched_on_device, sketch, sketch_distance
 
-TRANSFERS = frozenset(["cpu", "numpy", "__array__", "tolist", "item"])
+_TRANSFERS = frozenset(["cpu", "numpy", "__array__", "tolist", "item"])
 _SKETCH_TOLERANCE = 1e-4  # two devices sum a sketch in different orders
 
 
 def is_transfer(call: OpCall) -> bool:
     """Whether the call may read a device's tensor into the host's memory, with no change of its values."""
     names_host = call.name == "to" and call.args[1:] == (HOST,) and not call.kwargs
-    return names_host or call.name in TRANSFERS
+    return names_host or call.name in _TRANSFERS
 
 
 def find_transfer_fault(tensor: torch.Tensor, delivered: object) -> Fault | None:

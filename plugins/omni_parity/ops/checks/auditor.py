@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from omni_core.sdk import autocast_dtype
-from omni_parity.ops.allowance import HostAllowance
 from omni_parity.ops.backend import is_plain_host, on_host, overwrite, plain_torch, unwatched
-from omni_parity.ops.faults import are_equal, find_fault
-from omni_parity.ops.findings import Fault, Finding, Layout, Place
-from omni_parity.ops.hazards import Hazards
+from omni_parity.ops.checks.allowance import HostAllowance
+from omni_parity.ops.checks.faults import are_equal, find_fault
+from omni_parity.ops.checks.findings import Fault, Finding, Layout, Place
+from omni_parity.ops.checks.hazards import Hazards
+from omni_parity.ops.checks.sample_rules import CASTS, sample_of
+from omni_parity.ops.checks.sampling import Picker, Sample, take
+from omni_parity.ops.checks.transfers import find_transfer_fault
 from omni_parity.ops.jitter import HALF_DTYPES
 from omni_parity.ops.op_call import OpCall, tensors_in, with_replacements
-from omni_parity.ops.sample_rules import CASTS, sample_of
-from omni_parity.ops.sampling import Picker, Sample, take
-from omni_parity.ops.transfers import find_transfer_fault
 
 # These count the elements of a call's inputs.
 _SMALL_CALL = 2**17  # it is checked whole

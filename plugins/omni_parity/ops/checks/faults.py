@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from omni_parity.ops.attention import unfused_attention
-from omni_parity.ops.diagnosis import LARGEST, RMS, diagnose, is_truncated, relative_errors
-from omni_parity.ops.findings import Fault, Finding
+from omni_parity.ops.checks.attention import unfused_attention
+from omni_parity.ops.checks.diagnosis import LARGEST, RMS, diagnose, is_truncated, relative_errors
+from omni_parity.ops.checks.findings import Fault, Finding
 from omni_parity.ops.jitter import FLOAT32_EPSILON, is_half_precision
 from omni_parity.ops.op_call import OpCall, higher_precision
 from omni_parity.ops.signs import fixed_signs

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from omni_parity.capture.recording import Recording
-from omni_parity.capture.setup import Setup
+from omni_parity.capture.stored.recording import Recording
+from omni_parity.capture.stored.setup import Setup
 from omni_parity.compare.causes import setup_cause
-from omni_parity.compare.metrics import first_difference
-from omni_parity.compare.stored_weights import StoredComparison, compare_stored
-from omni_parity.compare.weights import certain_cause, compare_weights, weight_tolerance
+from omni_parity.compare.measures.metrics import first_difference
+from omni_parity.compare.setup.loaded_weights import certain_cause, compare_weights, weight_tolerance
+from omni_parity.compare.setup.stored_weights import StoredComparison, compare_stored
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.jitter import coarsest_epsilon, is_half_precision
 from omni_parity.report.schema import CaseReport, SetupDifference

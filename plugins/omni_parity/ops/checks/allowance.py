@@ -8,8 +8,8 @@ from functools import cache
 import torch
 
 from omni_parity.ops.backend import plain_torch
+from omni_parity.ops.checks.sample_rules import host_work
 from omni_parity.ops.op_call import OpCall
-from omni_parity.ops.sample_rules import host_work
 
 LEAST_SECONDS = 300.0  # of an allowance
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from omni_parity.capture.trace import Stored
+from omni_parity.capture.stored.trace import Stored
+from omni_parity.ops.jitter import HALF_DTYPES
 from omni_parity.ops.op_call import dtype_name
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PIECE_ELEMENTS = 2**22  # a larger weight is rounded in pieces, so that its copy takes little memory
 _HASHING_THREADS = 8
 _FILES_REMEMBERED = 256
