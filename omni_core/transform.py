@@ -35,6 +35,13 @@ class ModelTransform(ABC):
 
     A component is a top-level module. A text model has one, named "model". A pipeline has those of its
     `model_index.json`, such as "transformer" and "vae". A transform is pickled to reach each worker.
+
+    A transform must keep to these rules:
+
+    - Requests are validated against the stored config, so the shapes that a component takes and returns must stay.
+    - LoRA adapters are added afterwards. A replaced linear layer must be of a class that peft can adapt.
+    - In a pipeline stage, placeholders stand for the other stages' layers. Do not assume that a certain layer is there.
+    - If the tokens of a pass come to depend on each other, a text model fails its trial and takes the plain path.
     """
 
     name: str
@@ -47,12 +54,15 @@ class ModelTransform(ABC):
         """Called in each worker once its device is ready, before any other method."""
 
     def load_options(self, component: str) -> dict[str, object]:
-        """Further keywords for the component's `from_pretrained`, such as a `quantization_config`."""
+        """Further keywords for the component's `from_pretrained`, such as a `quantization_config`.
+
+        Those that the runner sets itself, such as `dtype` and `revision`, are refused.
+        """
         return {}
 
     @abstractmethod
     def apply(self, component: str, module: torch.nn.Module) -> torch.nn.Module | None:
-        """Change the module in place, or return another to use in its stead."""
+        """Change the module in place, or return another that has the same attributes, such as `config` and `dtype`."""
 
     def after_loading(self) -> None:  # noqa: B027
         """Called in each worker once the model is ready. Raise `SetupError` if there was nothing to change."""

@@ -1,4 +1,7 @@
-"""The list of checks, in the order in which they run. To add one, write a function and list it here.
+"""The list of checks, in the order in which they run.
+
+To add one, write a function that takes a `Context`, adds rows with `context.add`, and returns a summary, and list it
+here. A row with `passed=False` fails the check, and so does an exception. Raise `SkipError` if it cannot run.
 
 The report's own process imports these modules, so they import torch and the model libraries only inside functions.
 """
