@@ -21,12 +21,12 @@ from omni_parity.capture.stored.trace import Trace
 from omni_parity.capture.stored.weight_hashes import hash_stored_weights
 from omni_parity.capture.watcher import Watcher
 from omni_parity.cases import CHAT, Case
-from omni_parity.compare.measures.outputs import output_gap
 from omni_parity.compare.causes import Evidence
+from omni_parity.compare.measures.outputs import output_gap
 from omni_parity.compare.procedure import check_case
 from omni_parity.compare.runs import CaseRuns
-from omni_parity.compare.setup.loaded_weights import with_candidate_names
 from omni_parity.compare.setup.differences import compare_setups
+from omni_parity.compare.setup.loaded_weights import with_candidate_names
 from omni_parity.local_paths import recorded_location, without_folders
 from omni_parity.ops.checks.allowance import LEAST_SECONDS
 from omni_parity.ops.checks.bit_check import BitCheck

@@ -15,10 +15,11 @@ from omni_bitexact.arithmetic.kernel_choice import PLAIN_HOST, KernelChoice
 from omni_bitexact.mode import exact_arithmetic, using_kernels
 from omni_bitexact.self_check import choose_kernels
 from omni_core import GenerationError, SetupError, get_platform
+from omni_cpu.kernel_set import CpuKernels
 from omni_cpu.kernels import exact
 from omni_cpu.kernels.exact import NativeExactKernels
-from omni_cpu.platform import CpuPlatform
 from omni_cuda.int8 import IntegerKernels
+from support.helpers import stepped_down
 
 EDGES = [0.0, -0.0, 1e-45, 1e-39, 2.0**-126, 2.0**-125, 1.0, -1.0, 88.7, -87.0, 3.4e38, math.inf, -math.inf, math.nan]
 VALUES = st.one_of(st.sampled_from(EDGES), st.floats(width=32), st.floats(-20, 20, width=32))
@@ -198,13 +199,13 @@ def test_a_wrong_kernel_is_left_out_and_a_wrong_device_is_refused(monkeypatch, c
         def elementwise(self, graph):
             return lambda *values: values[0]
 
-    monkeypatch.setattr(CpuPlatform, "exact_kernels", lambda self: Wrong())
+    monkeypatch.setattr(CpuKernels, "exact_kernels", lambda self: Wrong())
     choice = choose_kernels(get_platform("cpu"), 0, uses_kernels=True)
     assert "matmul" not in choice.trusted
     with using_kernels(choice):
         assert functions.exp(torch.zeros(1)) == 1
-    assert "exact kernel for matmul is off" in caplog.text
-    assert "the fused kernel of exp is off" in caplog.text
+    assert stepped_down("exact matmul") in caplog.text
+    assert stepped_down("fused exact functions") in caplog.text
 
     monkeypatch.setattr(torch.Tensor, "double", torch.Tensor.float)  # as an Ascend does
     assert choose_kernels(get_platform("cpu"), 0, uses_kernels=False).integer_product == "float32"

@@ -14,6 +14,7 @@ from omni_cpu.kernels.exact_attention import ExactAttention
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
 from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.tiny import save_language_model
+from support.helpers import stepped_down
 from support.paged import WINDOWED
 
 REQUESTS = [{"prompt": "a b " * count, "max_tokens": 4 * count} for count in (1, 2, 3)]
@@ -45,7 +46,7 @@ def test_a_replayed_step_has_the_portable_bits(kind, changes, dtype, tmp_path, c
 def test_a_mixture_of_experts_is_not_replayed_with_the_routing_of_another_step(tmp_path, caplog):
     folder = save_language_model("mixtral", tmp_path)
     assert digests(folder) == digests(folder, tuned=False)
-    assert "decoding steps are not replayed" in caplog.text
+    assert stepped_down("decoding graphs") in caplog.text
 
 
 @pytest.mark.parametrize("before", [None, 20])

@@ -1,7 +1,8 @@
 """What the tests of parity share."""
 
+from omni_core.sdk import switched
 from omni_parity.cases import Case
-from omni_parity.sweep.procedure import run_sweep
+from omni_parity.sweep import procedure
 from omni_parity.target import Target
 
 BUDGET = 2 * 10**8
@@ -33,4 +34,5 @@ def kinds_and_ops(report):
 def sweep_here(model, candidates, fields, budget, text=None):
     """A sweep whose targets all run in this process, which saves importing torch for each."""
     cases = [Case(text or {}, fields)]
-    return run_sweep(str(model), "cpu/float32", candidates, {}, cases, budget, 1, launch=lambda name, work: work())
+    with switched(procedure, in_own_process=lambda name, work: work()):
+        return procedure.run_sweep(str(model), "cpu/float32", candidates, {}, cases, budget, 1)

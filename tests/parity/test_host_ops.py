@@ -91,13 +91,13 @@ def vendor_op():
 def test_a_vendors_op_is_checked_and_swapped_through_the_platforms_reference(vendor_op, tiny, monkeypatch):
     from diffusers.models.activations import GEGLU
 
-    from omni_npu.platform import NpuPlatform
-    from omni_sim.platform import SimPlatform
+    from omni_npu.kernel_set import NpuKernels
+    from omni_sim.platform import SimKernels
     from parity.comparing import check, shared_recording
 
     recording = shared_recording(tiny["sd"], {"prompt": "a cat", "seed": 1, "num_inference_steps": 2})
     monkeypatch.setattr(GEGLU, "forward", lambda self, x: vendor_op(self.proj(x), dim=-1, approximate=1)[0])
-    monkeypatch.setattr(SimPlatform, "host_references", NpuPlatform.host_references)
+    monkeypatch.setattr(SimKernels, "host_references", NpuKernels.host_references)
     [cause] = check(recording, platform="sim").causes
     assert (cause.op, cause.module[-8:]) == ("npu_geglu", "ff.net.0")
     assert cause.gap_closed is not None

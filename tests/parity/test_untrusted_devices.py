@@ -41,7 +41,9 @@ def test_weights_are_sketched_on_a_thread_that_has_set_the_device(bert, monkeypa
     monkeypatch.setattr(
         SimPlatform, "set_device", lambda *args: ready_threads.add(threading.get_ident()) or set_device(*args)
     )
-    monkeypatch.setattr(weight_sketches, "sketch", lambda *args: sketching_threads.add(threading.get_ident()) or sketch(*args))
+    monkeypatch.setattr(
+        weight_sketches, "sketch", lambda *args: sketching_threads.add(threading.get_ident()) or sketch(*args)
+    )
     Target(str(bert), platform="sim:1").omni.close()
     assert sketching_threads
     assert sketching_threads <= ready_threads

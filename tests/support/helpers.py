@@ -50,3 +50,8 @@ def omni_in_process(*arguments):
     ):
         main()
     return subprocess.CompletedProcess(arguments, stop.value.code or 0, stdout.getvalue(), stderr.getvalue())
+
+
+def stepped_down(name, reason=""):
+    """How the log says that a fast path is off."""
+    return f"the fast path {name!r} is off, so slower code runs: {reason}"

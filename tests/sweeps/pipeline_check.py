@@ -7,7 +7,7 @@ import torch
 
 from omni_core import Omni, SetupError
 from omni_diffusers.tiny import save_tiny
-from support.pictures import JOINING, grey_levels, stock_class
+from support.pictures import grey_levels, stock_class
 from sweeps.pipeline_classes import build_named
 from sweeps.pipeline_inputs import FRAME_COUNTS, NEIGHBOUR, inputs_for, is_video, request_for
 
@@ -17,7 +17,6 @@ SEED = 1
 @dataclass
 class Verdict:
     refused_at_load: str | None = None  # the reason
-    sharing: str | None = None  # how two requests of one shape share the denoiser
     matched: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # the reason, for each input
     faults: dict[str, str] = field(default_factory=dict)
@@ -39,11 +38,10 @@ def check_folder(folder):
         calls = inputs_for(pipeline)
         seeds = dict.fromkeys(calls, SEED) | {NEIGHBOUR: SEED + 1}
         requests = [request_for(pipeline, calls[name], seeds[name]) for name in calls]
-        sharing = sharing_of(omni, pipeline)
         results = dict(zip(calls, omni.generate(requests, on_error="return"), strict=True))  # at once, so they join
     expected = {name: run_stock(pipeline, calls[name], seeds[name]) for name in calls}
 
-    verdict = Verdict(sharing=sharing)
+    verdict = Verdict()
     for name, result in results.items():
         if result.finish_reason == "rejected":
             verdict.refused[name] = str(result.error)
@@ -58,18 +56,6 @@ def check_folder(folder):
     if verdict.matched and not _could_differ(expected["plain"], run_stock(pipeline, calls["plain"], SEED + 1)):
         verdict.faults["the tiny model"] = f"its pictures say too little: {_describe(expected['plain'])}"
     return verdict
-
-
-def sharing_of(omni, pipeline):
-    """How two plain requests share a new engine: "joined", "interleaved" or "exclusive". None if they are refused."""
-    plain = inputs_for(pipeline)["plain"]
-    result, _ = omni.generate([request_for(pipeline, plain, seed) for seed in (1, 2)], on_error="return")
-    if result.error:
-        return None
-    joining = result.fast_paths.get(JOINING, "")
-    if joining == "on":
-        return "joined"
-    return "exclusive" if "one job runs at a time" in joining else "interleaved"
 
 
 def run_stock(pipeline, arguments, seed):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeps import text_table
+from sweeps import must_match, text_table
 from sweeps.text_checks import MATCHES, NOT_BUILT, check_causal_model, check_encoder
 from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
 
@@ -36,6 +36,11 @@ def test_a_sample_of_encoders(model_type, path, tmp_path):
     assert check_encoder(model_type, tmp_path) == (MATCHES, path)
 
 
+def test_each_type_that_must_match_is_in_the_sweep():
+    assert set(must_match.LANGUAGE_MODELS) <= set(CAUSAL_TYPES)
+    assert set(must_match.ENCODERS) <= set(ENCODER_TYPES)
+
+
 @pytest.mark.slow
 @pytest.mark.xdist_group("text_sweep")  # one process, which keeps the verdicts for the table
 class TestEveryType:
@@ -43,21 +48,18 @@ class TestEveryType:
 
     @pytest.mark.parametrize("model_type", CAUSAL_TYPES)
     def test_language_model(self, model_type):
-        self.skip_if_not_built(text_table.verdict_of(check_causal_model, model_type))
+        self.judge(text_table.verdict_of(check_causal_model, model_type), must_match.LANGUAGE_MODELS.get(model_type))
 
     @pytest.mark.parametrize("model_type", ENCODER_TYPES)
     def test_encoder(self, model_type):
-        self.skip_if_not_built(text_table.verdict_of(check_encoder, model_type))
-
-    @pytest.mark.timeout(1800)
-    def test_enough_types_match(self):
-        assert sum(verdict.status == MATCHES for verdict in text_table.causal_verdicts().values()) >= 180
-        assert sum(verdict.status == MATCHES for verdict in text_table.encoder_verdicts().values()) >= 55
+        self.judge(text_table.verdict_of(check_encoder, model_type), must_match.ENCODERS.get(model_type))
 
     @pytest.mark.timeout(1800)
     def test_the_table_is_current(self):
         assert text_table.TABLE.read_text() == text_table.page()
 
-    def skip_if_not_built(self, verdict):
-        if verdict.status == NOT_BUILT:
+    def judge(self, verdict, required_path):
+        if required_path:
+            assert verdict == (MATCHES, required_path)
+        elif verdict.status == NOT_BUILT:
             pytest.skip(f"the stock library cannot run it tiny: {verdict.detail[:200]}")

@@ -3,8 +3,6 @@
 A check returns a verdict, or raises if the result is wrong or a request fails after it was queued.
 """
 
-import logging
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -45,26 +43,12 @@ _CASES = [
 ]
 
 
-@contextmanager
-def _logged_warnings():
-    messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("omni_transformers")
-    logger.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logger.removeHandler(handler)
-
-
 def _load(folder):
-    """The engine, and the path that the model takes."""
-    with _logged_warnings() as messages:
-        omni = Omni(folder, platform="cpu", max_num_batched_tokens=_CHUNK)
-    if any("plain, slower path" in message for message in messages):
-        return omni, "plain"
-    return omni, "packed"
+    return Omni(folder, platform="cpu", max_num_batched_tokens=_CHUNK)
+
+
+def _path_of(result):
+    return "packed" if result.fast_paths["packed batches"] == "on" else "plain"
 
 
 def _refusal(error, folder):
@@ -133,7 +117,7 @@ def check_causal_model(model_type, folder):
     except Exception as error:
         return Verdict(NOT_BUILT, describe(error))
     try:
-        omni, path = _load(folder)
+        omni = _load(folder)
     except SetupError as error:
         return _refusal(error, folder)
     has_context = CONTEXT in stock.config.get_text_config().to_dict().values()
@@ -141,7 +125,7 @@ def check_causal_model(model_type, folder):
         results = omni.chat([_request(case, has_context) for case in _CASES])
     for result, case, (tokens, output) in zip(results, _CASES, expected, strict=True):
         _compare_reply(result, case, tokens, output)
-    return Verdict(MATCHES, path)
+    return Verdict(MATCHES, _path_of(results[0]))
 
 
 def _encode_alone(stock, text):
@@ -161,7 +145,7 @@ def check_encoder(model_type, folder):
     except Exception as error:
         return Verdict(NOT_BUILT, describe(error))
     try:
-        omni, path = _load(folder)
+        omni = _load(folder)
     except SetupError as error:
         return _refusal(error, folder)
     with omni:
@@ -172,4 +156,4 @@ def check_encoder(model_type, folder):
     for result, vector in zip([*results, cut], expected, strict=True):
         gap = np.linalg.norm(result.embedding - vector) / np.linalg.norm(vector)
         assert gap < 2e-4, f"the vector of {result.request.input!r} is off by {gap:.1e}"
-    return Verdict(MATCHES, path)
+    return Verdict(MATCHES, _path_of(results[0]))

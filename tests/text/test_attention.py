@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from omni_core import AttentionBackend, AttentionBatch, AttentionLayer, AttentionWindow, Omni
+from omni_cpu.kernel_set import CpuKernels
 from omni_cpu.kernels.attention import NativeAttention
-from omni_cpu.platform import CpuPlatform
 from omni_transformers.attention import portable
 from omni_transformers.tiny import save_encoder, save_language_model
 from support.texts import Stock
@@ -88,34 +88,19 @@ def reads_whole_pages(batch):
 
 
 @pytest.mark.parametrize("fault", [reads_pages_in_order, reads_whole_pages])
-def test_a_backend_that_is_wrong_only_on_long_sequences_is_turned_off(fault, llama, monkeypatch, caplog):
+def test_a_backend_that_is_wrong_only_on_long_sequences_is_turned_off(fault, llama, monkeypatch):
     class Faulty(NativeAttention):
         name = "the faulty kernel"
 
         def plan(self, layer, batch):
             return super().plan(layer, AttentionBatch(**vars(batch) | fault(batch)))
 
-    monkeypatch.setattr(CpuPlatform, "attention_backend", lambda self, settings: Faulty())
-    with Omni(llama, platform="cpu") as omni:
-        assert omni.chat("Hello " * 9, max_tokens=5, temperature=0)[0].token_ids == Stock(llama).tokens("Hello " * 9, 5)
-    assert "the faulty kernel is off for replies" in caplog.text
-    assert "plain, slower path" not in caplog.text
-
-
-def test_a_platform_that_overrides_cached_attention_is_given_slots(llama, monkeypatch, caplog):
-    calls = []
-
-    class Older(CpuPlatform):
-        def cached_attention(self, query, keys, values, slots, lengths, scale):
-            calls.append(lengths)
-            return super().cached_attention(query, keys, values, slots, lengths, scale)
-
-    monkeypatch.setattr("omni_cpu.platform.CpuPlatform", Older)
+    monkeypatch.setattr(CpuKernels, "attention_backend", lambda self, settings: Faulty())
     with Omni(llama, platform="cpu") as omni:
         [result] = omni.chat("Hello " * 9, max_tokens=5, temperature=0)
     assert result.token_ids == Stock(llama).tokens("Hello " * 9, 5)
-    assert calls[-1] == [result.outputs[0].prompt_tokens + 4]
-    assert "is off" not in caplog.text
+    assert result.fast_paths["the faulty kernel, for decoding"].startswith("off")
+    assert result.fast_paths["packed batches"] == "on"
 
 
 @pytest.mark.parametrize("kind", ["chat", "embedding"])

@@ -5,6 +5,7 @@ import torch
 
 from omni_core import Omni
 from omni_transformers.tiny import save_language_model
+from support.helpers import stepped_down
 from support.texts import SMOL, Stock, Tally, user
 
 PROMPTS = {"Hi": 9, "What is the capital of France, and of Spain?": 5, "Count to ten. " * 6: 12, "Why?": 1, "Who": 9}
@@ -101,7 +102,7 @@ def test_architectures_on_the_plain_path(kind, load, tmp_path, caplog):
     model = save_language_model(kind, tmp_path, **PLAIN[kind])
     tally = Tally()
     check_greedy(load(model, tally), tally, model, packed=False)
-    assert "takes the plain, slower path" in caplog.text
+    assert stepped_down("packed batches") in caplog.text
 
 
 @pytest.mark.parametrize(

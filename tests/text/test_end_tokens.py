@@ -12,5 +12,5 @@ def test_every_end_token_is_allowed_once_the_reply_may_end(llama):
     end_tokens = [tokenizer.eos_token_id, len(tokenizer) - 1]
     grammars = GrammarCompiler(tokenizer, end_tokens)
     for begun, may_end in [("a", 0), ("ab", 1)]:
-        bits = grammars.start("start: /ab+/", begun).result().allowed_tokens()
+        bits = grammars.start("start: /ab+/", begun).result().token_mask()
         assert np.unpackbits(bits, bitorder="little")[end_tokens].tolist() == [may_end] * 2

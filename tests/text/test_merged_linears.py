@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import Omni
-from omni_sim.platform import SimPlatform
+from omni_sim.platform import SimKernels
 from omni_transformers.tiny import save_language_model
+from support.helpers import stepped_down
 from support.texts import Stock, Tally
 
 
@@ -26,7 +27,7 @@ def products(monkeypatch):
         products.append(len(weight))
         return F.linear(x, weight, bias)
 
-    monkeypatch.setattr(SimPlatform, "linear_kernel", lambda self: kernel)
+    monkeypatch.setattr(SimKernels, "linear_kernel", lambda self: kernel)
     return products
 
 
@@ -79,7 +80,7 @@ def test_a_probe_can_still_change_one_of_the_layers(probe, edit, llama):
 
 
 def test_a_wrong_kernel_is_found_at_start_up(llama, monkeypatch, caplog):
-    monkeypatch.setattr(SimPlatform, "linear_kernel", lambda self: lambda x, weight, bias: F.linear(2 * x, weight))
+    monkeypatch.setattr(SimKernels, "linear_kernel", lambda self: lambda x, weight, bias: F.linear(2 * x, weight))
     with Omni(llama, platform="sim", max_num_seqs=1) as omni:
         assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
-    assert "linear layers are not merged, so they are slower: its results are off by" in caplog.text
+    assert stepped_down("merged linear layers", "its results are off by") in caplog.text

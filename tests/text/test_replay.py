@@ -15,10 +15,11 @@ from omni_sim.attention import PagedAttention
 from omni_transformers.decoding import packed_decoder
 from omni_transformers.sampling import distribution
 from omni_transformers.tiny import save_language_model
+from support.helpers import stepped_down
 from support.paged import WINDOWED
 from support.texts import Stock
 
-NOT_REPLAYED = "decoding steps are not replayed"
+NOT_REPLAYED = stepped_down("decoding graphs")
 FIELDS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 3, "seed": 0}
 ARCHITECTURES = {
     "llama": {},
@@ -58,7 +59,7 @@ def count_passes():
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [*((kind, "float32") for kind in ARCHITECTURES), ("llama", "bfloat16")])
-def test_a_replay_has_the_bits_of_the_models_own_pass(kind, dtype, load, tmp_path, caplog):
+def test_a_replay_has_the_bits_of_the_models_own_pass(kind, dtype, load, tmp_path):
     folder = save_language_model(kind, tmp_path, **ARCHITECTURES[kind])
     passes, counter = count_passes()
     omni = load(folder, transforms=[counter], dtype=dtype, max_num_seqs=2)  # too few rows for the prompt
@@ -67,7 +68,7 @@ def test_a_replay_has_the_bits_of_the_models_own_pass(kind, dtype, load, tmp_pat
     assert len(passes) == 1  # the prompt's
     eager = load(folder, enforce_eager=True, dtype=dtype)
     assert replayed.logprobs == eager.chat("Tell me more.", **FIELDS)[0].logprobs
-    assert NOT_REPLAYED not in caplog.text
+    assert replayed.fast_paths["decoding graphs"] == "on"
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -87,13 +88,13 @@ def test_on_an_accelerator_short_prompts_join_the_graph_of_running_replies(kind,
 
 
 @pytest.mark.parametrize("settings", [{"platform": "cpu"}, {"platform": "sim"}])
-def test_batches_of_every_size_give_stocks_tokens(settings, llama, caplog):
+def test_batches_of_every_size_give_stocks_tokens(settings, llama):
     stock = Stock(llama)
     requests = [{"messages": [{"role": "user", "content": "ab" * count}], "max_tokens": count} for count in range(2, 9)]
     with Omni(llama, **settings) as omni:
         results = omni.chat(requests, temperature=0)
     assert [result.token_ids for result in results] == [stock.tokens("ab" * count, count) for count in range(2, 9)]
-    assert NOT_REPLAYED not in caplog.text
+    assert results[-1].fast_paths["decoding graphs"] == "on"
 
 
 def reads_a_value(module, args, output):
@@ -133,7 +134,7 @@ def test_a_wrong_replay_is_found_at_start_up(llama, monkeypatch, caplog):
     fusion._works()
     monkeypatch.setitem(fusion._BINARY_OPS, torch.ops.aten.add.Tensor, fusion._Opcode.SUBTRACT)
     with Omni(llama, platform="cpu") as omni:
-        assert f"{NOT_REPLAYED}, so they are slower: its results are off by" in caplog.text
+        assert f"{NOT_REPLAYED}its results are off by" in caplog.text
         assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
 
 
@@ -154,9 +155,9 @@ def test_a_torch_mode_sees_the_models_own_calls(llama):
 
 def test_the_log_says_why_a_model_is_not_replayed(tmp_path, caplog):
     folder = save_language_model("bloom", tmp_path)
-    with caplog.at_level(logging.INFO, "omni_transformers"):
+    with caplog.at_level(logging.INFO, "omni_core"):
         Omni(folder, platform="cpu").close()
-    assert f"{NOT_REPLAYED}, as the model takes the plain path" in caplog.text
+    assert f"{NOT_REPLAYED}the model takes the plain path" in caplog.text
     with pytest.raises(SetupError, match="device_graphs cannot be used, as the model takes the plain path"):
         Omni(folder, platform="sim", device_graphs=True)
 
@@ -165,7 +166,7 @@ def test_an_attention_kernel_that_a_graph_cannot_hold(llama, monkeypatch, caplog
     monkeypatch.setattr(PagedAttention, "plan_graph", AttentionBackend.plan_graph)
     with Omni(llama, platform="sim") as omni:
         assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
-    assert f"{NOT_REPLAYED}, so they are slower: the platform has no attention kernel" in caplog.text
+    assert f"{NOT_REPLAYED}the platform has no attention kernel" in caplog.text
     with pytest.raises(SetupError, match="device_graphs cannot be used, as the decoding step cannot be captured"):
         Omni(llama, platform="sim", device_graphs=True)
 
@@ -178,7 +179,7 @@ def test_a_graph_that_keeps_the_lengths_of_its_capture_is_found_at_start_up(llam
     sound_plan = PagedAttention.plan_graph
     monkeypatch.setattr(PagedAttention, "plan_graph", plan_graph)
     Omni(llama, platform="sim").close()
-    assert f"{NOT_REPLAYED}, so they are slower: its results are off by" in caplog.text
+    assert f"{NOT_REPLAYED}its results are off by" in caplog.text
 
 
 def test_a_model_that_waits_for_the_device_is_not_captured_and_spoils_nothing(llama, caplog):
@@ -187,11 +188,11 @@ def test_a_model_that_waits_for_the_device_is_not_captured_and_spoils_nothing(ll
     )
     with Omni(llama, platform="sim", transforms=[edit]) as omni:
         assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
-    assert f"{NOT_REPLAYED}, so they are slower: NotImplementedError: it waits for the device" in caplog.text
+    assert f"{NOT_REPLAYED}NotImplementedError: it waits for the device" in caplog.text
     assert torch.randn(2, device="sim").isfinite().all()
 
 
-def test_a_sampler_that_cannot_be_captured_runs_after_the_graph(llama, monkeypatch, caplog):
+def test_a_sampler_that_cannot_be_captured_runs_after_the_graph(llama, monkeypatch):
     def waiting_threshold(probs, order, top_p):
         top_p[0].item()
         return threshold(probs, order, top_p)
@@ -203,7 +204,7 @@ def test_a_sampler_that_cannot_be_captured_runs_after_the_graph(llama, monkeypat
         [result] = omni.chat("Hi", max_tokens=8, seed=1, top_k=5)
     assert result.token_ids == Stock(llama).tokens("Hi", 8, seed=1, top_k=5)
     assert torch.sim.counters().graph_launches == 7
-    assert "sampling runs outside the decoding step's graph" in caplog.text
+    assert result.fast_paths["sampling in the graphs"].startswith("off")
 
 
 def test_graphs_that_do_not_fit_leave_their_memory_to_the_requests(llama, caplog):
@@ -211,7 +212,7 @@ def test_graphs_that_do_not_fit_leave_their_memory_to_the_requests(llama, caplog
     room = backend.driver.memory_allocated(0) + 2 * 2**20
     with Omni(llama, platform="sim", sim_memory=room) as omni:
         assert omni.chat("Hi", max_tokens=8, temperature=0)[0].token_ids == Stock(llama).tokens("Hi", 8)
-    assert f"{NOT_REPLAYED}, so they are slower: the device has no room" in caplog.text
+    assert f"{NOT_REPLAYED}the device has no room" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"device_graphs": False}, {"enforce_eager": True}])

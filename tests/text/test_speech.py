@@ -135,7 +135,7 @@ def test_options_alone_and_in_a_batch_that_is_larger_than_its_slots(tiny_whisper
     assert sampled[0] == sampled[1] != sampled[2]
 
 
-def test_whispers_steps_are_graphs_and_only_tokens_leave_the_device(tiny_whisper, caplog):
+def test_whispers_steps_are_graphs_and_only_tokens_leave_the_device(tiny_whisper):
     request = {"audio": tone(3.3), "temperature": 1, "seed": 1}
     with Omni(tiny_whisper, platform="cpu", enforce_eager=True) as omni:
         [expected] = omni.transcribe(request)
@@ -147,7 +147,7 @@ def test_whispers_steps_are_graphs_and_only_tokens_leave_the_device(tiny_whisper
     assert counters.graph_launches >= len(result.token_ids) - len(result.data["segments"])
     assert counters.graph_captures == 0
     assert counters.to_host.bytes <= 16 * counters.syncs["event"]
-    assert "not replayed" not in caplog.text
+    assert result.fast_paths["decoding graphs"] == "on"
 
 
 def wav_file(samples, rate=RATE):

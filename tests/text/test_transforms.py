@@ -12,13 +12,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from omni_core import Engine, ModelTransform, Omni, SetupError
-from support.helpers import drain
+from support.helpers import drain, stepped_down
 from support.texts import Stock, Tally
 from support.toy import ToyPlugin
 
 PROMPTS = ["Hi", "Count to ten, slowly."]
 GREEDY = {"temperature": 0, "max_tokens": 8}
-PLAIN = "takes the plain, slower path"
+PLAIN = stepped_down("packed batches")
 
 
 class Change(ModelTransform):

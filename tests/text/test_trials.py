@@ -8,13 +8,14 @@ from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, Settings, SetupError
 from omni_core.sdk import TrialError
+from omni_transformers.attention import packed_model
 from omni_transformers.attention.packed_model import PackedModel
-from omni_transformers.attention.row_attention import RowAttention
 from omni_transformers.tiny import save_encoder, save_language_model
 from omni_transformers.trials import require_agreement
+from support.helpers import stepped_down
 from support.texts import Stock, edit_json
 
-PLAIN = "takes the plain, slower path"
+PLAIN = stepped_down("packed batches")
 BAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 
 
@@ -70,12 +71,8 @@ def test_a_window_that_only_the_stock_cache_applies_is_kept(tmp_path, caplog):
 @pytest.mark.parametrize("allow_tf32", [False, True])
 @pytest.mark.parametrize("model", ["llama", "bert"])
 def test_the_trial_tolerates_tf32_only_where_it_is_allowed(model, allow_tf32, request, monkeypatch, caplog):
-    attend = RowAttention.attend
-
-    def rounded(self, *arguments, **options):
-        return attend(self, *arguments, **options).half().float()  # as many bits as TF32 has
-
-    monkeypatch.setattr(RowAttention, "attend", rounded)
+    attend = packed_model._attend_in_pass
+    monkeypatch.setattr(packed_model, "_attend_in_pass", lambda *call: attend(*call).half().float())  # TF32's bits
     Omni(request.getfixturevalue(model), platform="cpu", allow_tf32=allow_tf32).close()
     assert (PLAIN not in caplog.text) == allow_tf32
 

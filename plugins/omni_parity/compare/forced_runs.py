@@ -9,9 +9,9 @@ from typing import NamedTuple
 from omni_parity.capture.options import Inspection, sample_passes
 from omni_parity.capture.stored.trace import PassKey, Trace
 from omni_parity.compare.causes import Evidence, explain_inspection, op_cause, setup_cause
+from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
 from omni_parity.compare.measures.outputs import fault_after_modules
 from omni_parity.compare.runs import CaseRuns
-from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
 from omni_parity.ops.checks.allowance import HostAllowance
 from omni_parity.ops.checks.auditor import Auditor
 

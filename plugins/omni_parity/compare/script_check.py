@@ -3,15 +3,22 @@
 from omni_parity.capture.options import Inspection
 from omni_parity.capture.stored.trace import Pass, TensorInfo, Trace
 from omni_parity.capture.watched_run import WatchedRun
+from omni_parity.compare.causes import (
+    Evidence,
+    Explanation,
+    explain_compiled,
+    explain_inspection,
+    noise_cause,
+    op_cause,
+)
 from omni_parity.compare.coverage import add_coverage
-from omni_parity.compare.verdicts import conclude_with_wrong_transfers
-from omni_parity.ops.sketch import MAX_DISTANCE
-from omni_parity.compare.causes import Evidence, Explanation, explain_compiled, explain_inspection, noise_cause, op_cause
 from omni_parity.compare.deviations import Deviation, compare_compiled, compare_modules, output_limit
 from omni_parity.compare.measures.arrays import compare_values
 from omni_parity.compare.measures.metrics import tensor_distance
 from omni_parity.compare.setup.loaded_weights import with_candidate_names
+from omni_parity.compare.verdicts import conclude_with_wrong_transfers
 from omni_parity.ops.backend import Backend
+from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import CaseReport, OutputComparison, SetupDifference
 
 _UNKNOWN_COMPILED_CODE = (

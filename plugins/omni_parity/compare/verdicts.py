@@ -27,7 +27,9 @@ def conclude_with_wrong_transfers(report: CaseReport, transfer_fault: str) -> No
     report.not_checked = ["weights, modules and ops, as parity cannot read the device's tensors"]
 
 
-def conclude_bit_exact(report: CaseReport, reference: Trace, watched: Trace, bits: BitCheck, evidence: Evidence) -> None:
+def conclude_bit_exact(
+    report: CaseReport, reference: Trace, watched: Trace, bits: BitCheck, evidence: Evidence
+) -> None:
     """Name the cause of a difference between two bit-exact sides, where rounding explains nothing."""
     setup = setup_cause(evidence.material_setup) if evidence.material_setup else None
     report.causes = [cause for cause in (setup, noise_cause(reference, watched, 0), bits.cause) if cause]

@@ -21,7 +21,9 @@ def as_text(report: Report) -> str:
     lines.append("")
     lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
     lines += [f"{name}: {sentence}" for name, sentence in measures(report).items()]
-    lines += [f"fast paths of the {side}: {_describe_fast_paths(record)}" for side, record in fast_paths(report).items()]
+    lines += [
+        f"fast paths of the {side}: {_describe_fast_paths(record)}" for side, record in fast_paths(report).items()
+    ]
     lines += _first_few(
         [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
     )

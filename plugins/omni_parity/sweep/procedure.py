@@ -16,9 +16,14 @@ from omni_parity.processes import ONE_INLINE_WORKER, GivenSettings, in_own_proce
 from omni_parity.sweep.schema import Row, Sweep
 
 
-
 def run_sweep(
-    model: str, reference: str, candidates: list[str], given: GivenSettings, cases: list[Case], budget: Budget, rounds: int
+    model: str,
+    reference: str,
+    candidates: list[str],
+    given: GivenSettings,
+    cases: list[Case],
+    budget: Budget,
+    rounds: int,
 ) -> Sweep:
     """`given` are the settings that all the targets share. With no `candidates`, a few presets are tried."""
     reference_settings = target_settings(reference, given)

@@ -217,7 +217,7 @@ def _reference_for(
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": num_steps}
     generate = partial(model.generate, ids, return_dict_in_generate=True, output_logits=True, **options)
     output = generate()
-    tokens = output.references[0].tolist()
+    tokens = output.sequences[0].tolist()
     stock_attention = stock_attention_of(model)
 
     def repeat() -> Tensor:
@@ -230,7 +230,7 @@ def _reference_for(
 def _compare_with_stock(
     decoder: Decoder, references: list[_Reference], model: PreTrainedModel, spec: RunnerSpec
 ) -> None:
-    """Take their sequences through the decoder together, and raise `TrialError` if its logits are not the stock ones."""
+    """Run the references through the decoder as one batch. Raise `TrialError` if its logits are not stock's."""
 
     def forward_up_to(starts: list[int], ends: list[int]) -> Tensor:
         spans = [
