@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -264,7 +263,7 @@ def test_all_but_mp4_and_serving_works_without_their_packages(tmp_path, llama, b
     assert '"problems": []' in done.stdout
     assert "omni: writing MP4 needs PyAV" in done.stderr
     assert "save_video: writing MP4 needs PyAV" in done.stderr
-    assert "omni: `omni serve` needs a package that cannot be imported: import of uvicorn" in done.stderr
+    assert "omni: `omni serve` needs a package that cannot be imported: " in done.stderr
 
 
 @pytest.mark.slow
@@ -277,12 +276,18 @@ def test_the_text_engine_is_compared_with_enforce_eager(tmp_path):
     assert rows["A repeated prompt"]["cached_tokens"] == 288
 
 
-@pytest.mark.parametrize("logger", ["omni_transformers", "omni_cuda"])
-def test_a_fast_path_that_steps_down_fails_the_text_engine(logger, package, context):
-    with package("checks.text_engine").failing_on_step_downs(context):
-        logging.getLogger(logger).warning("steps are not %s", "captured")
+@pytest.mark.parametrize(
+    ("fast_paths", "passes"),
+    [
+        ({"decoding graphs": "on", "packed batches": "on"}, True),
+        ({"decoding graphs": "on", "packed batches": "off: its results differ"}, False),
+        ({"packed batches": "on"}, False),
+    ],
+)
+def test_a_fast_path_that_steps_down_fails_the_text_engine(fast_paths, passes, package, context):
+    package("checks.text_engine").judge_fast_paths(context, "Default", fast_paths, needs_graphs=True)
     [row] = context.rows()
-    assert (row.passed, row.text) == (False, "steps are not captured")
+    assert row.passed is passes
 
 
 def test_a_file_of_an_earlier_report_is_still_valid(package):

@@ -80,7 +80,7 @@ def _opened(file: bytes) -> Iterator[Any]:
     formats = _FORMATS_BUT_MP4 if overstates_packets(file) else f"{_FORMATS_BUT_MP4},mov"
     options = {"format_whitelist": formats, **_OPEN_OPTIONS}
     try:
-        with av.open(io.BytesIO(file), options=options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(file), options=options) as container:
             yield container
     except (av.FFmpegError, OSError) as error:
         raise InvalidRequestError(f"audio: it is damaged, or is not {_FORMAT_NAMES} ({error.strerror})") from None

@@ -211,5 +211,5 @@ def test_a_wrong_kernel_is_left_out_and_a_wrong_device_is_refused(monkeypatch, c
     assert choose_kernels(get_platform("cpu"), 0, uses_kernels=False).integer_product == "float32"
     bmm = torch.bmm
     monkeypatch.setattr(torch, "bmm", lambda a, b: bmm(a, b).half().float())
-    with pytest.raises(SetupError, match="cannot keep bit_exact's promise, as its matmul of small integers does not"):
+    with pytest.raises(SetupError, match="cannot keep bit_exact's promise, because of its matmul of integers"):
         choose_kernels(get_platform("cpu"), 0, uses_kernels=False)

@@ -186,7 +186,6 @@ class Observer(ModelTransform):
         yield
 
 
-@pytest.mark.parametrize("platform", ["cpu", "sim"])
 @on_both_platforms
 def test_every_module_is_seen_on_the_host_in_its_dtype_before_tuning(platform, tiny):
     observer = Observer()

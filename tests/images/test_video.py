@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import av
 import numpy as np
@@ -7,9 +8,8 @@ import pytest
 from PIL import Image
 
 from omni_core import Output
-from omni_core.cli import main
 from omni_io import write_mp4
-from support.helpers import wait_until
+from support.helpers import omni_in_process, wait_until
 from support.pictures import Spy, ask, noise_picture
 
 pytestmark = pytest.mark.xdist_group("images/video")  # its tests share fixtures
@@ -50,23 +50,19 @@ def test_the_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path):
     np.testing.assert_allclose(seen, colours, atol=4)
 
 
-def test_video_and_edits_from_the_command_line(tiny, tmp_path, capsys):
-    def generate(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["generate", *map(str, arguments)])
-        return stop.value.code or 0
-
+def test_video_and_edits_from_the_command_line(tiny, tmp_path):
+    generate = partial(omni_in_process, "generate")
     noise_picture(0).save(picture := tmp_path / "in.png")
     shared = ["--prompt", "a cat", "--steps", 2, "--image", picture, "--size", "32x16"]
-    assert generate(tiny["wan_i2v"], *shared, "--num-frames", 5, "--fps", 8, "-o", tmp_path / "out.mp4") == 0
-    assert "32x16, 5 frames" in capsys.readouterr().out
+    done = generate(tiny["wan_i2v"], *shared, "--num-frames", 5, "--fps", 8, "-o", tmp_path / "out.mp4")
+    assert done.returncode == 0
+    assert "32x16, 5 frames" in done.stdout
     with av.open(tmp_path / "out.mp4") as container:
         assert len(list(container.decode(video=0))) == 5
-    assert generate(tiny["sd"], *shared, "--mask", picture, "-o", tmp_path / "out.jpg") == 0
+    assert generate(tiny["sd"], *shared, "--mask", picture, "-o", tmp_path / "out.jpg").returncode == 0
     assert Image.open(tmp_path / "out.jpg").size == (32, 16)
-    capsys.readouterr()
-    assert generate(tiny["wan"], "--num-frames", 5, "-o", tmp_path / "out.png") == 2
-    assert capsys.readouterr().err == "omni: --num-frames does not go with a .png file\n"
+    refused = generate(tiny["wan"], "--num-frames", 5, "-o", tmp_path / "out.png")
+    assert (refused.returncode, refused.stderr) == (2, "omni: --num-frames does not go with a .png file\n")
 
 
 def test_writing_a_video_leaves_no_threads(tmp_path):

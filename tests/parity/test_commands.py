@@ -52,6 +52,7 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
     assert set(report) == {
         *("verdict", "causes", "kind", "model", "reference", "candidate", "not_checked", "cases"),
         *("candidate_model", "reference_cost", "candidate_cost", "seconds"),
+        *("reference_fast_paths", "candidate_fast_paths"),
     }
     assert report["candidate_cost"]["seconds"] < report["seconds"]
     assert report["reference_cost"]["memory_bytes"] > report["candidate_cost"]["memory_bytes"] > 2e6  # the weights

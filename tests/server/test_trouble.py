@@ -77,11 +77,11 @@ def test_overload_is_a_prompt_503_and_passes(server):
 
 
 def test_a_flood_gets_one_answer_each(server):
-    """There is room for three: one that runs and two that wait. The others are refused while the worker stands."""
+    """There is room for four at most: two that run and two that wait. The others are refused meanwhile."""
     body = {"prompt": "a", "seed": 1}
     with ThreadPoolExecutor(16) as pool, suspended(server.llama_worker):
         asked = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(64)]
-        wait_until(lambda: sum(reply.done() for reply in asked) >= 61)
+        wait_until(lambda: sum(reply.done() for reply in asked) >= 60)
     replies = [reply.result() for reply in asked]
     assert {reply.status_code for reply in replies} == {200, 503}
     assert len({reply.json()["choices"][0]["text"] for reply in replies if reply.is_success}) == 1

@@ -42,24 +42,24 @@ class OpenEngine:
 
     def _watch(self, launcher):
         launch_ahead = launcher._launch_ahead
-        choose = launcher.choose
+        sample = launcher.sample
 
         def counting_launch(*arguments):
             launch_ahead(*arguments)
             self.num_launched_ahead += bool(launcher._ahead)
 
-        def failing_choose(spans, *arguments):
-            if self._waits_until_failure is None or len(spans) < 2:  # a request that failed alone is not retried
-                return choose(spans, *arguments)
+        def failing_sample(output):
+            if self._waits_until_failure is None or len(output.spans) < 2:  # one that failed alone is not retried
+                return sample(output)
             self._waits_until_failure -= 1
             if self._waits_until_failure >= 0:
-                return choose(spans, *arguments)
+                return sample(output)
             self._waits_until_failure = None
-            with mock.patch.object(_Launch, "choices", side_effect=RuntimeError("a kernel failed")):
-                return choose(spans, *arguments)
+            with mock.patch.object(_Launch, "wait", side_effect=RuntimeError("a kernel failed")):
+                return sample(output)
 
         launcher._launch_ahead = counting_launch
-        launcher.choose = failing_choose
+        launcher.sample = failing_sample
 
     def __enter__(self):
         return self

@@ -150,7 +150,7 @@ def test_a_model_with_its_own_code(hub, versions, tmp_path):
 
 def outcome(model):
     """What a model gives for one input, and in which dtype."""
-    with Omni(model, platform="sim", dtype="auto", enforce_eager=True) as omni:
+    with Omni(model, platform="sim", dtype="auto", tuned=False) as omni:
         if omni.engine.family.name == "embedding":
             return omni.embed("A Cat")[0].embedding.tolist()
         [result] = omni.chat("Hi", max_tokens=4, seed=1)

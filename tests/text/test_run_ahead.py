@@ -72,7 +72,7 @@ def test_the_next_step_is_queued_before_the_host_waits(engine, monkeypatch):
         launches_at_each_wait.append(torch.sim.counters().graph_launches)
         return unpack_sampled(table)
 
-    monkeypatch.setattr(launcher, "read_choices", noting_read)
+    monkeypatch.setattr(launcher, "unpack_sampled", noting_read)
     torch.sim.reset_counters()
     engine.add({"prompt": "abc", "max_tokens": 5, "ignore_eos": True})
     drain(engine)

@@ -113,6 +113,13 @@ def test_common_formats(whisper):
         assert result.data["duration"] == pytest.approx(len(samples) / RATE, abs=0.15)
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm():
+    plain = audio_file(tone(0.5))
+    assert b"Lavf" in plain  # the name of the encoder
+    samples, _ = read_samples(plain.replace(b"Lavf", b"L\xe4v\xff"), RATE, max_seconds=1)
+    np.testing.assert_array_equal(samples, read_samples(plain, RATE, max_seconds=1)[0])
+
+
 @pytest.mark.parametrize("profile", [None, "ascend"])
 def test_options_alone_and_in_a_batch_that_is_larger_than_its_slots(tiny_whisper, profile):
     stock = StockWhisper(tiny_whisper)
