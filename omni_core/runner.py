@@ -10,6 +10,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from omni_core.errors import InvalidRequestError, OmniError
+from omni_core.kernels.exact import ExactKernels
 from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.request import Request
@@ -180,6 +181,11 @@ class RunnerSpec(ModelSpec):
     def is_bit_exact(self) -> bool:
         """Whether no bit of an output may depend on how it was batched, padded or resumed."""
         return any(transform.defines_arithmetic for transform in self.transforms)
+
+    @property
+    def exact_kernels(self) -> ExactKernels | None:
+        """The platform's kernels for `bit_exact`, if they are in use."""
+        return next((transform.exact_kernels for transform in self.transforms if transform.exact_kernels), None)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr
+from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from omni_core.errors import SetupError
@@ -93,6 +93,13 @@ class Settings(SettingsSection):
     )
     allow_tf32: AffectsNumbers[bool] = Field(False, description="Let float32 run as TF32 (CUDA) or HF32 (NPU).")
     tuned: AffectsNumbers[bool] = Field(True, description="Use the platform's tuned kernels.")
+    enforce_eager: bool = Field(False, description="Always run the model's own code, with no graph or compiler.")
+    device_graphs: bool | None = Field(
+        None, description="Run each step as one graph. Default: on for CUDA, and for decoding on the CPU."
+    )
+    auto_compile: AffectsNumbers[bool] = Field(
+        False, description="On CUDA, compile denoisers and encoders unless compile is set. Default: on in a server."
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     allow_pickle: bool = Field(False, description="Load pickled weights, which can run code.")
     scheduler: str = Field("fcfs", description="The scheduler, by name.")
@@ -112,7 +119,15 @@ class Settings(SettingsSection):
         fields = getattr(request_type, "model_fields", ())
         if name == "max_input_pixels":
             return "messages" in fields or "image" in fields
+        if name in ("enforce_eager", "device_graphs"):  # a plugin's own kind of model is not known to obey them
+            return any(base.__module__.startswith("omni_core.kinds.") for base in request_type.__mro__)
         return name != "pipeline_parallel_size" or "messages" in fields
+
+    @model_validator(mode="after")
+    def _check_conflicts(self) -> Self:
+        if self.enforce_eager and self.device_graphs:
+            raise ValueError("device_graphs asks for graphs, which enforce_eager turns off; set only one")
+        return self
 
     def section(self, kind: type[Section]) -> Section:
         """The values of a plugin's section, which `omni_settings` must have supplied."""

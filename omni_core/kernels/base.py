@@ -19,9 +19,9 @@ class Kernels:
     The engine builds one too, so neither the constructor nor `attention_backend` may touch a device.
     """
 
-    # What a language model gets when the settings leave it to the platform.
-    graphs_by_default = False  # decoding steps are captured with `capture_graph`, as under `device_graphs`
-    compile_by_default = False  # its repeated blocks are compiled, as under `compile`
+    # What a model gets when the settings leave it to the platform.
+    graphs_by_default = False  # its steps are captured with `capture_graph`, as under `device_graphs`
+    compile_by_default = False  # a language model's repeated blocks are compiled; under `auto_compile`, any model's
 
     def tune(self, module: nn.Module) -> None:
         """Give a module and its children faster kernels. Their names and the state dict must not change."""

@@ -96,6 +96,12 @@ class QuantizedWeight(Tensor):
         return ((x - lowest) * step.reciprocal()).round(), step, lowest
 
     @staticmethod
+    def precision_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
+        """A dtype that rounds as coarsely as a module in `dtype` does, given the inputs that its weights round."""
+        formats = {weight.format for weight in module.parameters() if isinstance(weight, QuantizedWeight)}
+        return torch.bfloat16 if any(each.rounds_inputs for each in formats) else dtype  # which has 8 bits too
+
+    @staticmethod
     @contextmanager
     def without_input_rounding() -> Iterator[None]:
         """Turn off the rounding of inputs, which would magnify the tiny differences between two ways in a trial."""

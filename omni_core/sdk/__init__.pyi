@@ -3,6 +3,12 @@ from omni_core.errors import describe as describe, list_problems as list_problem
 from omni_core.executors.cores import usable_cores as usable_cores
 from omni_core.executors.supervisor import ReplicaHandle as ReplicaHandle, SupervisedExecutor as SupervisedExecutor
 from omni_core.executors.worker_loop import run_worker as run_worker
+from omni_core.kernels.choices import (
+    compiles_by_default as compiles_by_default,
+    is_watched as is_watched,
+    wants_graphs as wants_graphs,
+    why_no_graphs as why_no_graphs,
+)
 from omni_core.kernels.exact import ExactKernels as ExactKernels
 from omni_core.kernels.fast_paths import (
     TrialError as TrialError,
@@ -17,6 +23,7 @@ from omni_core.kernels.native_op import (
     watching_native_ops as watching_native_ops,
 )
 from omni_core.kernels.quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
+from omni_core.kernels.transfers import Transfers as Transfers
 from omni_core.model_files.hub import (
     UncachedFileError as UncachedFileError,
     fetch_model_files as fetch_model_files,
@@ -61,6 +68,7 @@ from omni_core.sdk.modes import (
     autocast_dtype as autocast_dtype,
 )
 from omni_core.sdk.modules import (
+    COMPILED_BLOCKS as COMPILED_BLOCKS,
     WeightOwner as WeightOwner,
     compile_blocks as compile_blocks,
     compiled_modules as compiled_modules,
@@ -85,6 +93,10 @@ from omni_core.sdk.tokenizing import (
 )
 from omni_core.sdk.transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from omni_core.sdk.transforms import Transforms as Transforms
+from omni_core.startup.cache_folder import (
+    code_cache_folder as code_cache_folder,
+    others_can_change as others_can_change,
+)
 from omni_core.startup.logs import (
     format_bytes as format_bytes,
     log_to_stderr as log_to_stderr,

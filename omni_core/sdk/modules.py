@@ -1,5 +1,6 @@
 """Facts about a loaded model's modules and weights, which both platforms and runners need."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -8,6 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from omni_core.startup.cache_folder import code_cache_folder
+
+COMPILED_BLOCKS = "compiled blocks"  # the name of the fast path
 
 
 class WeightOwner(NamedTuple):
@@ -62,6 +67,7 @@ def compile_blocks(model: nn.Module, dynamic: bool | None) -> list[nn.Module]:
     """
     if torch.__version__ < "2.13" and not torch.cuda.is_available():
         _keep_device_guard_alive()
+    _keep_compiled_code()
     class_names = getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ()
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     blocks = [block for members in lists for block in members if type(block).__name__ in class_names]
@@ -69,6 +75,15 @@ def compile_blocks(model: nn.Module, dynamic: bool | None) -> list[nn.Module]:
         # Hooks, such as those of offload and of step caches, stay outside a compiled `forward`.
         block.forward = torch.compile(block.forward, dynamic=dynamic)
     return blocks
+
+
+def _keep_compiled_code() -> None:
+    """Move the compiler's cache to the user's own, unless they have chosen a place. torch's is a temporary folder."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    folder = code_cache_folder() if cache_dir() == default_cache_dir() else None
+    if folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
 
 
 @cache

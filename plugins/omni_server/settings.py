@@ -18,6 +18,7 @@ SERVING_DEFAULTS = {
     "max_waiting_queue_length": 256,
     "max_waiting_queue_bytes": ByteSize(256 * 2**20),
     "step_timeout": 900,
+    "auto_compile": True,
 }
 
 

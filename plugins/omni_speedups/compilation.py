@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from omni_core import ModelTransform, SetupError
+from omni_core import ModelSpec, ModelTransform, SetupError
 from omni_core.sdk import compile_blocks
 from omni_speedups.components import TEXT_MODEL, is_denoiser
 
@@ -21,6 +21,10 @@ class Compilation(ModelTransform):
 
     def describe(self) -> str:
         return "torch.compile of the repeated blocks"
+
+    def before_loading(self, spec: ModelSpec) -> None:
+        if spec.settings.enforce_eager:
+            raise SetupError("compile asks for the compiler, which enforce_eager turns off; set only one")
 
     def apply(self, component: str, module: nn.Module) -> None:
         if component != TEXT_MODEL and not is_denoiser(component):

@@ -22,7 +22,7 @@ class SpeedupSettings(SettingsSection):
         None, min_length=1, description="Reuse work between denoising steps: first_block, taylorseer or pyramid."
     )
     compile: AffectsNumbers[bool | None] = Field(
-        None, description="Compile the model's repeated blocks at start-up. Default: on for language models on CUDA."
+        None, description="Compile the model's repeated blocks. Default: on CUDA, for language models and in a server."
     )
     compile_limit: int = Field(8, ge=1, description="Versions of a block to compile. Further shapes run uncompiled.")
 

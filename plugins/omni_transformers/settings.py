@@ -20,12 +20,6 @@ class TextSettings(SettingsSection):
         None, gt=0, le=1, description="Size a language model's cache so that this share of the device is used, as 0.9."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cached start of a prompt that was seen before.")
-    enforce_eager: bool = Field(
-        False, description="Run the model's own code for each token, with no graph or compiler."
-    )
-    device_graphs: bool | None = Field(
-        None, description="Run each decoding step as one graph. Default: on for CUDA and the CPU."
-    )
     pipeline_layers: str | None = Field(
         None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
     )
@@ -37,8 +31,6 @@ class TextSettings(SettingsSection):
     def applies_to(cls, name: str, request_type: type) -> bool:
         if name == "max_audio_seconds":
             return issubclass(request_type, TranscribeRequest)
-        if name in ("enforce_eager", "device_graphs"):
-            return issubclass(request_type, ChatRequest | TranscribeRequest)
         if name == "max_model_len":
             return issubclass(request_type, ChatRequest | EmbedRequest | ClassifyRequest)
         return issubclass(request_type, ChatRequest)
@@ -47,6 +39,4 @@ class TextSettings(SettingsSection):
     def _check_conflicts(self) -> Self:
         if self.kv_cache_memory_bytes and self.gpu_memory_utilization:
             raise ValueError("kv_cache_memory_bytes and gpu_memory_utilization both size the KV cache; set only one")
-        if self.enforce_eager and self.device_graphs:
-            raise ValueError("device_graphs asks for graphs, which enforce_eager turns off; set only one")
         return self

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, Settings
-from omni_core.sdk import ExactKernels, TrialError, record_fast_path, switched, trial_failure
+from omni_core.sdk import TrialError, record_fast_path, switched, trial_failure
 from omni_transformers.attention.packed_model import PACKED_ATTENTION
 from omni_transformers.limits import context_length
 
@@ -90,11 +90,6 @@ def _perturb_input(
 def _distance(first: Tensor, second: Tensor) -> float:
     is_banned = first.isneginf() & second.isneginf()  # some models rule out tokens themselves
     return float((first.float() - second.float()).masked_fill(is_banned, 0).norm())
-
-
-def exact_kernels_of(spec: RunnerSpec) -> ExactKernels | None:
-    """The platform's kernels for `bit_exact`, if they are in use."""
-    return next((transform.exact_kernels for transform in spec.transforms if transform.exact_kernels), None)
 
 
 def stock_attention_of(model: PreTrainedModel) -> StockAttention:

@@ -26,7 +26,6 @@ CHAT = {
     "language_model_only": True,
     "max_chat_pictures": 1,
 }
-DECODING = {"enforce_eager": True, "device_graphs": False}
 TEXT = {"max_model_len": 16}
 SPEECH = {"max_audio_seconds": 5}
 
@@ -45,9 +44,9 @@ def pipeline(tiny):
     ("model", "unusable"),
     [
         ("llama", PIPELINE | SPEECH),
-        ("bert", PIPELINE | SPEECH | CHAT | DECODING | {"max_input_pixels": 9}),
+        ("bert", PIPELINE | SPEECH | CHAT | {"max_input_pixels": 9}),
         ("whisper", PIPELINE | CHAT | TEXT | {"max_num_batched_tokens": 9}),
-        ("pipeline", SPEECH | CHAT | DECODING | TEXT),
+        ("pipeline", SPEECH | CHAT | TEXT),
     ],
 )
 def test_each_family_refuses_the_settings_of_the_others(request, model, unusable):

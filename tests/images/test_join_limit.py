@@ -7,7 +7,7 @@ import torch
 
 from omni_core import Omni
 from omni_diffusers.batching.denoiser_call import DenoiserCall
-from omni_diffusers.batching.tokens import DEFAULT_MAX_JOINED_TOKENS, count_tokens
+from omni_diffusers.batching.tokens import LOWEST_TOKEN_LIMIT, count_tokens
 from omni_diffusers.run.pipeline_run import PipelineRun
 from support.pictures import Spy, ask, assert_like_stock
 
@@ -67,4 +67,4 @@ def latents(*shape):
 def test_the_tokens_of_real_calls(config, arguments, tokens, calls_in_a_pass):
     call = DenoiserCall(SimpleNamespace(config=SimpleNamespace(**config)), arguments, "cpu", None)
     assert count_tokens(call) == tokens
-    assert DEFAULT_MAX_JOINED_TOKENS // tokens == calls_in_a_pass
+    assert LOWEST_TOKEN_LIMIT // tokens == calls_in_a_pass

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, get_platform
+from omni_core.startup import cache_folder
 from omni_cpu import cgroup
 from omni_cpu.kernels import attention, choice, compiler, native, onednn
 from support.helpers import python
@@ -281,7 +282,7 @@ def test_a_cached_library_that_others_could_have_written_is_not_loaded(open_to_o
     planted.chmod(0o755)
     if open_to_others:
         {"library": planted, "its folder": planted.parent}.get(open_to_others, tmp_path / "cache").chmod(0o777)
-    compiler._make_private.cache_clear()
+    cache_folder._make_private.cache_clear()
     assert hasattr(load("exponential.c"), "exponential" if open_to_others else "planted")
 
 

@@ -95,6 +95,35 @@ def test_merged_layers_with_torchs_own_compiler(kind, tmp_path, monkeypatch, cap
     assert not [record for record in caplog.records if record.name.startswith("omni")]
 
 
+@pytest.mark.parametrize("auto_compile", [False, True])
+def test_a_denoiser_is_compiled_unasked_only_under_auto_compile(auto_compile, tiny, graphs, monkeypatch):
+    monkeypatch.setattr(SimKernels, "compile_by_default", True)
+    with Omni(tiny["flux"], platform="sim", auto_compile=auto_compile) as omni:
+        results = omni.generate(ask("flux", 0))
+    assert_like_stock(tiny["flux"], [ask("flux", 0)], results)
+    assert bool(graphs) == auto_compile == (results[0].fast_paths.get("compiled blocks") == "on")
+    assert results[0].fast_paths["denoiser graphs"] == "on"
+
+
+@pytest.mark.parametrize("num_sound", [0, 2], ids=["at start-up", "in a request"])
+def test_a_compiler_that_was_not_asked_for_gives_way_if_it_fails(num_sound, tiny, monkeypatch):
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        assert len(compiled) <= num_sound, "no compiler"
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(SimKernels, "compile_by_default", True)
+    requests = [ask("flux", 0, width=24, height=8)]
+    with Omni(tiny["flux"], platform="sim", auto_compile=True) as omni:
+        results = omni.generate(requests)
+    assert_like_stock(tiny["flux"], requests, results)
+    assert "no compiler" in results[0].fast_paths["compiled blocks"]
+
+
 def test_a_model_without_repeated_blocks_is_refused(tiny):
     with pytest.raises(SetupError, match="UNet2DModel names no repeated blocks"):
         Omni(tiny["ddpm"], platform="cpu", compile=True)

@@ -2,11 +2,9 @@
 
 import ctypes
 import hashlib
-import logging
 import os
 import platform
 import shlex
-import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,9 +13,9 @@ from pathlib import Path
 
 import torch
 
+from omni_core.sdk import code_cache_folder, others_can_change
 from omni_cpu import system
 
-_log = logging.getLogger("omni_cpu")
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _LONGEST_COMPILER_MESSAGE = 300
@@ -30,9 +28,9 @@ def library(source: str, *flags: str) -> ctypes.CDLL:
     A built library is named SOURCE-RECIPE-CONTENTS.so, where the last two are hashes.
     """
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *flags]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-core").resolve()
+    folder = code_cache_folder()
     prefix = f"{Path(source).stem}-{_recipe_hash(source, command)}"
-    if _make_private(folder):
+    if folder:
         return ctypes.CDLL(str(_find_intact(folder, prefix) or _build(source, command, folder, prefix)))
     with tempfile.TemporaryDirectory() as scratch:  # a library that is loaded outlives its file
         return ctypes.CDLL(str(_build(source, command, Path(scratch), prefix)))
@@ -58,30 +56,10 @@ def _recipe_hash(source: str, command: list[str]) -> str:
     return _short_hash(repr([source, command, processor, all_sources]).encode())
 
 
-@cache
-def _make_private(folder: Path) -> bool:
-    """Make the folder if need be, and return whether it is safe to run code from. Warn if it is not."""
-    for each in (folder.parent, folder):
-        each.mkdir(0o700, parents=True, exist_ok=True)
-    for each in (folder, *folder.parents):
-        if _others_can_change(each, is_above_cache=each != folder):
-            _log.warning("the C kernels are built anew at each start, since other users can write to %s", each)
-            return False
-    return True
-
-
-def _others_can_change(path: Path, is_above_cache: bool = False) -> bool:
-    """Whether other users can replace a file. In a sticky folder such as /tmp, they can only add files."""
-    status = path.lstat()
-    is_writable = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    is_sticky = status.st_mode & stat.S_ISVTX
-    return status.st_uid not in (0, os.geteuid()) or bool(is_writable and not (is_above_cache and is_sticky))
-
-
 def _find_intact(folder: Path, prefix: str) -> Path | None:
     """A library in the cache whose contents match its name. Loading one that is cut short would kill the process."""
     for path in folder.glob(f"{prefix}-*.so"):
-        if not _others_can_change(path) and path.stem.endswith(_short_hash(path.read_bytes())):
+        if not others_can_change(path) and path.stem.endswith(_short_hash(path.read_bytes())):
             return path
     return None
 

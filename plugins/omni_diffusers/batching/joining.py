@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -61,6 +62,11 @@ def _form_of(leaf: object) -> object:
 
 def forward_joined(calls: Sequence[JoinableCall]) -> list[object]:
     """Make one forward pass for calls that can join, and return the output of each."""
+    return split_output(join(calls).forward(), len(calls), calls[0].num_rows)
+
+
+def join(calls: Sequence[JoinableCall]) -> DenoiserCall:
+    """One call that has the rows of all these, which can join."""
     first = calls[0]
     joined: Leaves = {}
     for path, leaf in first.batched.items():
@@ -69,11 +75,11 @@ def forward_joined(calls: Sequence[JoinableCall]) -> list[object]:
             joined[path] = torch.cat(parts)
         else:
             joined[path] = type(leaf)(itertools.chain.from_iterable(parts))
-    output = first.call.forward(unflatten(first.call.arguments, first.shared | joined))
-    return _split_output(output, len(calls), first.num_rows)
+    return replace(first.call, arguments=unflatten(first.call.arguments, first.shared | joined))
 
 
-def _split_output(output: object, num_calls: int, rows_per_call: int) -> list[object]:
+def split_output(output: object, num_calls: int, rows_per_call: int) -> list[object]:
+    """Divide the output of a joined call among the calls that it was made of."""
     leaves, structure = tree_flatten(output)
     num_rows = num_calls * rows_per_call
     if any(leaf is not None and len(leaf) != num_rows for leaf in leaves):

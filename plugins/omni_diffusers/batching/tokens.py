@@ -7,16 +7,35 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from omni_diffusers.batching.arguments import tensors_in
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 
-# Two pictures of a megapixel, at about 4,096 tokens each, are over this. By estimate, one of them fills an H100.
-DEFAULT_MAX_JOINED_TOKENS = 6144
+# Two pictures of a megapixel, at about 4,096 tokens each, are over this. One of them fills an H100 with a large model.
+LOWEST_TOKEN_LIMIT = 6144
+_HIGHEST_TOKEN_LIMIT = 32768
+_FILLING_FLOPS = 5e13  # about a tenth of a second of an H100, against which the host's share of a pass is small
 
 _LATENT_NAMES = ("hidden_states", "sample", "x")
 # A model that has no patches, such as a UNet, does most of its work at half the latent's height and width, or less.
 _DEFAULT_PATCH_SIZE = 2
+
+
+def max_joined_tokens(denoiser: nn.Module, is_host: bool) -> int:
+    """The default limit of a joined pass. It takes more tokens of a small model to fill an accelerator."""
+    if is_host:
+        return LOWEST_TOKEN_LIMIT
+    return min(max(int(_FILLING_FLOPS / _flops_per_token(denoiser)), LOWEST_TOKEN_LIMIT), _HIGHEST_TOKEN_LIMIT)
+
+
+def estimated_flops(call: DenoiserCall) -> int:
+    """The arithmetic of a call, if each token met each weight once."""
+    return _flops_per_token(call.module) * count_tokens(call)
+
+
+def _flops_per_token(denoiser: nn.Module) -> int:
+    return 2 * max(sum(weight.numel() for weight in denoiser.parameters()), 1)
 
 
 def count_tokens(call: DenoiserCall) -> int:

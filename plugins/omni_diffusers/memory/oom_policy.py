@@ -21,6 +21,7 @@ class MemoryPlan:
     offload: Offload = Offload.NONE
     tiling: bool = False  # whether the VAE works in tiles
     prefetch: bool = True  # whether group offload may have the next block on the device too
+    graphs: bool = True  # whether the denoiser's graphs may keep memory
     max_jobs: int | None = None  # how many jobs may run at once with this one, itself included
     alone: bool = False  # whether it runs alone this time; later jobs of its size only keep within `max_jobs`
 
@@ -38,6 +39,7 @@ class MemoryPlan:
             offload=max(self.offload, other.offload),
             tiling=self.tiling or other.tiling,
             prefetch=self.prefetch and other.prefetch,
+            graphs=self.graphs and other.graphs,
             max_jobs=min(limits, default=None),
             alone=self.alone or other.alone,
         )

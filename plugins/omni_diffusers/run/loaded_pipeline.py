@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 
 import torch
@@ -10,6 +11,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
 from omni_core.sdk import Transforms, describe, record_fast_path, require_quantization_kernels
+from omni_diffusers.graphs.denoiser_graphs import DenoiserGraphs
 from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
 from omni_diffusers.memory.placement import Layout, Offload
@@ -23,6 +25,7 @@ from omni_diffusers.run.pausing import make_pausable, positional_names
 
 _DIRECT_LOADING = "loading onto the device"
 _log = logging.getLogger("omni_core")
+_OFFLOADED = "the weights are offloaded"
 
 
 class LoadedPipeline:
@@ -88,13 +91,26 @@ class LoadedPipeline:
         for name in ("encode", "decode"):
             if hasattr(self._vae, name):
                 setattr(self._vae, name, self._with_oom_retry(getattr(self._vae, name)))
+        self.graphs = DenoiserGraphs(spec, self._obstacle_to_graphs(device))
         self._apply_default_plan()
 
     def apply(self, plan: MemoryPlan) -> None:
-        """Put a memory plan's offload and tiling into effect."""
+        """Put a memory plan's measures into effect."""
+        if plan.offload:
+            self.graphs.forbid(_OFFLOADED)
+        elif not plan.graphs:
+            self.graphs.forbid("a request has needed their memory")
+        else:
+            self.graphs.allow()
         self.offloader.arrange(plan.offload, plan.prefetch)
         if self._can_tile:
             self._vae.use_tiling = plan.tiling
+
+    def next_plan(self, plan: MemoryPlan, num_running: int, error: DeviceOutOfMemoryError) -> MemoryPlan | None:
+        """The plan to try after this one has run out of memory, or None if none is left."""
+        if plan.graphs and self.graphs.holds_memory:
+            return replace(plan, graphs=False)
+        return self.oom_policy.next_plan(plan, num_running, error, self.offloader.is_prefetching)
 
     def free_memory(self) -> None:
         """Give back the memory of a call that has just failed."""
@@ -116,6 +132,11 @@ class LoadedPipeline:
         self._platform.empty_cache()
         with self._platform.host_context():
             return load_pipeline(checkpoint, spec.settings, Transforms(()))
+
+    def _obstacle_to_graphs(self, device: torch.device) -> str | None:
+        if any(self.offloader.devices[name] != device for name in denoisers_of(self.pipeline)):
+            return "a denoiser is on another device"
+        return _OFFLOADED if self.oom_policy.default_plan.offload else None
 
     def _apply_default_plan(self) -> None:
         """Place the weights. If they do not fit on the device after all, offload becomes the default."""

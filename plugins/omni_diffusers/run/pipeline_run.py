@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils._pytree import tree_map_only
 
 from omni_core import GenerationError, InvalidRequestError, OmniError, RunnerSpec
-from omni_core.sdk import Probes, compute_context, not_finite
+from omni_core.sdk import Probes, compute_context
 from omni_diffusers.batching.arguments import tensors_in
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.model.components import denoisers_of, private_copy, replace_component, with_inner_pipelines
@@ -20,6 +20,7 @@ from omni_diffusers.model.samplers import make_scheduler
 from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, StepCache
 from omni_diffusers.payload import Arguments, PreparedRequest
 from omni_diffusers.pictures.lazy import Decoding, LazyPicture
+from omni_diffusers.run.finite_check import FiniteCheck
 from omni_diffusers.run.pausing import PausableThread
 from omni_diffusers.run.pipeline_scope import PipelineScope
 from omni_diffusers.run.step_counter import StepCounter
@@ -61,6 +62,7 @@ class PipelineRun:
         self._spec = spec
         self._probes = probes
         self._picture_decoder = picture_decoder
+        self._finite_check = FiniteCheck(spec)
         self._lazy_pictures: list[LazyPicture] = []
         self._thread = PausableThread(threads, on_pause=spec.platform.park_thread)
 
@@ -104,10 +106,11 @@ class PipelineRun:
         self.denoiser_output = None
         if self.call:
             output = self._probes.filter("on_step_output", self.ticket, output)
-        if not all(tensor.isfinite().all() for tensor in tensors_in(output)):
-            raise not_finite(f"the denoiser's output at step {self.steps.done + 1}", self._spec.settings.dtype)
+        self._finite_check.add(tensors_in(output), self.steps.done + 1)
         with self.step_cache_installed():
             self._thread.resume(output)
+        if not self.is_paused:
+            self._finite_check.finish()
         self._after_turn()
 
     def cancel(self) -> None:

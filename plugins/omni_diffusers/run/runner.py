@@ -26,13 +26,14 @@ from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.outputs import describe_setup, make_output
 from omni_diffusers.run.pipeline_run import PipelineRun
 from omni_diffusers.run.thread_pool import RequestThreads
-from omni_diffusers.run.warm_up import warm_up
 
 _PICTURE_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 
 
 class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     """Runs each job as one call of a stock pipeline, which is paused between steps."""
+
+    synchronizes = True  # each run waits for its own outputs, a step late, so that the device always has work queued
 
     def __init__(self, spec: RunnerSpec) -> None:
         self._spec = spec
@@ -44,7 +45,6 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         self._shared_state = SharedState(self._model.pipeline)
         self._threads = RequestThreads(spec.platform)
         self._denoising = Denoising(self._model, spec, self._threads)
-        warm_up(self._model, spec, self._threads)
         self._picture_decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
         # A pipeline is exclusive if its denoiser holds a job's state, so that only one job can run at a time.
         self._is_exclusive = self._shared_state.has_step_cache()
@@ -179,12 +179,13 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     def _retry_or_fail(self, run: PipelineRun, error: DeviceOutOfMemoryError, num_running: int) -> None:
         """Start a job again from its seed, under the next memory plan. If none is left, fail it with advice."""
         failed_plan = self._plans[run.ticket]
-        plan = self._oom_policy.next_plan(failed_plan, num_running, error, self._model.offloader.is_prefetching)
+        plan = self._model.next_plan(failed_plan, num_running, error)
         if plan is None:
             run.error = self._oom_policy.explain(error, run.prepared, failed_plan, self._model.offloader.weight_bytes)
             self._finish(run)
             return
         self._drop(run)
+        self._model.graphs.drop()
         self._model.free_memory()
         if num_running > 1:
             self._requeue(run.ticket, plan)
@@ -196,7 +197,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         if len(self._runs) != 1:
             return False
         [ticket] = self._runs
-        plan = self._oom_policy.next_plan(self._plans[ticket], 1, error, self._model.offloader.is_prefetching)
+        plan = self._model.next_plan(self._plans[ticket], 1, error)
         if plan is None:
             return False
         self._plans[ticket] = plan

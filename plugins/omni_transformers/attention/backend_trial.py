@@ -6,10 +6,9 @@ import numpy as np
 import torch
 
 from omni_core import AttentionBackend, AttentionBatch, AttentionLayer, RunnerSpec, ScoreChanges, write_to_slots
-from omni_core.sdk import TrialError
+from omni_core.sdk import Transfers, TrialError
 from omni_transformers.attention.platform_ops import reference_arguments, reference_attention
 from omni_transformers.attention.portable import slots_of
-from omni_transformers.transfers import Transfers
 from omni_transformers.trials import require_same_work
 
 _SMALL_WINDOW = 21  # stands for a model's own, which no short batch would fill

@@ -16,12 +16,10 @@ from omni_core import (
     Settings,
     write_to_slots,
 )
-from omni_core.sdk import GraphInputs, PageBuffers, record_fast_path, trial_failure, try_fast_path
+from omni_core.sdk import GraphInputs, PageBuffers, Transfers, record_fast_path, trial_failure, try_fast_path
 from omni_transformers.attention.backend_trial import try_backend, try_write
 from omni_transformers.attention.platform_ops import as_platform_op
 from omni_transformers.attention.portable import PortableAttention
-from omni_transformers.transfers import Transfers
-from omni_transformers.trials import exact_kernels_of
 
 WriteToCache = Callable[[Tensor, Tensor, Tensor], None]  # as `AttentionBackend.write`
 
@@ -41,9 +39,8 @@ class Backends:
         self._spec = spec
         self._platforms_backend = spec.platform.kernels().attention_backend(spec.settings)
         self._backend = self._platforms_backend if spec.settings.tuned else None
-        exact_kernels = exact_kernels_of(spec)
-        if exact_kernels:
-            self._backend = exact_kernels.attention_backend()
+        if spec.exact_kernels:
+            self._backend = spec.exact_kernels.attention_backend()
         self._tried_backend = cache(partial(_try_backend, self._backend, spec))
         self.cache_writer = cache(partial(_choose_writer, self._backend, spec))
 

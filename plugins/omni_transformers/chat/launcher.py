@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from omni_core import CacheFullError, DeviceOutOfMemoryError, RunnerSpec
+from omni_core.sdk import Transfers
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.model_passes import ModelInput, ModelPasses
 from omni_transformers.decoding.decoders import Decoder
@@ -25,7 +26,6 @@ from omni_transformers.decoding.step import DecodingStep
 from omni_transformers.output.processor import OutputProcessor
 from omni_transformers.sampling.sampled_tokens import SampledToken, unpack_sampled
 from omni_transformers.sampling.state import SamplingRow
-from omni_transformers.transfers import Transfers
 
 _NO_TOKEN = -1  # for a chunk of a prompt that is not its last
 

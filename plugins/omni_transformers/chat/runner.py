@@ -22,7 +22,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from omni_core import Batch, ChatRequest, Outcome, Prepared, Runner, RunnerSpec, StageOutput, Work
-from omni_core.sdk import Probes, record_fast_path
+from omni_core.sdk import Probes, Transfers, record_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.launcher import Launcher
@@ -40,7 +40,6 @@ from omni_transformers.output.processor import OutputProcessor
 from omni_transformers.prompt.prompt import Prompt
 from omni_transformers.sampling.sampled_tokens import SampledToken
 from omni_transformers.settings import TextSettings
-from omni_transformers.transfers import Transfers
 from omni_transformers.vision.decoder import MixedDecoder
 from omni_transformers.vision.reader import load_picture_reader
 

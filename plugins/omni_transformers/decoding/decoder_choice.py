@@ -11,20 +11,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import AttentionLayer, RunnerSpec, SetupError
-from omni_core.sdk import TrialError, record_fast_path, trial_failure, try_fast_path
+from omni_core.sdk import Transfers, TrialError, record_fast_path, trial_failure, try_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
 from omni_transformers.cache.kv_cache import CacheSize, token_bytes
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
 from omni_transformers.decoding.decoders import Decoder
-from omni_transformers.decoding.graph_choice import why_no_graphs
+from omni_transformers.decoding.graph_choice import may_have_step_graphs
 from omni_transformers.decoding.largest_step import run_largest_step
 from omni_transformers.decoding.packed_decoder import PackedDecoder, attention_layers
 from omni_transformers.decoding.plain_decoder import PlainDecoder
 from omni_transformers.limits import context_length
 from omni_transformers.model.stages import ModelStage, split_needs_packing
-from omni_transformers.transfers import Transfers
 from omni_transformers.trials import (
     StockAttention,
     perturbed_results,
@@ -116,7 +115,7 @@ class _PackedCandidate:
 
     def full_size_decoder(self) -> PackedDecoder:
         config = self._stage.model.config
-        has_graphs = why_no_graphs(self._stage.model, self._spec) is None
+        has_graphs = may_have_step_graphs(self._stage.model, self._spec)
         largest_step = partial(run_largest_step, self._small_decoder, config, self._spec, has_graphs)
         memory_bytes = cache_memory_bytes(self._spec, largest_step)
         bytes_by_window: Counter[int | None] = Counter()

@@ -4,27 +4,24 @@ import logging
 
 from torch import nn
 
-from omni_core import RunnerSpec, SetupError
-from omni_core.sdk import Probes, compiled_modules, record_fast_path
+from omni_core import RunnerSpec
+from omni_core.sdk import Probes, compiled_modules, wants_graphs, why_no_graphs
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.graphs import DECODING_GRAPHS, StepGraphs
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.sampling.batch_sampler import BatchSampler
-from omni_transformers.settings import TextSettings
-from omni_transformers.trials import exact_kernels_of
 
 _log = logging.getLogger("omni_transformers")
 
 
-def wants_graphs(model: nn.Module, spec: RunnerSpec, obstacle: str | None = None) -> bool:
+def wants_step_graphs(model: nn.Module, spec: RunnerSpec, obstacle: str | None = None) -> bool:
     """Whether to try graphs. If `device_graphs` asks for them and something rules them out, raise `SetupError`."""
-    is_asked = spec.settings.section(TextSettings).device_graphs
-    obstacle = obstacle or why_no_graphs(model, spec)
-    if obstacle and is_asked:
-        raise SetupError(f"device_graphs cannot be used, as {obstacle}")
-    if obstacle:
-        record_fast_path(DECODING_GRAPHS, obstacle, logging.INFO)
-    return obstacle is None
+    return wants_graphs(DECODING_GRAPHS, spec, obstacle or _own_obstacle(model, spec))
+
+
+def may_have_step_graphs(model: nn.Module, spec: RunnerSpec) -> bool:
+    """Whether nothing rules graphs out before they are tried."""
+    return not (why_no_graphs(spec) or _own_obstacle(model, spec))
 
 
 def start_step_graphs(
@@ -41,22 +38,9 @@ def start_step_graphs(
     return graphs
 
 
-def why_no_graphs(model: nn.Module, spec: RunnerSpec) -> str | None:
-    """Return what rules graphs out before they are tried, if anything does."""
-    settings = spec.settings.section(TextSettings)
-    platform = spec.platform
-    if settings.enforce_eager:
-        return "enforce_eager is set"
-    if settings.device_graphs is False:
-        return "device_graphs is off"
-    if not platform.kernels().has_graphs:
-        return f"{platform.name} has no device graphs"
-    if not (settings.device_graphs or platform.kernels().graphs_by_default):
-        return f"graphs are off by default on {platform.name}"
-    if spec.is_bit_exact and not (platform.is_host and exact_kernels_of(spec)):
-        return "bit_exact has no fused kernels here"
-    if not (platform.is_host or spec.settings.tuned):
+def _own_obstacle(model: nn.Module, spec: RunnerSpec) -> str | None:
+    if spec.platform.is_host:
+        return "part of the model is compiled" if compiled_modules(model) else None
+    if not (spec.settings.tuned or spec.is_bit_exact):
         return "a graph needs the platform's attention kernel, and tuned is off"
-    if platform.is_host and compiled_modules(model):
-        return "part of the model is compiled"
     return None

@@ -19,14 +19,13 @@ import torch
 from torch import Tensor
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import DISPATCH_MODES, FUNCTION_MODES, describe, record_fast_path, trial_failure
+from omni_core.sdk import describe, is_watched, record_fast_path, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.step import DecodingStep
 from omni_transformers.decoding.step_buffers import StepBuffers, StepModel
 from omni_transformers.sampling.batch_sampler import GREEDY, BatchSampler, features_of
 from omni_transformers.sampling.graph_sampler import VARIANTS, GraphSampler, SamplerVariant
 from omni_transformers.sampling.state import SamplingRow
-from omni_transformers.settings import TextSettings
 from omni_transformers.trials import perturbed_results, require_same_work
 
 # The names of the fast paths.
@@ -60,7 +59,7 @@ class StepGraphs:
 
         The largest comes first, so that the others fit in the memory that it has used.
         """
-        if self._has_other_modes():
+        if is_watched(self._spec):
             self._fall_back(GREEDY, "a torch mode must see the model's own calls")
         for size in [1] if self._spec.platform.is_host else reversed(self._sizes):
             for variant in list(self._variants):
@@ -69,7 +68,7 @@ class StepGraphs:
 
     def can_run(self, num_rows: int) -> bool:
         """Whether a step of this size has a graph, which is captured now if it has not been yet."""
-        if num_rows > self._sizes[-1] or self._has_other_modes():
+        if num_rows > self._sizes[-1] or is_watched(self._spec):
             return False
         return self._launch_of(self._size_for(num_rows), GREEDY) is not None
 
@@ -85,11 +84,6 @@ class StepGraphs:
         self.sampler.load(rows, features)
         logits = self._run(self._launches[self._size_for(step.num_rows), variant], step)
         return self.sampler.finish(logits, rows, features, variant)
-
-    def _has_other_modes(self) -> bool:
-        """Whether this thread has a torch mode besides the two of `bit_exact`, which a recording can go beneath."""
-        num_modes = FUNCTION_MODES.count() + DISPATCH_MODES.count()
-        return num_modes != (2 if self._spec.is_bit_exact else 0)
 
     def _size_for(self, num_rows: int) -> int:
         return self._sizes[bisect_left(self._sizes, num_rows)]
@@ -142,7 +136,7 @@ class StepGraphs:
             self._variants.remove(variant)
             return
         is_start_up = not (self._spec.platform.is_host and self._launches)
-        if self._spec.settings.section(TextSettings).device_graphs and is_start_up:
+        if self._spec.settings.device_graphs and is_start_up:
             raise SetupError(f"device_graphs cannot be used, as the decoding step cannot be captured: {reason}")
         record_fast_path(DECODING_GRAPHS, reason)
         self._variants.clear()

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from omni_core import AttentionLayer, RunnerSpec, ScoreChanges
+from omni_core.sdk import Transfers
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
@@ -19,7 +20,6 @@ from omni_transformers.decoding.step import DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.model.stages import ModelStage
-from omni_transformers.transfers import Transfers
 from omni_transformers.vision.embeddings import PictureEmbeddings
 
 _MAX_REPEATED_KEYS = 2**17  # in a decoding step, each token of a prompt loads the prompt's keys for itself

@@ -11,7 +11,7 @@ from omni_core.sdk import TrialError, record_fast_path
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import compile_by_default, warm_up_compiler
 from omni_transformers.decoding.decoders import Decoder
-from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
+from omni_transformers.decoding.graph_choice import start_step_graphs, wants_step_graphs
 from omni_transformers.limits import chat_batch_limits, context_length
 from omni_transformers.model.stages import ModelStage
 from omni_transformers.sampling.batch_sampler import BatchSampler
@@ -53,7 +53,7 @@ def start_compiling(decoder: Decoder, stage: ModelStage, spec: RunnerSpec) -> No
 def start_graphs(decoder: Decoder, stage: ModelStage, sampler: BatchSampler | None, spec: RunnerSpec) -> None:
     """Give the decoder its graphs, if it is to have any."""
     packed = decoder.packed
-    if not wants_graphs(stage.model, spec, None if packed else "the model takes the plain path"):
+    if not wants_step_graphs(stage.model, spec, None if packed else "the model takes the plain path"):
         return
     assert packed is not None
     max_rows = chat_batch_limits(spec.platform, spec.settings).max_num_seqs

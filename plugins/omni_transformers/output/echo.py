@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from omni_core import Logprob
+from omni_core.sdk import Transfers
 from omni_transformers.output.detokenizer import Detokenizer, TokenDecoder
 from omni_transformers.output.logprobs import StepLogprobs
 from omni_transformers.sampling.sampled_tokens import SampledToken, pack_sampled, unpack_sampled
-from omni_transformers.transfers import Transfers
 
 _ROWS_AT_ONCE = 128  # each is as long as the vocabulary
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omni_core import ChatRequest, Outcome, Prepared, RunnerSpec, Work
-from omni_core.sdk import Probes, not_finite
+from omni_core.sdk import Probes, Transfers, not_finite
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.model.loading import load_tokenizer
@@ -19,7 +19,6 @@ from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.sampled_tokens import SampledToken
 from omni_transformers.sampling.state import SamplingRow
 from omni_transformers.structured.constraints import GrammarCompiler, GrammarMatcher
-from omni_transformers.transfers import Transfers
 
 _IDLE_SECONDS = 0.005  # that a step waits for a grammar if it has nothing else to do
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from omni_core import RunnerSpec
+from omni_core.sdk import Transfers
 from omni_transformers.sampling.columns import Ints, SamplingBatch
 from omni_transformers.sampling.distribution import adjusted_scores
 from omni_transformers.sampling.noise import Draw, HostNoiseBuffers
@@ -14,7 +15,6 @@ from omni_transformers.sampling.penalties import PENALTY_FEATURES, Penalties
 from omni_transformers.sampling.sampled_tokens import pack_sampled
 from omni_transformers.sampling.selection import argmax, block_noise, pick_tokens
 from omni_transformers.sampling.state import Feature, SamplingRow, SamplingState
-from omni_transformers.transfers import Transfers
 
 GREEDY: frozenset[Feature] = frozenset({"greedy"})
 _BIT_VALUES = np.array([1, 2, 4, 8, 16, 32, 64, 128], np.uint8)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni_core.sdk import Transfers
 from omni_transformers.sampling.columns import SamplingBatch
 from omni_transformers.sampling.state import SamplingRow, SamplingState
-from omni_transformers.transfers import Transfers
 
 PENALTY_FEATURES = frozenset({"repetition", "offsets"})
 _IN_PROMPT = 0.5  # added to a token's count, since only `repetition_penalty` heeds the prompt

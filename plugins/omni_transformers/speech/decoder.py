@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import AttentionBatch, AttentionLayer, RunnerSpec, ScoreChanges
+from omni_core.sdk import Transfers
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.attention.pass_attention import PassAttention, step_attention
@@ -24,7 +25,6 @@ from omni_transformers.cache.kv_cache import CacheSize, KvCache
 from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.decoding.step import DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
-from omni_transformers.transfers import Transfers
 
 PAGED_ATTENTION = "omni_whisper"
 Attend = Callable[[Any, Tensor, Tensor, Tensor], Tensor]  # takes the module, and tensors of [tokens, heads, size]

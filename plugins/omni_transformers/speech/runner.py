@@ -17,9 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import Batch, Outcome, Prepared, Runner, RunnerSpec, SetupError, TranscribeRequest, Work
-from omni_core.sdk import Probes, QuantizedWeight, not_finite, record_fast_path, trial_failure
+from omni_core.sdk import Probes, QuantizedWeight, Transfers, not_finite, record_fast_path, trial_failure
 from omni_transformers.attention.backends import Backends
-from omni_transformers.decoding.graph_choice import start_step_graphs, wants_graphs
+from omni_transformers.decoding.graph_choice import start_step_graphs, wants_step_graphs
 from omni_transformers.model.loading import deploy, load_model, load_tokenizer
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.noise import SamplingNoise
@@ -29,7 +29,6 @@ from omni_transformers.speech.decoder import PAGED_ATTENTION, DecoderInput, Spee
 from omni_transformers.speech.preparer import MAX_RECORDINGS, Recording
 from omni_transformers.speech.transcript import Transcript
 from omni_transformers.speech.vocabulary import Vocabulary
-from omni_transformers.transfers import Transfers
 from omni_transformers.trials import perturbed_results, require_agreement, stock_attention_of, trial_tokens
 
 _log = logging.getLogger("omni_transformers")
@@ -75,7 +74,7 @@ class SpeechRunner(Runner[TranscribeRequest, Recording]):
         else:
             record_fast_path("paged attention for Whisper", None)
 
-        if wants_graphs(model, spec):
+        if wants_step_graphs(model, spec):
             with self._backends.context():
                 self._decoder.graphs = start_step_graphs(
                     self._decoder.step_model(), self.cache_tokens, self._backends, spec

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core import RunnerSpec
+from omni_core.runner import RunnerSpec
 
 
 class Transfers:

@@ -1,0 +1,1 @@
+"""Runs denoiser calls as device graphs."""
