@@ -1,7 +1,7 @@
 """A runner computes one family of models, in a worker. Its preparer validates requests, beside the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,6 +121,14 @@ class Preparer(ABC, Generic[RequestT, PayloadT]):
 
         The engine asks before it calls `prepare`, to keep the queue within `max_waiting_queue_bytes`. So it must be
         cheap, and an estimate will do.
+        """
+        return 0
+
+    def look_ahead(self, inputs: Iterator[Mapping[str, object]]) -> int:
+        """Do for a call's next inputs whatever is quicker in a batch, such as tokenizing. Return how many it has taken.
+
+        Their fields have not been validated. This thread is likely to `prepare` them next, and then calls this again,
+        unless it took none.
         """
         return 0
 

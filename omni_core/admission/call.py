@@ -93,6 +93,7 @@ class Call:
         self._counted_values: dict[int, object] = {}  # the field values that the reservation counts, by id
         self._validated: Request | None = None  # the last request, if it has yet to go through the preparer
         self._last_memory_needed = 0  # what is reserved for the preparer's additions to the last request
+        self._num_seen_ahead = 0  # the inputs that the preparer has looked at
         self._is_slow = False
         self._stops_when_large = False
 
@@ -113,6 +114,7 @@ class Call:
         until `is_prepared`. That lets the calls of an event loop take turns.
         """
         deadline = time.monotonic() + seconds
+        self._num_seen_ahead = 0  # this may be another thread
         self._stops_when_large = seconds != math.inf and not self.is_large
         try:
             while not self.is_prepared:
@@ -168,7 +170,12 @@ class Call:
         return item
 
     def _validate_next(self) -> None:
-        request = self._builder.build(self._take_next_input())
+        index = len(self.requests)
+        item = self._take_next_input()
+        if self._num_seen_ahead <= index < len(self._items) - 1:
+            inputs = (self._builder.unvalidated_fields(self._items[later]) for later in range(index, len(self._items)))
+            self._num_seen_ahead = index + (self._admission.preparer.look_ahead(inputs) or len(self._items))
+        request = self._builder.build(item)
         self._last_memory_needed = self._admission.preparer.memory_needed(request)
         self.reservation.grow(self._last_memory_needed + self._memory_of_fields(request))
         self._validated = request

@@ -44,6 +44,14 @@ class RequestBuilder:
         self._last_request = request
         return request
 
+    def unvalidated_fields(self, item: object) -> Mapping[str, object]:
+        """The fields that an input gives, or none if it is of no known form."""
+        if isinstance(item, str):
+            item = self._preparer.from_text(item)
+        if isinstance(item, self._request_type):
+            item = {name: getattr(item, name) for name in item.model_fields_set}
+        return {**self._shared_fields, **item} if isinstance(item, Mapping) else {}
+
     def _must_see(self, name: str) -> bool:
         """Whether validation needs a field even though its value is known to be valid."""
         return self._checks_across_fields or self._request_type.model_fields[name].is_required()

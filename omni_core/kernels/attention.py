@@ -99,6 +99,14 @@ class AttentionBackend(ABC):
         """
         return None
 
+    def plan_row_graph(self, layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
+        """Return a kernel for an encoder's row of whole texts that a device graph can hold, or None if there is none.
+
+        Text `i` has the tokens from `starts[i]` to `starts[i + 1]`, which are at most `max_length` and may be none.
+        The kernel must read that tensor of int32 on the device, as its values change after the capture.
+        """
+        return None
+
     def write(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """Store a layer's new keys or values, of shape [tokens, heads, size], in their cache.
 

@@ -20,7 +20,8 @@ from omni_core.sdk import PageBuffers, switched
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256
 _HEAD_SIZE_STEP = 8
-_UNLIMITED = -1  # keys on one side of a query
+_UNLIMITED = -1  # keys on one side of a query, for FlashAttention
+_ALL_KEYS = 2**30  # the same for the Triton kernel
 
 
 class CudaAttention(AttentionBackend):
@@ -31,7 +32,8 @@ class CudaAttention(AttentionBackend):
 
     def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
         if batch.block_table is None:
-            return _flash_kernel(layer, batch)
+            starts = batch.upload(np.cumsum([0, *batch.query_lengths], dtype=np.int32))
+            return self.plan_row_graph(layer, starts, max(batch.query_lengths))
         num_sequences, width = batch.block_table.shape
         tables = [
             np.cumsum([0, *batch.query_lengths]),
@@ -47,6 +49,9 @@ class CudaAttention(AttentionBackend):
         tables = [query_starts, buffers.key_lengths[:num_sequences], buffers.page_starts[:num_sequences], buffers.pages]
         return _paged_kernel(layer, tables, max_queries=1)
 
+    def plan_row_graph(self, layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
+        return _flash_kernel(layer, starts, max_length) or _row_as_pages(layer, starts, max_length)
+
     def write(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         from omni_cuda.kernels import ops
 
@@ -58,29 +63,42 @@ class CudaAttention(AttentionBackend):
 
 def _paged_kernel(layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel | None:
     """The kernel for a paged cache. `tables` are the four tensors of int32 that `ops.paged_attention` takes."""
-    if layer.window.after != 0 or layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
+    if layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
         return None
     from omni_cuda.kernels import ops
 
     window = 0 if layer.window.before is None else layer.window.before + 1
+    after = _ALL_KEYS if layer.window.after is None else layer.window.after
 
     def kernel(query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges | None = None) -> Tensor:
         softcap, sinks = changes or ScoreChanges()
-        options = (max_queries, layer.scale, window, softcap or 0.0, sinks)
+        options = (max_queries, layer.scale, window, softcap or 0.0, sinks, after)
         return ops.paged_attention(query.to(layer.dtype), keys, values, *tables, *options)
 
     return kernel
 
 
-def _flash_kernel(layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
+def _row_as_pages(layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
+    """The paged kernel for a row of whole texts, whose every token is a page. It serves float32 too."""
+    if layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
+        return None
+
+    def kernel(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        pages = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+        attend = _paged_kernel(layer, [starts, starts.diff(), starts, pages], max(max_length, 2))  # 1 means decoding
+        assert attend is not None
+        return attend(query, *(each.to(layer.dtype).contiguous()[:, None] for each in (keys, values)))
+
+    return kernel
+
+
+def _flash_kernel(layer: AttentionLayer, starts: Tensor, longest: int) -> AttentionKernel | None:
     """torch's variable-length FlashAttention, which serves half precision."""
     size = layer.head_size
     has_usual_size = size == layer.value_size and size <= _MAX_HEAD_SIZE and size % _HEAD_SIZE_STEP == 0
     if not has_usual_size or layer.dtype not in _HALF_DTYPES or layer.window.chunk:
         return None
 
-    longest = max(batch.query_lengths)
-    starts = batch.upload(np.cumsum([0, *batch.query_lengths], dtype=np.int32))
     window_size = tuple(_UNLIMITED if keys is None else keys for keys in (layer.window.before, layer.window.after))
     options: dict = {"scale": layer.scale, "window_size": window_size}
     repeats = layer.num_heads // layer.num_kv_heads

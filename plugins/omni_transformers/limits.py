@@ -36,9 +36,10 @@ def skip_unit(page_size: int, is_deterministic: bool) -> int:
     return DETERMINISTIC_CHUNK if is_deterministic else page_size
 
 
-def embedding_batch_limits(platform: Platform) -> BatchLimits:
-    """The defaults. A CPU is fastest while the activations stay in its caches. An accelerator needs far more."""
-    return BatchLimits(128, 2048) if platform.is_host else BatchLimits(1024, 16384)
+def embedding_batch_limits(platform: Platform, settings: Settings) -> BatchLimits:
+    """A CPU is fastest while the activations stay in its caches, so its defaults are far below an accelerator's."""
+    max_texts, max_tokens = (128, 2048) if platform.is_host else (2048, 16384)
+    return BatchLimits(settings.max_num_seqs or max_texts, settings.max_num_batched_tokens or max_tokens)
 
 
 def stated_positions(config: PreTrainedConfig) -> int | None:

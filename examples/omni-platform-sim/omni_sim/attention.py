@@ -11,7 +11,7 @@ from omni_core.sdk import PageBuffers
 
 
 class PagedAttention(AttentionBackend):
-    """It serves single queries. Prompts are left to the runner's plain torch, so that the tests cover that too."""
+    """It serves single queries and graphs. The rest is left to plain torch, so that the tests cover that too."""
 
     name = "sim's paged attention"
     takes_score_changes = True
@@ -28,6 +28,12 @@ class PagedAttention(AttentionBackend):
             return None
         tables = [buffers.key_lengths[:num_sequences], buffers.page_starts[:num_sequences], buffers.pages]
         return partial(_attend, layer, tables)
+
+    def plan_row_graph(self, layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
+        if layer.window.chunk:
+            return None
+        options = (max_length, layer.scale, layer.window.before, layer.window.after)
+        return lambda query, keys, values: torch.ops.sim.row_attention(query, keys, values, starts, *options)
 
 
 def _attend(

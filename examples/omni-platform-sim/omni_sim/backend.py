@@ -16,7 +16,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from omni_sim import ascend, counting, driver, graphs, transfers
 from omni_sim.faults import FAULTS, Kernels, sound_convolution
-from omni_sim.paged_kernel import paged_attention
+from omni_sim.paged_kernel import paged_attention, row_attention
 from omni_sim.tensors import CPU_KEYS, to_device, to_host
 
 aten = torch.ops.aten
@@ -346,8 +346,14 @@ def _register_own_ops() -> torch.library.Library:
         "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, "
         "Tensor pages, float scale, int? before, float? softcap, Tensor? sinks) -> Tensor"
     )
-    library.impl("paged_attention", partial(paged_attention, kernels), "CPU")
-    library.impl("paged_attention", partial(_run, torch.ops.sim.paged_attention.default), "PrivateUse1")
+    library.define(
+        "row_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, int max_length, float scale, "
+        "int? before, int? after) -> Tensor"
+    )
+    for kernel in (paged_attention, row_attention):
+        name = kernel.__name__
+        library.impl(name, partial(kernel, kernels), "CPU")
+        library.impl(name, partial(_run, getattr(torch.ops.sim, name).default), "PrivateUse1")
     return library
 
 

@@ -1,6 +1,7 @@
-"""The host's side of the op `sim::paged_attention`."""
+"""The host's side of the ops `sim::paged_attention` and `sim::row_attention`."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -38,6 +39,35 @@ def paged_attention(
             output[rows] = attention(own_query, key, value, scale=scale, enable_gqa=True)[:, :, 0]
         else:
             output[rows] = _with_score_changes(own_query, key, value, scale, softcap, sinks)[:, :, 0].to(query.dtype)
+    return output
+
+
+def row_attention(
+    kernels: Kernels,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    starts: Tensor,
+    max_length: int,
+    scale: float,
+    before: int | None,
+    after: int | None,
+) -> Tensor:
+    """Attend within each of a row's texts. Like a GPU's grid, it does not reach a token past `max_length`."""
+    attention: Callable[..., Any] = kernels.get(_ATTENTION, _ATTENTION)
+    output = query.new_full((*query.shape[:2], values.shape[-1]), torch.nan)
+    start = 0
+    for length, texts in groupby(starts.diff().tolist()):  # neighbours of one length share a call
+        count = len(list(texts))
+        rows = slice(start, start + count * length)
+        start = rows.stop
+        if 0 < length <= max_length:
+            mask = None
+            if (before, after) != (None, None):
+                mask = torch.ones(length, length, dtype=torch.bool).tril(length if after is None else after)
+                mask = mask.triu(-length if before is None else -before)
+            parts = [each[rows].unflatten(0, (count, length)).transpose(1, 2) for each in (query, keys, values)]
+            output[rows] = attention(*parts, mask, scale=scale, enable_gqa=True).transpose(1, 2).flatten(0, 1)
     return output
 
 

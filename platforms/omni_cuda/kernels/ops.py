@@ -24,15 +24,16 @@ def paged_attention(
     window: int,
     softcap: float,
     sinks: Tensor | None,
+    after: int = 0,
 ) -> Tensor:
-    """Causal attention for queries of shape [tokens, heads, size], over caches of [pages, page size, heads, size].
+    """Attention for queries of shape [tokens, heads, size], over caches of [pages, page size, heads, size].
 
     Sequence `i` has the queries from `query_starts[i]` to `query_starts[i + 1]`, which belong to the last of its
     `key_lengths[i]` keys. `pages` lists its pages from index `page_starts[i]` on. These four tensors are int32.
-    `window` counts the query's own key. A `window` or a `softcap` of 0 is none.
+    `window` counts the query's own key. A `window` or a `softcap` of 0 is none. A query sees `after` later keys.
     """
     sequences = (query_starts, key_lengths, page_starts, pages, max_queries)
-    return attention.attend(query, keys, values, *sequences, scale, window, softcap, sinks)
+    return attention.attend(query, keys, values, *sequences, scale, window, softcap, sinks, after)
 
 
 @paged_attention.register_fake

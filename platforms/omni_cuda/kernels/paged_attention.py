@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache, and the write to that cache.
+"""Attention over a paged KV cache, and the write to that cache.
 
 One kernel serves decoding and chunks of prompts. It reads every length from the device's memory, so a CUDA graph can
 hold it. It is FlashAttention's method: a running softmax over tiles of keys, with no matrix of scores in memory.
@@ -62,6 +62,7 @@ def _attend_kernel(
     PADDED_VALUE_SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    AFTER: tl.constexpr,
     SOFTCAP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -97,7 +98,7 @@ def _attend_kernel(
     begin = 0
     if WINDOW > 0:
         begin = tl.maximum(past + block * ROWS // GROUP - WINDOW + 1, 0)
-    end = tl.minimum(length, past + (block * ROWS + ROWS - 1) // GROUP + 1)
+    end = tl.minimum(length, past + (block * ROWS + ROWS - 1) // GROUP + 1 + AFTER)
     share = tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), TILE), SPLITS) * TILE
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -124,7 +125,7 @@ def _attend_kernel(
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)  # this is tanh
         else:
             scores *= scale * _LOG2_E
-        is_visible = is_key[None, :] & (places[None, :] <= position[:, None])
+        is_visible = is_key[None, :] & (places[None, :] <= position[:, None] + AFTER)
         if WINDOW > 0:
             is_visible &= places[None, :] > position[:, None] - WINDOW
         scores = tl.where(is_visible, scores, float("-inf"))
@@ -183,6 +184,7 @@ def attend(
     window: int,
     softcap: float,
     sinks: Tensor | None,
+    after: int = 0,
 ) -> Tensor:
     """Launch the kernels. `ops.paged_attention` describes the arguments."""
     num_tokens, num_heads, size = query.shape
@@ -213,6 +215,7 @@ def attend(
         PADDED_VALUE_SIZE=_padded(value_size),
         PAGE=page_size,
         WINDOW=window,
+        AFTER=after,
         SOFTCAP=softcap,
         HAS_SINKS=sinks is not None,
         **tiling,

@@ -72,6 +72,13 @@ class Backends:
         backend = self._tried_backend(layer, True, True, has_changes)
         return backend.plan_graph(layer, buffers, num_sequences) if backend else None
 
+    def plan_row_graph(
+        self, layer: AttentionLayer, starts: Tensor, max_length: int, has_changes: bool
+    ) -> AttentionKernel | None:
+        """The same for an encoder's row of whole texts."""
+        backend = self._tried_backend(layer, False, False, has_changes)
+        return backend.plan_row_graph(layer, starts, max_length) if backend else None
+
 
 def _choose_writer(backend: AttentionBackend | None, spec: RunnerSpec, layer: AttentionLayer) -> WriteToCache:
     """Return the fastest function that is right for storing such a layer's keys and values."""

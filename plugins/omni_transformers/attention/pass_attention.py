@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omni_core import AttentionBatch, AttentionKernel, AttentionLayer, ScoreChanges
+from omni_core.sdk import TrialError
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.cache.block_tables import PastKeys
@@ -32,9 +33,20 @@ def planned_once(plan: Callable[[int, AttentionLayer, bool], AttentionKernel]) -
     return attend
 
 
-def encoder_attention(row: PackedRow, backends: Backends) -> PassAttention:
+def planned_for_graph(plan: Callable[[int, AttentionLayer, bool], AttentionKernel | None]) -> PassAttention:
+    """`planned_once` for a device's graph, which cannot fall back to plain torch if the platform has no kernel."""
+
+    def plan_or_raise(number: int, layer: AttentionLayer, has_changes: bool) -> AttentionKernel:
+        kernel = plan(number, layer, has_changes)
+        if kernel is None:
+            raise TrialError("the platform has no attention kernel for it that a graph can hold")
+        return kernel
+
+    return planned_once(plan_or_raise)
+
+
+def encoder_attention(lengths: list[int], backends: Backends) -> PassAttention:
     """Attention for a row of whole texts, which needs no cache."""
-    lengths = [span.num_tokens for span in row.spans]
     batch = AttentionBatch(lengths, lengths, [0] * len(lengths), None, backends.upload)
     return planned_once(lambda number, layer, has_changes: backends.plan(layer, batch, has_changes))
 

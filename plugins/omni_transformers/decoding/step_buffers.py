@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from omni_core import AttentionKernel, AttentionLayer, RunnerSpec
-from omni_core.sdk import GraphInputs, LiveOp, TrialError
+from omni_core.sdk import GraphInputs, LiveOp
 from omni_transformers.attention.backends import Backends
-from omni_transformers.attention.pass_attention import PassAttention, planned_once, step_attention
+from omni_transformers.attention.pass_attention import PassAttention, planned_for_graph, step_attention
 from omni_transformers.decoding.step import DecodingStep, RunPass
 from omni_transformers.sampling.batch_sampler import BatchSampler
 from omni_transformers.sampling.graph_sampler import GraphSampler, SamplerVariant
@@ -76,13 +76,10 @@ class StepBuffers:
         if self._is_on_host:
             return LiveOp(lambda *arguments: self._step_attention(*arguments))
 
-        def plan(number: int, layer: AttentionLayer, has_changes: bool) -> AttentionKernel:
-            kernel = self._backends.plan_graph(layer, self._page_buffers[number], size, has_changes)
-            if kernel is None:
-                raise TrialError("the platform has no attention kernel for it that a graph can hold")
-            return kernel
+        def plan(number: int, layer: AttentionLayer, has_changes: bool) -> AttentionKernel | None:
+            return self._backends.plan_graph(layer, self._page_buffers[number], size, has_changes)
 
-        return planned_once(plan)
+        return planned_for_graph(plan)
 
     def run_eagerly(self, step: DecodingStep) -> Tensor:
         """Run the model's own pass on a made-up step, with none of the buffers."""

@@ -1,7 +1,7 @@
 """Two ways to get the token vectors of texts from an encoder: packed into one row, or in groups of like length.
 
 Each span is a whole text. `split_into_passes` divides a batch into the texts that may go through the model together.
-`forward` runs one such pass, and returns a tensor of shape [tokens, hidden size] for each text.
+`forward` runs one such pass, and returns its `TokenVectors`, which the next pass may overwrite.
 """
 
 import inspect
@@ -14,14 +14,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from omni_core import RunnerSpec
-from omni_core.sdk import QuantizedWeight, TrialError, try_fast_path
+from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import QuantizedWeight, Transfers, TrialError, try_fast_path, wants_graphs
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
-from omni_transformers.attention.pass_attention import encoder_attention
-from omni_transformers.compiled import warm_up_compiler, without_compiler
+from omni_transformers.attention.pass_attention import PassAttention, encoder_attention
+from omni_transformers.compiled import compile_by_default, warm_up_compiler, without_compiler
 from omni_transformers.embed.architecture import first_position
+from omni_transformers.embed.row_graphs import ENCODER_GRAPHS, RowGraphs, obstacle_to_graphs
+from omni_transformers.embed.token_vectors import TokenVectors, can_pool_together
 from omni_transformers.trials import (
     perturbed_results,
     require_agreement,
@@ -41,21 +43,31 @@ class PackedEncoder:
         self._backends = backends
         self._first_position = first_position(model)
         self._reads_token_types = reads_token_types(model)
+        self.pools_together = False
+        self.graphs: RowGraphs | None = None
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
         return [spans]
 
-    def forward(self, spans: Sequence[Span]) -> list[Tensor]:
+    def forward(self, spans: Sequence[Span]) -> TokenVectors:
         row = PackedRow(spans)
-        positions = np.concatenate([self._positions_of(span) for span in row.spans])
-        has_types = self._reads_token_types and any(span.token_types for span in spans)
-        types = [np.concatenate([_padded(span.token_types, span.end) for span in row.spans])] if has_types else []
-        inputs = self._backends.upload(np.array([row.token_ids, positions, *types], dtype=np.int64))
-        options = {"token_type_ids": inputs[2:]} if has_types else {}
-        attention = encoder_attention(row, self._backends)
-        output = self._packed_model.run(inputs[:1], inputs[1:2], lambda number, *rest: attention(0, *rest), **options)
-        hidden_states = output.last_hidden_state[0]
-        return [hidden_states[row.slices[span.ticket]] for span in spans]
+        fields = [row.token_ids, np.concatenate([self._positions_of(span) for span in row.spans])]
+        if self._reads_token_types and any(span.token_types for span in spans):
+            fields.append(np.concatenate([_padded(span.token_types, span.end) for span in row.spans]))
+        table = np.array(fields, dtype=np.int64)
+        lengths = [span.end for span in row.spans]
+
+        vectors = self.graphs.forward(table, lengths) if self.graphs else None
+        if vectors is None:
+            vectors = self.run_row(self._backends.upload(table), encoder_attention(lengths, self._backends))
+        starts = np.array([row.slices[span.ticket].start for span in spans])
+        return TokenVectors(vectors, starts, _lengths_of(spans), self._backends.upload, self.pools_together)
+
+    def run_row(self, table: Tensor, attention: PassAttention) -> Tensor:
+        """Return the vector of each token, given its id, its position and perhaps its type."""
+        options = {"token_type_ids": table[2:]} if len(table) > 2 else {}
+        output = self._packed_model.run(table[:1], table[1:2], lambda number, *rest: attention(0, *rest), **options)
+        return output.last_hidden_state[0]
 
     def _positions_of(self, span: Span) -> np.ndarray:
         """Return the positions that the model would give the text's tokens if it read that text alone."""
@@ -72,11 +84,12 @@ class PlainEncoder:
 
     def __init__(self, model: PreTrainedModel, spec: RunnerSpec, may_pad: bool) -> None:
         self._model = model
-        self._device = spec.platform.device(spec.device_index)
+        self._upload = Transfers(spec).upload
         self._padding_id = getattr(model.config, "pad_token_id", None) or 0
         self._max_length_ratio = _MAX_PADDED_RATIO if may_pad else 1
         self._reads_token_types = reads_token_types(model)
         self.is_block_sparse = getattr(model, "attention_type", None) == "block_sparse"
+        self.pools_together = False
 
     def split_into_passes(self, spans: list[Span]) -> list[list[Span]]:
         passes: list[list[Span]] = []
@@ -88,9 +101,10 @@ class PlainEncoder:
             passes[-1].append(span)
         return passes
 
-    def forward(self, spans: Sequence[Span]) -> list[Tensor]:
+    def forward(self, spans: Sequence[Span]) -> TokenVectors:
         states = self.run_model(spans).last_hidden_state
-        return [vectors[: span.end] for vectors, span in zip(states, spans, strict=True)]
+        starts = np.arange(len(spans)) * states.shape[1]
+        return TokenVectors(states.flatten(0, 1), starts, _lengths_of(spans), self._upload, self.pools_together)
 
     def run_model(self, spans: Sequence[Span]) -> ModelOutput:
         """Run one pass, and return the model's own output, with any padding."""
@@ -101,11 +115,11 @@ class PlainEncoder:
         lengths = torch.tensor([[span.end] for span in spans])
         mask = (torch.arange(width) < lengths).long()
 
-        options = {"attention_mask": mask.to(self._device)}
+        options = {"attention_mask": self._upload(mask)}
         if self._reads_token_types and any(span.token_types for span in spans):
             types = [_padded(span.token_types, width) for span in spans]
-            options["token_type_ids"] = torch.tensor(types).to(self._device)
-        return self._model(ids.to(self._device), **options)
+            options["token_type_ids"] = self._upload(torch.tensor(types))
+        return self._model(self._upload(ids), **options)
 
 
 Encoder = PackedEncoder | PlainEncoder
@@ -115,6 +129,14 @@ def reads_token_types(model: PreTrainedModel) -> bool:
     """Whether the model is told which text of a pair each token belongs to."""
     has_types = getattr(model.config, "type_vocab_size", 2) > 1
     return has_types and "token_type_ids" in inspect.signature(model.forward).parameters
+
+
+def _lengths_of(spans: Sequence[Span]) -> np.ndarray:
+    return np.array([span.end for span in spans])
+
+
+def _vectors_of(encoder: Encoder, spans: list[Span]) -> Tensor:
+    return torch.cat(encoder.forward(spans).by_text())
 
 
 def _padded(values: Sequence[int] | None, width: int, padding: int = 0) -> list[int]:
@@ -129,8 +151,26 @@ def choose_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec,
     spans = trial_texts(model.config.get_text_config(), has_pairs)
     with without_compiler(model), QuantizedWeight.without_input_rounding():
         encoder = _fastest_encoder(model, backends, spec, spans)
-    warm_up_compiler(model, spec, [lambda: torch.cat(encoder.forward(spans))])
+    passes = [partial(_vectors_of, encoder, spans)]
+    warm_up_compiler(model, spec, passes)
+    if spec.settings.auto_compile and isinstance(encoder, PackedEncoder):
+        compile_by_default(model, spec, passes)
+    encoder.pools_together = can_pool_together(spec)
+    _start_graphs(encoder, model, backends, spec, spans)
     return encoder
+
+
+def _start_graphs(
+    encoder: Encoder, model: PreTrainedModel, backends: Backends, spec: RunnerSpec, spans: list[Span]
+) -> None:
+    """Give the encoder its graphs, if it may have any, and try the first."""
+    if not isinstance(encoder, PackedEncoder):
+        wants_graphs(ENCODER_GRAPHS, spec, "its texts cannot be packed into one row")
+    elif wants_graphs(ENCODER_GRAPHS, spec, obstacle_to_graphs(spec)):
+        encoder.graphs = RowGraphs(model, encoder.run_row, backends, spec)
+        encoder.forward(spans)
+        if encoder.graphs.failure and spec.settings.device_graphs:
+            raise SetupError(f"device_graphs cannot be used, as the pass cannot be captured: {encoder.graphs.failure}")
 
 
 def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpec, spans: list[Span]) -> Encoder:
@@ -142,13 +182,13 @@ def _fastest_encoder(model: PreTrainedModel, backends: Backends, spec: RunnerSpe
 
     def run_stock() -> Tensor:
         with stock_attention():
-            return torch.cat([unpadded.forward([span])[0] for span in spans])
+            return torch.cat([_vectors_of(unpadded, [span]) for span in spans])
 
     expected = run_stock()
 
     def trial(encoder: Encoder) -> None:
         perturbed = perturbed_results(model, run_stock, model.dtype)
-        require_agreement(torch.cat(encoder.forward(spans)), expected, model.dtype, spec.settings, perturbed)
+        require_agreement(_vectors_of(encoder, spans), expected, model.dtype, spec.settings, perturbed)
 
     failure = switch_to_packed_attention(model, spec, partial(trial, packed))
     if not failure:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -12,34 +13,31 @@ from transformers import PreTrainedConfig
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import fetch_model_files
 from omni_transformers.embed.sentence_folder import Part, SentenceFolder
+from omni_transformers.embed.token_vectors import TokenVectors
 
 
 class _PoolingMode(NamedTuple):
     legacy_key: str  # older folders set this key to true, where newer ones name the mode
-    pool: Callable[[Tensor, int], Tensor]  # takes the token vectors, and the index of the first one in its text
+    pool: Callable[[TokenVectors, np.ndarray], Tensor]  # it is also told how many tokens each text has left out
 
 
-def _weighted_mean(vectors: Tensor, start: int) -> Tensor:
-    """Weight each token by its place in the text, counted from 1."""
-    weights = torch.arange(start + 1, start + len(vectors) + 1, device=vectors.device, dtype=vectors.dtype)
-    return weights @ vectors / weights.sum()
+def _sum_over_root(texts: TokenVectors, num_unpooled: np.ndarray) -> Tensor:
+    return texts.reduced("sum") / texts.upload(np.sqrt(texts.lengths).astype(np.float32)[:, None])
 
 
 # If an older folder has several modes, their vectors are joined in this order.
 _POOLING_MODES = {
-    "cls": _PoolingMode("pooling_mode_cls_token", lambda vectors, _: vectors[0]),
-    "max": _PoolingMode("pooling_mode_max_tokens", lambda vectors, _: vectors.amax(0)),
-    "mean": _PoolingMode("pooling_mode_mean_tokens", lambda vectors, _: vectors.mean(0)),
-    "mean_sqrt_len_tokens": _PoolingMode(
-        "pooling_mode_mean_sqrt_len_tokens", lambda vectors, _: vectors.sum(0) / len(vectors) ** 0.5
-    ),
-    "weightedmean": _PoolingMode("pooling_mode_weightedmean_tokens", _weighted_mean),
-    "lasttoken": _PoolingMode("pooling_mode_lasttoken", lambda vectors, _: vectors[-1]),
+    "cls": _PoolingMode("pooling_mode_cls_token", lambda texts, _: texts.at(0)),
+    "max": _PoolingMode("pooling_mode_max_tokens", lambda texts, _: texts.reduced("max")),
+    "mean": _PoolingMode("pooling_mode_mean_tokens", lambda texts, _: texts.reduced("mean")),
+    "mean_sqrt_len_tokens": _PoolingMode("pooling_mode_mean_sqrt_len_tokens", _sum_over_root),
+    "weightedmean": _PoolingMode("pooling_mode_weightedmean_tokens", lambda texts, left: texts.weighted_mean(left + 1)),
+    "lasttoken": _PoolingMode("pooling_mode_lasttoken", lambda texts, _: texts.at(texts.lengths - 1)),
 }
 
 
 class Head(nn.Module):
-    """All of an embedding model that comes after its encoder. Call `pool` on each text, and the module on the batch."""
+    """All of an embedding model that comes after its encoder. Call the module on what `pool` returns."""
 
     def __init__(self, folder: SentenceFolder, spec: RunnerSpec) -> None:
         super().__init__()
@@ -50,10 +48,10 @@ class Head(nn.Module):
             if part.kind != "Dropout":
                 self.layers.append(_load_layer(part, spec))
 
-    def pool(self, token_vectors: Tensor, num_unpooled: int) -> Tensor:
-        """Pool one text's token vectors, without the first `num_unpooled` of them."""
-        vectors = token_vectors[num_unpooled:].float()
-        return torch.cat([mode.pool(vectors, num_unpooled) for mode in self._modes])
+    def pool(self, texts: TokenVectors, num_unpooled: np.ndarray) -> Tensor:
+        """Pool each text's token vectors, without the first `num_unpooled` of them."""
+        pooled = texts.without_first(num_unpooled)
+        return torch.cat([mode.pool(pooled, num_unpooled) for mode in self._modes], dim=1)
 
     def forward(self, pooled: Tensor) -> Tensor:
         return self.layers(pooled)[:, : self._truncate_dim]

@@ -1,11 +1,13 @@
 """Turns a text into tokens as sentence-transformers would, except that it cuts a long text only when asked to."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from omni_core import EmbedRequest, InvalidRequestError, Prepared, PreparerSpec, SetupError, Tokens
-from omni_core.sdk import is_far_too_long, prefix_over_limit, suffix_over_limit
+from omni_core.sdk import character_limit, is_far_too_long, prefix_over_limit, suffix_over_limit
 from omni_transformers.embed.architecture import max_text_length, too_long, truncation_length
 from omni_transformers.embed.passage import Passage, PassagePreparer
 from omni_transformers.embed.pooling import vector_size
@@ -59,6 +61,12 @@ class EmbedPreparer(PassagePreparer[EmbedRequest]):
 
         return self._checked(request, Passage(tokens, num_unpooled))
 
+    def _texts_in(self, fields: Mapping[str, Any]) -> tuple[object, ...]:
+        text = fields.get("input")
+        prompt = self._folder.prompts.get(str(fields.get("prompt_name") or self._folder.default_prompt_name)) or ""
+        is_short_text = isinstance(text, str) and len(text) < character_limit(0)
+        return (self._in_models_case(f"{prompt}{text}") if is_short_text else None,)
+
     def _in_models_case(self, text: str) -> str:
         return text.lower() if self._folder.encoder.config.get("do_lower_case") else text
 
@@ -108,19 +116,18 @@ class EmbedPreparer(PassagePreparer[EmbedRequest]):
         if truncate_to is None:
             if is_far_too_long(text, self._max_length, encode):
                 raise too_long(None, self._max_length)
-            return encode(text)
+            return self._tokenized((text,)).tokens
 
         # The text loses the side that its tokenizer would cut, and keeps its special tokens.
         if self._tokenizer.truncation_side == "left":
-            tokens = encode(suffix_over_limit(text, self._max_length, encode))
+            text = suffix_over_limit(text, self._max_length, encode)
             cut_start = len(self._opening_tokens)
         else:
-            tokens = encode(prefix_over_limit(text, self._max_length, encode))
+            text = prefix_over_limit(text, self._max_length, encode)
             cut_start = truncate_to - len(self._closing_tokens)
-        excess = len(tokens) - truncate_to
-        if excess > 0:
-            del tokens[cut_start : cut_start + excess]
-        return tokens
+        tokens = self._tokenized((text,)).tokens
+        excess = max(len(tokens) - truncate_to, 0)
+        return tokens[:cut_start] + tokens[cut_start + excess :]
 
 
 def _special_tokens_around_a_text(tokenizer: PreTrainedTokenizerBase, model: str) -> tuple[list[int], list[int]]:

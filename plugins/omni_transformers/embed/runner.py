@@ -1,6 +1,6 @@
 """The embedding runner. A job is one text, and takes a single step: the encoder, pooling, and a few small layers."""
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from omni_core import EmbedRequest, Output, RunnerSpec
@@ -32,10 +32,8 @@ class EmbedRunner(OnePassRunner[EmbedRequest]):
         self._probes.attach({COMPONENT: model, "head": self._head})
 
     def compute(self, spans: list[Span]) -> Tensor:
-        pooled = []
-        for span, token_vectors in zip(spans, self._encoder.forward(spans), strict=True):
-            pooled.append(self._head.pool(token_vectors, self._jobs[span.ticket].payload.num_unpooled))
-        return self._head(torch.stack(pooled))
+        num_unpooled = np.array([self._jobs[span.ticket].payload.num_unpooled for span in spans])
+        return self._head(self._head.pool(self._encoder.forward(spans), num_unpooled))
 
     def output_of(self, request: EmbedRequest, row: Tensor) -> Output:
         if request.dimensions:

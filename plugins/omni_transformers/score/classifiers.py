@@ -9,6 +9,7 @@ Both classes work as the encoders do, except that `forward` returns a row of log
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -20,10 +21,11 @@ from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import without_compiler
 from omni_transformers.embed.encoders import Encoder, PlainEncoder, choose_encoder, trial_texts
+from omni_transformers.embed.token_vectors import TokenVectors
 from omni_transformers.model.loading import COMPONENT
 from omni_transformers.trials import PACKED_BATCHES, require_agreement
 
-Pooling = Callable[[Tensor, Span], Tensor]  # makes one vector of a text's token vectors
+Pooling = Callable[[TokenVectors, list[Span]], Tensor]  # makes one vector of each text's token vectors
 
 
 class _WholeClassifier:
@@ -66,8 +68,8 @@ class _GivenVectors(nn.Module):
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
-def _run_head(head: PreTrainedModel, pooling: Pooling, vectors_by_text: list[Tensor], spans: list[Span]) -> Tensor:
-    vectors = torch.stack([pooling(*text) for text in zip(vectors_by_text, spans, strict=True)])[:, None]
+def _run_head(head: PreTrainedModel, pooling: Pooling, texts: TokenVectors, spans: list[Span]) -> Tensor:
+    vectors = pooling(texts, spans).to(texts.vectors.dtype)[:, None]
     mask = torch.ones((len(vectors), 1), dtype=torch.int64, device=vectors.device)
     return head(inputs_embeds=vectors, attention_mask=mask).logits
 
@@ -96,21 +98,21 @@ def _find_pooling(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerS
     if isinstance(padding, int) and 0 <= padding < config.vocab_size:  # it is often the end token, so texts end in it
         spans[-1] = spans[-1]._replace(tokens=[*spans[-1].tokens[:-2], padding, padding])
 
-    def last_before_padding(vectors: Tensor, span: Span) -> Tensor:
-        return vectors[next((index for index in reversed(range(span.end)) if span.tokens[index] != padding), 0)]
+    def last_before_padding(span: Span) -> int:
+        return next((index for index in reversed(range(span.end)) if span.tokens[index] != padding), 0)
 
     poolings: list[Pooling] = [
-        lambda vectors, span: vectors[0],
-        last_before_padding,
-        lambda vectors, span: vectors[-1],
-        lambda vectors, span: vectors.mean(dim=0),
+        lambda texts, spans: texts.at(0),
+        lambda texts, spans: texts.at(np.array([last_before_padding(span) for span in spans])),
+        lambda texts, spans: texts.at(texts.lengths - 1),
+        lambda texts, spans: texts.reduced("mean"),
     ]
 
     def trial(pooling: Pooling) -> None:
         expected = torch.cat([_WholeClassifier(model, spec).forward([span]) for span in spans])
-        vectors_by_text = [PlainEncoder(model.base_model, spec, may_pad=False).forward([span])[0] for span in spans]
+        encoded = [(PlainEncoder(model.base_model, spec, may_pad=False).forward([span]), [span]) for span in spans]
         with switched(model, **{model.base_model_prefix: stand_in}):
-            logits = _run_head(model, pooling, vectors_by_text, spans)
+            logits = torch.cat([_run_head(model, pooling, *text) for text in encoded])
         require_agreement(logits, expected, model.dtype, spec.settings)
 
     return next((pooling for pooling in poolings if not trial_failure(partial(trial, pooling))), None)

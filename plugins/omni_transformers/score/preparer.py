@@ -1,7 +1,10 @@
 """Turns a text, or a pair of texts, into tokens for a sequence classifier."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -55,12 +58,13 @@ class ScorePreparer(PassagePreparer[ClassifyRequest]):
             shorten = suffix_over_limit if self._tokenizer.truncation_side == "left" else prefix_over_limit
             texts = [shorten(text, self._max_length, partial(self._tokenizer.encode, verbose=False)) for text in texts]
 
-        # As a batch of one, since the tokenizer would take an empty second text for no second text.
-        batch = [[text] for text in texts]
-        encoded = self._tokenizer(*batch, truncation=truncate_to is not None, max_length=truncate_to, verbose=False)
-        [tokens] = encoded["input_ids"]
-        [token_types] = encoded.get("token_type_ids", [None])
-        return Passage(tokens, token_types=token_types)
+        passage = self._tokenized(tuple(texts))
+        if truncate_to and len(passage.tokens) > truncate_to:
+            [passage] = self._tokenize_all([tuple(texts)], truncate_to)
+        return replace(passage, warnings=[])  # equal texts share a passage, and each result has its own list
+
+    def _texts_in(self, fields: Mapping[str, Any]) -> tuple[object, ...]:
+        return tuple(fields[name] for name in ("query", "input", "text_pair") if fields.get(name) is not None)[:2]
 
     def _encode_starts(self, request: RerankRequest, truncate_to: int | None) -> Passage:
         """Tokenize the start of a query and the start of a document, each within its own limit."""

@@ -9,6 +9,7 @@ from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, ScoreChan
 from omni_core.sdk import GraphInputs
 from omni_cuda.attention import CudaAttention
 from omni_cuda.kernels import ops
+from omni_transformers.attention.platform_ops import reference_attention
 
 BATCHES = {"decoding": ([1, 1, 1], [1, 70, 333]), "chunks": ([2, 70, 45], [90, 70, 200])}
 LAYERS = {
@@ -93,6 +94,19 @@ def test_a_graphs_kernel_follows_its_buffers_and_gives_padding_zeros(name):
         output = kernel(padded, case.keys, case.values, case.changes)
         case.check(output[: len(key_lengths)])
         assert not output[len(key_lengths) :].any()
+
+
+@pytest.mark.parametrize("window", [(None, None), (9, 9), (None, 0)], ids=["whole", "local", "causal"])
+def test_a_row_of_whole_texts_in_float32(window):
+    torch.manual_seed(0)
+    lengths = [1, 150, 0, 33, 0]
+    layer = AttentionLayer(4, 2, 32, 32, torch.float32, 0.2, AttentionWindow(*window))
+    query, keys, values = (torch.randn(heads, sum(lengths), 32).transpose(0, 1) for heads in (4, 2, 2))
+    starts = torch.tensor([0, *lengths]).cumsum(0).int()
+    real = [length for length in lengths if length]
+    expected = reference_attention(query, keys, values, None, real, real, [0] * 3, window, 0.2)
+    output = CudaAttention().plan_row_graph(layer, starts, 512)(query, keys, values)
+    torch.testing.assert_close(output, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
