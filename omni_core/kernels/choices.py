@@ -12,11 +12,15 @@ from omni_core.sdk.modules import compiled_modules
 from omni_core.sdk.probes import Probes
 
 
-def wants_graphs(name: str, spec: RunnerSpec, obstacle: str | None = None) -> bool:
+def wants_graphs(name: str, spec: RunnerSpec, obstacle: str | None = None, suits_host: bool = False) -> bool:
     """Whether to try the graphs of this name. `obstacle` is the runner's own reason against them, if it has one.
 
     If `device_graphs` asks for graphs and something rules them out, this raises `SetupError`.
     """
+    if spec.platform.is_host and not suits_host:
+        if not spec.settings.device_graphs:
+            return False
+        obstacle = "a host gains by graphs only in decoding"
     obstacle = why_no_graphs(spec) or obstacle
     if obstacle and spec.settings.device_graphs:
         raise SetupError(f"device_graphs cannot be used, as {obstacle}")

@@ -1,8 +1,8 @@
 """The form in which a quantised weight passes from a transform to a platform.
 
 A weight is divided into groups of neighbouring inputs. Each value is `code * scale + offset`, with a small signed
-integer for the code, and the scale and the offset of its group. Any device can compute that. A platform's `tune` may
-replace the weight with a subclass that has a faster `linear`.
+integer or a float8 for the code, and the scale and the offset of its group. Any device can compute that. A platform's
+`tune` may replace the weight with a subclass that has a faster `linear`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from omni_core.kernels import float8
+
 aten = torch.ops.aten
 _INPUT_STEPS = 255  # between the smallest and the largest value of a rounded row of inputs
+# A product with no kernel turns a weight into floats in so many parts, unless those would be smaller than this.
+_NUM_PARTS = 8
+_SMALLEST_PART = 2**20
 _may_round_inputs = ContextVar("may_round_inputs", default=True)
 
 
@@ -26,9 +31,11 @@ class QuantizedFormat(NamedTuple):
     """How the codes of a `QuantizedWeight` are to be read and used."""
 
     bits: int  # 8, or 4 for two codes in a byte, with the first in the lower half
-    # Whether a linear layer also rounds each row of its input to 8 bits, so that integer kernels can compute it.
+    # Whether a linear layer also rounds each row of its input to 8 bits, so that 8-bit kernels can compute it.
     # Such a weight has 8 bits, one group for each output, and offsets of zero.
     rounds_inputs: bool = False
+    # Whether the codes, and any rounded inputs, are float8 (E4M3). Such a weight also has one group and no offsets.
+    is_float: bool = False
 
 
 class QuantizedWeight(Tensor):
@@ -56,7 +63,15 @@ class QuantizedWeight(Tensor):
         return self
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(self.round_inputs(x), self.dequantize(), bias)
+        weight = self.untuned()
+        x = self.round_inputs(x)
+        height = max(_SMALLEST_PART // self.shape[-1], -(-len(self) // _NUM_PARTS))
+        parts = []
+        for start in range(0, len(self), height):
+            outputs = slice(start, start + height)
+            values = self.expand_codes(weight.codes[outputs], weight.scales[outputs])
+            parts.append(F.linear(x, values, None if bias is None else bias[outputs]))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def rows(self, ids: Tensor) -> Tensor:
         """The float values of some outputs, as an embedding reads them."""
@@ -68,7 +83,9 @@ class QuantizedWeight(Tensor):
 
     def expand_codes(self, codes: Tensor, scales: Tensor) -> Tensor:
         """The float values of any rows of the codes, given the same rows of the scales."""
-        if self.format.bits == 4:
+        if self.format.is_float:
+            codes = float8.values_of(codes)
+        elif self.format.bits == 4:
             codes = torch.stack([(codes << 4) >> 4, codes >> 4], dim=-1).flatten(-2)
         groups = codes.unflatten(-1, (scales.shape[-2], -1)).float()
         scales = scales.float()
@@ -84,8 +101,16 @@ class QuantizedWeight(Tensor):
         """The values that a linear layer with this weight really multiplies by it."""
         if not self.is_rounding_inputs:
             return x
+        if self.format.is_float:
+            scale = self.float8_scales(x)
+            return (float8.nearest(x.float() * scale.reciprocal()) * scale).to(x.dtype)
         codes, step, lowest = self.input_codes(x)
         return (codes * step + lowest).to(x.dtype)
+
+    @staticmethod
+    def float8_scales(x: Tensor) -> Tensor:
+        """The float32 that each row is divided by, so that its largest value is the largest float8."""
+        return x.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) * (1 / float8.LARGEST)
 
     @staticmethod
     def input_codes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -97,9 +122,9 @@ class QuantizedWeight(Tensor):
 
     @staticmethod
     def precision_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
-        """A dtype that rounds as coarsely as a module in `dtype` does, given the inputs that its weights round."""
+        """The dtype by which a trial judges a module in `dtype`. Rounded inputs magnify any small difference."""
         formats = {weight.format for weight in module.parameters() if isinstance(weight, QuantizedWeight)}
-        return torch.bfloat16 if any(each.rounds_inputs for each in formats) else dtype  # which has 8 bits too
+        return torch.bfloat16 if any(each.rounds_inputs for each in formats) else dtype
 
     @staticmethod
     @contextmanager

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from omni_core import AttentionBackend, Kernels, Platform, Settings, write_to_slots
 from omni_core.sdk import ExactKernels, TrialError, capture_torch_graph, try_fast_path
 from omni_cuda.attention import CudaAttention
-from omni_cuda.int8 import IntegerKernels, use_integer_matmul
+from omni_cuda.int8 import IntegerKernels
+from omni_cuda.quantized import use_quantized_kernels
 
 
 class CudaKernels(Kernels):
@@ -24,7 +25,7 @@ class CudaKernels(Kernels):
         self._platform = platform
 
     def tune(self, module: nn.Module) -> None:
-        use_integer_matmul(module, self._current_device())
+        use_quantized_kernels(module, self._current_device())
 
     def linear_kernel(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         if try_fast_path("products of few rows in Triton", partial(_try_linear, self._current_device())):

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from omni_core import ModelTransform, SetupError
-from omni_core.sdk import QuantizedFormat, WeightOwner, format_bytes, owned_parameters, replace_parameter, stored_bytes
+from omni_core.sdk import (
+    QuantizedFormat,
+    QuantizedWeight,
+    WeightOwner,
+    format_bytes,
+    owned_parameters,
+    replace_parameter,
+    stored_bytes,
+)
 from omni_speedups.components import TEXT_MODEL, is_denoiser
 from omni_speedups.rounding import GROUP, quantize
 
@@ -26,10 +34,9 @@ class Quantization(ModelTransform):
     def __init__(self, level: str, exempt: list[str], is_whole_model: bool) -> None:
         """`is_whole_model` is False for one stage of a model, where a pattern may match only another stage's layers."""
         self._level = level
-        self._bits = int(level.removeprefix("int"))
         self._exempt = exempt
         self._unused_patterns = set(exempt) if is_whole_model else set()
-        self._num_rounded = 0
+        self._rounded: list[WeightOwner] = []  # an owner of each weight that has been rounded
 
     def describe(self) -> str:
         if self._exempt:
@@ -45,8 +52,6 @@ class Quantization(ModelTransform):
         _replace_gpt2_layers(module)
 
         is_language_model = component == TEXT_MODEL and module.can_generate()  # type: ignore[operator]
-        # Language models have a few huge activations, which 8 bits cannot hold beside the others.
-        rounds_inputs = self._bits == 8 and not (is_language_model or is_text_encoder)
         names = {child: name for name, child in module.named_modules(prefix=component)}
         vocabulary_layers = _vocabulary_layers(module) if is_language_model else []
         size_before = _size_of(module)
@@ -54,13 +59,13 @@ class Quantization(ModelTransform):
             if self._is_exempt([names[owner.module] for owner in owners]) or not _has_groups(weight):
                 continue
             if all(owner.module in vocabulary_layers for owner in owners):
-                format = QuantizedFormat(8)  # 4 bits here would cost more accuracy than in all other layers
+                format = QuantizedFormat(8)  # fewer bits here would cost more accuracy than in all other layers
             elif all(_is_matrix_of_layer(weight, owner, names[owner.module]) for owner in owners):
-                format = QuantizedFormat(self._bits, rounds_inputs and weight.dim() == 2)
+                format = self._format_of(weight, has_outliers=is_language_model or is_text_encoder)
             else:
                 continue
             replace_parameter(owners, quantize(weight, format))
-            self._num_rounded += 1
+            self._rounded.append(owners[0])
         sizes = (format_bytes(size_before), format_bytes(_size_of(module)))
         _log.info("%s takes the weights of the %s from %s to %s", self._level, component, *sizes)
 
@@ -70,8 +75,23 @@ class Quantization(ModelTransform):
                 f"quantization_exempt has {', '.join(sorted(self._unused_patterns))}, which matches no module that "
                 "could be quantized; write names as the model has them, such as lm_head or layers.0.*"
             )
-        if not self._num_rounded and not self._exempt:
+        weights = [getattr(module, name) for module, name in self._rounded]
+        self._rounded.clear()
+        if not weights and not self._exempt:
             raise SetupError(f"the model has no linear layer whose inputs are a multiple of {GROUP} to quantize")
+        share = _share_without_kernel(weights)
+        if share > 0.5:
+            message = "quantization=%s saves only memory here, and costs time: %.0f%% of its weights have no kernel"
+            _log.warning(message, self._level, 100 * share)
+
+    def _format_of(self, weight: Tensor, has_outliers: bool) -> QuantizedFormat:
+        """Language models have a few huge activations, which an integer of 8 bits cannot hold beside the others."""
+        is_one_layer = weight.dim() == 2
+        if self._level == "fp8":
+            return QuantizedFormat(8, rounds_inputs=is_one_layer, is_float=True)
+        if self._level == "int8":
+            return QuantizedFormat(8, rounds_inputs=is_one_layer and not has_outliers)
+        return QuantizedFormat(4)
 
     def _is_exempt(self, module_names: list[str]) -> bool:
         """A pattern may match any run of whole parts of a name, so it also exempts a module's children."""
@@ -81,6 +101,12 @@ class Quantization(ModelTransform):
                 matching.add(pattern)
         self._unused_patterns -= matching
         return bool(matching)
+
+
+def _share_without_kernel(weights: list[Tensor]) -> float:
+    """The share of the values that are turned back into floats for each product, for want of a kernel."""
+    plain = sum(weight.numel() for weight in weights if type(weight) is QuantizedWeight)
+    return plain / max(sum(weight.numel() for weight in weights), 1)
 
 
 def _has_groups(weight: Tensor) -> bool:

@@ -12,8 +12,8 @@ class SpeedupSettings(SettingsSection):
 
     title = "Speed-ups"
 
-    quantization: AffectsNumbers[Literal["int8", "int4"] | None] = Field(
-        None, description="Round the weights of linear layers as they load: int8 or int4."
+    quantization: AffectsNumbers[Literal["fp8", "int8", "int4"] | None] = Field(
+        None, description="Round the weights of linear layers as they load: fp8, int8 or int4."
     )
     quantization_exempt: AffectsNumbers[str | None] = Field(
         None, min_length=1, description="Modules to leave as they are, such as lm_head,layers.0.*."

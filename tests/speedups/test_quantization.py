@@ -9,9 +9,9 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
+from omni_core.kernels import float8, quantized_weight
 from omni_core.sdk import QuantizedFormat, QuantizedWeight, stored_bytes
 from omni_cpu.kernels import quantized
-from omni_cuda.int8 import IntegerWeight, use_integer_matmul
 from omni_sim import backend
 from omni_speedups.rounding import quantize
 from omni_transformers.tiny import save_language_model
@@ -62,14 +62,43 @@ def test_the_cpus_kernels_give_the_portable_result_whatever_the_other_rows(forma
     assert packed.linear(x, bias).isnan().any(1).nonzero().tolist() == [[9]]
 
 
-def test_cudas_integer_matmul_gives_the_portable_result():
-    layer = torch.nn.Linear(64, 24)
-    layer.weight = torch.nn.Parameter(quantize(layer.weight, FORMATS[2]), requires_grad=False)
-    x = torch.randn(2, 3, 64)
-    expected = layer(x)
-    use_integer_matmul(layer, torch.device("cpu"))
-    assert type(layer.weight) is IntegerWeight
-    torch.testing.assert_close(layer(x), expected, rtol=0, atol=1e-4)
+def test_float8_in_plain_ops_is_torchs():
+    codes = torch.arange(-128, 128).to(torch.int8)
+    values = codes.view(torch.float8_e4m3fn).float()
+    assert torch.equal(float8.values_of(codes)[values.isfinite()], values[values.isfinite()])
+    steps = values[values.isfinite()].sort().values
+    ties = (steps[1:] + steps[:-1]) / 2
+    x = torch.cat([steps, ties, ties * 1.001, ties * 0.999])
+    assert torch.equal(float8.nearest(x), x.to(torch.float8_e4m3fn).float())
+
+
+def test_a_product_in_fp8_is_that_of_float8_values_and_expands_a_few_outputs_at_a_time(monkeypatch):
+    monkeypatch.setattr(quantized_weight, "_SMALLEST_PART", 640)
+    torch.manual_seed(0)
+    dense, x, bias = torch.randn(25, 64), torch.randn(2, 3, 64) * torch.logspace(-3, 3, 3)[:, None], torch.randn(25)
+    weight = quantize(dense, QuantizedFormat(8, rounds_inputs=True, is_float=True))
+    scale = x.abs().amax(-1, keepdim=True) / 448
+    stored = weight.codes.view(torch.float8_e4m3fn).float() * weight.scales[:, :, 0]
+    expected = (x / scale).to(torch.float8_e4m3fn).float() * scale @ stored.T + bias
+    torch.testing.assert_close(weight.linear(x, bias), expected, rtol=1e-4, atol=1e-5)
+    assert 0.01 < (stored - dense).norm() / dense.norm() < 0.04
+
+
+def test_fp8_gives_one_result_on_any_device_and_says_that_it_saves_only_memory(llama, tiny, caplog):
+    results = []
+    for platform in ("cpu", "sim"):
+        with Omni(llama, platform=platform, quantization="fp8", max_num_seqs=2) as omni:
+            results += omni.chat("Hello", **REPLY)
+        with Omni(tiny["flux"], platform=platform, quantization="fp8") as omni:
+            results += omni.generate(ask("flux", 1))
+    assert results[0].token_ids == results[2].token_ids
+    assert set(results[2].fast_paths.values()) == {"on"}
+    assert "merged linear layers" in results[2].fast_paths
+    assert grey_levels(results[1].images[0], results[3].images[0]) <= 1
+    assert 1 < grey_levels(results[1].images[0], stock_picture(stock(tiny["flux"]), ask("flux", 1))) < 60
+    assert caplog.text.count("quantization=fp8 saves only memory") == 4
+    Omni(llama, platform="cpu", quantization="int8").close()
+    assert "int8 saves only memory" not in caplog.text or not shutil.which("cc")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +166,7 @@ def test_patterns_exempt_modules(llama):
     [
         ({"quantization": "int8", "quantization_exempt": "lm_head,layer.1"}, "has layer.1, which matches no module"),
         ({"quantization_exempt": "lm_head"}, "needs quantization"),
-        ({"quantization": "fp8"}, "'int8' or 'int4'"),
+        ({"quantization": "fp4"}, "'fp8', 'int8' or 'int4'"),
         ({"step_cache": "first_block"}, "cannot use step_cache"),
     ],
 )

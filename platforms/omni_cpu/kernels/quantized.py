@@ -74,7 +74,7 @@ class PackedQuantizedWeight(QuantizedWeight):
 def pack(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight for the C kernels, or the weight itself if they cannot serve it."""
     group = weight.shape[-1] // weight.scales.shape[-2]
-    if weight.dim() != 2 or group % _GROUP_STEP or not _works(weight.format):
+    if weight.dim() != 2 or weight.format.is_float or group % _GROUP_STEP or not _works(weight.format):
         return weight
     return _pack(weight)
 

@@ -1,40 +1,73 @@
-"""`F.linear` for a few rows. Reading the weight is then the whole cost, and these kernels read faster than cuBLAS."""
+"""`F.linear` where reading the weight is most of the cost: for a few rows, and for a quantised weight.
 
+A quantised weight is turned into floats in the registers. Its `scales` are those of `QuantizedWeight`.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from omni_cuda.kernels import OPTIONS
 
-MAX_ROWS = 16  # from 32 on, cuBLAS is as fast
+MAX_ROWS = 16  # for a float weight; from 32 on, cuBLAS is as fast
 INPUTS_STEP = 64  # the number of inputs must be a multiple of this, as the loops have no masks
+GROUP = tl.constexpr(32)  # the inputs of a quantised weight that share a scale
 _MANY_OUTPUTS = 8192
+_MAX_FUSED_ROWS = 512  # for more, cuBLAS's faster product pays for writing the floats out
+_PANEL_BYTES = 2**25  # of the floats that are written out at once
+
+
+@triton.jit
+def _load_weights(weight_ptr, scales_ptr, output, start, INPUTS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr):
+    """TILE weights of each of these outputs, from input `start` on. With BITS of 0, they are stored as floats."""
+    first = output.to(tl.int64)[:, None] * INPUTS
+    if BITS == 0:
+        weights = tl.load(weight_ptr + first + tl.arange(0, TILE)[None, :] + start)
+    else:
+        if BITS == 8:
+            codes = tl.load(weight_ptr + first + tl.arange(0, TILE)[None, :] + start).to(tl.int32)
+        else:
+            row_ptr = weight_ptr + output.to(tl.int64)[:, None] * (INPUTS // 2)
+            both = tl.load(row_ptr + tl.arange(0, TILE // 2)[None, :] + tl.multiple_of(start // 2, TILE // 2))
+            codes = tl.interleave(both.to(tl.int32) << 28 >> 28, both.to(tl.int32) >> 4)
+        # A cast from an integer is slow, so the code goes into the low bits of 1.5 * 2**23.
+        values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+        # A word holds a group's scale and its offset, each as the upper half of a float32.
+        pairs = tl.load(scales_ptr + (first + start) // GROUP + tl.arange(0, TILE // GROUP)[None, :])[:, :, None]
+        scales = (pairs << 16).to(tl.float32, bitcast=True)
+        offsets = (pairs & -65536).to(tl.float32, bitcast=True)
+        groups = tl.reshape(values, [output.shape[0], TILE // GROUP, GROUP])
+        weights = tl.reshape(groups * scales + offsets, [output.shape[0], TILE])
+    return weights
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _few_rows_kernel(
     x_ptr,
     weight_ptr,
+    scales_ptr,
     bias_ptr,
     output_ptr,
     num_rows,
     num_outputs,
     INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """One program computes OUTPUTS outputs of every row, on the tensor cores."""
-    row = tl.arange(0, ROWS)
-    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    inner = tl.arange(0, TILE)
+    """One program computes OUTPUTS outputs of ROWS rows, on the tensor cores. Its neighbours read the same weights."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     # Indexes past the end wrap round, so that the loop needs no mask.
-    x_cells = x_ptr + (row % num_rows)[None, :] * INPUTS + inner[:, None]
-    weight_cells = weight_ptr + (output % num_outputs).to(tl.int64)[:, None] * INPUTS + inner[None, :]
+    x_cells = x_ptr + (row % num_rows)[None, :] * INPUTS + tl.arange(0, TILE)[:, None]
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for start in range(0, INPUTS, TILE):
-        total = tl.dot(tl.load(weight_cells + start), tl.load(x_cells + start), total)
+        x = tl.load(x_cells + start)
+        weights = _load_weights(weight_ptr, scales_ptr, output % num_outputs, start, INPUTS, TILE, BITS)
+        total = tl.dot(weights.to(x.dtype), x, total, input_precision="ieee")
     if HAS_BIAS:
         total += tl.load(bias_ptr + output % num_outputs).to(tl.float32)[:, None]
     is_cell = (output < num_outputs)[:, None] & (row < num_rows)[None, :]
@@ -45,44 +78,91 @@ def _few_rows_kernel(
 def _one_row_kernel(
     x_ptr,
     weight_ptr,
+    scales_ptr,
     bias_ptr,
     output_ptr,
     num_outputs,
     INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """One program computes OUTPUTS outputs of the only row, with plain products."""
     output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)) % num_outputs
-    inner = tl.arange(0, TILE)
-    weight_cells = weight_ptr + output.to(tl.int64)[:, None] * INPUTS + inner[None, :]
     products = tl.zeros([OUTPUTS, TILE], tl.float32)
     for start in range(0, INPUTS, TILE):
-        weight = tl.load(weight_cells + start).to(tl.float32)
-        products += weight * tl.load(x_ptr + start + inner).to(tl.float32)[None, :]
+        weights = _load_weights(weight_ptr, scales_ptr, output, start, INPUTS, TILE, BITS).to(tl.float32)
+        products += weights * tl.load(x_ptr + start + tl.arange(0, TILE)).to(tl.float32)[None, :]
     total = tl.sum(products, 1)
     if HAS_BIAS:
         total += tl.load(bias_ptr + output).to(tl.float32)
     tl.store(output_ptr + output, total)
 
 
-def narrow_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear` for a contiguous weight, and a matrix of at most `MAX_ROWS` rows, in half precision."""
+@triton.jit(do_not_specialize=["num_outputs"])
+def _expand_kernel(
+    codes_ptr, scales_ptr, floats_ptr, num_outputs, INPUTS: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
+):
+    """One program writes TILE weights of 8 outputs as floats."""
+    output = (tl.program_id(0) * 8 + tl.arange(0, 8)) % num_outputs
+    start = tl.program_id(1) * TILE
+    weights = _load_weights(codes_ptr, scales_ptr, output, start, INPUTS, TILE, BITS)
+    tl.store(floats_ptr + output[:, None] * INPUTS + start + tl.arange(0, TILE)[None, :], weights)
+
+
+def narrow_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` for a matrix and a contiguous weight. With `scales`, the weight is a quantised one's codes."""
     num_rows, num_inputs = x.shape
     num_outputs = len(weight)
+    bits = 0 if scales is None else 8 * weight.shape[1] // num_inputs
     output = x.new_empty((num_rows, num_outputs))
-    tensors = (x.contiguous(), weight, weight if bias is None else bias, output)
-    widest_tile = num_inputs & -num_inputs  # the largest power of two that divides it
-    if num_rows == 1:
-        tiling = {"OUTPUTS": 2, "TILE": min(widest_tile, 2048), "num_warps": 4}
-        grid = (triton.cdiv(num_outputs, tiling["OUTPUTS"]),)
-        _one_row_kernel[grid](*tensors, num_outputs, num_inputs, bias is not None, **tiling, **OPTIONS)
+    words = weight if scales is None else scales.view(torch.int32)
+    if num_rows > _MAX_FUSED_ROWS:
+        _multiply_by_panels(x, weight, words, bias, bits, output)
         return output
 
-    tiling = {"ROWS": MAX_ROWS, "OUTPUTS": 32, "TILE": min(widest_tile, 512), "num_warps": 4, "num_stages": 3}
-    if num_outputs > _MANY_OUTPUTS:
-        tiling |= {"OUTPUTS": 64, "TILE": min(widest_tile, 256)}
-    grid = (triton.cdiv(num_outputs, tiling["OUTPUTS"]),)
-    _few_rows_kernel[grid](*tensors, num_rows, num_outputs, num_inputs, bias is not None, **tiling, **OPTIONS)
+    tensors = (x.contiguous(), weight, words, weight if bias is None else bias, output)
+    form = (num_outputs, num_inputs, bits, bias is not None)
+    if num_rows == 1:
+        tiling = {"OUTPUTS": 4 if bits else 2, "TILE": _tile(num_inputs, 2048), "num_warps": 4}
+        _one_row_kernel[(triton.cdiv(num_outputs, tiling["OUTPUTS"]),)](*tensors, *form, **tiling, **OPTIONS)
+        return output
+    tiling = _tiling(num_rows, num_outputs, bits, x.element_size())
+    tiling["TILE"] = _tile(num_inputs, tiling["TILE"])
+    grid = (triton.cdiv(num_rows, tiling["ROWS"]), triton.cdiv(num_outputs, tiling["OUTPUTS"]))
+    _few_rows_kernel[grid](*tensors, num_rows, *form, **tiling, **OPTIONS)
     return output
+
+
+def _tiling(num_rows: int, num_outputs: int, bits: int, element_size: int) -> dict[str, int]:
+    """Each choice is compiled apart, so there are few."""
+    is_large = num_outputs > _MANY_OUTPUTS
+    if element_size > 2:  # float32 has no tensor cores, and needs more registers
+        return {"ROWS": 16, "OUTPUTS": 32, "TILE": 64, "num_warps": 4, "num_stages": 2}
+    if num_rows <= 32:
+        sizes = {"OUTPUTS": 64 if is_large and not bits else 32, "TILE": 256 if is_large or bits else 512}
+        return {"ROWS": 16 if num_rows <= 16 else 32, **sizes, "num_warps": 4, "num_stages": 3}
+    if num_rows <= 128:
+        return {"ROWS": 128 if is_large else 64, "OUTPUTS": 64, "TILE": 128, "num_warps": 4, "num_stages": 3}
+    return {"ROWS": 128, "OUTPUTS": 128, "TILE": 64, "num_warps": 8, "num_stages": 4}
+
+
+def _multiply_by_panels(x: Tensor, codes: Tensor, words: Tensor, bias: Tensor | None, bits: int, out: Tensor) -> None:
+    num_inputs = x.shape[1]
+    height = max(_PANEL_BYTES // (num_inputs * x.element_size()) // 256, 1) * 256
+    floats = x.new_empty((min(height, len(codes)), num_inputs))
+    tile = _tile(num_inputs, 512)
+    for start in range(0, len(codes), height):
+        outputs = slice(start, start + height)
+        count = len(codes[outputs])
+        grid = (triton.cdiv(count, 8), num_inputs // tile)
+        _expand_kernel[grid](codes[outputs], words[outputs], floats, count, num_inputs, bits, tile, **OPTIONS)
+        torch.mm(x, floats[:count].T, out=out[:, outputs])
+    if bias is not None:
+        out += bias
+
+
+def _tile(num_inputs: int, limit: int) -> int:
+    """The largest power of two that divides the inputs, up to a limit."""
+    return min(num_inputs & -num_inputs, limit)

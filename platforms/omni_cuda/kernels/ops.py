@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_cuda.kernels import narrow_matmul, paged_attention as attention
+from omni_cuda.kernels import byte_matmul, narrow_matmul, paged_attention as attention
 
 
 @torch.library.custom_op("omni_cuda::paged_attention", mutates_args=())
@@ -61,3 +61,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @linear.register_fake
 def _linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@torch.library.custom_op("omni_cuda::quantized_linear", mutates_args=())
+def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, rounds_inputs: bool) -> Tensor:
+    """`QuantizedWeight.linear` for a matrix that has rows, and for integer codes."""
+    if rounds_inputs:
+        return byte_matmul.int8_matmul(x, codes, scales, bias)
+    return narrow_matmul.narrow_matmul(x, codes, bias, scales)
+
+
+@quantized_linear.register_fake
+def _quantized_output(x: Tensor, codes: Tensor, *others: object) -> Tensor:
+    return x.new_empty((x.shape[0], codes.shape[0]))
+
+
+@torch.library.custom_op("omni_cuda::round_to_float8", mutates_args=())
+def round_to_float8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix in float8, and each row's scale."""
+    return byte_matmul.round_rows(x, torch.float8_e4m3fn)[:2]
+
+
+@round_to_float8.register_fake
+def _float8_output(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((x.shape[0], 1), dtype=torch.float32)

@@ -43,8 +43,6 @@ class DenoiserGraphs:
         self._seen: dict[Hashable, bool] = {}  # the keys that have no graph, and whether each may yet get one
         self._num_calls = 0
         self._is_allowed = False
-        if spec.platform.is_host:
-            obstacle = "a host gains by graphs only in decoding"
         self._is_wanted = wants_graphs(DENOISER_GRAPHS, spec, obstacle)
 
     @property
@@ -58,7 +56,8 @@ class DenoiserGraphs:
         """Free all the graphs, and capture none until `allow`. Call this before any weight moves."""
         self._is_allowed = False
         self.drop()
-        record_fast_path(DENOISER_GRAPHS, reason, logging.INFO)
+        if self._is_wanted:
+            record_fast_path(DENOISER_GRAPHS, reason, logging.INFO)
 
     def drop(self) -> None:
         """Free all the graphs."""

@@ -44,6 +44,11 @@ class Backends:
         self._tried_backend = cache(partial(_try_backend, self._backend, spec))
         self.cache_writer = cache(partial(_choose_writer, self._backend, spec))
 
+    @property
+    def obstacle_to_graphs(self) -> str | None:
+        """Why no device graph can hold this attention, if that is known before any is tried."""
+        return None if self._backend else "a graph needs the platform's attention kernel, which is absent or not tuned"
+
     def context(self) -> AbstractContextManager[object]:
         """The context in which the model must run, even if it computes its own attention."""
         return self._platforms_backend.context() if self._platforms_backend else nullcontext()

@@ -16,7 +16,7 @@ _log = logging.getLogger("omni_transformers")
 
 def wants_step_graphs(model: nn.Module, spec: RunnerSpec, obstacle: str | None = None) -> bool:
     """Whether to try graphs. If `device_graphs` asks for them and something rules them out, raise `SetupError`."""
-    return wants_graphs(DECODING_GRAPHS, spec, obstacle or _own_obstacle(model, spec))
+    return wants_graphs(DECODING_GRAPHS, spec, obstacle or _own_obstacle(model, spec), suits_host=True)
 
 
 def may_have_step_graphs(model: nn.Module, spec: RunnerSpec) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import describe, is_watched, record_fast_path, trial_failure
+from omni_core.sdk import QuantizedWeight, describe, is_watched, record_fast_path, trial_failure
 from omni_transformers.attention.backends import Backends
 from omni_transformers.decoding.step import DecodingStep
 from omni_transformers.decoding.step_buffers import StepBuffers, StepModel
@@ -122,7 +122,7 @@ class StepGraphs:
         if buffers.sampler:
             buffers.sampler.check_trial(output, variant)
         run_plain = partial(buffers.run_eagerly, trial)
-        dtype = getattr(torch, self._spec.settings.dtype)
+        dtype = QuantizedWeight.precision_of(self._model.module, getattr(torch, self._spec.settings.dtype))
         if trial.num_rows not in self._expected or self._spec.platform.is_host:  # which captures long after start-up
             self._expected[trial.num_rows] = run_plain()
         perturbed = perturbed_results(self._model.module, run_plain, dtype)

@@ -10,9 +10,10 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from omni_core import RunnerSpec
-from omni_core.sdk import Probes, switched, try_fast_path
+from omni_core.sdk import Probes, QuantizedWeight, switched, try_fast_path
 from omni_transformers.trials import perturbed_results, require_agreement
 
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -66,13 +67,13 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
         expected, groups = _find_groups(model, layers, run_model)
         for layer in layers:
             layer.__class__ = FusedLinear
-            vars(layer).update(kernel=kernel, group=None)
+            vars(layer).update(kernel=F.linear if _format_of(layer) else kernel, group=None)
         for members in groups:
-            group = _Group(members, kernel)
+            group = _Group(members, vars(members[0])["kernel"])
             for index, layer in enumerate(members):
                 is_last = index == len(members) - 1
                 vars(layer).update(group=group, index_in_group=index, is_first=index == 0, is_last=is_last)
-        dtype = getattr(torch, spec.settings.dtype)
+        dtype = QuantizedWeight.precision_of(model, getattr(torch, spec.settings.dtype))
         require_agreement(run_model(), expected, dtype, spec.settings, perturbed_results(model, run_unmerged, dtype))
 
     def run_unmerged() -> Tensor:
@@ -87,8 +88,17 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    """Whether it is torch's own layer with a float weight. A quantised or tuned one has a kernel of its own."""
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
+    """Whether it is torch's own layer, with a weight in which each output has a row."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    weight = module.weight
+    return weight.untuned() is weight if isinstance(weight, QuantizedWeight) else type(weight) is nn.Parameter
+
+
+def _format_of(layer: nn.Module) -> object:
+    """What sets a quantised weight apart, or None for a float one. A quantised weight brings its own kernel."""
+    weight = layer.weight
+    return (type(weight), weight.format) if isinstance(weight, QuantizedWeight) else None
 
 
 def _find_groups(
@@ -105,8 +115,8 @@ def _find_groups(
         num_calls[layer] += 1
         if args and num_owners[id(layer.weight)] == 1:
             inputs.append(args[0])
-            key = (parents[layer], id(args[0]), args[0]._version, layer.bias is None, layer.weight.dtype)
-            groups.setdefault(key, []).append(layer)
+            form = (layer.bias is None, layer.weight.dtype, _format_of(layer))
+            groups.setdefault((parents[layer], id(args[0]), args[0]._version, form), []).append(layer)
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -118,7 +128,17 @@ def _find_groups(
 
 def _join(parameters: list[Tensor]) -> nn.Parameter:
     """Put parameters end to end in one, and make each a view of its part."""
-    whole = torch.cat(parameters)
-    for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
-        parameter.data = part
+    first = parameters[0]
+    if isinstance(first, QuantizedWeight):
+        codes, scales = (_join_inner(parameters, name) for name in ("codes", "scales"))
+        whole: Tensor = type(first)(codes, scales, first.format, (len(codes), first.shape[1]), first.dtype)
+    else:
+        whole = _join_inner(parameters, "data")
     return nn.Parameter(whole, requires_grad=False)  # as a parameter, its shape is fixed for the compiler
+
+
+def _join_inner(parameters: list[Tensor], attribute: str) -> Tensor:
+    whole = torch.cat([getattr(parameter, attribute) for parameter in parameters])
+    for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
+        setattr(parameter, attribute, part)
+    return whole

@@ -22,7 +22,7 @@ from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.attention.pass_attention import PassAttention, encoder_attention
 from omni_transformers.compiled import compile_by_default, warm_up_compiler, without_compiler
 from omni_transformers.embed.architecture import first_position
-from omni_transformers.embed.row_graphs import ENCODER_GRAPHS, RowGraphs, obstacle_to_graphs
+from omni_transformers.embed.row_graphs import ENCODER_GRAPHS, RowGraphs
 from omni_transformers.embed.token_vectors import TokenVectors, can_pool_together
 from omni_transformers.trials import (
     perturbed_results,
@@ -166,7 +166,7 @@ def _start_graphs(
     """Give the encoder its graphs, if it may have any, and try the first."""
     if not isinstance(encoder, PackedEncoder):
         wants_graphs(ENCODER_GRAPHS, spec, "its texts cannot be packed into one row")
-    elif wants_graphs(ENCODER_GRAPHS, spec, obstacle_to_graphs(spec)):
+    elif wants_graphs(ENCODER_GRAPHS, spec, backends.obstacle_to_graphs):
         encoder.graphs = RowGraphs(model, encoder.run_row, backends, spec)
         encoder.forward(spans)
         if encoder.graphs.failure and spec.settings.device_graphs:

@@ -121,15 +121,6 @@ class RowGraphs:
         self._graphs[shape] = graph
 
 
-def obstacle_to_graphs(spec: RunnerSpec) -> str | None:
-    """What rules out an encoder's graphs, beyond what rules out any."""
-    if spec.platform.is_host:
-        return "a host gains by graphs only in decoding"
-    if not (spec.settings.tuned or spec.is_bit_exact):
-        return "a graph needs the platform's attention kernel, and tuned is off"
-    return None
-
-
 def row_size(num_tokens: int) -> int:
     """The size of row that holds so many tokens. The larger a row, the less of it may be padding."""
     power = max(1 << (num_tokens - 1).bit_length(), _SMALLEST_ROW)

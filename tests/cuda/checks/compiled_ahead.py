@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from omni_cuda.kernels import narrow_matmul, paged_attention
+from omni_cuda.kernels import byte_matmul, narrow_matmul, paged_attention
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one program may have, by compute capability
 DEVICES = {80: 0, 90: 1}  # Triton keeps the compiled kernels of each device apart
@@ -63,6 +63,12 @@ def test_attention(layer, compiled):
     assert [kernel.name for kernel in compiled] == ["_attend_kernel", "_join_kernel", "_attend_kernel"]
 
 
+def test_attention_over_a_row_of_texts(compiled):
+    query, keys = torch.empty(99, 16, 64), torch.empty(99, 1, 16, 64)
+    table = torch.empty(9, dtype=torch.int32)
+    paged_attention.attend(query, keys, keys, *[table] * 4, 512, 0.1, 0, 0.0, None, 2**30)
+
+
 def test_the_write_and_the_products(compiled):
     cache = torch.empty(1, 16, 8, 128, dtype=torch.bfloat16)
     paged_attention.write(cache, torch.empty(3, dtype=torch.int64), cache[0, :3])
@@ -71,6 +77,28 @@ def test_the_write_and_the_products(compiled):
         narrow_matmul.narrow_matmul(weight[:1], weight, None)
         narrow_matmul.narrow_matmul(weight[:8], weight, weight[:, 0].contiguous())
     assert len(compiled) == 5
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_weights(bits, compiled, monkeypatch):
+    monkeypatch.setattr(torch, "mm", lambda *args, **kwargs: None)
+    codes = torch.empty(14336, 4096 * bits // 8, dtype=torch.int8)
+    scales = torch.empty(14336, 128, 2, dtype=torch.bfloat16)
+    for rows in (1, 32, 128, 512, 513):
+        narrow_matmul.narrow_matmul(torch.empty(rows, 4096, dtype=torch.bfloat16), codes, None, scales)
+    narrow_matmul.narrow_matmul(torch.empty(8, 4096), codes, None, scales)
+    assert len({id(kernel) for kernel in compiled}) == 6
+
+
+def test_products_of_bytes(compiled, request):
+    codes, scales = torch.empty(3072, 15360, dtype=torch.int8), torch.empty(3072, 1, 2, dtype=torch.bfloat16)
+    x = torch.empty(200, 15360, dtype=torch.bfloat16)
+    for rows in (1, 200):
+        byte_matmul.int8_matmul(x[:rows], codes, scales, x[0, :3072])
+    assert "s32.s8.s8" in compiled[-1].asm["ptx"]
+    if request.node.callspec.params["compiled"] >= 89:
+        byte_matmul.round_rows(x, torch.float8_e4m3fn)
+        assert "cvt.rn.satfinite.e4m3x2.f32" in compiled[-1].asm["ptx"]
 
 
 def test_no_later_batch_needs_a_kernel_that_start_up_has_not_compiled(compiled):

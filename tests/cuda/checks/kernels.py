@@ -6,9 +6,11 @@ import torch
 from torch.nn import functional as F
 
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, ScoreChanges, get_platform, write_to_slots
-from omni_core.sdk import GraphInputs
+from omni_core.sdk import GraphInputs, QuantizedFormat, QuantizedWeight
 from omni_cuda.attention import CudaAttention
-from omni_cuda.kernels import ops
+from omni_cuda.kernels import narrow_matmul, ops
+from omni_cuda.quantized import use_quantized_kernels
+from omni_speedups.rounding import quantize
 from omni_transformers.attention.platform_ops import reference_attention
 
 BATCHES = {"decoding": ([1, 1, 1], [1, 70, 333]), "chunks": ([2, 70, 45], [90, 70, 200])}
@@ -135,13 +137,40 @@ def test_products(rows, inputs, outputs, has_bias):
     assert (output - expected).norm() <= torch.finfo(torch.float16).eps * expected.norm()
 
 
+FORMATS = {
+    "int8": QuantizedFormat(8),
+    "int4": QuantizedFormat(4),
+    "int8 inputs": QuantizedFormat(8, rounds_inputs=True),
+    "fp8": QuantizedFormat(8, rounds_inputs=True, is_float=True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_products(name, dtype, monkeypatch):
+    monkeypatch.setattr(narrow_matmul, "_PANEL_BYTES", 1)
+    torch.manual_seed(0)
+    for rows, inputs, outputs in [(1, 160, 16), (3, 512, 48), (70, 96, 80), (520, 64, 272)]:
+        layer = torch.nn.Linear(inputs, outputs, bias=rows != 3, dtype=dtype).requires_grad_(False)
+        layer.weight = torch.nn.Parameter(quantize(layer.weight, FORMATS[name]), requires_grad=False)
+        x = torch.randn(1, inputs, rows).to(dtype).mT
+        x[0, 2:3, 5] = torch.nan
+        expected = layer(x)
+        use_quantized_kernels(layer, torch.device("cpu"))
+        assert type(layer.weight) is not QuantizedWeight
+        tolerance = 2e-2 if name == "fp8" else 4 * torch.finfo(dtype).eps + 1e-5  # `_scaled_mm` gives bfloat16
+        torch.testing.assert_close(layer(x), expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
 def test_the_ops_are_what_they_tell_the_compiler():
     case = Case("narrower values", [1], [5])
     tables = [torch.tensor(values, dtype=torch.int32) for values in ([0, 1], [5], [0], case.table[0].tolist())]
     keys, values = case.keys.nan_to_num(), case.values.nan_to_num()
+    codes = quantize(torch.randn(3, 64), FORMATS["int4"])
     calls = {
         ops.paged_attention: (case.query, keys, values, *tables, 1, 0.1, 0, 0.0, None),
         ops.write_cache_: (keys, torch.tensor([2]), case.query),
+        ops.quantized_linear: (torch.ones(2, 64).half(), codes.codes, codes.scales, None, False),
         ops.linear: (torch.ones(1, 2, 64).half(), torch.ones(3, 64).half(), None),
     }
     for op, arguments in calls.items():
