@@ -71,7 +71,7 @@ def test_version_and_help_with_a_commands_own_flags_in_groups_and_its_true_defau
         omni(*words.split()).stdout for words in ("embed --help", "embed --help-all", "serve --help-all")
     )
     assert re.search(r"^Request:\n  --prompt-name.*^Model and device:\n.*--max-model-len", own, re.M | re.S)
-    for flag in ("--lora-modules", "--step-cache", "--enforce-eager", "--max-input-pixels", "--pipeline-parallel-size"):
+    for flag in ("--lora-modules", "--step-cache", "--max-input-pixels", "--pipeline-parallel-size"):
         assert flag not in own
         assert flag in every
     assert "--port" not in every

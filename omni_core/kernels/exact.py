@@ -15,7 +15,8 @@ class ExactKernels:
     """Override the methods that you have kernels for. Each returns None for a call that it leaves to portable code.
 
     A kernel must give the definition's bits. It is tried on known answers at start-up, and is left out if it fails.
-    With a `matmul`, decoding steps are replayed, so a kernel that is not made of torch's ops must be a `NativeOp`.
+    With a `matmul`, passes are captured as graphs. So each kernel must be a torch op whose name begins with `exact_`
+    or, on a host, a `NativeOp`.
     """
 
     def int8_matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
@@ -36,6 +37,23 @@ class ExactKernels:
 
     def sum_rows(self, x: Tensor) -> Tensor | None:
         """The defined sum of each row of a matrix."""
+        return None
+
+    def row_statistics(self, x: Tensor, epsilon: float, is_centered: bool) -> tuple[Tensor, Tensor] | None:
+        """For a norm: the mean of each row of a matrix, and the reciprocal of its standard deviation.
+
+        Without `is_centered`, the mean is taken to be zero, as in an RMS norm.
+        """
+        return None
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float
+    ) -> Tensor | None:
+        """The defined attention over [batch, heads, tokens, size], where several heads of queries may share their keys.
+
+        `bias` is an expanded view, of shape [batch, heads, queries, keys]. With `is_causal`, no query sees a later
+        key than the one that has its own index.
+        """
         return None
 
     def elementwise(self, graph: fx.Graph) -> Callable[..., Tensor | None] | None:

@@ -9,6 +9,11 @@ from omni_core.kernels.choices import (
     wants_graphs as wants_graphs,
     why_no_graphs as why_no_graphs,
 )
+from omni_core.kernels.elementwise import (
+    Broadcast as Broadcast,
+    plan_broadcast as plan_broadcast,
+    spell_graph as spell_graph,
+)
 from omni_core.kernels.exact import ExactKernels as ExactKernels
 from omni_core.kernels.fast_paths import (
     TrialError as TrialError,

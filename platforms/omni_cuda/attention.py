@@ -5,6 +5,7 @@ shapes never settle.
 """
 
 import inspect
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -21,36 +22,69 @@ _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256
 _HEAD_SIZE_STEP = 8
 _UNLIMITED = -1  # keys on one side of a query, for FlashAttention
-_ALL_KEYS = 2**30  # the same for the Triton kernel
+ALL_KEYS = 2**30  # the same for the Triton kernels
 
 
-class CudaAttention(AttentionBackend):
-    """CUDA's attention. It imports Triton at first use, so where that is missing, the start-up trial says so."""
+class PagedBackend(AttentionBackend):
+    """Plans every kind of batch for a kernel that reads a paged cache through four tables."""
 
-    name = "CUDA's attention kernel"
-    takes_score_changes = True
+    @abstractmethod
+    def kernel(self, layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel:
+        """`tables` are the four tensors of int32 that `ops.paged_attention` takes."""
 
     def plan(self, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel | None:
+        query_starts = np.cumsum([0, *batch.query_lengths], dtype=np.int32)
         if batch.block_table is None:
-            starts = batch.upload(np.cumsum([0, *batch.query_lengths], dtype=np.int32))
-            return self.plan_row_graph(layer, starts, max(batch.query_lengths))
+            return self.plan_row_graph(layer, batch.upload(query_starts), max(batch.query_lengths))
         num_sequences, width = batch.block_table.shape
         tables = [
-            np.cumsum([0, *batch.query_lengths]),
+            query_starts,
             np.array(batch.key_lengths),
             np.arange(num_sequences) * width,
             batch.block_table.ravel(),
         ]
         on_device = batch.upload(np.concatenate(tables, dtype=np.int32)).split([len(table) for table in tables])
-        return _paged_kernel(layer, list(on_device), max(batch.query_lengths))
+        return self.kernel(layer, list(on_device), max(batch.query_lengths)) if _is_served(layer) else None
 
     def plan_graph(self, layer: AttentionLayer, buffers: PageBuffers, num_sequences: int) -> AttentionKernel | None:
         query_starts = torch.arange(num_sequences + 1, dtype=torch.int32, device=buffers.pages.device)
         tables = [query_starts, buffers.key_lengths[:num_sequences], buffers.page_starts[:num_sequences], buffers.pages]
-        return _paged_kernel(layer, tables, max_queries=1)
+        return self.kernel(layer, tables, max_queries=1) if _is_served(layer) else None
 
     def plan_row_graph(self, layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
-        return _flash_kernel(layer, starts, max_length) or _row_as_pages(layer, starts, max_length)
+        def attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            pages = torch.arange(len(keys), dtype=torch.int32, device=keys.device)  # each token is a page
+            kernel = self.kernel(layer, [starts, starts.diff(), starts, pages], max(max_length, 2))  # 1 is decoding
+            return kernel(query, *(each.to(layer.dtype).contiguous()[:, None] for each in (keys, values)))
+
+        return attend if _is_served(layer) else None
+
+
+def _is_served(layer: AttentionLayer) -> bool:
+    return not layer.window.chunk and max(layer.head_size, layer.value_size) <= _MAX_HEAD_SIZE
+
+
+class CudaAttention(PagedBackend):
+    """CUDA's attention. It imports Triton at first use, so where that is missing, the start-up trial says so."""
+
+    name = "CUDA's attention kernel"
+    takes_score_changes = True
+
+    def kernel(self, layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel:
+        from omni_cuda.kernels import ops
+
+        window = 0 if layer.window.before is None else layer.window.before + 1
+        after = ALL_KEYS if layer.window.after is None else layer.window.after
+
+        def attend(query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges | None = None) -> Tensor:
+            softcap, sinks = changes or ScoreChanges()
+            options = (max_queries, layer.scale, window, softcap or 0.0, sinks, after)
+            return ops.paged_attention(query.to(layer.dtype), keys, values, *tables, *options)
+
+        return attend
+
+    def plan_row_graph(self, layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
+        return _flash_kernel(layer, starts, max_length) or super().plan_row_graph(layer, starts, max_length)
 
     def write(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         from omni_cuda.kernels import ops
@@ -59,37 +93,6 @@ class CudaAttention(AttentionBackend):
 
     def context(self) -> AbstractContextManager[object]:
         return switched(_cudnn_attention, enabled=False)
-
-
-def _paged_kernel(layer: AttentionLayer, tables: list[Tensor], max_queries: int) -> AttentionKernel | None:
-    """The kernel for a paged cache. `tables` are the four tensors of int32 that `ops.paged_attention` takes."""
-    if layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
-        return None
-    from omni_cuda.kernels import ops
-
-    window = 0 if layer.window.before is None else layer.window.before + 1
-    after = _ALL_KEYS if layer.window.after is None else layer.window.after
-
-    def kernel(query: Tensor, keys: Tensor, values: Tensor, changes: ScoreChanges | None = None) -> Tensor:
-        softcap, sinks = changes or ScoreChanges()
-        options = (max_queries, layer.scale, window, softcap or 0.0, sinks, after)
-        return ops.paged_attention(query.to(layer.dtype), keys, values, *tables, *options)
-
-    return kernel
-
-
-def _row_as_pages(layer: AttentionLayer, starts: Tensor, max_length: int) -> AttentionKernel | None:
-    """The paged kernel for a row of whole texts, whose every token is a page. It serves float32 too."""
-    if layer.window.chunk or max(layer.head_size, layer.value_size) > _MAX_HEAD_SIZE:
-        return None
-
-    def kernel(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        pages = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-        attend = _paged_kernel(layer, [starts, starts.diff(), starts, pages], max(max_length, 2))  # 1 means decoding
-        assert attend is not None
-        return attend(query, *(each.to(layer.dtype).contiguous()[:, None] for each in (keys, values)))
-
-    return kernel
 
 
 def _flash_kernel(layer: AttentionLayer, starts: Tensor, longest: int) -> AttentionKernel | None:

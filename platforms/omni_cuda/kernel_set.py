@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from omni_core import AttentionBackend, Kernels, Platform, Settings, write_to_slots
 from omni_core.sdk import ExactKernels, TrialError, capture_torch_graph, try_fast_path
 from omni_cuda.attention import CudaAttention
-from omni_cuda.int8 import IntegerKernels
+from omni_cuda.exact.kernel_set import CudaExactKernels
 from omni_cuda.quantized import use_quantized_kernels
 
 
@@ -40,7 +40,7 @@ class CudaKernels(Kernels):
         return capture_torch_graph(cuda, cuda.CUDAGraph(), work)
 
     def exact_kernels(self) -> ExactKernels:
-        return IntegerKernels()
+        return CudaExactKernels()
 
     def host_references(self) -> Mapping[str, Callable[..., Any]]:
         return {"linear": F.linear, "write_cache_": write_to_slots}

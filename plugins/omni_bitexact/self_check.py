@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from omni_bitexact.arithmetic import basic, functions, products, sums
 from omni_bitexact.arithmetic.kernel_choice import IntegerProduct, KernelChoice, current
 from omni_bitexact.mode import exact_arithmetic, using_kernels
+from omni_bitexact.ops import layers
 from omni_core import Platform, SetupError
 from omni_core.sdk import ExactKernels, TrialError, record_fast_path, trial_failure, try_fast_path
 
@@ -47,6 +48,26 @@ def _convolutions(device: torch.device) -> Tensor:
     return torch.cat([odd.flatten(), usual.flatten()])
 
 
+def _products_of_few_rows(device: torch.device) -> Tensor:
+    """A platform may have kernels apart for one row, for a few, and for weights in half precision."""
+    rows, weight = _values(device, 1, 40, 256), _values(device, 1, 6, 256, salt=1)
+    weights = (weight, weight.half(), weight.bfloat16())
+    return torch.cat([products.matmul(rows[:, :count], each)[0] for count in (1, 3, 40) for each in weights])
+
+
+def _statistics(device: torch.device) -> Tensor:
+    x = _values(device, 3, 4200)
+    return torch.cat([*sums.row_statistics(x, 1e-5), *sums.row_statistics(x[:, :50], 1e-6, is_centered=False)])
+
+
+def _attention(device: torch.device) -> Tensor:
+    query, key, value = (_values(device, 1, heads, 70, 24, salt=heads) for heads in (4, 2, 2))
+    mask = _values(device, 70, 70) > -1
+    options: dict = {"scale": 2.0**-13, "enable_gqa": True}
+    causal = layers.attention(query, key, value.flip(2), is_causal=True, **options)
+    return torch.cat([causal, layers.attention(query, key, value, mask, **options)])
+
+
 def _torchs_functions(device: torch.device) -> Tensor:
     """A backend that is a torch mode may compute a whole function before its ops can reach their definitions."""
     x = _values(device, 1, 2, 6, 6)
@@ -76,6 +97,17 @@ _KNOWN_ANSWERS: dict[str, tuple[Primitive, str]] = {
     "convolution": (_convolutions, "1d3de2ea4d175af2"),
     "way of calling torch's functions": (_torchs_functions, "2c4f30f0a7fc3917"),
 }
+# The same for what the portable code builds from those, and a platform may compute in another way.
+_FUSED_ANSWERS: dict[str, tuple[Primitive, str]] = {
+    "few rows": (_products_of_few_rows, "d974bf2503c1faba"),
+    "row_statistics": (_statistics, "186d26ba9167c354"),
+    "attention": (_attention, "3774968a11ae72a6"),
+}
+# The answers that each method of `ExactKernels` must give.
+_TRIALS = {
+    "matmul": ["matmul", "few rows"],
+    **{method: [method] for method in ("convolution", "round_rows", "sum_rows", "row_statistics", "attention")},
+}
 
 
 def choose_kernels(platform: Platform, index: int, uses_kernels: bool) -> KernelChoice:
@@ -89,8 +121,8 @@ def choose_kernels(platform: Platform, index: int, uses_kernels: bool) -> Kernel
         if failure:
             raise SetupError(f"{platform.name} cannot keep bit_exact's promise, because of its {name}: {failure}")
 
-    for method in ("matmul", "convolution", "round_rows", "sum_rows"):
-        trial = partial(_check_answer, method, replace(choice, trusted={method}), device)
+    for method, names in _TRIALS.items():
+        trial = partial(_check_answers, names, replace(choice, trusted={method}), device)
         if _has(choice.kernels, method) and try_fast_path(f"exact {method}", trial):
             choice.trusted.add(method)
     if _has(choice.kernels, "elementwise"):  # each fused function has a trial of its own when it is built
@@ -116,14 +148,15 @@ def _has(kernels: ExactKernels, method: str) -> bool:
 
 
 def _failure(name: str, choice: KernelChoice, device: torch.device) -> str | None:
-    return trial_failure(partial(_check_answer, name, choice, device))
+    return trial_failure(partial(_check_answers, [name], choice, device))
 
 
-def _check_answer(name: str, choice: KernelChoice, device: torch.device) -> None:
-    primitive, expected = _KNOWN_ANSWERS[name]
-    with using_kernels(choice):
-        if answer_hash(primitive(device)) != expected:
-            raise TrialError("it does not give the known answer")
+def _check_answers(names: list[str], choice: KernelChoice, device: torch.device) -> None:
+    for name in names:
+        primitive, expected = (_KNOWN_ANSWERS | _FUSED_ANSWERS)[name]
+        with using_kernels(choice):
+            if answer_hash(primitive(device)) != expected:
+                raise TrialError("it does not give the known answer")
 
 
 def answer_hash(answer: Tensor) -> str:

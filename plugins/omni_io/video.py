@@ -43,9 +43,10 @@ def write_mp4(
     converter = VideoReformatter()  # a frame's own keeps a pool of threads for as long as the calling thread lives
     with av.open(f"file:{fspath(path)}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "18"})
-        stream.width, stream.height = frames[0].size
-        stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = stream.codec_context.color_primaries = 1  # BT.709; else players guess
+        codec = stream.codec_context
+        codec.width, codec.height = frames[0].size
+        codec.pix_fmt = "yuv420p"
+        codec.colorspace = codec.color_primaries = 1  # BT.709; else players guess
         if audio is not None:
             _add_sound(container, audio, sample_rate)
         for picture in frames:
@@ -66,6 +67,6 @@ def _add_sound(container: "OutputContainer", audio: np.ndarray, sample_rate: int
     sound.sample_rate = sample_rate
     sound.pts = 0
     stream = container.add_stream("aac", _AAC_SAMPLE_RATE, layout=layout)  # it resamples what it is given
-    stream.bit_rate = _AAC_BITS_PER_CHANNEL * len(audio)
+    stream.codec_context.bit_rate = _AAC_BITS_PER_CHANNEL * len(audio)
     container.mux(stream.encode(sound))
     container.mux(stream.encode())

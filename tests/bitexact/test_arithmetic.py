@@ -18,7 +18,7 @@ from omni_core import GenerationError, SetupError, get_platform
 from omni_cpu.kernel_set import CpuKernels
 from omni_cpu.kernels import exact
 from omni_cpu.kernels.exact import NativeExactKernels
-from omni_cuda.int8 import IntegerKernels
+from omni_cuda.exact.kernel_set import CudaExactKernels
 from support.helpers import stepped_down
 
 EDGES = [0.0, -0.0, 1e-45, 1e-39, 2.0**-126, 2.0**-125, 1.0, -1.0, 88.7, -87.0, 3.4e38, math.inf, -math.inf, math.nan]
@@ -36,7 +36,7 @@ ELEMENTWISE = {
 def all_choices():
     tuned = choose_kernels(get_platform("cpu"), 0, uses_kernels=True)
     assert tuned.trusted == {"matmul", "convolution", "round_rows", "sum_rows", "elementwise"}
-    return [tuned, PLAIN_HOST, KernelChoice(integer_product="float32"), KernelChoice("cpu", "int8", IntegerKernels())]
+    return [tuned, PLAIN_HOST, KernelChoice(integer_product="float32"), KernelChoice("cpu", "int8", CudaExactKernels())]
 
 
 def assert_with_every_choice(all_choices, compute, expected):

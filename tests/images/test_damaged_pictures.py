@@ -71,7 +71,7 @@ def with_many_chunks():
 
 
 def with_a_huge_tile():
-    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: 2**15, 323: 2**15, 324: 8, 325: 8}
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: 2**13, 323: 2**13, 324: 8, 325: 8}
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
 

@@ -35,7 +35,7 @@ def counted(work, *arguments):
 
 @pytest.fixture(scope="module")
 def without_offload(tiny):
-    with Omni(tiny["flux"], platform="sim") as omni:
+    with Omni(tiny["flux"], platform="sim", device_graphs=False) as omni:
         [result], counters = counted(omni.generate, FLUX)
     assert_like_stock(tiny["flux"], [FLUX], [result])
     return result.images, counters

@@ -44,7 +44,7 @@ def configs(tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("platform", ["sim"])
 def test_a_file_matches_stock(whole, configs, tuned, load):
-    results = load(whole, base_pipeline=configs).generate(REQUEST)
+    results = load(whole, base_pipeline=configs, dtype="float32").generate(REQUEST)
     reference = StableDiffusionPipeline.from_single_file(str(whole), config=configs, dtype=torch.float32)
     assert_like_stock(reference, [REQUEST], results)
     assert_like_stock(tuned, [REQUEST], results)

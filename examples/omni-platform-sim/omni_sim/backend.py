@@ -339,25 +339,23 @@ def _register() -> torch.library.Library:
     return library
 
 
-def _register_own_ops() -> torch.library.Library:
-    """Define the ops that only this device has."""
-    library = torch.library.Library("sim", "DEF")
-    library.define(
-        "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, "
-        "Tensor pages, float scale, int? before, float? softcap, Tensor? sinks) -> Tensor"
-    )
-    library.define(
-        "row_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, int max_length, float scale, "
-        "int? before, int? after) -> Tensor"
-    )
-    for kernel in (paged_attention, row_attention):
-        name = kernel.__name__
-        library.impl(name, partial(kernel, kernels), "CPU")
+def define_ops(host_kernels: dict[str, Callable[..., Any]]) -> torch.library.Library:
+    """Define ops that only this device has, by their schemas. They last for as long as the result does."""
+    library = torch.library.Library("sim", "FRAGMENT")
+    for schema, kernel in host_kernels.items():
+        name = library.define(schema)
+        library.impl(name, kernel, "CPU")
         library.impl(name, partial(_run, getattr(torch.ops.sim, name).default), "PrivateUse1")
     return library
 
 
-_libraries = (_register(), _register_own_ops())  # the kernels stay registered for as long as these live
+_OWN_OPS: dict[str, Callable[..., Any]] = {
+    "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, Tensor pages, "
+    "float scale, int? before, float? softcap, Tensor? sinks) -> Tensor": partial(paged_attention, kernels),
+    "row_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, int max_length, float scale, "
+    "int? before, int? after) -> Tensor": partial(row_attention, kernels),
+}
+_libraries = (_register(), define_ops(_OWN_OPS))  # the kernels stay registered for as long as these live
 # These are for a script that uses the device with torch alone.
 plant(os.environ.get("OMNI_SIM_FAULTS"))
 ascend.enable(os.environ.get("OMNI_SIM_PROFILE") == "ascend")

@@ -76,8 +76,9 @@ class SimGraph:
         return target.copy_(result)
 
     def _run(self) -> None:
-        for kernel in self._kernels:
-            kernel()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # no mode of the host sees a device
+            for kernel in self._kernels:
+                kernel()
 
 
 class _State(threading.local):

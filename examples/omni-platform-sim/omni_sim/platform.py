@@ -19,7 +19,7 @@ from omni_core import (
     SettingsSection,
     SideStream,
 )
-from omni_core.sdk import CudaLikePlatform, capture_torch_graph
+from omni_core.sdk import CudaLikePlatform, ExactKernels, capture_torch_graph
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,6 +97,11 @@ class SimKernels(Kernels):
         from torch.nn.functional import linear
 
         return linear
+
+    def exact_kernels(self) -> ExactKernels | None:
+        from omni_sim import ascend, exact
+
+        return None if ascend.is_enabled else exact.SimExactKernels()
 
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
         from omni_sim import driver, graphs

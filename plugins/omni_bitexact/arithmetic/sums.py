@@ -10,8 +10,6 @@ from omni_bitexact.arithmetic.basic import (
     divide,
     elementwise,
     flush,
-    multiply,
-    multiply_add,
     power_of_two,
     quotient,
     reciprocal,
@@ -80,9 +78,14 @@ def _normalized(x: Value, mean: Value, factor: Value, weight: Value, bias: Value
     return flush(flush(flush(x - mean) * factor) * weight) + bias
 
 
-def row_statistics(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Each row's mean, and the reciprocal of its standard deviation."""
-    mean = row_mean(x)
+def row_statistics(x: Tensor, epsilon: float, is_centered: bool = True) -> tuple[Tensor, Tensor]:
+    """Each row's mean, and the reciprocal of its standard deviation. Without `is_centered`, the mean is zero."""
+    choice = choice_for(x)
+    if "row_statistics" in choice.trusted and x.numel():
+        result = choice.kernels.row_statistics(x.reshape(-1, x.shape[-1]), epsilon, is_centered)
+        if result is not None:
+            return result[0].view(*x.shape[:-1], 1), result[1].view(*x.shape[:-1], 1)
+    mean = row_mean(x) if is_centered else x.new_zeros((*x.shape[:-1], 1))
     return mean, _inverse_deviation(row_sum(squared_difference(x, mean)), x.shape[-1], epsilon)
 
 
@@ -91,8 +94,7 @@ def normalized(x: Tensor, mean: Tensor, factor: Tensor, weight: Tensor | None, b
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    factor = _inverse_deviation(row_sum(multiply(x, x)), x.shape[-1], epsilon)
-    return multiply_add(multiply(x, factor), 1.0 if weight is None else weight, 0.0)
+    return normalized(x, *row_statistics(x, epsilon, is_centered=False), weight, None)
 
 
 @elementwise

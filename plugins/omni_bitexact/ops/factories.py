@@ -1,4 +1,4 @@
-"""The ops that make values from nothing: ranges, casts and noise. All are computed on the host, and then moved."""
+"""The ops that make values from nothing: ranges, casts and noise. Most are computed on the host, and then moved."""
 
 import math
 from collections.abc import Sequence
@@ -28,6 +28,8 @@ def arange(*bounds: float, dtype: torch.dtype | None = None, device: Any = None,
     if not any(isinstance(bound, float) for bound in bounds) and not (dtype and dtype.is_floating_point):
         return NotImplemented
     start, end, step = (0, *bounds, 1)[:3] if len(bounds) == 1 else (*bounds, 1)[:3]
+    if all(isinstance(bound, int) for bound in bounds):  # made on the device, so that a graph can hold it
+        return torch.arange(start, end, step, device=device).float().to(dtype)
     return _delivered(np.arange(math.ceil((end - start) / step)) * float(step) + start, dtype, device)
 
 

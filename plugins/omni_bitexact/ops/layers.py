@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_bitexact.arithmetic import basic, products, sums
+from omni_bitexact.arithmetic.kernel_choice import choice_for
 from omni_bitexact.narrow_weight import NarrowWeight
 from omni_bitexact.ops.pointwise import add, lerp, mul
 from omni_bitexact.ops.table import defines, host_values, is_inexact, like, single, undefined
@@ -194,20 +195,23 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A block of queries at a time. No query's result depends on another's."""
+    """By the platform's kernel, or else a block of queries at a time. No query's result depends on another's."""
     if dropout_p:
         raise undefined("attention with dropout")
     dtype = query.dtype
     query, key, value = single(query), single(key), single(value)
+    if scale is None:
+        scale = 1 / math.sqrt(query.shape[-1])
+    result = _attention_by_kernel(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    if result is not None:
+        return like(result, dtype)
+
     if enable_gqa and key.shape[-3] != query.shape[-3]:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
     leading = np.broadcast_shapes(query.shape[:-2], key.shape[:-2])
     query, key, value = (each.expand(*leading, -1, -1).reshape(-1, *each.shape[-2:]) for each in (query, key, value))
-    batch, num_queries, size = query.shape
+    batch, num_queries, _ = query.shape
     num_keys = key.shape[1]
-    if scale is None:
-        scale = 1 / math.sqrt(size)
-
     height = max(_MOST_SCORES // max(batch * num_keys, 1), 16)
     blocks = []
     for top in range(0, max(num_queries, 1), height):
@@ -216,7 +220,7 @@ def attention(
         if bias is not None and bias.dim() > 1 and bias.shape[-2] > 1:
             bias = bias[..., rows, :]
         if bias is not None:
-            bias = torch.where(bias, 0.0, -math.inf) if bias.dtype is torch.bool else single(bias)
+            bias = _as_bias(bias)
         if is_causal:
             positions = torch.arange(max(num_keys, num_queries), device=query.device)
             bias = torch.where(positions[rows, None] >= positions[:num_keys], 0.0 if bias is None else bias, -math.inf)
@@ -225,6 +229,25 @@ def attention(
         blocks.append(products.attention(query[:, rows], key, value, bias, scale))
     result = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
     return like(result.reshape(*leading, num_queries, value.shape[2]), dtype)
+
+
+def _attention_by_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float, enable_gqa: bool
+) -> Tensor | None:
+    """The platform's result, if it has a kernel and the shapes are the usual ones. A kernel checks none of them."""
+    choice = choice_for(query)
+    if "attention" not in choice.trusted or not all(each.dim() == 4 and each.numel() for each in (query, key, value)):
+        return None
+    batch, num_heads, num_queries, size = query.shape
+    num_kv_heads = key.shape[1] if enable_gqa and num_heads % key.shape[1] == 0 else num_heads
+    if key.shape != (batch, num_kv_heads, value.shape[2], size) or value.shape[:2] != key.shape[:2]:
+        return None
+    bias = None if mask is None else _as_bias(mask).expand(batch, num_heads, num_queries, key.shape[2])
+    return choice.kernels.attention(query, key, value, bias, is_causal, scale)
+
+
+def _as_bias(mask: Tensor) -> Tensor:
+    return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else single(mask)
 
 
 @defines("_scaled_dot_product_flash_attention_for_cpu")

@@ -61,6 +61,8 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
     kernel = spec.platform.kernels().linear_kernel() if is_wanted else None
     if kernel is None:
         return
+    if spec.is_bit_exact:  # it has its own kernels, behind torch's function
+        kernel = F.linear
     layers = [module for module in model.modules() if _is_plain_linear(module)]
 
     def fuse_and_compare() -> None:

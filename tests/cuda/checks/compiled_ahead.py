@@ -1,12 +1,23 @@
 """Compiles each kernel for an A100 and an H100 with no GPU, as a launch with the shapes of real models would."""
 
+import inspect
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+from torch import fx
 from triton.backends.compiler import GPUTarget
 
+from omni_bitexact.arithmetic import basic, functions
+from omni_cuda.exact import (
+    attention as exact_attention,
+    elementwise,
+    products as exact_products,
+    rows as exact_rows,
+    steps,
+)
 from omni_cuda.kernels import byte_matmul, narrow_matmul, paged_attention
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one program may have, by compute capability
@@ -99,6 +110,56 @@ def test_products_of_bytes(compiled, request):
     if request.node.callspec.params["compiled"] >= 89:
         byte_matmul.round_rows(x, torch.float8_e4m3fn)
         assert "cvt.rn.satfinite.e4m3x2.f32" in compiled[-1].asm["ptx"]
+
+
+def assert_exact(kernels):
+    """The interpreter hides what only the compiled code shows."""
+    for kernel in kernels:
+        assert not re.findall(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\.approx|div\.full|tf32", kernel.asm["ptx"]), (
+            kernel.name
+        )
+
+
+def test_exact_products(compiled):
+    weight = torch.empty(1, 256, 4096, dtype=torch.bfloat16)
+    for rows in (1, 32, 200):
+        exact_products.matmul(torch.empty(1, rows, 4096), weight)
+    exact_products.convolution(torch.empty(1, 320, 6, 6), torch.empty(320, 320, 3, 3), [1, 1], [1, 1])
+    assert "s32.s8.s8" in compiled[-1].asm["ptx"]
+    assert_exact(compiled)
+
+
+def test_exact_sums_and_functions(compiled):
+    x = torch.empty(3, 4096)
+    exact_rows.sum_rows(x)
+    exact_rows.row_statistics(x, 1e-5, is_centered=True)
+    for op in (functions.power, functions.sin, functions.gelu, basic.rsqrt):  # between them, they have every step
+        graph = fx.Graph()
+        tracer = fx.proxy.GraphAppendingTracer(graph)
+        names = inspect.signature(op).parameters
+        graph.output(op.__wrapped__(*[fx.Proxy(graph.placeholder(name), tracer) for name in names]).node)
+        elementwise.apply(elementwise.register(graph), [x[:, ::2], 0.5][: len(names)])
+    assert "div.rn.f32" in compiled[-1].asm["ptx"]
+    assert_exact(compiled)
+
+
+@pytest.mark.parametrize("case", ["decoding", "denoiser", pytest.param("vae", marks=pytest.mark.slow)])
+def test_exact_attention(case, compiled):
+    x = torch.empty(1, 16, 8, 512 if case == "vae" else 128)
+    if case == "decoding":
+        pages = exact_attention.Pages(*[torch.empty(1, dtype=torch.int32)] * 4, max_queries=1)
+        exact_attention.attend(torch.empty(1, 1, 32, 128), x, x, 0.1, (9, 0), pages=pages)
+    else:
+        exact_attention.attend(x, x, x, 0.1, (9, 9), bias=torch.empty(1, 16, 8, 16))
+    assert_exact(compiled)
+
+
+def test_the_check_finds_a_fused_product(compiled, monkeypatch):
+    monkeypatch.setitem(steps.UNFUSED, "enable_fp_fusion", True)
+    graph = fx.symbolic_trace(lambda a, b: a * b + a).graph
+    elementwise.apply(elementwise.register(graph), [torch.empty(9), 0.5])
+    with pytest.raises(AssertionError, match="fma"):
+        assert_exact(compiled)
 
 
 def test_no_later_batch_needs_a_kernel_that_start_up_has_not_compiled(compiled):
