@@ -50,7 +50,7 @@ def magnitude(x):
 def scale_and_unit(largest, BITS: tl.constexpr):
     """For a row with this largest `magnitude`: the factor that makes it whole numbers, and what 1 then stands for."""
     exponent = tl.minimum(tl.maximum((largest >> 23) - 126, -90), 128)
-    return power_of_two(BITS - exponent), tl.where(largest < INFINITY_BITS, power_of_two(exponent - BITS), float("nan"))
+    return power_of_two(-exponent + BITS), tl.where(largest < INFINITY_BITS, power_of_two(exponent - BITS), float("nan"))
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def whole(x, scale):
     """The int32 that a product takes. Adding 1.5 * 2**23 rounds a value, and leaves it in the low bits."""
     rounded = (x.to(tl.float32) * scale + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
     if x.dtype == tl.float32:  # a value of half precision has too few bits to round up to 2**20
-        rounded = tl.minimum(tl.maximum(rounded, 1 - (1 << PRODUCT_BITS)), (1 << PRODUCT_BITS) - 1)
+        rounded = tl.minimum(tl.maximum(rounded, 1 - 2**20), 2**20 - 1)
     return rounded
 
 

@@ -78,6 +78,7 @@ def test_products(batch, rows, columns, terms, dtype, monkeypatch):
     assert_portable_bits(lambda: products.matmul(a, b))
 
 
+@pytest.mark.slow
 def test_the_longest_product_of_the_largest_digits():
     a = torch.full((1, 33, 2**16), -(1 - 2.0**-20))
     a[0, 1] = (2**19 + 64 * 128 + 64) / 2**20
