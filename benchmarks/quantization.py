@@ -1,8 +1,9 @@
-"""The speed, size and accuracy of `quantization`, against our own float32. `peers.py` has llama.cpp's Q8_0."""
+"""The speed, size and accuracy of `quantization` and bfloat16, against our own float32. `peers.py` has llama.cpp."""
 
 import argparse
 import statistics
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,7 +11,7 @@ import chat
 import embeddings
 import peers
 import pipelines
-from harness import Report, race, speedup
+from harness import Contender, Report, race, speedup
 
 # Prose that played no part in the design: pages of Python's language reference.
 PROSE_TOPICS = ("objects", "execmodel", "exceptions", "import", "naming", "truth", "binary", "assignment")
@@ -52,6 +53,19 @@ def measure_chat(report, rounds):
         report.add(f"Same top token, {level}", agreement, at_least=0.97 if has_targets else None)
 
 
+def measure_batches(report, rounds):
+    settings = {"float32": {}, "int8": {"quantization": "int8"}, "bfloat16": {"dtype": "bfloat16"}}
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(Contender(peers.our_chats, each)) for name, each in settings.items()}
+        for count in (1, 5, 24):
+            rows = [{name: each.time(count) for name, each in contenders.items()} for _ in range(rounds + 1)][1:]
+            for name, target in (("int8", 1.2), ("bfloat16", 1)):
+                times = [row[name] for row in rows]
+                ratio, spread = speedup([row["float32"] for row in rows], times)
+                notes = f"{spread}; {count * peers.REPLY_TOKENS / statistics.median(times):.0f} tokens/s"
+                report.add(f"{count} chats, {name}", ratio, at_least=target, notes=notes)
+
+
 def measure_embeddings(report, rounds):
     sentences = [sentence for name in PROSE_TOPICS for sentence in " ".join(topics[name].split()).split(". ")]
     texts = [sentence[:300] for sentence in sentences[:256]] + embeddings.texts(128, longest=embeddings.SHORT)
@@ -88,7 +102,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     report = Report()
-    for measure in (measure_chat, measure_embeddings, measure_flux):
+    for measure in (measure_chat, measure_batches, measure_embeddings, measure_flux):
         measure(report, rounds)
     report.finish()
 

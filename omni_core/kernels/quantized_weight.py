@@ -94,8 +94,13 @@ class QuantizedWeight(Tensor):
     # Rounding a linear layer's inputs
 
     @property
+    def input_precision(self) -> torch.dtype | None:
+        """If this weight's products round their inputs: the dtype by which a trial judges what follows from that."""
+        return torch.bfloat16 if self.format.rounds_inputs else None
+
+    @property
     def is_rounding_inputs(self) -> bool:
-        return self.format.rounds_inputs and (torch.compiler.is_compiling() or _may_round_inputs.get())
+        return self.input_precision is not None and (torch.compiler.is_compiling() or _may_round_inputs.get())
 
     def round_inputs(self, x: Tensor) -> Tensor:
         """The values that a linear layer with this weight really multiplies by it."""
@@ -123,8 +128,8 @@ class QuantizedWeight(Tensor):
     @staticmethod
     def precision_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
         """The dtype by which a trial judges a module in `dtype`. Rounded inputs magnify any small difference."""
-        formats = {weight.format for weight in module.parameters() if isinstance(weight, QuantizedWeight)}
-        return torch.bfloat16 if any(each.rounds_inputs for each in formats) else dtype
+        rounded = [weight.input_precision for weight in module.parameters() if isinstance(weight, QuantizedWeight)]
+        return max([dtype, *filter(None, rounded)], key=lambda each: torch.finfo(each).eps)
 
     @staticmethod
     @contextmanager

@@ -91,7 +91,7 @@ class TunedWeight(Tensor):
             if (
                 type(weight) is cls
                 and type(weight._kernel) is NativeLinear
-                and _is_ordinary(x, torch.float32)
+                and _is_ordinary(x, weight._kernel.dtype)
                 and x.shape[-1:] == weight._input_shape
             ):
                 return weight._kernel.run(x, weight._stored, None)

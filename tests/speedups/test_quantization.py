@@ -52,7 +52,12 @@ def test_the_cpus_kernels_give_the_portable_result_whatever_the_other_rows(forma
     x, bias = torch.randn(103, inputs), torch.randn(outputs)
     x[5] = 7  # a row with no range
     together = packed.linear(x, bias)
-    torch.testing.assert_close(together, weight.linear(x, bias), rtol=0, atol=1e-3)
+    expected = weight.linear(x, bias)
+    assert (together - expected).norm() < (2e-6 if format.rounds_inputs else 3e-5) * expected.norm()
+    rounded = packed.round_inputs(x)  # which is what parity holds the kernel to
+    torch.testing.assert_close(packed.linear(rounded, bias), weight.linear(rounded, bias), rtol=0, atol=3e-4)
+    with QuantizedWeight.without_input_rounding():
+        torch.testing.assert_close(packed.linear(x, bias), weight.linear(x, bias), rtol=0, atol=3e-4)
     assert torch.equal(packed.linear(x[[5, 102]], bias), together[[5, 102]])
     lone_tolerance = 0 if format.rounds_inputs else 2e-4  # rounded inputs would magnify any difference
     torch.testing.assert_close(packed.linear(x[97], bias), together[97], rtol=0, atol=lone_tolerance)

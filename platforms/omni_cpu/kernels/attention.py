@@ -1,11 +1,11 @@
-"""Attention in float32, by `csrc/attention.c`, for texts that lie end to end and for sequences in a paged KV cache.
+"""Attention by `csrc/attention.c`, for texts that lie end to end and for sequences in a paged KV cache.
 
 The C code checks nothing. So a layer or a tensor that it cannot read is declined here, or copied first.
 """
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ _MAX_HEAD_SIZE = 256  # `MAX_SIZE` in attention.c
 _HEAD_SIZE_STEP = 4
 _UNLIMITED = 2**30  # keys on one side of a query
 _BIDIRECTIONAL = AttentionWindow(after=None)
+_FLAGS = {torch.float32: (), torch.bfloat16: ("-DHALF_CACHE",)}  # by the dtype of the keys and values
 
 
 class NativeAttention(AttentionBackend):
@@ -39,7 +40,7 @@ class NativeAttention(AttentionBackend):
 def _serves(layer: AttentionLayer) -> bool:
     size = layer.head_size
     has_usual_size = size == layer.value_size and size <= _MAX_HEAD_SIZE and size % _HEAD_SIZE_STEP == 0
-    return has_usual_size and layer.dtype == torch.float32 and layer.window.chunk is None and _works()
+    return has_usual_size and layer.dtype in _FLAGS and layer.window.chunk is None and _works(layer.dtype)
 
 
 class _Plan(ctypes.Structure):
@@ -79,37 +80,39 @@ class _Kernel:
         self._plan = _Plan(*addresses, *sizes, *reach, layer.scale)
         self._plan_address = ctypes.addressof(self._plan)
         self._head_strides = (layer.head_size, 1)
-        self._function = _function()
+        self._dtype = layer.dtype
+        self._function = _function(layer.dtype)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = self._readable(q), self._readable(k), self._readable(v)
+        q, k, v = self._readable(q, torch.float32), self._readable(k, self._dtype), self._readable(v, self._dtype)
         out = torch.empty(q.shape, dtype=torch.float32, device="cpu")
         addresses = (self._plan_address, q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
         self._function(*addresses, q.stride(0), k.stride(-3), v.stride(-3), torch.get_num_threads())
-        return out
+        return out if self._dtype is torch.float32 else out.to(self._dtype)
 
-    def _readable(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype is torch.float32 and tensor.stride()[-2:] == self._head_strides:
+    def _readable(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if tensor.dtype is dtype and tensor.stride()[-2:] == self._head_strides:
             return tensor
-        return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 @cache
-def _function() -> Callable[..., None]:
+def _function(dtype: torch.dtype) -> Callable[..., None]:
     argument_types = [*[ctypes.c_void_p] * 5, *[ctypes.c_long] * 4]
-    return compiler.typed_function(compiler.library("attention.c"), "attention", argument_types)
+    return compiler.typed_function(compiler.library("attention.c", *_FLAGS[dtype]), "attention", argument_types)
 
 
-def _works() -> bool:
-    return try_fast_path("attention in C", _try_kernels, once=True)
+def _works(dtype: torch.dtype) -> bool:
+    return try_fast_path(f"attention in C for {dtype}", partial(_try_kernels, dtype), once=True)
 
 
-def _try_kernels() -> None:
+def _try_kernels(dtype: torch.dtype) -> None:
     tokens = 70
-    inputs = torch.arange(3 * tokens * 2 * 16, dtype=torch.float64).square().cos().view(3, tokens, 2, 16)
-    q, k, v = inputs.transpose(1, 2)
+    inputs = torch.arange(3 * tokens * 2 * 16, dtype=torch.float64).square().cos().view(3, tokens, 2, 16).to(dtype)
+    q, k, v = inputs.double().transpose(1, 2)
     expected = F.scaled_dot_product_attention(q, k, v, scale=1.0).transpose(0, 1)
-    q, k, v = inputs.float()
-    layer = AttentionLayer(2, 2, 16, 16, torch.float32, 1.0, _BIDIRECTIONAL)
-    self_test.check_close(_Kernel(layer, [tokens], [tokens])(q, k, v), expected, 1e-5)
-    self_test.check_close(_Kernel(layer, [1], [tokens])(q[-1:], k, v), expected[-1:], 1e-5)
+    q, k, v = inputs
+    layer = AttentionLayer(2, 2, 16, 16, dtype, 1.0, _BIDIRECTIONAL)
+    tolerance = max(1e-5, torch.finfo(dtype).eps)
+    self_test.check_close(_Kernel(layer, [tokens], [tokens])(q, k, v), expected, tolerance)
+    self_test.check_close(_Kernel(layer, [1], [tokens])(q[-1:], k, v), expected[-1:], tolerance)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_core.sdk import TrialError, try_fast_path
+from omni_cpu import system
 from omni_cpu.kernels import self_test
 from omni_cpu.kernels.base import Kernel, Pair
 from omni_cpu.kernels.native import NativeLinear, PointwiseConv, WinogradConv
@@ -23,9 +24,9 @@ def choose_linear(shape: torch.Size, dtype: torch.dtype) -> Kernel | None:
     """The kernel for a linear layer whose weight has this shape and dtype, or None if torch's own must run."""
     outputs = shape[0]
     wastes_little = outputs % (_WIDEST_PANEL // 2) == 0 or outputs > _LARGE_OUTPUTS  # on padding its last panel
-    suits_native = dtype == torch.float32 and wastes_little
-    if suits_native and _works(NativeLinear(_WIDEST_PANEL), dtype):
-        return NativeLinear(outputs)
+    suits_native = dtype == torch.float32 or (dtype == torch.bfloat16 and not _has_bfloat16_tiles())
+    if suits_native and wastes_little and _works(NativeLinear(_WIDEST_PANEL, dtype), dtype):
+        return NativeLinear(outputs, dtype)
     if _works(PackedLinear(), dtype):
         return PackedLinear()
     return None
@@ -47,6 +48,11 @@ def choose_conv(shape: torch.Size, dtype: torch.dtype, stride: Pair, padding: Pa
     if dtype in (torch.bfloat16, torch.float16):
         return WidenedConv(padding, stride, dilation)
     return None
+
+
+def _has_bfloat16_tiles() -> bool:
+    """Whether the processor has Intel's AMX, with which oneDNN is several times as fast as any float32 code."""
+    return "amx_bf16" in (system.cpu_info("flags") or "")
 
 
 def _works(kernel: Kernel, dtype: torch.dtype, window: tuple[int, ...] = ()) -> bool:

@@ -1,4 +1,4 @@
-"""Our own float32 kernels for linear layers and convolutions, which call `csrc/linear.c` and `csrc/winograd.c`.
+"""Our own kernels for linear layers and convolutions, which call `csrc/linear.c` and `csrc/winograd.c`.
 
 They compute a panel of output channels at once: a few vectors of the processor, side by side. A packed weight has the
 shape [panels, inputs, ..., panel width], so that a kernel reads it from start to end.
@@ -35,31 +35,32 @@ class NativeLinear(Kernel):
 
     A float32 weight that came from a bfloat16 checkpoint is halved: it is packed as int16, without the lower 16 bits of
     each value, which are zero. The result is the same to the bit. A single row, whose time goes into reading the
-    weights, takes half as long.
+    weights, takes half as long. A layer in bfloat16 is packed in the same way. It computes in float32, and rounds once.
     """
 
     outputs: int  # the packed weight may have more, because its last panel is filled up with zeros
+    dtype: torch.dtype = torch.float32
 
     def pack(self, dense: Tensor, x: Tensor) -> Tensor:
         weight = dense.contiguous()
         halves = weight.view(torch.int16)
-        lower_halves = halves[:, 0::2]
         # The first rows settle it for most weights, which saves reading the rest.
-        is_halved = not lower_halves[:8].any() and not lower_halves.any()
-        if is_halved:
+        if self.dtype is torch.bfloat16:
+            weight = halves
+        elif not halves[:8, 0::2].any() and not halves[:, 0::2].any():
             weight = halves[:, 1::2]
         missing_outputs = -self.outputs % panel_width()
         if missing_outputs:
             weight = F.pad(weight, (0, 0, 0, missing_outputs))
         packed = to_panels(weight)
-        if is_halved:
+        if packed.dtype == torch.int16:
             return _interleave_vectors(packed)
         return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
         if packed.dtype == torch.int16:
             packed = _separate_vectors(packed).view(torch.bfloat16)
-        return from_panels(packed)[: self.outputs].float()
+        return from_panels(packed)[: self.outputs].to(self.dtype)
 
     def rows(self, packed: Tensor, ids: Tensor) -> Tensor:
         """Some rows of the dense weight, for an embedding that is tied to this layer. The ids must be in range."""
@@ -73,9 +74,11 @@ class NativeLinear(Kernel):
         lane = column % lanes
         vector_in_pair = column // lanes % 2
         halves = packed[panel, :, start_of_pair + lane * 2 + vector_in_pair]
-        return halves.view(torch.bfloat16).float()
+        return halves.view(torch.bfloat16).to(self.dtype)
 
     def run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype is torch.bfloat16:
+            return NativeLinear.run(self, x.float(), packed, None if bias is None else bias.float()).bfloat16()
         panels, inputs, width = packed.shape
         padded_outputs = panels * width
         bias_address = None

@@ -35,26 +35,46 @@ class PackedQuantizedWeight(QuantizedWeight):
             return super().linear(x, bias)
 
         library = _library(self.format.bits)
-        uses_integers = self.is_rounding_inputs and hasattr(library, "integer_linear") and inputs <= _MAX_INTEGER_INPUTS
-        rows = (x if uses_integers else self.round_inputs(x)).float().contiguous()
+        kernel = self._kernel_name if self.is_rounding_inputs else "linear"
+        rows = (self.round_inputs(x) if kernel == "linear" else x).float().contiguous()
         num_rows = x.numel() // inputs
         padded_outputs = len(self.codes) * panel_width()
         if bias is not None:
             bias = F.pad(bias.float(), (0, padded_outputs - outputs))
         y = rows.new_empty((*x.shape[:-1], padded_outputs))
         description, *_ = self._description
-        if uses_integers:
+        if kernel == "integer_linear":
             scratch = rows.new_empty(num_rows * (inputs + 8), dtype=torch.uint8)
             compiler.call(library.integer_linear, rows, description, bias, y, scratch, num_rows, inputs, padded_outputs)
         else:
-            compiler.call(library.linear, rows, description, bias, y, num_rows, inputs, padded_outputs)
+            compiler.call(getattr(library, kernel), rows, description, bias, y, num_rows, inputs, padded_outputs)
         return y[..., :outputs].contiguous().to(x.dtype)
 
     def native_call(self) -> NativeCall | None:
         """How a replayed step calls the kernel from C."""
         if self.format.rounds_inputs:
             return None
-        return NativeCall(_library(self.format.bits).linear, self._description, len(self.codes) * panel_width())
+        kernel = getattr(_library(self.format.bits), self._kernel_name)
+        return NativeCall(kernel, self._description, len(self.codes) * panel_width())
+
+    @property
+    def input_precision(self) -> torch.dtype | None:
+        return super().input_precision or (torch.float16 if self._kernel_name == "short_linear" else None)
+
+    def round_inputs(self, x: Tensor) -> Tensor:
+        """Where the format leaves the inputs alone, `short_linear` rounds each group of them to 16 bits."""
+        if self.format.rounds_inputs or not self.is_rounding_inputs:
+            return super().round_inputs(x)
+        groups = x.float().unflatten(-1, (-1, _GROUP_STEP))
+        unit = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 32767
+        return ((groups / unit).round() * unit).flatten(-2).to(x.dtype)
+
+    @cached_property
+    def _kernel_name(self) -> str:
+        """The fastest function of quantized.c that this processor has for the weight."""
+        names = ["integer_linear"] * self.format.rounds_inputs + ["short_linear"]
+        is_short = self._sizes[1] <= _MAX_INTEGER_INPUTS
+        return next((name for name in names if is_short and hasattr(_library(self.format.bits), name)), "linear")
 
     @cached_property
     def _sizes(self) -> tuple[int, ...]:

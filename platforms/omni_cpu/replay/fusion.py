@@ -43,6 +43,7 @@ class _Opcode(IntEnum):
 
 _UNARY_OPS = {
     aten.clone.default: _Opcode.COPY,
+    aten._to_copy.default: _Opcode.COPY,
     aten.neg.default: _Opcode.NEGATE,
     aten.rsqrt.default: _Opcode.INVERSE_ROOT,
 }
@@ -94,7 +95,7 @@ def _translate(call: RecordedCall) -> list[_Instruction]:
         return _linear(call.outputs[0], *args)
     if op is aten.index_copy_.default:
         return _write_rows(*args)
-    if len(call.outputs) != 1 or call.kwargs.keys() - {"memory_format"}:
+    if len(call.outputs) != 1 or call.kwargs.keys() - {"memory_format", "dtype", "device", "layout"}:
         return []
     [out] = call.outputs
     if op in _UNARY_OPS:
@@ -109,13 +110,21 @@ def _translate(call: RecordedCall) -> list[_Instruction]:
 
 
 def _elementwise(opcode: _Opcode, out: Tensor, a: Tensor, b: Tensor | float) -> list[_Instruction]:
+    if out.dtype is torch.bfloat16 and not (isinstance(b, Tensor) and a.dim() and b.dim()):
+        return []  # torch rounds a lone number for some ops, and not for others
     if isinstance(b, int | float):
         b = torch.tensor(b, dtype=torch.float64).float()
     if not _are_plain_floats(out, a, b) or out.dim() > _AXES or out.numel() > _MOST_ELEMENTS:
         return []
     shape = _padded(out.shape, 1)
     strides = [stride for tensor in (out, a, b) for stride in _broadcast_strides(tensor)]
-    return [_Instruction([opcode, out.data_ptr(), a.data_ptr(), b.data_ptr(), 0, 0, *shape, *strides], (out, a, b))]
+    addresses = [tensor.data_ptr() for tensor in (out, a, b)]
+    return [_Instruction([_first_word(opcode, out, a, b), *addresses, 0, 0, *shape, *strides], (out, a, b))]
+
+
+def _first_word(opcode: _Opcode, *tensors: Tensor) -> int:
+    """An instruction's `opcode` and its `halved`."""
+    return opcode + sum(1 << (32 + index) for index, tensor in enumerate(tensors) if tensor.dtype is torch.bfloat16)
 
 
 def _concatenation(out: Tensor, parts: Sequence[Tensor], axis: int = 0) -> list[_Instruction]:
@@ -135,7 +144,15 @@ def _write_rows(store: Tensor, axis: int, indices: Tensor, rows: Tensor) -> list
     store_strides = [store.stride(0), *_padded(store.stride()[1:], 0)[1:]]
     row_strides = [rows.stride(0), *_padded(rows.stride()[1:], 0)[1:]]
     addresses = [store.data_ptr(), rows.data_ptr(), rows.data_ptr(), indices.data_ptr()]
-    words = [_Opcode.WRITE_ROWS, *addresses, len(store), *shape, *store_strides, *row_strides, *row_strides]
+    words = [
+        _first_word(_Opcode.WRITE_ROWS, store, rows, rows),
+        *addresses,
+        len(store),
+        *shape,
+        *store_strides,
+        *row_strides,
+        *row_strides,
+    ]
     return [_Instruction(words, (store, indices, rows))]
 
 
@@ -146,13 +163,8 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
         return []
     if bias is not None and bias.shape != out.shape[-1:]:
         return []
-    padded_outputs = native.padded_outputs
-    if padded_outputs != out.shape[-1] and bias is not None:
-        return []
-    if padded_outputs != out.shape[-1]:
-        padded = out.new_empty((*out.shape[:-1], padded_outputs))
-        copy = _elementwise(_Opcode.COPY, out, padded[..., : out.shape[-1]], 0)
-        return copy and [*_linear(padded, x, weight), *copy]
+    if native.padded_outputs != out.shape[-1] or any(tensor.dtype is torch.bfloat16 for tensor in tensors):
+        return _linear_through_copies(out, x, weight, bias, native.padded_outputs)
     kernel = ctypes.cast(native.function, ctypes.c_void_p).value  # type: ignore[arg-type]
     assert kernel is not None
     bias_address = 0 if bias is None else bias.data_ptr()
@@ -162,10 +174,28 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return [_Instruction([_Opcode.LINEAR, *addresses, *sizes, *unused], (out, x, bias, *native.tensors))]
 
 
+def _linear_through_copies(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, width: int
+) -> list[_Instruction]:
+    """The kernel reads and writes float32, and whole panels of outputs, which make `width` in all."""
+    wide_out, wide_x = (
+        each.new_empty(shape, dtype=torch.float32) for each, shape in ((out, (*out.shape[:-1], width)), (x, x.shape))
+    )
+    wide_bias = None if bias is None else wide_out.new_zeros(width)
+    result = wide_out[..., : out.shape[-1]]
+    parts = [_elementwise(_Opcode.COPY, wide_x, x, x)]
+    if bias is not None and wide_bias is not None:
+        parts.append(_elementwise(_Opcode.COPY, wide_bias[: len(bias)], bias, bias))
+    parts += [_linear(wide_out, wide_x, weight, wide_bias), _elementwise(_Opcode.COPY, out, result, result)]
+    return [instruction for part in parts for instruction in part] if all(parts) else []
+
+
 def _are_plain_floats(*tensors: Tensor) -> bool:
     if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
         return False
-    return all(tensor.dtype is torch.float32 and tensor.is_cpu and tensor.numel() for tensor in tensors)
+    return all(
+        tensor.dtype in (torch.float32, torch.bfloat16) and tensor.is_cpu and tensor.numel() for tensor in tensors
+    )
 
 
 def _broadcast_strides(tensor: Tensor) -> list[int]:
@@ -188,8 +218,9 @@ def _works() -> bool:
 
 
 def _try_kernel() -> None:
-    a, b = torch.arange(2 * 3 * 37).square().cos().add(2).view(2, 3, 37)
-    out = torch.empty_like(a)
-    for op, opcode in (_UNARY_OPS | _BINARY_OPS).items():
-        _Program(_elementwise(opcode, out, a, b[:, :1]))()
-        self_test.check_close(out, op(a) if op in _UNARY_OPS else op(a, b[:, :1]), 1e-6)
+    for dtype in (torch.float32, torch.bfloat16):
+        a, b = torch.arange(2 * 3 * 37).square().cos().add(2).view(2, 3, 37).to(dtype)
+        out = torch.empty_like(a)
+        for op, opcode in (_UNARY_OPS | _BINARY_OPS).items():
+            _Program(_elementwise(opcode, out, a, b[:, :1]))()
+            self_test.check_close(out, op(a) if op in _UNARY_OPS else op(a, b[:, :1]), 8 * torch.finfo(dtype).eps)

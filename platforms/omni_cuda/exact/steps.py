@@ -50,7 +50,9 @@ def magnitude(x):
 def scale_and_unit(largest, BITS: tl.constexpr):
     """For a row with this largest `magnitude`: the factor that makes it whole numbers, and what 1 then stands for."""
     exponent = tl.minimum(tl.maximum((largest >> 23) - 126, -90), 128)
-    return power_of_two(-exponent + BITS), tl.where(largest < INFINITY_BITS, power_of_two(exponent - BITS), float("nan"))
+    return power_of_two(-exponent + BITS), tl.where(
+        largest < INFINITY_BITS, power_of_two(exponent - BITS), float("nan")
+    )
 
 
 @triton.jit

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from omni_core.sdk import TrialError, record_fast_path, trial_failure
+from omni_core.sdk import QuantizedWeight, TrialError, record_fast_path, trial_failure
 from omni_diffusers.batching.arguments import ArgumentPath, are_equal, cloned, tensors_in
+from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.batching.joining import JoinableCall, forward_joined
 
 _MAX_CACHED_SIGNATURES = 256
@@ -82,14 +83,14 @@ class JoinCheck:
         for joined, doubled, single in zip(beside_other, beside_itself, alone, strict=True):
             if not torch.equal(joined, doubled):
                 raise TrialError("a row's output depends on the other rows of its batch")
-            if not self._is_close(joined, single, first.call.autocast):
+            if not self._is_close(joined, single, first.call):
                 raise TrialError("a row's output in a batch differs from its output alone")
 
-    def _is_close(self, joined: torch.Tensor, single: torch.Tensor, autocast: torch.dtype | None) -> bool:
+    def _is_close(self, joined: torch.Tensor, single: torch.Tensor, call: DenoiserCall) -> bool:
         """Whether two outputs agree, with room for the different rounding of another batch size."""
         if joined.shape != single.shape:
             return False
-        epsilon = torch.finfo(autocast or single.dtype).eps
+        epsilon = torch.finfo(QuantizedWeight.precision_of(call.module, call.autocast or single.dtype)).eps
         if self._allow_tf32:  # the tensors say float32, but their products are rounded to 10 bits
             epsilon = max(epsilon, _TF32_EPSILON)
         tolerance = max(1e-4, 8 * epsilon)

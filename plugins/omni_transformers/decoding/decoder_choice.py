@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import AttentionLayer, RunnerSpec, SetupError
-from omni_core.sdk import Transfers, TrialError, record_fast_path, trial_failure, try_fast_path
+from omni_core.sdk import QuantizedWeight, Transfers, TrialError, record_fast_path, trial_failure, try_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
@@ -198,6 +198,7 @@ def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, references: li
     return trial_decoder.bytes_per_token()
 
 
+@QuantizedWeight.without_input_rounding()
 def _reference_for(
     model: PreTrainedModel, spec: RunnerSpec, prompt: list[int], pictures: PictureInputs | None = None
 ) -> _Reference:
@@ -226,6 +227,7 @@ def _reference_for(
     return _Reference(len(prompt), tokens, list(output.logits), repeat, pictures)
 
 
+@QuantizedWeight.without_input_rounding()
 def _compare_with_stock(
     decoder: Decoder, references: list[_Reference], model: PreTrainedModel, spec: RunnerSpec
 ) -> None:

@@ -6,6 +6,16 @@
 // by `fade`. The scale includes log2(e), so that a weight is a power of two.
 #define VECTORS 2  // a narrow panel wastes less on the last queries of a sequence
 #include "matmul.h"
+#include "bfloat16.h"
+
+// With HALF_CACHE, the keys and values are in bfloat16. The queries and the output are always floats.
+#ifdef HALF_CACHE
+typedef half cached;
+#define load widened
+#else
+typedef float cached;
+#define load(address) (*(const vec *)(address))
+#endif
 
 #define KEYS 48       // keys at a time: their scores stay in the L1 cache
 #define MAX_SIZE 256  // the largest head size
@@ -50,9 +60,10 @@ struct plan {
     float scale;
 };
 
-// One head's part of each tensor, for one sequence. The strides are between rows, in floats.
+// One head's part of each tensor, for one sequence. The strides are between rows, in values.
 struct head {
-    const float *q, *k, *v;
+    const float *q;
+    const cached *k, *v;
     float *out;
     long q_stride, k_stride, v_stride, out_stride;
     const int *pages;
@@ -69,11 +80,23 @@ INLINE long run_length(const struct plan *plan, const int *pages, long key, long
     return MIN(end, ((key >> plan->page_shift) + 1) << plan->page_shift) - key;
 }
 
+// Some neighbouring rows of keys or values as floats, which may be in `scratch`. `stride` is changed to theirs.
+INLINE const float *float_rows(const cached *rows, long count, long size, long *stride, float *scratch) {
+#ifdef HALF_CACHE
+    for (long row = 0; row < count; row++) widen_row(rows + row * *stride, 1, size, scratch + row * size);
+    *stride = size;
+    return scratch;
+#else
+    return rows;
+#endif
+}
+
 // Attention of up to PANEL queries of one head. The first of them belongs to the key `position`.
 // Each query has a lane of its own (`across` is q transposed), so the softmax needs no sums across lanes.
 static void attend(const struct plan *plan, struct head h, long queries, long position, long keys) {
     _Alignas(64) vec across[MAX_SIZE * VECTORS], sums[MAX_SIZE * VECTORS], scores[KEYS * VECTORS];
     vec peak[VECTORS], total[VECTORS];
+    float scratch[KEYS * MAX_SIZE];
     long size = plan->size;
     float scale = plan->scale * LOG2_E;
     ints lane_numbers;
@@ -90,8 +113,9 @@ static void attend(const struct plan *plan, struct head h, long queries, long po
         // scores = k @ q.T
         for (long key = first, run; key < first + count; key += run) {
             run = run_length(plan, h.pages, key, first + count);
-            multiply(run, size, h.k + row_of_key(plan, h.pages, key) * h.k_stride, h.k_stride, across, 0, 0,
-                     (float *)(scores + (key - first) * VECTORS), PANEL, 0, 0);
+            long stride = h.k_stride;
+            const float *k = float_rows(h.k + row_of_key(plan, h.pages, key) * stride, run, size, &stride, scratch);
+            multiply(run, size, k, stride, across, 0, 0, (float *)(scores + (key - first) * VECTORS), PANEL, 0, 0);
         }
         int hides_some = first + count - 1 > position + plan->after || first < position + queries - 1 - plan->before;
         // Turn the scores into weights, in place.
@@ -112,10 +136,11 @@ static void attend(const struct plan *plan, struct head h, long queries, long po
         // sums += v.T @ weights
         for (long key = first, run; key < first + count; key += run) {
             run = run_length(plan, h.pages, key, first + count);
-            const float *v = h.v + row_of_key(plan, h.pages, key) * h.v_stride;
+            long stride = h.v_stride;
+            const float *v = float_rows(h.v + row_of_key(plan, h.pages, key) * stride, run, size, &stride, scratch);
             for (long i = 0; i < size; i += 4) {
                 float *target = (float *)(sums + i * VECTORS);
-                block(4, run, v + i, 1, h.v_stride, scores + (key - first) * VECTORS, target, PANEL, target, PANEL, (char *)scores);
+                block(4, run, v + i, 1, stride, scores + (key - first) * VECTORS, target, PANEL, target, PANEL, (char *)scores);
             }
         }
     }
@@ -148,7 +173,7 @@ static void attend_once(const struct plan *plan, struct head h, long keys) {
         UNROLLED for (int key = 0; key < LANES; key++)
             slot[key] = row_of_key(plan, h.pages, first + MIN(key, count - 1)), products[key] = (vec){0};
         for (long i = 0; i < vectors; i++)
-            UNROLLED for (int key = 0; key < LANES; key++) products[key] += q[i] * ((const vec *)(h.k + slot[key] * h.k_stride))[i];
+            UNROLLED for (int key = 0; key < LANES; key++) products[key] += q[i] * load(h.k + slot[key] * h.k_stride + i * LANES);
         vec scores = sum_each(products) * scale;
         float highest = peak;
         for (int key = 0; key < count; key++) highest = scores[key] > highest ? scores[key] : highest;
@@ -157,14 +182,14 @@ static void attend_once(const struct plan *plan, struct head h, long keys) {
         for (int key = 0; key < count; key++) total += shares[key];
         for (long i = 0; i < vectors; i++) {
             vec sum = out[i] * fade;
-            for (int key = 0; key < count; key++) sum += shares[key] * ((const vec *)(h.v + slot[key] * h.v_stride))[i];
+            for (int key = 0; key < count; key++) sum += shares[key] * load(h.v + slot[key] * h.v_stride + i * LANES);
             out[i] = sum;
         }
     }
     for (long i = 0; i < vectors; i++) out[i] /= total;
 }
 
-void attention(const struct plan *plan, const float *q, const float *k, const float *v, float *out, long q_stride,
+void attention(const struct plan *plan, const float *q, const cached *k, const cached *v, float *out, long q_stride,
                long k_stride, long v_stride, long threads) {
     long size = plan->size, heads = plan->heads;
     long group = heads / plan->kv_heads;  // several heads may share their keys and values

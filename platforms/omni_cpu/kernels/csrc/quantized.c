@@ -2,6 +2,8 @@
 //
 // A 32-bit word holds the codes of neighbouring inputs for one output. The words are stored as [panels][inputs][PANEL],
 // and the scales as [panels][groups][PANEL], each in a word with its offset.
+#include <stdlib.h>
+
 #include "matmul.h"
 
 #define PER_WORD (32 / BITS)
@@ -102,17 +104,23 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
         }
 }
 
-// From here on, the inputs are rounded to bytes too. `add_products` adds four products of bytes to each lane.
-// It is in assembly because GCC copies every sum around the intrinsic, which halves the speed.
-#if BITS == 8 && defined(__AVX512VNNI__)
-#define add_products(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-#elif BITS == 8 && defined(__AVXVNNI__) && LANES == 8
-#define add_products(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+// From here on, the inputs are rounded too. `add_pairs` adds two products of 16-bit integers to each lane.
+// It is in assembly because GCC copies every sum around the intrinsic.
+#if defined(__AVX512VNNI__)
+#define add_pairs(sum, a, b) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__AVXVNNI__) && LANES == 8
+#define add_pairs(sum, a, b) __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#elif defined(__AVX512BW__) || (defined(__AVX2__) && LANES == 8)
+#define add_pairs(sum, a, b) \
+    { ints products; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b)); }
 #endif
 
-#ifdef add_products
+#ifdef add_pairs
+#define PAIRS (PER_WORD / 2)  // pair j of a word is its codes j and j + PAIRS
+#define FIRST_OF(i) ((i) / PAIRS * PER_WORD + (i) % PAIRS)  // the first input of pair i of a STEP
+#define SHORT_ROWS (LANES == 8 ? 5 : 6)
+
 typedef unsigned char bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-typedef int four_bytes __attribute__((may_alias));
 
 struct row_scale {
     float step, lowest;
@@ -135,6 +143,124 @@ static struct row_scale round_row(const float *x, long inputs, unsigned char *co
     }
     return (struct row_scale){step + poison, lowest};
 }
+
+typedef short shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// STEP inputs of one row, as 16-bit multiples of a unit of their own. That leaves each within 2**-16 of their largest.
+struct short_inputs {
+    int pairs[STEP / 2];
+    float unit, total;
+};
+
+// `PackedQuantizedWeight.round_inputs`, for one STEP.
+static void shorten(const float *x, struct short_inputs *into) {
+    float largest = 0, poison = 0;
+#pragma omp simd reduction(max : largest) reduction(+ : poison)
+    for (int k = 0; k < STEP; k++) largest = MAX(largest, __builtin_fabsf(x[k])), poison += x[k] * 0;
+    float unit = MAX(largest, 1e-30f) / 32767, inverse = 1 / unit;
+    int whole[STEP], total = 0;
+    for (int k = 0; k < STEP; k += LANES) *(ints *)(whole + k) = (ints)(*(const vec *)(x + k) * inverse + 0x1.8p23f) << 16 >> 16;
+#pragma omp simd reduction(+ : total)
+    for (int k = 0; k < STEP; k++) total += whole[k];
+    into->unit = unit, into->total = total * unit + poison;
+    UNROLLED for (int i = 0; i < STEP / 2; i++)
+        into->pairs[i] = (whole[FIRST_OF(i)] & 0xffff) | (unsigned)whole[FIRST_OF(i) + PAIRS] << 16;
+}
+
+// Adds the products of some rows and one panel to y. `x` has the rows' inputs for each STEP in turn.
+INLINE void short_block(const int rows, const struct short_inputs *x, const struct weight *w, long panel, long inputs,
+                        vec y[][VECTORS]) {
+    const words *codes = w->codes + panel * inputs / PER_WORD * VECTORS;
+    const words *scales = w->scales + panel * inputs / w->group * VECTORS;
+    for (long start = 0, in_group = 0; start < inputs; start += STEP, x += rows) {
+        ints sum[SHORT_ROWS][VECTORS];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = (ints){0};
+        UNROLLED for (int i = 0; i < STEP / 2; i++) {
+            shorts pair[VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                if (i % PAIRS == 0 && v * LANES % 16 == 0) __builtin_prefetch(codes + i / PAIRS * VECTORS + v + AHEAD);
+                pair[v] = (shorts)codes[i / PAIRS * VECTORS + v] << (16 - BITS * (i % PAIRS + 1)) >> (16 - BITS);
+            }
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints repeated = (ints){0} + x[r].pairs[i];
+                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                    ints total = sum[r][v];
+                    add_pairs(total, repeated, pair[v]);
+                    sum[r][v] = total;
+                }
+            }
+        }
+        codes += STEP / PER_WORD * VECTORS;
+        __builtin_prefetch(scales + 4 * VECTORS);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vec total = y[r][v] + offset_of(scales[v]) * x[r].total;
+                __asm__("" : "+v"(total));  // so that every copy of this code fuses the same products
+                y[r][v] = total + __builtin_convertvector(sum[r][v], vec) * x[r].unit * scale_of(scales[v]);
+            }
+        if ((in_group += STEP) == w->group) in_group = 0, scales += VECTORS;
+    }
+}
+
+// The same for a row that is rounded to bytes. Returns its lowest value, which the codes are counted from.
+static float shorten_bytes(const float *x, long inputs, struct short_inputs *into, long stride) {
+    unsigned char codes[inputs];
+    struct row_scale scale = round_row(x, inputs, codes);
+    for (const unsigned char *step = codes; step < codes + inputs; step += STEP, into += stride) {
+        into->unit = scale.step, into->total = 0;
+        UNROLLED for (int i = 0; i < STEP / 2; i++) into->pairs[i] = step[FIRST_OF(i)] | step[FIRST_OF(i) + PAIRS] << 16;
+    }
+    return scale.lowest;
+}
+
+// As `linear`, with the inputs rounded to 16 bits, or to 8 if the weight's format says so.
+void short_linear(const float *x, const struct weight *w, const float *bias, float *y, long rows, long inputs,
+                  long outputs, long threads) {
+    const long steps = inputs / STEP, chunk = ROW_CHUNK / SHORT_ROWS * SHORT_ROWS;
+    struct short_inputs *shortened = malloc(rows * (steps * sizeof *shortened + sizeof(float)));
+    if (!shortened) return linear(x, w, bias, y, rows, inputs, outputs, threads);
+    float *lowest = (float *)(shortened + rows * steps);
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (long row = 0; row < rows; row++) {
+            long first = row - row % SHORT_ROWS, count = MIN(SHORT_ROWS, rows - first);
+            struct short_inputs *own = shortened + first * steps + row - first;
+            if (w->sums) lowest[row] = shorten_bytes(x + row * inputs, inputs, own, count);
+            else for (long step = 0; step < steps; step++) shorten(x + row * inputs + step * STEP, own + step * count);
+        }
+#pragma omp for collapse(2) schedule(static)
+        for (long start = 0; start < rows; start += chunk)
+            for (long panel = 0; panel < outputs / PANEL; panel++)
+                for (long first = start; first < MIN(start + chunk, rows); first += SHORT_ROWS) {
+                    long count = MIN(SHORT_ROWS, rows - first);
+                    vec totals[SHORT_ROWS][VECTORS] __attribute__((aligned(64)));
+                    for (long r = 0; r < count; r++)
+                        for (long v = 0, column = panel * VECTORS; v < VECTORS; v++, column++) {
+                            totals[r][v] = bias ? ((const vec *)bias)[column] : (vec){0};
+                            if (w->sums) totals[r][v] += w->sums[column] * scale_of(w->scales[column]) * lowest[first + r];
+                        }
+#define SHORT_CASE(size) \
+    case size: short_block(MIN(size, SHORT_ROWS), shortened + first * steps, w, panel, inputs, totals); break;
+                    switch (count) { SHORT_CASE(1) SHORT_CASE(2) SHORT_CASE(3) SHORT_CASE(4) SHORT_CASE(5) SHORT_CASE(6) }
+                    for (long r = 0; r < count; r++)
+                        for (int v = 0; v < VECTORS; v++) ((vec *)(y + (first + r) * outputs))[panel * VECTORS + v] = totals[r][v];
+                }
+    }
+    free(shortened);
+}
+#endif
+
+// `add_products` adds four products of bytes to each lane.
+#if BITS == 8 && defined(__AVX512VNNI__)
+#define add_products(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif BITS == 8 && defined(__AVXVNNI__) && LANES == 8
+#define add_products(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
+
+#ifdef add_products
+typedef int four_bytes __attribute__((may_alias));
 
 INLINE void integer_block(const int rows, const unsigned char *x, const struct row_scale *row_scales,
                           const struct weight *w, long panel, long inputs, const float *bias, float *y, long outputs) {
