@@ -3,9 +3,11 @@
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -442,6 +444,29 @@ def test_one_wrong_output_fails_a_speed_check(name, package, context, monkeypatc
     monkeypatch.setattr(speed, "_ROUNDS", 1)
     speed.measure_speed(name, context)
     assert list(verdicts(context, "Outputs").values()) == [True, False]  # for one request, and for many
+
+
+def test_each_setting_is_timed_and_held_to_stock(package, context, monkeypatch):
+    speedups = package("checks.speedups")
+    monkeypatch.setattr(speedups, "ProcessPoolExecutor", lambda *arguments: ThreadPoolExecutor(1))
+    monkeypatch.setattr(package("checks.speed"), "_ROUNDS", 1)
+    variants = [speedups.Variant({"quantization": "fp8"}, 1.8), speedups.Variant({"step_cache": "first_block"})]
+    monkeypatch.setitem(speedups.VARIANTS, "embedding", variants)
+    assert re.fullmatch(r"the defaults: \S+x stock; fp8: \S+x stock", speedups.measure_speedups("embedding", context))
+    assert verdicts(context, "Outputs") == {"Outputs, the defaults": True, "Outputs, fp8": True}
+    assert verdicts(context, "first_block") == {"first_block": False}
+
+
+@pytest.mark.parametrize(
+    ("card", "seconds", "passed"),
+    [("NVIDIA H100 80GB", 7.9, True), ("NVIDIA H100 80GB", 8.1, False), ("A100", 9, None)],
+)
+def test_a_target_holds_on_an_h100(card, seconds, passed, package, context, monkeypatch):
+    monkeypatch.setattr(type(get_platform("cpu")), "discover", lambda self: [card])
+    speedups = package("checks.speedups")
+    context = replace(context, options=replace(context.options, size="full"))
+    speedups.add_speedups(context, speedups.VARIANTS["flux"][-1:], {"the defaults": 1, "bit_exact": seconds})
+    assert [row.passed for row in context.rows()] == [passed]
 
 
 @pytest.mark.parametrize(

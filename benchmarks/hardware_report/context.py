@@ -1,5 +1,6 @@
 """What a check is, and what it is given. Importing this module loads no torch."""
 
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from hardware_report.results import Row
 from omni_core import Platform, SetupError
-from omni_core.sdk import choose_platform, resolve_settings
+from omni_core.sdk import choose_platform, format_bytes, resolve_settings
 from omni_io import shareable_fast_paths
 
 # The `omni` script is not on the path if the package was installed into a plain folder.
@@ -46,6 +47,17 @@ class Context:
         with self._rows_file.open("a", encoding="utf-8") as file:
             file.write(row.model_dump_json() + "\n")
 
+    def add_speedup(self, name: str, text: str, speedup: float, target: float | None, **figures: float) -> None:
+        """Add a row with a speed-up. Its target, if it has one, passes or fails it only at the full size on an H100."""
+        passed = None
+        if target:
+            text += f" The target on an H100 is {target:.3g}x."
+            figures["target"] = target
+            platform, index = choose_platform(self.options.platform)
+            if self.options.size == "full" and "H100" in platform.discover()[index]:
+                passed = speedup >= target
+        self.add(name, text, passed, speedup=speedup, **figures)
+
     def add_fast_paths(self, name: str, fast_paths: Mapping[str, str], passed: bool | None = None) -> None:
         """Add a row that shows a result's record of fast paths."""
         lines = [f"{path}: {state}" for path, state in shareable_fast_paths(fast_paths).items()]
@@ -76,6 +88,15 @@ class Context:
         dtypes = platform.dtypes(index)
         if self.options.dtype not in dtypes:
             raise SkipError(f"the device has no {self.options.dtype}; give --dtype one of: {', '.join(dtypes)}")
+
+    def require_room(self, weight_bytes: int) -> None:
+        """Skip the check unless the disk and the device can each hold a model's weights."""
+        size = format_bytes(weight_bytes)
+        if shutil.disk_usage(self.folder).free < weight_bytes:
+            raise SkipError(f"the model needs {size} in {self.folder.parent}; TMPDIR chooses another folder")
+        platform, index = choose_platform(self.options.platform)
+        if platform.memory(index).free < weight_bytes:
+            raise SkipError(f"the model's {size} do not fit in the device's free memory")
 
     @property
     def log_file(self) -> Path:

@@ -15,6 +15,7 @@ from hardware_report.context import Context
 # How far a greedy token's logit may be below the best, in standard deviations of the logits. A token that is picked at
 # random is about 4 below.
 _MAX_SHORTFALL = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.5}
+LOSSY_SHORTFALL = 2.5  # under quantisation
 _MAX_STANDARD_ERRORS = 6  # a correct sampler exceeds this about once in 500 million runs
 
 LogitsOf = Callable[[Reply], torch.Tensor]
@@ -25,13 +26,15 @@ def add_reply_agreement(context: Context, name: str, replies: list[Reply], logit
     if any(len(reply.tokens) != reply.request["max_tokens"] for reply in replies):
         context.add(name, "a reply has another length than was asked for", passed=False)
     elif replies[0].request["temperature"] == 0:
-        _add_greedy(context, name, replies, logits_of)
+        add_greedy_agreement(context, name, replies, logits_of)
     else:
         _add_sampled(context, name, replies, logits_of)
 
 
-def _add_greedy(context: Context, name: str, replies: list[Reply], logits_of: LogitsOf) -> None:
-    """Every token must be stock's best, or within rounding of it."""
+def add_greedy_agreement(
+    context: Context, name: str, replies: list[Reply], logits_of: LogitsOf, allowed: float | None = None
+) -> None:
+    """Every token must be stock's best, or within rounding of it, unless more is `allowed`."""
     by_reply = []
     for reply in replies:
         logits = logits_of(reply)
@@ -42,7 +45,7 @@ def _add_greedy(context: Context, name: str, replies: list[Reply], logits_of: Lo
         context.add(name, "stock's logits are constant or not finite", passed=False)
         return
 
-    allowed = _MAX_SHORTFALL[context.options.dtype]
+    allowed = allowed or _MAX_SHORTFALL[context.options.dtype]
     best_share = (shortfalls == 0).float().mean().item()
     text = (
         f"{best_share:.1%} of {len(shortfalls):,} tokens are stock's best. The worst is {worst:.2g} standard "

@@ -8,7 +8,7 @@ The report's own process imports these modules, so they import torch and the mod
 
 from functools import partial
 
-from hardware_report.checks import chat_speed, conformance, environment, noise, parity, speed, text_engine
+from hardware_report.checks import chat_speed, conformance, environment, noise, parity, speed, speedups, text_engine
 from hardware_report.context import Check
 from hardware_report.models.workloads import MODELS
 
@@ -29,8 +29,17 @@ CHECKS = [
         time_limit=900,  # it saves 16 GB of weights, loads them three times, and compiles twice
     ),
     *[
-        Check(f"speed-{name}", f"{title}, timed beside the stock library.", partial(speed.measure_speed, name))
+        Check(f"speed-{name}", f"{title}, timed beside the stock library.", partial(speed.measure_speed, name), 900)
         for name, title in MODELS.items()
         if name != "chat"
+    ],
+    *[
+        Check(
+            f"speedups-{name}",
+            f"{MODELS[name]}, timed under the settings that change its speed.",
+            partial(speedups.measure_speedups, name),
+            time_limit=1800,  # it loads the model for each setting
+        )
+        for name in speedups.VARIANTS
     ],
 ]

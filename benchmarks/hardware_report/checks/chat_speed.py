@@ -8,7 +8,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import shutil
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -61,7 +60,7 @@ def measure_chat_speed(context: Context) -> str:
     config = timed_llama_config(options.size, full_depth=True)
     target = _measure_target(context, platform, index, config)
     loads = _loads_that_fit(context, target.model_bytes, platform.memory(index).free)
-    _require_disk(context.folder, target.model_bytes.weights)
+    context.require_room(target.model_bytes.weights)
     model = context.folder / "model"
     context.add("Model", save_timed_llama(config, model, options.dtype))
     context.add("Requests", f"{loads[0].about}; stock generates them as one batch")
@@ -115,11 +114,6 @@ def _loads_that_fit(context: Context, sizes: ModelBytes, free_bytes: int) -> lis
     if not loads:
         raise SkipError(f"the model does not fit in the device's {format_bytes(free_bytes)} of free memory")
     return loads
-
-
-def _require_disk(folder: Path, num_bytes: int) -> None:
-    if shutil.disk_usage(folder).free < num_bytes:
-        raise SkipError(f"the model needs {format_bytes(num_bytes)} in {folder.parent}; TMPDIR chooses another folder")
 
 
 def _time_in_python(

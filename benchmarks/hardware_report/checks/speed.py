@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +20,8 @@ Run = Callable[[Requests], list[np.ndarray]]  # gives the vector or the pixels o
 _ROUNDS = 3  # after one run that warms up
 # How far an output may be from stock's, as a share of the distance between stock's outputs for unrelated requests.
 _MAX_DISTANCE = {"float32": 0.02, "float16": 0.15, "bfloat16": 0.15}
+LOSSY_DISTANCE = 0.5  # under quantisation
+_TARGETS = {"embedding": (4, 2), "sd": (2, None)}  # the least speed-ups on an H100, for one request and for many
 
 
 @dataclass(frozen=True)
@@ -32,38 +35,61 @@ class Timing:
 
 
 def measure_speed(name: str, context: Context) -> str:
-    """A speed-up is stock's time divided by ours. No speed fails the check, but outputs that disagree do."""
-    platform, index = context.open_device()
-    context.require_dtype(platform, index)
-    from hardware_report.models.building import save_model
-    from hardware_report.models.stock import load_stock
-
-    options = context.options
-    model = context.folder / "model"
-    context.add("Model", save_model(name, model, options.size, options.dtype, for_parity=False))
-    about, many = speed_requests(name, options.size)
+    """A speed-up is stock's time divided by ours."""
+    model = save_timed_model(name, context)
+    about, many = speed_requests(name, context.options.size)
     context.add("Requests", about)
     loads = {"one request": many[:1], f"{len(many)} at once": many}
 
     # They take the device in turn, so that each has all its memory. Ours is first, and pays for its cold start.
-    settings = {"platform": options.platform, "dtype": options.dtype}
-    bytes_before = _free_unused_memory(platform, index)
-    fast_paths: dict[str, str] = {}
-    with Omni(model, **settings) as omni:
-        ours = _time_loads(partial(_run_omni, omni, fast_paths), loads, platform, index, bytes_before)
-    del omni  # it holds the model
-    context.add_fast_paths("Fast paths", fast_paths)
-    bytes_before = _free_unused_memory(platform, index)
-    with load_stock(name, model, options.dtype, platform.device(index)) as run:
-        stock = _time_loads(run, loads, platform, index, bytes_before)
-        unrelated = run([unrelated_request(request) for request in many])
+    settings = {"platform": context.options.platform, "dtype": context.options.dtype}
+    ours = time_ours(context, model, settings, loads, "Fast paths")
+    stock, unrelated = time_stock(name, context, model, loads)
 
     speedups = []
-    for label, requests in loads.items():
-        speedups.append(f"{_add_times(context, label, ours[label], stock[label]):.2f}x for {label}")
+    for (label, requests), target in zip(loads.items(), _TARGETS.get(name, (None, None)), strict=True):
+        speedups.append(f"{_add_times(context, label, ours[label], stock[label], target):.2f}x for {label}")
         outputs = (ours[label].outputs, stock[label].outputs, unrelated[: len(requests)])
         add_agreement(context, f"Outputs, {label}", *outputs)
     return f"{' and '.join(speedups)}, against stock"
+
+
+def save_timed_model(name: str, context: Context) -> Path:
+    """Open the device, save the model in the check's folder, and return its path."""
+    context.require_dtype(*context.open_device())
+    from hardware_report.models.building import save_model
+
+    options = context.options
+    model = context.folder / "model"
+    about = save_model(name, model, options.size, options.dtype, for_parity=False, require_room=context.require_room)
+    context.add("Model", about)
+    return model
+
+
+def time_ours(
+    context: Context, model: Path, settings: dict[str, object], loads: dict[str, Requests], fast_paths_row: str
+) -> dict[str, Timing]:
+    """Time omni-core on each list of requests, and add a row of its fast paths."""
+    platform, index = context.open_device()
+    bytes_before = _free_unused_memory(platform, index)
+    fast_paths: dict[str, str] = {}
+    with Omni(model, **settings) as omni:
+        timings = _time_loads(partial(_run_omni, omni, fast_paths), loads, platform, index, bytes_before)
+    context.add_fast_paths(fast_paths_row, fast_paths)
+    return timings
+
+
+def time_stock(
+    name: str, context: Context, model: Path, loads: dict[str, Requests]
+) -> tuple[dict[str, Timing], list[np.ndarray]]:
+    """Time stock on each list of requests. Also return its outputs for requests that are unrelated to the last list."""
+    from hardware_report.models.stock import load_stock
+
+    platform, index = context.open_device()
+    bytes_before = _free_unused_memory(platform, index)
+    with load_stock(name, model, context.options.dtype, platform.device(index)) as run:
+        timings = _time_loads(run, loads, platform, index, bytes_before)
+        return timings, run([unrelated_request(request) for request in list(loads.values())[-1]])
 
 
 def _run_omni(omni: Omni, fast_paths: dict[str, str], requests: Requests) -> list[np.ndarray]:
@@ -111,14 +137,15 @@ def _time_loads(
     return timings
 
 
-def _add_times(context: Context, label: str, ours: Timing, stock: Timing) -> float:
+def _add_times(context: Context, label: str, ours: Timing, stock: Timing, target: float | None) -> float:
     """Add the rows of time and memory for one list of requests, and return the speed-up."""
     speedup = stock.seconds / ours.seconds
-    context.add(
+    context.add_speedup(
         f"Time, {label}",
         f"{speedup:.2f}x: {ours.seconds:.3g} s against stock's {stock.seconds:.3g} s. "
         f"The first runs took {ours.first_seconds:.3g} s and {stock.first_seconds:.3g} s.",
-        speedup=speedup,
+        speedup,
+        target,
         seconds=ours.seconds,
         stock_seconds=stock.seconds,
         first_seconds=ours.first_seconds,
@@ -133,7 +160,12 @@ def _add_times(context: Context, label: str, ours: Timing, stock: Timing) -> flo
 
 
 def add_agreement(
-    context: Context, name: str, ours: list[np.ndarray], stock: list[np.ndarray], unrelated: list[np.ndarray]
+    context: Context,
+    name: str,
+    ours: list[np.ndarray],
+    stock: list[np.ndarray],
+    unrelated: list[np.ndarray],
+    allowed: float | None = None,
 ) -> None:
     """Add a row that fails unless each output is far nearer to stock's than stock's for an unrelated request is.
 
@@ -152,7 +184,7 @@ def add_agreement(
         return
 
     worst = float(np.max(errors / scales))
-    allowed = _MAX_DISTANCE[context.options.dtype]
+    allowed = allowed or _MAX_DISTANCE[context.options.dtype]
     difference = float(np.linalg.norm(errors) / np.linalg.norm(np.concatenate(stock, axis=None).astype(np.float64)))
     text = (
         f"The worst is {worst:.2g} as far from stock's as an unrelated output is, and {allowed} is allowed. "

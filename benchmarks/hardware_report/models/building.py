@@ -6,6 +6,7 @@ encoders of the pipelines are the exception: they give outputs of the real width
 
 import json
 import string
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -35,13 +36,25 @@ class Shape(NamedTuple):
             return real
         return small or real // _SMALL_DIVISOR
 
-    def layers(self, timed: int) -> int:
+    def layers(self, real: int, small: int) -> int:
         """Parity needs only one layer of each sort."""
-        return 1 if self.for_parity else timed
+        if self.for_parity:
+            return 1
+        return small if self.is_small else real
 
 
-def save_model(name: str, folder: Path, size: str, dtype: str, for_parity: bool) -> str:
-    """Save one of `workloads.MODELS`, with the same weights each time, and return a description of it."""
+def save_model(
+    name: str,
+    folder: Path,
+    size: str,
+    dtype: str,
+    for_parity: bool,
+    require_room: Callable[[int], None] = lambda num_bytes: None,
+) -> str:
+    """Save one of `workloads.MODELS`, with the same weights each time, and return a description of it.
+
+    `require_room` is first given the size of its weights.
+    """
     build = {"chat": _llama, "embedding": _bert, "sd": _stable_diffusion, "flux": _flux, "wan": _wan}[name]
     with init_empty_weights():
         model, about = build(Shape(size == "small", for_parity))
@@ -51,6 +64,7 @@ def save_model(name: str, folder: Path, size: str, dtype: str, for_parity: bool)
     else:
         modules = [model]
         _character_tokenizer().save_pretrained(folder)
+    require_room(sum(module.num_parameters() for module in modules) * getattr(torch, dtype).itemsize)
     count = _fill_weights(modules, getattr(torch, dtype))
     model.save_pretrained(folder)
     if name == "embedding":
@@ -112,7 +126,7 @@ def _bert(shape):
         vocab_size=shape.width(30_522),
         hidden_size=shape.width(1024, small=128),
         intermediate_size=shape.width(4096, small=512),
-        num_hidden_layers=shape.layers(6),
+        num_hidden_layers=shape.layers(24, small=2),
         num_attention_heads=shape.width(16, small=2),
     )
     return transformers.BertModel(config), f"{config.num_hidden_layers} of 24 layers, {config.hidden_size} wide"
@@ -124,7 +138,7 @@ def _stable_diffusion(shape):
     unet = diffusers.UNet2DConditionModel(
         sample_size=64,
         block_out_channels=channels,
-        layers_per_block=1,
+        layers_per_block=shape.layers(2, small=1),
         cross_attention_dim=text_width,
         norm_num_groups=shape.width(32, small=8),
     )
@@ -141,13 +155,16 @@ def _stable_diffusion(shape):
         feature_extractor=None,
         requires_safety_checker=False,
     )
-    return pipeline, f"1 of 2 layers in each block, {channels[0]} to {channels[-1]} channels"
+    return (
+        pipeline,
+        f"{unet.config.layers_per_block} of 2 layers in each block, {channels[0]} to {channels[-1]} channels",
+    )
 
 
 def _flux(shape):
     transformer = diffusers.FluxTransformer2DModel(
-        num_layers=shape.layers(2),
-        num_single_layers=shape.layers(4),
+        num_layers=shape.layers(19, small=2),
+        num_single_layers=shape.layers(38, small=4),
         num_attention_heads=shape.width(24, small=2),
         joint_attention_dim=shape.width(4096),
         pooled_projection_dim=shape.width(768),
@@ -169,7 +186,7 @@ def _flux(shape):
 
 def _wan(shape):
     transformer = diffusers.WanTransformer3DModel(
-        num_layers=shape.layers(2),
+        num_layers=shape.layers(40, small=2),
         num_attention_heads=shape.width(40, small=2),
         ffn_dim=shape.width(13_824),
         text_dim=shape.width(4096),

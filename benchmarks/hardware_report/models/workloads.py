@@ -28,8 +28,8 @@ _PARITY_FIELDS = {
 }
 _SMALL_PICTURE = {"width": 64, "height": 64}
 _SPEED_FIELDS = {
-    "sd": {"width": 512, "height": 512, "num_inference_steps": 10},
-    "flux": {"width": 1024, "height": 1024, "num_inference_steps": 6},
+    "sd": {"width": 512, "height": 512, "num_inference_steps": 20},
+    "flux": {"width": 1024, "height": 1024, "num_inference_steps": 12},
     "wan": {"width": 832, "height": 480, "num_frames": 9, "num_inference_steps": 4},
 }
 
