@@ -9,10 +9,9 @@ import asyncio
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Report, checkout_of, race, speedup, use_checkout
+from harness import Contender, Report, checkout_of, race, speedup, use_checkout
 from loopback import BIN, running, share
 
 RELEASE = "bea566f"
@@ -65,30 +64,42 @@ def measure_http(report, folder, rounds):
 
 
 def _add_share(report, measure, device_seconds, times):
-    """The times are those of whole calls, with admission and all that comes before and after the steps."""
+    """Except for a picture, the times are those of whole calls, with admission and any prefill."""
     shares = [device_seconds / seconds for seconds in times]
     notes = f"{min(shares):.2f} to {max(shares):.2f}"
     report.add(f"Share of the device's rate, {measure}", statistics.median(shares), at_least=0.9, notes=notes)
 
 
-def one_picture(folder, seconds, steps):
+def picture_steps(folder, seconds):
+    """A run returns the mean time from one of a picture's steps to the next."""
     from omni_core import Omni
 
     omni = Omni(folder, platform="sim", sim_step_seconds=seconds)
-    return lambda: len(omni.generate("a cat", seed=0, num_inference_steps=steps, width=16, height=16))
+
+    def run():
+        times = []
+        fields = {"seed": 0, "num_inference_steps": 50, "width": 16, "height": 16}
+        omni.generate("a cat", on_progress=lambda event: times.append(time.perf_counter()), **fields)
+        steady = times[3:-1]  # at first the host gains on the device, and the last step has the VAE
+        return (steady[-1] - steady[0]) / (len(steady) - 1)
+
+    return run
 
 
 def measure_pictures(report, folder, rounds):
     from omni_diffusers.tiny import flux, save_tiny
 
-    seconds, steps = 0.01, 100
-    folder = save_tiny(flux, Path(folder, "flux"))
-    _, times = race({"sim": (one_picture, (folder, seconds, steps), ())}, rounds)
-    _add_share(report, f"a picture of {steps} steps at 10 ms a call", steps * seconds, times["sim"])
+    seconds = 0.01
+    times = []
+    with Contender(picture_steps, save_tiny(flux, Path(folder, "flux")), seconds) as contender:
+        for _ in range(rounds + 1):
+            contender.time()
+            times.append(contender.value)
+    _add_share(report, "a picture's steps at 10 ms a call", seconds, times[1:])
 
 
-def embedded_texts(folder, seconds, max_tokens, num_callers):
-    """Each caller sends 512 texts of 69,000 tokens in all, as often as there are callers. A run counts the passes."""
+def embedded_texts(folder, seconds, max_tokens):
+    """One call with 512 texts, of 69,000 tokens in all. A run returns the number of passes."""
     import torch
 
     from omni_core import Omni
@@ -98,8 +109,7 @@ def embedded_texts(folder, seconds, max_tokens, num_callers):
 
     def run():
         torch.sim.reset_counters()
-        with ThreadPoolExecutor(num_callers) as callers:
-            list(callers.map(omni.embed, [texts] * num_callers**2))
+        omni.embed(texts)
         return torch.sim.counters().graph_launches
 
     return run
@@ -110,10 +120,11 @@ def measure_embeddings(report, folder, rounds):
 
     seconds = 0.025
     sizes = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    folder = save_encoder("bert", Path(folder, "bert"), **sizes)
-    for label, max_tokens, num_callers in (("", None, 1), (" of 4,096 tokens", 4096, 1), (", 3 callers", None, 3)):
-        contenders, times = race({"sim": (embedded_texts, (folder, seconds, max_tokens, num_callers), ())}, rounds)
-        _add_share(report, f"512 texts at 25 ms a batch{label}", contenders["sim"].value * seconds, times["sim"])
+    folder = save_encoder("bert", Path(folder, "bert"), max_position_embeddings=512, **sizes)
+    for max_tokens in (4096, 16384):
+        contenders, times = race({"sim": (embedded_texts, (folder, seconds, max_tokens), ())}, rounds)
+        measure = f"512 texts at 25 ms a batch of {max_tokens:,} tokens"
+        _add_share(report, measure, contenders["sim"].value * seconds, times["sim"])
 
 
 def measure_token_cost(report, folder, rounds):

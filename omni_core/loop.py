@@ -180,11 +180,15 @@ class Loop:
         if result.error:
             self._record_failed_batch(jobs, result.error)
             return
+        replica = jobs[0].replica or 0
         outcomes = {outcome.ticket: outcome for outcome in result.outcomes}
+        ended: list[int] = []  # their tickets go in one message, as a batch of texts may end a thousand jobs
         for job in jobs:
             state = self._owner(job)
             if state:
-                self._record_outcome(state, job, outcomes[job.ticket])
+                self._record_outcome(state, job, outcomes[job.ticket], ended)
+        if ended:
+            self._release(replica, ended)
 
     def _record_failed_batch(self, jobs: list[Job], error: OmniError) -> None:
         """Retry the step in smaller batches, so that only a request that fails alone is failed."""
@@ -199,7 +203,7 @@ class Loop:
             if state:
                 self._finish(state, "error", error)
 
-    def _record_outcome(self, state: RequestState, job: Job, outcome: Outcome) -> None:
+    def _record_outcome(self, state: RequestState, job: Job, outcome: Outcome, ended: list[int]) -> None:
         if outcome.error:
             self._finish(state, "error", outcome.error)
             return
@@ -216,7 +220,8 @@ class Loop:
         state.record_step(job, outcome)
         if outcome.output:
             state.outputs[job.ticket] = outcome.output
-            self._free(state.jobs.pop(job.ticket))
+            self._unschedule(state.jobs.pop(job.ticket))
+            ended.append(job.ticket)
             if not state.jobs:
                 self._finish(state, state.reason_of_outputs())
 
@@ -305,7 +310,9 @@ class Loop:
         """End a request: free its jobs and its share of the queue's memory, and give the listener its result."""
         del self.requests[state.request_id]
         for job in state.jobs.values():
-            self._free(job)
+            self._unschedule(job)
+            if job.replica is not None:
+                self._release(job.replica, [job.ticket])
         if error:
             self.scheduler.reset_batch_limits()
         if state.is_driven_by_run:
@@ -313,10 +320,14 @@ class Loop:
         state.finish(reason, error, self._numeric_settings, self._transforms)
         self._changed.notify_all()
 
-    def _free(self, job: Job) -> None:
+    def _unschedule(self, job: Job) -> None:
         try:
             self.scheduler.remove(job)
-            if job.replica is not None:
-                self._executor.release(job.replica, Release((job.ticket,)))
         except Exception:  # its request must end all the same
             _log.exception("could not free ticket %d", job.ticket)
+
+    def _release(self, replica: int, tickets: list[int]) -> None:
+        try:
+            self._executor.release(replica, Release(tuple(tickets)))
+        except Exception:
+            _log.exception("could not free tickets %s", tickets)

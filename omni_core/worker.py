@@ -149,18 +149,24 @@ class Worker:
         return None
 
     def _release(self, message: Release) -> None:
-        for ticket in message.tickets:
-            try:
-                with self._computing():
-                    if message.keep_state:
-                        self.runner.suspend(ticket)
-                    else:
-                        self._open_tickets.pop(ticket, None)
-                        self.runner.release(ticket)
-            except Exception:
-                _log.exception("the runner failed to release ticket %d", ticket)
+        free = self.runner.suspend if message.keep_state else self.runner.release
+        if not message.keep_state:
+            for ticket in message.tickets:
+                self._open_tickets.pop(ticket, None)
+        with _logging_failure(message.tickets), self._computing():
+            for ticket in message.tickets:
+                with _logging_failure((ticket,)):
+                    free(ticket)
         if not self._open_tickets:
             self._platform.park_thread()
+
+
+@contextmanager
+def _logging_failure(tickets: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _log.exception("the runner failed to release ticket %s", ", ".join(map(str, tickets)))
 
 
 @contextmanager

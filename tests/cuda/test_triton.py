@@ -12,14 +12,22 @@ from pathlib import Path
 import pytest
 
 TRITON = Path(sys.prefix, "triton")  # `make test` puts it there
+SLOW = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
-@pytest.mark.parametrize(("name", "is_interpreted"), [("kernels", True), ("engine", True), ("compiled_ahead", False)])
-def test_with_no_gpu(name, is_interpreted):
+@pytest.mark.parametrize(
+    ("name", "selection"),
+    [
+        *((name, "not slow") for name in ("kernels", "engine", "exact", "compiled_ahead")),
+        *(pytest.param(name, "slow", marks=SLOW) for name in ("exact", "compiled_ahead")),
+    ],
+)
+def test_with_no_gpu(name, selection):
     if not (TRITON.exists() or importlib.util.find_spec("triton")):
         pytest.skip("Triton is not installed; `make test` does that")
     path = os.pathsep.join(filter(None, [str(TRITON), os.environ.get("PYTHONPATH")]))
-    variables = {"TRITON_INTERPRET": str(int(is_interpreted)), "PYTHONPATH": path}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("checks") / f"{name}.py"]
+    variables = {"TRITON_INTERPRET": str(int(name != "compiled_ahead")), "PYTHONPATH": path}
+    file = Path(__file__).with_name("checks") / f"{name}.py"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--timeout=0", "-m", selection, file]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,11 +1,12 @@
 import os
 
+import numpy as np
 import pytest
 
 
 @pytest.fixture(autouse=True)
 def _a_faster_interpreter(monkeypatch):
-    """It patches Triton's language anew for each function that a kernel calls. Once for each module is enough."""
+    """It patches Triton's language anew for each function that a kernel calls, and multiplies integers with no BLAS."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
     from triton.runtime import interpreter
@@ -19,4 +20,12 @@ def _a_faster_interpreter(monkeypatch):
             scopes[function.__module__].restore = lambda: None
         return scopes[function.__module__]
 
+    def dot(self, a, b, total, *options):
+        if a.data.dtype != np.int8:
+            return create_dot(self, a, b, total, *options)
+        product = a.data.astype(np.float64) @ b.data.astype(np.float64)  # this is exact
+        return interpreter.TensorHandle(product.astype(np.int32) + total.data, total.dtype.scalar)
+
+    create_dot = interpreter.InterpreterBuilder.create_dot
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

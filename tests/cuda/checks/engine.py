@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from omni_core import Omni, Probe
+from omni_cuda import quantized
 from omni_cuda.kernel_set import CudaKernels
 from omni_cuda.kernels import ops, paged_attention
 from omni_sim import backend
@@ -30,7 +31,7 @@ def calls():
         return backend._run(op, *arguments)
 
     library = torch.library.Library("omni_cuda", "IMPL")
-    for op in (ops.paged_attention, ops.write_cache_, ops.linear):
+    for op in (ops.paged_attention, ops.write_cache_, ops.linear, ops.quantized_linear):
         library.impl(op._name, partial(run, op._opoverload), "PrivateUse1")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimPlatform, "kernels", lambda self: CudaKernels(self))
@@ -81,6 +82,27 @@ def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path
     assert result.token_ids == expected[0, -3:].tolist()
     linear = "omni_cuda.linear.default"
     assert called == [[linear, "omni_transformers.packed_attention.default", linear, linear, linear]] * 2
+
+
+def test_a_quantized_model_is_merged_and_compiled_around_its_kernel(calls, tmp_path, monkeypatch):
+    def compiler(graph, inputs):
+        called.append([str(node.target) for node in graph.graph.nodes if "omni_cuda" in str(node.target)])
+        return graph.forward
+
+    called = []
+    folder = save_language_model("llama", tmp_path, **SMALL | {"max_position_embeddings": 7})
+    request = {"prompt": [7, 9], "max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    with Omni(folder, platform="cpu", quantization="int4") as omni:
+        [expected] = omni.chat(request)
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    monkeypatch.setattr(CudaKernels, "compile_by_default", True)
+    monkeypatch.setattr(quantized, "_TRIAL_ROWS", (1, 5))
+    with Omni(folder, platform="sim", quantization="int4", max_num_seqs=1) as omni:
+        [result] = omni.chat(request)
+    assert result.token_ids == expected.token_ids
+    assert set(result.fast_paths.values()) == {"on"}
+    assert called == [["omni_cuda.quantized_linear"] * 4] * 2
 
 
 @pytest.mark.parametrize("faulty_op", [None, ops.linear, ops.write_cache_], ids=str)

@@ -14,6 +14,7 @@ from omni_bitexact.arithmetic import basic, products, sums
 from omni_bitexact.arithmetic.kernel_choice import PLAIN_HOST, KernelChoice
 from omni_bitexact.mode import exact_arithmetic, using_kernels
 from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, Omni
+from omni_cpu.kernel_set import CpuKernels
 from omni_cuda.exact import attention, elementwise, ops, products as cuda_products
 from omni_cuda.exact.kernel_set import CudaExactKernels, ExactAttention
 from omni_sim import backend
@@ -22,6 +23,7 @@ from omni_transformers.attention.platform_ops import reference_arguments, refere
 from support.exact_cases import REQUESTS, TINY_MODELS, model_of, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the values that are not finite
+slow = pytest.mark.slow
 METHODS = {"matmul", "convolution", "round_rows", "sum_rows", "row_statistics", "attention", "elementwise"}
 CUDA = KernelChoice(kernels=CudaExactKernels(), trusted=METHODS)
 
@@ -78,7 +80,7 @@ def test_products(batch, rows, columns, terms, dtype, monkeypatch):
     assert_portable_bits(lambda: products.matmul(a, b))
 
 
-@pytest.mark.slow
+@slow
 def test_the_longest_product_of_the_largest_digits():
     a = torch.full((1, 33, 2**16), -(1 - 2.0**-20))
     a[0, 1] = (2**19 + 64 * 128 + 64) / 2**20
@@ -146,24 +148,30 @@ def test_paged_attention_with_nan_in_the_unused_slots(query_lengths, before):
     assert expected.isfinite().all()
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
-def test_the_stored_digests_in_the_graphs_of_sim(name, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(SimKernels, "exact_kernels", lambda self: CudaExactKernels())
-    monkeypatch.setattr(elementwise, "_BLOCK", 2**13)
+def assert_stored_digests(name, folder, caplog, **settings):
+    with Omni(model_of(name, folder), bit_exact=True, **settings) as omni:
+        results = omni.generate(REQUESTS[name])
+    assert [result.digest for result in results] == stored(name)
+    assert {results[0].fast_paths[f"exact {method}"] for method in METHODS - {"elementwise"}} == {"on"}
+    assert not [record.message for record in caplog.records if record.name.startswith("omni")]
+
+
+@pytest.mark.parametrize("name", [name if name == "bert" else pytest.param(name, marks=slow) for name in TINY_MODELS])
+def test_the_stored_digests(name, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(CpuKernels, "exact_kernels", lambda self: CudaExactKernels())
+    monkeypatch.setattr(CpuKernels, "graphs_by_default", False)
+    monkeypatch.setattr(elementwise, "_BLOCK", 2**14)
     elementwise._kernel.cache_clear()
+    assert_stored_digests(name, tmp_path, caplog, platform="cpu")
+
+
+@slow
+def test_decoding_in_the_graphs_of_sim(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(SimKernels, "exact_kernels", lambda self: CudaExactKernels())
     library = torch.library.Library("omni_cuda", "IMPL")
     for op in vars(ops).values():
         if isinstance(op, torch.library.CustomOpDef):
             library.impl(op._name, partial(backend._run, op._opoverload), "PrivateUse1")
-    try:
-        with Omni(model_of(name, tmp_path), platform="sim", bit_exact=True, max_num_seqs=1) as omni:
-            torch.sim.reset_counters()
-            results = omni.generate(REQUESTS[name])
-    finally:
-        library._destroy()
-    assert [result.digest for result in results] == stored(name)
-    assert torch.sim.counters().graph_launches
-    assert {path for path, state in results[0].fast_paths.items() if state == "on"} >= {
-        f"exact {method}" for method in METHODS - {"elementwise"}
-    }
-    assert not [record.message for record in caplog.records if record.name.startswith("omni")]
+    limits = {"max_num_seqs": 1, "max_model_len": 64, "kv_cache_memory_bytes": "1MB"}
+    assert_stored_digests("llama", tmp_path, caplog, platform="sim", **limits)
+    assert torch.sim.counters().graph_launches >= 9

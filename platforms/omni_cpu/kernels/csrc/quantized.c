@@ -118,7 +118,7 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
 #ifdef add_pairs
 #define PAIRS (PER_WORD / 2)  // pair j of a word is its codes j and j + PAIRS
 #define FIRST_OF(i) ((i) / PAIRS * PER_WORD + (i) % PAIRS)  // the first input of pair i of a STEP
-#define SHORT_ROWS (LANES == 8 ? 5 : 6)
+#define SHORT_ROWS 6
 
 typedef unsigned char bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
