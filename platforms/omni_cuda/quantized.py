@@ -27,24 +27,24 @@ class _CudaWeight(QuantizedWeight):
         is_ordinary = x.dtype == self.dtype and x.shape[-1] == self.shape[1] and x.numel() > 0
         if not is_ordinary or self.is_rounding_inputs != self.format.rounds_inputs:
             return super().linear(x, bias)
-        return self.multiply(x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], self.shape[0])
+        return self.product(x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], self.shape[0])
 
     @abstractmethod
-    def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+    def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         """`linear` for a matrix of the weight's own dtype."""
 
 
 class IntegerWeight(_CudaWeight):
     """A weight in int8 or int4, for the Triton kernels."""
 
-    def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+    def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.omni_cuda.quantized_linear(rows, self.codes, self.scales, bias, self.format.rounds_inputs)
 
 
 class Float8Weight(_CudaWeight):
     """A weight in float8, for the tensor cores of compute capability 8.9 and later."""
 
-    def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+    def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():  # the compiler fuses these ops into the layer before
             row_scales = self.float8_scales(rows)
             codes = (rows.float() * row_scales.reciprocal()).to(torch.float8_e4m3fn)
@@ -86,7 +86,7 @@ def _with_kernel(weight: QuantizedWeight) -> QuantizedWeight:
 def _try_kernel(format: QuantizedFormat, dtype: torch.dtype, device: torch.device) -> None:
     import_module("omni_cuda.kernels.ops")  # this fails where there is no Triton
     outputs, inputs = 48, 256
-    values = torch.arange(max(_TRIAL_ROWS) * inputs).square().cos().view(-1, inputs)
+    values = torch.arange(max(outputs, *_TRIAL_ROWS) * inputs).square().cos().view(-1, inputs)
     codes = (values[:outputs, : inputs * format.bits // 8] * 100).to(torch.int8)
     scales = values[:outputs, :16].unflatten(1, (8, 2)) / 16
     if format.rounds_inputs:

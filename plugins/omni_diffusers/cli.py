@@ -1,6 +1,7 @@
 """The command `omni generate`, which writes pictures or video to files."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,11 +75,17 @@ def _generate_from_file(
     with input_file(file, "prompt") as inputs, Engine(model, **settings) as engine:
         _check_model_makes(output, engine)
         inputs.validate(engine, fields, guard, check_outputs)
-        for line, result in inputs.run(engine, fields):
-            if result.error:
-                print(f"omni: line {line.number}: {describe(result.error)}", file=sys.stderr)
-            else:
-                _save_result(result, _path_for(output, line.number), engine)
+        with ThreadPoolExecutor(1) as writer:  # it encodes one result while the next request's steps run
+            saving = writer.submit(lambda: None)
+            try:
+                for line, result in inputs.run(engine, fields):
+                    saving.result()
+                    if result.error:
+                        print(f"omni: line {line.number}: {describe(result.error)}", file=sys.stderr)
+                    else:
+                        saving = writer.submit(_save_result, result, _path_for(output, line.number), engine)
+            finally:
+                saving.result()
 
 
 def _check_model_makes(output: Path, engine: Engine) -> None:

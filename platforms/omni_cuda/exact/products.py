@@ -173,7 +173,7 @@ def convolution(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequ
     places = torch.arange(x[:, 0].numel(), device=x.device).view(x[:, 0].shape)
     axes = zip(x.shape[2:], reaches, stride, strict=True)
     starts = places[:, *(slice(0, size - reach, step) for size, reach, step in axes)]
-    taps = places[0, *(slice(0, reach + 1, step) for reach, step in zip(reaches, dilation, strict=True))]
+    taps = places[0][tuple(slice(0, reach + 1, step) for reach, step in zip(reaches, dilation, strict=True))]
     output = x.new_empty((1, starts.numel(), len(weight)))
     _multiply_planes(pixels, filters, output, (starts.contiguous(), taps.contiguous()))
     return output.view(*starts.shape, -1).movedim(-1, 1).contiguous()

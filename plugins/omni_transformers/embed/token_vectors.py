@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -70,7 +70,7 @@ def _try_pooling(upload: Callable[[np.ndarray], Tensor]) -> None:
     vectors = upload(np.cos(np.arange(60, dtype=np.float32) ** 2).reshape(12, 5))
     apart = TokenVectors(vectors, np.array([7, 0, 2]), np.array([4, 1, 3]), upload)
     results = [
-        torch.cat([texts.weighted_mean(apart.starts + 1), *map(texts.reduced, ("sum", "mean", "max"))])
+        torch.cat([texts.weighted_mean(apart.starts + 1), *map(texts.reduced, get_args(Reduction))])
         for texts in (apart, replace(apart, pools_together=True))
     ]
     if not (results[0] - results[1]).abs().max() < 1e-2:  # this allows for TF32

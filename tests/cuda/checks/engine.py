@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from omni_core import Omni, Probe
 from omni_cuda import quantized
@@ -87,7 +89,7 @@ def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path
 def test_a_quantized_model_is_merged_and_compiled_around_its_kernel(calls, tmp_path, monkeypatch):
     def compiler(graph, inputs):
         called.append([str(node.target) for node in graph.graph.nodes if "omni_cuda" in str(node.target)])
-        return graph.forward
+        return make_boxed_func(graph.forward)
 
     called = []
     folder = save_language_model("llama", tmp_path, **SMALL | {"max_position_embeddings": 7})
@@ -95,14 +97,14 @@ def test_a_quantized_model_is_merged_and_compiled_around_its_kernel(calls, tmp_p
     with Omni(folder, platform="cpu", quantization="int4") as omni:
         [expected] = omni.chat(request)
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=aot_autograd(fw_compiler=compiler)))
     monkeypatch.setattr(CudaKernels, "compile_by_default", True)
     monkeypatch.setattr(quantized, "_TRIAL_ROWS", (1, 5))
     with Omni(folder, platform="sim", quantization="int4", max_num_seqs=1) as omni:
         [result] = omni.chat(request)
     assert result.token_ids == expected.token_ids
     assert set(result.fast_paths.values()) == {"on"}
-    assert called == [["omni_cuda.quantized_linear"] * 4] * 2
+    assert called == [["omni_cuda.quantized_linear.default"] * 4] * 2
 
 
 @pytest.mark.parametrize("faulty_op", [None, ops.linear, ops.write_cache_], ids=str)
