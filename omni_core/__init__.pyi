@@ -32,9 +32,10 @@ from .kernels.base import Kernels as Kernels
 from .kind import RequestKind as RequestKind, Route as Route, RouteOptions as RouteOptions
 from .kinds.chat import ChatRequest as ChatRequest
 from .kinds.embedding import EmbedRequest as EmbedRequest
+from .kinds.lora import Lora as Lora
 from .kinds.scoring import ClassifyRequest as ClassifyRequest, RerankRequest as RerankRequest
 from .kinds.transcription import TranscribeRequest as TranscribeRequest
-from .kinds.visual import ImageRequest as ImageRequest, Lora as Lora, VideoRequest as VideoRequest
+from .kinds.visual import ImageRequest as ImageRequest, VideoRequest as VideoRequest
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream
 from .omni import AsyncOmni as AsyncOmni, Omni as Omni
 from .platform import Memory as Memory, Platform as Platform, SideStream as SideStream

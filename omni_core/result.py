@@ -77,6 +77,8 @@ class Output:
     reasoning: str | None = None  # what a language model thought before its reply
     reasoning_tokens: int = 0  # of `token_ids`, those up to the end of the reasoning's text
     tool_calls: list[ToolCall] = field(default_factory=list)
+    draft_tokens: int = field(default=0, compare=False)  # under speculation, the tokens that were guessed and checked
+    accepted_draft_tokens: int = field(default=0, compare=False)  # those of them that the model then picked
     audio: Any = None  # a video's sound: a NumPy array of float32, from -1 to 1, with a row for each channel
     sample_rate: int | None = None  # of `audio`
     # The kernels, graphs and the like that its worker has tried, by name: "on", or "off: " and the reason.

@@ -246,4 +246,5 @@ class RunnerFamily(ABC):
 
         A lost worker is not started again if they have changed.
         """
-        return []
+        sources = (settings.lora_modules or {}).values()
+        return [Path(source) for source in sources if Path(source).exists()]  # the others are hub names

@@ -1,11 +1,12 @@
 """Settings. Each is a keyword, a `--flag`, an `OMNI_*` variable and a TOML key, in that order of precedence."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from omni_core.errors import SetupError
 
@@ -24,6 +25,18 @@ def _usual_dtype_name(value: object) -> str:
 
 
 Dtype = Annotated[Literal["float32", "bfloat16", "float16", "auto"], BeforeValidator(_usual_dtype_name)]
+
+
+def parse_table(value: object) -> object:
+    """Parse a table that a flag or a variable gives as text, which is either JSON or NAME=VALUE,NAME=VALUE."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("{"):
+        return json.loads(value)
+    pairs = value.split(",")
+    if not all("=" in pair for pair in pairs):
+        raise ValueError("write it as NAME=VALUE,NAME=VALUE")
+    return dict(pair.strip().split("=", 1) for pair in pairs)
 
 
 class EnvironmentSource(EnvSettingsSource):
@@ -100,6 +113,10 @@ class Settings(SettingsSection):
     auto_compile: AffectsNumbers[bool] = Field(
         False, description="On CUDA, compile denoisers and encoders unless compile is set. Default: on in a server."
     )
+    lora_modules: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(parse_table)] = Field(
+        None, description="The LoRA adapters that requests may name: NAME=PATH,NAME=PATH."
+    )
+    default_lora: AffectsNumbers[str | None] = Field(None, description="The adapter of a chat that names none.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     allow_pickle: bool = Field(False, description="Load pickled weights, which can run code.")
     scheduler: str = Field("fcfs", description="The scheduler, by name.")
@@ -121,12 +138,16 @@ class Settings(SettingsSection):
             return "messages" in fields or "image" in fields
         if name in ("enforce_eager", "device_graphs"):  # a plugin's own kind of model is not known to obey them
             return any(base.__module__.startswith("omni_core.kinds.") for base in request_type.__mro__)
-        return name != "pipeline_parallel_size" or "messages" in fields
+        if name == "lora_modules":
+            return "lora" in fields
+        return name not in ("pipeline_parallel_size", "default_lora") or "messages" in fields
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
         if self.enforce_eager and self.device_graphs:
             raise ValueError("device_graphs asks for graphs, which enforce_eager turns off; set only one")
+        if self.default_lora is not None and self.default_lora not in (self.lora_modules or ()):
+            raise ValueError(f"default_lora is {self.default_lora!r}, which is not a name in lora_modules")
         return self
 
     def section(self, kind: type[Section]) -> Section:
@@ -135,6 +156,12 @@ class Settings(SettingsSection):
         if isinstance(section, SetupError):
             raise section
         return section
+
+    def with_section(self, section: SettingsSection) -> Self:
+        """A copy that has these values for one plugin's section."""
+        copy = self.model_copy()
+        copy._sections = {**self._sections, type(section): section}
+        return copy
 
     def affecting_numbers(self) -> dict[str, object]:
         """The settings that are marked `AffectsNumbers`, in the core and in all plugins, with their values as JSON."""

@@ -14,6 +14,7 @@ from omni_core.kinds.chat_options import (
     as_response_format,
     parse_json_text,
 )
+from omni_core.kinds.lora import LoraField
 from omni_core.request import FAIL_FAST, SeededRequest, TextOrTokens, as_list_field
 from omni_core.result import Output
 
@@ -53,6 +54,7 @@ class ChatRequest(SeededRequest):
         None, min_length=1, max_length=1024, description="Share cached prompts only with requests that have this salt."
     )
     min_tokens: int = Field(0, ge=0, description="No end token or stop string ends the reply before this many tokens.")
+    lora: LoraField = None
     echo: bool = Field(False, description="Begin the text, and any logprobs, with those of the prompt.")
 
     response_format: Annotated[ResponseFormat | None, BeforeValidator(as_response_format)] = Field(

@@ -29,6 +29,7 @@ from omni_core.kernels.native_op import (
 )
 from omni_core.kernels.quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
 from omni_core.kernels.transfers import Transfers as Transfers
+from omni_core.kinds.lora import check_loras as check_loras, listed_loras as listed_loras
 from omni_core.model_files.hub import (
     UncachedFileError as UncachedFileError,
     fetch_model_files as fetch_model_files,
@@ -98,6 +99,7 @@ from omni_core.sdk.tokenizing import (
 )
 from omni_core.sdk.transfers import TorchSideStream as TorchSideStream, pin_if_possible as pin_if_possible
 from omni_core.sdk.transforms import Transforms as Transforms
+from omni_core.settings import parse_table as parse_table
 from omni_core.startup.cache_folder import (
     code_cache_folder as code_cache_folder,
     others_can_change as others_can_change,

@@ -90,8 +90,6 @@ def usable_keywords(model: str, given: Mapping[str, Any], plugins: Iterable[obje
 
 
 def _family_of(registry: Registry, model: str, settings: Settings) -> RunnerFamily:
-    from omni_core.model_files.hub import pin_revision  # it imports the hub's library, which `omni --help` need not
+    from omni_core.startup.named_model import model_to_load  # it imports the hub's library, which `--help` need not
 
-    if settings.revision:
-        model = pin_revision(model, settings.revision)
-    return registry.family_for(model)
+    return registry.family_for(model_to_load(model, settings)[0])

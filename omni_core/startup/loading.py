@@ -8,7 +8,7 @@ from dataclasses import replace
 from omni_core.errors import OmniError, SetupError, UnsupportedDtypeError, describe
 from omni_core.executor import Executor, ReplicaObserver
 from omni_core.kind import RequestKind
-from omni_core.model_files.hub import known_commit, pin_revision
+from omni_core.model_files.hub import known_commit
 from omni_core.model_files.integrity import find_damage
 from omni_core.platform import Platform
 from omni_core.probe import Probe
@@ -19,6 +19,7 @@ from omni_core.scheduler import Limits, SchedulerInterface
 from omni_core.settings import Settings
 from omni_core.startup.announcements import announce_loading, announce_ready
 from omni_core.startup.family_settings import refuse_for_model, unusable_settings
+from omni_core.startup.named_model import model_to_load
 from omni_core.startup.registry import Registry
 from omni_core.startup.settings_sources import load_settings
 from omni_core.transform import ModelTransform
@@ -43,8 +44,7 @@ class ModelLoader:
         self._executor_type: type[Executor] = registry.find("executor", settings.distributed_executor_backend)
         platform, device_index = registry.choose_platform(settings.platform, self._executor_type.is_local)
 
-        if settings.revision:
-            model = pin_revision(model, settings.revision)
+        model, settings = model_to_load(model, settings)
         family = registry.family_for(model)
         self._checkpoint = _inspect_checkpoint(family, model, settings)
         self._is_dtype_auto = settings.dtype == "auto"

@@ -14,11 +14,6 @@ def why_unserved(model: str) -> str | None:
     except SetupError:
         return None
 
-    if "adapter_config.json" in names:
-        return (
-            "it is a PEFT adapter, not a whole model; merge it into its base model with peft's merge_and_unload, "
-            "and load that, saved with the base model's tokenizer"
-        )
     if "pytorch_lora_weights.safetensors" in names:
         return "it is a LoRA adapter, not a whole model; load its base model, and name the adapter in lora_modules"
     if is_one_file:

@@ -49,11 +49,8 @@ class DiffusersFamily(RunnerFamily):
         return PipelineRunner(spec)
 
     def extra_files(self, settings: Settings) -> list[Path]:
-        section = settings.section(PipelineSettings)
-        sources = list((section.lora_modules or {}).values())
-        if section.base_pipeline:
-            sources.append(section.base_pipeline)
-        return [Path(source) for source in sources if Path(source).exists()]  # the others are hub names
+        base = settings.section(PipelineSettings).base_pipeline
+        return super().extra_files(settings) + ([Path(base)] if base and Path(base).exists() else [])
 
 
 def _is_denoiser_in_gguf(model: str) -> bool:

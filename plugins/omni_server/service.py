@@ -1,11 +1,13 @@
 """What all the requests of one server share: its models, limits, threads and metrics."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
-from omni_core import AsyncOmni, OmniError, Request
+from omni_core import AsyncOmni, ChatRequest, OmniError, Request
 from omni_server.api_keys import ApiKeys
 from omni_server.errors import NotFoundError, field_error
 from omni_server.garbage import FullCollections
@@ -42,6 +44,10 @@ class Service:
         self.jobs = jobs
         self._request_defaults = request_defaults or {}  # by model
         self._served_names = {**(aliases or {}), **{name: name for name in models}}
+        owners = [(name, model) for model in self.models_for(ChatRequest) for name in _adapters_of(models[model])]
+        counts = Counter([*self._served_names, *(name for name, _ in owners)])
+        # The model of each adapter that a client may name in place of a model, because nothing else has its name.
+        self.adapters = {name: model for name, model in owners if counts[name] == 1}
         self.api_keys = ApiKeys(settings.api_key or [])
         engines = [omni.engine for omni in models.values()]
         self.without_paths = PathFilter([(engine.model, engine.settings.all_values()) for engine in engines])
@@ -66,7 +72,9 @@ class Service:
         """Return the served name of the model that a client asks for, or raise `NotFoundError`."""
         if isinstance(name, str) and name in self._served_names:
             return self._served_names[name]
-        raise NotFoundError(f"no model named {name!r:.100}; this server has: {', '.join(self.models)}")
+        raise NotFoundError(
+            f"no model named {name!r:.100}; this server has: {', '.join([*self.models, *self.adapters])}"
+        )
 
     def choose_model(self, name: object, *request_types: type[Request]) -> str:
         """Return the model that a body names or, if it names none, the only one that could serve it.
@@ -85,6 +93,16 @@ class Service:
         record_of_request().model = name
         return name
 
+    def take_chat_model(self, fields: dict[str, Any], *other_types: type[Request]) -> str:
+        """Remove a body's `model`, and choose it. An adapter's name stands for its model, and becomes `lora`."""
+        name = fields.pop("model", None)
+        if isinstance(name, str) and name in self.adapters:
+            if "lora" in fields:
+                raise field_error("lora", "model names an adapter already; name its model, and give all adapters here")
+            fields["lora"] = name
+            name = self.adapters[name]
+        return self.choose_model(name, ChatRequest, *other_types)
+
     def with_defaults(self, model: str, fields: Mapping[str, object]) -> dict[str, object]:
         """A request's fields, with the defaults that the settings give this model."""
         return with_defaults(fields, self._request_defaults.get(model, {}))
@@ -99,3 +117,8 @@ class Service:
                 engine.check_room()
                 return
         engines[-1].check_room()
+
+
+def _adapters_of(omni: AsyncOmni) -> list[str]:
+    settings = omni.engine.settings
+    return [name for name in settings.lora_modules or () if name != settings.default_lora]

@@ -1,6 +1,6 @@
 """The settings of text models. Their names follow vLLM's where it has one."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
@@ -20,6 +20,11 @@ class TextSettings(SettingsSection):
         None, gt=0, le=1, description="Size a language model's cache so that this share of the device is used, as 0.9."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cached start of a prompt that was seen before.")
+    speculative_method: Literal["ngram", "draft"] | None = Field(
+        None, description="Guess several tokens and check them in one pass: ngram, or draft for speculative_model."
+    )
+    speculative_model: str | None = Field(None, min_length=1, description="A small model with the same vocabulary.")
+    num_speculative_tokens: int = Field(7, ge=1, le=63, description="The most tokens that are guessed for one step.")
     pipeline_layers: str | None = Field(
         None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
     )
@@ -39,4 +44,14 @@ class TextSettings(SettingsSection):
     def _check_conflicts(self) -> Self:
         if self.kv_cache_memory_bytes and self.gpu_memory_utilization:
             raise ValueError("kv_cache_memory_bytes and gpu_memory_utilization both size the KV cache; set only one")
+        if self.speculative_method == "draft" and not self.speculative_model:
+            raise ValueError("speculative_method='draft' needs speculative_model")
+        if self.speculative_method == "ngram" and self.speculative_model:
+            raise ValueError("speculative_method='ngram' uses no speculative_model; set only one")
+        if "num_speculative_tokens" in self.model_dump(exclude_defaults=True) and not self.speculates:
+            raise ValueError("num_speculative_tokens needs speculative_method; set both, or neither")
         return self
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.speculative_method or self.speculative_model)

@@ -13,7 +13,6 @@ PIPELINE = {
     "vae_use_tiling": True,
     "allow_vae_tiling": True,
     "component_devices": {"vae": 0},
-    "lora_modules": {"tuned": "no-such-folder"},
     "base_pipeline": "no-such-folder",
     "step_cache": "first_block",
 }
@@ -25,7 +24,9 @@ CHAT = {
     "pipeline_parallel_size": 2,
     "language_model_only": True,
     "max_chat_pictures": 1,
+    "speculative_method": "ngram",
 }
+LORA = {"lora_modules": {"tuned": "no-such-folder"}}
 TEXT = {"max_model_len": 16}
 SPEECH = {"max_audio_seconds": 5}
 
@@ -44,8 +45,8 @@ def pipeline(tiny):
     ("model", "unusable"),
     [
         ("llama", PIPELINE | SPEECH),
-        ("bert", PIPELINE | SPEECH | CHAT | {"max_input_pixels": 9}),
-        ("whisper", PIPELINE | CHAT | TEXT | {"max_num_batched_tokens": 9}),
+        ("bert", PIPELINE | SPEECH | CHAT | LORA | {"max_input_pixels": 9}),
+        ("whisper", PIPELINE | CHAT | TEXT | LORA | {"max_num_batched_tokens": 9}),
         ("pipeline", SPEECH | CHAT | TEXT),
     ],
 )
@@ -55,14 +56,14 @@ def test_each_family_refuses_the_settings_of_the_others(request, model, unusable
             Omni(request.getfixturevalue(model), **{name: value})
 
 
-def test_the_error_names_the_variable_or_the_file(llama, tmp_path, monkeypatch):
+def test_the_error_names_the_variable_or_the_file(bert, tmp_path, monkeypatch):
     (tmp_path / "omni.toml").write_text("vae_use_tiling = true\nport = 1")
     monkeypatch.setenv("OMNI_LORA_MODULES", "tuned=folder")
     monkeypatch.setenv("OMNI_API_KEY", "for the server")
     cause = r"use lora_modules \(from OMNI_LORA_MODULES\), vae_use_tiling \(from .*omni.toml\); leave them"
     with pytest.raises(SetupError, match=cause):
-        Omni(llama, config=tmp_path / "omni.toml")
-    Omni(llama, config=tmp_path / "omni.toml", lora_modules=None, vae_use_tiling=False).close()
+        Omni(bert, config=tmp_path / "omni.toml")
+    Omni(bert, config=tmp_path / "omni.toml", lora_modules=None, vae_use_tiling=False).close()
 
 
 class CountSettings(oc.SettingsSection):

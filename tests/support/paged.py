@@ -48,15 +48,15 @@ class OpenEngine:
             launch_ahead(*arguments)
             self.num_launched_ahead += bool(launcher._ahead)
 
-        def failing_sample(output):
+        def failing_sample(output, may_run_ahead):
             if self._waits_until_failure is None or len(output.spans) < 2:  # one that failed alone is not retried
-                return sample(output)
+                return sample(output, may_run_ahead)
             self._waits_until_failure -= 1
             if self._waits_until_failure >= 0:
-                return sample(output)
+                return sample(output, may_run_ahead)
             self._waits_until_failure = None
             with mock.patch.object(_Launch, "wait", side_effect=RuntimeError("a kernel failed")):
-                return sample(output)
+                return sample(output, may_run_ahead)
 
         launcher._launch_ahead = counting_launch
         launcher.sample = failing_sample

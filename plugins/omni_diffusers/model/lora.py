@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
 from omni_core import Lora, Settings, SetupError
-from omni_core.sdk import private_draws
+from omni_core.sdk import listed_loras, private_draws
 from omni_diffusers.model.components import modules_of
-from omni_diffusers.settings import PipelineSettings
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -21,27 +20,19 @@ _SECOND_DENOISER = "@transformer_2"
 _OVERWRITE_MARKS = ("_transformer_norm_layers", "_overwritten_params")
 
 
-def adapter_names(settings: PipelineSettings) -> list[str]:
+def adapter_names(settings: Settings) -> list[str]:
     """The names by which requests can ask for an adapter."""
     names = [key.removesuffix(_SECOND_DENOISER) for key in settings.lora_modules or ()]
     return list(dict.fromkeys(names))
-
-
-def listed_loras(lora: Lora | list[Lora] | None) -> list[Lora]:
-    """The adapters in a request's `lora` field, which holds none, one or a list."""
-    if isinstance(lora, Lora):
-        return [lora]
-    return list(lora or ())
 
 
 class LoraAdapters:
     """The adapters of the `lora_modules` setting, loaded into one pipeline."""
 
     def __init__(self, pipeline: DiffusionPipeline, settings: Settings) -> None:
-        section = settings.section(PipelineSettings)
         # peft uses a name as a module's attribute, so it cannot take every name that a user may choose.
-        self._peft_names = {name: f"adapter{index}" for index, name in enumerate(adapter_names(section))}
-        for key, source in (section.lora_modules or {}).items():
+        self._peft_names = {name: f"adapter{index}" for index, name in enumerate(adapter_names(settings))}
+        for key, source in (settings.lora_modules or {}).items():
             peft_name = self._peft_names[key.removesuffix(_SECOND_DENOISER)]
             _load_adapter(pipeline, key, source, peft_name, settings)
             _check_adapter(pipeline, key, peft_name)

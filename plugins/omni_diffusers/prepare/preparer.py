@@ -15,9 +15,10 @@ from omni_core import (
     SetupError,
     VideoRequest,
 )
+from omni_core.sdk import check_loras
 from omni_diffusers.model.checkpoint import find_checkpoint
 from omni_diffusers.model.loading import load_without_weights
-from omni_diffusers.model.lora import adapter_names, listed_loras
+from omni_diffusers.model.lora import adapter_names
 from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, why_no_step_cache
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.payload import Arguments, PipelinePayload, PreparedRequest, Task, VisualRequest, mask_of
@@ -41,6 +42,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
     thread_safe = True
 
     def __init__(self, spec: PreparerSpec) -> None:
+        self._adapter_names = adapter_names(spec.settings)
         self._settings = spec.settings.section(PipelineSettings)
         self._max_input_pixels = spec.settings.max_input_pixels
         self._check_limits = spec.check_limits
@@ -71,7 +73,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         task = self._choose_task(request)
         meta = self._by_task[task]
         meta.picture_parameters.check_counts(len(request.image or ()), len(request.control_image or ()))
-        self._check_lora(request)
+        check_loras(request.lora, self._adapter_names)
         request = self._with_step_cache(request, meta)
         if request.negative_prompt == "" and "negative_prompt" not in meta.parameters:
             request = request.model_copy(update={"negative_prompt": None})  # forms send their empty boxes too
@@ -185,13 +187,6 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         if obstacle:
             raise InvalidRequestError(f"step_cache {choice.method!r} cannot be used, as {obstacle}")
         return request.model_copy(update={"step_cache": str(choice)})
-
-    def _check_lora(self, request: VisualRequest) -> None:
-        known = adapter_names(self._settings)
-        for lora in listed_loras(request.lora):
-            if lora.name not in known:
-                names = ", ".join(known) or "none"
-                raise InvalidRequestError(f"no LoRA named {lora.name!r}; lora_modules has: {names}")
 
 
 def _swap_picture_fields(request: VisualRequest) -> VisualRequest:

@@ -9,13 +9,13 @@ from typing import TypeVar
 from diffusers import DiffusionPipeline
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
+from omni_core.sdk import listed_loras
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.batching.join_check import JoinCheck, record_joining
 from omni_diffusers.batching.joining import JoinableCall, join, split_output
 from omni_diffusers.batching.tokens import count_tokens, max_joined_tokens
 from omni_diffusers.model.components import denoisers_of
-from omni_diffusers.model.lora import listed_loras
 from omni_diffusers.model.tasks import first_parameter
 from omni_diffusers.run.compiler import Compiler
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline

@@ -28,7 +28,7 @@ def describe_setup(spec: RunnerSpec) -> dict[str, object]:
     pipeline = spec.settings.section(PipelineSettings)
     # People share pictures, and a path would tell of their own machine.
     settings["base_pipeline"] = pipeline.base_pipeline and _public_name(pipeline.base_pipeline)
-    settings["lora_modules"] = adapter_names(pipeline)
+    settings["lora_modules"] = adapter_names(spec.settings)
     settings["revision"] = spec.settings.revision
     checkpoint = {"variant": spec.settings.variant, "revision": spec.settings.revision}  # the engine has resolved both
     return {

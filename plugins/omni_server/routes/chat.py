@@ -75,7 +75,7 @@ async def completions(request: HttpRequest) -> Response:
 
 
 def _read_chat(service: Service, fields: Fields) -> ParsedTextBody | ParsedPictureBody:
-    model = service.choose_model(fields.pop("model", None), ChatRequest, ImageRequest)
+    model = service.take_chat_model(fields, ImageRequest)
     if "messages" not in fields or "prompt" in fields:
         raise field_error("messages", "this route takes messages, and /v1/completions a prompt")
     if not issubclass(service.request_type_of(model), ChatRequest):
@@ -96,7 +96,7 @@ def _adapt_logprobs(fields: Fields) -> None:
 
 
 def _read_completion(service: Service, fields: Fields) -> ParsedTextBody:
-    model = service.choose_model(fields.pop("model", None), ChatRequest)
+    model = service.take_chat_model(fields)
     if "prompt" not in fields or "messages" in fields:
         raise field_error("prompt", "this route takes a prompt, and /v1/chat/completions messages")
     prompts = split_inputs("prompt", fields.pop("prompt"), service.settings.max_items)

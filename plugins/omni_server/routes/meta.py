@@ -30,17 +30,19 @@ async def metrics(request: HttpRequest) -> Response:
 
 @router.get("/v1/models")
 async def models(request: HttpRequest) -> Response:
-    """Lists the served models."""
+    """Lists the served models, and the adapters of language models."""
     service = service_of(request)
-    return JSONResponse({"object": "list", "data": [_describe_model(service, name) for name in service.models]})
+    names = [*service.models, *service.adapters]
+    return JSONResponse({"object": "list", "data": [_describe_model(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: HttpRequest, name: str) -> Response:
     """Describes one served model."""
     service = service_of(request)
-    return JSONResponse(_describe_model(service, service.find_model(name)))
+    return JSONResponse(_describe_model(service, name if name in service.adapters else service.find_model(name)))
 
 
 def _describe_model(service: Service, name: str) -> dict[str, object]:
-    return {"id": name, "object": "model", "created": service.started_at, "owned_by": "omni-core"}
+    parent = {"parent": service.adapters[name]} if name in service.adapters else {}
+    return {"id": name, "object": "model", "created": service.started_at, "owned_by": "omni-core", **parent}

@@ -45,7 +45,7 @@ async def responses(request: HttpRequest) -> Response:
 
 
 def _parse_body(service: Service, fields: Fields) -> tuple[ParsedTextBody, ResponseOptions, ToolSet]:
-    model = service.choose_model(fields.pop("model", None), ChatRequest)
+    model = service.take_chat_model(fields)
     options, tool_set = adapt_response_fields(fields)
     adapt_template_options(fields)
     return parse_text_body(service, model, fields, [{}]), options, tool_set

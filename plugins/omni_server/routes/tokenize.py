@@ -56,7 +56,7 @@ async def tokenize(request: HttpRequest) -> Response:
 
 
 def _parse_body(service: Service, fields: Fields) -> tuple[str, Fields, TokenizeOptions]:
-    model = service.choose_model(fields.pop("model", None), ChatRequest, EmbedRequest, ClassifyRequest)
+    model = service.take_chat_model(fields, EmbedRequest, ClassifyRequest)
     options = take_options(fields, TokenizeOptions)
     if "messages" in fields and options.add_special_tokens:
         raise field_error("add_special_tokens", "the chat template adds those of a conversation")

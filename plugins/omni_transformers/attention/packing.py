@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from omni_core import Lora
 from omni_transformers.vision.inputs import PictureInputs
 
 
@@ -19,6 +20,7 @@ class Span(NamedTuple):
     needs_prompt_logprobs: bool = False  # if so, it gets every token's logits, in a pass of its own
     pictures: PictureInputs | None = None  # of the prompt
     token_types: Sequence[int] | None = None  # for an encoder that tells the two texts of a pair apart
+    loras: Sequence[Lora] = ()
 
     @property
     def num_tokens(self) -> int:

@@ -99,7 +99,7 @@ class Launcher:
                 logits = self._run_passes(inputs._replace(spans=missing))
         return ModelOutput(inputs.spans, launched_ahead, logits, previous)
 
-    def sample(self, output: ModelOutput) -> list[SampledToken]:
+    def sample(self, output: ModelOutput, may_run_ahead: bool) -> list[SampledToken]:
         """Wait for the token of each span, once the next step is launched. A span within a prompt gets `_NO_TOKEN`."""
         with self._dropping_ahead_on_error():
             if output.logits:
@@ -107,7 +107,7 @@ class Launcher:
             if self._latest is None:  # no job has had a span yet
                 return []
             launches = [launch or self._latest for launch in output.launched_ahead]
-            if self._packed and self._packed.samples_in_graphs:
+            if may_run_ahead and self._packed and self._packed.samples_in_graphs:
                 self._launch_ahead(output.spans, launches)
             if self._latest is not output.previous:
                 # Wait for it even if none of its jobs is here: its noise's buffer may be the next to be filled.
@@ -116,6 +116,10 @@ class Launcher:
                 self._sampler.draw_ahead(self._latest.rows, num_skipped=1)
             pairs = zip(output.spans, launches, strict=True)
             return [launch.wait()[launch.index_of[span.ticket]] for span, launch in pairs]
+
+    def has_launched(self, spans: list[Span]) -> bool:
+        """Whether the next step of any of these sequences is under way already."""
+        return any(span.ticket in self._ahead for span in spans)
 
     def forget(self, ticket: int) -> None:
         """Drop any step that has been launched for a job."""
@@ -189,9 +193,9 @@ class Launcher:
         token_ids = []
         for span, launch in zip(spans, launches, strict=True):
             index = launch.index_of[span.ticket]
-            if index >= len(launch.rows) or not self._output_processor.has_room_after_next(span.ticket):
+            if index >= len(launch.rows) or not self._output_processor.room_after_next(span.ticket):
                 continue
-            next_spans.append(Span(span.ticket, span.end, span.end + 1, span.tokens, pictures=span.pictures))
+            next_spans.append(span._replace(start=span.end, end=span.end + 1, needs_prompt_logprobs=False))
             # Waiting for an earlier launch leaves the device busy with the latest.
             token_ids.append(-1 - index if launch is self._latest else launch.wait()[index].token)
         if not (

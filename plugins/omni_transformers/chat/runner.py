@@ -8,7 +8,8 @@ position is the number of those tokens whose keys and values are in the KV cache
 2. Sampling: the step that reaches the end of the sequence samples the next token, and returns it as its `carry`.
 3. Decode: the engine sends that `carry` back with the job's next step, which appends and computes it. Then 2 again.
 
-On an accelerator, the launcher has usually begun step 3 before the engine asks for it.
+On an accelerator, the launcher has usually begun step 3 before the engine asks for it. Under speculation, step 3 may
+compute some guessed tokens too, and then gives several.
 
 A job that is suspended loses its pages, and keeps its tokens and its output. It resumes with 1, for its whole sequence.
 In a pipeline, each stage has a runner with some of the layers. Only the last one samples, and the `carry` is how the
@@ -21,8 +22,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from omni_core import Batch, ChatRequest, Outcome, Prepared, Runner, RunnerSpec, StageOutput, Work
-from omni_core.sdk import Probes, Transfers, record_fast_path
+from omni_core import Batch, ChatRequest, Outcome, Prepared, Runner, RunnerSpec, SetupError, StageOutput, Work
+from omni_core.sdk import Probes, Transfers, listed_loras, record_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.launcher import Launcher
@@ -40,6 +41,7 @@ from omni_transformers.output.processor import OutputProcessor
 from omni_transformers.prompt.prompt import Prompt
 from omni_transformers.sampling.sampled_tokens import SampledToken
 from omni_transformers.settings import TextSettings
+from omni_transformers.speculation.speculator import Speculator, load_drafter
 from omni_transformers.vision.decoder import MixedDecoder
 from omni_transformers.vision.reader import load_picture_reader
 
@@ -72,6 +74,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         backends = Backends(spec)
         with backends.context():
             picture_reader, _ = load_picture_reader(spec.model, spec.settings)
+            drafter = load_drafter(spec)
             stage = load_stage(spec, reads_pictures=picture_reader is not None)  # the whole model, or one stage
             # The decoder calls the model, and keeps the KV cache.
             with without_compiler(stage.model):
@@ -89,25 +92,39 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         self._launcher = (
             Launcher(self._decoder, self._passes, self._output_processor, spec) if self._output_processor else None
         )
+        self._speculator = None
+        if drafter and self._output_processor:
+            if self._decoder.packed is None:
+                raise SetupError("speculation cannot be used, as the model takes the plain path, which cannot go back")
+            self._speculator = Speculator(drafter, self._decoder.packed, self._output_processor, self._sequences, spec)
 
     def step(self, batch: Batch[ChatRequest, Prompt]) -> list[Outcome] | StageOutput[ChatRequest, Prompt]:
         prepared = self._prepare(batch)
         if self._launcher is None:
             return self._run_earlier_stage(prepared)
-        model_output = self._launcher.run_model(prepared.model_input)
-        tokens = self._launcher.sample(model_output)
-        return self._record(prepared, tokens)
+        spans = prepared.model_input.spans
+        speculator = self._speculator if prepared.model_input.allow_graphs else None
+        outcomes = speculator.step(spans) if speculator and not self._launcher.has_launched(spans) else None
+        if outcomes is None:
+            model_output = self._launcher.run_model(prepared.model_input)
+            tokens = self._launcher.sample(model_output, not (speculator and speculator.expects_drafts(spans)))
+            outcomes = [self._add_token(span, sampled) for span, sampled in zip(spans, tokens, strict=True)]
+        return self._finish_step(prepared, outcomes)
 
     def suspend(self, ticket: int) -> None:
         self._decoder.release(ticket)
         if self._launcher:
             self._launcher.forget(ticket)
+        if self._speculator:
+            self._speculator.suspend(ticket)
         if ticket in self._sequences:
             self._sequences[ticket].suspend()
 
     def release(self, ticket: int) -> None:
         self.suspend(ticket)
         self._sequences.pop(ticket, None)
+        if self._speculator:
+            self._speculator.release(ticket)
         if self._output_processor:
             self._output_processor.release(ticket)
         self._probes.finish(ticket)
@@ -142,7 +159,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         if self._output_processor:
             tokens = self._output_processor.start(ticket, prepared)
         request = prepared.request
-        sequence = TokenSequence(tokens, request.cache_salt, prepared.payload.pictures)
+        sequence = TokenSequence(tokens, request.cache_salt, prepared.payload.pictures, listed_loras(request.lora))
         sequence.needs_prompt_logprobs = request.echo and request.logprobs is not False
         sequence.is_paged = not (sequence.pictures and isinstance(self._decoder, MixedDecoder))
         self._sequences[ticket] = sequence
@@ -163,18 +180,25 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
                 prepared.prefixes.publish(span, self._sequences[span.ticket])
         return StageOutput(prepared.work, _Activations(prepared.plan, hidden_states))
 
-    def _record(self, prepared: _PreparedBatch, tokens: list[SampledToken]) -> list[Outcome]:
+    def _add_token(self, span: Span, sampled: SampledToken) -> Outcome:
+        """Add any sampled token to a job's output."""
+        assert self._output_processor is not None
+        cache_tokens = self._decoder.cache_share(span.ticket) + len(span.tokens) - span.end
+        return self._output_processor.record(span, sampled, self._sequences[span.ticket], cache_tokens)
+
+    def _finish_step(self, prepared: _PreparedBatch, of_spans: list[Outcome]) -> list[Outcome]:
         """Return the outcome of every job, whether it has computed a span, skipped cached tokens or waited."""
-        pairs = zip(prepared.model_input.spans, tokens, strict=True)
-        outcomes = {span.ticket: self._record_span(span, sampled, prepared.prefixes) for span, sampled in pairs}
+        outcomes = {}
+        for span, outcome in zip(prepared.model_input.spans, of_spans, strict=True):
+            if self._speculator:
+                self._speculator.add_counts(outcome)
+                span = span._replace(end=outcome.position)
+            outcomes[span.ticket] = self._share_pages(span, outcome, prepared.prefixes)
         return [outcomes.get(work.ticket) or self._outcome_without_span(work, prepared.plan) for work in prepared.work]
 
-    def _record_span(self, span: Span, sampled: SampledToken, prefixes: PrefixCache | None) -> Outcome:
-        """Add any sampled token to a job's output, and share the pages that it has filled."""
-        assert self._output_processor is not None
+    def _share_pages(self, span: Span, outcome: Outcome, prefixes: PrefixCache | None) -> Outcome:
+        """Let other jobs find the pages that a span has filled, and say so in its outcome."""
         sequence = self._sequences[span.ticket]
-        cache_tokens = self._decoder.cache_share(span.ticket) + len(span.tokens) - span.end
-        outcome = self._output_processor.record(span, sampled, sequence, cache_tokens)
         if outcome.error and self._prefixes:
             self._prefixes.unpublish(span.ticket)  # the fault may lie in a page that it found
         if outcome.error or prefixes is None:

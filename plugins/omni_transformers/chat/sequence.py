@@ -2,8 +2,10 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from omni_core import Lora
 from omni_transformers.attention.packing import Span
 from omni_transformers.vision.inputs import PictureInputs
 
@@ -18,17 +20,26 @@ class NextToken(NamedTuple):
 class TokenSequence:
     """A prompt, followed by the tokens that have been sampled so far."""
 
-    def __init__(self, prompt: list[int], cache_salt: str | None, pictures: PictureInputs | None = None) -> None:
+    def __init__(
+        self,
+        prompt: list[int],
+        cache_salt: str | None,
+        pictures: PictureInputs | None = None,
+        loras: Sequence[Lora] = (),
+    ) -> None:
         self.tokens = list(prompt)  # a copy, as the outputs of one request share its prompt
         self.prompt_length = len(prompt)
         self.cached_tokens = 0  # of the prompt, those that it has not had to compute
         self.pictures = pictures
+        self.loras = loras
         self.needs_prompt_logprobs = False  # whether it wants the prompt's logprobs, so that it may skip none of it
         self.is_paged = True  # false if it takes the plain path beside sequences that do not
         self.was_suspended = False
         self.skipped_to = 0  # the position up to which it has taken cached pages
         self.offered_to = 0  # the furthest position that the first stage has proposed to skip to
-        self._first_key = hashlib.sha256(repr(cache_salt).encode() + (pictures.key if pictures else b"")).digest()
+        self._first_key = hashlib.sha256(
+            repr((cache_salt, loras)).encode() + (pictures.key if pictures else b"")
+        ).digest()
         self._keys: list[bytes] = []
 
     def add(self, sampled: NextToken) -> None:
@@ -38,10 +49,10 @@ class TokenSequence:
         """The tokens that its job computes in one step."""
         length = self.prompt_length
         needs_prompt_logprobs = self.needs_prompt_logprobs and start < length - 1 and len(self.tokens) == length
-        return Span(ticket, start, end, self.tokens, length, needs_prompt_logprobs, self.pictures)
+        return Span(ticket, start, end, self.tokens, length, needs_prompt_logprobs, self.pictures, loras=self.loras)
 
     def page_keys(self, num_pages: int, page_size: int) -> list[bytes]:
-        """A key for each of the first pages. It is a hash of the salt, any pictures, and every token up to its end."""
+        """A key for each of the first pages. It is a hash of the salt, adapters, pictures and tokens up to its end."""
         while len(self._keys) < num_pages:
             start = len(self._keys) * page_size
             previous_key = self._keys[-1] if self._keys else self._first_key

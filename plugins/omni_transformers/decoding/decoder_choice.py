@@ -86,7 +86,7 @@ def choose_decoder(
         return packed.full_size_decoder(), num_logits
     if spec.stage[1] > 1:
         raise split_needs_packing(model, failure)
-    return _plain_decoder(model, spec, [*references, *with_picture]), num_logits
+    return _plain_decoder(stage, spec, [*references, *with_picture]), num_logits
 
 
 class _PackedCandidate:
@@ -139,7 +139,9 @@ class _PackedCandidate:
             return packed
         with stock_attention():
             _require_plain_path(model, self._spec, references)
-        return MixedDecoder(packed, PlainDecoder(model, self._spec, packed.cache_tokens), stock_attention)
+        return MixedDecoder(
+            packed, PlainDecoder(model, self._spec, packed.cache_tokens, self._stage.adapters), stock_attention
+        )
 
     def _compare(self, references: list[_Reference], picture_embeddings: PictureEmbeddings | None = None) -> None:
         decoder = self._small_decoder([len(each.tokens) for each in references])
@@ -166,14 +168,15 @@ def _layers_with_windowed_cache(model: PreTrainedModel, context: int | None) -> 
     return layers
 
 
-def _plain_decoder(model: PreTrainedModel, spec: RunnerSpec, references: list[_Reference]) -> PlainDecoder:
+def _plain_decoder(stage: ModelStage, spec: RunnerSpec, references: list[_Reference]) -> PlainDecoder:
     """Return the plain decoder, with a cache of the size that the settings give."""
+    model = stage.model
     bytes_per_token = _require_plain_path(model, spec, references)
     if not bytes_per_token:
-        return PlainDecoder(model, spec, cache_tokens=None)
+        return PlainDecoder(model, spec, None, stage.adapters)
     largest_step = partial(run_largest_step, lambda lengths: PlainDecoder(model, spec, None), model.config, spec)
     size = cache_size(spec, model.config, cache_memory_bytes(spec, largest_step), {None: bytes_per_token})
-    return PlainDecoder(model, spec, size.tokens)
+    return PlainDecoder(model, spec, size.tokens, stage.adapters)
 
 
 def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, references: list[_Reference]) -> int:

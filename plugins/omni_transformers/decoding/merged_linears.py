@@ -56,7 +56,9 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
 
     `run_model` takes a few tokens through the model. If that then gives another result, the layers are put back.
     """
-    kernel = _choose_kernel(spec)
+    # A probe that works on the model's own code may replace a weight, which the merged one would not follow.
+    is_wanted = spec.settings.tuned and not Probes(spec.probes).need_every_pass()
+    kernel = spec.platform.kernels().linear_kernel() if is_wanted else None
     if kernel is None:
         return
     layers = [module for module in model.modules() if _is_plain_linear(module)]
@@ -83,15 +85,6 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
     if layers and not try_fast_path("merged linear layers", fuse_and_compare):
         for layer in layers:
             layer.__class__ = nn.Linear
-
-
-def _choose_kernel(spec: RunnerSpec) -> LinearKernel | None:
-    # A probe that works on the model's own code may replace a weight, which the merged one would not follow.
-    if not spec.settings.tuned or Probes(spec.probes).need_every_pass():
-        return None
-    if spec.is_bit_exact:  # its own kernels are behind torch's function
-        return None if spec.platform.is_host else F.linear
-    return spec.platform.kernels().linear_kernel()
 
 
 def _is_plain_linear(module: nn.Module) -> bool:

@@ -79,14 +79,25 @@ class PackedDecoder:
             return self.graphs.forward(self.decoding_step(spans, [span.tokens[span.start] for span in spans]), incoming)
 
         row = PackedRow(spans)
-        columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row)]).astype(np.int64)
         last_indices = [row.slices[span.ticket].stop - 1 for span in spans]
-        if spans[0].needs_prompt_logprobs:
-            last_indices = list(range(len(row.token_ids)))
-        logits_to_keep = self._transfers.upload(np.array(last_indices, dtype=np.int64))
-        if allow_graphs and self.graphs and incoming is None and self._fits_graph(row, self.graphs):
+        every_token = spans[0].needs_prompt_logprobs
+        by_graph = allow_graphs and incoming is None and not self._is_on_host and self._fits_graph(row)
+        return self._forward_row(row, incoming, None if every_token else last_indices, by_graph)
+
+    def forward_drafts(self, spans: Sequence[Span]) -> Tensor:
+        """Return the logits after every token of some short spans, which are in the order of a `PackedRow`."""
+        row = PackedRow(spans)
+        return self._forward_row(row, None, None, self._fits_graph(row))
+
+    def _forward_row(self, row: PackedRow, incoming: Tensor | None, wanted: list[int] | None, by_graph: bool) -> Tensor:
+        """`wanted` has the tokens of the row that get logits, or is None for all."""
+        adapters = np.repeat(self._adapter_columns(row.spans), [span.num_tokens for span in row.spans], axis=1)
+        columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row), adapters]).astype(np.int64)
+        logits_to_keep = 0 if wanted is None else self._transfers.upload(np.array(wanted, dtype=np.int64))
+        if self.graphs and by_graph:
             pasts = [tables.pasts_by_token(row.spans) for tables in self.paged_cache.tables]
-            return self.graphs.forward(DecodingStep(columns, pasts)).index_select(0, logits_to_keep)
+            logits = self.graphs.forward(DecodingStep(columns, pasts))
+            return logits.index_select(0, logits_to_keep) if isinstance(logits_to_keep, Tensor) else logits
 
         attention = row_attention(row, self.paged_cache, self.backends)
         pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
@@ -114,7 +125,7 @@ class PackedDecoder:
     def decoding_step(self, spans: Sequence[Span], token_ids: list[int], is_ahead: bool = False) -> DecodingStep:
         """Find room in the cache for spans of one token each, and return their inputs for a graph."""
         slots = [tables.reserve_tokens(spans, is_ahead) for tables in self.paged_cache.tables]
-        columns = np.array([token_ids, [span.start for span in spans], *slots], dtype=np.int64)
+        columns = np.array([token_ids, [span.start for span in spans], *slots, *self._adapter_columns(spans)], np.int64)
         return DecodingStep(columns, [tables.pasts(spans) for tables in self.paged_cache.tables])
 
     def step_model(self) -> StepModel:
@@ -122,24 +133,33 @@ class PackedDecoder:
         cache = self.paged_cache
         vocab_size = self._stage.model.config.get_text_config().vocab_size
         trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
+        if self._stage.adapters:
+            columns = self._stage.adapters.columns_of([[lora] for lora in self._stage.adapters.samples(trial.num_rows)])
+            trial = trial._replace(columns=np.vstack([trial.columns, columns]))
+            padding += [0] * len(columns)
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
         return StepModel(self._stage.model, self._run_pass, padding, trial, max_pages, self._stage.sample_input)
 
-    def _fits_graph(self, row: PackedRow, graphs: StepGraphs) -> bool:
-        """Whether a graph should prefill a row's short prompts, as if each of their tokens were being decoded.
+    def _adapter_columns(self, spans: Sequence[Span]) -> np.ndarray:
+        adapters = self._stage.adapters
+        return adapters.columns_of([span.loras for span in spans]) if adapters else np.zeros((0, len(spans)), np.int64)
+
+    def _fits_graph(self, row: PackedRow) -> bool:
+        """Whether a graph can compute a row's short spans, as if each of their tokens were being decoded.
 
         An accelerator is done with so few tokens long before the host could launch the model's kernels one by one.
         """
-        if self._is_on_host or not self._stage.is_last or any(span.pictures for span in row.spans):
+        if self.graphs is None or not self._stage.is_last or any(span.pictures for span in row.spans):
             return False
         repeated_keys = sum((span.num_tokens - 1) * span.end for span in row.spans)
-        return repeated_keys <= _MAX_REPEATED_KEYS and graphs.can_run(len(row.token_ids))
+        return repeated_keys <= _MAX_REPEATED_KEYS and self.graphs.can_run(len(row.token_ids))
 
     def _run_pass(
         self, columns: list[Tensor], incoming: Tensor | None, attend: PassAttention, logits_to_keep: Tensor | int = 0
     ) -> Tensor:
         """Run the model's own code on a row. With `logits_to_keep=0`, every token gets logits."""
         ids, positions, *slots = columns
+        adapters = self._stage.adapters
         # The compiler would build a block again for a view of another tensor, so a block gets none.
         positions = positions[None].clone()
         if incoming is not None:
@@ -153,4 +173,5 @@ class PackedDecoder:
             return attend(pool, layer, query, keys, values, changes)
 
         run_model = partial(self._model.run, ids[None], positions, write_and_attend, logits_to_keep=logits_to_keep)
-        return self._stage.run(lambda: run_model().logits, incoming)[0]
+        with adapters.switched(columns[-adapters.num_columns :], logits_to_keep) if adapters else nullcontext():
+            return self._stage.run(lambda: run_model().logits, incoming)[0]

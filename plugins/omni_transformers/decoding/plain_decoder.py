@@ -1,6 +1,7 @@
 """The decoder for any architecture: each sequence takes the steps of `generate`'s own loop, with a cache of its own."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from omni_core import CacheFullError, RunnerSpec
+from omni_transformers.adapters.layers import Adapters
 from omni_transformers.attention.packing import Span
 
 # transformers has renamed this argument, and a model's own code may use an older name.
@@ -28,7 +30,10 @@ class PlainDecoder:
     supports_chunks = False  # a recurrent layer takes a whole prompt or one token
     packed = None
 
-    def __init__(self, model: PreTrainedModel, spec: RunnerSpec, cache_tokens: int | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, spec: RunnerSpec, cache_tokens: int | None, adapters: Adapters | None = None
+    ) -> None:
+        self._adapters = adapters
         self.cache_tokens = cache_tokens
         self._model = model
         self._is_bit_exact = spec.is_bit_exact
@@ -85,7 +90,8 @@ class PlainDecoder:
             inputs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **model_kwargs)
             if span.needs_prompt_logprobs and "logits_to_keep" in inputs:
                 inputs["logits_to_keep"] = 0
-        output = model(**inputs, return_dict=True)
+        with self._adapters.of_sequence(span.loras) if self._adapters else nullcontext():
+            output = model(**inputs, return_dict=True)
         model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs)
         self._states[span.ticket] = _GenerateState(span.end, model_kwargs)
         return output.logits[0, -span.num_tokens if span.needs_prompt_logprobs else -1 :]

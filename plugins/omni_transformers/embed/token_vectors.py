@@ -62,7 +62,7 @@ class TokenVectors:
 
 def can_pool_together(spec: RunnerSpec) -> bool:
     """Whether to reduce all texts in one kernel. `bit_exact` and parity know only the ops that reduce one text."""
-    is_wanted = spec.settings.tuned and not (spec.is_bit_exact or spec.probes)
+    is_wanted = spec.settings.tuned and not spec.probes  # `bit_exact` turns `tuned` off
     return is_wanted and try_fast_path("pooling in one kernel", partial(_try_pooling, Transfers(spec).upload))
 
 

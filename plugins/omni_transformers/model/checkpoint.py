@@ -62,10 +62,7 @@ def usable_weights(model: str, settings: Settings, subfolder: str, variant: str 
 def _why_no_weights(model: str, subfolder: str) -> str:
     files = files_in(model, subfolder)
     if "adapter_config.json" in files:
-        return (
-            "it is a PEFT adapter; merge it into its base model with peft's merge_and_unload, and load that, "
-            "saved with the base model's tokenizer"
-        )
+        return "it is a PEFT adapter, not a whole model; load its base model, and name the adapter in lora_modules"
     usual_name = path_in(subfolder, "model.safetensors")
     model_file(model, usual_name)  # offline, this raises if it may be only the cache that lacks the weights
     return f"it lacks {usual_name}, or an index of shards; download or copy it again"

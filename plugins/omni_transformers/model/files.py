@@ -62,10 +62,10 @@ def fetch_config(model: str, settings: Settings, subfolder: str) -> Path:
 
 def fetch_tokenizer(model: str, subfolder: str) -> Path:
     """Fetch the tokenizer's files, and return the model's local top folder."""
-    vocabularies = filter(_TOKENIZER_FILE.fullmatch, files_in(model, subfolder))
+    names = [name for name in files_in(model, subfolder) if name == "config.json" or _TOKENIZER_FILE.fullmatch(name)]
     for name in _OPTIONAL_TOKENIZER_FILES:
         model_file(model, path_in(subfolder, name))  # offline, this raises if the cache cannot say that it is absent
-    return _fetch(model, subfolder, ["config.json", *vocabularies])
+    return _fetch(model, subfolder, names)
 
 
 def has_vocabulary(model: str, subfolder: str) -> bool:

@@ -52,6 +52,9 @@ def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> PreTr
     """Load the tokenizer, in a state in which several threads can use it at once."""
     config = load_config(model, settings, subfolder)
     options = _source_options(settings, subfolder)
+    adapter = (settings.lora_modules or {}).get(settings.default_lora or "")
+    if adapter and has_vocabulary(adapter, ""):  # a fine-tune often brings a chat template of its own
+        model = adapter
     gguf = find_gguf(model, settings.variant)
     if gguf:
         options["gguf_file"] = gguf.name

@@ -6,7 +6,7 @@ the model's own `forward` still runs, and works out positions and masks as usual
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
 from omni_core.sdk import TrialError, trial_failure
+from omni_transformers.adapters.layers import Adapters
 from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
 from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model
@@ -31,6 +32,7 @@ class ModelStage:
     entry_layer: nn.Module | None = None  # takes the hidden states of the stage before, if there is one
     exit_layer: nn.Module | None = None  # makes the hidden states for the next stage, if there is one
     sample_input: Tensor | None = None  # hidden states of one token, in the form in which the entry layer takes them
+    adapters: Adapters | None = None
 
     @property
     def is_last(self) -> bool:
@@ -48,10 +50,19 @@ class ModelStage:
 
 
 def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
-    """Load the spec's stage of the model, apply the transforms, and put it on its device."""
-    index, count = spec.stage
+    """Load the spec's stage of the model, apply the transforms, put it on its device, and add the adapters."""
     config = load_config(spec.model, spec.settings)
     model_class = language_model_class(config, reads_pictures)
+    stage = _load_layers(model_class, config, spec)
+    if not spec.settings.lora_modules:
+        return stage
+    with without_compiler(stage.model):
+        adapters = Adapters(stage.model, partial(build_skeleton, model_class, config, spec.settings), spec)
+    return replace(stage, adapters=adapters)
+
+
+def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, spec: RunnerSpec) -> ModelStage:
+    index, count = spec.stage
     if count == 1:
         if spec.settings.section(TextSettings).pipeline_layers:
             raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")

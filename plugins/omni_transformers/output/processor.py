@@ -75,10 +75,10 @@ class OutputProcessor:
         """The sampler's rows for spans that need a token. With `is_ahead`, their last tokens are on the device."""
         return [self._states[span.ticket].sampling_row(span.tokens, is_ahead) for span in spans]
 
-    def has_room_after_next(self, ticket: int) -> bool:
-        """Whether `max_tokens` lets a sequence go on after its next token."""
+    def room_after_next(self, ticket: int) -> int:
+        """How many tokens `max_tokens` lets a sequence have after its next."""
         state = self._states[ticket]
-        return state.num_tokens + 1 < state.max_tokens
+        return max(state.max_tokens - state.num_tokens - 1, 0)
 
     def may_run_ahead(self, spans: Sequence[Span]) -> bool:
         """Whether these sequences can sample a token before the host has seen their last one."""

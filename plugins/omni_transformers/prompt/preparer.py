@@ -13,12 +13,14 @@ from omni_core import (
     Cost,
     InvalidRequestError,
     Limits,
+    Lora,
     Prepared,
     Preparer,
     PreparerSpec,
     SetupError,
     Tokens,
 )
+from omni_core.sdk import check_loras, listed_loras
 from omni_transformers.attention.backends import page_size_of
 from omni_transformers.limits import (
     DEFAULT_MAX_MODEL_LEN,
@@ -49,6 +51,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
     def __init__(self, spec: PreparerSpec) -> None:
         self.max_num_seqs, self.max_num_batched_tokens = chat_batch_limits(spec.platform, spec.settings)
         self._platform_name = spec.platform.name
+        self._settings = spec.settings
         self._page_size = page_size_of(spec.platform, spec.settings)
         self._skip_unit = skip_unit(self._page_size, spec.settings.deterministic)
         self._cache_size = spec.cache_tokens  # a future, which is done before the first request
@@ -98,6 +101,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             raise InvalidRequestError("echo: it needs a prompt in place of messages")
         if request.max_tokens == 0 and not request.echo:
             raise InvalidRequestError("max_tokens: it must be at least 1, unless echo is set")
+        check_loras(request.lora, self._settings.lora_modules or ())
         tokens, reply_format, pictures = self._encoder.encode(request, self._context_length)
         if not tokens:
             raise InvalidRequestError("the prompt has no tokens")
@@ -141,7 +145,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         """Hashes by which the scheduler guesses what is cached. The last token is always computed, so it has none."""
         if request.echo and request.logprobs is not False:
             return ()
-        keys = [hash((request.cache_salt, prompt.pictures and prompt.pictures.key))]
+        keys = [hash((request.cache_salt, *listed_loras(request.lora), prompt.pictures and prompt.pictures.key))]
         for end in range(self._skip_unit, len(prompt.tokens), self._skip_unit):
             keys.append(hash((keys[-1], *prompt.tokens[end - self._skip_unit : end])))
         return tuple(keys[1:])
@@ -154,6 +158,8 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
     def _with_defaults(self, request: ChatRequest, max_tokens: int) -> ChatRequest:
         """Copy the request, with the model's own values in the fields that it leaves unset."""
         changes: dict[str, object] = {"max_tokens": max_tokens}
+        if request.lora is None and self._settings.default_lora is not None:
+            changes["lora"] = Lora(name=self._settings.default_lora)
         for name, default in self._defaults.request_fields.items():
             if getattr(request, name) is None:
                 changes[name] = default

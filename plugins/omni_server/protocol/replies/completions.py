@@ -71,7 +71,7 @@ class CompletionWriter:
         return {
             "id": self._id,
             "object": object_name,
-            "model": self._parsed.model,
+            "model": self._parsed.shown_model,
             "created": self._created,
             "seed": self._parsed.seed,
         }
@@ -177,4 +177,9 @@ def _totals(results: list[Result]) -> JsonObject:
     # A prompt counts once for all its outputs, and so does the part of it that none of them had to compute.
     cached = sum(min(output.cached_tokens for output in result.outputs) for result in results)
     usage = _usage(read, written) | {"prompt_tokens_details": {"cached_tokens": cached}}
+    drafted = sum(output.draft_tokens for output in _outputs_of(results))
+    if drafted:
+        accepted = sum(output.accepted_draft_tokens for output in _outputs_of(results))
+        details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
+        usage["completion_tokens_details"] = details
     return {"usage": usage, "generator_device": results[0].generator_device}

@@ -144,7 +144,7 @@ class ResponseWriter:
             "id": f"resp_{self._context.id}",
             "object": "response",
             "created_at": self._created,
-            "model": self._parsed.model,
+            "model": self._parsed.shown_model,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,

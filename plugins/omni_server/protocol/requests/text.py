@@ -13,6 +13,7 @@ from omni_server.protocol.parsing.forms import as_list
 from omni_server.protocol.parsing.json_text import parse_object
 from omni_server.protocol.requests.chat_messages import adapt_messages
 from omni_server.protocol.requests.fields import Fields, adapt_noise, drop_unsupported, take_options, validate_field
+from omni_server.protocol.requests.visual import adapt_lora
 from omni_server.service import Service
 
 _UNSUPPORTED = {
@@ -68,6 +69,7 @@ class ParsedTextBody:
     """What a body asks of a language model."""
 
     model: str
+    shown_model: str  # in the reply: the model, or its adapter
     requests: list[Fields]  # one for each prompt
     seed: int
     n: int
@@ -96,6 +98,8 @@ def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[F
     _adapt_guided_fields(fields)
     _adapt_allowed_tools(fields)
     adapt_messages(fields)
+    adapter = fields.get("lora")
+    adapt_lora(fields)
     if fields.get("max_tokens") == -1:  # llama.cpp's clients mean no limit by this
         fields["max_tokens"] = None
     fields = service.with_defaults(model, fields)
@@ -121,6 +125,7 @@ def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[F
 
     return ParsedTextBody(
         model=model,
+        shown_model=adapter if isinstance(adapter, str) and service.adapters.get(adapter) == model else model,
         requests=[fields | own_fields for own_fields in inputs],
         seed=size.seed,
         n=size.n,

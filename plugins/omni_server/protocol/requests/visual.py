@@ -30,7 +30,7 @@ def adapt_visual(fields: Fields) -> None:
     rename(fields, "diffusers_kwargs", "extra_params")
     _adapt_pictures(fields)
     _adapt_extra_params(fields)
-    _adapt_lora(fields)
+    adapt_lora(fields)
 
 
 def _adapt_pictures(fields: Fields) -> None:
@@ -63,7 +63,7 @@ def _adapt_extra_params(fields: Fields) -> None:
     fields["extra_params"] = extra_params
 
 
-def _adapt_lora(fields: Fields) -> None:
+def adapt_lora(fields: Fields) -> None:
     """Parse the JSON texts in `lora` within the server's limits, and refuse an adapter that is given by its path."""
     if "lora" not in fields:
         return
