@@ -87,8 +87,12 @@ def test_a_wrong_transfer_is_not_taken_for_a_wrong_op(is_spoilt, op, bert):
 
 def test_on_lazy_the_corrupt_embedding_is_placed_at_the_transfer():
     script = """
+        import torch
         from omni_parity.target import Target
+        from omni_transformers.embed.runner import EmbedRunner
 
+        compute = EmbedRunner.compute  # the backend's bug is in reading what `stack` has made
+        EmbedRunner.compute = lambda runner, spans: torch.stack(list(compute(runner, spans)))
         with Target(sys.argv[1], platform="cpu") as reference:
             recording = reference.record([("a cat", {})], 1e8)
         with Target(sys.argv[1], platform="lazy", plugins=[lazy_platform]) as candidate:

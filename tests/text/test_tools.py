@@ -5,19 +5,17 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-import transformers
 from hypothesis import given, settings, strategies as st
 
-from omni_core import InvalidRequestError, Omni, Probe
-from omni_transformers.structured import tool_formats
+from omni_core import InvalidRequestError, Omni
 from omni_transformers.structured.delta import ReplyEnd
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.reply_parser import ReplyParser
-from omni_transformers.structured.tool_messages import TOOLS_PROMPT
-from omni_transformers.tiny import save_language_model
-from support.texts import Script, user
+from omni_transformers.tools import formats as tool_formats
+from omni_transformers.tools.messages import TOOLS_PROMPT
+from support.scripted import Scripted, calls_in
+from support.texts import user
 
-TEMPLATES = Path(__file__).parents[2] / ".venv/trl/trl/chat_templates"
 CITY = {"type": "string", "enum": ["Oslo", "Rome"], "description": "Where."}
 SCHEMA = {"type": "object", "properties": {"city": CITY}, "required": ["city"], "additionalProperties": False}
 TOOLS = [
@@ -48,49 +46,6 @@ FAMILIES = {
     "gemma": ([], HERMES_REPLY),  # it has neither tools nor a system role
     "smollm2": ([], HERMES_REPLY),
 }
-
-
-class Prompts(Probe):
-    def on_step_input(self, ticket, inputs):
-        if len(inputs["input_ids"]) > 1:
-            self.last = inputs["input_ids"]
-        return inputs
-
-
-class Scripted:
-    """A tiny model with a published template, which says what it is told to."""
-
-    def __init__(self, template, folder, markers=(), **tokenizer_options):
-        if not TEMPLATES.exists():
-            pytest.skip("`make test` installs the templates")
-        save_language_model("llama", folder, vocab_size=272, max_position_embeddings=8192)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **tokenizer_options)
-        self.tokenizer.add_tokens(list(markers), special_tokens=True)
-        self.tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
-        self.tokenizer.save_pretrained(folder)
-        self._script, self._prompts = Script(), Prompts()
-        self.omni = Omni(folder, platform="cpu", probes=[self._script, self._prompts])
-
-    def say(self, reply, messages=None, **fields):
-        """The result of a reply. What was streamed is checked against it."""
-        self._script.tokens = self.tokenizer.encode(reply)
-        steps = []
-        [result] = self.omni.chat(
-            [messages or user("Hi")], on_progress=steps.append, **{"seed": 0, "max_tokens": 300, **fields}
-        )
-        assert "".join(step.text for step in steps) == result.text
-        added = [step.data or {} for step in steps]
-        assert "".join(data.get("reasoning", "") for data in added) == (result.reasoning or "")
-        assert [call for data in added for call in data.get("tool_calls", ())] == result.tool_calls
-        return result
-
-    @property
-    def last_prompt(self):
-        return self.tokenizer.decode(self._prompts.last)
-
-
-def calls_in(result):
-    return [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
 
 
 @pytest.mark.parametrize("template", FAMILIES)
@@ -181,12 +136,14 @@ def test_another_form_goes_through_the_tokenizers_response_template(tmp_path):
         "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"},
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
     }
-    described = {"start_anchor": "<|im_start|>assistant\n", "fields": {"tool_calls": calls, "content": {}}}
+    plan = {"open": "<plan>", "close": "</plan>"}  # reasoning in tags that only the response template knows
+    fields = {"plan": plan, "tool_calls": calls, "content": {}}
+    described = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
     model = Scripted("qwen3_coder", tmp_path, response_template=described)
     reply = "Wait.\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
     with model.omni:
-        result = model.say(reply, tools=TOOLS)
-        assert (result.text, calls_in(result)) == ("Wait.", CALLS[:1])
+        result = model.say(f"<plan>Hm.</plan>{reply}", tools=TOOLS)
+        assert (result.reasoning, result.text, calls_in(result)) == ("Hm.", "Wait.", CALLS[:1])
         assert "<function=" in model.last_prompt
         assert model.say("No.", tools=TOOLS, tool_choice="required").tool_calls
 

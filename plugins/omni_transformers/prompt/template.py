@@ -23,14 +23,18 @@ from omni_transformers.prompt.messages import (
     with_text_after,
     without_system_message,
 )
-from omni_transformers.structured.tool_formats import CALL_MARKERS
-from omni_transformers.structured.tool_messages import ToolMessages, Tools, check_tool_calls, with_parsed_arguments
+from omni_transformers.tools.formats import CALL_MARKERS, HARMONY, Tools
+from omni_transformers.tools.messages import ToolMessages, check_tool_calls, with_parsed_arguments
 
 _OPTIONS_OF_EVERY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}
 _QUOTED_WORD = re.compile(r"""(?<=["'])[\w.-]+(?=["'])""")
 _MESSAGE_KEYS = {"role", "content", "name", "type", "text", "tool_calls"}  # templates quote these, but not as roles
 _THINK_TAGS = ("<think>", "</think>")
-_MISTRAL_THINK_TAGS = ("[THINK]", "[/THINK]")
+_OTHER_THINK_TAGS = (
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+)
 _SPLIT_AT = re.compile(r"""\.split\(["']([^"']{2,})["']""")
 _SWITCH_NAMES = ("enable_thinking", "thinking")  # templates have one of these names for the switch of their reasoning
 _READS_THINKING = re.compile(r"(?<![\w.])thinking(?: is (?:not )?(?:un)?defined| ?\| ?default)")
@@ -71,7 +75,7 @@ class ChatTemplate:
 
     @cached_property
     def think_tags(self) -> tuple[str, str]:
-        return _MISTRAL_THINK_TAGS if _MISTRAL_THINK_TAGS[0] in self.source else _THINK_TAGS
+        return next((tags for tags in _OTHER_THINK_TAGS if tags[0] in self.source), _THINK_TAGS)
 
     @cached_property
     def tool_messages(self) -> ToolMessages:
@@ -138,7 +142,8 @@ class ChatTemplate:
     @cached_property
     def _reply_markers(self) -> set[str]:
         """The control tokens that belong inside a reply. A template splits a reply to find its reasoning."""
-        return {*self.think_tags, *CALL_MARKERS, *_SPLIT_AT.findall(self.source)}
+        think_tags = () if self.tool_messages.form == HARMONY else self.think_tags  # those would begin a new message
+        return {*think_tags, *CALL_MARKERS, *_SPLIT_AT.findall(self.source)}
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         """Escape the control tokens in all that the caller gave. That includes replies, which may quote the user."""

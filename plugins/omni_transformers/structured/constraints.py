@@ -40,16 +40,17 @@ class GrammarCompiler:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._eos_token_ids = sorted(token for token in eos_token_ids if token < len(tokenizer))
+        self._added_tokens = tokenizer.get_added_vocab()
         self._lock = threading.Lock()
         self._indexed: LLTokenizer | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._tried = lru_cache(_CACHED_GRAMMARS)(self._try)
         self._compiling = lru_cache(_CACHED_GRAMMARS)(self._compile_aside)
 
-    def special_token(self, text: str) -> int | None:
-        """The id of a marker that grammars must name as a token, or None if they can spell it out."""
-        token = self._tokenizer.get_added_vocab().get(text)
-        return token if token is not None and self._vocabulary().is_special_token(token) else None
+    def special_tokens_in(self, text: str) -> dict[str, int]:
+        """The ids of the parts of a text that grammars must name as tokens, since they cannot spell them out."""
+        found = {spelling: token for spelling, token in self._added_tokens.items() if spelling in text}
+        return {spelling: token for spelling, token in found.items() if self._vocabulary().is_special_token(token)}
 
     def check(self, grammar: str, begun: str, field: str) -> list[str]:
         """Raise `InvalidRequestError`, in the name of a request's field, unless a reply can follow the grammar.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from omni_transformers.structured.tool_formats import ParsedToolCall
+from omni_transformers.tools.formats import ParsedToolCall
 
 
 class ReplyEnd(NamedTuple):

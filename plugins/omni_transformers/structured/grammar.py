@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 from omni_core import ChatRequest, InvalidRequestError
 from omni_transformers.structured.constraints import GrammarCompiler
 from omni_transformers.structured.schemas import MAX_GRAMMAR_LENGTH, SchemaError, enforceable
-from omni_transformers.structured.tool_formats import LLAMA, ToolFormat
-from omni_transformers.structured.tool_messages import Tools
+from omni_transformers.tools.arguments import Argument, held_arguments
+from omni_transformers.tools.formats import HARMONY, LLAMA, ToolFormat, Tools
+from omni_transformers.tools.keyed_formats import KeyedFormat
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # With free whitespace, a model that is kept from what it wants to say may write spaces until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = r"/(?s:.*)/"
+_ANY_KEY = r"/[\w.$-]{1,128}/"
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 class AnswerFormat(NamedTuple):
@@ -56,6 +59,7 @@ class GrammarWriter:
         self._field = field
         self._rules: list[str] = []
         self._schemas_length = 0
+        self._written: dict[str, str] = {}  # the expression of each fixed text
         self.warnings: list[str] = []  # about the parts of schemas that the grammar leaves out
 
     def answer(self, answer_format: AnswerFormat) -> str:
@@ -68,24 +72,28 @@ class GrammarWriter:
         self._rules.append("CHOICE: " + " | ".join(map(_quoted, answer_format.choices or ())))
         return "CHOICE"
 
+    def on_final_channel(self, answer_format: AnswerFormat | None) -> str:
+        """An answer in the harmony format."""
+        return f"{self._text(_FINAL_CHANNEL)} {self.answer(answer_format) if answer_format else _ANY_TEXT}"
+
     def calls(self, form: ToolFormat, tools: Tools, is_one_call: bool) -> str:
         """Calls whose arguments are held to their schemas. Unless a tool is strict, that goes only as far as it can."""
-        arguments = {
-            tool["function"]["name"]: self._json(_schema_of(tool), is_lenient=not tool["function"].get("strict"))
-            for tool in tools
-        }
+        arguments = {tool["function"]["name"]: self._held_arguments(form, tool) for tool in tools}
         return self._calls(form, arguments, is_one_call)
 
     def calls_or_answer(self, form: ToolFormat, tools: Tools, is_one_call: bool, answer: AnswerFormat | None) -> str:
         """An answer, or calls. Only the arguments of strict tools are held to their schemas."""
+        free = self._free_arguments(form)
         arguments = {
-            tool["function"]["name"]: self._json(_schema_of(tool) if tool["function"].get("strict") else _ANY_OBJECT)
+            tool["function"]["name"]: self._held_arguments(form, tool) if tool["function"].get("strict") else free
             for tool in tools
         }
+        if form == HARMONY:
+            return self._rule(f"{self.on_final_channel(answer)} | {self._calls(form, arguments, is_one_call)}")
         if answer:
             return self._rule(f"{self.answer(answer)} | {self._calls(form, arguments, is_one_call)}")
         if form == LLAMA:
-            opener = self._text(form.opener, form.markers)
+            opener = self._text(form.opener)
             return self._rule(rf"/[^{{](?s:.*)/ | ({opener})? {self._calls(form, arguments, is_one_call)}")
         calls = self._calls(form, arguments, is_one_call, is_opened=True)
         return self._rule(f"{_ANY_TEXT} | {self._text_up_to(form.opener)} {calls}")
@@ -94,7 +102,7 @@ class GrammarWriter:
         reasoning = rf"{self._text_up_to(tags[1])} /\n{{1,2}}/?"
         if is_opened:
             return f"{reasoning} {body}"
-        return f"({self._text(tags[0], tags)} {reasoning})? {body}"
+        return f"({self._text(tags[0])} {reasoning})? {body}"
 
     def finish(self, body: str, begun: str) -> str:
         """Return the grammar, once it has been tried. `begun` is the text that the reply continues."""
@@ -111,17 +119,54 @@ class GrammarWriter:
 
     def _calls(self, form: ToolFormat, arguments: Mapping[str, str], is_one_call: bool, is_opened: bool = False) -> str:
         """`arguments` has a rule for each tool. With `is_opened`, the form's opener is left out at the start."""
-        choices = [
-            f"{_quoted(name)} {self._text(form.after_name, form.markers)} {rule}" for name, rule in arguments.items()
-        ]
-        named_call = f"{self._rule(' | '.join(choices))} {self._text(form.after_arguments, form.markers)}"
+        choices = [f"{_quoted(name)} {self._text(form.after_name)} {rule}" for name, rule in arguments.items()]
+        named_call = f"{self._rule(' | '.join(choices))} {self._text(form.after_arguments)}"
         start = form.start + form.before_name
         if is_opened:
             start = start.removeprefix(form.opener)
-        further = (
-            "" if is_one_call else f"({self._text(form.separator + form.before_name, form.markers)} {named_call})*"
-        )
-        return self._rule(f"{self._text(start, form.markers)} {named_call} {further} {self._text(form.end, ())}")
+        further = f"({self._text(form.separator + form.before_name)} {named_call})*"
+        if is_one_call or form == HARMONY:
+            further = ""
+        return self._rule(f"{self._text(start)} {named_call} {further} {self._text(form.end)}")
+
+    def _held_arguments(self, form: ToolFormat, tool: Any) -> str:
+        is_lenient = not tool["function"].get("strict")
+        if not isinstance(form, KeyedFormat):
+            return self._json(_schema_of(tool), is_lenient)
+        arguments = held_arguments(tool["function"].get("parameters"))
+        assert arguments is not None  # otherwise the model has been told of another form
+        if form.sorts_keys:
+            arguments.sort(key=lambda argument: argument.name.lower())
+
+        # These are the arguments from one on: `later` if another has come before them, and otherwise `first`.
+        first = later = '""'
+        for argument in reversed(arguments):
+            value = self._value(form, argument, is_lenient)
+            written = self._rule(f"{self._text(form.before_key)} {_quoted(argument.name)} {value}")
+            first = self._rule(f"{written} {later}" + ("" if argument.is_required else f" | {first}"))
+            following = f"{self._text(form.between_arguments)} {written}"
+            later = self._rule(f"{following} {later}" if argument.is_required else f"({following})? {later}")
+        return first
+
+    def _value(self, form: KeyedFormat, argument: Argument, is_lenient: bool) -> str:
+        """An argument's value, with the marks around it."""
+        if form.around_text is None or argument.texts is None:
+            before, after = map(self._text, form.around_value)
+            return f"{before} {self._json(argument.schema, is_lenient)} {after}"
+        before, after = form.around_text
+        if argument.texts:
+            return f"{self._text(before)} ({' | '.join(map(_quoted, argument.texts))}) {self._text(after)}"
+        _, tag, trailing = after.partition(after.strip())  # the reader takes the tag without its line break too
+        return f"{self._text(before)} {self._text_up_to(tag)} {self._text(trailing)}"
+
+    def _free_arguments(self, form: ToolFormat) -> str:
+        if not isinstance(form, KeyedFormat):
+            return self._json(_ANY_OBJECT)
+        as_json, as_text = Argument("", False, {}, None), Argument("", False, {}, [])
+        kinds = [as_text] if form.around_text == form.around_value else [as_json, as_text]
+        values = " | ".join(self._value(form, kind, is_lenient=False) for kind in kinds)
+        written = self._rule(f"{self._text(form.before_key)} {_ANY_KEY} ({values})")
+        return self._rule(f"({written} ({self._text(form.between_arguments)} {written})*)?")
 
     def _json(self, schema: Mapping[str, Any], is_lenient: bool = False) -> str:
         """With `is_lenient`, a keyword that cannot be enforced gives a warning, and no refusal."""
@@ -133,21 +178,26 @@ class GrammarWriter:
             raise InvalidRequestError(f"{self._field}: {error}") from None
         return self._rule("%json " + _compact({**schema, "x-guidance": {**_JSON_STYLE, "lenient": is_lenient}}))
 
-    def _text(self, text: str, markers: tuple[str, ...]) -> str:
-        """A fixed text, in which each marker that is a special token must be that token."""
-        pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
-        written = []
-        for piece in filter(None, pieces):
-            token = self._grammars.special_token(piece) if piece in markers else None
-            written.append(_quoted(piece) if token is None else f"<[{token}]>")
-        return " ".join(written)
+    def _text(self, text: str) -> str:
+        """A fixed text, in which each special token must be that token."""
+        if text not in self._written:
+            pieces = self._pieces(text)
+            self._written[text] = " ".join(f"<[{each}]>" if isinstance(each, int) else _quoted(each) for each in pieces)
+        return self._written[text]
 
     def _text_up_to(self, marker: str) -> str:
         """Any text, and then the marker."""
-        token = self._grammars.special_token(marker)
-        if token is not None:
-            return f"{_ANY_TEXT} <[{token}]>"
-        return self._rule(f"{_ANY_TEXT} {_quoted(marker)}", options="[lazy]")
+        pieces = self._pieces(marker)
+        if all(isinstance(piece, str) for piece in pieces):
+            return self._rule(f"{_ANY_TEXT} {_quoted(marker)}", options="[lazy]")
+        start = pieces[0] if isinstance(pieces[0], str) else ""  # the text ends only at a special token
+        return f"{_as_lark_regex('(?s:.*)' + re.escape(start))} {self._text(marker.removeprefix(start))}"
+
+    def _pieces(self, text: str) -> list[str | int]:
+        """A text as the ids of its special tokens, and the texts between them."""
+        tokens = self._grammars.special_tokens_in(text)
+        spellings = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+        return [tokens.get(piece, piece) for piece in (re.split(f"({spellings})", text) if tokens else [text]) if piece]
 
     def _rule(self, expression: str, options: str = "") -> str:
         name = f"rule{len(self._rules)}"

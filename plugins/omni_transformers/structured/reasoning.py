@@ -2,10 +2,10 @@
 
 import re
 
-from omni_transformers.structured.call_parser import CallParser
 from omni_transformers.structured.delta import ReplyDelta, ReplyEnd, split_at
 from omni_transformers.structured.reply_format import ReplyFormat
-from omni_transformers.structured.tool_formats import ParsedToolCall
+from omni_transformers.tools.call_parser import CallParser
+from omni_transformers.tools.formats import ParsedToolCall
 
 
 class ReasoningParser:
@@ -32,7 +32,7 @@ class ReasoningParser:
         return self._held if self._state == self._start else ""
 
     def needs_special_token(self, special_token: str) -> bool:
-        return special_token in (self._opener, self._closer)
+        return special_token in self._opener or special_token in self._closer
 
     def add(self, text: str, end: ReplyEnd | None) -> ReplyDelta:
         if self._state == self._answer:

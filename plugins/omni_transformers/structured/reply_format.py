@@ -10,10 +10,12 @@ from omni_transformers.prompt.template import ChatTemplate
 from omni_transformers.structured.constraints import GrammarCompiler
 from omni_transformers.structured.grammar import GrammarWriter, requested_answer_format
 from omni_transformers.structured.schema_parts import argument_types
-from omni_transformers.structured.tool_formats import HERMES, ToolFormat
-from omni_transformers.structured.tool_messages import Tools
+from omni_transformers.tools.arguments import held_arguments
+from omni_transformers.tools.formats import HARMONY, HERMES, ToolFormat, Tools
+from omni_transformers.tools.keyed_formats import KeyedFormat
 
 _PROMPT_END = 256  # characters, which hold all that a template writes of the reply
+_CONTENT_AND_CALLS = {"content", "tool_calls"}  # any other field of a response template is reasoning
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ReplyFormat:
     tool_format: ToolFormat | None = None
     stops_after_one_call: bool = False
     think_tags: tuple[str, str] | None = None  # if reasoning is to be taken apart
+    has_channels: bool = False  # whether it is in gpt-oss's harmony format
     starts_in_reasoning: bool = False
     expects_reasoning: bool = False  # whether the template leaves the model free to reason
     continues_text: bool = False  # as for a bare prompt or a continued message, so that a first space counts
@@ -40,7 +43,7 @@ class ReplyFormats:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, grammars: GrammarCompiler) -> None:
         self._template = template
         self._grammars = grammars
-        self._has_response_template = bool(getattr(tokenizer, "response_template", None))
+        self._response_fields = set((getattr(tokenizer, "response_template", None) or {}).get("fields", ()))
 
     def has_tools_as_text(self, request: ChatRequest, has_calls: bool) -> bool:
         """Whether the model gets the request's tools in a system prompt, because its own way is none or is unknown."""
@@ -50,7 +53,7 @@ class ReplyFormats:
         support = self._template.tool_messages
         if not support.template_has_tools:
             return True
-        return bool(tools) and support.form is None and not self._uses_response_template(request)
+        return bool(tools) and self._own_form(request) is None and not self._uses_response_template(request)
 
     def for_prompt(self, request: ChatRequest) -> ReplyFormat:
         """The format of the continuation of a bare text."""
@@ -72,12 +75,18 @@ class ReplyFormats:
             return replace(
                 reply, tools=[_with_stated_types(tool) for tool in tools], response_prefix=prompt[-_PROMPT_END:]
             )
+        if self._template.tool_messages.form == HARMONY:
+            if reply.continues_text and tools and _is_constrained(request):
+                raise InvalidRequestError("continue_final_message: this model cannot add a call to a message")
+            reply = replace(reply, has_channels=not reply.continues_text)
         if tools:
-            reply = replace(reply, tool_format=self._template.tool_messages.form or HERMES)
+            form = self._own_form(request) or HERMES
+            reply = replace(reply, tool_format=form.for_tools(tools, {_name_of(tool) for tool in _held_tools(request)}))
 
         tags = self._template.think_tags
         end_of_prompt = prompt[-_PROMPT_END:].rstrip()
-        is_new_reply = bool(options["add_generation_prompt"]) and not end_of_prompt.endswith(tags[1])
+        has_closed_reasoning = end_of_prompt.endswith(tags[1]) and not reply.has_channels  # there, any message ends so
+        is_new_reply = bool(options["add_generation_prompt"]) and not has_closed_reasoning
         if is_new_reply:
             reply = replace(reply, think_tags=tags, starts_in_reasoning=end_of_prompt.endswith(tags[0]))
         may_think = is_new_reply and self._template.has_reasoning and not self._template.is_reasoning_off(options)
@@ -103,14 +112,20 @@ class ReplyFormats:
             return ""  # calls may follow any text
         return text if prompt[-1:].isspace() else text.rstrip()  # as the template has left it
 
+    def _own_form(self, request: ChatRequest) -> ToolFormat | None:
+        """The template's form of calls, if it is known, and its arguments can be held to the request's schemas."""
+        form = self._template.tool_messages.form
+        schemas = (tool["function"].get("parameters") for tool in _held_tools(request))
+        return None if isinstance(form, KeyedFormat) and None in map(held_arguments, schemas) else form
+
     def _uses_response_template(self, request: ChatRequest) -> bool:
-        """transformers' parser serves a free reply of a model whose form of calls is not a known one."""
-        if not self._has_response_template or _is_constrained(request):
+        """transformers' parser serves a free reply of a model whose calls or reasoning have no known form."""
+        if not self._response_fields or _is_constrained(request):
             return False
         support = self._template.tool_messages
-        if offered_tools(request):
-            return support.template_has_tools and support.form is None
-        return request.separate_reasoning and support.form is None
+        has_other_reasoning = not self._template.has_reasoning and not self._response_fields <= _CONTENT_AND_CALLS
+        is_unknown = support.form is None or (isinstance(support.form, KeyedFormat) and has_other_reasoning)
+        return is_unknown and (support.template_has_tools if offered_tools(request) else request.separate_reasoning)
 
     def _with_grammar(self, request: ChatRequest, reply: ReplyFormat) -> ReplyFormat:
         if not _is_constrained(request):
@@ -125,10 +140,11 @@ class ReplyFormats:
         choice = request.tool_choice
         if reply.tool_format and choice != "auto":
             is_one_call = isinstance(choice, dict) or not request.parallel_tool_calls
-            tools = [tool for tool in reply.tools if choice == "required" or _name_of(tool) == _name_of(choice)]
-            body = writer.calls(reply.tool_format, tools, is_one_call)
+            body = writer.calls(reply.tool_format, _held_tools(request), is_one_call)
         elif reply.tool_format:
             body = writer.calls_or_answer(reply.tool_format, reply.tools, not request.parallel_tool_calls, answer)
+        elif reply.has_channels:
+            body = writer.on_final_channel(answer)
         else:
             assert answer is not None
             body = writer.answer(answer)
@@ -152,10 +168,16 @@ def offered_tools(request: ChatRequest) -> Tools:
     return [] if choice == "none" else tools
 
 
+def _held_tools(request: ChatRequest) -> Tools:
+    """The tools whose arguments are held to their schemas."""
+    choice = request.tool_choice
+    if isinstance(choice, dict):
+        return [tool for tool in offered_tools(request) if _name_of(tool) == _name_of(choice)]
+    return [tool for tool in offered_tools(request) if choice == "required" or tool["function"].get("strict")]
+
+
 def _is_constrained(request: ChatRequest) -> bool:
-    tools = offered_tools(request)
-    holds_arguments = request.tool_choice != "auto" or any(tool["function"].get("strict") for tool in tools)
-    return bool(requested_answer_format(request) or (tools and holds_arguments))
+    return bool(requested_answer_format(request) or _held_tools(request))
 
 
 def _with_stated_types(tool: Any) -> Any:

@@ -5,23 +5,26 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from omni_transformers.output.stop_strings import StopStringFilter
-from omni_transformers.structured.call_parser import CallParser
+from omni_transformers.structured.channels import ChannelParser
 from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reasoning import ReasoningParser
 from omni_transformers.structured.reply_format import ReplyFormat
 from omni_transformers.structured.template_parser import TemplateParser
+from omni_transformers.tools.call_parser import CallParser
 
 
 class ReplyParser:
     """Parses one reply. A stop string counts in its reasoning only if it has a special token or a reasoning tag."""
 
     def __init__(self, reply_format: ReplyFormat, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._first_parser: TemplateParser | ReasoningParser | None = None
+        self._first_parser: TemplateParser | ChannelParser | ReasoningParser | None = None
         if reply_format.response_prefix is not None:
             self._first_parser = TemplateParser(reply_format, tokenizer)
+        elif reply_format.has_channels:
+            self._first_parser = ChannelParser(separates_reasoning=reply_format.think_tags is not None)
         elif reply_format.think_tags:
             self._first_parser = ReasoningParser(reply_format)
-        tool_format = reply_format.tool_format
+        tool_format = None if reply_format.has_channels else reply_format.tool_format
         self._call_parser = CallParser(tool_format, reply_format.tools) if tool_format else None
         self._call_markers = tool_format.markers if tool_format else ()
         self._expects_reasoning = reply_format.expects_reasoning
@@ -74,6 +77,6 @@ class ReplyParser:
 
     def _parser_needs(self, special_token: str) -> bool:
         """Whether a parser must get this special token as text."""
-        return special_token in self._call_markers or bool(
+        return any(special_token in marker for marker in self._call_markers) or bool(
             self._first_parser and self._first_parser.needs_special_token(special_token)
         )

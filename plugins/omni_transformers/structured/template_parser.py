@@ -8,7 +8,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reply_format import ReplyFormat
-from omni_transformers.structured.tool_formats import ParsedToolCall
+from omni_transformers.tools.formats import ParsedToolCall
 
 
 class TemplateParser:

@@ -1,12 +1,14 @@
-"""The ways in which families of models write a tool call."""
+"""The ways in which families of models write a tool call, where its arguments are one JSON object."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-_NAME = r"[\w.:-]{1,128}"
+Tools = Sequence[Any]  # in OpenAI's form
+
+NAME = r"[\w.:-]{1,128}"
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
@@ -17,7 +19,7 @@ class ParsedToolCall(NamedTuple):
     """A tool call as the model wrote it. It has no id yet."""
 
     name: str
-    arguments: str  # the JSON that the model wrote
+    arguments: str  # in JSON, with its numbers as the model wrote them
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class ToolFormat:
     """
 
     opener: str  # a reply's calls begin with this
-    markers: tuple[str, ...]  # the texts that may be single tokens of the model's vocabulary
+    markers: tuple[str, ...]  # a special token that is part of one of these belongs to the call
     before_name: str
     after_name: str
     after_arguments: str = ""
@@ -40,27 +42,32 @@ class ToolFormat:
         """One call, without `start` and `end`."""
         return f"{self.before_name}{name}{self.after_name}{arguments}{self.after_arguments}"
 
+    def for_tools(self, tools: Tools, held_names: Collection[str]) -> Self:
+        """The form that reads the calls of these tools. A grammar holds those in `held_names` to their schemas."""
+        return self
+
     def may_begin_call(self, text: str) -> bool:
         """Whether what follows the opener at the start of a text could still turn out to be a call."""
-        start = rf"{_NAME}(\[|$)" if self == MISTRAL_NAMED else r"[\[{]"
+        start = rf"{NAME}(\[|$)" if self == MISTRAL_NAMED else r"[\[{]"
         return re.compile(rf"\s*($|{start})").match(text, len(self.opener)) is not None
 
     def read(self, text: str, is_last: bool) -> tuple[list[ParsedToolCall], str] | None:
         """The calls at the start of a text, and the text after them. It is None if they are unfinished or malformed."""
         try:
-            return self._read(text.removeprefix(self.opener).lstrip(), is_last)
+            return self._read(text, is_last)
         except (ValueError, RecursionError):
             return None
 
     def _read(self, text: str, is_last: bool) -> tuple[list[ParsedToolCall], str]:
+        text = text.removeprefix(self.opener).lstrip()
         if self == MISTRAL_NAMED:
-            head = re.match(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
+            head = re.match(rf"({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
             if head is None:
                 raise ValueError("it has no name")
-            arguments, end = _DECODER.raw_decode(text, head.end())
+            arguments, end = JSON_DECODER.raw_decode(text, head.end())
             return [ParsedToolCall(head[1], _as_arguments(arguments, text[head.end() : end]))], text[end:]
 
-        value, end = _DECODER.raw_decode(text)
+        value, end = JSON_DECODER.raw_decode(text)
         keys = _ARGUMENTS_KEY.finditer(text, 0, end)
         calls = [_as_call(item, keys) for item in (value if isinstance(value, list) else [value])]
         rest = text[end:].lstrip()
@@ -103,6 +110,13 @@ MISTRAL_NAMED = ToolFormat(
     before_name="[TOOL_CALLS]",
     after_name="[ARGS]",
 )
+# gpt-oss's. A reply has one call at most, which `ChannelParser` finds.
+HARMONY = ToolFormat(
+    opener="<|channel|>commentary",
+    markers=(),
+    before_name="<|channel|>commentary to=functions.",
+    after_name=" <|constrain|>json<|message|>",
+)
 CALL_MARKERS = {*HERMES.markers, *LLAMA.markers, *MISTRAL_NAMED.markers}
 
 
@@ -110,7 +124,15 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, strict=False)  # models write line breaks into strings
+JSON_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, strict=False)  # models write line breaks into strings
+
+
+def read_json_arguments(text: str) -> str | None:
+    """A call's arguments, from a text that has only them. It is None if they are unfinished or malformed."""
+    try:
+        return _as_arguments(JSON_DECODER.decode(text), text.strip())
+    except (ValueError, RecursionError):
+        return None
 
 
 def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> ParsedToolCall:
@@ -118,15 +140,15 @@ def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> ParsedToolCall:
 
     `keys` gives the places in the text where arguments may begin, after those of the calls before.
     """
-    if not isinstance(item, dict) or not isinstance(item.get("name"), str) or not re.fullmatch(_NAME, item["name"]):
+    if not isinstance(item, dict) or not isinstance(item.get("name"), str) or not re.fullmatch(NAME, item["name"]):
         raise ValueError("it has no name")
     arguments = item.get("arguments", item.get("parameters"))
     if isinstance(arguments, str) and arguments.strip():  # some models write them as a string that holds JSON
-        return ParsedToolCall(item["name"], _as_arguments(_DECODER.decode(arguments), arguments))
+        return ParsedToolCall(item["name"], _as_arguments(JSON_DECODER.decode(arguments), arguments))
     if arguments in (None, "") and item.keys() <= {"name", "arguments", "parameters"}:
         return ParsedToolCall(item["name"], "{}")
     for key in keys:
-        value, end = _DECODER.raw_decode(key.string, key.end())
+        value, end = JSON_DECODER.raw_decode(key.string, key.end())
         if isinstance(value, dict) and repr(value) == repr(arguments):  # to `==`, false is 0
             return ParsedToolCall(item["name"], _as_arguments(value, key.string[key.end() : end]))
     raise ValueError("it has no arguments")

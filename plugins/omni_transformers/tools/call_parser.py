@@ -4,8 +4,7 @@ What looks like a call and does not parse is content, so no text is lost.
 """
 
 from omni_transformers.structured.delta import ReplyDelta, split_at
-from omni_transformers.structured.tool_formats import LLAMA, ToolFormat
-from omni_transformers.structured.tool_messages import Tools
+from omni_transformers.tools.formats import LLAMA, ToolFormat, Tools
 
 _CLOSING_CHARACTERS = set("}]>")  # a call can end only with one of these
 

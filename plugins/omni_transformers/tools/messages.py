@@ -3,15 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from omni_core import InvalidRequestError
 from omni_transformers.prompt.messages import SYSTEM_ROLES, Message, joined, with_text_after, without_system_message
-from omni_transformers.structured.tool_formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolFormat
+from omni_transformers.tools.formats import HARMONY, HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ToolFormat, Tools
+from omni_transformers.tools.keyed_formats import GEMMA, LFM, OLMO
+from omni_transformers.tools.learning import learn_tags
 
-Tools = Sequence[Any]  # in OpenAI's form
 Render = Callable[[list[Message], Tools], str]
 
 # For a model whose template has no tools. docs/tools.md quotes it.
@@ -46,6 +46,10 @@ _SIGNS = {
     MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name": ?"probe"',
     MISTRAL_NAMED: r"\[TOOL_CALLS\]probe\[",
     LLAMA: r'\{"name": ?"probe", ?"parameters": ?\{"x"',
+    HARMONY: r"to=functions\.probe<\|channel\|>commentary",
+    GEMMA: r"<\|tool_call>call:probe\{",
+    LFM: r"<\|tool_call_start\|>\[probe\(",
+    OLMO: r"<function_calls>probe\(",
 }
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -59,6 +63,7 @@ class ToolMessages:
         self.form: ToolFormat | None = None  # the template's own, if it is a known one
         if self.template_has_tools:
             self.form = next((form for form, sign in _SIGNS.items() if re.search(sign, text)), None)
+            self.form = self.form or learn_tags(lambda messages: _tried(render, messages, ()))
         with_system = [{"role": "system", "content": "probe"}, {"role": "user", "content": "a"}]
         self._takes_system_message = "probe" in _tried(render, with_system, ())
 
@@ -70,7 +75,7 @@ class ToolMessages:
             return [_with_short_ids(message) for message in messages]
         if self.form == LLAMA:  # its template takes one call in a message
             return [part for message in messages for part in _one_call_each(message)]
-        return messages
+        return _for_harmony(messages) if self.form == HARMONY else messages
 
     def as_plain_text(self, messages: list[Message], tools: Tools) -> list[Message]:
         """The conversation with `TOOLS_PROMPT`, and with calls and answers as the texts of ordinary messages."""
@@ -135,6 +140,26 @@ def _with_calls_as_text(message: Message) -> Message:
 
 def _one_call_each(message: Message) -> list[Message]:
     return [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+
+
+def _for_harmony(messages: list[Message]) -> list[Message]:
+    """gpt-oss's template shows one call of a message, and takes an answer to be that of the last call."""
+    arranged: list[Message] = []
+    later_calls: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            arranged += later_calls
+            if message.get("tool_calls") and message.get("reasoning_content") and not message["content"]:
+                message = {"thinking": message["reasoning_content"], **message}
+            first, *others = _one_call_each(message)
+            arranged.append(first)
+            later_calls = [{"role": "assistant", "content": "", "tool_calls": each["tool_calls"]} for each in others]
+            continue
+        ids = [each["tool_calls"][0].get("id") for each in later_calls]
+        if message.get("tool_call_id") in ids:
+            arranged.append(later_calls.pop(ids.index(message.get("tool_call_id"))))
+        arranged.append(message)
+    return arranged + later_calls
 
 
 def _with_short_ids(message: Message) -> Message:
