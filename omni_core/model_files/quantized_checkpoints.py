@@ -10,7 +10,8 @@ from omni_core.errors import SetupError
 from omni_core.platform import Platform
 
 _log = logging.getLogger("omni_core")
-_METHODS = {"bitsandbytes": "bitsandbytes", "torchao": "torchao", "gguf": "gguf", "fp8": None}  # with their packages
+# Each method, with the package that it needs.
+_METHODS = {"bitsandbytes": "bitsandbytes", "torchao": "torchao", "gguf": "gguf", "fp8": None, "mxfp4": None}
 
 
 def stored_quantization(owner: str, config: Mapping[str, Any]) -> str | None:

@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omni_core import Omni, SetupError
+from omni_transformers.tiny import save_language_model
 from support.gguf_file import save_gguf
 from support.helpers import python
 from support.pictures import ask, grey_levels, stock, stock_picture
@@ -83,6 +84,28 @@ def test_an_fp8_language_model_is_expanded(llama, tmp_path, load, caplog):
     edit_json(folder / "config.json", quantization_config=options)
     assert load(folder, max_num_seqs=1).chat("Hello", **REPLY)[0].token_ids == Stock(folder).tokens("Hello", 8)
     assert "is stored as fp8, and is expanded to" in caplog.text
+
+
+def test_mxfp4_experts_are_expanded_as_the_format_defines(tmp_path, load, caplog):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "sliding_window": 20}
+    plain = save_language_model("gpt_oss", tmp_path / "plain", **sizes)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    weights = load_file(plain / "model.safetensors")
+    stored = dict(weights)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), generator=generator)
+        exponents = torch.randint(-5, -2, codes.shape[:-1], generator=generator)
+        stored[f"{name}_blocks"] = (codes[..., 0::2] | codes[..., 1::2] << 4).byte()
+        stored[f"{name}_scales"] = (exponents + 127).byte()
+        weights[name] = (torch.cat([values, -values])[codes] * 2.0 ** exponents[..., None]).flatten(2).mT.contiguous()
+    save_file(weights, plain / "model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert load(packed, max_num_seqs=1).chat("Hello", **REPLY)[0].token_ids == Stock(plain).tokens("Hello", 8)
+    assert "is stored as mxfp4, and is expanded to" in caplog.text
 
 
 WITH_LIBRARIES = """

@@ -141,7 +141,8 @@ def test_strict_or_not_a_model_keeps_its_own_form(template, tmp_path):
         tools = [{"type": "function", "function": {"name": "write", "parameters": without("body", "code", "box")}}]
         wrong = thought + written_by(template, [("write", {"count": 77, "day": "Monday", "mode": "old"})])
         for script in (wrong, thought + "No."):
-            result = model.say(script, tools=tools, tool_choice="required", parallel_tool_calls=False)
+            fields = {"parallel_tool_calls": False, "reasoning_effort": None if thought else "none"}
+            result = model.say(script, tools=tools, tool_choice="required", **fields)
             [(_, arguments)] = calls_in(result)
             jsonschema.validate(arguments, tools[0]["function"]["parameters"])
 
@@ -172,7 +173,8 @@ def test_gpt_oss_channels(tmp_path):
     model = Scripted("gptoss", tmp_path, HARMONY)
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     answer = f"{thought}<|channel|>final<|message|>Yes."
-    call = f"{thought}<|channel|>commentary to=functions.write <|constrain|>json<|message|>{json.dumps(ARGUMENTS)}"
+    arguments = json.dumps(ARGUMENTS, ensure_ascii=False)
+    call = f"{thought}<|channel|>commentary to=functions.write <|constrain|>json<|message|>{arguments}"
     templates_call = thought + render("gptoss", [*user("Hi"), assistant(CALLS[:1])]).rpartition("<|start|>assistant")[2]
     with model.omni:
         for fields in ({}, {"structured_outputs": {"choice": ["Yes."]}}, {"tools": STRICT}):

@@ -31,6 +31,8 @@ from omni_transformers.model.gguf_files import find_gguf
 from omni_transformers.model.placement import require_fit, weight_bytes
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
+# The formats whose kernels in transformers would be code from the hub.
+_EXPANDED = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
 
 
 def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrainedConfig:
@@ -105,10 +107,10 @@ def load_model(
     stored_config = read_json(spec.model, path_in(subfolder, "config.json"))
     quantization = "gguf" if gguf else stored_quantization(spec.model, stored_config)
     require_quantization_kernels(spec.model, quantization, spec.platform, spec.device_index)
-    if quantization == "fp8":  # its kernels would be code from the hub
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    if quantization in _EXPANDED:
+        options["quantization_config"] = _EXPANDED[quantization](dequantize=True)
 
-    is_size_known = not spec.transforms and quantization in (None, "fp8")
+    is_size_known = not spec.transforms and quantization in (None, *_EXPANDED)
     if is_size_known and not spec.platform.is_host:
         with spec.platform.host_context():
             skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
