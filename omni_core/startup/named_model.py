@@ -7,6 +7,7 @@ from omni_core.model_files.hub import fetch_model_files, list_model_files, model
 from omni_core.settings import Settings
 
 _CONFIG = "adapter_config.json"
+_WHOLE_MODEL_CONFIGS = ("model_index.json", "config.json")
 _OWN_ADAPTER = "default"  # as peft calls it
 
 
@@ -14,11 +15,7 @@ def model_to_load(model: str, settings: Settings) -> tuple[str, Settings]:
     """Pin the model's `revision`. For a PEFT adapter, return its base model, with settings that switch it on."""
     if settings.revision:
         model = pin_revision(model, settings.revision)
-    try:
-        is_adapter = model_file(model, _CONFIG) is not None and model_file(model, "config.json") is None
-    except SetupError:  # a plugin's model may be only a name
-        is_adapter = False
-    if not is_adapter:
+    if not _is_adapter(model):
         return model, settings
 
     config = read_model_json(model, _CONFIG)
@@ -38,3 +35,10 @@ def model_to_load(model: str, settings: Settings) -> tuple[str, Settings]:
     adapters = {_OWN_ADAPTER: model, **(settings.lora_modules or {})}
     changes = {"lora_modules": adapters, "default_lora": settings.default_lora or _OWN_ADAPTER, "revision": None}
     return base, settings.model_copy(update=changes)
+
+
+def _is_adapter(model: str) -> bool:
+    try:
+        return not any(model_file(model, name) for name in _WHOLE_MODEL_CONFIGS) and bool(model_file(model, _CONFIG))
+    except SetupError:  # a plugin's model may be only a name, and a family reports any other trouble
+        return False

@@ -43,10 +43,10 @@ def test_a_folder_that_is_not_whole(kind, damage, cause, llama, bert, tiny, tmp_
 @pytest.mark.parametrize(
     ("files", "given", "cause"),
     [
-        (["model.onnx"], "model.onnx", "single file"),
-        (["adapter_config.json", "adapter_model.safetensors"], "", "adapter.*merge_and_unload"),
-        (["pytorch_lora_weights.safetensors"], "", "adapter.*lora_modules"),
-        (["model.safetensors"], "", "weights and no config"),
+        (["model.onnx"], "model.onnx", "no runner serves.*single file"),
+        (["adapter_config.json", "adapter_model.safetensors"], "", "adapter that names no base model.*lora_modules"),
+        (["pytorch_lora_weights.safetensors"], "", "no runner serves.*adapter.*lora_modules"),
+        (["model.safetensors"], "", "no runner serves.*weights and no config"),
     ],
 )
 def test_a_form_that_no_runner_serves(files, given, cause, tmp_path, hub):
@@ -54,5 +54,5 @@ def test_a_form_that_no_runner_serves(files, given, cause, tmp_path, hub):
         (tmp_path / name).write_text("{}")
     hub.publish("some/model", tmp_path)
     for model in [tmp_path / given] if given else [tmp_path, "some/model"]:
-        with pytest.raises(SetupError, match=f"no runner serves.*{cause}"):
+        with pytest.raises(SetupError, match=cause):
             Engine(model, platform="cpu")
