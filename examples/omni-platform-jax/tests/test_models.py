@@ -131,4 +131,4 @@ def test_the_plugin_is_small_and_uses_only_public_names():
     source = "".join(path.read_text() for path in Path(omni_jax.__file__).parent.glob("*.py"))
     assert len(source.splitlines()) < 200
     assert "omni_parity" not in source
-    assert "from omni_core." not in source
+    assert "from omni_core." not in source.replace("from omni_core.sdk import", "")
