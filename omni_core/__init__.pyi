@@ -29,6 +29,7 @@ from .kernels.attention import (
     write_to_slots as write_to_slots,
 )
 from .kernels.base import Kernels as Kernels
+from .kernels.recurrence import RecurrentKernels as RecurrentKernels, StateSlots as StateSlots
 from .kind import RequestKind as RequestKind, Route as Route, RouteOptions as RouteOptions
 from .kinds.chat import ChatRequest as ChatRequest
 from .kinds.embedding import EmbedRequest as EmbedRequest

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from omni_core.kernels.attention import AttentionBackend
     from omni_core.kernels.exact import ExactKernels
+    from omni_core.kernels.recurrence import RecurrentKernels
     from omni_core.settings import Settings
 
 
@@ -38,6 +39,10 @@ class Kernels:
 
     def attention_backend(self, settings: Settings) -> AttentionBackend | None:
         """The text runners' attention, or None for plain torch."""
+        return None
+
+    def recurrent_kernels(self) -> RecurrentKernels | None:
+        """The kernels of gated delta, Mamba and short convolution layers, or None for plain torch."""
         return None
 
     @property

@@ -138,6 +138,8 @@ class Scheduler(SchedulerInterface):
     def advance(self, job: Job, position: int) -> None:
         assert job.replica is not None
         job.in_flight = False
+        if position < job.position:  # its runner must read all its tokens again
+            job.resume_at = job.position + job.span + 1
         job.position = position
         job.likely_cached = 0
         running = self._running[job.replica]

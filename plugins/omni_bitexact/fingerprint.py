@@ -3,6 +3,8 @@
 Version 2 hashes the files that were loaded, each with the name of its component. Version 1 hashes the files that have
 the libraries' usual names, whichever component they belong to. Where those are the loaded files of a model's only
 component, version 1 says just as much, so such a model keeps the digests that users have stored.
+
+Version 3 has the fingerprint of version 2. It is for models with recurrent layers, which it computes token by token.
 """
 
 import hashlib
@@ -11,12 +13,14 @@ import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from omni_bitexact.settings import BitExactSettings
 from omni_core import ModelSpec, SetupError
 from omni_core.sdk import fetch_model_files, list_model_files, loaded_weight_files, weight_files
 
 _HASHING_THREADS = 8
+_RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 
 
 def weights_fingerprint(spec: ModelSpec, configs: Mapping[str, object]) -> tuple[str, str]:
@@ -28,10 +32,17 @@ def weights_fingerprint(spec: ModelSpec, configs: Mapping[str, object]) -> tuple
     loaded = loaded_weight_files(spec.model, spec.settings, configs)
     if not loaded:
         raise SetupError(f"bit_exact cannot be used, as {spec.model} has no weight files for its digests to stand for")
+    if version is None and _has_recurrent_layers(configs.get("model")):
+        version = "v3"
     if version is None and _is_version_1_enough(spec, loaded):
         return "v1", _short_hash(" ".join(_sorted_hashes(*loaded.values())))
     hashes = {component: _sorted_hashes(files) for component, files in loaded.items()}
-    return "v2", _short_hash(json.dumps(hashes, sort_keys=True))
+    return version or "v2", _short_hash(json.dumps(hashes, sort_keys=True))
+
+
+def _has_recurrent_layers(config: Any) -> bool:
+    layer_types = getattr(config.get_text_config(), "layer_types", None) if config else None
+    return not _RECURRENT_LAYER_TYPES.isdisjoint(layer_types or ())
 
 
 def _is_version_1_enough(spec: ModelSpec, loaded: Mapping[str, list[Path]]) -> bool:

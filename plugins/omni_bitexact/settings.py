@@ -6,7 +6,7 @@ from pydantic import Field
 
 from omni_core import AffectsNumbers, Settings, SettingsSection, SetupError
 
-DigestVersion = Literal["v1", "v2"]
+DigestVersion = Literal["v1", "v2", "v3"]
 _CONFLICTS = {
     "quantization": "its kernels round in their own ways",
     "compile": "a compiler reorders arithmetic",
@@ -21,8 +21,8 @@ class BitExactSettings(SettingsSection):
     title = "Same results"
 
     bit_exact: AffectsNumbers[bool] = Field(False, description="The same bits on any device, at some cost in speed.")
-    digest_version: DigestVersion | None = Field(
-        None, description="v1 or v2, to compare with stored digests. Default: v1 only where it identifies the weights."
+    digest_version: AffectsNumbers[DigestVersion | None] = Field(
+        None, description="v1, v2 or v3, to compare with stored digests. Default: the earliest that suits the model."
     )
 
 

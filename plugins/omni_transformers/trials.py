@@ -15,11 +15,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, Settings
 from omni_core.sdk import TrialError, record_fast_path, switched, trial_failure
-from omni_transformers.attention.packed_model import PACKED_ATTENTION
-from omni_transformers.limits import context_length
+from omni_transformers.attention.long_rope import rope_threshold, tabulate_rope
+from omni_transformers.attention.packed_model import PACKED_ATTENTION, STATE_LAYER_TYPES, layer_types_of
+from omni_transformers.recurrent.layers import replace_recurrent_layers
 
 PACKED_BATCHES = "packed batches"  # the name of the fast path on which sequences share a pass with no padding
-_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_STATELESS_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", "dummy"}
 _DEFAULT_ATTENTIONS = ("sdpa", "eager")
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 2**-6
@@ -107,12 +108,14 @@ def stock_attention_of(model: PreTrainedModel) -> StockAttention:
     return context
 
 
-def switch_to_packed_attention(model: PreTrainedModel, spec: RunnerSpec, trial: Callable[[], None]) -> str | None:
+def switch_to_packed_attention(
+    model: PreTrainedModel, spec: RunnerSpec, trial: Callable[[], None], is_decoder: bool = False
+) -> str | None:
     """Give the model packed attention, and run the trial. If that fails, switch it back and return the reason."""
     stock_attention = model.config._attn_implementation
 
     def switch_and_try() -> None:
-        require_packable(model, spec)
+        make_packable(model, spec, is_decoder)
         model.set_attn_implementation(PACKED_ATTENTION)
         trial()
 
@@ -123,10 +126,14 @@ def switch_to_packed_attention(model: PreTrainedModel, spec: RunnerSpec, trial: 
     return failure
 
 
-def require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:
-    """Raise `TrialError` for a trait that rules out packing, and that a short trial could miss."""
-    config = model.config.get_text_config()
-    if not model._supports_attention_backend:
+def make_packable(model: PreTrainedModel, spec: RunnerSpec, is_decoder: bool) -> None:
+    """Give a decoder's recurrent layers and long rotary positions their packed forms.
+
+    Raise `TrialError` for a trait that rules out packing, and that a short trial could miss.
+    """
+    layer_types = layer_types_of(model.config)
+    has_states = is_decoder and bool(layer_types & STATE_LAYER_TYPES)
+    if not (model._supports_attention_backend or has_states):  # hybrids do not declare it, and the trial will tell
         raise TrialError("its attention cannot be replaced")
     attention = model.config._attn_implementation
     if spec.transforms and attention not in _DEFAULT_ATTENTIONS:  # packing would silently undo a transform's choice
@@ -134,21 +141,14 @@ def require_packable(model: PreTrainedModel, spec: RunnerSpec) -> None:
     quantization = getattr(model.config, "quantization_config", None)
     if getattr(quantization, "load_in_8bit", False) and getattr(quantization, "llm_int8_threshold", 0):
         raise TrialError("bitsandbytes' int8 finds its outliers in a whole batch, so replies would affect each other")
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if layer_types - _ATTENTION_LAYER_TYPES:
+    if layer_types - _STATELESS_LAYER_TYPES - (STATE_LAYER_TYPES if has_states else set()):
         raise TrialError("it has layers other than attention that mix tokens")
-    threshold = _rope_threshold(config)
+    if has_states:
+        if spec.settings.affecting_numbers().get("digest_version") in ("v1", "v2"):
+            raise TrialError("digests before v3 are of transformers' own recurrent code")
+        replace_recurrent_layers(model)
+    threshold = rope_threshold(model.config, spec.settings)
+    if threshold and not is_decoder:
+        raise TrialError(f"its positions depend on the longest text; max_model_len={threshold} avoids it")
     if threshold:
-        context = context_length(model.config, spec.settings)
-        if context is None or threshold < context:
-            raise TrialError(f"its positions depend on the longest sequence; max_model_len={threshold} avoids it")
-
-
-def _rope_threshold(config: PreTrainedConfig) -> int | None:
-    """Return the length past which the rotary embedding changes its frequencies, if it does."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    for parameters in (rope, *by_layer_type):
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
-            return parameters.get("original_max_position_embeddings") or config.max_position_embeddings
-    return None
+        tabulate_rope(model, threshold, spec.settings)

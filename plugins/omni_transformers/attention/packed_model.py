@@ -1,19 +1,20 @@
 """Runs a stock transformers model on a packed row.
 
-Only attention mixes tokens, so only attention is replaced. Importing this module registers the replacement with
-transformers, under the name `PACKED_ATTENTION`. The model still decides which tokens may see which, as each layer's
-window is read from its own mask function.
+Only what mixes tokens is replaced, which in most models is attention alone. Importing this module registers the
+replacement with transformers, under the name `PACKED_ATTENTION`. The model still decides which tokens may see which, as
+each layer's window is read from its own mask function.
 """
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from omni_core import AttentionLayer, AttentionWindow, RunnerSpec, ScoreChanges
@@ -21,6 +22,7 @@ from omni_transformers.attention.windows import CAUSAL, MaskFunction, window_of
 from omni_transformers.limits import context_length
 
 PACKED_ATTENTION = "omni_packed"
+STATE_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _KNOWN_TENSOR_OPTIONS = ("position_ids", "s_aux")
 _NO_BOUND = -1  # stands for None among the numbers of a window
 
@@ -28,6 +30,26 @@ _NO_BOUND = -1  # stands for None among the numbers of a window
 # The number, and not the module's `layer_idx`, picks a layer of the cache: DiffLlama attends twice in each layer, with
 # other values, and HRM runs the same layers several times.
 Attend = Callable[[int, AttentionLayer, Tensor, Tensor, Tensor, ScoreChanges], Tensor]
+
+
+def layer_types_of(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def add_packed_forward(module: nn.Module, forward: Callable[..., Any], model: PreTrainedModel) -> None:
+    """Give a module of a model another `forward`, for as long as the model's attention is `PACKED_ATTENTION`."""
+    if "packed_config" not in vars(module):
+        vars(module)["packed_config"] = model.config.get_text_config()
+        module.__class__ = _class_with(type(module), forward)
+
+
+@cache
+def _class_with(stock: type[nn.Module], packed_forward: Callable[..., Any]) -> type[nn.Module]:
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        is_packed = module.packed_config._attn_implementation == PACKED_ATTENTION
+        return (packed_forward if is_packed else stock.forward)(module, *args, **kwargs)
+
+    return type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
 
 
 class _Mask:
@@ -50,6 +72,7 @@ class PackedModel:
         self._model = model
         self._device = spec.platform.device(spec.device_index)
         self._context_length = context_length(model.config, spec.settings) if model.can_generate() else None
+        self._has_states = bool(layer_types_of(model.config) & STATE_LAYER_TYPES)
         self._windows: dict[tuple[object, int | None], AttentionWindow | None] = {}
         # The `layer_idx` of each layer that has been seen to attend to its whole past.
         self.full_attention_layers: set[int | None] = set()
@@ -58,6 +81,8 @@ class PackedModel:
         """Take a row through the model as a batch of one. The two tensors have the shape [1, tokens]."""
         # Without a mask, transformers would work out from the positions where the sequences are, and mask them itself.
         attention_mask = torch.ones_like(input_ids)
+        if self._has_states:  # for a mask of two axes, it would wait for the device, to look for padding
+            attention_mask = attention_mask[None]
         reset_token = _current_pass.set(_Pass(self, attend, position_ids))
         try:
             return self._model(

@@ -21,6 +21,9 @@ class Span(NamedTuple):
     pictures: PictureInputs | None = None  # of the prompt
     token_types: Sequence[int] | None = None  # for an encoder that tells the two texts of a pair apart
     loras: Sequence[Lora] = ()
+    # For recurrent layers, whose states are otherwise kept only at the span's two ends.
+    rewinds_to: int | None = None  # the sequence may later go back to any position from this one on
+    checkpoints: Sequence[int] = ()  # positions whose states other prompts are likely to want
 
     @property
     def num_tokens(self) -> int:

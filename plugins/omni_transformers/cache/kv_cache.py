@@ -1,4 +1,4 @@
-"""The keys and values of all running sequences, in pages.
+"""The keys and values of all running sequences, in pages, and the states of any recurrent layers.
 
 Layers that look equally far back share a pool of pages and a block table for each sequence: a token has the same slot
 in all of them. So the layers that have a sliding window can drop their past while the others keep theirs.
@@ -19,6 +19,7 @@ from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packing import PackedRow
 from omni_transformers.cache.block_tables import BlockTables
 from omni_transformers.cache.page_pool import PagePool
+from omni_transformers.cache.state_cache import SPARE_SLOTS, StateCache
 
 
 class CacheSize(NamedTuple):
@@ -27,6 +28,7 @@ class CacheSize(NamedTuple):
     tokens: int  # over all sequences, in the layers that keep their whole past
     pool_tokens: dict[int | None, int]  # by how far back the pool's layers look
     idle_share: float = 1  # of each pool, how much may hold cached prompts that no request is using
+    state_slots: int = 0
 
 
 def token_bytes(layer: AttentionLayer) -> int:
@@ -37,7 +39,14 @@ def token_bytes(layer: AttentionLayer) -> int:
 class KvCache:
     """A tensor of keys and one of values for each layer, of shape [pages, page size, heads, head size]."""
 
-    def __init__(self, layers: Sequence[AttentionLayer], size: CacheSize, backends: Backends, spec: RunnerSpec) -> None:
+    def __init__(
+        self,
+        layers: Sequence[AttentionLayer],
+        size: CacheSize,
+        backends: Backends,
+        spec: RunnerSpec,
+        state_shapes: Sequence[tuple[int, ...]] = (),
+    ) -> None:
         self.page_size = page_size = backends.page_size
         self.tables: list[BlockTables] = []
         self._pool_numbers: dict[int | None, int] = {}
@@ -61,6 +70,9 @@ class KvCache:
                 keys = allocate((*shape, layer.head_size), dtype=layer.dtype, device=device)
                 values = allocate((*shape, layer.value_size), dtype=layer.dtype, device=device)
                 self.stores.append((keys, values))
+            num_slots = size.state_slots + SPARE_SLOTS
+            states = [allocate((num_slots, *shape), dtype=torch.float32, device=device) for shape in state_shapes]
+        self.states = StateCache(states, page_size, size.idle_share) if states else None
 
     def pool_number(self, layer: AttentionLayer) -> int:
         return self._pool_numbers[layer.window.before]
@@ -88,6 +100,8 @@ class KvCache:
         return self._largest_tables.share_of(ticket)
 
     def release(self, ticket: int) -> None:
-        """Free the pages of a sequence, if it is known."""
+        """Free the pages and states of a sequence, if it is known."""
         for tables in self.tables:
             tables.release(ticket)
+        if self.states:
+            self.states.release(ticket)

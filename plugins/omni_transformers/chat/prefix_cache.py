@@ -7,12 +7,17 @@ from omni_transformers.cache.kv_cache import KvCache
 from omni_transformers.chat.sequence import TokenSequence
 from omni_transformers.limits import skip_unit
 
+_TEMPLATE_TAIL = 8  # tokens at a prompt's end that a chat template may write otherwise in the next turn
+
 
 class PrefixCache:
     """Finds, takes and publishes pages for one stage.
 
     Under `deterministic`, only whole chunks of a prompt are shared. Every prompt computes those in the same way, so
     their bits do not depend on who computed them.
+
+    A model with recurrent layers can skip only to a saved state. One is saved near the end of each prompt and reply,
+    and where a prompt leaves the pages that it shares with an earlier one.
     """
 
     def __init__(self, cache: KvCache, is_deterministic: bool) -> None:
@@ -28,6 +33,11 @@ class PrefixCache:
             return set()
         keys = self._keys_up_to(sequence, limit)
         can_skip = np.logical_and.reduce([tables.find(ticket, position, keys) for tables in self._cache.tables])
+        shared_length = int(np.flatnonzero(can_skip).max(initial=0)) * self._page_size
+        near_end = max(sequence.prompt_length - _TEMPLATE_TAIL, 0)
+        sequence.checkpoints = tuple(each - each % self._unit for each in (shared_length, near_end, limit))
+        if self._cache.states:
+            can_skip &= self._cache.states.find(ticket, position, keys)
         ends = (np.flatnonzero(can_skip) * self._page_size).tolist()
         return {end for end in ends if end % self._unit == 0}
 
@@ -35,6 +45,8 @@ class PrefixCache:
         """Go on from a position: the sequence's own, or one that `find` has returned."""
         for tables in self._cache.tables:
             tables.skip_to(ticket, position)
+        if self._cache.states:
+            self._cache.states.skip_to(ticket, position)
 
     def next_key(self, sequence: TokenSequence, position: int) -> bytes | None:
         """The key of the next tokens that the sequence could skip, if another computed them first."""
@@ -51,11 +63,15 @@ class PrefixCache:
             keys = self._keys_up_to(sequence, length)
             for tables in self._cache.tables:
                 tables.publish(span.ticket, keys)
+            if self._cache.states:
+                self._cache.states.publish(span, keys, self._unit)
 
     def unpublish(self, ticket: int) -> None:
         """Keep others from finding the pages of a sequence whose numbers have gone wrong."""
         for tables in self._cache.tables:
             tables.unpublish(ticket)
+        if self._cache.states:
+            self._cache.states.unpublish(ticket)
 
     def _skippable_length(self, sequence: TokenSequence) -> int:
         """How many of its first tokens a sequence may skip. The last is always computed, for its logits."""

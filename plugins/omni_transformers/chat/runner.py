@@ -86,8 +86,9 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         self._probes.attach({COMPONENT: stage.model})
 
         self._prefixes = _prefix_cache_of(self._decoder, spec)
+        self._rope_threshold = self._decoder.packed.rope_threshold if self._decoder.packed else None
         self._sequences: dict[int, TokenSequence] = {}  # by ticket
-        self._planner = StepPlanner(self._sequences, self._decoder.supports_chunks, spec)
+        self._planner = StepPlanner(self._sequences, self._decoder, spec)
         self._passes = ModelPasses(self._decoder, backends, spec)
         self._launcher = (
             Launcher(self._decoder, self._passes, self._output_processor, spec) if self._output_processor else None
@@ -149,10 +150,21 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         """Bring a job's sequence up to date with what its last step has sampled or skipped."""
         if work.start and work.ticket not in self._sequences:  # a job that is retried or resumed has started already
             self._start(work.ticket, work.start)
+        sequence = self._sequences[work.ticket]
         if isinstance(work.carry, NextToken):
-            self._sequences[work.ticket].add(work.carry)
+            sequence.add(work.carry)
+        if self._outgrows_short_rope(sequence, len(sequence.tokens)):
+            if work.carry:
+                self.suspend(work.ticket)
+            sequence.switch_to_long_rope()
         if self._prefixes and self._is_pipeline:  # the stages may have agreed on a skip
             self._prefixes.skip_to(work.ticket, work.position)
+
+    def _outgrows_short_rope(self, sequence: TokenSequence, length: int) -> bool:
+        """Whether a sequence of this length needs other rotary frequencies than it has had."""
+        if self._rope_threshold is None or sequence.has_long_rope:
+            return False
+        return length > self._rope_threshold and sequence.is_paged
 
     def _start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> None:
         tokens = prepared.payload.tokens
@@ -193,7 +205,10 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
             if self._speculator:
                 self._speculator.add_counts(outcome)
                 span = span._replace(end=outcome.position)
-            outcomes[span.ticket] = self._share_pages(span, outcome, prepared.prefixes)
+            outcome = self._share_pages(span, outcome, prepared.prefixes)
+            if outcome.carry and self._outgrows_short_rope(self._sequences[span.ticket], outcome.position + 1):
+                outcome = replace(outcome, position=0)
+            outcomes[span.ticket] = outcome
         return [outcomes.get(work.ticket) or self._outcome_without_span(work, prepared.plan) for work in prepared.work]
 
     def _share_pages(self, span: Span, outcome: Outcome, prefixes: PrefixCache | None) -> Outcome:

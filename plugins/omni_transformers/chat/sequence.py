@@ -37,6 +37,8 @@ class TokenSequence:
         self.was_suspended = False
         self.skipped_to = 0  # the position up to which it has taken cached pages
         self.offered_to = 0  # the furthest position that the first stage has proposed to skip to
+        self.checkpoints: tuple[int, ...] = ()  # where its recurrent states are to be saved for other prompts
+        self.has_long_rope = False
         self._first_key = hashlib.sha256(
             repr((cache_salt, loras)).encode() + (pictures.key if pictures else b"")
         ).digest()
@@ -49,7 +51,14 @@ class TokenSequence:
         """The tokens that its job computes in one step."""
         length = self.prompt_length
         needs_prompt_logprobs = self.needs_prompt_logprobs and start < length - 1 and len(self.tokens) == length
-        return Span(ticket, start, end, self.tokens, length, needs_prompt_logprobs, self.pictures, loras=self.loras)
+        known = (self.tokens, length, needs_prompt_logprobs, self.pictures)
+        return Span(ticket, start, end, *known, loras=self.loras, checkpoints=self.checkpoints)
+
+    def switch_to_long_rope(self) -> None:
+        """Note that it has other rotary frequencies from now on, and so shares no page with a short sequence."""
+        self.has_long_rope = True
+        self._first_key = hashlib.sha256(self._first_key).digest()
+        self._keys.clear()
 
     def page_keys(self, num_pages: int, page_size: int) -> list[bytes]:
         """A key for each of the first pages. It is a hash of the salt, adapters, pictures and tokens up to its end."""

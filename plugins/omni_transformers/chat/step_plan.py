@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from omni_core import RunnerSpec, Work
 from omni_transformers.chat.prefix_cache import PrefixCache
 from omni_transformers.chat.sequence import TokenSequence
+from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.limits import DETERMINISTIC_CHUNK
 
 
@@ -19,15 +20,17 @@ class StepPlan:
 
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)  # the start and end of the tokens to compute
     skips: dict[int, set[int]] = field(default_factory=dict)  # the positions to which every stage so far can skip
+    checkpoints: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of the sequences that are in prefill
 
 
 class StepPlanner:
     """Plans the steps of one stage."""
 
-    def __init__(self, sequences: Mapping[int, TokenSequence], supports_chunks: bool, spec: RunnerSpec) -> None:
+    def __init__(self, sequences: Mapping[int, TokenSequence], decoder: Decoder, spec: RunnerSpec) -> None:
         """`sequences` is the runner's own table, by ticket."""
         self._sequences = sequences
-        self._supports_chunks = supports_chunks
+        self._supports_chunks = decoder.supports_chunks
+        self._states = decoder.packed.paged_cache.states if decoder.packed else None
         self._is_deterministic = spec.settings.deterministic
         self._is_pipeline = spec.stage[1] > 1
 
@@ -35,7 +38,7 @@ class StepPlanner:
         """Make the plan, on the first stage. `prefixes` is None if no tokens may be skipped."""
         plan = StepPlan()
         prefilling = []
-        for work in batch:
+        for work in self._with_room(batch):
             if work.position == len(self._sequences[work.ticket].tokens) - 1:
                 plan.spans[work.ticket] = (work.position, work.position + 1)
             else:
@@ -54,6 +57,7 @@ class StepPlanner:
                     keys_in_prefill.add(key)
             start = self._position_of(work)
             plan.spans[work.ticket] = (start, self._end_of_chunk(sequence, start, work.span))
+            plan.checkpoints[work.ticket] = sequence.checkpoints
         return plan
 
     def follow(self, plan: StepPlan, batch: Sequence[Work], prefixes: PrefixCache | None) -> None:
@@ -62,6 +66,8 @@ class StepPlanner:
             if work.ticket in plan.skips:
                 found = prefixes.find(work.ticket, self._sequences[work.ticket], work.position) if prefixes else set()
                 plan.skips[work.ticket] &= found
+        for ticket, checkpoints in plan.checkpoints.items():
+            self._sequences[ticket].checkpoints = checkpoints
 
     def position_without_span(self, work: Work, plan: StepPlan) -> int:
         """On the last stage, the position at which a job that has no span in this step goes on."""
@@ -69,6 +75,13 @@ class StepPlanner:
         if work.ticket in plan.skips:
             self._count_skipped(work, position)
         return position
+
+    def _with_room(self, batch: Sequence[Work]) -> Sequence[Work]:
+        """Leave out the jobs that must wait for slots of recurrent state, which the scheduler does not count."""
+        if self._states is None:
+            return batch
+        waiting = self._states.without_room([work.ticket for work in batch if self._sequences[work.ticket].is_paged])
+        return [work for work in batch if work.ticket not in waiting]
 
     def _position_of(self, work: Work) -> int:
         """Where a job stands. It is ahead of the engine's position if it has skipped tokens in this very step."""

@@ -10,17 +10,18 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from omni_core import AttentionLayer, RunnerSpec, SetupError
-from omni_core.sdk import QuantizedWeight, Transfers, TrialError, record_fast_path, trial_failure, try_fast_path
+from omni_core import RunnerSpec, SetupError
+from omni_core.sdk import QuantizedWeight, TrialError, record_fast_path, trial_failure, try_fast_path
 from omni_transformers.attention.backends import Backends
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import Span
 from omni_transformers.cache.kv_cache import CacheSize, token_bytes
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
+from omni_transformers.cache.state_cache import slot_bytes
 from omni_transformers.decoding.decoders import Decoder
 from omni_transformers.decoding.graph_choice import may_have_step_graphs
 from omni_transformers.decoding.largest_step import run_largest_step
-from omni_transformers.decoding.packed_decoder import PackedDecoder, attention_layers
+from omni_transformers.decoding.packed_decoder import MixingLayers, PackedDecoder, find_mixing_layers
 from omni_transformers.decoding.plain_decoder import PlainDecoder
 from omni_transformers.limits import context_length
 from omni_transformers.model.stages import ModelStage, split_needs_packing
@@ -79,7 +80,7 @@ def choose_decoder(
 
     stock_attention = stock_attention_of(model)
     packed = _PackedCandidate(stage, backends, spec)
-    failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, references))
+    failure = switch_to_packed_attention(model, spec, partial(packed.run_trial, references), is_decoder=True)
     if not failure and with_picture:
         return packed.decoder_for_pictures([*with_picture, references[0]], stock_attention), num_logits
     if not failure:
@@ -97,15 +98,15 @@ class _PackedCandidate:
         self._backends = backends
         self._spec = spec
         self._packed_model = PackedModel(stage.model, spec)
-        self._layers: list[AttentionLayer] = []  # the trial finds them
+        self._layers: MixingLayers  # the trial finds them
 
     def run_trial(self, references: list[_Reference]) -> None:
         """Raise `TrialError` unless the packed decoder agrees with `generate`, and would on longer sequences too."""
         model = self._stage.model
-        self._layers = attention_layers(self._packed_model, references[0].tokens[:2], Transfers(self._spec))
-        if not self._layers:
+        self._layers = find_mixing_layers(self._packed_model, references[0].tokens[:2], self._spec)
+        if not (self._layers.attention or self._layers.state_shapes):
             raise TrialError("its attention cannot be replaced")
-        if any(layer.window.after != 0 for layer in self._layers):
+        if any(layer.window.after != 0 for layer in self._layers.attention):
             raise TrialError("its attention is not causal")
         self._compare(references)
         if model.generation_config.use_cache:
@@ -118,10 +119,8 @@ class _PackedCandidate:
         has_graphs = may_have_step_graphs(self._stage.model, self._spec)
         largest_step = partial(run_largest_step, self._small_decoder, config, self._spec, has_graphs)
         memory_bytes = cache_memory_bytes(self._spec, largest_step)
-        bytes_by_window: Counter[int | None] = Counter()
-        for layer in self._layers:
-            bytes_by_window[layer.window.before] += token_bytes(layer)
-        size = cache_size(self._spec, config, memory_bytes, bytes_by_window, self._backends.page_size)
+        state_bytes = slot_bytes(self._layers.state_shapes)
+        size = cache_size(self._spec, config, memory_bytes, self._token_bytes(), self._backends.page_size, state_bytes)
         return PackedDecoder(self._packed_model, self._stage, self._layers, size, self._backends, self._spec)
 
     def decoder_for_pictures(self, references: list[_Reference], stock_attention: StockAttention) -> Decoder:
@@ -143,6 +142,13 @@ class _PackedCandidate:
             packed, PlainDecoder(model, self._spec, packed.cache_tokens, self._stage.adapters), stock_attention
         )
 
+    def _token_bytes(self) -> dict[int | None, int]:
+        """The size of a token, by how far back its layers look. With no attention, empty pages still count tokens."""
+        sizes: Counter[int | None] = Counter()
+        for layer in self._layers.attention:
+            sizes[layer.window.before] += token_bytes(layer)
+        return sizes or {None: 0}
+
     def _compare(self, references: list[_Reference], picture_embeddings: PictureEmbeddings | None = None) -> None:
         decoder = self._small_decoder([len(each.tokens) for each in references])
         decoder.picture_embeddings = picture_embeddings
@@ -152,7 +158,7 @@ class _PackedCandidate:
         """A decoder for sequences of these lengths. It runs the model from its tokens to its logits, as stock does."""
         page_size = self._backends.page_size
         num_tokens = sum(length + -length % page_size for length in lengths)
-        size = CacheSize(num_tokens, {layer.window.before: num_tokens for layer in self._layers})
+        size = CacheSize(num_tokens, dict.fromkeys(self._token_bytes(), num_tokens), state_slots=2 * len(lengths))
         whole_model = ModelStage(self._stage.model)
         return PackedDecoder(self._packed_model, whole_model, self._layers, size, self._backends, self._spec)
 

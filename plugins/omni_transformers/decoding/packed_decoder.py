@@ -1,9 +1,10 @@
 """The fast decoder: all spans go through the model in one pass, and share one paged KV cache."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,31 +12,52 @@ from torch import Tensor
 from omni_core import AttentionLayer, RunnerSpec, ScoreChanges
 from omni_core.sdk import Transfers
 from omni_transformers.attention.backends import Backends
+from omni_transformers.attention.long_rope import rope_threshold
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.attention.packing import PackedRow, Span
 from omni_transformers.attention.pass_attention import PassAttention, row_attention
 from omni_transformers.cache.kv_cache import CacheSize, KvCache
+from omni_transformers.cache.state_cache import NUM_STATE_COLUMNS
 from omni_transformers.decoding.graphs import StepGraphs
 from omni_transformers.decoding.step import DecodingStep, trial_step
 from omni_transformers.decoding.step_buffers import StepModel
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, context_length
 from omni_transformers.model.stages import ModelStage
+from omni_transformers.recurrent.kernel_choice import Recurrence, describe_call
+from omni_transformers.recurrent.layers import mixing
 from omni_transformers.vision.embeddings import PictureEmbeddings
 
 _MAX_REPEATED_KEYS = 2**17  # in a decoding step, each token of a prompt loads the prompt's keys for itself
 
 
-def attention_layers(model: PackedModel, tokens: list[int], transfers: Transfers) -> list[AttentionLayer]:
-    """Run the model on a few tokens, and return what each call of attention looks like."""
-    layers = []
+class MixingLayers(NamedTuple):
+    """The calls that mix tokens in one pass through a model, in their order."""
 
-    def note(number: int, layer: AttentionLayer, query: Tensor, *others: object) -> Tensor:
+    attention: list[AttentionLayer]
+    recurrence: Recurrence
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        return [call.state_shape for call in self.recurrence.calls]
+
+
+def find_mixing_layers(model: PackedModel, tokens: list[int], spec: RunnerSpec) -> MixingLayers:
+    """Run the model on a few tokens, and note what each call of attention and of a recurrent op looks like."""
+    layers = []
+    calls = []
+
+    def note_attention(number: int, layer: AttentionLayer, query: Tensor, *others: object) -> Tensor:
         layers.append(layer)
         return query.new_zeros((len(query), layer.num_heads, layer.value_size))
 
-    inputs = transfers.upload(np.array([tokens, range(len(tokens))], dtype=np.int64))
-    model.run(inputs[:1], inputs[1:], note, logits_to_keep=0)
-    return layers
+    def note_recurrence(op: str, state_shape: tuple[int, ...], inputs: list[Any]) -> Tensor:
+        calls.append(describe_call(op, state_shape, inputs))
+        return inputs[0 if op == "convolve" else 2].float()
+
+    inputs = Transfers(spec).upload(np.array([tokens, range(len(tokens))], dtype=np.int64))
+    with mixing(note_recurrence):
+        model.run(inputs[:1], inputs[1:], note_attention, logits_to_keep=0)
+    return MixingLayers(layers, Recurrence(calls, spec))
 
 
 class PackedDecoder:
@@ -47,7 +69,7 @@ class PackedDecoder:
         self,
         model: PackedModel,
         stage: ModelStage,
-        layers: list[AttentionLayer],
+        layers: MixingLayers,
         size: CacheSize,
         backends: Backends,
         spec: RunnerSpec,
@@ -59,7 +81,11 @@ class PackedDecoder:
         self._is_on_host = spec.platform.is_host
         self._context_length = context_length(stage.model.config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self.cache_tokens: int | None = size.tokens
-        self.paged_cache = KvCache(layers, size, backends, spec)
+        self.paged_cache = KvCache(layers.attention, size, backends, spec, layers.state_shapes)
+        self._recurrence = layers.recurrence
+        self._state_columns = slice(2 + len(size.pool_tokens), 2 + len(size.pool_tokens) + NUM_STATE_COLUMNS)
+        # A sequence that grows past this length must be computed again, as its rotary frequencies change.
+        self.rope_threshold = rope_threshold(stage.model.config, spec.settings)
         self.picture_embeddings: PictureEmbeddings | None = None  # it is set for a model that reads pictures
         self.graphs: StepGraphs | None = None  # they are set once the model is ready to be captured
 
@@ -86,13 +112,16 @@ class PackedDecoder:
 
     def forward_drafts(self, spans: Sequence[Span]) -> Tensor:
         """Return the logits after every token of some short spans, which are in the order of a `PackedRow`."""
-        row = PackedRow(spans)
+        row = PackedRow([span._replace(rewinds_to=span.start) for span in spans])
         return self._forward_row(row, None, None, self._fits_graph(row))
 
     def _forward_row(self, row: PackedRow, incoming: Tensor | None, wanted: list[int] | None, by_graph: bool) -> Tensor:
         """`wanted` has the tokens of the row that get logits, or is None for all."""
-        adapters = np.repeat(self._adapter_columns(row.spans), [span.num_tokens for span in row.spans], axis=1)
-        columns = np.vstack([row.token_ids, row.positions(), self.paged_cache.reserve(row), adapters]).astype(np.int64)
+        lengths = [span.num_tokens for span in row.spans]
+        positions = row.positions() + np.repeat(self._rope_offsets(row.spans), lengths)
+        slots = [*self.paged_cache.reserve(row), *self._reserve_states(row.spans)]
+        adapters = np.repeat(self._adapter_columns(row.spans), lengths, axis=1)
+        columns = np.vstack([row.token_ids, positions, *slots, adapters]).astype(np.int64)
         logits_to_keep = 0 if wanted is None else self._transfers.upload(np.array(wanted, dtype=np.int64))
         if self.graphs and by_graph:
             pasts = [tables.pasts_by_token(row.spans) for tables in self.paged_cache.tables]
@@ -103,7 +132,7 @@ class PackedDecoder:
         pictures = self.picture_embeddings.in_row(row) if self.picture_embeddings else None
         with pictures or nullcontext():
             on_device = list(self._transfers.upload(columns).unbind())
-            return self._run_pass(on_device, incoming, attention, logits_to_keep)
+            return self._run_pass(on_device, incoming, attention, logits_to_keep, columns)
 
     def cache_share(self, ticket: int) -> int:
         return self.paged_cache.share_of(ticket)
@@ -125,7 +154,9 @@ class PackedDecoder:
     def decoding_step(self, spans: Sequence[Span], token_ids: list[int], is_ahead: bool = False) -> DecodingStep:
         """Find room in the cache for spans of one token each, and return their inputs for a graph."""
         slots = [tables.reserve_tokens(spans, is_ahead) for tables in self.paged_cache.tables]
-        columns = np.array([token_ids, [span.start for span in spans], *slots, *self._adapter_columns(spans)], np.int64)
+        positions = [span.start for span in spans] + self._rope_offsets(spans)
+        others = [*self._reserve_states(spans, is_ahead), *self._adapter_columns(spans)]
+        columns = np.array([token_ids, positions, *slots, *others], np.int64)
         return DecodingStep(columns, [tables.pasts(spans) for tables in self.paged_cache.tables])
 
     def step_model(self) -> StepModel:
@@ -133,12 +164,26 @@ class PackedDecoder:
         cache = self.paged_cache
         vocab_size = self._stage.model.config.get_text_config().vocab_size
         trial, padding = trial_step(cache.spare_pages(), cache.page_size, vocab_size)
+        if cache.states:
+            columns = np.tile(np.array(cache.states.padding)[:, None], trial.num_rows)
+            trial = trial._replace(columns=np.vstack([trial.columns, columns]))
+            padding += cache.states.padding
         if self._stage.adapters:
             columns = self._stage.adapters.columns_of([[lora] for lora in self._stage.adapters.samples(trial.num_rows)])
             trial = trial._replace(columns=np.vstack([trial.columns, columns]))
             padding += [0] * len(columns)
         max_pages = sum(min(ceil(self._context_length / cache.page_size), page) for page in cache.spare_pages())
         return StepModel(self._stage.model, self._run_pass, padding, trial, max_pages, self._stage.sample_input)
+
+    def _rope_offsets(self, spans: Sequence[Span]) -> np.ndarray:
+        """What to add to each span's positions, for a long sequence to find its own rotary table."""
+        if self.rope_threshold is None:
+            return np.zeros(len(spans), np.int64)
+        return (np.array([len(span.tokens) for span in spans]) > self.rope_threshold) * self.rope_threshold
+
+    def _reserve_states(self, spans: Sequence[Span], is_ahead: bool = False) -> list[np.ndarray]:
+        states = self.paged_cache.states
+        return list(states.reserve(spans, is_ahead)) if states else []
 
     def _adapter_columns(self, spans: Sequence[Span]) -> np.ndarray:
         adapters = self._stage.adapters
@@ -151,11 +196,18 @@ class PackedDecoder:
         """
         if self.graphs is None or not self._stage.is_last or any(span.pictures for span in row.spans):
             return False
+        if self.paged_cache.states and not self._recurrence.has_graphs_for_any_row:
+            return False
         repeated_keys = sum((span.num_tokens - 1) * span.end for span in row.spans)
         return repeated_keys <= _MAX_REPEATED_KEYS and self.graphs.can_run(len(row.token_ids))
 
     def _run_pass(
-        self, columns: list[Tensor], incoming: Tensor | None, attend: PassAttention, logits_to_keep: Tensor | int = 0
+        self,
+        columns: list[Tensor],
+        incoming: Tensor | None,
+        attend: PassAttention,
+        logits_to_keep: Tensor | int = 0,
+        host_columns: np.ndarray | None = None,
     ) -> Tensor:
         """Run the model's own code on a row. With `logits_to_keep=0`, every token gets logits."""
         ids, positions, *slots = columns
@@ -173,5 +225,11 @@ class PackedDecoder:
             return attend(pool, layer, query, keys, values, changes)
 
         run_model = partial(self._model.run, ids[None], positions, write_and_attend, logits_to_keep=logits_to_keep)
-        with adapters.switched(columns[-adapters.num_columns :], logits_to_keep) if adapters else nullcontext():
+        with ExitStack() as contexts:
+            if adapters:
+                contexts.enter_context(adapters.switched(columns[-adapters.num_columns :], logits_to_keep))
+            if self.paged_cache.states:
+                on_host = None if host_columns is None else host_columns[self._state_columns]
+                mix = self._recurrence.for_pass(self.paged_cache.states.stores, columns[self._state_columns], on_host)
+                contexts.enter_context(mixing(mix))
             return self._stage.run(lambda: run_model().logits, incoming)[0]

@@ -27,7 +27,7 @@ class _GenerateState:
 class PlainDecoder:
     """A `Decoder` that runs the stock model on one sequence at a time."""
 
-    supports_chunks = False  # a recurrent layer takes a whole prompt or one token
+    supports_chunks = False  # some models' caches take only a whole prompt or one token
     packed = None
 
     def __init__(

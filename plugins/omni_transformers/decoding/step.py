@@ -18,7 +18,7 @@ RunPass = Callable[[list[Tensor], Tensor | None, PassAttention], Tensor]
 class DecodingStep(NamedTuple):
     """The inputs of one pass."""
 
-    columns: np.ndarray  # int64, [columns, rows]: each token's id, position, slot in each pool, and any adapters
+    columns: np.ndarray  # int64, [columns, rows]: each token's id, position and slots, and any adapters
     pasts: list[PastKeys]  # one for each set of keys that a row has: those of each pool, or its text's and its audio's
 
     @property

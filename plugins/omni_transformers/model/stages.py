@@ -20,7 +20,7 @@ from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
 from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model
 from omni_transformers.settings import TextSettings
-from omni_transformers.trials import require_packable, trial_tokens
+from omni_transformers.trials import make_packable, trial_tokens
 from omni_transformers.vision.reader import language_model_class
 
 
@@ -82,7 +82,7 @@ def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, s
     layers = _layers(model)  # a transform may have replaced them
     if len(layers) != num_layers:
         raise _cannot_split(model, "a transform has changed the number of its layers")
-    failure = trial_failure(partial(require_packable, model, spec))
+    failure = trial_failure(partial(make_packable, model, spec, is_decoder=True))
     if failure:  # checked first, because such a model may fail the next trial with a far less helpful error
         raise split_needs_packing(model, failure)
     first_layer = layers[own[0]]

@@ -112,12 +112,16 @@ class ModelDrafter(Drafter):
     def _extend(self, sequences: dict[int, list[int]], lengths: dict[int, int]) -> None:
         """Add tokens to the sequences until they have these lengths."""
         positions = {ticket: self._valid_length(ticket, tokens) for ticket, tokens in sequences.items()}
+        certain = {ticket: len(tokens) - 1 for ticket, tokens in sequences.items()}
         for ticket, tokens in sequences.items():
             if len(tokens) < lengths[ticket]:
                 self._starts[ticket], self._computed[ticket] = positions[ticket], []
         while growing := [ticket for ticket, tokens in sequences.items() if len(tokens) < lengths[ticket]]:
             ends = {ticket: min(positions[ticket] + _PREFILL_CHUNK, len(sequences[ticket])) for ticket in growing}
-            spans = [Span(ticket, positions[ticket], ends[ticket], sequences[ticket]) for ticket in growing]
+            spans = [
+                Span(ticket, positions[ticket], ends[ticket], sequences[ticket], rewinds_to=certain[ticket])
+                for ticket in growing
+            ]
             spans.sort(key=lambda span: (span.num_tokens, span.end))
             if any(max(span.tokens[span.start : span.end]) >= self._num_ids for span in spans):
                 return  # the model has rows of padding in its vocabulary that this one lacks

@@ -133,6 +133,9 @@ class Speculator:
             return 0
         record = self._records.setdefault(span.ticket, _Record())
         room = self._output_processor.room_after_next(span.ticket)
+        threshold = self._decoder.rope_threshold
+        if threshold and span.end <= threshold:  # beyond it, the sequence is computed again
+            room = min(room, threshold - span.end)
         return 0 if span.end < record.resumes_at else max(min(share, record.length, self._max_length, room), 0)
 
     def _sample_in_turn(self, drafted: list[Span], logits: Tensor) -> dict[int, list[Outcome]]:
