@@ -3,7 +3,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # torch has room for one third-party device in a process, so these tests run apart. XLA's optimiser only slows them.
 JAX_PYTEST := PYTHONPATH=$(CURDIR)/.venv/jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest examples/omni-platform-jax/tests
-TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/clients .venv/triton
+TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bitsandbytes .venv/compressed-tensors \
+	.venv/clients .venv/triton
 # The interpreter of the Triton that comes with torch 2.11 fails with NumPy 2.4.
 TRITON := triton==3.9.0
 MODEL := google/ddpm-cifar10-32
@@ -107,6 +108,9 @@ hardware-wheels:
 
 .venv/bitsandbytes: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0
+
+.venv/compressed-tensors: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ compressed-tensors==0.21.0 loguru
 
 # A CUDA build of torch brings its own. With no GPU, the tests interpret the kernels, and compile them without running.
 .venv/triton: | .venv/installed

@@ -37,6 +37,14 @@ class Kernels:
         """
         return None
 
+    def experts_kernel(self, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        """A product for this weight of shape [experts, outputs, inputs], which may be quantised, or None for none.
+
+        It takes rows that are sorted by expert, the weight, and the int32 index at which each expert's rows end. It must
+        not wait for the device, so that a graph can hold it.
+        """
+        return None
+
     def attention_backend(self, settings: Settings) -> AttentionBackend | None:
         """The text runners' attention, or None for plain torch."""
         return None

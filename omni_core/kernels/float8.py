@@ -13,6 +13,11 @@ def values_of(codes: Tensor) -> Tensor:
     return ((codes.to(torch.int16) << 7) & ~0x4000).view(torch.float16).float() * 256
 
 
+def values_of_float4(codes: Tensor) -> Tensor:
+    """The same for codes of E2M1, whose signs have been extended. Each is the float8 of a 64th of its value."""
+    return values_of((codes << 2) & ~0x60) * 64
+
+
 def nearest(x: Tensor) -> Tensor:
     """Round values of float32, which are at most `LARGEST` in size, as a cast to float8 does."""
     step = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_min(_SMALLEST_NORMAL) / 8

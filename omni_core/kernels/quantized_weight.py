@@ -1,7 +1,7 @@
 """The form in which a quantised weight passes from a transform to a platform.
 
 A weight is divided into groups of neighbouring inputs. Each value is `code * scale + offset`, with a small signed
-integer or a float8 for the code, and the scale and the offset of its group. Any device can compute that. A platform's
+integer or float for the code, and the scale and the offset of its group. Any device can compute that. A platform's
 `tune` may replace the weight with a subclass that has a faster `linear`.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -34,7 +35,7 @@ class QuantizedFormat(NamedTuple):
     # Whether a linear layer also rounds each row of its input to 8 bits, so that 8-bit kernels can compute it.
     # Such a weight has 8 bits, one group for each output, and offsets of zero.
     rounds_inputs: bool = False
-    # Whether the codes, and any rounded inputs, are float8 (E4M3). Such a weight also has one group and no offsets.
+    # Whether the codes, and any rounded inputs, are floats: E4M3 in 8 bits, and E2M1 in 4. The offsets are then zero.
     is_float: bool = False
 
 
@@ -42,7 +43,7 @@ class QuantizedWeight(Tensor):
     """Stands in for a float weight whose last axis is its inputs. An op that it does not know gets the float values."""
 
     codes: Tensor  # int8, [..., outputs, inputs * bits / 8]
-    scales: Tensor  # bfloat16, [..., outputs, groups, 2]: the scale and the offset
+    scales: Tensor  # [..., outputs, groups, 2]: the scale and the offset, in bfloat16 or as a checkpoint needs
     format: QuantizedFormat
 
     def __new__(cls, codes: Tensor, scales: Tensor, format: QuantizedFormat, shape: Any, dtype: torch.dtype) -> Self:
@@ -55,6 +56,17 @@ class QuantizedWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({tuple(self.shape)}, {self.format})"
+
+    @cached_property
+    def experts(self) -> list[QuantizedWeight]:
+        """The matrices of a weight that has three axes."""
+        pairs = zip(self.codes, self.scales, strict=True)
+        return [type(self)(codes, scales, self.format, self.shape[1:], self.dtype) for codes, scales in pairs]
+
+    @property
+    def group_size(self) -> int:
+        """How many inputs share a scale, in the layout that this class describes."""
+        return self.shape[-1] // self.scales.shape[-2]
 
     # A subclass that has its own layout overrides these four.
 
@@ -83,10 +95,10 @@ class QuantizedWeight(Tensor):
 
     def expand_codes(self, codes: Tensor, scales: Tensor) -> Tensor:
         """The float values of any rows of the codes, given the same rows of the scales."""
-        if self.format.is_float:
-            codes = float8.values_of(codes)
-        elif self.format.bits == 4:
+        if self.format.bits == 4:
             codes = torch.stack([(codes << 4) >> 4, codes >> 4], dim=-1).flatten(-2)
+        if self.format.is_float:
+            codes = float8.values_of(codes) if self.format.bits == 8 else float8.values_of_float4(codes)
         groups = codes.unflatten(-1, (scales.shape[-2], -1)).float()
         scales = scales.float()
         return (groups * scales[..., :1] + scales[..., 1:]).flatten(-2).to(self.dtype)

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from omni_core.model_files.hub import fetch_model_files, list_model_files, read_model_json
-from omni_core.model_files.weights import WEIGHT_SUFFIXES, WeightFiles, find_weights
+from omni_core.model_files.weights import WEIGHT_SUFFIXES, WeightFiles, find_weights, gguf_parts
 from omni_core.settings import Settings
 
 FilesByComponent = dict[str, list[Path]]
@@ -22,7 +22,7 @@ def loaded_weight_files(model: str, settings: Settings, configs: Mapping[str, ob
     options = settings.affecting_numbers()
     found: FilesByComponent = {}
     if Path(model).is_file():
-        found = {"model": [Path(model)]}
+        found = {"model": [Path(name) for name in gguf_parts(model)]}
         if options.get("base_pipeline"):
             # Both libraries note the folder that they load a module from.
             folders = {name: Path(getattr(config, "_name_or_path", "")).name for name, config in configs.items()}

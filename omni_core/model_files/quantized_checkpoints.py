@@ -1,4 +1,4 @@
-"""Decides what to do with a checkpoint that is stored quantised. The model's own library then loads it."""
+"""Decides what to do with a checkpoint that is stored quantised."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,21 @@ from omni_core.platform import Platform
 
 _log = logging.getLogger("omni_core")
 # Each method, with the package that it needs.
-_METHODS = {"bitsandbytes": "bitsandbytes", "torchao": "torchao", "gguf": "gguf", "fp8": None, "mxfp4": None}
+_METHODS: dict[str, str | None] = {name: name for name in ("bitsandbytes", "torchao", "gguf")}
+_METHODS |= dict.fromkeys(["fp8", "mxfp4", "awq", "gptq", "compressed-tensors"])
+_MOST_GROWTH = 1.2  # of a checkpoint in memory, beyond which it counts as expanded
+
+
+def quantization_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a `config.json` says of how its weights are quantised, with a `quant_method`. It is empty if they are not."""
+    for part in (config, config.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "quantization"):  # the last is MLX's
+            options = part.get(key)
+            if isinstance(options, dict) and options:
+                is_old_bitsandbytes = options.get("load_in_8bit") or options.get("load_in_4bit")
+                method = options.get("quant_method") or ("bitsandbytes" if is_old_bitsandbytes else key)
+                return options | {"quant_method": method}
+    return {}
 
 
 def stored_quantization(owner: str, config: Mapping[str, Any]) -> str | None:
@@ -19,15 +33,10 @@ def stored_quantization(owner: str, config: Mapping[str, Any]) -> str | None:
 
     `owner` names the model or its component in a message.
     """
-    for part in (config, config.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config", "quantization"):  # the last is MLX's
-            options = part.get(key)
-            if isinstance(options, dict) and options:
-                is_old_bitsandbytes = options.get("load_in_8bit") or options.get("load_in_4bit")
-                method = options.get("quant_method") or ("bitsandbytes" if is_old_bitsandbytes else key)
-                require_quantization_method(owner, method)
-                return method
-    return None
+    method = quantization_options(config).get("quant_method")
+    if method:
+        require_quantization_method(owner, method)
+    return method
 
 
 def require_quantization_method(owner: str, method: str) -> None:
@@ -54,15 +63,18 @@ def require_quantization_kernels(owner: str, method: str | None, platform: Platf
         )
 
 
-def warn_if_expanded(owner: str, method: str, module: Any) -> None:
-    """Say so if a library has turned a quantised checkpoint back into floats while loading it."""
+def warn_if_expanded(owner: str, method: str, module: Any, file_bytes: int | None = None) -> None:
+    """Say so if a quantised checkpoint has been turned back into floats, or takes far more memory than its files."""
     import torch
 
+    from omni_core.sdk.modules import stored_bytes
     from omni_core.startup.logs import format_bytes
 
     weights = list(module.parameters())
-    if all(type(weight) is torch.nn.Parameter and weight.element_size() > 1 for weight in weights):
-        size = format_bytes(sum(weight.nbytes for weight in weights))
+    memory = sum(stored_bytes(weight) for weight in weights)
+    has_only_floats = all(type(weight) is torch.nn.Parameter and weight.element_size() > 1 for weight in weights)
+    if has_only_floats or (file_bytes and memory > _MOST_GROWTH * file_bytes):
+        size = format_bytes(memory)
         _log.warning(
             "%s is stored as %s, and is expanded to %s in memory; quantization='int8' or 'int4' would shrink it again",
             *(owner, method, size),

@@ -102,6 +102,14 @@ def _weights_in(model: str, folder: str, path: str) -> WeightFiles:
     return WeightFiles(shards, index=path, shard_of=shard_of)
 
 
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the parts of a GGUF file, given that of any one. A file that is not split is its only part."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)
+    if split is None:
+        return [name]
+    return [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, max(int(split[2]), 1) + 1)]
+
+
 def _gguf_weights(files: list[str], variant: str | None) -> WeightFiles | None:
     """The GGUF files whose names end in the variant, or else those whose names contain it, or else all of them."""
     names = [name for name in files if name.endswith(".gguf") and "mmproj" not in name]  # those are vision encoders

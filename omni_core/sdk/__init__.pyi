@@ -42,6 +42,7 @@ from omni_core.model_files.integrity import model_files_in as model_files_in
 from omni_core.model_files.loaded_weights import loaded_weight_files as loaded_weight_files
 from omni_core.model_files.measuring import measure_weights as measure_weights
 from omni_core.model_files.quantized_checkpoints import (
+    quantization_options as quantization_options,
     require_quantization_kernels as require_quantization_kernels,
     require_quantization_method as require_quantization_method,
     stored_quantization as stored_quantization,
@@ -55,6 +56,7 @@ from omni_core.model_files.weights import (
     WeightFiles as WeightFiles,
     choose_variant as choose_variant,
     find_weights as find_weights,
+    gguf_parts as gguf_parts,
     weight_files as weight_files,
 )
 from omni_core.noise import fresh_seed as fresh_seed

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from torch import nn
 
-from omni_core import AttentionBackend, Kernels, Settings
+from omni_core import AttentionBackend, Kernels, RecurrentKernels, Settings
 from omni_core.sdk import ExactKernels
 from omni_cpu import system, tuning
 from omni_cpu.kernels.attention import NativeAttention
 from omni_cpu.kernels.exact import NativeExactKernels
+from omni_cpu.kernels.recurrent import NativeRecurrence
 from omni_cpu.replay.graph import capture
 
 
@@ -28,6 +29,9 @@ class CpuKernels(Kernels):
 
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         return NativeAttention()
+
+    def recurrent_kernels(self) -> RecurrentKernels:
+        return NativeRecurrence()
 
     def capture_graph(self, index: int, work: Callable[[], object]) -> Callable[[], object]:
         return capture(work, self._fuses_ops)

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_core import AttentionBackend, Kernels, Platform, Settings, write_to_slots
+from omni_core import AttentionBackend, Kernels, Platform, RecurrentKernels, Settings, write_to_slots
 from omni_core.sdk import ExactKernels, TrialError, capture_torch_graph, try_fast_path
 from omni_cuda.attention import CudaAttention
 from omni_cuda.exact.kernel_set import CudaExactKernels
-from omni_cuda.quantized import use_quantized_kernels
+from omni_cuda.quantized import TritonWeight, experts_linear, use_quantized_kernels
+
+_EXPERTS_STEP = 32  # the inputs of an expert must be a multiple of this
+_GROUPED_MM_CARDS = (9, 10)  # by compute capability; on others, torch's grouped product waits for the device
 
 
 class CudaKernels(Kernels):
@@ -32,6 +36,17 @@ class CudaKernels(Kernels):
             return torch.ops.omni_cuda.linear.default
         return F.linear
 
+    def experts_kernel(self, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        if type(weight) is not TritonWeight:
+            if type(weight) is not nn.Parameter or not weight.is_contiguous() or weight.shape[2] % _EXPERTS_STEP:
+                return None
+            if weight.dtype is torch.bfloat16 and self._platform.module.get_device_capability()[0] in _GROUPED_MM_CARDS:
+                return None
+        return experts_linear if _has_triton() else None
+
+    def recurrent_kernels(self) -> RecurrentKernels | None:
+        return import_module("omni_cuda.kernels.recurrent").TritonRecurrence() if _has_triton() else None
+
     def attention_backend(self, settings: Settings) -> AttentionBackend:
         return CudaAttention()
 
@@ -47,6 +62,10 @@ class CudaKernels(Kernels):
 
     def _current_device(self) -> torch.device:
         return self._platform.device(self._platform.module.current_device())
+
+
+def _has_triton() -> bool:
+    return try_fast_path("Triton", partial(import_module, "omni_cuda.kernels.ops"))
 
 
 def _try_linear(device: torch.device) -> None:

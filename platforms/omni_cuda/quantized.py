@@ -16,7 +16,7 @@ from omni_core.sdk import (
     try_fast_path,
 )
 
-_GROUP = 32  # `GROUP` in narrow_matmul.py
+_GROUP_STEP = 32  # `STEP` in narrow_matmul.py
 _MAX_ROUNDED_INPUTS = 2**16  # a program holds a whole row, and a longer sum of byte products could overflow
 _FLOAT8_STEP = 16  # both sizes of a weight must be multiples of this
 _TRIAL_ROWS = (1, 5, 40, 130, 520)  # each takes another kernel, or other tiles
@@ -34,11 +34,12 @@ class _CudaWeight(QuantizedWeight):
         """`linear` for a matrix of the weight's own dtype."""
 
 
-class IntegerWeight(_CudaWeight):
-    """A weight in int8 or int4, for the Triton kernels."""
+class TritonWeight(_CudaWeight):
+    """A weight for the Triton kernels."""
 
     def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.omni_cuda.quantized_linear(rows, self.codes, self.scales, bias, self.format.rounds_inputs)
+        _, rounds_inputs, is_float = self.format
+        return torch.ops.omni_cuda.quantized_linear(rows, self.codes, self.scales, bias, rounds_inputs, is_float)
 
 
 class Float8Weight(_CudaWeight):
@@ -65,34 +66,43 @@ def use_quantized_kernels(module: nn.Module, device: torch.device) -> None:
             format = weight.format
             code = f"{'fp' if format.is_float else 'int'}{format.bits}"
             name = f"{code} weights{' and inputs' * format.rounds_inputs} with {weight.dtype} on {device}"
-            if try_fast_path(name, partial(_try_kernel, format, weight.dtype, device), once=True):
+            if weight.scales.dtype is not torch.bfloat16:
+                name += f", and scales of {weight.scales.dtype}"
+            if try_fast_path(name, partial(_try_kernel, format, weight.dtype, weight.scales.dtype, device), once=True):
                 replace_parameter(owners, _with_kernel(weight))
 
 
+def experts_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The kernel of `Kernels.experts_kernel`."""
+    if isinstance(weight, QuantizedWeight):
+        return torch.ops.omni_cuda.experts_linear(x, weight.codes, weight.scales, ends, weight.format.is_float)
+    return torch.ops.omni_cuda.experts_linear(x, weight, None, ends, False)
+
+
 def _has_kernel(weight: QuantizedWeight) -> bool:
-    if weight.dim() != 2:
-        return False
-    num_outputs, num_inputs = weight.shape
+    num_outputs, num_inputs = weight.shape[-2:]
     if not weight.format.rounds_inputs:
-        return not weight.format.is_float and num_inputs == _GROUP * weight.scales.shape[1]
+        return weight.group_size % _GROUP_STEP == 0
     return num_inputs <= _MAX_ROUNDED_INPUTS and not (weight.format.is_float and num_outputs % _FLOAT8_STEP)
 
 
 def _with_kernel(weight: QuantizedWeight) -> QuantizedWeight:
-    kind = Float8Weight if weight.format.is_float else IntegerWeight
+    kind = Float8Weight if weight.format.is_float and weight.format.rounds_inputs else TritonWeight
     return kind(weight.codes, weight.scales, weight.format, weight.shape, weight.dtype)
 
 
-def _try_kernel(format: QuantizedFormat, dtype: torch.dtype, device: torch.device) -> None:
+def _try_kernel(format: QuantizedFormat, dtype: torch.dtype, scale_dtype: torch.dtype, device: torch.device) -> None:
     import_module("omni_cuda.kernels.ops")  # this fails where there is no Triton
     outputs, inputs = 48, 256
     values = torch.arange(max(outputs, *_TRIAL_ROWS) * inputs).square().cos().view(-1, inputs)
     codes = (values[:outputs, : inputs * format.bits // 8] * 100).to(torch.int8)
     scales = values[:outputs, :16].unflatten(1, (8, 2)) / 16
+    if format.is_float:
+        scales = scales / 16  # so that the sums fit float16
     if format.rounds_inputs:
         codes = codes & -2  # in float8, the odd codes include NaN
         scales = scales[:, :1] * torch.tensor([1, 0])
-    weight = QuantizedWeight(codes.to(device), scales.bfloat16().to(device), format, (outputs, inputs), dtype)
+    weight = QuantizedWeight(codes.to(device), scales.to(device, scale_dtype), format, (outputs, inputs), dtype)
     bias = values[0, :outputs].to(device, dtype)
     for num_rows in _TRIAL_ROWS:
         x = values[:num_rows].to(device, dtype)

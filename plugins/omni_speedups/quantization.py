@@ -54,6 +54,9 @@ class Quantization(ModelTransform):
         is_language_model = component == TEXT_MODEL and module.can_generate()  # type: ignore[operator]
         names = {child: name for name, child in module.named_modules(prefix=component)}
         vocabulary_layers = _vocabulary_layers(module) if is_language_model else []
+        for child, name in names.items():
+            if vars(child).get("is_transposed") and not self._is_exempt([name]):
+                _put_inputs_last(child)
         size_before = _size_of(module)
         for weight, owners in owned_parameters(module):
             if self._is_exempt([names[owner.module] for owner in owners]) or not _has_groups(weight):
@@ -138,6 +141,14 @@ def _replace_gpt2_layers(root: nn.Module) -> None:
             linear.weight = nn.Parameter(weight.T, requires_grad=False)
             linear.bias = bias
             setattr(parent, name, linear)
+
+
+def _put_inputs_last(experts: nn.Module) -> None:
+    """Some experts, such as gpt-oss's, store their weights with the inputs first. transformers can run either order."""
+    for name, weight in list(experts.named_parameters(recurse=False)):
+        if weight.dim() == 3:
+            replace_parameter([WeightOwner(experts, name)], weight.mT)
+    vars(experts)["is_transposed"] = False
 
 
 def _size_of(module: nn.Module) -> int:

@@ -28,6 +28,7 @@ class TextSettings(SettingsSection):
     pipeline_layers: str | None = Field(
         None, pattern=r"^[1-9]\d*(,[1-9]\d*)+$", description="Layers in each stage, such as 17,13. Default: equal work."
     )
+    dequantize: bool = Field(False, description="Expand a checkpoint that is stored quantised to floats as it loads.")
     language_model_only: bool = Field(False, description="Serve only the text of a model that can read pictures.")
     max_chat_pictures: int = Field(8, ge=1, description="Pictures in one conversation.")
     max_audio_seconds: float = Field(3600, gt=0, description="The length of one recording.")
@@ -36,6 +37,8 @@ class TextSettings(SettingsSection):
     def applies_to(cls, name: str, request_type: type) -> bool:
         if name == "max_audio_seconds":
             return issubclass(request_type, TranscribeRequest)
+        if name == "dequantize":
+            return True
         if name == "max_model_len":
             return issubclass(request_type, ChatRequest | EmbedRequest | ClassifyRequest)
         return issubclass(request_type, ChatRequest)

@@ -1,4 +1,4 @@
-"""A checkpoint that is stored quantised gives what the stock library gives on the same files."""
+"""A checkpoint that its own library keeps quantised gives what the stock library gives on the same files."""
 
 import os
 import shutil
@@ -21,22 +21,6 @@ from support.texts import Stock, edit_json, user
 
 LIBRARIES = [Path(sys.prefix, name) for name in ("bitsandbytes", "torchao")]  # `make test` puts them there
 REPLY = {"max_tokens": 8, "temperature": 0}
-
-
-def test_a_gguf_language_model_as_a_file_and_as_one_of_a_folders(llama, tmp_path, caplog):
-    for weight_type in ("Q8_0", "Q4_0"):
-        save_gguf(llama, tmp_path / f"tiny-{weight_type}.gguf", weight_type)
-    with pytest.raises(SetupError, match=r"set variant.*tiny-Q4_0.gguf, tiny-Q8_0.gguf"):
-        Omni(tmp_path, platform="cpu")
-    for model, settings, name in [(tmp_path / "tiny-Q8_0.gguf", {}, "Q8_0"), (tmp_path, {"variant": "q4_0"}, "Q4_0")]:
-        options = {"gguf_file": f"tiny-{name}.gguf"}
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, **options)
-        ids = tokenizer.apply_chat_template(user("Hello"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, **options)
-        with Omni(model, platform="cpu", **settings) as omni:
-            [result] = omni.chat("Hello", **REPLY)
-        assert result.token_ids == oracle.generate(ids, max_new_tokens=8)[0, ids.shape[1] :].tolist()
-    assert "is stored as gguf, and is expanded to" in caplog.text
 
 
 def test_a_file_that_only_has_the_name_of_a_gguf(tmp_path):
@@ -69,43 +53,6 @@ def test_a_gguf_denoiser_stays_quantised(tiny, tmp_path, caplog):
         grey_levels(result.images[0], stock_picture(stock(tiny["flux"], transformer=transformer), ask("flux", 1))) <= 1
     )
     assert "expanded" not in caplog.text
-
-
-def test_an_fp8_language_model_is_expanded(llama, tmp_path, load, caplog):
-    folder = shutil.copytree(llama, tmp_path / "model")
-    weights = load_file(folder / "model.safetensors")
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
-        blocks = weights[name].unflatten(0, (-1, 32)).unflatten(2, (-1, 32))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        weights[name] = (blocks / scales).flatten(2).flatten(0, 1).to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    save_file(weights, folder / "model.safetensors")
-    options = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
-    edit_json(folder / "config.json", quantization_config=options)
-    assert load(folder, max_num_seqs=1).chat("Hello", **REPLY)[0].token_ids == Stock(folder).tokens("Hello", 8)
-    assert "is stored as fp8, and is expanded to" in caplog.text
-
-
-def test_mxfp4_experts_are_expanded_as_the_format_defines(tmp_path, load, caplog):
-    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "sliding_window": 20}
-    plain = save_language_model("gpt_oss", tmp_path / "plain", **sizes)
-    packed = shutil.copytree(plain, tmp_path / "packed")
-    weights = load_file(plain / "model.safetensors")
-    stored = dict(weights)
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    generator = torch.Generator().manual_seed(0)
-    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, inputs, outputs = stored.pop(name).shape
-        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), generator=generator)
-        exponents = torch.randint(-5, -2, codes.shape[:-1], generator=generator)
-        stored[f"{name}_blocks"] = (codes[..., 0::2] | codes[..., 1::2] << 4).byte()
-        stored[f"{name}_scales"] = (exponents + 127).byte()
-        weights[name] = (torch.cat([values, -values])[codes] * 2.0 ** exponents[..., None]).flatten(2).mT.contiguous()
-    save_file(weights, plain / "model.safetensors")
-    save_file(stored, packed / "model.safetensors")
-    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
-    assert load(packed, max_num_seqs=1).chat("Hello", **REPLY)[0].token_ids == Stock(plain).tokens("Hello", 8)
-    assert "is stored as mxfp4, and is expanded to" in caplog.text
 
 
 WITH_LIBRARIES = """

@@ -3,14 +3,15 @@
 import json
 
 import gguf
+import numpy as np
 import torch
 import transformers
 
 
-def save_gguf(model_name, path, weight_type):
+def save_gguf(model_name, path, weight_type, **splitting):
     """`weight_type` is that of the matrices, such as "F32" or "Q8_0". The tokenizer must be byte-level BPE."""
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, "llama", **splitting)
     _add_sizes(writer, model.config)
     _add_tokenizer(writer, transformers.AutoTokenizer.from_pretrained(model_name))
 
@@ -19,13 +20,27 @@ def save_gguf(model_name, path, weight_type):
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring values, not the halves of a head
             weight = weight.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         own_type = gguf.GGMLQuantizationType[weight_type if weight.dim() == 2 else "F32"]
-        values = gguf.quantize(weight.detach().numpy(), own_type)
+        values = _stored(weight.detach().numpy(), own_type)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=own_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _stored(values, kind):
+    """The library cannot round to the K types, so their blocks are random, with small scales."""
+    if not kind.name.endswith("_K"):
+        return gguf.quantize(values, kind)
+    size, num_bytes = gguf.GGML_QUANT_SIZES[kind]
+    shape = (len(values), values.shape[1] // size, num_bytes)
+    blocks = np.random.default_rng(int(abs(values).sum())).integers(0, 256, shape, np.uint8)
+    if kind.name == "Q6_K":
+        blocks.view(np.float16)[..., -1] = 1e-4
+    else:
+        blocks.view(np.float16)[..., :2] = [5e-4, 4e-3]
+    return blocks.reshape(len(values), -1)
 
 
 def _add_sizes(writer, config):

@@ -75,7 +75,7 @@ class OpenEngine:
         return sum(int((tables.pool.num_users > 0).sum()) for tables in self.block_tables)
 
     def check_pages(self):
-        """Every page is counted for just the running jobs that list it, or else is idle or free."""
+        """Every page and slot is counted for just the running jobs that list it, or else is idle or free."""
         running = {job.ticket for job in self.engine.scheduler.running}
         for tables in self.block_tables:
             pool = tables.pool
@@ -90,3 +90,9 @@ class OpenEngine:
             assert not set(pool._free) & set(pool._pages_by_key.values())
         for runner in self.runners:
             assert set(runner._sequences) <= running
+            states = runner._decoder.packed.paged_cache.states
+            if states:
+                held = [slot for own in states._holdings.values() for slot in (*own.slots.values(), *own.found.values())]
+                assert set(states._holdings) <= running
+                assert [held.count(slot) for slot in range(states.pool.num_pages)] == states.pool.num_users.tolist()
+                assert sorted({*states.pool._free, *states.pool._idle, *held}) == list(range(states.pool.num_pages))

@@ -13,11 +13,12 @@ CAUSAL_SAMPLE = {
     "llama4_text": "packed",  # queries that are scaled by their position
     "moshi": "plain",  # a window in its cache, and none in its masks
     "mpt": "plain",  # another name for the context length
-    "phi3": "plain",  # rotary frequencies that switch with the length
-    "qwen3_next": "plain",  # recurrent layers
+    "phi3": "packed",  # rotary frequencies that switch with the length
+    "qwen3_next": "packed",  # recurrent layers
     "recurrent_gemma": "plain",  # state in its layers, which all sequences would share
     "roberta": "packed",  # other positions in `generate` than in a bare pass
     "xlm": "plain",  # inputs of its own
+    "zamba2": "plain",  # other arithmetic for a prompt than for a reply
 }
 ENCODER_SAMPLE = {
     "convbert": "plain",  # padding changes its vectors

@@ -349,7 +349,19 @@ def define_ops(host_kernels: dict[str, Callable[..., Any]]) -> torch.library.Lib
     return library
 
 
+def experts_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its weight, in one launch. A quantised weight is expanded for it."""
+    return torch.ops.sim.experts_linear(x, weight, ends)
+
+
+def _experts_linear_on_host(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    linear = kernels.get(aten.linear.default, aten.linear.default)
+    parts = x.tensor_split(ends[:-1].tolist())
+    return torch.cat([linear(rows, matrix, None) for rows, matrix in zip(parts, weight, strict=True) if len(rows)])
+
+
 _OWN_OPS: dict[str, Callable[..., Any]] = {
+    "experts_linear(Tensor x, Tensor weight, Tensor ends) -> Tensor": _experts_linear_on_host,
     "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, Tensor pages, "
     "float scale, int? before, float? softcap, Tensor? sinks) -> Tensor": partial(paged_attention, kernels),
     "row_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, int max_length, float scale, "

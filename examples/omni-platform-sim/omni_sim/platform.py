@@ -98,6 +98,11 @@ class SimKernels(Kernels):
 
         return linear
 
+    def experts_kernel(self, weight: "Tensor") -> "Callable[[Tensor, Tensor, Tensor], Tensor]":
+        from omni_sim.backend import experts_linear
+
+        return experts_linear
+
     def exact_kernels(self) -> ExactKernels | None:
         from omni_sim import ascend, exact
 

@@ -12,34 +12,45 @@ from omni_cuda.kernels import OPTIONS
 
 MAX_ROWS = 16  # for a float weight; from 32 on, cuBLAS is as fast
 INPUTS_STEP = 64  # the number of inputs must be a multiple of this, as the loops have no masks
-GROUP = tl.constexpr(32)  # the inputs of a quantised weight that share a scale
+STEP = tl.constexpr(32)  # the inputs of a quantised weight that share a scale come in multiples of this
 _MANY_OUTPUTS = 8192
 _MAX_FUSED_ROWS = 512  # for more, cuBLAS's faster product pays for writing the floats out
 _PANEL_BYTES = 2**25  # of the floats that are written out at once
 
 
 @triton.jit
-def _load_weights(weight_ptr, scales_ptr, output, start, INPUTS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr):
-    """TILE weights of each of these outputs, from input `start` on. With BITS of 0, they are stored as floats."""
-    first = output.to(tl.int64)[:, None] * INPUTS
+def load_weights(weight_ptr, scales_ptr, output, start, INPUTS: tl.constexpr, TILE: tl.constexpr, CODES: tl.constexpr):
+    """TILE weights of each of these outputs, from input `start` on. CODES is what `describe_codes` returns."""
+    BITS: tl.constexpr = CODES[0]
+    GROUP: tl.constexpr = CODES[2]
+    output = output.to(tl.int64)[:, None]
     if BITS == 0:
-        weights = tl.load(weight_ptr + first + tl.arange(0, TILE)[None, :] + start)
+        weights = tl.load(weight_ptr + output * INPUTS + tl.arange(0, TILE)[None, :] + start)
     else:
         if BITS == 8:
-            codes = tl.load(weight_ptr + first + tl.arange(0, TILE)[None, :] + start).to(tl.int32)
+            codes = tl.load(weight_ptr + output * INPUTS + tl.arange(0, TILE)[None, :] + start).to(tl.int32)
         else:
-            row_ptr = weight_ptr + output.to(tl.int64)[:, None] * (INPUTS // 2)
+            row_ptr = weight_ptr + output * (INPUTS // 2)
             both = tl.load(row_ptr + tl.arange(0, TILE // 2)[None, :] + tl.multiple_of(start // 2, TILE // 2))
             codes = tl.interleave(both.to(tl.int32) << 28 >> 28, both.to(tl.int32) >> 4)
-        # A cast from an integer is slow, so the code goes into the low bits of 1.5 * 2**23.
-        values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-        # A word holds a group's scale and its offset, each as the upper half of a float32.
-        pairs = tl.load(scales_ptr + (first + start) // GROUP + tl.arange(0, TILE // GROUP)[None, :])[:, :, None]
-        scales = (pairs << 16).to(tl.float32, bitcast=True)
-        offsets = (pairs & -65536).to(tl.float32, bitcast=True)
-        groups = tl.reshape(values, [output.shape[0], TILE // GROUP, GROUP])
-        weights = tl.reshape(groups * scales + offsets, [output.shape[0], TILE])
+        if CODES[1] and BITS == 8:  # with its sign at the top, a float code is a float32 that is far too small
+            values = ((codes << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+        elif CODES[1]:
+            values = ((codes << 22) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+        else:  # a cast from an integer is slow, so the code goes into the low bits of 1.5 * 2**23
+            values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+        group = output * (INPUTS // GROUP) + (start + tl.arange(0, TILE // STEP)[None, :] * STEP) // GROUP
+        scales, offsets = tl.split(tl.load(scales_ptr + 2 * group[:, :, None] + tl.arange(0, 2)).to(tl.float32))
+        steps = tl.reshape(values, [output.shape[0], TILE // STEP, STEP])
+        weights = tl.reshape(steps * scales[:, :, None] + offsets[:, :, None], [output.shape[0], TILE])
     return weights
+
+
+def describe_codes(weight: Tensor, scales: Tensor | None, num_inputs: int, is_float: bool) -> tuple[int, bool, int]:
+    """The bits of a code, or 0 for a float weight; whether a code is a float; and how many inputs share a scale."""
+    if scales is None:
+        return 0, False, 0
+    return 8 * weight.shape[-1] // num_inputs, is_float, num_inputs // scales.shape[-2]
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -52,7 +63,7 @@ def _few_rows_kernel(
     num_rows,
     num_outputs,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
+    CODES: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -66,7 +77,7 @@ def _few_rows_kernel(
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for start in range(0, INPUTS, TILE):
         x = tl.load(x_cells + start)
-        weights = _load_weights(weight_ptr, scales_ptr, output % num_outputs, start, INPUTS, TILE, BITS)
+        weights = load_weights(weight_ptr, scales_ptr, output % num_outputs, start, INPUTS, TILE, CODES)
         total = tl.dot(weights.to(x.dtype), x, total, input_precision="ieee")
     if HAS_BIAS:
         total += tl.load(bias_ptr + output % num_outputs).to(tl.float32)[:, None]
@@ -83,7 +94,7 @@ def _one_row_kernel(
     output_ptr,
     num_outputs,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
+    CODES: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TILE: tl.constexpr,
@@ -92,7 +103,7 @@ def _one_row_kernel(
     output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)) % num_outputs
     products = tl.zeros([OUTPUTS, TILE], tl.float32)
     for start in range(0, INPUTS, TILE):
-        weights = _load_weights(weight_ptr, scales_ptr, output, start, INPUTS, TILE, BITS).to(tl.float32)
+        weights = load_weights(weight_ptr, scales_ptr, output, start, INPUTS, TILE, CODES).to(tl.float32)
         products += weights * tl.load(x_ptr + start + tl.arange(0, TILE)).to(tl.float32)[None, :]
     total = tl.sum(products, 1)
     if HAS_BIAS:
@@ -102,40 +113,43 @@ def _one_row_kernel(
 
 @triton.jit(do_not_specialize=["num_outputs"])
 def _expand_kernel(
-    codes_ptr, scales_ptr, floats_ptr, num_outputs, INPUTS: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
+    codes_ptr, scales_ptr, floats_ptr, num_outputs, INPUTS: tl.constexpr, CODES: tl.constexpr, TILE: tl.constexpr
 ):
     """One program writes TILE weights of 8 outputs as floats."""
     output = (tl.program_id(0) * 8 + tl.arange(0, 8)) % num_outputs
     start = tl.program_id(1) * TILE
-    weights = _load_weights(codes_ptr, scales_ptr, output, start, INPUTS, TILE, BITS)
+    weights = load_weights(codes_ptr, scales_ptr, output, start, INPUTS, TILE, CODES)
     tl.store(floats_ptr + output[:, None] * INPUTS + start + tl.arange(0, TILE)[None, :], weights)
 
 
-def narrow_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
+def narrow_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None, is_float: bool = False
+) -> Tensor:
     """Compute `F.linear` for a matrix and a contiguous weight. With `scales`, the weight is a quantised one's codes."""
     num_rows, num_inputs = x.shape
     num_outputs = len(weight)
-    bits = 0 if scales is None else 8 * weight.shape[1] // num_inputs
+    codes = describe_codes(weight, scales, num_inputs, is_float)
+    bits = codes[0]
     output = x.new_empty((num_rows, num_outputs))
-    words = weight if scales is None else scales.view(torch.int32)
+    scales = weight if scales is None else scales
     if num_rows > _MAX_FUSED_ROWS:
-        _multiply_by_panels(x, weight, words, bias, bits, output)
+        _multiply_by_panels(x, weight, scales, bias, codes, output)
         return output
 
-    tensors = (x.contiguous(), weight, words, weight if bias is None else bias, output)
-    form = (num_outputs, num_inputs, bits, bias is not None)
+    tensors = (x.contiguous(), weight, scales, weight if bias is None else bias, output)
+    form = (num_outputs, num_inputs, codes, bias is not None)
     if num_rows == 1:
-        tiling = {"OUTPUTS": 4 if bits else 2, "TILE": _tile(num_inputs, 2048), "num_warps": 4}
+        tiling = {"OUTPUTS": 4 if bits else 2, "TILE": tile_size(num_inputs, 2048), "num_warps": 4}
         _one_row_kernel[(triton.cdiv(num_outputs, tiling["OUTPUTS"]),)](*tensors, *form, **tiling, **OPTIONS)
         return output
-    tiling = _tiling(num_rows, num_outputs, bits, x.element_size())
-    tiling["TILE"] = _tile(num_inputs, tiling["TILE"])
+    tiling = choose_tiling(num_rows, num_outputs, bits, x.element_size())
+    tiling["TILE"] = tile_size(num_inputs, tiling["TILE"])
     grid = (triton.cdiv(num_rows, tiling["ROWS"]), triton.cdiv(num_outputs, tiling["OUTPUTS"]))
     _few_rows_kernel[grid](*tensors, num_rows, *form, **tiling, **OPTIONS)
     return output
 
 
-def _tiling(num_rows: int, num_outputs: int, bits: int, element_size: int) -> dict[str, int]:
+def choose_tiling(num_rows: int, num_outputs: int, bits: int, element_size: int) -> dict[str, int]:
     """Each choice is compiled apart, so there are few."""
     is_large = num_outputs > _MANY_OUTPUTS
     if element_size > 2:  # float32 has no tensor cores, and needs more registers
@@ -148,21 +162,21 @@ def _tiling(num_rows: int, num_outputs: int, bits: int, element_size: int) -> di
     return {"ROWS": 128, "OUTPUTS": 128, "TILE": 64, "num_warps": 8, "num_stages": 4}
 
 
-def _multiply_by_panels(x: Tensor, codes: Tensor, words: Tensor, bias: Tensor | None, bits: int, out: Tensor) -> None:
+def _multiply_by_panels(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: tuple, out: Tensor) -> None:
     num_inputs = x.shape[1]
     height = max(_PANEL_BYTES // (num_inputs * x.element_size()) // 256, 1) * 256
     floats = x.new_empty((min(height, len(codes)), num_inputs))
-    tile = _tile(num_inputs, 512)
+    tile = tile_size(num_inputs, 512)
     for start in range(0, len(codes), height):
         outputs = slice(start, start + height)
         count = len(codes[outputs])
         grid = (triton.cdiv(count, 8), num_inputs // tile)
-        _expand_kernel[grid](codes[outputs], words[outputs], floats, count, num_inputs, bits, tile, **OPTIONS)
+        _expand_kernel[grid](codes[outputs], scales[outputs], floats, count, num_inputs, form, tile, **OPTIONS)
         torch.mm(x, floats[:count].T, out=out[:, outputs])
     if bias is not None:
         out += bias
 
 
-def _tile(num_inputs: int, limit: int) -> int:
+def tile_size(num_inputs: int, limit: int) -> int:
     """The largest power of two that divides the inputs, up to a limit."""
     return min(num_inputs & -num_inputs, limit)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_cuda.kernels import byte_matmul, narrow_matmul, paged_attention as attention
+from omni_cuda.kernels import byte_matmul, experts, narrow_matmul, paged_attention as attention
 
 
 @torch.library.custom_op("omni_cuda::paged_attention", mutates_args=())
@@ -64,16 +64,29 @@ def _linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @torch.library.custom_op("omni_cuda::quantized_linear", mutates_args=())
-def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, rounds_inputs: bool) -> Tensor:
-    """`QuantizedWeight.linear` for a matrix that has rows, and for integer codes."""
+def quantized_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, rounds_inputs: bool, is_float: bool
+) -> Tensor:
+    """`QuantizedWeight.linear` for a matrix that has rows, unless it is rounded to float8."""
     if rounds_inputs:
         return byte_matmul.int8_matmul(x, codes, scales, bias)
-    return narrow_matmul.narrow_matmul(x, codes, bias, scales)
+    return narrow_matmul.narrow_matmul(x, codes, bias, scales, is_float)
 
 
 @quantized_linear.register_fake
 def _quantized_output(x: Tensor, codes: Tensor, *others: object) -> Tensor:
     return x.new_empty((x.shape[0], codes.shape[0]))
+
+
+@torch.library.custom_op("omni_cuda::experts_linear", mutates_args=())
+def experts_linear(x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_float: bool) -> Tensor:
+    """The product of `Kernels.experts_kernel`. With `scales`, the weight is a quantised one's codes."""
+    return experts.experts_linear(x, weight, scales, ends, is_float)
+
+
+@experts_linear.register_fake
+def _experts_output(x: Tensor, weight: Tensor, *others: object) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[1]))
 
 
 @torch.library.custom_op("omni_cuda::round_to_float8", mutates_args=())

@@ -82,7 +82,11 @@ def _usable_weights(files: PipelineFiles, module: str, variant: str | None, sett
 
 def _stored_quantization(files: PipelineFiles, module: str) -> str | None:
     config = read_model_json(str(files.folder_of(module)), "config.json")
-    return stored_quantization(f"the {module} of {files.model}", config)
+    owner = f"the {module} of {files.model}"
+    method = stored_quantization(owner, config)
+    if method in ("awq", "gptq", "compressed-tensors"):
+        raise SetupError(f"{owner} is a quantized checkpoint ({method}), which only a text model may be")
+    return method
 
 
 def _pickle_error(files: PipelineFiles, module: str, weights: WeightFiles) -> SetupError:

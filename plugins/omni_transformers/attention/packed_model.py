@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -34,6 +35,13 @@ Attend = Callable[[int, AttentionLayer, Tensor, Tensor, Tensor, ScoreChanges], T
 
 def layer_types_of(config: PreTrainedConfig) -> set[str]:
     return set(getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def with_globals(function: Any, replacements: dict[str, Any]) -> Callable[..., Any]:
+    """Return a copy of one of transformers' functions, in which some global names stand for other things."""
+    scope = function.__globals__ | replacements
+    del scope["__name__"]  # or the compiler would look the names up in the stock module
+    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
 
 
 def add_packed_forward(module: nn.Module, forward: Callable[..., Any], model: PreTrainedModel) -> None:

@@ -8,7 +8,7 @@ use, since a large batch takes a CPU long.
 
 The sampler is captured in a few variants. `top_k`, `top_p`, `min_p` or a seed need the one that sorts each row of
 logits. The kernels for penalties, masks and logprobs are launched after the graph. A model whose code looks at its
-values, as some mixtures of experts do, cannot be captured.
+values, as a few mixtures of experts do, cannot be captured.
 """
 
 from bisect import bisect_left

@@ -98,7 +98,9 @@ def _is_plain_linear(module: nn.Module) -> bool:
 def _format_of(layer: nn.Module) -> object:
     """What sets a quantised weight apart, or None for a float one. A quantised weight brings its own kernel."""
     weight = layer.weight
-    return (type(weight), weight.format) if isinstance(weight, QuantizedWeight) else None
+    if not isinstance(weight, QuantizedWeight):
+        return None
+    return type(weight), weight.format, weight.scales.dtype, weight.group_size
 
 
 def _find_groups(

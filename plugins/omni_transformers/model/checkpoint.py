@@ -9,12 +9,14 @@ from omni_core.sdk import (
     find_weights,
     measure_weights,
     model_file,
+    quantization_options,
     read_model_json,
     require_quantization_method,
     stored_quantization,
 )
 from omni_transformers.model.files import files_in, path_in
 from omni_transformers.model.gguf_files import find_gguf
+from omni_transformers.quantized.formats import require_loadable
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")  # of ModelOpt, and of older GPTQ models
@@ -26,10 +28,12 @@ def inspect_checkpoint(model: str, settings: Settings, subfolder: str = "") -> C
         return Checkpoint(settings.variant, dtype="float16")  # that of its scales
     config = read_model_json(model, path_in(subfolder, "config.json"))
     files = [name for name in files_in(model, subfolder) if "/" not in name]
-    for name in _QUANTIZATION_FILES:
-        if name in files:
-            require_quantization_method(model, name)
     is_quantized = stored_quantization(model, config)
+    for name in _QUANTIZATION_FILES:
+        if name in files and not is_quantized:
+            require_quantization_method(model, name)
+    if is_quantized:
+        require_loadable(model, quantization_options(config))
     variant = choose_variant(model, files, settings.variant)
     weights = usable_weights(model, settings, subfolder, variant)
     checkpoint = measure_weights(model, weights.names, variant)

@@ -1,7 +1,9 @@
 """Loads a model's config, tokenizer and weights. The model's own code and pickles are used only if allowed."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from omni_core import RunnerSpec, Settings, SetupError
 from omni_core.sdk import (
+    QuantizedWeight,
     Transforms,
+    quantization_options,
+    record_fast_path,
     require_quantization_kernels,
     stored_quantization,
     streaming_weights,
@@ -19,6 +24,7 @@ from omni_core.sdk import (
     warn_if_expanded,
 )
 from omni_transformers.model.checkpoint import usable_weights
+from omni_transformers.model.experts import use_experts_kernels
 from omni_transformers.model.files import (
     fetch_config,
     fetch_tokenizer,
@@ -27,18 +33,19 @@ from omni_transformers.model.files import (
     path_in,
     read_json,
 )
-from omni_transformers.model.gguf_files import find_gguf
+from omni_transformers.model.gguf_files import find_gguf, gguf_header, whole_gguf
 from omni_transformers.model.placement import require_fit, weight_bytes
+from omni_transformers.quantized.formats import has_reader
+from omni_transformers.quantized.loading import reading_stored_weights, settle_weights, stays_quantized
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
-# The formats whose kernels in transformers would be code from the hub.
-_EXPANDED = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
 
 
 def load_config(model: str, settings: Settings, subfolder: str = "") -> PreTrainedConfig:
     """Load the config. An architecture that only the model's own code defines needs `trust_remote_code`."""
-    gguf = find_gguf(model, settings.variant)
-    if gguf:
+    parts = find_gguf(model, settings.variant)
+    if parts:
+        gguf = gguf_header(parts)
         return transformers.AutoConfig.from_pretrained(str(gguf.parent), gguf_file=gguf.name)
     stored = read_json(model, path_in(subfolder, "config.json"))
     is_known = stored.get("model_type") in transformers.CONFIG_MAPPING
@@ -57,7 +64,8 @@ def load_tokenizer(model: str, settings: Settings, subfolder: str = "") -> PreTr
     adapter = (settings.lora_modules or {}).get(settings.default_lora or "")
     if adapter and has_vocabulary(adapter, ""):  # a fine-tune often brings a chat template of its own
         model = adapter
-    gguf = find_gguf(model, settings.variant)
+    parts = find_gguf(model, settings.variant)
+    gguf = gguf_header(parts) if parts else None
     if gguf:
         options["gguf_file"] = gguf.name
     folder = gguf.parent if gguf else fetch_tokenizer(model, subfolder)
@@ -103,58 +111,86 @@ def load_model(
     """
     config = load_config(spec.model, spec.settings, subfolder)
     options = _model_options(spec, subfolder)
-    gguf = find_gguf(spec.model, spec.settings.variant)
+    gguf_parts = find_gguf(spec.model, spec.settings.variant)
     stored_config = read_json(spec.model, path_in(subfolder, "config.json"))
-    quantization = "gguf" if gguf else stored_quantization(spec.model, stored_config)
+    quantization = "gguf" if gguf_parts else stored_quantization(spec.model, stored_config)
     require_quantization_kernels(spec.model, quantization, spec.platform, spec.device_index)
-    if quantization in _EXPANDED:
-        options["quantization_config"] = _EXPANDED[quantization](dequantize=True)
 
-    is_size_known = not spec.transforms and quantization in (None, *_EXPANDED)
+    is_size_known = not (spec.transforms or quantization)
     if is_size_known and not spec.platform.is_host:
         with spec.platform.host_context():
             skeleton = skeleton or build_skeleton(model_class, config, spec.settings)
         require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
 
     with ExitStack() as stack:
-        if spec.transforms or spec.platform.is_host or spec.platform.loads_on_host:
+        if not is_size_known or spec.platform.is_host or spec.platform.loads_on_host:
             stack.enter_context(spec.platform.host_context())
             if quantization:  # its library would choose a device itself
                 options["device_map"] = "cpu"
         else:
             options["device_map"] = spec.platform.device(spec.device_index)
+        if quantization or "device_map" in options:
             stack.enter_context(streaming_weights(modeling_utils))
-        if quantization == "fp8":
-            from omni_transformers.model.fp8 import expanding_partial_blocks  # its import is slow
-
-            stack.enter_context(expanding_partial_blocks())
         if not wants_loading_bars():
             stack.enter_context(switched(transformers.utils.logging, _tqdm_active=False))
-        if gguf:
-            options.pop("variant", None)
-            options.update(gguf_file=gguf.name, use_safetensors=None)
-            folder = gguf.parent
+        if gguf_parts:
+            files = list(gguf_parts)
+            folder = stack.enter_context(_gguf_source(gguf_parts, spec, options))
         else:
             weights = usable_weights(spec.model, spec.settings, subfolder, options.get("variant"))
             extra_files = getattr(config, "extra_files", ())
             folder = stack.enter_context(fetched_weights(spec.model, subfolder, weights, extra_files, skipped_weights))
+            files = [folder / name for name in weights.names]
+            if quantization:
+                stack.enter_context(_quantized_source(config, stored_config, spec, options))
         model, report = model_class.from_pretrained(str(folder), **options)
+        if quantization:
+            settle_weights(model)
+            warn_if_expanded(spec.model, quantization, model, sum(each.stat().st_size for each in files if each.exists()))
 
     missing = sorted(name for name in report["missing_keys"] if not name.startswith(optional_weights))
     if missing:
         raise SetupError(f"{spec.model} lacks {len(missing)} weights, which would be random; the first is {missing[0]}")
-    if quantization:
-        warn_if_expanded(spec.model, quantization, model)
     return model.requires_grad_(False)
+
+
+@contextmanager
+def _gguf_source(parts: tuple[Path, ...], spec: RunnerSpec, options: dict[str, Any]) -> Iterator[Path]:
+    """Add what `from_pretrained` needs for a GGUF file to its options, and give the folder."""
+    from omni_transformers.quantized.gguf_weights import keeping_blocks  # it needs the package gguf
+
+    with whole_gguf(parts) as path, keeping_blocks(path) if stays_quantized(spec) else nullcontext():
+        options.pop("variant", None)
+        # Otherwise transformers would download kernels for the blocks.
+        options.update(gguf_file=path.name, use_safetensors=None, quantization_config=transformers.GgufConfig(dequantize=True))
+        yield path.parent
+
+
+def _quantized_source(
+    config: PreTrainedConfig, stored_config: dict[str, Any], spec: RunnerSpec, options: dict[str, Any]
+) -> AbstractContextManager[object]:
+    """Add what `from_pretrained` needs for any other quantised checkpoint to its options, and return its context."""
+    stored = quantization_options(stored_config)
+    if has_reader(stored):
+        options["config"] = config
+        return reading_stored_weights(config, stored, stays_quantized(spec))
+    if stored.get("quant_method") == "compressed-tensors":
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    return nullcontext()
 
 
 def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     """Apply the transforms on the host, move the model to its device and tune it. Use the model that this returns."""
     if spec.transforms:
         model = _transform(model, spec)
+    elif not spec.platform.is_host and all(weight.is_cpu for weight in model.parameters()):
+        require_fit(weight_bytes(model), spec, _max_stages(model))
     torch.nn.Module.to(model, spec.platform.device(spec.device_index))  # transformers' own refuses quantised models
     if spec.settings.tuned:
         spec.platform.kernels().tune(model)
+    use_experts_kernels(model, spec)
+    if stays_quantized(spec) and any(type(weight) is QuantizedWeight for weight in model.parameters()):
+        record_fast_path("quantised weights", "some have no kernel here, so they save only memory; set dequantize for speed")
     return model
 
 

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from omni_core.sdk import TrialError
-from omni_transformers.attention.packed_model import add_packed_forward
+from omni_transformers.attention.packed_model import add_packed_forward, with_globals
 
 # Takes the name of an op of `RecurrentKernels`, the shape of one state, and the op's inputs. Returns its output.
 MixTokens = Callable[[str, tuple[int, ...], list[Any]], Tensor]
@@ -60,9 +60,7 @@ def _with_replacements(kind: type[nn.Module]) -> Callable[..., Any] | None:
         return None
     if "update_recurrent_state" in names and names.isdisjoint(_RECURRENCES):
         raise TrialError("its recurrent layers are of its own kind")
-    scope = stock.__globals__ | _RECURRENCES | {_CONVOLUTION: _causal_conv, "apply_mask_to_padding_states": _unmasked}
-    del scope["__name__"]  # or the compiler would look the names up in the stock module
-    return FunctionType(stock.__code__, scope, stock.__name__, stock.__defaults__, stock.__closure__)
+    return with_globals(stock, _RECURRENCES | {_CONVOLUTION: _causal_conv, "apply_mask_to_padding_states": _unmasked})
 
 
 # The two ops. The compiler sees them without their states, so one compiled block serves all.

@@ -104,7 +104,7 @@ def _recur_chunk(
     """The same recurrence as matrix products. The inputs are [batch, heads, tokens, size]."""
     total = decay.cumsum(2)
     since_start = total.exp()
-    since_token = (total - total.mT).clamp(max=0).exp().tril()  # how much of token j's change is left at token i
+    since_token = (total - total.mT).tril().exp().tril()  # how much of token j's change is left at token i
     changes = value
     if beta is not None:  # each token's change depends on those before it, which makes a triangular system
         unexplained = beta * (value - since_start * (key @ state))

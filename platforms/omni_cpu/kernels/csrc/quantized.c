@@ -1,7 +1,8 @@
 // Linear layers whose weights are codes of BITS bits. No row's result depends on the values of another.
 //
 // A 32-bit word holds the codes of neighbouring inputs for one output. The words are stored as [panels][inputs][PANEL],
-// and the scales as [panels][groups][PANEL], each in a word with its offset.
+// and the scales as [panels][groups][PANEL], each in a word with its offset. With SCALE_BITS of 32, a panel's offsets
+// follow its scales instead. HALF_SCALES are float16, and others of 16 bits bfloat16. FLOAT_CODES are E4M3 or E2M1.
 #include <stdlib.h>
 
 #include "matmul.h"
@@ -20,36 +21,62 @@ struct weight {
     long group;       // inputs that share a scale
 };
 
-INLINE vec scale_of(words pair) { return (vec)(pair << 16); }
-INLINE vec offset_of(words pair) { return (vec)(pair & 0xffff0000); }
+// The float whose sign is bit 31 of a word, and whose exponent and fraction follow. It is never infinite or NaN.
+// No step has a subnormal, on which some processors are slow.
+INLINE vec small_float(words bits, const int exponent_bits, const int fraction_bits) {
+    const unsigned bias = (1 << (exponent_bits - 1)) - 1, size = exponent_bits + fraction_bits;
+    words normal = ((bits & (((1u << size) - 1) << (31 - size))) >> (8 - exponent_bits)) + ((127 - bias) << 23);
+    vec subnormal = 2 * (vec)normal - 2.0f / (1 << bias);
+    words is_subnormal = (words)(subnormal < (vec)normal);
+    return (vec)((is_subnormal & (words)subnormal) | (~is_subnormal & normal) | (bits & 0x80000000));
+}
 
-// The float value of code j of a word.
-INLINE vec value_of(words word, const int j, vec scale, vec offset) {
-    ints code = (ints)(word << (32 - BITS * (j + 1))) >> (32 - BITS);
-    return __builtin_convertvector(code, vec) * scale + offset;
+#define GROUP_VECTORS (VECTORS * SCALE_BITS / 16)  // that hold the scales and offsets of one group of a panel
+#if SCALE_BITS == 32
+INLINE vec scale_of(const words *pairs, const int v) { return (vec)pairs[v]; }
+INLINE vec offset_of(const words *pairs, const int v) { return (vec)pairs[VECTORS + v]; }
+#elif HALF_SCALES
+INLINE vec scale_of(const words *pairs, const int v) { return small_float(pairs[v] << 16, 5, 10); }
+INLINE vec offset_of(const words *pairs, const int v) { return small_float(pairs[v], 5, 10); }
+#else
+INLINE vec scale_of(const words *pairs, const int v) { return (vec)(pairs[v] << 16); }
+INLINE vec offset_of(const words *pairs, const int v) { return (vec)(pairs[v] & 0xffff0000); }
+#endif
+
+// Code j of a word, as a float.
+INLINE vec code_of(words word, const int j) {
+#if FLOAT_CODES && BITS == 4 && LANES == 16
+    return __builtin_shuffle((vec){0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6}, word >> BITS * j);
+#elif FLOAT_CODES
+    return small_float(word << (32 - BITS * (j + 1)), BITS / 2, BITS / 2 - 1);
+#else
+    return __builtin_convertvector((ints)(word << (32 - BITS * (j + 1))) >> (32 - BITS), vec);
+#endif
 }
 
 // Writes the float weights of `depth` inputs of a panel, from input `in`.
 static void expand(const struct weight *w, long panel, long inputs, long in, long depth, vec *values) {
     const words *codes = w->codes + (panel * inputs + in) / PER_WORD * VECTORS;
     for (long start = 0; start < depth; start += STEP) {
-        const words *pairs = w->scales + (panel * inputs + in + start) / w->group * VECTORS;
+        const words *pairs = w->scales + (panel * inputs + in + start) / w->group * GROUP_VECTORS;
+        vec scales[VECTORS], offsets[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) scales[v] = scale_of(pairs, v), offsets[v] = offset_of(pairs, v);
         for (long k = start; k < start + STEP; k += PER_WORD, codes += VECTORS)
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 __builtin_prefetch(codes + DEPTH / PER_WORD * VECTORS + v, 0, 2);
                 UNROLLED for (int j = 0; j < PER_WORD; j++)
-                    values[(k + j) * VECTORS + v] = value_of(codes[v], j, scale_of(pairs[v]), offset_of(pairs[v]));
+                    values[(k + j) * VECTORS + v] = code_of(codes[v], j) * scales[v] + offsets[v];
             }
     }
 }
 
-// A single row, whose time goes into unpacking the codes. So each code is only masked, which leaves it shifted and
+// A single row, whose time goes into unpacking the codes. So an integer is only masked, which leaves it shifted and
 // unsigned, and the scale is applied once for each STEP. `shifted` undoes the shifts, and `totals` are sums of x.
 static void single_row(const struct weight *w, long panel, long inputs, const float *shifted, const float *totals, vec *y) {
     const unsigned mask = (1 << BITS) - 1, signs = 0xffffffff / mask << (BITS - 1);
     const words *codes = w->codes + panel * inputs / PER_WORD * VECTORS;
     for (long start = 0; start < inputs; start += STEP) {
-        const words *pairs = w->scales + (panel * inputs + start) / w->group * VECTORS;
+        const words *pairs = w->scales + (panel * inputs + start) / w->group * GROUP_VECTORS;
         vec sum[2][VECTORS] = {0};  // two chains of sums hide each other's latency
         for (long k = start; k < start + STEP; k += PER_WORD, codes += VECTORS)
             UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -58,13 +85,13 @@ static void single_row(const struct weight *w, long panel, long inputs, const fl
                 UNROLLED for (int j = 0; j < PER_WORD; j++) {
                     words code = word & mask << BITS * j;
                     if (j == PER_WORD - 1) code = word >> BITS * j;  // in place, it would reach the sign bit
-                    sum[j % 2][v] += __builtin_convertvector((ints)code, vec) * shifted[k + j];
+                    sum[j % 2][v] += (FLOAT_CODES ? code_of(codes[v], j) : __builtin_convertvector((ints)code, vec)) * shifted[k + j];
                 }
             }
         float total = totals[start / STEP];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             __builtin_prefetch(pairs + 4 * VECTORS + v);
-            y[v] += (sum[0][v] + sum[1][v] - total * (1 << (BITS - 1))) * scale_of(pairs[v]) + total * offset_of(pairs[v]);
+            y[v] += (sum[0][v] + sum[1][v] - total * (!FLOAT_CODES << (BITS - 1))) * scale_of(pairs, v) + total * offset_of(pairs, v);
         }
     }
 }
@@ -79,7 +106,7 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
         totals[start / STEP] = 0;
         UNROLLED for (int k = 0; k < STEP; k++) {
             int j = k % PER_WORD;
-            shifted[start + k] = x[start + k] * (j == PER_WORD - 1 ? 1.0f : 1.0f / (1 << BITS * j));
+            shifted[start + k] = x[start + k] * (FLOAT_CODES || j == PER_WORD - 1 ? 1.0f : 1.0f / (1 << BITS * j));
             totals[start / STEP] += x[start + k];
         }
     }
@@ -115,7 +142,7 @@ void linear(const float *x, const struct weight *w, const float *bias, float *y,
     { ints products; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b)); }
 #endif
 
-#ifdef add_pairs
+#if defined(add_pairs) && !FLOAT_CODES
 #define PAIRS (PER_WORD / 2)  // pair j of a word is its codes j and j + PAIRS
 #define FIRST_OF(i) ((i) / PAIRS * PER_WORD + (i) % PAIRS)  // the first input of pair i of a STEP
 #define SHORT_ROWS 6
@@ -171,7 +198,7 @@ static void shorten(const float *x, struct short_inputs *into) {
 INLINE void short_block(const int rows, const struct short_inputs *x, const struct weight *w, long panel, long inputs,
                         vec y[][VECTORS]) {
     const words *codes = w->codes + panel * inputs / PER_WORD * VECTORS;
-    const words *scales = w->scales + panel * inputs / w->group * VECTORS;
+    const words *scales = w->scales + panel * inputs / w->group * GROUP_VECTORS;
     for (long start = 0, in_group = 0; start < inputs; start += STEP, x += rows) {
         ints sum[SHORT_ROWS][VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
@@ -195,11 +222,11 @@ INLINE void short_block(const int rows, const struct short_inputs *x, const stru
         __builtin_prefetch(scales + 4 * VECTORS);
         UNROLLED for (int v = 0; v < VECTORS; v++)
             UNROLLED for (int r = 0; r < rows; r++) {
-                vec total = y[r][v] + offset_of(scales[v]) * x[r].total;
+                vec total = y[r][v] + offset_of(scales, v) * x[r].total;
                 __asm__("" : "+v"(total));  // so that every copy of this code fuses the same products
-                y[r][v] = total + __builtin_convertvector(sum[r][v], vec) * x[r].unit * scale_of(scales[v]);
+                y[r][v] = total + __builtin_convertvector(sum[r][v], vec) * x[r].unit * scale_of(scales, v);
             }
-        if ((in_group += STEP) == w->group) in_group = 0, scales += VECTORS;
+        if ((in_group += STEP) == w->group) in_group = 0, scales += GROUP_VECTORS;
     }
 }
 
@@ -239,7 +266,7 @@ void short_linear(const float *x, const struct weight *w, const float *bias, flo
                     for (long r = 0; r < count; r++)
                         for (long v = 0, column = panel * VECTORS; v < VECTORS; v++, column++) {
                             totals[r][v] = bias ? ((const vec *)bias)[column] : (vec){0};
-                            if (w->sums) totals[r][v] += w->sums[column] * scale_of(w->scales[column]) * lowest[first + r];
+                            if (w->sums) totals[r][v] += w->sums[column] * scale_of(w->scales + panel * GROUP_VECTORS, v) * lowest[first + r];
                         }
 #define SHORT_CASE(size) \
     case size: short_block(MIN(size, SHORT_ROWS), shortened + first * steps, w, panel, inputs, totals); break;
@@ -259,7 +286,7 @@ void short_linear(const float *x, const struct weight *w, const float *bias, flo
 #define add_products(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
-#ifdef add_products
+#if defined(add_products) && !FLOAT_CODES
 typedef int four_bytes __attribute__((may_alias));
 
 INLINE void integer_block(const int rows, const unsigned char *x, const struct row_scale *row_scales,
@@ -284,7 +311,7 @@ INLINE void integer_block(const int rows, const unsigned char *x, const struct r
             __asm__("" : "+v"(base));  // so that every copy of this code fuses the same product
             vec total = __builtin_convertvector(sum[r][v], vec) * row_scales[r].step + base;
             vec added = bias ? ((const vec *)bias)[column] : (vec){0};
-            ((vec *)(y + r * outputs))[column] = total * scale_of(w->scales[column]) + added;
+            ((vec *)(y + r * outputs))[column] = total * scale_of(w->scales + panel * GROUP_VECTORS, v) + added;
         }
 }
 
