@@ -390,7 +390,9 @@ def test_no_two_prompts_share_a_prefix(package):
 
 def test_replies_are_held_to_stocks_logits(package, context, tmp_path):
     building = package("models.building")
-    building.save_timed_llama(building.timed_llama_config("small", full_depth=True), tmp_path / "model", "bfloat16")
+    building.save_timed_chat_model(
+        building.timed_llama_config("small", full_depth=True), tmp_path / "model", "bfloat16"
+    )
     load = package("models.workloads").ChatLoad(8, 64, 32)
     stream = package("chat.in_python").stream_in_python
     with Omni(tmp_path / "model", platform="cpu", dtype="bfloat16", max_model_len=128) as omni:
@@ -496,3 +498,16 @@ def test_stock_has_our_noise_even_if_half_precision_draws_other_values(package, 
     monkeypatch.setattr(package("models.stock"), "load_stock", load_with_other_noise)
     package("checks.speed").measure_speed("sd", context)
     assert list(verdicts(context, "Outputs").values()) == [True, True]
+
+
+@pytest.mark.parametrize("name", ["hybrid", "experts", "speculation"])
+def test_todays_architectures_and_speculation_are_timed_and_held_to_stock(name, package, context, monkeypatch):
+    architectures = package("checks.architectures")
+    monkeypatch.setattr(package("chat.timing"), "_ROUNDS", 1)
+    if name == "speculation":
+        summary = architectures.measure_speculation(context)
+    else:
+        summary = architectures.measure_architecture(name, context)
+    assert re.search(r"\d\.\d\dx", summary)
+    assert set(verdicts(context, "Outputs").values()) == {True}
+    assert False not in [row.passed for row in context.rows()]

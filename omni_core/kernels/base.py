@@ -40,8 +40,8 @@ class Kernels:
     def experts_kernel(self, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
         """A product for this weight of shape [experts, outputs, inputs], which may be quantised, or None for none.
 
-        It takes rows that are sorted by expert, the weight, and the int32 index at which each expert's rows end. It must
-        not wait for the device, so that a graph can hold it.
+        It takes rows that are sorted by expert, the weight, and the int32 index at which each expert's rows end. It
+        must not wait for the device, so that a graph can hold it.
         """
         return None
 

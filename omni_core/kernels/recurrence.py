@@ -54,7 +54,7 @@ class RecurrentKernels(ABC):
             state += outer(key, value if beta is None else beta * (value - key @ state))
             output = query @ state
 
-        A state is [heads, key size, value size]. `query` and `key` are [tokens, key heads, key size], where neighbouring
-        heads share a key head. `value` is [tokens, heads, value size], `beta` [tokens, heads], and `decay` [tokens,
-        heads, 1 or key size].
+        A state is [heads, key size, value size]. `query` and `key` are [tokens, key heads, key size], where
+        neighbouring heads share a key head. `value` is [tokens, heads, value size], `beta` [tokens, heads], and `decay`
+        [tokens, heads, 1 or key size].
         """

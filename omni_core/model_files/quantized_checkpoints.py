@@ -17,7 +17,7 @@ _MOST_GROWTH = 1.2  # of a checkpoint in memory, beyond which it counts as expan
 
 
 def quantization_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a `config.json` says of how its weights are quantised, with a `quant_method`. It is empty if they are not."""
+    """What a `config.json` says of how its weights are quantised, with a `quant_method`. It is empty for floats."""
     for part in (config, config.get("text_config") or {}):
         for key in ("quantization_config", "compression_config", "quantization"):  # the last is MLX's
             options = part.get(key)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 # The tuned kernels of `Platform`, which runners wrap with `as_one_op` under these names.
-PLATFORM_OPS = ("packed_attention", "cached_attention")
+PLATFORM_OPS = ("packed_attention", "cached_attention", "convolve", "recur", "experts_linear")
 
 
 class Probes:

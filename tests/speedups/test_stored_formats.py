@@ -9,15 +9,11 @@ import diffusers
 import gguf
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
 
 from omni_core import Omni, SetupError
-from omni_transformers.tiny import save_language_model
-from support.gguf_file import save_gguf
 from support.helpers import python
 from support.pictures import ask, grey_levels, stock, stock_picture
-from support.texts import Stock, edit_json, user
+from support.texts import edit_json
 
 LIBRARIES = [Path(sys.prefix, name) for name in ("bitsandbytes", "torchao")]  # `make test` puts them there
 REPLY = {"max_tokens": 8, "temperature": 0}

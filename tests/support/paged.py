@@ -92,7 +92,9 @@ class OpenEngine:
             assert set(runner._sequences) <= running
             states = runner._decoder.packed.paged_cache.states
             if states:
-                held = [slot for own in states._holdings.values() for slot in (*own.slots.values(), *own.found.values())]
+                held = [
+                    slot for own in states._holdings.values() for slot in (*own.slots.values(), *own.found.values())
+                ]
                 assert set(states._holdings) <= running
                 assert [held.count(slot) for slot in range(states.pool.num_pages)] == states.pool.num_users.tolist()
                 assert sorted({*states.pool._free, *states.pool._idle, *held}) == list(range(states.pool.num_pages))

@@ -36,7 +36,9 @@ def sparse(tmp_path_factory):
 
 
 def check_replies(omni, stock):
-    results = omni.chat([{"prompt": each} for each in PROMPTS], max_tokens=4, temperature=0, ignore_eos=True, logprobs=1)
+    results = omni.chat(
+        [{"prompt": each} for each in PROMPTS], max_tokens=4, temperature=0, ignore_eos=True, logprobs=1
+    )
     for prompt, result in zip(PROMPTS, results, strict=True):
         logits = stock(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
         expected = logits.log_softmax(-1).amax(-1).tolist()
@@ -53,7 +55,9 @@ def check(stored, stock, caplog, is_expanded=False, file_bytes=None, **settings)
     for name, expected in stock.named_parameters():
         weight = weights[name].dequantize() if isinstance(weights[name], QuantizedWeight) else weights[name]
         is_flipped = weight.dim() == 3 and stock.config.model_type == "gpt_oss" and not is_expanded
-        torch.testing.assert_close((weight.mT if is_flipped else weight).cpu().clone(), expected.data, rtol=1e-6, atol=1e-7)
+        torch.testing.assert_close(
+            (weight.mT if is_flipped else weight).cpu().clone(), expected.data, rtol=1e-6, atol=1e-7
+        )
     file_bytes = file_bytes or (stored / "model.safetensors").stat().st_size
     assert (sum(map(stored_bytes, weights.values())) > 1.2 * file_bytes) == is_expanded
     assert ("and is expanded to" in caplog.text) == is_expanded
@@ -68,7 +72,9 @@ def words_of(fields, bits):
 def random_integers(shape, bits, size, is_symmetric):
     codes = torch.randint(2**bits, shape)
     grid = (shape[0], shape[1] // size)
-    zeros = torch.full(grid, 2 ** (bits - 1)) if is_symmetric else torch.randint(1, 2**bits, grid) // 4 + 3 * 2**bits // 8
+    zeros = (
+        torch.full(grid, 2 ** (bits - 1)) if is_symmetric else torch.randint(1, 2**bits, grid) // 4 + 3 * 2**bits // 8
+    )
     return codes, zeros, ((torch.rand(grid) + 1) * 0.2 / 2**bits).half()
 
 
@@ -142,7 +148,9 @@ def test_experts_are_stacked_without_being_expanded(name, sparse, platform, tmp_
 
 
 @pytest.mark.parametrize(
-    ("options", "settings"), [(GPTQ | {"desc_act": True}, {}), (GPTQ, {"dequantize": True})], ids=["in any order", "asked"]
+    ("options", "settings"),
+    [(GPTQ | {"desc_act": True}, {}), (GPTQ, {"dequantize": True})],
+    ids=["in any order", "asked"],
 )
 def test_start_up_says_when_a_checkpoint_is_expanded(options, settings, dense, tmp_path, caplog):
     check(*save_both(dense, tmp_path, options), caplog, is_expanded=True, **settings)
@@ -207,7 +215,7 @@ def gguf_oracle(path):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q4_K", "Q6_K"])
 def test_gguf(kind, dense, tmp_path, caplog):
     path = save_gguf(dense, tmp_path / f"tiny-{kind}.gguf", kind)
-    check(path, gguf_oracle(path), caplog, is_expanded=kind.endswith("K"), file_bytes=path.stat().st_size)
+    check(path, gguf_oracle(path), caplog, is_expanded=kind not in ("Q8_0", "Q4_0"), file_bytes=path.stat().st_size)
 
 
 def test_a_split_gguf_among_others(dense, tmp_path, caplog):
@@ -278,4 +286,6 @@ def test_compressed_tensors_as_its_library_writes_and_reads_them(dense, tmp_path
     """It runs in a process of its own, because transformers imports the library if it finds it."""
     path = os.pathsep.join(map(str, [LIBRARY, Path(__file__).parents[1]]))
     done = python(WITH_THE_LIBRARY, dense, tmp_path, env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"})
-    assert [line.split()[0] for line in done.stderr.splitlines() if "is expanded" in line] == [str(tmp_path / "NVFP4A16")]
+    assert [line.split()[0] for line in done.stderr.splitlines() if "is expanded" in line] == [
+        str(tmp_path / "NVFP4A16")
+    ]

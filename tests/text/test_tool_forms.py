@@ -85,6 +85,11 @@ def parsed(pieces, form):
     parser = ReplyParser(ReplyFormat(tools=TOOLS, tool_format=form.for_tools(TOOLS, ())), None)
     added = [*map(parser.add, pieces), parser.add("", end=ReplyEnd(is_cut=False))]
     calls = [(call.name, json.loads(call.arguments)) for each in added for call in each.calls]
+    for index, each in enumerate(added):  # what is streamed of a call is how the finished one begins
+        finished = next((later.calls[0] for later in added[index + 1 :] if later.calls), None)
+        if each.begun_call and finished:
+            assert finished.name == each.begun_call.name
+            assert finished.arguments[:-1].startswith(each.begun_call.arguments)
     return "".join(each.content for each in added), calls
 
 
@@ -102,6 +107,18 @@ def test_the_calls_that_each_template_writes_are_read_back_whole_or_by_the_lette
         assert parsed(text, form) == parsed([text], form) == (prose, calls), template
         cut = text[: text.index("007")]
         assert parsed(cut, form) == (cut, []), template
+
+
+@pytest.mark.parametrize("template", [*FAMILIES, "qwen2_5"])
+def test_a_long_text_streams_as_it_is_written(template):
+    form = form_of(template)
+    body = "<p>A \\ 'line' é\t\"</p>\n" * 40
+    text = written_by(template, [("write", {"count": 3, "body": body})])
+    assert parsed(text, form) == ("", [("write", {"count": 3, "body": body})])
+    parser = ReplyParser(ReplyFormat(tools=TOOLS, tool_format=form.for_tools(TOOLS, ())), None)
+    begun = [each.begun_call.arguments for each in map(parser.add, text[: len(text) // 2]) if each.begun_call]
+    assert len(set(begun)) > 15
+    assert begun[-1].count("line") > 12
 
 
 @pytest.mark.parametrize(

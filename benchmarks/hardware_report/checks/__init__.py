@@ -8,7 +8,17 @@ The report's own process imports these modules, so they import torch and the mod
 
 from functools import partial
 
-from hardware_report.checks import chat_speed, conformance, environment, noise, parity, speed, speedups, text_engine
+from hardware_report.checks import (
+    architectures,
+    chat_speed,
+    conformance,
+    environment,
+    noise,
+    parity,
+    speed,
+    speedups,
+    text_engine,
+)
 from hardware_report.context import Check
 from hardware_report.models.workloads import MODELS
 
@@ -33,6 +43,21 @@ CHECKS = [
         for name, title in MODELS.items()
         if name != "chat"
     ],
+    *[
+        Check(
+            f"speed-{name}",
+            f"{title}, timed beside the stock library.",
+            partial(architectures.measure_architecture, name),
+            time_limit=900,
+        )
+        for name, title in architectures.ARCHITECTURES.items()
+    ],
+    Check(
+        "speedups-speculation",
+        f"{MODELS['chat']}, timed with n-gram drafts and without.",
+        architectures.measure_speculation,
+        time_limit=1800,
+    ),
     *[
         Check(
             f"speedups-{name}",

@@ -54,7 +54,7 @@ def measure_chat_speed(context: Context) -> str:
     platform, index = context.open_device()
     context.require_dtype(platform, index)
     from hardware_report.chat.stock import StockChat
-    from hardware_report.models.building import save_timed_llama, timed_llama_config
+    from hardware_report.models.building import save_timed_chat_model, timed_llama_config
 
     options = context.options
     config = timed_llama_config(options.size, full_depth=True)
@@ -62,7 +62,7 @@ def measure_chat_speed(context: Context) -> str:
     loads = _loads_that_fit(context, target.model_bytes, platform.memory(index).free)
     context.require_room(target.model_bytes.weights)
     model = context.folder / "model"
-    context.add("Model", save_timed_llama(config, model, options.dtype))
+    context.add("Model", save_timed_chat_model(config, model, options.dtype))
     context.add("Requests", f"{loads[0].about}; stock generates them as one batch")
 
     settings = {"platform": options.platform, "dtype": options.dtype, "max_model_len": MAX_MODEL_LEN}

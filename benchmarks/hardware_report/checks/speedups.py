@@ -77,13 +77,13 @@ def _measure_chat(context: Context) -> str:
     from hardware_report.chat.agreement import LOSSY_SHORTFALL, add_greedy_agreement
     from hardware_report.chat.limit import ModelBytes
     from hardware_report.chat.stock import StockChat
-    from hardware_report.models.building import save_timed_llama, timed_llama_config
+    from hardware_report.models.building import save_timed_chat_model, timed_llama_config
 
     options = context.options
     config = timed_llama_config(options.size, full_depth=True)
     context.require_room(ModelBytes.of(config, options.dtype).weights)
     model = context.folder / "model"
-    context.add("Model", save_timed_llama(config, model, options.dtype))
+    context.add("Model", save_timed_chat_model(config, model, options.dtype))
     context.add("Requests", f"1 at once: {chat_loads(options.size)[0].about}; a decoding step is timed")
 
     timings = _time_variants("chat", context, partial(_time_chat, context, model))

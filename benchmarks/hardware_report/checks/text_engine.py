@@ -19,11 +19,13 @@ def check_text_engine(context: Context) -> str:
     context.require_dtype(platform, index)
     from hardware_report.chat.agreement import add_reply_agreement
     from hardware_report.chat.stock import StockChat
-    from hardware_report.models.building import save_timed_llama, timed_llama_config
+    from hardware_report.models.building import save_timed_chat_model, timed_llama_config
 
     options = context.options
     model = context.folder / "model"
-    context.add("Model", save_timed_llama(timed_llama_config(options.size, full_depth=False), model, options.dtype))
+    context.add(
+        "Model", save_timed_chat_model(timed_llama_config(options.size, full_depth=False), model, options.dtype)
+    )
     one, several, *_ = chat_loads(options.size)
     context.add("Requests", one.about)
     # A seed makes `host` the default noise, and no seed `portable`.

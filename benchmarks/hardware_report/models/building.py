@@ -80,17 +80,57 @@ def timed_llama_config(size: str, full_depth: bool) -> transformers.LlamaConfig:
     return _llama_config(shape, num_layers=32 if full_depth else 4)
 
 
-def save_timed_llama(config: transformers.LlamaConfig, folder: Path, dtype: str) -> str:
+def timed_architecture_config(name: str, size: str) -> transformers.PreTrainedConfig:
+    """The config of the hybrid or of the mixture of experts."""
+    shape = Shape(size == "small", for_parity=False)
+    common = {"max_position_embeddings": 8192, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    if name == "experts":
+        return transformers.Qwen3MoeConfig(
+            vocab_size=shape.width(151_936),
+            hidden_size=shape.width(2048),
+            moe_intermediate_size=shape.width(768, small=64),
+            num_hidden_layers=shape.layers(12, small=2),
+            num_attention_heads=shape.width(32),
+            num_key_value_heads=shape.width(4, small=1),
+            head_dim=shape.width(128, small=32),
+            num_experts=shape.width(128, small=16),
+            num_experts_per_tok=8,
+            norm_topk_prob=True,
+            **common,
+        )
+    return transformers.Qwen3_5TextConfig(
+        vocab_size=shape.width(248_320),
+        hidden_size=shape.width(4096),
+        intermediate_size=shape.width(12_288),
+        num_hidden_layers=shape.layers(32, small=4),
+        num_attention_heads=shape.width(16),
+        num_key_value_heads=shape.width(4, small=1),
+        head_dim=256,
+        linear_num_key_heads=shape.width(16),
+        linear_num_value_heads=shape.width(32),
+        linear_key_head_dim=shape.width(128, small=32),
+        linear_value_head_dim=shape.width(128, small=32),
+        **common,
+    )
+
+
+def save_timed_chat_model(
+    config: transformers.PreTrainedConfig,
+    folder: Path,
+    dtype: str,
+    require_room: Callable[[int], None] = lambda num_bytes: None,
+) -> str:
     """Save a language model without ever holding all its weights, and return a description of it."""
     with init_empty_weights():
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    require_room(model.num_parameters() * getattr(torch, dtype).itemsize)
     model.config.architectures = [type(model).__name__]
     model.config.dtype = dtype
     model.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     _word_tokenizer(config.vocab_size).save_pretrained(folder)
     _write_weights(model, folder, getattr(torch, dtype))
-    return f"{_describe_llama(config)}; {model.num_parameters() / 1e6:,.0f} million parameters in all"
+    return f"{_describe_chat_model(config)}; {model.num_parameters() / 1e6:,.0f} million parameters in all"
 
 
 # The models
@@ -98,7 +138,7 @@ def save_timed_llama(config: transformers.LlamaConfig, folder: Path, dtype: str)
 
 def _llama(shape):
     config = _llama_config(shape, num_layers=1)  # only parity builds it this way
-    return transformers.LlamaForCausalLM(config), _describe_llama(config)
+    return transformers.LlamaForCausalLM(config), _describe_chat_model(config)
 
 
 def _llama_config(shape, num_layers):
@@ -117,8 +157,9 @@ def _llama_config(shape, num_layers):
     )
 
 
-def _describe_llama(config):
-    return f"{config.num_hidden_layers} of 32 layers, {config.hidden_size} wide, {config.vocab_size:,} tokens"
+def _describe_chat_model(config):
+    depth = " of 32" if config.model_type == "llama" else ""
+    return f"{config.num_hidden_layers}{depth} layers, {config.hidden_size} wide, {config.vocab_size:,} tokens"
 
 
 def _bert(shape):
@@ -317,7 +358,9 @@ def _write_weights(model, folder, dtype):
 def _random_values(name, shape, seed):
     """Values that keep the activations near 1, so that half precision neither overflows nor loses them."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    num_inputs = values[0].numel()
+    num_inputs = shape[-1] if ".experts." in name else values[0].numel()
+    if name.endswith("A_log"):  # a state that forgot at once would leave a norm nothing but rounding to magnify
+        return values.sub_(4)
     if name.endswith("bias"):
         return values.mul_(0.02)
     if num_inputs == 1:  # the scale of a normalisation

@@ -138,7 +138,8 @@ def _capture(
     """Add an op to a graph, and return its results on the host. `originals` has each argument, by its host tensor."""
     run = partial(kernel, *args, **kwargs)
     tensors = list(originals.values())
-    if op._schema.is_mutable and not any(each.is_out for each in op._schema.arguments):
+    has_new_result = any(each.alias_info is None for each in op._schema.returns)
+    if op._schema.is_mutable and not has_new_result and not any(each.is_out for each in op._schema.arguments):
         graph.add_kernel(run, tensors)
         if graphs.is_in_pool(args[0]):
             return run()  # later kernels of this capture may index with the result
@@ -355,7 +356,7 @@ def experts_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 def _experts_linear_on_host(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    linear = kernels.get(aten.linear.default, aten.linear.default)
+    linear: Callable[..., Any] = kernels.get(aten.linear.default, aten.linear.default)
     parts = x.tensor_split(ends[:-1].tolist())
     return torch.cat([linear(rows, matrix, None) for rows, matrix in zip(parts, weight, strict=True) if len(rows)])
 
@@ -368,6 +369,7 @@ _OWN_OPS: dict[str, Callable[..., Any]] = {
     "int? before, int? after) -> Tensor": partial(row_attention, kernels),
 }
 _libraries = (_register(), define_ops(_OWN_OPS))  # the kernels stay registered for as long as these live
+torch.library.register_fake("sim::experts_linear", lambda x, weight, ends: x.new_empty((x.shape[0], weight.shape[1])))
 # These are for a script that uses the device with torch alone.
 plant(os.environ.get("OMNI_SIM_FAULTS"))
 ascend.enable(os.environ.get("OMNI_SIM_PROFILE") == "ascend")

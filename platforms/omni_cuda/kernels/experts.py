@@ -49,7 +49,7 @@ def _experts_kernel(
 
 
 def experts_linear(x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_float: bool) -> Tensor:
-    """Multiply the rows up to `ends[0]` by the first matrix of a contiguous weight, the next by the second, and so on."""
+    """Multiply the rows up to `ends[0]` by a contiguous weight's first matrix, the next by its second, and so on."""
     num_rows, num_inputs = x.shape
     num_experts, num_outputs, _ = weight.shape
     codes = describe_codes(weight, scales, num_inputs, is_float)

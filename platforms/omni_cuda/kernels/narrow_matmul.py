@@ -162,7 +162,9 @@ def choose_tiling(num_rows: int, num_outputs: int, bits: int, element_size: int)
     return {"ROWS": 128, "OUTPUTS": 128, "TILE": 64, "num_warps": 8, "num_stages": 4}
 
 
-def _multiply_by_panels(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: tuple, out: Tensor) -> None:
+def _multiply_by_panels(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: tuple, out: Tensor
+) -> None:
     num_inputs = x.shape[1]
     height = max(_PANEL_BYTES // (num_inputs * x.element_size()) // 256, 1) * 256
     floats = x.new_empty((min(height, len(codes)), num_inputs))

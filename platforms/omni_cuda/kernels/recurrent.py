@@ -37,13 +37,13 @@ def _convolve_kernel(
     after_ptr = states_ptr + target * (WIDTH - 1) * CHANNELS + channel
     total = tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(WIDTH):
-        is_in_row = place + tap >= WIDTH - 1
+        in_row = tl.where(place + tap >= WIDTH - 1, CHANNELS, 0)  # the channels to read there, and not in the state
         x_cells = x_ptr + (token + tap - (WIDTH - 1)) * CHANNELS + channel
-        value = tl.load(x_cells, mask=is_channel & is_in_row, other=0).to(tl.float32)
-        value += tl.load(before_ptr + (place + tap) * CHANNELS, mask=is_channel & (place + tap < WIDTH - 1), other=0)
+        value = tl.load(x_cells, mask=channel < in_row, other=0).to(tl.float32)
+        value += tl.load(before_ptr + (place + tap) * CHANNELS, mask=channel < CHANNELS - in_row, other=0)
         total += value * tl.load(weight_ptr + channel * WIDTH + tap, mask=is_channel, other=0).to(tl.float32)
         if tap > 0:
-            tl.store(after_ptr + (tap - 1) * CHANNELS, value, mask=is_channel & (target != no_slot))
+            tl.store(after_ptr + (tap - 1) * CHANNELS, value, mask=channel < tl.where(target != no_slot, CHANNELS, 0))
     tl.store(output_ptr + token * CHANNELS + channel, total, mask=is_channel)
 
 
@@ -74,6 +74,8 @@ def _recur_kernel(
     """One program takes one span through COLUMNS columns of one head's state."""
     first = tl.load(first_tokens_ptr + tl.program_id(0)) if HAS_FIRST_TOKENS else tl.program_id(0).to(tl.int64)
     length = tl.load(lengths_ptr + first)
+    if length == 0:
+        return
     head = tl.program_id(1)
     row = tl.arange(0, ROWS)
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
@@ -81,7 +83,7 @@ def _recur_kernel(
     is_cell = is_row[:, None] & is_column[None, :]
     cells = states_ptr + (head * KEY_SIZE + row[:, None]) * VALUE_SIZE + column[None, :]
     slot_size: tl.constexpr = HEADS * KEY_SIZE * VALUE_SIZE
-    state = tl.load(cells + tl.load(sources_ptr + first) * slot_size, mask=is_cell & (length > 0), other=0)
+    state = tl.load(cells + tl.load(sources_ptr + first) * slot_size, mask=is_cell, other=0)
     for token in range(first, first + length):
         own = token * HEADS + head
         key_cells = own // (HEADS // KEY_HEADS) * KEY_SIZE + row

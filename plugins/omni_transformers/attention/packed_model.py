@@ -48,11 +48,12 @@ def add_packed_forward(module: nn.Module, forward: Callable[..., Any], model: Pr
     """Give a module of a model another `forward`, for as long as the model's attention is `PACKED_ATTENTION`."""
     if "packed_config" not in vars(module):
         vars(module)["packed_config"] = model.config.get_text_config()
-        module.__class__ = _class_with(type(module), forward)
+        stock: Any = type(module)
+        module.__class__ = _class_with(stock, forward)
 
 
 @cache
-def _class_with(stock: type[nn.Module], packed_forward: Callable[..., Any]) -> type[nn.Module]:
+def _class_with(stock: Any, packed_forward: Callable[..., Any]) -> type[nn.Module]:
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         is_packed = module.packed_config._attn_implementation == PACKED_ATTENTION
         return (packed_forward if is_packed else stock.forward)(module, *args, **kwargs)

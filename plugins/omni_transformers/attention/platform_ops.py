@@ -12,7 +12,7 @@ from omni_core.sdk import PLATFORM_OPS, as_one_op
 from omni_transformers.attention.portable import unfused_attention
 from omni_transformers.attention.windows import is_visible
 
-_PACKED_OP, _CACHED_OP = PLATFORM_OPS
+_PACKED_OP, _CACHED_OP = PLATFORM_OPS[:2]
 
 
 def as_platform_op(kernel: AttentionKernel, layer: AttentionLayer, batch: AttentionBatch) -> AttentionKernel:

@@ -18,6 +18,7 @@ from omni_transformers.cache.page_pool import PagePool
 NUM_STATE_COLUMNS = 4  # those of `StateSlots`
 SLOTS_PER_SEQUENCE = 3  # before a step, after it, and after the step that is launched ahead
 SPARE_SLOTS = 2  # one of zeros, from which a sequence starts, and one for states that are not kept
+_RUNNING_SHARE = 7 / 8  # of the slots; the others are left to saved states
 
 
 def slot_bytes(shapes: Sequence[tuple[int, ...]]) -> int:
@@ -54,13 +55,13 @@ class StateCache:
 
     def without_room(self, tickets: Sequence[int]) -> set[int]:
         """Which of these sequences must wait, as those that have begun and the older ones need all the slots."""
-        vacancies = max(self.pool.num_pages // SLOTS_PER_SEQUENCE, 1) - len(self._holdings)
+        vacancies = max(int(self.pool.num_pages * _RUNNING_SHARE / SLOTS_PER_SEQUENCE), 1) - len(self._holdings)
         return set(sorted(ticket for ticket in tickets if ticket not in self._holdings)[max(vacancies, 0) :])
 
     def reserve(self, spans: Sequence[Span], is_ahead: bool = False) -> np.ndarray:
         """Find slots for a row, or raise `CacheFullError`. Return the columns of its `StateSlots`.
 
-        With `is_ahead`, the step before is not over, so the state that it would need for a retry is kept too.
+        With `is_ahead`, the step before is not over, so the states that it may retry from or publish are kept too.
         """
         holdings = [self._trimmed(span, is_ahead) for span in spans]
         needed = [range(_first_kept(span), span.end + 1) for span in spans]
@@ -75,7 +76,9 @@ class StateCache:
         lengths = np.array([span.num_tokens for span in spans])
         starts = lengths.cumsum() - lengths
         columns = np.zeros((NUM_STATE_COLUMNS, lengths.sum()), np.int64)
-        sources = [own.slots[span.start] if span.start else self._zeros for span, own in zip(spans, holdings, strict=True)]
+        sources = [
+            own.slots[span.start] if span.start else self._zeros for span, own in zip(spans, holdings, strict=True)
+        ]
         columns[0] = np.repeat(sources, lengths)
         columns[1] = np.arange(columns.shape[1]) - np.repeat(starts, lengths)
         columns[2, starts] = lengths
@@ -99,8 +102,10 @@ class StateCache:
         """Release the slots that a sequence cannot go back to, and those of an attempt that has been dropped."""
         own = self._holdings.setdefault(span.ticket, _Holdings())
         earliest = span.start if span.rewinds_to is None else min(span.rewinds_to, span.start)
+        if is_ahead:
+            earliest = own.last_start
         for position in list(own.slots):
-            if not (earliest <= position <= span.start or (is_ahead and position == own.last_start)):
+            if not earliest <= position <= span.start:
                 self.pool.release([own.slots.pop(position)])
         own.last_start = span.start
         return own

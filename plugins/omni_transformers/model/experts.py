@@ -44,24 +44,24 @@ def use_experts_kernels(model: nn.Module, spec: RunnerSpec) -> None:
 
     for module in model.modules():
         weights = expert_weights(module)
-        if len(weights) != 2 or module.is_transposed:
+        if len(weights) != 2:
             continue
-        kernel, other = map(kernel_for, weights)
+        kernel, other = (kernel_for(weight.mT if module.is_transposed else weight) for weight in weights)
         if kernel and kernel == other:
-            module.forward = partial(_forward_with(kernel, bool(spec.probes)), module)
+            module.forward = partial(_forward_with(kernel), module)
         elif any(isinstance(weight, QuantizedWeight) for weight in weights):
-            module.forward = partial(_forward_with(_without_kernel, False), module)
+            module.forward = partial(_forward_with(_without_kernel), module)
 
 
 @cache
-def _forward_with(kernel: ExpertsKernel, is_watched: bool) -> Callable[..., Tensor]:
+def _forward_with(kernel: ExpertsKernel) -> Callable[..., Tensor]:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    if is_watched:
+    if kernel is not _without_kernel:
         kernel = as_one_op("experts_linear", kernel, _one_by_one)
 
     def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
-        output = kernel(x.to(weight.dtype), weight, ends)
+        output = kernel(x.to(weight.dtype), weight.mT if is_transposed else weight, ends)
         return output if bias is None else output + bias
 
     return with_globals(grouped_mm_experts_forward, {"_grouped_linear": grouped_linear})

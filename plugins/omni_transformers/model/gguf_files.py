@@ -24,7 +24,7 @@ def gguf_names(model: str, variant: str | None = None) -> list[str]:
 
 
 def find_gguf(model: str, variant: str | None) -> tuple[Path, ...]:
-    """Fetch the parts of the model's only GGUF file, or of the one that has the `variant` in its name, if it has any."""
+    """Fetch the parts of the model's only GGUF file, or of the one with the `variant` in its name. It may have none."""
     chosen = gguf_names(model, variant)
     if not chosen:
         return ()

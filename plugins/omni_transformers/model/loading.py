@@ -146,7 +146,9 @@ def load_model(
         model, report = model_class.from_pretrained(str(folder), **options)
         if quantization:
             settle_weights(model)
-            warn_if_expanded(spec.model, quantization, model, sum(each.stat().st_size for each in files if each.exists()))
+            warn_if_expanded(
+                spec.model, quantization, model, sum(each.stat().st_size for each in files if each.exists())
+            )
 
     missing = sorted(name for name in report["missing_keys"] if not name.startswith(optional_weights))
     if missing:
@@ -162,7 +164,9 @@ def _gguf_source(parts: tuple[Path, ...], spec: RunnerSpec, options: dict[str, A
     with whole_gguf(parts) as path, keeping_blocks(path) if stays_quantized(spec) else nullcontext():
         options.pop("variant", None)
         # Otherwise transformers would download kernels for the blocks.
-        options.update(gguf_file=path.name, use_safetensors=None, quantization_config=transformers.GgufConfig(dequantize=True))
+        options.update(
+            gguf_file=path.name, use_safetensors=None, quantization_config=transformers.GgufConfig(dequantize=True)
+        )
         yield path.parent
 
 
@@ -190,7 +194,9 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
         spec.platform.kernels().tune(model)
     use_experts_kernels(model, spec)
     if stays_quantized(spec) and any(type(weight) is QuantizedWeight for weight in model.parameters()):
-        record_fast_path("quantised weights", "some have no kernel here, so they save only memory; set dequantize for speed")
+        record_fast_path(
+            "quantised weights", "some have no kernel here, so they save only memory; set dequantize for speed"
+        )
     return model
 
 

@@ -20,8 +20,9 @@ from omni_transformers.sampling.state import SamplingParams, SamplingRow, Sampli
 from omni_transformers.structured.constraints import GrammarMatcher
 from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reply_parser import ReplyParser
+from omni_transformers.tools.formats import ParsedToolCall
 
-# What one token adds to a stream: text, logprobs, and any "reasoning" and "tool_calls".
+# What one token adds to a stream: text, logprobs, and any "reasoning", "tool_calls" and "tool_call_pieces".
 Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
 
 
@@ -72,6 +73,7 @@ class OutputState:
         self._detokenizer = Detokenizer(token_decoder, context)
         self._parser = ReplyParser(prompt.reply_format, token_decoder.tokenizer)
         self._stops_after_one_call = prompt.reply_format.stops_after_one_call
+        self._begun_call: ToolCall | None = None  # the one whose arguments are being streamed, with those sent so far
         self._pieces: list[str] = []  # of its text
         self._output = Output(
             prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
@@ -124,7 +126,8 @@ class OutputState:
 
         delta = self._add_text(token)
         text = delta.content
-        data = self._add_reasoning_and_calls(delta) if delta.reasoning or delta.calls else None
+        has_data = delta.reasoning or delta.calls or delta.begun_call or self._begun_call
+        data = self._add_reasoning_and_calls(delta) if has_data else None
         if step is None:
             return text, (), data
         if not self._is_end_token(token) and not self._detokenizer.special_text(token):
@@ -168,9 +171,28 @@ class OutputState:
             calls = calls[:1]
             self.finish_reason = "stop"
         if calls:
-            data["tool_calls"] = [ToolCall(f"call_{uuid.uuid4().hex[:24]}", *call) for call in calls]
+            data["tool_calls"] = [self._with_id(call) for call in calls]
             self._output.tool_calls += data["tool_calls"]
+        if delta.content:  # what had begun was no call after all
+            self._begun_call = None
+        if delta.begun_call and not self.finish_reason:
+            data.update(self._add_to_begun_call(delta.begun_call))
         return data or None
+
+    def _with_id(self, call: ParsedToolCall) -> ToolCall:
+        """A finished call has the id under which its pieces were streamed, if it begins with those."""
+        begun, self._begun_call = self._begun_call, None
+        if begun and begun.name == call.name and call.arguments.startswith(begun.arguments):
+            return ToolCall(begun.id, *call)
+        return ToolCall(_new_call_id(), *call)
+
+    def _add_to_begun_call(self, call: ParsedToolCall) -> dict[str, Any]:
+        begun = self._begun_call or ToolCall(_new_call_id(), call.name, "")
+        piece = call.arguments.removeprefix(begun.arguments)
+        if not (piece and call.name == begun.name and call.arguments.startswith(begun.arguments)):
+            return {}
+        self._begun_call = ToolCall(begun.id, *call)
+        return {"tool_call_pieces": [ToolCall(begun.id, call.name, piece)]}
 
     def _is_end_token(self, token: int) -> bool:
         if token in self._eos_token_ids:
@@ -185,3 +207,7 @@ class OutputState:
     def _mask_without_end_tokens(self) -> np.ndarray:
         end_tokens = [*self._eos_token_ids, *(self._stop_token_ids.ids if self._stop_token_ids else ())]
         return np.packbits(~np.isin(np.arange(self._num_logits), end_tokens), bitorder="little")
+
+
+def _new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"

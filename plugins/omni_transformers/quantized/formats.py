@@ -35,7 +35,9 @@ def require_loadable(model: str, options: Options) -> None:
     if method == "awq" and (options.get("bits", 4) != 4 or str(options.get("version", "gemm")).lower() != "gemm"):
         raise SetupError(f"{model} is in a form of AWQ that cannot be loaded; only 4 bits in the GEMM layout can")
     if method == "gptq" and (options.get("bits") not in (2, 4, 8) or _gptq_layout(options) not in ("gptq", "gptq_v2")):
-        raise SetupError(f"{model} is in a form of GPTQ that cannot be loaded; only its own layout of 2, 4 or 8 bits can")
+        raise SetupError(
+            f"{model} is in a form of GPTQ that cannot be loaded; only its own layout of 2, 4 or 8 bits can"
+        )
     if method == "compressed-tensors" and not has_reader(options) and not find_spec("compressed_tensors"):
         raise SetupError(f"{model} is in a form that needs its library; run: pip install compressed-tensors")
 
@@ -67,7 +69,7 @@ def recipes(names: Collection[str], options: Options) -> Iterator[Recipe]:
             yield Recipe(f"{layer}.weight", parts, _awq if method == "awq" else partial(_gptq, options))
         elif method == "compressed-tensors" and last == "weight_scale":
             parts = [f"{layer}.weight{part}" for part in ("", "_packed", "_shape", "_scale", "_zero_point", "_g_idx")]
-            yield Recipe(f"{layer}.weight", parts, partial(_compressed, _compressed_scheme(options)))
+            yield Recipe(f"{layer}.weight", parts, partial(_compressed, _compressed_scheme(options) or {}))
 
 
 def _float_blocks(options: Options, codes: Tensor, scales: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ def _read_for_newer_loader(blocks: Tensor, kind: int, rows: int, columns: int, d
 
 
 def _row_numbers(data: np.ndarray, kind: Any) -> np.ndarray:
-    """Stand in for `gguf.dequantize`. In place of each row of a quantised matrix, give one number that says where it is."""
+    """Stand in for `gguf.dequantize`. For each row of a quantised matrix, give one number that says where it is."""
     set_aside = _set_aside.get()
     if set_aside is None or data.ndim < 2 or gguf.GGML_QUANT_SIZES[kind][0] == 1:
         return _stock_dequantize(data, kind)

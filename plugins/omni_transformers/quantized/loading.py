@@ -79,7 +79,9 @@ def _load(model: PreTrainedModel, state_dict: dict[str, Any], **arguments: Any) 
     if is_mxfp4 and found and stored["keep"]:
         _put_experts_inputs_last(model)
     parts = {name for recipe in found for name in recipe.parts}
-    tensors = {name: each for name, each in state_dict.items() if name not in parts and not name.endswith(_UNUSED_SCALES)}
+    tensors = {
+        name: each for name, each in state_dict.items() if name not in parts and not name.endswith(_UNUSED_SCALES)
+    }
     for recipe in found:
         tensors[recipe.name] = _UnreadWeight(recipe, state_dict, stored["keep"], is_mxfp4 and not stored["keep"])
     return _stock_load(model=model, state_dict=tensors, **arguments)

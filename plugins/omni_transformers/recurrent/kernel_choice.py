@@ -1,4 +1,4 @@
-"""Chooses how a pass computes its recurrent layers: by the platform's kernels if they pass a trial, or in plain torch."""
+"""Chooses how a pass computes its recurrent layers: by the platform's kernels if they pass a trial, or by torch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from omni_core import RecurrentKernels, RunnerSpec, StateSlots
 from omni_core.sdk import Transfers, as_one_op, try_fast_path
@@ -67,11 +68,10 @@ class Recurrence:
             first_tokens = self._transfers.upload(np.flatnonzero(host_columns[2]))
         slots = StateSlots(columns[0], columns[1], columns[2], columns[3], first_tokens)
         next_stores = cycle(stores)  # a probe may run the model more than once on the same row
-        is_watched = self._kernels is not None and bool(self._spec.probes) and host_columns is not None
 
         def mix(op: str, state_shape: tuple[int, ...], inputs: list[Any]) -> Tensor:
-            if is_watched:
-                return _call_as_one_op(kernels, op, inputs, next(next_stores), slots)
+            if self._kernels and host_columns is not None and has_torch_function(inputs[:1]):
+                return _call_as_one_op(kernels, op, inputs, next(next_stores), host_columns)
             return getattr(kernels, op)(*inputs, next(next_stores), slots)
 
         return mix
@@ -99,17 +99,25 @@ class Recurrence:
                 require_agreement(states[:-1], expected_states[:-1], torch.float32, self._spec.settings)
 
 
-def _call_as_one_op(kernels: RecurrentKernels, op: str, inputs: list[Any], states: Tensor, slots: StateSlots) -> Tensor:
-    """Show a platform's kernel to probes as one op, with a reference in plain torch for parity to use."""
-    count = len(inputs) + 1
+def _call_as_one_op(
+    kernels: RecurrentKernels, op: str, inputs: list[Any], states: Tensor, columns: np.ndarray
+) -> Tensor:
+    """Show a platform's kernel to a torch mode as one op, with a reference in plain torch for parity to use.
 
-    def run_kernel(*arguments: Any) -> Tensor:
-        return getattr(kernels, op)(*arguments[:count], StateSlots(*arguments[count:]))
+    The op changes nothing: it takes the states that are read, and returns its output and those that are written.
+    """
+    sources, own_sources = np.unique(columns[0], return_inverse=True)
+    is_kept = columns[3] != len(states) - 1
+    own_targets = len(sources) + np.where(is_kept, is_kept.cumsum() - 1, is_kept.sum())
+    own_columns = np.stack([own_sources, columns[1], columns[2], own_targets])
 
-    def reference(*arguments: Any) -> Tensor:
-        own_slots = StateSlots(*arguments[count:])
-        columns = np.array([column.tolist() for column in arguments[count : count + 4]])
-        own_states = arguments[count - 1].clone()
-        return getattr(PortableRecurrence(columns), op)(*arguments[: count - 1], own_states, own_slots)
+    def run(chosen: RecurrentKernels, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *own_inputs, before = arguments
+        store = torch.cat([before, before.new_zeros((is_kept.sum() + 1, *before.shape[1:]))])
+        slots = StateSlots(*torch.from_numpy(own_columns).to(before.device))
+        return getattr(chosen, op)(*own_inputs, store, slots), store[len(sources) : -1]
 
-    return as_one_op(op, run_kernel, reference)(*inputs, states, *slots)
+    one_op = as_one_op(op, partial(run, kernels), partial(run, PortableRecurrence(own_columns)))
+    output, after = one_op(*inputs, states.index_select(0, torch.from_numpy(sources).to(states.device)))
+    states.index_copy_(0, torch.from_numpy(columns[3, is_kept]).to(states.device), after)
+    return output

@@ -47,7 +47,8 @@ def replace_recurrent_layers(model: PreTrainedModel) -> None:
     for module in model.modules():
         if tuple(getattr(module, "time_step_limit", (0, math.inf))) != (0, math.inf):
             raise TrialError("it limits its time steps in a prompt, and not in a reply")
-        forward = _with_replacements(type(module))
+        kind: Any = type(module)
+        forward = _with_replacements(kind)
         if forward:
             add_packed_forward(module, forward, model)
 

@@ -2,8 +2,8 @@
 
 import re
 
-from omni_transformers.structured.delta import ReplyDelta, ReplyEnd, split_at
-from omni_transformers.tools.formats import NAME, ParsedToolCall, read_json_arguments
+from omni_transformers.structured.delta import GrowthWatch, ReplyDelta, ReplyEnd, split_at
+from omni_transformers.tools.formats import NAME, ParsedToolCall, read_json_arguments, start_of_json_call
 
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")
 _HEADER_END = "<|message|>"
@@ -19,6 +19,7 @@ class ChannelParser:
         self._separates_reasoning = separates_reasoning
         self._held = ""
         self._header = ""  # of the message that is being written
+        self._growth = GrowthWatch()
         self._state = self._read_header
 
     def needs_special_token(self, special_token: str) -> bool:
@@ -56,10 +57,12 @@ class ChannelParser:
         return is_closed and self._close(delta)
 
     def _read_call(self, delta: ReplyDelta, is_last: bool) -> bool:
+        recipient = _RECIPIENT.search(self._header)
         if _END not in self._held and not is_last:
+            if recipient and recipient[1] and self._growth.has_grown(self._held):
+                delta.begun_call = start_of_json_call(recipient[1], self._held.lstrip())
             return False
         text, self._held, _ = split_at(self._held, _END, is_last=True)
-        recipient = _RECIPIENT.search(self._header)
         arguments = read_json_arguments(text)
         if recipient and recipient[1] and arguments is not None:
             delta.calls.append(ParsedToolCall(recipient[1], arguments))

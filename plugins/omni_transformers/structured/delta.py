@@ -20,7 +20,21 @@ class ReplyDelta:
     content: str = ""
     reasoning: str = ""
     calls: list[ParsedToolCall] = field(default_factory=list)
+    begun_call: ParsedToolCall | None = None  # the one after those, with all of its arguments that is certain so far
     markers: str = ""  # those that were taken out around the reasoning
+
+
+class GrowthWatch:
+    """Says when an unfinished call is worth reading again. A long one is read less often, so the work stays linear."""
+
+    def __init__(self) -> None:
+        self._length = 0
+
+    def has_grown(self, text: str) -> bool:
+        if 0 <= len(text) - self._length <= len(text) // 128:
+            return False
+        self._length = len(text)
+        return True
 
 
 def split_at(text: str, marker: str, is_last: bool) -> tuple[str, str, bool]:

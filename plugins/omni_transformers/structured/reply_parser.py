@@ -49,6 +49,7 @@ class ReplyParser:
             answer = self._call_parser.add(delta.content, is_last=end is not None or self.found_stop_string)
             delta.content = answer.content
             delta.calls += answer.calls
+            delta.begun_call = answer.begun_call
         return delta
 
     def _apply_stop_strings(self, delta: ReplyDelta, special_token: str, is_parsed: bool, is_last: bool) -> None:

@@ -3,7 +3,7 @@
 What looks like a call and does not parse is content, so no text is lost.
 """
 
-from omni_transformers.structured.delta import ReplyDelta, split_at
+from omni_transformers.structured.delta import GrowthWatch, ReplyDelta, split_at
 from omni_transformers.tools.formats import LLAMA, ToolFormat, Tools
 
 _CLOSING_CHARACTERS = set("}]>")  # a call can end only with one of these
@@ -17,6 +17,7 @@ class CallParser:
         self._tool_names = {tool["function"]["name"] for tool in tools}
         self.held = ""  # the end of the text, which is not known to be content or a call yet
         self._may_close = False  # whether the newest text could end a call, so that parsing it is worth a try
+        self._growth = GrowthWatch()
         self._state = self._start_of_content
         self._skipped = ""  # the characters to drop before the next text
         self._gap = ""  # the whitespace before a marker, which is content after all if no call follows
@@ -68,6 +69,8 @@ class CallParser:
             self.held = self.held[end:]
             self._state = self._content
         else:
+            begun = self._form.read_start(self.held) if self._growth.has_grown(self.held) else None
+            delta.begun_call = begun if begun and begun.name in self._tool_names else None
             return False
         self._gap = ""
         return True

@@ -12,6 +12,10 @@ NAME = r"[\w.:-]{1,128}"
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_OPEN_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_STRING_OR_BRACE = re.compile(rf"{_OPEN_STRING.pattern}|[{{}}]")
+_JSON_HEAD = re.compile(rf'\s*\[?\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*{_ARGUMENTS_KEY.pattern}')
+_MISTRAL_HEAD = re.compile(rf"\s*({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
@@ -58,10 +62,15 @@ class ToolFormat:
         except (ValueError, RecursionError):
             return None
 
+    def read_start(self, text: str) -> ParsedToolCall | None:
+        """The name of the first call in an unfinished text, and as much of its arguments as is certain by now."""
+        head = (_MISTRAL_HEAD if self == MISTRAL_NAMED else _JSON_HEAD).match(text.removeprefix(self.opener))
+        return start_of_json_call(head[1], head.string[head.end() :]) if head else None
+
     def _read(self, text: str, is_last: bool) -> tuple[list[ParsedToolCall], str]:
         text = text.removeprefix(self.opener).lstrip()
         if self == MISTRAL_NAMED:
-            head = re.match(rf"({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
+            head = _MISTRAL_HEAD.match(text)
             if head is None:
                 raise ValueError("it has no name")
             arguments, end = JSON_DECODER.raw_decode(text, head.end())
@@ -133,6 +142,19 @@ def read_json_arguments(text: str) -> str | None:
         return _as_arguments(JSON_DECODER.decode(text), text.strip())
     except (ValueError, RecursionError):
         return None
+
+
+def start_of_json_call(name: str, arguments: str) -> ParsedToolCall | None:
+    """A call whose arguments are being written. They never include the last brace, so no client can run them yet."""
+    if not arguments.startswith("{"):
+        return None
+    depth = 0
+    for token in _STRING_OR_BRACE.finditer(arguments):
+        depth += (token[0] == "{") - (token[0] == "}")
+        if depth == 0:
+            arguments = arguments[: token.start()]
+            break
+    return ParsedToolCall(name, _OPEN_STRING.sub(lambda string: string[0].translate(_ESCAPES), arguments))
 
 
 def _as_call(item: Any, keys: Iterator[re.Match[str]]) -> ParsedToolCall:

@@ -15,6 +15,8 @@ from omni_transformers.tools.formats import JSON_DECODER, NAME, ParsedToolCall, 
 from omni_transformers.tools.literals import quoted, read_literals
 
 _LONGEST_HEAD = 512  # characters, which hold all of a call up to the end of its name
+_LONGEST_ENDING = 48  # characters, from a value's closing tag to the end of the tag after it
+_UNFINISHED_ESCAPE = re.compile(r'(\\[^\s"\']{0,10}|<\|?"?\|?)+\Z')  # or a part of Gemma's quote
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class KeyedFormat(ToolFormat, ABC):
         calls = []
         place = _expect(_loosely(self.start), text, 0).end()
         while True:
-            head = _expect(rf"{_loosely(self.before_name)}\s*({NAME}){_loosely(self.after_name)}", text, place)
+            head = self._read_name(text, place)
             arguments, place = self._read_arguments(head[1], text, head.end())
             calls.append(ParsedToolCall(head[1], arguments))
             place = _expect(self._closing(is_last), text, place).end()
@@ -45,6 +47,16 @@ class KeyedFormat(ToolFormat, ABC):
             if end:
                 return calls, text[end.end() :]
             place = _expect(_loosely(self.separator), text, place).end()
+
+    def read_start(self, text: str) -> ParsedToolCall | None:
+        with suppress(ValueError, RecursionError):
+            head = self._read_name(text, _expect(_loosely(self.start), text, 0).end())
+            arguments = self._read_start_of_arguments(head[1], text, head.end())
+            return ParsedToolCall(head[1], arguments) if arguments != "{" else None  # the name may not be whole yet
+        return None
+
+    def _read_name(self, text: str, place: int) -> re.Match[str]:
+        return _expect(rf"{_loosely(self.before_name)}\s*({NAME}){_loosely(self.after_name)}", text, place)
 
     def _closing(self, is_last: bool) -> str:
         """The pattern of `after_arguments`. A stop string may have taken all but its first tag."""
@@ -54,6 +66,10 @@ class KeyedFormat(ToolFormat, ABC):
     @abstractmethod
     def _read_arguments(self, name: str, text: str, start: int) -> tuple[str, int]:
         """Return a tool's arguments as JSON, and the place where they end."""
+
+    @abstractmethod
+    def _read_start_of_arguments(self, name: str, text: str, start: int) -> str:
+        """Return what the JSON of unfinished arguments is sure to begin with."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,15 @@ class LiteralFormat(KeyedFormat):
         arguments = f"{{{members.strip().removesuffix(',')}}}"
         JSON_DECODER.decode(arguments)
         return arguments, end
+
+    def _read_start_of_arguments(self, name: str, text: str, start: int) -> str:
+        members, end = read_literals(text, start)
+        quote = next((each for each in ('<|"|>', '"', "'") if text.startswith(each, end)), None)
+        if quote is None:  # its last word may be a part of a key or of a value
+            return "{" + members[: members.rfind('"') + 1].lstrip()
+        body = text[end + len(quote) :]
+        body = body[:-_LONGEST_ENDING] + _UNFINISHED_ESCAPE.sub("", body[-_LONGEST_ENDING:])
+        return "{" + (members + read_literals(quote + body + quote)[0]).lstrip()[:-1]
 
 
 @dataclass(frozen=True)
@@ -87,20 +112,36 @@ class TaggedFormat(KeyedFormat):
         # A value may quote its own closing tag. The real one has another argument or the end of the call after it.
         following = f"{_loosely(self.before_key)}|{self._closing(is_last=True)}"
         pattern = re.compile(
-            rf"{_loosely(self.before_key)}(?P<key>[^<>\n]+?)"
-            rf"(?:(?P<is_text>{_opening(self.around_text[0])})|{_opening(self.around_value[0])})"
-            rf"(?P<value>.*?){_ending(self.around_text[1])}(?={following})",
-            re.DOTALL,
+            rf"{self._before_value()}(?P<value>.*?){_ending(self.around_text[1])}(?={following})", re.DOTALL
         )
         members = {}
         while argument := pattern.match(text, start):
-            key = argument["key"].strip()
-            types = self.types.get(name, {}).get(key, [])
-            if self.around_text != self.around_value and not types:  # the tag says which it is
-                types = ["string"] if argument["is_text"] else []
-            members[key] = _typed(argument["value"], types)
+            members[argument["key"].strip()] = _typed(argument["value"], self._types_of(name, argument))
             start = argument.end()
         return "{" + ", ".join(f"{quoted(key)}: {value}" for key, value in members.items()) + "}", start
+
+    def _read_start_of_arguments(self, name: str, text: str, start: int) -> str:
+        finished, start = self._read_arguments(name, text, start)
+        argument = re.compile(self._before_value()).match(text, start)
+        if argument is None or self._types_of(name, argument) != ["string"]:  # any other value is read whole
+            return finished[:-1]
+        tag = text.find("<", max(argument.end(), len(text) - _LONGEST_ENDING))  # it may be the closing one
+        value = text[argument.end() : tag if tag >= 0 else None].removesuffix("\n")
+        separator = ", " if finished != "{}" else ""
+        return f"{finished[:-1]}{separator}{quoted(argument['key'].strip())}: {quoted(value)[:-1]}"
+
+    def _before_value(self) -> str:
+        assert self.around_text is not None
+        return (
+            rf"{_loosely(self.before_key)}(?P<key>[^<>\n]+?)"
+            rf"(?:(?P<is_text>{_opening(self.around_text[0])})|{_opening(self.around_value[0])})"
+        )
+
+    def _types_of(self, name: str, argument: re.Match[str]) -> list[str]:
+        types = self.types.get(name, {}).get(argument["key"].strip(), [])
+        if self.around_text != self.around_value and not types:  # the tag says which it is
+            return ["string"] if argument["is_text"] else []
+        return types
 
 
 GEMMA = LiteralFormat(

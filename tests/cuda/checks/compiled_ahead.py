@@ -18,7 +18,7 @@ from omni_cuda.exact import (
     rows as exact_rows,
     steps,
 )
-from omni_cuda.kernels import byte_matmul, narrow_matmul, paged_attention
+from omni_cuda.kernels import byte_matmul, experts, narrow_matmul, paged_attention, recurrent
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one program may have, by compute capability
 DEVICES = {80: 0, 90: 1}  # Triton keeps the compiled kernels of each device apart
@@ -99,6 +99,32 @@ def test_quantized_weights(bits, compiled, monkeypatch):
         narrow_matmul.narrow_matmul(torch.empty(rows, 4096, dtype=torch.bfloat16), codes, None, scales)
     narrow_matmul.narrow_matmul(torch.empty(8, 4096), codes, None, scales)
     assert len({id(kernel) for kernel in compiled}) == 6
+
+
+@pytest.mark.parametrize(
+    ("bits", "is_float", "group", "scale_dtype"),
+    [(0, False, 0, None), (4, False, 128, torch.float16), (8, True, 128, torch.float32), (4, True, 32, torch.bfloat16)],
+    ids=["floats", "gptq", "fp8", "mxfp4"],
+)
+def test_experts(bits, is_float, group, scale_dtype, compiled):
+    weight, scales = torch.empty(128, 64, 2048, dtype=torch.bfloat16), None
+    if bits:
+        weight = torch.empty(128, 64, 2048 * bits // 8, dtype=torch.int8)
+        scales = torch.empty(128, 64, 2048 // group, 2, dtype=scale_dtype)
+        narrow_matmul.narrow_matmul(torch.empty(1, 2048, dtype=torch.bfloat16), weight[0], None, scales[0], is_float)
+    for rows in (8, 4096):
+        x = torch.empty(rows, 2048, dtype=torch.bfloat16)
+        experts.experts_linear(x, weight, scales, torch.empty(128, dtype=torch.int32), is_float)
+
+
+def test_recurrent_layers(compiled):
+    column = torch.empty(9, dtype=torch.int64)
+    x = torch.empty(9, 8192, dtype=torch.bfloat16)
+    recurrent.convolve(torch.empty(2, 3, 8192), x, x[:4].T, column, column, column)
+    key, value = torch.empty(9, 16, 128), torch.empty(9, 32, 128)
+    for decay, beta, first_tokens in [(value[..., :1], value[..., 0], None), (value, None, column)]:
+        recurrent.recur(torch.empty(2, 32, 128, 128), [key, key, value, decay], beta, [column] * 3, first_tokens)
+    assert len(compiled) == 3
 
 
 def test_products_of_bytes(compiled, request):

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from omni_core import Omni, Probe
 from omni_cuda import quantized
 from omni_cuda.kernel_set import CudaKernels
-from omni_cuda.kernels import ops, paged_attention
+from omni_cuda.kernels import ops, paged_attention, recurrent
 from omni_sim import backend
 from omni_sim.platform import SimKernels, SimPlatform
 from omni_transformers.tiny import save_language_model
@@ -33,7 +33,8 @@ def calls():
         return backend._run(op, *arguments)
 
     library = torch.library.Library("omni_cuda", "IMPL")
-    for op in (ops.paged_attention, ops.write_cache_, ops.linear, ops.quantized_linear):
+    own = (ops.paged_attention, ops.write_cache_, ops.linear, ops.quantized_linear, ops.experts_linear)
+    for op in (*own, recurrent.convolve, recurrent.recur):
         library.impl(op._name, partial(run, op._opoverload), "PrivateUse1")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimPlatform, "kernels", lambda self: CudaKernels(self))
@@ -67,6 +68,32 @@ def test_replies_are_stocks(kind, dtype, changes, calls, tmp_path, caplog):
         expected = logits.log_softmax(-1).amax(-1).tolist()
         tolerance = 0.03 if dtype == "float16" else 1e-4
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_hybrid_with_experts_reads_even_its_prompts_in_a_graph(calls, tmp_path):
+    sizes = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    sizes |= {
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    }
+    sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = save_language_model("qwen3_5_moe_text", tmp_path, **SMALL | sizes)
+    with Omni(folder, platform="sim", max_num_seqs=2) as omni:
+        torch.sim.reset_counters()
+        [result] = omni.chat({"prompt": PROMPTS[1]}, max_tokens=3, temperature=0, ignore_eos=True, logprobs=True)
+    assert set(result.fast_paths.values()) == {"on"}
+    assert torch.sim.counters().graph_launches == 3
+    assert all(calls[f"{name}.default"] for name in ("convolve", "recur", "experts_linear"))
+    logits = Stock(folder).model(torch.tensor([PROMPTS[1] + result.token_ids])).logits[0, 1:-1]
+    expected = logits.log_softmax(-1).amax(-1).tolist()
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_compiler_keeps_the_kernels_in_one_graph_for_a_block(calls, tmp_path, monkeypatch):

@@ -9,9 +9,12 @@ from omni_core import AttentionBatch, AttentionLayer, AttentionWindow, ScoreChan
 from omni_core.sdk import GraphInputs, QuantizedFormat, QuantizedWeight
 from omni_cuda.attention import CudaAttention
 from omni_cuda.kernels import narrow_matmul, ops
-from omni_cuda.quantized import use_quantized_kernels
+from omni_cuda.kernels.recurrent import TritonRecurrence
+from omni_cuda.quantized import experts_linear, use_quantized_kernels
 from omni_speedups.rounding import quantize
 from omni_transformers.attention.platform_ops import reference_attention
+from support.recurrence import CASES, check_recurrent_kernels
+from support.stored_weights import STORED, random_weight
 
 BATCHES = {"decoding": ([1, 1, 1], [1, 70, 333]), "chunks": ([2, 70, 45], [90, 70, 200])}
 LAYERS = {
@@ -175,3 +178,29 @@ def test_the_ops_are_what_they_tell_the_compiler():
     }
     for op, arguments in calls.items():
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_weights_of_checkpoints(name):
+    layer = torch.nn.Linear(256, 20, bias=False)
+    layer.weight = torch.nn.Parameter(random_weight(name, (20, 256)), requires_grad=False)
+    expected = layer.weight.dequantize()
+    use_quantized_kernels(layer, torch.device("cpu"))
+    assert type(layer.weight) is not QuantizedWeight
+    for x in (torch.randn(1, 256), torch.randn(3, 256)):
+        torch.testing.assert_close(layer(x), x @ expected.T, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [None, "mxfp4", "awq"])
+@pytest.mark.parametrize("counts", [[0, 1, 0, 0, 2], [17, 0, 16, 1, 0], [130, 3, 0, 64, 5]], ids=str)
+def test_experts(name, counts):
+    weight = random_weight(name, (5, 40, 128)) if name else torch.randn(5, 40, 128)
+    x = torch.randn(sum(counts), 128)
+    expected = torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), weight + 0, strict=True)])
+    output = experts_linear(x, weight, torch.tensor(counts).cumsum(0).int())
+    torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_recurrent_layers(case):
+    check_recurrent_kernels(lambda columns: TritonRecurrence(), case, lengths=[1, 1, 2, 6])

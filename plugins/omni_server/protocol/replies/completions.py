@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from omni_core import Logprob, Output, Progress, Result, ToolCall
+from omni_core import Logprob, Output, Progress, Result
 from omni_server.context import RequestContext
+from omni_server.protocol.replies.call_pieces import CallPiece, CallPieces, whole_calls
 from omni_server.protocol.replies.json_replies import digest_field, warnings_field
 from omni_server.protocol.replies.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
 from omni_server.protocol.requests.text import ParsedTextBody
@@ -20,7 +21,7 @@ class _Part(NamedTuple):
     text: str = ""
     logprobs: Sequence[Logprob] = ()
     reasoning: str | None = None
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[CallPiece] = ()
 
 
 class CompletionWriter:
@@ -37,6 +38,7 @@ class CompletionWriter:
         self._created = int(time.time())
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
         self._num_calls: Counter[int] = Counter()  # by choice
+        self._call_pieces = CallPieces()
         self._last_steps: dict[int, Progress] = {}  # by prompt
 
     def whole(self, results: list[Result]) -> JsonObject:
@@ -49,7 +51,9 @@ class CompletionWriter:
         """Yield the chunk for one step of a prompt's reply, if the step added anything."""
         self._last_steps[prompt_index] = step
         data = step.data or {}
-        part = _Part(step.text, step.logprobs, data.get("reasoning"), data.get("tool_calls", ()))
+        part = _Part(
+            step.text, step.logprobs, data.get("reasoning"), list(self._call_pieces.of_step(step)) if data else ()
+        )
         if any(part):
             yield self._chunk(self._choice(prompt_index * self._parsed.n + step.index, part, None))
 
@@ -85,7 +89,7 @@ class CompletionWriter:
 
     def _whole_choices(self, outputs: list[Output]) -> Iterator[JsonObject]:
         for index, output in enumerate(outputs):
-            part = _Part(output.text or "", output.logprobs, output.reasoning, output.tool_calls)
+            part = _Part(output.text or "", output.logprobs, output.reasoning, whole_calls(output.tool_calls))
             yield self._choice(index, part, _finish_reason(output)) | digest_field(output.digest)
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
@@ -149,12 +153,14 @@ class ChatWriter(CompletionWriter):
             return {key: message, "logprobs": None}
         return {key: message, "logprobs": {"content": self._logprob_entries(part.logprobs)}}
 
-    def _tool_call(self, index: int, call: ToolCall) -> JsonObject:
-        function = {"name": call.name, "arguments": call.arguments}
-        entry: JsonObject = {"id": call.id, "type": "function", "function": function}
-        if self._parsed.streams:
-            entry["index"] = self._num_calls[index]
+    def _tool_call(self, index: int, piece: CallPiece) -> JsonObject:
+        entry: JsonObject = {"function": {"arguments": piece.text}}
+        if piece.is_first:
+            function = {"name": piece.call.name, "arguments": piece.text}
+            entry = {"id": piece.call.id, "type": "function", "function": function}
             self._num_calls[index] += 1
+        if self._parsed.streams:
+            entry["index"] = self._num_calls[index] - 1
         return entry
 
 

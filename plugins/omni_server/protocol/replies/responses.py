@@ -7,6 +7,7 @@ from typing import Any
 
 from omni_core import ChatRequest, Progress, Result, ToolCall
 from omni_server.context import RequestContext
+from omni_server.protocol.replies.call_pieces import CallPiece, CallPieces, whole_calls
 from omni_server.protocol.replies.json_replies import digest_field, warnings_field
 from omni_server.protocol.requests.responses import ResponseOptions
 from omni_server.protocol.requests.responses_tools import ToolSet
@@ -33,17 +34,22 @@ class ResponseWriter:
         self._items: list[JsonObject] = []  # those that are done
         self._open_type: str | None = None  # of the item that is being written
         self._open_text = ""
+        self._call_pieces = CallPieces()
+        self._open_call: JsonObject | None = None  # whose arguments so far are the open text
 
     def whole(self, result: Result) -> JsonObject:
         """The response as one object."""
-        events = [*self._add(result.reasoning, result.text, result.tool_calls), *self.last_events([result])]
+        events = [
+            *self._add(result.reasoning, result.text, whole_calls(result.tool_calls)),
+            *self.last_events([result]),
+        ]
         return events[-1]["response"]
 
     def step_events(self, step: Progress) -> Iterator[JsonObject]:
         if not self._has_begun:
             yield from self._begin()
         data = step.data or {}
-        yield from self._add(data.get("reasoning"), step.text, data.get("tool_calls", ()))
+        yield from self._add(data.get("reasoning"), step.text, list(self._call_pieces.of_step(step)))
 
     def last_events(self, results: list[Result]) -> Iterator[JsonObject]:
         [result] = results
@@ -69,29 +75,50 @@ class ResponseWriter:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response("in_progress"))
 
-    def _add(self, reasoning: str | None, text: str | None, calls: Sequence[ToolCall]) -> Iterator[JsonObject]:
+    def _add(self, reasoning: str | None, text: str | None, calls: Sequence[CallPiece]) -> Iterator[JsonObject]:
         for item_type, delta in (("reasoning", reasoning), ("message", text)):
             if delta:
                 if self._open_type != item_type:
                     yield from self._open(item_type)
                 self._open_text += delta
                 yield self._part_event(f"{_PART_TYPES[item_type]}.delta", delta=delta, logprobs=[])
-        for call in calls:
-            yield from self._close("completed")
-            yield from self._add_call(call)
+        for piece in calls:
+            if self._tool_set.is_function(piece.call.name):
+                yield from self._add_to_function_call(piece)
+            elif piece.is_last:  # its input is made from all its arguments
+                yield from self._close("completed")
+                yield from self._add_other_call(piece.call)
 
-    def _add_call(self, call: ToolCall) -> Iterator[JsonObject]:
-        item = self._tool_set.call_item(call)
-        item["id"] = self._item_id(_ID_PREFIXES[item["type"]])
-        key = "input" if "input" in item else "arguments"
-        if isinstance(item[key], str):
+    def _add_to_function_call(self, piece: CallPiece) -> Iterator[JsonObject]:
+        if piece.is_first or self._open_call is None:
+            yield from self._close("completed")
+            self._open_call = self._call_item(piece.call)
+            self._open_text = ""
+            yield self._item_event("added", self._open_call | {"arguments": "", "status": "in_progress"})
+        item = self._open_call
+        text = piece.call.arguments[len(self._open_text) :] if piece.is_last else piece.text
+        self._open_text += text
+        place = {"item_id": item["id"], "output_index": len(self._items)}
+        yield self._event("function_call_arguments.delta", **place, delta=text)
+        if piece.is_last:
+            self._open_call = None
+            yield self._event("function_call_arguments.done", **place, arguments=self._open_text, name=item["name"])
+            yield from self._finish_item(item | {"arguments": self._open_text, "status": "completed"})
+
+    def _add_other_call(self, call: ToolCall) -> Iterator[JsonObject]:
+        item = self._call_item(call)
+        if "input" in item:
             place = {"item_id": item["id"], "output_index": len(self._items)}
-            yield self._item_event("added", item | {key: "", "status": "in_progress"})
-            yield self._event(f"{item['type']}_{key}.delta", **place, delta=item[key])
-            yield self._event(f"{item['type']}_{key}.done", **place, **{key: item[key]}, name=item["name"])
+            yield self._item_event("added", item | {"input": "", "status": "in_progress"})
+            yield self._event(f"{item['type']}_input.delta", **place, delta=item["input"])
+            yield self._event(f"{item['type']}_input.done", **place, input=item["input"], name=item["name"])
         else:
             yield self._item_event("added", item | {"status": "in_progress"})
         yield from self._finish_item(item | {"status": "completed"})
+
+    def _call_item(self, call: ToolCall) -> JsonObject:
+        item = self._tool_set.call_item(call)
+        return item | {"id": self._item_id(_ID_PREFIXES[item["type"]])}
 
     def _open(self, item_type: str) -> Iterator[JsonObject]:
         yield from self._close("completed")
@@ -101,6 +128,9 @@ class ResponseWriter:
         yield self._part_event("content_part.added", part=self._open_part())
 
     def _close(self, status: str) -> Iterator[JsonObject]:
+        if self._open_call:  # it was cut short, or is malformed
+            item, self._open_call = self._open_call, None
+            yield from self._finish_item(item | {"arguments": self._open_text, "status": "incomplete"})
         if self._open_type is None:
             return
         yield self._part_event(f"{_PART_TYPES[self._open_type]}.done", text=self._open_text, logprobs=[])

@@ -47,6 +47,10 @@ class ToolSet:
         named_tools = [named for tool in allowed for named in self._named_by(tool)]
         return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": named_tools}}
 
+    def is_function(self, name: str) -> bool:
+        """Whether a tool's calls go to the client with their arguments as the model writes them."""
+        return self._origins.get(name, {}).get("type", "function_call") == "function_call"
+
     def call_item(self, call: ToolCall) -> Item:
         """The item that gives a call to the client, without its id and its status."""
         item = {"type": "function_call", "call_id": call.id, "name": call.name, **self._origins.get(call.name, {})}
