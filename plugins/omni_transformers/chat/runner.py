@@ -39,6 +39,7 @@ from omni_transformers.model.loading import COMPONENT
 from omni_transformers.model.stages import load_stage
 from omni_transformers.output.processor import OutputProcessor
 from omni_transformers.prompt.prompt import Prompt
+from omni_transformers.recurrent.layers import without_fallback_warnings
 from omni_transformers.sampling.sampled_tokens import SampledToken
 from omni_transformers.settings import TextSettings
 from omni_transformers.speculation.speculator import Speculator, load_drafter
@@ -72,7 +73,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
         self._is_pipeline = spec.stage[1] > 1
         self._transfers = Transfers(spec)
         backends = Backends(spec)
-        with backends.context():
+        with backends.context(), without_fallback_warnings():
             picture_reader, _ = load_picture_reader(spec.model, spec.settings)
             drafter = load_drafter(spec)
             stage = load_stage(spec, reads_pictures=picture_reader is not None)  # the whole model, or one stage

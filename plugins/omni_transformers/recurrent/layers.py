@@ -5,9 +5,10 @@ only while the model's attention is set to the packed one. Nothing in transforme
 """
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import FunctionType
@@ -19,7 +20,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from omni_core.sdk import TrialError
+from omni_core.sdk import TrialError, switched
 from omni_transformers.attention.packed_model import add_packed_forward, with_globals
 
 # Takes the name of an op of `RecurrentKernels`, the shape of one state, and the op's inputs. Returns its output.
@@ -38,6 +39,11 @@ def mixing(mix: MixTokens) -> Iterator[None]:
         yield
     finally:
         _current_mixing.reset(token)
+
+
+def without_fallback_warnings() -> AbstractContextManager[None]:
+    """The trials run transformers' own recurrent code, which would advise installing packages that no step uses."""
+    return switched(logging.getLogger("transformers.integrations.hub_kernels"), disabled=True)
 
 
 def replace_recurrent_layers(model: PreTrainedModel) -> None:
