@@ -42,6 +42,7 @@ class Executor(ABC):
     depth = 1  # how many batches one replica can have in flight
     cache_tokens: int | None = None  # the smallest `Runner.cache_tokens` among the workers
     is_local = True  # whether the workers' devices are this machine's
+    starts_ranks = False  # whether it can run a stage on several workers
 
     @abstractmethod
     def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:

@@ -64,6 +64,7 @@ class Platform:
     auto_priority: int | None = 100  # `auto` takes the highest that is usable; None is never taken
     torch_extension: str | None = None  # the module to import before torch knows the device
     loads_on_host: bool = False  # whether weights must be read in `host_context` and then moved to the device
+    collective_backend = "gloo"  # of torch.distributed, such as "nccl"; gloo serves any device through the host
 
     def __init__(self, streams: Sequence[NoiseStream]) -> None:
         """`streams` are the installed noise streams, which the `omni_platforms` hook receives."""

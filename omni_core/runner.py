@@ -214,6 +214,7 @@ class RunnerFamily(ABC):
     name: str
     priority = 0  # of the families that serve a model, the highest gets it
     applies_transforms = False  # whether its runners apply `RunnerSpec.transforms`; if not, transforms are refused
+    splits_across_ranks = False  # whether its runners obey `RunnerSpec.rank`; if not, several ranks are refused
     config_files: tuple[str, ...] = ()  # a model's JSON files that shape its outputs but are no module's `config`
     request_types: tuple[type[Request], ...] = ()  # those that its models may take, for `uses_setting`
 

@@ -127,6 +127,8 @@ class Settings(SettingsSection):
     )
     data_parallel_size: int = Field(1, ge=1, description="Replicas of the model, each on its own device.")
     pipeline_parallel_size: int = Field(1, ge=1, description="Stages that a language model's layers are split into.")
+    tensor_parallel_size: int = Field(1, ge=1, description="Devices that share each layer of a language model.")
+    sequence_parallel_size: int = Field(1, ge=1, description="Devices that share the tokens of a picture or a video.")
 
     # A section that is invalid, and belongs to one command, holds its error until somebody reads it.
     _sections: dict[type, Any] = PrivateAttr(default_factory=dict)
@@ -140,7 +142,9 @@ class Settings(SettingsSection):
             return any(base.__module__.startswith("omni_core.kinds.") for base in request_type.__mro__)
         if name == "lora_modules":
             return "lora" in fields
-        return name not in ("pipeline_parallel_size", "default_lora") or "messages" in fields
+        if name == "sequence_parallel_size":
+            return "num_inference_steps" in fields and "width" in fields
+        return name not in ("pipeline_parallel_size", "tensor_parallel_size", "default_lora") or "messages" in fields
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:

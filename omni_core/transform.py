@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from omni_core.ranks.layout import Layout
+
 if TYPE_CHECKING:
     import torch
 
@@ -28,6 +30,12 @@ class ModelSpec:
     device_index: int = 0
     stage: tuple[int, int] = (0, 1)  # the index of this pipeline stage, and the number of stages
     extra_files: tuple[Path, ...] = ()  # those of `RunnerFamily.extra_files`
+    rank: int = 0  # among the workers of its stage
+
+    @property
+    def layout(self) -> Layout:
+        """How many replicas, stages and ranks there are."""
+        return Layout.of(self.settings)
 
 
 class ModelTransform(ABC):
@@ -41,6 +49,7 @@ class ModelTransform(ABC):
     - Requests are validated against the stored config, so the shapes that a component takes and returns must stay.
     - LoRA adapters are added afterwards. A replaced linear layer must be of a class that peft can adapt.
     - In a pipeline stage, placeholders stand for the other stages' layers. Do not assume that a certain layer is there.
+    - Under `tensor_parallel_size`, a linear layer may have only some of its outputs, and a mixture some of its experts.
     - If the tokens of a pass come to depend on each other, a text model fails its trial and takes the plain path.
     """
 

@@ -27,7 +27,7 @@ _log = logging.getLogger("omni_core")
 
 
 class Worker:
-    """One stage of one replica, on one device. Build it and call it on the same thread."""
+    """One stage of one replica, or one rank of it, on one device. Build it and call it on the same thread."""
 
     def __init__(self, spec: RunnerSpec) -> None:
         """Prepare the device and load the model. Every failure is raised as an `OmniError`."""
@@ -67,6 +67,10 @@ class Worker:
             raise UnsupportedDtypeError(
                 f"{self._platform.name}:{index} has no {settings.dtype}; use {' or '.join(dtypes)}"
             )
+        if self._spec.layout.ranks > 1:
+            from omni_core.ranks.collectives import connect_devices
+
+            connect_devices(self._platform, index)
 
     def _load(self) -> Runner:
         """Build the runner in the contexts of a step, so that its start-up trials compute as its steps will."""

@@ -19,27 +19,42 @@ _COMMAND = [sys.executable, "-P", "-c", "from omni_core.executors.worker_loop im
 
 
 class ProcessExecutor(SupervisedExecutor):
-    """Starts a process for each stage of each replica, and joins the stages with pipes."""
+    """Starts a process for each rank of each stage of each replica, and joins them with pipes."""
 
     name = "process"
+    starts_ranks = True
 
     def launch(self, replica: int) -> ReplicaHandle:
-        first_worker = replica * self.depth
-        specs = [self.pickled_spec(stage, self._device_of(first_worker + stage)) for stage in range(self.depth)]
+        layout = self.spec.layout
+        specs = {
+            (stage, rank): self.pickled_spec(stage, self._device_of(layout.worker_number(replica, stage, rank)), rank)
+            for stage in range(layout.stages)
+            for rank in range(layout.ranks)
+        }
         # Pipe i leads to stage i, and the last pipe leads back to the engine.
         readers, writers = zip(*(Pipe(duplex=False) for _ in range(self.depth + 1)), strict=True)
-        children = [self._start_child(spec, readers[stage], writers[stage + 1]) for stage, spec in enumerate(specs)]
+        children = []
+        for stage in range(layout.stages):
+            of_leader = [readers[stage], writers[stage + 1]]
+            for rank in range(1, layout.ranks):
+                to_follower, to_leader = Pipe()
+                of_leader.append(to_follower)
+                children.append(self._start_child(specs[stage, rank], rank, [to_leader]))
+            children.append(self._start_child(specs[stage, 0], 0, of_leader))
         return ReplicaHandle(writers[0], readers[-1], partial(_kill, children), partial(_exit_reason, children))
 
-    def _start_child(self, spec: bytes, inbox: Connection, outbox: Connection) -> subprocess.Popen[bytes]:
-        """Start one worker, and hand it the two connections, which are then closed in this process."""
-        descriptors = [inbox.fileno(), outbox.fileno()]
+    def _start_child(self, spec: bytes, rank: int, connections: list[Connection]) -> subprocess.Popen[bytes]:
+        """Start one worker, and hand it its connections, which are then closed in this process."""
+        descriptors = [connection.fileno() for connection in connections]
         # It gets its own process group, so that Ctrl-C reaches only the parent.
         child = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, pass_fds=descriptors, process_group=0)
         assert child.stdin is not None
-        with inbox, outbox, suppress(BrokenPipeError):
-            child.stdin.write(pickle.dumps((sys.path, spec, self._threads_per_worker(), *descriptors)))
+        with suppress(BrokenPipeError):
+            arguments = (sys.path, spec, self._threads_per_worker(), rank, self.spec.layout.ranks, descriptors)
+            child.stdin.write(pickle.dumps(arguments))
             child.stdin.flush()
+        for connection in connections:
+            connection.close()
         return child
 
     def _device_of(self, worker: int) -> int:
@@ -47,7 +62,7 @@ class ProcessExecutor(SupervisedExecutor):
         first = self.spec.device_index
         if platform.is_host:
             return first
-        needed = self.replicas * self.depth
+        needed = self.spec.layout.num_workers
         available = len(platform.discover()) - first
         if needed > available:
             raise SetupError(
@@ -59,12 +74,13 @@ class ProcessExecutor(SupervisedExecutor):
         """An equal share of the cores, or None if the user has chosen the number."""
         if "OMP_NUM_THREADS" in os.environ:
             return None
-        return max(usable_cores() // (self.replicas * self.depth), 1)
+        return max(usable_cores() // self.spec.layout.num_workers, 1)
 
 
 def _kill(children: list[subprocess.Popen[bytes]]) -> None:
     for child in children:
         child.kill()
+    for child in children:
         child.wait()
         assert child.stdin is not None
         with suppress(BrokenPipeError):

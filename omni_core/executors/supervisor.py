@@ -97,9 +97,11 @@ class SupervisedExecutor(Executor):
     def launch(self, replica: int) -> ReplicaHandle:
         """Start `run_worker` for each stage, with its outbox joined to the next one's inbox, and return at once."""
 
-    def pickled_spec(self, stage: int, device_index: int) -> bytes:
+    def pickled_spec(self, stage: int, device_index: int, rank: int = 0) -> bytes:
         """The first argument of `run_worker`, for one stage on one device."""
-        spec = replace(self.spec, stage=(stage, self.depth), device_index=device_index, cache_tokens=self.cache_tokens)
+        spec = replace(
+            self.spec, stage=(stage, self.depth), rank=rank, device_index=device_index, cache_tokens=self.cache_tokens
+        )
         try:
             return pickle.dumps((spec, dict(resolved_revisions), log_setup_for_worker()))
         except Exception as error:

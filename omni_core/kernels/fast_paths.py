@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from omni_core.errors import OmniError, describe
+from omni_core.errors import DeviceLostError, DeviceOutOfMemoryError, OmniError, describe
+from omni_core.ranks.group import current_ranks
 
 FastPaths = dict[str, str]  # by the name of each: "on", or "off: " and the reason
 Trial = Callable[[], object]  # it fails by raising
@@ -38,13 +39,14 @@ def recording_fast_paths(
         _recording.reset(token)
 
 
-def try_fast_path(name: str, trial: Trial, once: bool = False) -> bool:
+def try_fast_path(name: str, trial: Trial, once: bool = False, together: bool = False) -> bool:
     """Run a trial, record the outcome, and return whether the fast path may be used. If not, a warning says why.
 
     With `once`, the outcome holds for the whole process, so the trial runs at the first call with this name.
+    `together` is as for `trial_failure`.
     """
     if not once:
-        failure = trial_failure(trial)
+        failure = trial_failure(trial, together)
     elif name in _failures_of_process:
         failure = _failures_of_process[name]
     else:
@@ -53,21 +55,32 @@ def try_fast_path(name: str, trial: Trial, once: bool = False) -> bool:
     return failure is None
 
 
-def trial_failure(trial: Trial) -> str | None:
+def trial_failure(trial: Trial, together: bool = False) -> str | None:
     """Run a trial, and return why it failed, or None if it passed.
 
     A lost device or a lack of memory says nothing about the fast path, so such an error is raised.
+    With `together`, every rank must run the trial now, and it fails on all if it fails on one. A trial needs that if it
+    runs a model that may be split, or decides how often that runs.
     """
     try:
-        trial()
-    except TrialError as error:
-        return str(error)
+        if together:
+            current_ranks().together("a trial", trial, _judged)
+        else:
+            trial()
     except Exception as error:
-        recording = _recording.get()
-        if recording and recording.translate_error(error):
-            raise
-        return f"{describe(error):.300}"
+        judged = _judged(error)
+        if isinstance(judged, TrialError):
+            return str(judged)
+        raise
     return None
+
+
+def _judged(error: Exception) -> TrialError | OmniError:
+    """What an exception in a trial stands for: the trial's failure, or a fault of the device."""
+    if isinstance(error, TrialError | DeviceLostError | DeviceOutOfMemoryError):
+        return error
+    recording = _recording.get()
+    return (recording and recording.translate_error(error)) or TrialError(f"{describe(error):.300}")
 
 
 def record_fast_path(name: str, why_off: str | None, level: int = logging.WARNING) -> None:

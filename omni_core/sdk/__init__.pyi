@@ -2,7 +2,7 @@ from omni_core.admission.cost_reports import report_preparation_cost as report_p
 from omni_core.errors import describe as describe, list_problems as list_problems, not_finite as not_finite
 from omni_core.executors.cores import usable_cores as usable_cores
 from omni_core.executors.supervisor import ReplicaHandle as ReplicaHandle, SupervisedExecutor as SupervisedExecutor
-from omni_core.executors.worker_loop import run_worker as run_worker
+from omni_core.executors.worker_loop import run_follower as run_follower, run_worker as run_worker
 from omni_core.kernels.choices import (
     compiles_by_default as compiles_by_default,
     is_watched as is_watched,
@@ -60,6 +60,9 @@ from omni_core.model_files.weights import (
     weight_files as weight_files,
 )
 from omni_core.noise import fresh_seed as fresh_seed
+from omni_core.ranks.collectives import COLLECTIVES as COLLECTIVES, all_gather as all_gather, all_reduce as all_reduce
+from omni_core.ranks.group import Ranks as Ranks, current_ranks as current_ranks
+from omni_core.ranks.layout import share_sizes as share_sizes
 from omni_core.sdk.flags import ModelArgument as ModelArgument, with_flags as with_flags
 from omni_core.sdk.graphs import capture_torch_graph as capture_torch_graph
 from omni_core.sdk.installed import (

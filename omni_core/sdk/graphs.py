@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
+from omni_core.ranks.group import current_ranks
+
 _SYNC_WARNING = "called a synchronizing"  # how torch's sync debug mode reports that the host has waited
 
 
@@ -86,4 +88,5 @@ def _waits_for_device(module: Any, work: Callable[[], object]) -> bool:
             work()
         finally:
             module.set_sync_debug_mode(previous_mode)
-    return threading.current_thread() in waiting_threads
+    # The work may hold collectives, so every rank must run it equally often.
+    return any(current_ranks().exchange("a graph's first run", threading.current_thread() in waiting_threads))

@@ -67,6 +67,7 @@ class ModelLoader:
             transforms=transforms,
         )
         self._refuse_unusable_settings()
+        self._refuse_unusable_ranks()
         self.transform_info = tuple(
             TransformInfo(transform.name, transform.describe(), transform.lossy) for transform in self.spec.transforms
         )
@@ -109,6 +110,15 @@ class ModelLoader:
         spec = self.spec
         unusable = unusable_settings(self._registry, spec.family, spec.settings, request_type)
         refuse_for_model(unusable, spec.model, spec.family, self._given)
+
+    def _refuse_unusable_ranks(self) -> None:
+        if self.spec.layout.ranks == 1:
+            return
+        name = "tensor_parallel_size" if self.spec.settings.tensor_parallel_size > 1 else "sequence_parallel_size"
+        if not self.spec.family.splits_across_ranks:
+            raise SetupError(f"the {self.spec.family.name} runner cannot use {name}; use data_parallel_size")
+        if not self._executor_type.starts_ranks:
+            raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
 
     def _make_preparer(self, spec: PreparerSpec) -> Preparer:
         try:

@@ -60,6 +60,7 @@ class CudaPlatform(CudaLikePlatform):
     """NVIDIA GPUs, through `torch.cuda`."""
 
     name = "cuda"
+    collective_backend = "nccl"
     resource = "GPU"
 
     def discover(self) -> list[str]:

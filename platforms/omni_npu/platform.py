@@ -46,6 +46,7 @@ class NpuPlatform(CudaLikePlatform):
     """Ascend NPUs, through the `torch.npu` that torch-npu adds."""
 
     name = "npu"
+    collective_backend = "hccl"
     torch_extension = "torch_npu"
     # Listing the devices is slow, so the list is kept. It is pickled with the platform, so workers have it too.
     _devices: list[str] | None = None

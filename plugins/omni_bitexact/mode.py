@@ -94,7 +94,7 @@ def _rule_of(op: OpOverload) -> _Rule:
     is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     definition = DEFINITIONS.get(name) if op.namespace == "aten" else None
     is_exact = name in EXACT_OPS if op.namespace == "aten" else name.startswith("exact_")  # that is a platform's kernel
-    is_exact |= op.namespace in ("profiler", "prim")
+    is_exact |= op.namespace in ("profiler", "prim") or (op.namespace, name) == ("omni", "all_gather")
     if is_composite and name not in ("linear", "scaled_dot_product_attention"):
         definition = None  # its arguments may be other than those of the definition
     return _Rule(is_exact and not definition, definition, writes_first, is_composite)

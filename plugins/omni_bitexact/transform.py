@@ -57,7 +57,7 @@ class BitExact(ModelTransform):
     def after_loading(self) -> None:
         assert self._spec is not None
         index, num_stages = self._spec.stage
-        if index == num_stages - 1:  # only the last stage has outputs
+        if index == num_stages - 1 and self._spec.rank == 0:  # only that worker's outputs reach the engine
             self._fingerprint = weights_fingerprint(self._spec, self._configs)
 
     def context(self) -> AbstractContextManager[object]:

@@ -9,12 +9,14 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import NamedTuple, cast
 
-from omni_core.sdk import run_worker
+from omni_core.sdk import Ranks, run_follower, run_worker
 
 Address = tuple[str, int]  # a host and a port
 # The first message on a connection says what it is to the worker: where it reads batches, or where it writes answers.
+# A follower sends its rank instead.
 INBOX = b"inbox"
 OUTBOX = b"outbox"
+_BACKLOG = 64  # all the followers connect at once
 # Ray assigns each actor its own device of these resources. Of any other resource it keeps just a count.
 RESOURCES_THAT_RAY_ASSIGNS = ("GPU", "NPU")
 
@@ -28,14 +30,15 @@ class ActorLocation(NamedTuple):
 
 
 class WorkerActor:
-    """Runs one stage of one replica. The executor asks each actor for its `location`, and then calls `run`."""
+    """Runs one worker. The executor asks each actor for its `location`, and then calls `run` or `follow`."""
 
     def __init__(self, key: bytes) -> None:
         """`key` is the secret that every connection of the replica must prove that it has."""
         import ray
 
         self._key = key
-        self._listener = Listener((ray.util.get_node_ip_address(), 0), authkey=key)
+        self._host = ray.util.get_node_ip_address()
+        self._listener = Listener((self._host, 0), backlog=_BACKLOG, authkey=key)
 
     def location(self, resource: str) -> ActorLocation:
         """`resource` is Ray's name for the platform's devices."""
@@ -44,15 +47,22 @@ class WorkerActor:
         node_id = ray.get_runtime_context().get_node_id()
         return ActorLocation(cast(Address, self._listener.address), node_id, _assigned_device(resource))
 
-    def run(self, pickled_spec: bytes, threads: int, next_stage: Address | None) -> None:
-        """Make the worker's two connections, and run it until one of them closes."""
+    def run(self, pickled_spec: bytes, threads: int, next_stage: Address | None, num_ranks: int) -> None:
+        """Make the connections of a stage's leader, and run it until one of them closes."""
         if next_stage is None:  # the last stage answers the engine, which connects to it
-            accepted = self._accept_connections(2)
+            accepted = self._accept_connections(num_ranks + 1)
             outbox = accepted[OUTBOX]
         else:
-            accepted = self._accept_connections(1)
+            accepted = self._accept_connections(num_ranks)
             outbox = connect(next_stage, self._key, INBOX)
-        run_worker(pickled_spec, threads, accepted[INBOX], outbox)
+        followers = [accepted[b"%d" % rank] for rank in range(1, num_ranks)]
+        run_worker(pickled_spec, threads, accepted[INBOX], outbox, Ranks(0, num_ranks, followers, self._host))
+
+    def follow(self, pickled_spec: bytes, threads: int, leader: Address, rank: int, num_ranks: int) -> None:
+        """Connect to the stage's leader, and run a rank other than the first."""
+        self._listener.close()
+        connection = connect(leader, self._key, b"%d" % rank)
+        run_follower(pickled_spec, threads, Ranks(rank, num_ranks, [connection], self._host))
 
     def _accept_connections(self, count: int) -> dict[bytes, Connection]:
         """Wait for this many connections, and then stop listening. They are returned by their role."""
@@ -88,7 +98,7 @@ def _assigned_device(resource: str) -> int | None:
 
 
 def connect(address: Address, key: bytes, role: bytes) -> Connection:
-    """Open a connection to an actor, which will use it as its `INBOX` or its `OUTBOX`."""
+    """Open a connection to an actor, which will use it as its `INBOX`, as its `OUTBOX`, or for a follower."""
     connection = Client(address, authkey=key)
     _send_without_delay(connection)
     connection.send_bytes(role)

@@ -37,6 +37,7 @@ class RayExecutor(SupervisedExecutor):
 
     name = "ray"
     is_local = False
+    starts_ranks = True
 
     def __init__(self, spec: RunnerSpec, observer: ReplicaObserver) -> None:
         self._settings = spec.settings.section(RaySettings)
@@ -89,28 +90,41 @@ class RayExecutor(SupervisedExecutor):
     def _launch(self, cleanup: ExitStack) -> ReplicaHandle:
         """Start a replica. All that it takes is noted in `cleanup`, which the handle takes over on success."""
         key = secrets.token_bytes(32)
-        group = self._reserve_resources(cleanup)
-        actors = [self._start_actor(group, stage, key, cleanup) for stage in range(self.depth)]
+        num_ranks = self.spec.layout.ranks
+        bundle_size = num_ranks if self._has_node_for(num_ranks) else 1
+        group = self._reserve_resources(bundle_size, cleanup)
+        actors = [self._start_actor(group, each // bundle_size, key, cleanup) for each in range(self.depth * num_ranks)]
         locations: list[ActorLocation] = self._ray.get(
             [actor.location.remote(self.spec.platform.resource) for actor in actors], timeout=_ACTOR_START_SECONDS
         )
+        leaders = [location.address for location in locations[::num_ranks]]
 
         runs = []
-        for stage, actor in enumerate(actors):
-            device_index = self._claim_device(locations[stage], cleanup)
-            next_stage = None
-            if stage + 1 < self.depth:
-                next_stage = locations[stage + 1].address
-            threads = self._threads_on(locations[stage].node_id)
-            runs.append(actor.run.remote(self.pickled_spec(stage, device_index), threads, next_stage))
+        for number, (actor, location) in enumerate(zip(actors, locations, strict=True)):
+            stage, rank = divmod(number, num_ranks)
+            spec = self.pickled_spec(stage, self._claim_device(location, cleanup), rank)
+            threads = self._threads_on(location.node_id)
+            if rank > 0:
+                runs.append(actor.follow.remote(spec, threads, leaders[stage], rank, num_ranks))
+            else:
+                next_stage = leaders[stage + 1] if stage + 1 < self.depth else None
+                runs.append(actor.run.remote(spec, threads, next_stage, num_ranks))
 
-        first = connect(locations[0].address, key, INBOX)
-        last = connect(locations[-1].address, key, OUTBOX)
+        first = connect(leaders[0], key, INBOX)
+        last = connect(leaders[-1], key, OUTBOX)
         return ReplicaHandle(first, last, stop=cleanup.pop_all().close, exit_reason=partial(self._exit_reason, runs))
 
-    def _reserve_resources(self, cleanup: ExitStack) -> PlacementGroup:
-        """Wait for a placement group with room for each stage, on one node if possible."""
-        group = self._ray.util.placement_group([self._worker_resources] * self.depth, strategy="PACK")
+    def _has_node_for(self, num_workers: int) -> bool:
+        """Whether any one node is large enough for so many workers."""
+        needs = self._worker_resources.items()
+        nodes = [node["Resources"] for node in self._ray.nodes()]
+        return any(all(node.get(name, 0) >= num_workers * count for name, count in needs) for node in nodes)
+
+    def _reserve_resources(self, bundle_size: int, cleanup: ExitStack) -> PlacementGroup:
+        """Wait for room for a replica, on one node if possible. So many workers in a row must share a node."""
+        bundle = {name: count * bundle_size for name, count in self._worker_resources.items()}
+        num_bundles = self.depth * self.spec.layout.ranks // bundle_size
+        group = self._ray.util.placement_group([bundle] * num_bundles, strategy="PACK")
         cleanup.callback(self._ray.util.remove_placement_group, group)
         deadline = time.monotonic() + self._settings.ray_placement_timeout
         placement = group.ready()
@@ -129,14 +143,14 @@ class RayExecutor(SupervisedExecutor):
             needs.append(f"{count:g} {name} ({free.get(name, 0):g} of {total.get(name, 0):g} free)")
         return SetupError(
             f"the Ray cluster had no room within {self._settings.ray_placement_timeout:g} s "
-            f"for {self.replicas * self.depth} workers, each of which needs {' and '.join(needs)}"
+            f"for {self.spec.layout.num_workers} workers, each of which needs {' and '.join(needs)}"
         )
 
-    def _start_actor(self, group: PlacementGroup, stage: int, key: bytes, cleanup: ExitStack) -> ActorHandle:
+    def _start_actor(self, group: PlacementGroup, bundle: int, key: bytes, cleanup: ExitStack) -> ActorHandle:
         custom_resources = dict(self._worker_resources)
         cpus = custom_resources.pop("CPU")
         gpus = custom_resources.pop("GPU", 0)
-        strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, stage)
+        strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, bundle)
         actor_class = self._ray.remote(WorkerActor).options(
             num_cpus=cpus, num_gpus=gpus, resources=custom_resources, scheduling_strategy=strategy
         )
@@ -193,8 +207,7 @@ def _threads_per_worker(spec: RunnerSpec) -> int:
         return 1
     if os.environ.get("OMP_NUM_THREADS"):
         return int(os.environ["OMP_NUM_THREADS"])
-    workers = spec.settings.data_parallel_size * spec.settings.pipeline_parallel_size
-    return max(usable_cores() // workers, 1)
+    return max(usable_cores() // spec.layout.num_workers, 1)
 
 
 def _worker_resources(spec: RunnerSpec, threads: int) -> dict[str, float]:

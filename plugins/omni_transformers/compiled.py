@@ -64,7 +64,7 @@ def _compiler_failure(model: PreTrainedModel, spec: RunnerSpec, passes: Sequence
             expected = run_plain()
             require_agreement(run_pass(), expected, precision, spec.settings, perturbed)
 
-    return trial_failure(compare)
+    return trial_failure(compare, together=True)
 
 
 def _run_uncompiled(model: PreTrainedModel, run_pass: Callable[[], Tensor]) -> Tensor:

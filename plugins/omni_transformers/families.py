@@ -47,6 +47,7 @@ class ChatFamily(_Family):
 
     name = "chat"
     request_types = (ChatRequest,)
+    splits_across_ranks = True
     preparer_class = "omni_transformers.prompt.preparer:ChatPreparer"
     runner_class = "omni_transformers.chat.runner:ChatRunner"
     priority = -2  # it takes whatever is left, and says why it cannot serve that

@@ -119,7 +119,7 @@ def switch_to_packed_attention(
         model.set_attn_implementation(PACKED_ATTENTION)
         trial()
 
-    failure = trial_failure(switch_and_try)
+    failure = trial_failure(switch_and_try, together=True)
     if failure:
         model.set_attn_implementation(stock_attention)
     record_fast_path(PACKED_BATCHES, failure)

@@ -212,3 +212,19 @@ def test_the_header_of_warnings_is_bounded_and_cut_between_characters():
     [value] = warnings_header(["\ud83d", "é" * 9999]).values()
     assert 1900 < len(value) <= 2000
     assert unquote(value, errors="strict").endswith("éé...")
+
+
+def test_a_calls_arguments_are_streamed_in_pieces_on_both_routes(model):
+    arguments = json.dumps({"a": "x" * 30})
+    call = f'<tool_call>\n{{"name": "run", "arguments": {arguments}}}\n</tool_call>'
+    events = events_in(model.post({"input": "Hi", "tools": [RUN], "stream": True}, reply=call))
+    pieces = [event["delta"] for event in events if event["type"] == "response.function_call_arguments.delta"]
+    assert len(pieces) > 1
+    assert "".join(pieces) == arguments == events[-1]["response"]["output"][0]["arguments"]
+
+    body = {"messages": user("Hi"), "tools": [{"type": "function", "function": {"name": "run"}}], "stream": True}
+    events = events_in(model.post(body, "/v1/chat/completions", reply=call))
+    pieces = [piece for event in events for piece in event["choices"][0]["delta"].get("tool_calls") or ()]
+    assert {piece["index"] for piece in pieces} == {0}
+    assert ["id" in piece for piece in pieces] == [True] + [False] * max(len(pieces) - 1, 1)
+    assert "".join(piece["function"]["arguments"] for piece in pieces) == arguments

@@ -101,7 +101,7 @@ def test_fp8_gives_one_result_on_any_device_and_says_that_it_saves_only_memory(l
     assert "merged linear layers" in results[2].fast_paths
     assert grey_levels(results[1].images[0], results[3].images[0]) <= 1
     assert 1 < grey_levels(results[1].images[0], stock_picture(stock(tiny["flux"]), ask("flux", 1))) < 60
-    assert caplog.text.count("quantization=fp8 saves only memory") == 4
+    assert caplog.text.count("quantization=fp8 saves only memory") == (2 if shutil.which("cc") else 4)
     Omni(llama, platform="cpu", quantization="int8").close()
     assert "int8 saves only memory" not in caplog.text or not shutil.which("cc")
 

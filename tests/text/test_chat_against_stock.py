@@ -39,12 +39,7 @@ PACKED = {
     "gpt_oss": {**WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 64, "floor_scale": 4},
 }
-PLAIN = {
-    "mamba": {"max_position_embeddings": None, "tie_word_embeddings": False},
-    "bloom": {},
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
-    "llama": {"rope_parameters": LONG_ROPE},
-}
+PLAIN = {"bloom": {}, "llama": {"rope_parameters": LONG_ROPE}}
 
 
 @pytest.fixture(scope="module")

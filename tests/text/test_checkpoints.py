@@ -112,8 +112,8 @@ def test_the_weights_are_those_of_stock_in_that_dtype(platform, given, dtype, re
 @pytest.mark.parametrize(
     ("file", "contents", "cause"),
     [
-        ("config.json", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
-        ("config.json", {"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "gptq"),
+        ("config.json", {"quantization_config": {"quant_method": "aqlm", "bits": 4}}, "aqlm"),
+        ("config.json", {"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),
         ("config.json", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "hf_quant_config.json"),
     ],
@@ -210,10 +210,10 @@ def test_a_folder_without_a_tokenizer(kept, llama, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["Q8_0", "Q8_0-00001-of-00002"])
-def test_a_split_gguf_is_named_as_such(variant, tmp_path):
+def test_a_split_gguf_that_is_cut_short(variant, tmp_path):
     for name in ("m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "m-Q4_0.gguf"):
         (tmp_path / name).write_bytes(b"GGUF")
-    with pytest.raises(SetupError, match="one part of a split GGUF"):
+    with pytest.raises(SetupError, match="gguf is not a GGUF file, or is damaged"):
         Omni(tmp_path, variant=variant)
 
 

@@ -8,6 +8,7 @@ from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, Settings, SetupError
 from omni_core.sdk import TrialError
+from omni_transformers import trials
 from omni_transformers.attention import packed_model
 from omni_transformers.attention.packed_model import PackedModel
 from omni_transformers.tiny import save_encoder, save_language_model
@@ -27,7 +28,8 @@ def assert_like_generate(folder, platform="cpu"):
     assert [result.token_ids for result in results] == [stock.tokens(text, 8) for text in texts]
 
 
-def test_the_plain_path_passes_positions(tmp_path, platform, caplog):
+def test_the_plain_path_passes_positions(tmp_path, platform, caplog, monkeypatch):
+    monkeypatch.setattr(trials, "STATE_LAYER_TYPES", set())  # which keeps a hybrid off the packed path
     assert_like_generate(save_language_model("bamba", tmp_path, **BAMBA), platform)
     assert PLAIN in caplog.text
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from omni_core.sdk import COLLECTIVES
 from omni_sim import ascend, counting, driver, graphs, transfers
 from omni_sim.faults import FAULTS, Kernels, sound_convolution
 from omni_sim.paged_kernel import paged_attention, row_attention
@@ -22,6 +23,7 @@ from omni_sim.tensors import CPU_KEYS, to_device, to_host
 aten = torch.ops.aten
 # Replacements for the CPU's kernels, by op. Each runs on host tensors. Faults are planted here.
 kernels: Kernels = {}
+_planted: Kernels = {}  # those of them that `plant` has put there
 _SOUND_KERNELS: Kernels = {aten.convolution.default: sound_convolution}  # for the ops that have none there
 
 _INDEXING_OPS = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
@@ -39,17 +41,23 @@ _CHOOSES_CPU_ATTENTION = "aten::_fused_sdp_choice"  # it is left out, so that to
 
 
 def plant(names: str | None) -> None:
-    """Switch on the faults in a comma-separated list, and switch off all others."""
-    wanted = names.split(",") if names else []
-    for name in wanted:
+    """Switch on the faults in a comma-separated list, and switch off all others. NAME@INDEX is on one device only."""
+    wanted = [entry.partition("@") for entry in names.split(",")] if names else []
+    for name, _, _ in wanted:
         if name not in FAULTS:
             raise ValueError(f"sim_faults has no {name!r}; it has: {', '.join(FAULTS)}")
-    for name, faulty_kernels in FAULTS.items():
-        for op, kernel in faulty_kernels.items():
-            if name in wanted:
-                kernels[op] = kernel
-            elif kernels.get(op) is kernel:
-                del kernels[op]
+    while _planted:
+        op, kernel = _planted.popitem()
+        if kernels.get(op) is kernel:
+            del kernels[op]
+    for name, _, index in wanted:
+        for op, kernel in FAULTS[name].items():
+            kernels[op] = _planted[op] = partial(_on_one_device, int(index), op, kernel) if index else kernel
+
+
+def _on_one_device(index: int, op: OpOverload, faulty: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    kernel = faulty if driver.current_device() == index else _SOUND_KERNELS.get(op, op)
+    return kernel(*args, **kwargs)
 
 
 # Running an op
@@ -361,6 +369,14 @@ def _experts_linear_on_host(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([linear(rows, matrix, None) for rows, matrix in zip(parts, weight, strict=True) if len(rows)])
 
 
+def _register_collectives() -> torch.library.Library:
+    """Make omni-core's collectives kernels of this device, so that a graph can hold them, as it can NCCL's."""
+    library = torch.library.Library("omni", "IMPL")
+    for op in COLLECTIVES:
+        library.impl(op, partial(_run, op), "PrivateUse1")
+    return library
+
+
 _OWN_OPS: dict[str, Callable[..., Any]] = {
     "experts_linear(Tensor x, Tensor weight, Tensor ends) -> Tensor": _experts_linear_on_host,
     "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor key_lengths, Tensor page_starts, Tensor pages, "
@@ -368,7 +384,8 @@ _OWN_OPS: dict[str, Callable[..., Any]] = {
     "row_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, int max_length, float scale, "
     "int? before, int? after) -> Tensor": partial(row_attention, kernels),
 }
-_libraries = (_register(), define_ops(_OWN_OPS))  # the kernels stay registered for as long as these live
+# The kernels stay registered for as long as these live.
+_libraries = (_register(), define_ops(_OWN_OPS), _register_collectives())
 torch.library.register_fake("sim::experts_linear", lambda x, weight, ends: x.new_empty((x.shape[0], weight.shape[1])))
 # These are for a script that uses the device with torch alone.
 plant(os.environ.get("OMNI_SIM_FAULTS"))

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from omni_core.sdk import COLLECTIVES
+
 Kernels = dict[OpOverload, Callable[..., object]]
 
 aten = torch.ops.aten
+_all_reduce, _all_gather = COLLECTIVES
 _attention = aten.scaled_dot_product_attention.default
 _convolution = aten.convolution.default
 _group_norm = aten.native_group_norm.default
@@ -165,6 +168,22 @@ def _input_overwritten(x: Tensor) -> Tensor:
     return x.clone()
 
 
+# Collectives
+
+
+def _bf16_all_reduce(x: Tensor) -> Tensor:
+    """A sum over the ranks sends its values as bfloat16."""
+    return _all_reduce(x.bfloat16().to(x.dtype))
+
+
+def _short_all_gather(x: Tensor) -> Tensor:
+    """A large gather leaves the last values of the last rank unwritten."""
+    result = _all_gather(x)
+    if x.numel() >= 64:
+        result.view(-1)[-8:] = 0
+    return result
+
+
 FAULTS: dict[str, Kernels] = {
     "tf32": {_linear: _tf32},
     "bf16_positions": {aten.cos.default: _bf16_positions},
@@ -180,4 +199,6 @@ FAULTS: dict[str, Kernels] = {
     "bf16_accumulator": {_linear: _bf16_accumulator},
     "truncation": {_linear: _truncation},
     "input_overwritten": {_silu: _input_overwritten},
+    "bf16_all_reduce": {_all_reduce: _bf16_all_reduce},
+    "short_all_gather": {_all_gather: _short_all_gather},
 }

@@ -31,7 +31,7 @@ class SimSettings(SettingsSection):
     sim_memory: ByteSize = Field(ByteSize(4 * 2**30), gt=0, description="Of each simulated device, such as 64MiB.")
     sim_kill_switch: Path | None = Field(None, description="A simulated device is lost when this file appears.")
     sim_step_seconds: float = Field(0, ge=0, le=60, description="How long each graph keeps a simulated device busy.")
-    sim_faults: str | None = Field(None, description="Faults to plant in the simulated device: A,B.")
+    sim_faults: str | None = Field(None, description="Faults to plant in the simulated devices: A,B@INDEX.")
     sim_profile: Literal["ascend"] | None = Field(None, description="Give the simulated device a real one's limits.")
 
 

@@ -17,6 +17,8 @@ from torch.nn import functional as F
 from omni_core import Lora, RunnerSpec, SetupError
 from omni_core.sdk import Transfers, TrialError, trial_failure
 from omni_transformers.adapters.reading import Update, read_adapter
+from omni_transformers.tensor_parallel.loading import plan_of
+from omni_transformers.tensor_parallel.plan import Cut
 
 _RANK_STEP = 32  # the kernels are fastest if the total rank is a multiple of this
 _MAX_IN_REQUEST = 16  # as the `lora` field allows
@@ -75,6 +77,7 @@ class Adapters:
         self._owners = self._upload(np.repeat(np.arange(len(ranks)), ranks))  # the adapter of each unit of rank
         self._gates = _Gates()
 
+        plan = plan_of(model)
         layers = dict(model.named_modules())
         head = model.get_output_embeddings()  # type: ignore[operator]
         for name in sorted({name for updates in adapters for name in updates}):
@@ -84,6 +87,8 @@ class Adapters:
             if layer is not None and next(layer.parameters(), None) is not None:  # otherwise another stage has it
                 with spec.platform.host_context():
                     update = _side_by_side([updates.get(name) for updates in adapters], ranks, self._dtype)
+                    if plan and name in plan.layers:
+                        update = _share_of(update, plan.layers[name].cut)
                 layer.adapters = _LayerAdapters(update, self._gates, layer is head).to(self._owners.device)
                 layer.register_forward_hook(_add_adapters, prepend=True)
                 if spec.settings.tuned:
@@ -132,9 +137,16 @@ class Adapters:
             if not torch.equal(output, model(ids, use_cache=False).logits):
                 raise TrialError("they change the output even when they are off")
 
-        failure = trial_failure(run)
+        failure = trial_failure(run, together=True)
         if failure:
             raise SetupError(f"the LoRA adapters cannot be switched for each token of this model: {failure}")
+
+
+def _share_of(update: Update, cut: Cut) -> Update:
+    """The part of an update that belongs to one rank's outputs of the layer, or to its inputs."""
+    if cut.axis == 0:
+        return Update(update.down, cut.of(update.up).clone())
+    return Update(cut.of(update.down).contiguous(), update.up)
 
 
 def _side_by_side(updates: list[Update | None], ranks: list[int], dtype: torch.dtype) -> Update:

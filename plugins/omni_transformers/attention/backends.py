@@ -89,7 +89,7 @@ def _choose_writer(backend: AttentionBackend | None, spec: RunnerSpec, layer: At
     """Return the fastest function that is right for storing such a layer's keys and values."""
     if backend is None or type(backend).write is AttentionBackend.write:
         return write_to_slots
-    is_right = try_fast_path(f"{backend.name}, for the cache", partial(try_write, backend, layer, spec))
+    is_right = try_fast_path(f"{backend.name}, for the cache", partial(try_write, backend, layer, spec), together=True)
     return backend.write if is_right else write_to_slots
 
 
@@ -104,7 +104,8 @@ def _try_backend(
     """Return the backend if it passes the trial for such a batch. The model's start-up is the first to ask."""
     if backend is None or (has_changes and not (is_paged and backend.takes_score_changes)):
         return None
-    failure = trial_failure(partial(try_backend, backend, layer, is_paged, is_decoding, has_changes, spec))
+    trial = partial(try_backend, backend, layer, is_paged, is_decoding, has_changes, spec)
+    failure = trial_failure(trial, together=True)
     if failure:
         record_fast_path(_fast_path_name(backend, is_decoding), failure)
     return None if failure else backend

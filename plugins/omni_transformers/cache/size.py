@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from transformers import PreTrainedConfig
 
 from omni_core import RunnerSpec, SetupError
-from omni_core.sdk import format_bytes
+from omni_core.sdk import current_ranks, format_bytes
 from omni_transformers.cache.kv_cache import CacheSize
 from omni_transformers.cache.state_cache import SLOTS_PER_SEQUENCE, SPARE_SLOTS
 from omni_transformers.limits import DEFAULT_MAX_MODEL_LEN, DETERMINISTIC_CHUNK, chat_batch_limits, context_length
@@ -21,14 +21,16 @@ _SAVED_STATES = 32  # beyond one for each running sequence
 
 def cache_memory_bytes(spec: RunnerSpec, run_largest_step: Callable[[], object]) -> int:
     """Return the memory that the cache may take. `run_largest_step` is called if its activations must be measured."""
+    return min(current_ranks().exchange("the cache's size", _own_memory_bytes(spec, run_largest_step)))
+
+
+def _own_memory_bytes(spec: RunnerSpec, run_largest_step: Callable[[], object]) -> int:
     text_settings = spec.settings.section(TextSettings)
     if text_settings.kv_cache_memory_bytes:
         return text_settings.kv_cache_memory_bytes
     if text_settings.gpu_memory_utilization:
         return _unused_share(spec, text_settings.gpu_memory_utilization, run_largest_step)
-    num_workers = 1
-    if spec.platform.is_host:
-        num_workers = spec.settings.data_parallel_size * spec.stage[1]
+    num_workers = spec.layout.num_workers if spec.platform.is_host else 1
     return spec.platform.memory(spec.device_index).free // (2 * num_workers)
 
 

@@ -73,7 +73,7 @@ def choose_decoder(
         if picture_reader:
             with_picture.append(_reference_for(model, spec, *picture_reader.trial_prompt()))
 
-    failure = trial_failure(ask_stock_model)
+    failure = trial_failure(ask_stock_model, together=True)
     if failure:
         raise SetupError(f"{type(model).__name__} cannot be served: `generate` itself fails on it ({failure})")
     num_logits = references[0].logits[0].shape[-1]
@@ -131,7 +131,7 @@ class _PackedCandidate:
         def try_packing() -> None:
             self._compare(references, PictureEmbeddings(model, stock_attention, device))
 
-        packs_pictures = try_fast_path("packed pictures", try_packing)
+        packs_pictures = try_fast_path("packed pictures", try_packing, together=True)
         packed = self.full_size_decoder()
         if packs_pictures:
             packed.picture_embeddings = PictureEmbeddings(model, stock_attention, device)
@@ -193,11 +193,11 @@ def _require_plain_path(model: PreTrainedModel, spec: RunnerSpec, references: li
 
     # Training leaves the cache switched off in many models that work as well with it, and far faster.
     model.generation_config.use_cache = True
-    failure = trial_failure(trial)
+    failure = trial_failure(trial, together=True)
     if failure:
         # A model that keeps its state in its layers can still compute one whole sequence at a time.
         model.generation_config.use_cache = False
-        if trial_failure(trial):
+        if trial_failure(trial, together=True):
             raise SetupError(
                 f"{name} cannot be served: when two sequences take turns, it does not give what `generate` gives "
                 f"for each alone ({failure})"

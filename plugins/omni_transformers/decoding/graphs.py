@@ -99,7 +99,7 @@ class StepGraphs:
     def _launch_of(self, size: int, variant: SamplerVariant) -> Callable[[], object] | None:
         if variant in self._variants and (size, variant) not in self._launches:
             try:
-                failure = trial_failure(partial(self._capture, size, variant))
+                failure = trial_failure(partial(self._capture, size, variant), together=True)
             except Exception as error:
                 if not isinstance(self._spec.platform.core_error(error), DeviceOutOfMemoryError):
                     raise

@@ -82,7 +82,7 @@ def fuse_linears(model: nn.Module, run_model: Callable[[], Tensor], spec: Runner
                 switches.enter_context(switched(layer, __class__=nn.Linear))
             return run_model()
 
-    if layers and not try_fast_path("merged linear layers", fuse_and_compare):
+    if layers and not try_fast_path("merged linear layers", fuse_and_compare, together=True):
         for layer in layers:
             layer.__class__ = nn.Linear
 

@@ -71,10 +71,14 @@ def _one_by_one(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Multiply each expert's rows by its own weight. The host must wait to learn which rows those are."""
     counts = np.diff(ends.tolist(), prepend=0)
     used = np.flatnonzero(counts).tolist()
-    pairs = zip(used, x.split(counts[used].tolist()), strict=True)
+    # Any rows after the last expert's are those of other ranks' experts.
+    *inputs, others = x.split([*counts[used].tolist(), len(x) - int(counts.sum())])
+    pairs = zip(used, inputs, strict=True)
     if isinstance(weight, QuantizedWeight):
-        return torch.cat([weight.experts[expert].linear(rows, None) for expert, rows in pairs])
-    return torch.cat([F.linear(rows, weight[expert]) for expert, rows in pairs])
+        outputs = [weight.experts[expert].linear(rows, None) for expert, rows in pairs]
+    else:
+        outputs = [F.linear(rows, weight[expert]) for expert, rows in pairs]
+    return torch.cat([*outputs, others.new_zeros((len(others), weight.shape[1]))])
 
 
 def _without_kernel(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 from omni_core import SetupError
 from omni_core.sdk import code_cache_folder, fetch_model_files, find_weights, gguf_parts, require_quantization_method
 
+_HEADER_BYTES = 24  # the mark, the version, and the numbers of tensors and of fields
+
 
 def gguf_names(model: str, variant: str | None = None) -> list[str]:
     """The model's GGUF files, if it has weights in no other form. Those that match the `variant` are preferred."""
@@ -39,7 +41,8 @@ def find_gguf(model: str, variant: str | None) -> tuple[Path, ...]:
         if not path.is_file():
             raise SetupError(f"{model} is a split GGUF model, and lacks the part {path.name}; download it too")
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
+            header = file.read(_HEADER_BYTES)
+            if len(header) < _HEADER_BYTES or not header.startswith(b"GGUF"):
                 raise SetupError(f"{path} is not a GGUF file, or is damaged; download or copy it again")
     return paths
 

@@ -37,6 +37,7 @@ from omni_transformers.model.gguf_files import find_gguf, gguf_header, whole_ggu
 from omni_transformers.model.placement import require_fit, weight_bytes
 from omni_transformers.quantized.formats import has_reader
 from omni_transformers.quantized.loading import reading_stored_weights, settle_weights, stays_quantized
+from omni_transformers.tensor_parallel.loading import reading_own_share
 
 COMPONENT = "model"  # the name under which transforms and probes get the model
 
@@ -113,7 +114,7 @@ def load_model(
     options = _model_options(spec, subfolder)
     gguf_parts = find_gguf(spec.model, spec.settings.variant)
     stored_config = read_json(spec.model, path_in(subfolder, "config.json"))
-    quantization = "gguf" if gguf_parts else stored_quantization(spec.model, stored_config)
+    quantization = stored_method(spec, subfolder)
     require_quantization_kernels(spec.model, quantization, spec.platform, spec.device_index)
 
     is_size_known = not (spec.transforms or quantization)
@@ -123,6 +124,7 @@ def load_model(
         require_fit(weight_bytes(skeleton), spec, _max_stages(skeleton))
 
     with ExitStack() as stack:
+        stack.enter_context(reading_own_share(spec))
         if not is_size_known or spec.platform.is_host or spec.platform.loads_on_host:
             stack.enter_context(spec.platform.host_context())
             if quantization:  # its library would choose a device itself
@@ -146,14 +148,19 @@ def load_model(
         model, report = model_class.from_pretrained(str(folder), **options)
         if quantization:
             settle_weights(model)
-            warn_if_expanded(
-                spec.model, quantization, model, sum(each.stat().st_size for each in files if each.exists())
-            )
+            vars(model)["stored_as"] = (quantization, sum(each.stat().st_size for each in files if each.exists()))
 
     missing = sorted(name for name in report["missing_keys"] if not name.startswith(optional_weights))
     if missing:
         raise SetupError(f"{spec.model} lacks {len(missing)} weights, which would be random; the first is {missing[0]}")
     return model.requires_grad_(False)
+
+
+def stored_method(spec: RunnerSpec, subfolder: str = "") -> str | None:
+    """How the checkpoint is quantised, if it is."""
+    if find_gguf(spec.model, spec.settings.variant):
+        return "gguf"
+    return stored_quantization(spec.model, read_json(spec.model, path_in(subfolder, "config.json")))
 
 
 @contextmanager
@@ -185,6 +192,7 @@ def _quantized_source(
 
 def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     """Apply the transforms on the host, move the model to its device and tune it. Use the model that this returns."""
+    method, file_bytes = vars(model).pop("stored_as", (None, None))
     if spec.transforms:
         model = _transform(model, spec)
     elif not spec.platform.is_host and all(weight.is_cpu for weight in model.parameters()):
@@ -193,6 +201,8 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     if spec.settings.tuned:
         spec.platform.kernels().tune(model)
     use_experts_kernels(model, spec)
+    if method:
+        warn_if_expanded(spec.model, method, model, file_bytes)
     if stays_quantized(spec) and any(type(weight) is QuantizedWeight for weight in model.parameters()):
         record_fast_path(
             "quantised weights", "some have no kernel here, so they save only memory; set dequantize for speed"

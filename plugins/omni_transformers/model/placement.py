@@ -30,6 +30,8 @@ def require_fit(size: int, spec: RunnerSpec, max_stages: int) -> None:
         return
     index, num_stages = spec.stage
     owner = spec.model if num_stages == 1 else f"stage {index} of {spec.model}"
+    if spec.layout.ranks > 1:
+        owner = f"rank {spec.rank} of {owner}"
     remedies = _remedies(size, memory.free, spec, max_stages)
     error = DeviceOutOfMemoryError(
         f"the weights of {owner} take {format_bytes(size)} in {spec.settings.dtype}, and "
@@ -56,4 +58,6 @@ def _remedies(size: int, free_bytes: int, spec: RunnerSpec, max_stages: int) -> 
             changes.append(f"pipeline_parallel_size={num_stages}")
         if num_stages <= max_stages:
             remedies.append(" with ".join(changes))
+    if max_stages > 1:
+        remedies.append("a larger tensor_parallel_size")
     return [*remedies, "a device with more memory"]

@@ -1,11 +1,11 @@
-"""Loads a language model whole, or only the layers of one pipeline stage.
+"""Loads a language model whole, or only the layers of one pipeline stage, or one rank's share of either.
 
 A stage is the stock model class, in which placeholders without weights stand for the parts of the other stages. So
 the model's own `forward` still runs, and works out positions and masks as usual.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,8 +18,11 @@ from omni_core.sdk import TrialError, trial_failure
 from omni_transformers.adapters.layers import Adapters
 from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
-from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model
+from omni_transformers.model.loading import build_skeleton, deploy, load_config, load_model, stored_method
 from omni_transformers.settings import TextSettings
+from omni_transformers.tensor_parallel.joining import join_ranks
+from omni_transformers.tensor_parallel.loading import finish_loading, plan_of, rank_class
+from omni_transformers.tensor_parallel.plan import cannot_split
 from omni_transformers.trials import make_packable, trial_tokens
 from omni_transformers.vision.reader import language_model_class
 
@@ -63,15 +66,12 @@ def load_stage(spec: RunnerSpec, reads_pictures: bool = False) -> ModelStage:
 
 def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, spec: RunnerSpec) -> ModelStage:
     index, count = spec.stage
+    if count == 1 and spec.settings.section(TextSettings).pipeline_layers:
+        raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
+    model = _load_own_part(model_class, config, spec)
     if count == 1:
-        if spec.settings.section(TextSettings).pipeline_layers:
-            raise SetupError("pipeline_layers needs pipeline_parallel_size; set both, or neither")
-        return ModelStage(_deploy(load_model(model_class, spec), spec))
+        return ModelStage(_deploy(model, spec))
 
-    whole = build_skeleton(model_class, config, spec.settings)
-    stage_class = _stage_class(type(whole), spec)
-    stage_skeleton = build_skeleton(stage_class, whole.config, spec.settings)
-    model = load_model(stage_class, spec, skeleton=stage_skeleton, skipped_weights=_skipped_prefixes(stage_skeleton))
     embedding = model.get_input_embeddings()
     if isinstance(embedding, _SkippedEmbedding):
         embedding.to(getattr(torch, spec.settings.dtype))
@@ -81,15 +81,15 @@ def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, s
     model = _deploy(model, spec)
     layers = _layers(model)  # a transform may have replaced them
     if len(layers) != num_layers:
-        raise _cannot_split(model, "a transform has changed the number of its layers")
+        raise _cannot_have_stages(model, "a transform has changed the number of its layers")
     failure = trial_failure(partial(make_packable, model, spec, is_decoder=True))
     if failure:  # checked first, because such a model may fail the next trial with a far less helpful error
         raise split_needs_packing(model, failure)
     first_layer = layers[own[0]]
     last_layer = layers[own[-1]]
-    failure = trial_failure(partial(_try_split, model, first_layer, last_layer, spec))
+    failure = trial_failure(partial(_try_split, model, first_layer, last_layer, spec), together=True)
     if failure:
-        raise _cannot_split(model, f"a stage of it cannot run by itself ({failure})")
+        raise _cannot_have_stages(model, f"a stage of it cannot run by itself ({failure})")
     exit_layer = last_layer if index < count - 1 else None
     if index == 0:
         return ModelStage(model, exit_layer=exit_layer)
@@ -98,8 +98,31 @@ def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, s
     return ModelStage(model, first_layer, exit_layer, sample_input)
 
 
+def _load_own_part(model_class: type[PreTrainedModel], config: PreTrainedConfig, spec: RunnerSpec) -> PreTrainedModel:
+    if spec.layout.stages == spec.layout.ranks == 1:
+        return load_model(model_class, spec)
+    whole = build_skeleton(model_class, config, spec.settings)
+    own_class = _stage_class(type(whole), spec) if spec.layout.stages > 1 else type(whole)
+    if spec.layout.ranks > 1:
+        own_class = rank_class(own_class, spec, _keeps_rounding(whole, spec))
+    skeleton = build_skeleton(own_class, whole.config, spec.settings)
+    return load_model(own_class, spec, skeleton=skeleton, skipped_weights=_skipped_prefixes(skeleton))
+
+
+def _keeps_rounding(model: PreTrainedModel, spec: RunnerSpec) -> bool:
+    """Whether each output of a linear layer must come from one rank, as its inputs share a unit or a scale."""
+    method = stored_method(spec)
+    if method == "bitsandbytes":
+        raise cannot_split(model, "bitsandbytes packs each weight as a whole")
+    return method is not None or any(transform.name != "compile" for transform in spec.transforms)
+
+
 def _deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
-    """Transform, place and tune the model, and merge its linear layers."""
+    """Transform, place and tune the model, join it to the other ranks' shares, and merge its linear layers."""
+    plan = plan_of(model)
+    if plan:
+        with spec.platform.host_context() if model.device.type == "cpu" else nullcontext():
+            finish_loading(model, plan)
     model = deploy(model, spec)
 
     def run_model() -> Tensor:
@@ -107,16 +130,18 @@ def _deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
         return model(ids.to(spec.platform.device(spec.device_index)), use_cache=False).logits
 
     with without_compiler(model):
+        if plan:
+            join_ranks(model, plan, spec)
         fuse_linears(model, run_model, spec)
     return model
 
 
 def split_needs_packing(model: PreTrainedModel, reason: str) -> SetupError:
     """Return the error for a model that cannot run as a pipeline, because its sequences cannot be packed."""
-    return _cannot_split(model, f"a stage computes many requests in one pass, and this model cannot, as {reason}")
+    return _cannot_have_stages(model, f"a stage computes many requests in one pass, and this model cannot, as {reason}")
 
 
-def _cannot_split(model: PreTrainedModel, reason: str) -> SetupError:
+def _cannot_have_stages(model: PreTrainedModel, reason: str) -> SetupError:
     """Return the error for a model that cannot run as a pipeline."""
     return SetupError(
         f"{type(model).__name__} cannot be split into pipeline stages: {reason}; leave pipeline_parallel_size at 1, "
@@ -224,7 +249,7 @@ def _layers(model: PreTrainedModel) -> nn.ModuleList:
     for module in model.modules():
         if isinstance(module, nn.ModuleList) and len(module) == num_layers:
             return module
-    raise _cannot_split(model, "it has no list of layers")
+    raise _cannot_have_stages(model, "it has no list of layers")
 
 
 def _layer_counts(model: PreTrainedModel, spec: RunnerSpec) -> list[int]:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from omni_core import ChatRequest, Outcome, Prepared, RunnerSpec, Work
-from omni_core.sdk import Probes, Transfers, not_finite
+from omni_core.sdk import Probes, Transfers, current_ranks, not_finite
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.model.loading import load_tokenizer
@@ -56,7 +57,9 @@ class OutputProcessor:
             return batch
         if all(work.ticket in self._compiling for work in batch):
             wait(self._compiling.values(), _IDLE_SECONDS, FIRST_COMPLETED)
-        self._compiling = {ticket: future for ticket, future in self._compiling.items() if not future.done()}
+        unfinished = [ticket for ticket, future in self._compiling.items() if not future.done()]
+        on_any_rank = chain(*current_ranks().exchange("compiling grammars", unfinished))
+        self._compiling = {ticket: self._compiling[ticket] for ticket in on_any_rank}
         return [work for work in batch if work.ticket not in self._compiling]
 
     def release(self, ticket: int) -> None:

@@ -14,11 +14,11 @@ from omni_transformers.model.experts import expert_weights
 from omni_transformers.quantized.formats import Options, Recipe, recipes
 from omni_transformers.quantized.stored_weight import StoredWeight
 from omni_transformers.settings import TextSettings
+from omni_transformers.tensor_parallel.loading import load_tensors
 
 _GROUP_STEP = 32  # the kernels take only groups of a multiple of so many inputs
 # Scales for a model's activations and its KV cache, which stay in the model's dtype here.
 _UNUSED_SCALES = ("input_scale", "input_zero_point", "activation_scale", "qscale_act", ".k_scale", ".v_scale")
-_stock_load = modeling_utils.convert_and_load_state_dict_in_model
 
 
 def stays_quantized(spec: RunnerSpec) -> bool:
@@ -72,7 +72,7 @@ class _UnreadWeight:
 def _load(model: PreTrainedModel, state_dict: dict[str, Any], **arguments: Any) -> Any:
     stored = getattr(model.config, "stored_quantization", None)
     if stored is None:  # another thread is loading it
-        return _stock_load(model=model, state_dict=state_dict, **arguments)
+        return load_tensors(model, state_dict, **arguments)
     # MXFP4 stores experts with their inputs last, and gpt-oss declares them with their inputs first.
     is_mxfp4 = stored["options"]["quant_method"] == "mxfp4"
     found = list(recipes(state_dict, stored["options"]))
@@ -84,7 +84,7 @@ def _load(model: PreTrainedModel, state_dict: dict[str, Any], **arguments: Any) 
     }
     for recipe in found:
         tensors[recipe.name] = _UnreadWeight(recipe, state_dict, stored["keep"], is_mxfp4 and not stored["keep"])
-    return _stock_load(model=model, state_dict=tensors, **arguments)
+    return load_tensors(model, tensors, **arguments)
 
 
 def _put_experts_inputs_last(model: nn.Module) -> None:

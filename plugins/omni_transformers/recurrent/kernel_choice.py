@@ -52,7 +52,7 @@ class Recurrence:
         self._transfers = Transfers(spec)
         self._kernels = None
         kernels = spec.platform.kernels().recurrent_kernels() if spec.settings.tuned and not spec.is_bit_exact else None
-        if kernels and calls and try_fast_path(kernels.name, partial(self._try_kernels, kernels)):
+        if kernels and calls and try_fast_path(kernels.name, partial(self._try_kernels, kernels), together=True):
             self._kernels = kernels
 
     @property

@@ -149,7 +149,7 @@ def _spec_of_draft_model(spec: RunnerSpec, max_sequences: int) -> RunnerSpec:
     assert text.speculative_model is not None
     memory = text.kv_cache_memory_bytes or spec.platform.memory(spec.device_index).free // 2
     own = {"max_num_seqs": max_sequences, "lora_modules": None, "default_lora": None, "variant": None, "revision": None}
-    settings = spec.settings.model_copy(update=own)
+    settings = spec.settings.model_copy(update=own | {"tensor_parallel_size": 1})
     cache = {
         "kv_cache_memory_bytes": memory // _DRAFT_CACHE_SHARE,
         "gpu_memory_utilization": None,
@@ -164,4 +164,4 @@ def _spec_of_draft_model(spec: RunnerSpec, max_sequences: int) -> RunnerSpec:
         vocabularies[0][each] != vocabularies[1][each] for each in shared
     ):
         raise SetupError(f"speculative_model {text.speculative_model} has another vocabulary than {spec.model}")
-    return replace(spec, model=text.speculative_model, settings=settings, probes=(), cache_tokens=None)
+    return replace(spec, model=text.speculative_model, settings=settings, probes=(), cache_tokens=None, rank=0)

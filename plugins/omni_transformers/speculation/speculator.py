@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from omni_core import CacheFullError, DeviceOutOfMemoryError, Outcome, RunnerSpec, SetupError
-from omni_core.sdk import Transfers
+from omni_core.sdk import Transfers, current_ranks
 from omni_transformers.attention.packing import Span
 from omni_transformers.chat.sequence import NextToken, TokenSequence
 from omni_transformers.decoding.packed_decoder import PackedDecoder
@@ -95,6 +95,7 @@ class Speculator:
             return None
         with self._decoder.backends.context():
             drafts = dict(zip((span.ticket for span in spans), self._drafter.draft(spans, counts), strict=True))
+            drafts = current_ranks().exchange("the drafts", drafts)[0]  # each rank has a whole draft model
             if not any(drafts.values()):
                 return None
             drafted = [

@@ -173,7 +173,7 @@ def test_the_ops_are_what_they_tell_the_compiler():
     calls = {
         ops.paged_attention: (case.query, keys, values, *tables, 1, 0.1, 0, 0.0, None),
         ops.write_cache_: (keys, torch.tensor([2]), case.query),
-        ops.quantized_linear: (torch.ones(2, 64).half(), codes.codes, codes.scales, None, False),
+        ops.quantized_linear: (torch.ones(2, 64).half(), codes.codes, codes.scales, None, False, False),
         ops.linear: (torch.ones(1, 2, 64).half(), torch.ones(3, 64).half(), None),
     }
     for op, arguments in calls.items():
