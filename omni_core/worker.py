@@ -20,6 +20,7 @@ from omni_core.executor import BatchResult, Release
 from omni_core.executors.precision import precision_of
 from omni_core.kernels.fast_paths import recording_fast_paths
 from omni_core.noise import host_seed_warning
+from omni_core.ranks.group import current_ranks
 from omni_core.result import Output
 from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
 
@@ -53,7 +54,7 @@ class Worker:
         if isinstance(message, Release):
             self._release(message)
             return None
-        return self._step(message)
+        return _agreed(self._step(message))
 
     def _open_device(self) -> None:
         settings = self._spec.settings
@@ -163,6 +164,25 @@ class Worker:
                     free(ticket)
         if not self._open_tickets:
             self._platform.park_thread()
+
+
+def _agreed(answer: BatchResult | StageOutput) -> BatchResult | StageOutput:
+    """The answer to a batch if every rank has come to the same, and otherwise the loss of the replica."""
+    ranks = current_ranks()
+    if ranks.count == 1:
+        return answer
+    result = answer if isinstance(answer, BatchResult) else BatchResult()
+    jobs = [(each.ticket, each.position, each.text, each.output is None, type(each.error)) for each in result.outcomes]
+    gist = (jobs, type(result.error))
+    failure = describe(result.error) if result.error else None
+    try:
+        for rank, (other_gist, other_failure) in enumerate(ranks.exchange("a step's end", (gist, failure), failure)):
+            if other_gist != gist:
+                cause = other_failure or failure or "their results differ"
+                raise ranks.disagreement(f"ranks {ranks.index} and {rank} end a step apart: {cause}")
+    except DeviceLostError as error:
+        return BatchResult(error=DeviceLostError(str(error)))
+    return answer
 
 
 @contextmanager

@@ -2,11 +2,15 @@
 
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from omni_core.errors import SetupError
 from omni_core.executor import BatchResult, Executor, Release, ReplicaObserver
+from omni_core.executors.process import device_of_worker
+from omni_core.ranks.group import current_ranks
 from omni_core.runner import Batch, RunnerSpec
 from omni_core.settings import Settings
 from omni_core.worker import Worker
@@ -23,6 +27,9 @@ class InlineExecutor(Executor):
         for name in _NEED_OTHER_PROCESSES:
             if getattr(spec.settings, name) != Settings.model_fields[name].default:
                 raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
+        ranks = current_ranks()
+        if ranks.count > 1:  # this process is one of `local_ranks`
+            spec = replace(spec, rank=ranks.index, device_index=device_of_worker(spec, ranks.index))
         # Each message comes with the future for its answer. None ends the thread.
         self._inbox: SimpleQueue[tuple[Batch | Release, Future[Any]] | None] = SimpleQueue()
         ready: Future[None] = Future()
@@ -36,7 +43,7 @@ class InlineExecutor(Executor):
 
     def _work(self, spec: RunnerSpec, ready: Future[None]) -> None:
         try:
-            worker = Worker(spec)
+            worker = current_ranks().together("the end of loading", partial(Worker, spec), spec.platform.core_error)
             self.cache_tokens = worker.runner.cache_tokens
         except BaseException as error:
             ready.set_exception(error)

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import gc
-import os
 import pickle
-import signal
-import sys
-import threading
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
 from omni_core.errors import DeviceLostError, OmniError, SetupError, describe
-from omni_core.executor import BatchResult, Release
+from omni_core.executor import Release
 from omni_core.executors.messages import Ping, output_not_sent, request_not_sent, smallest_cache
 from omni_core.ranks.group import Ranks, set_current_ranks
 from omni_core.runner import Batch
@@ -98,28 +94,13 @@ class _Stage:
         if isinstance(message, Ping):
             return self._answer_ping(message)
         if isinstance(message, Batch):
-            return self._agreed(self._worker.handle(message))
+            return self._worker.handle(message)
         if isinstance(message, Release):
             self._worker.handle(message)
             index, count = self._spec.stage
             if index == count - 1:
                 return None
         return message  # a release, or the result of a batch that failed at an earlier stage
-
-    def _agreed(self, answer: object) -> object:
-        """The answer to a batch if every rank has come to the same, and otherwise the loss of the replica."""
-        if self._ranks.count == 1:
-            return answer
-        gist, failure = _gist_of(answer)
-        try:
-            others = self._ranks.exchange("the end of a step", (gist, failure), failure)
-            for rank, (other_gist, other_failure) in enumerate(others):
-                if other_gist != gist:
-                    cause = other_failure or failure or "their results differ"
-                    raise self._ranks.disagreement(f"ranks {self._ranks.index} and {rank} end a step apart: {cause}")
-        except DeviceLostError as error:
-            return BatchResult(error=DeviceLostError(str(error)))
-        return answer
 
     def _answer_ping(self, ping: Ping) -> Ping:
         if self._start_error or ping.error:
@@ -143,14 +124,6 @@ def _device_loss(error: Exception) -> DeviceLostError:
     return DeviceLostError(describe(error))
 
 
-def _gist_of(answer: object) -> tuple[object, str | None]:
-    """What must be the same in every rank's answer, and the error of a whole batch in words."""
-    if not isinstance(answer, BatchResult):
-        return None, None
-    jobs = [(each.ticket, each.position, each.text, each.output is None, type(each.error)) for each in answer.outcomes]
-    return (jobs, type(answer.error)), answer.error and describe(answer.error)
-
-
 def _unpickled(data: bytes) -> object:
     try:
         return pickle.loads(data)
@@ -164,22 +137,3 @@ def _send(outbox: Connection, answer: object) -> None:
     except Exception as error:
         data = pickle.dumps(output_not_sent(error))
     outbox.send_bytes(data)
-
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # the parent never writes again, so this returns when the parent is gone
-    os._exit(1)
-
-
-def main() -> None:
-    """The entry point of a `ProcessExecutor`'s child, which gets its arguments on standard input."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals the whole group, and the parent drains
-    sys.path[:], spec, threads, rank, num_ranks, descriptors = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    connections = [Connection(descriptor) for descriptor in descriptors]
-    if rank == 0:
-        inbox, outbox, *followers = connections
-        run_worker(spec, threads, inbox, outbox, Ranks(rank, num_ranks, followers))
-    else:
-        run_follower(spec, threads, Ranks(rank, num_ranks, connections))
-    os._exit(0)

@@ -39,6 +39,8 @@ def all_gather(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 def connect_devices(platform: Platform, index: int) -> None:
     """Form the process group of this worker's ranks, and check that its collectives give the right answers."""
     ranks = current_ranks()
+    if dist.is_initialized():  # by an earlier engine of `local_ranks`
+        return
     backend = platform.collective_backend
     _choose_interface(backend, ranks.address)
     timeout = timedelta(seconds=STALL_SECONDS)

@@ -61,8 +61,10 @@ from omni_core.model_files.weights import (
 )
 from omni_core.noise import fresh_seed as fresh_seed
 from omni_core.ranks.collectives import COLLECTIVES as COLLECTIVES, all_gather as all_gather, all_reduce as all_reduce
+from omni_core.ranks.cut import Cut as Cut
 from omni_core.ranks.group import Ranks as Ranks, current_ranks as current_ranks
 from omni_core.ranks.layout import share_sizes as share_sizes
+from omni_core.ranks.local import local_ranks as local_ranks
 from omni_core.sdk.flags import ModelArgument as ModelArgument, with_flags as with_flags
 from omni_core.sdk.graphs import capture_torch_graph as capture_torch_graph
 from omni_core.sdk.installed import (

@@ -12,6 +12,7 @@ from omni_core.model_files.hub import known_commit
 from omni_core.model_files.integrity import find_damage
 from omni_core.platform import Platform
 from omni_core.probe import Probe
+from omni_core.ranks.group import current_ranks
 from omni_core.request import Request
 from omni_core.result import TransformInfo
 from omni_core.runner import Checkpoint, Preparer, PreparerSpec, RunnerFamily, RunnerSpec
@@ -117,7 +118,7 @@ class ModelLoader:
         name = "tensor_parallel_size" if self.spec.settings.tensor_parallel_size > 1 else "sequence_parallel_size"
         if not self.spec.family.splits_across_ranks:
             raise SetupError(f"the {self.spec.family.name} runner cannot use {name}; use data_parallel_size")
-        if not self._executor_type.starts_ranks:
+        if not self._executor_type.starts_ranks and current_ranks().count != self.spec.layout.ranks:
             raise SetupError(f"{name} needs distributed_executor_backend 'process' or 'ray'")
 
     def _make_preparer(self, spec: PreparerSpec) -> Preparer:

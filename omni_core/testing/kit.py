@@ -122,6 +122,7 @@ class Conformance:
     def _checks(self) -> dict[str, Check]:
         from omni_core.testing import (
             aliasing_checks,
+            collective_checks,
             device_checks,
             error_checks,
             noise_checks,
@@ -151,6 +152,7 @@ class Conformance:
         for name in aliasing_checks.PROGRAMS:
             checks[name] = partial(aliasing_checks.check_program, name)
         checks["tuned kernels"] = op_checks.check_tuned_kernels
+        checks["collectives"] = collective_checks.check_collectives
         for name, model in self._tiny_models().items():
             checks[f"runner: {name}"] = partial(runner_checks.check_runner, model)
             if model.digests and "bit_exact" in self._settings.affecting_numbers():

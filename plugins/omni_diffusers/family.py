@@ -26,6 +26,7 @@ class DiffusersFamily(RunnerFamily):
     name = "diffusers"
     request_types = (ImageRequest, VideoRequest)
     applies_transforms = True
+    splits_across_ranks = True
     config_files = ("model_index.json", "scheduler/scheduler_config.json")
 
     def serves(self, model: str) -> bool:

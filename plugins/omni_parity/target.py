@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
 from omni_core import GenerationError, Omni, Probe, Progress, Result, SetupError
-from omni_core.sdk import describe, loaded_weight_files, progress_bar
+from omni_core.sdk import current_ranks, describe, loaded_weight_files, local_ranks, progress_bar
 from omni_io import shareable_fast_paths
 from omni_parity.budget import Budget, require_measures
 from omni_parity.capture.meter import Meter, forecast_check, forecast_recording, warn_if_over_budget
@@ -31,6 +32,8 @@ from omni_parity.local_paths import recorded_location, without_folders
 from omni_parity.ops.checks.allowance import LEAST_SECONDS
 from omni_parity.ops.checks.bit_check import BitCheck
 from omni_parity.ops.checks.findings import Finding
+from omni_parity.processes import ranks_in
+from omni_parity.ranks import gather_findings, share_run
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
 from omni_parity.report.schema import CaseReport, Cost, Report, summarise
 
@@ -51,7 +54,12 @@ class Target:
         self._model = str(model)
         self._given_settings = settings
         self.watcher = Watcher()
-        self.omni = Omni(model, probes=[*probes, self.watcher], **{"max_num_seqs": 1, **settings})
+        with ExitStack() as cleanup:
+            num_ranks = ranks_in(settings)
+            if num_ranks > current_ranks().count:
+                cleanup.enter_context(local_ranks(num_ranks, partial(_follow, model, probes, settings)))
+            self.omni = Omni(model, probes=[*probes, self.watcher], **{"max_num_seqs": 1, **settings})
+            self._end_followers = cleanup.pop_all().close
 
         engine = self.omni.engine
         self.kind = engine.kind
@@ -86,6 +94,7 @@ class Target:
 
     def __exit__(self, *exception: object) -> None:
         self.omni.close()
+        self._end_followers()
 
     # As the reference
 
@@ -93,6 +102,8 @@ class Target:
         """Run each case, and keep at most `budget` bytes of tensors in all."""
         cases = [self.validated(case) for case in cases]
         setup = self._setup  # now, while the files are still those that were loaded
+        if current_ranks().count > 1:  # a denoiser's first call is made twice, to try splitting it
+            self._run(cases[0], f"{self.name}, warming up", None)
         self._forecast = lambda *figures: forecast_recording(self.watcher.trace.store, len(cases), budget, *figures)
         traces = [self.record_case(case, RunOptions(budget / len(cases), record_passes=True)) for case in cases]
         warn_if_over_budget(max(trace.store.bytes_offered for trace in traces) * len(traces), budget)
@@ -239,13 +250,29 @@ class Target:
 
     def _run(self, case: Case, label: str, options: RunOptions | None) -> _Run:
         """Run a case under the options or, with none, with nothing watching."""
+        if current_ranks().count > 1:
+            shared = replace(options, bit_check=None) if options else None
+            share_run((case, shared, bool(options and options.bit_check)))
+        return self._run_on_this_rank(case, label, options)
+
+    def follow(self) -> None:
+        """As a rank other than the first, make each run that the leader makes, until the process is ended."""
+        while True:
+            case, options, checks_bits = share_run()
+            if options and checks_bits:
+                self._is_reference_bit_exact = True
+                options = replace(options, bit_check=self.new_bit_check())
+            self._run_on_this_rank(case, None, options)
+
+    def _run_on_this_rank(self, case: Case, label: str | None, options: RunOptions | None) -> _Run:
         meter = Meter(self.omni.engine.platform, self.device_index, self._forecast)
         self._forecast = None
         fields = case.fields
         is_recorded = options is not None and options.record_passes
         if self.kind.name == CHAT and not is_recorded:  # it must not take the prompt from an earlier run's cache
             fields = {**fields, "cache_salt": uuid4().hex}
-        with self.watcher.watch(options) if options else nullcontext(), progress_bar(label) as draw_progress:
+        bar = progress_bar(label) if label else nullcontext(lambda event: None)
+        with self.watcher.watch(options) if options else nullcontext(), bar as draw_progress:
 
             def on_progress(event: Progress) -> None:
                 draw_progress(event)
@@ -254,6 +281,7 @@ class Target:
             [result] = self.omni.generate([case.input], on_error="return", on_progress=on_progress, **fields)
             trace = self.watcher.trace if options else Trace()
         cost = meter.cost()
+        gather_findings(options)
         if result.error:
             trace.failure = describe(result.error)
         else:
@@ -261,3 +289,7 @@ class Target:
             if options is None:
                 self._fast_paths = shareable_fast_paths(result.fast_paths)
         return _Run(trace, result, cost)
+
+
+def _follow(model: str, probes: Sequence[Probe], settings: dict[str, Any]) -> None:
+    Target(model, probes, **settings).follow()

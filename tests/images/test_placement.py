@@ -150,7 +150,7 @@ def test_a_device_that_replicas_share_counts_the_components_of_all():
     [
         ({"device": 14}, "group offload needs 15 bytes .* has 14 bytes. What would help: dtype='bfloat16', a device"),
         ({"device": 70, "host": 89}, "with model offload, the host must hold 90 bytes .* more host memory$"),
-        ({"device": 70, "host": 179, "replicas": 2}, "for each of 2 replicas.* a smaller data_parallel_size"),
+        ({"device": 70, "host": 179, "replicas": 2}, "for each of 2 workers.* a smaller data_parallel_size"),
         ({"device": 26, "replicas": 2, "text_encoder": 1}, "device 1.* makes 2 replicas share.* component_devices"),
     ],
 )

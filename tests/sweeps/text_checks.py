@@ -3,6 +3,7 @@
 A check returns a verdict, or raises if the result is wrong or a request fails after it was queued.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +109,18 @@ def _request(case, has_context):
     return request
 
 
-def check_causal_model(model_type, folder):
+def _results_on_one_device(folder, requests):
+    with _load(folder) as omni:
+        return omni.chat(requests)
+
+
+def check_split_model(pool, model_type, folder):
+    """The same check as `check_causal_model`, on the ranks of a `RankPool`."""
+    run = partial(pool.results, tensor_parallel_size=pool.count, max_num_batched_tokens=_CHUNK)
+    return check_causal_model(model_type, folder, run)
+
+
+def check_causal_model(model_type, folder, run=_results_on_one_device):
     try:
         save_causal_model(model_type, folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -116,13 +128,11 @@ def check_causal_model(model_type, folder):
         expected = [_generate(stock, tokenizer, case) for case in _CASES]
     except Exception as error:
         return Verdict(NOT_BUILT, describe(error))
+    has_context = CONTEXT in stock.config.get_text_config().to_dict().values()
     try:
-        omni = _load(folder)
+        results = run(folder, [_request(case, has_context) for case in _CASES])
     except SetupError as error:
         return _refusal(error, folder)
-    has_context = CONTEXT in stock.config.get_text_config().to_dict().values()
-    with omni:
-        results = omni.chat([_request(case, has_context) for case in _CASES])
     for result, case, (tokens, output) in zip(results, _CASES, expected, strict=True):
         _compare_reply(result, case, tokens, output)
     return Verdict(MATCHES, _path_of(results[0]))

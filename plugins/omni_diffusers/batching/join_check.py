@@ -63,7 +63,7 @@ class JoinCheck:
         if not all(tensor.isfinite().all() for tensor in alone):
             return False
         if are_equal(copies, [call.arguments for call in calls]):
-            failure = trial_failure(lambda: self._compare_joined(first, second, alone))
+            failure = trial_failure(lambda: self._compare_joined(first, second, alone), together=True)
         else:  # it fills a cache, so it must see its own tensors, once
             failure = "the denoiser changes its arguments"
         if failure:

@@ -47,7 +47,7 @@ class Machine:
     layout: Layout  # the worker's own
     devices: Mapping[int, Memory]  # those in `layout`, by index
     host: Memory
-    other_layouts: Sequence[Layout] = ()  # of the other replicas on this machine
+    other_layouts: Sequence[Layout] = ()  # of the other replicas and ranks on this machine
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def _host_too_small(sizes: Mapping[str, ComponentSize], machine: Machine, dtype:
     weights = f"{format_bytes(total_bytes(sizes))} of weights"
     remedies = [*_smaller_dtype(dtype), "more host memory"]
     if machine.other_layouts:
-        weights += f" for each of {1 + len(machine.other_layouts)} replicas"
+        weights += f" for each of {1 + len(machine.other_layouts)} workers"
         remedies.append("a smaller data_parallel_size")
     return SetupError(
         f"the model does not fit: {condition}the host must hold {weights}, and it has "

@@ -46,7 +46,7 @@ def inspect_machine(names: Collection[str], spec: RunnerSpec) -> Machine:
         layout,
         devices={index: platform.memory(index) for index in sorted(set(layout.values()))},
         host=get_platform("cpu").memory(0),
-        other_layouts=[layout_of(index) for index in _devices_of_other_replicas(spec)],
+        other_layouts=[layout_of(index) for index in _devices_of_other_workers(spec)],
     )
 
 
@@ -125,6 +125,8 @@ def _requested_offload(section: PipelineSettings) -> Offload:
 
 
 def _check_component_devices(indexes: Mapping[str, int], names: Collection[str], spec: RunnerSpec) -> None:
+    if indexes and spec.layout.ranks > 1:
+        raise SetupError("component_devices cannot be used with sequence_parallel_size; set only one")
     for name, index in indexes.items():
         if name not in names:
             raise SetupError(f"component_devices names {name!r}, and the pipeline has: {', '.join(names)}")
@@ -140,13 +142,13 @@ def _check_component_devices(indexes: Mapping[str, int], names: Collection[str],
         raise SetupError(message)
 
 
-def _devices_of_other_replicas(spec: RunnerSpec) -> list[int]:
-    """The device indexes of the other replicas that are known to be on this machine. Ray may put them anywhere."""
+def _devices_of_other_workers(spec: RunnerSpec) -> list[int]:
+    """The device indexes of the other workers that are known to be on this machine. Ray may put them anywhere."""
     settings = spec.settings
     if settings.distributed_executor_backend != "process":
         return []
     if spec.platform.is_host:
-        return [spec.device_index] * (settings.data_parallel_size - 1)
+        return [spec.device_index] * (spec.layout.num_workers - 1)
     _, _, first_index = settings.platform.partition(":")
     first = int(first_index or 0)
-    return [index for index in range(first, first + settings.data_parallel_size) if index != spec.device_index]
+    return [index for index in range(first, first + spec.layout.num_workers) if index != spec.device_index]

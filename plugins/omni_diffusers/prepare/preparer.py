@@ -53,6 +53,7 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
         check_inputs_can_be_given(own)
         self.request_type = VideoRequest if own.frames_parameter else ImageRequest
         self._shapes = ShapeResolver(list(self._by_task.values()), self._settings.vae_use_tiling)
+        self._has_ranks = spec.settings.sequence_parallel_size > 1
         self._why_no_step_cache = cache(why_no_step_cache)
         self._default_step_cache = spec.request_defaults.get("step_cache")
         try:
@@ -184,6 +185,8 @@ class PipelinePreparer(Preparer[VisualRequest, PipelinePayload]):
             return request
         choice = CacheChoice.parse(str(wanted))
         obstacle = self._why_no_step_cache(meta.pipeline, choice.method)
+        if self._has_ranks:
+            obstacle = "under sequence_parallel_size each rank would decide from its own tokens which steps to skip"
         if obstacle:
             raise InvalidRequestError(f"step_cache {choice.method!r} cannot be used, as {obstacle}")
         return request.model_copy(update={"step_cache": str(choice)})

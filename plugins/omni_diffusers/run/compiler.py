@@ -16,6 +16,7 @@ from omni_core.sdk import (
     compile_blocks,
     compiled_modules,
     compiles_by_default,
+    current_ranks,
     describe,
     record_fast_path,
     trial_failure,
@@ -55,7 +56,7 @@ class Compiler:
             if call:
                 call.forward()
         elif self._spec.settings.auto_compile and all(compiles_by_default(each, self._spec) for each in denoisers):
-            failure = trial_failure(partial(self._compile_and_compare, list(denoisers)))
+            failure = trial_failure(partial(self._compile_and_compare, list(denoisers)), together=True)
             if failure:
                 self._undo(failure)
             record_fast_path(COMPILED_BLOCKS, None)
@@ -74,7 +75,7 @@ class Compiler:
         record_fast_path(COMPILED_BLOCKS, reason)
 
     def _compile_and_compare(self, denoisers: list[nn.Module]) -> None:
-        if self._model.oom_policy.default_plan.offload:
+        if any(current_ranks().exchange("compiling", self._model.oom_policy.default_plan.offload)):
             raise TrialError("the weights are offloaded")
         call = self._default_call()
         expected = tensors_in(call.forward(cloned(call.arguments))) if call else []

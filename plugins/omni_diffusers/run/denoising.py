@@ -9,7 +9,7 @@ from typing import TypeVar
 from diffusers import DiffusionPipeline
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.sdk import listed_loras
+from omni_core.sdk import current_ranks, listed_loras
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.batching.join_check import JoinCheck, record_joining
@@ -172,7 +172,7 @@ class Denoising:
                 trial.start(pipeline, **{parameter: num_outputs})
             arguments.append(trial.call.arguments if trial.call else None)
             trial.cancel()
-            if isinstance(trial.error, DeviceOutOfMemoryError):
+            if any(current_ranks().exchange("a trial's memory", isinstance(trial.error, DeviceOutOfMemoryError))):
                 return None
         for_two, for_three = arguments
         return frozenset(find_batched_paths(for_two, for_three))

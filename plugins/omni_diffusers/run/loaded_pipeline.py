@@ -22,6 +22,7 @@ from omni_diffusers.model.loading import load_pipeline, load_without_weights
 from omni_diffusers.model.lora import LoraAdapters
 from omni_diffusers.model.tasks import pipelines_by_task
 from omni_diffusers.run.pausing import make_pausable, positional_names
+from omni_diffusers.run.sequence_parallel import split_calls
 
 _DIRECT_LOADING = "loading onto the device"
 _log = logging.getLogger("omni_core")
@@ -41,6 +42,7 @@ class LoadedPipeline:
     def __init__(self, spec: RunnerSpec, make_room_for_vae: Callable[[DeviceOutOfMemoryError], bool]) -> None:
         """`make_room_for_vae` is called when the VAE runs out of memory, and says whether to try the VAE again."""
         self._platform = spec.platform
+        self._has_ranks = spec.layout.ranks > 1
         self._make_room_for_vae = make_room_for_vae
 
         checkpoint = find_checkpoint(spec.model, spec.settings)
@@ -86,9 +88,12 @@ class LoadedPipeline:
         for pipeline in pipelines:
             _fix_device(pipeline, device)
         for name, denoiser in denoisers_of(self.pipeline).items():
+            if self._has_ranks:
+                split_calls(name, denoiser, spec)
             # A transform's wrapper may take `*args`, which then stand for those of the module that it wraps.
             make_pausable(denoiser, positional_names(denoiser) or positional_names(skeleton[name]) or [], device.type)
-        for name in ("encode", "decode"):
+        # A rank that encoded a picture in tiles by itself would have other latents than the rest.
+        for name in ("decode",) if self._has_ranks else ("encode", "decode"):
             if hasattr(self._vae, name):
                 setattr(self._vae, name, self._with_oom_retry(getattr(self._vae, name)))
         self.graphs = DenoiserGraphs(spec, self._obstacle_to_graphs(device))
@@ -134,6 +139,8 @@ class LoadedPipeline:
             return load_pipeline(checkpoint, spec.settings, Transforms(()))
 
     def _obstacle_to_graphs(self, device: torch.device) -> str | None:
+        if self._has_ranks:
+            return "the ranks tell each other their numbers of tokens in the middle of a call"
         if any(self.offloader.devices[name] != device for name in denoisers_of(self.pipeline)):
             return "a denoiser is on another device"
         return _OFFLOADED if self.oom_policy.default_plan.offload else None

@@ -11,12 +11,16 @@ When memory runs out, the work is tried again at one of four levels. Each is the
    repeating the denoising steps.
 4. Any other work fails for a job that is alone. The job restarts here under the next plan, as it has nothing to wait
    for. It cannot go on from where it was, because the failure may have ended the pipeline's call.
+
+Under `sequence_parallel_size`, each rank has a runner with the same jobs. They take the strictest of their plans, and
+a job that fails on one fails on all.
 """
 
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from functools import reduce
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Output, Runner, RunnerSpec, Work
-from omni_core.sdk import Probes
+from omni_core.sdk import Probes, current_ranks
 from omni_diffusers.batching.join_check import record_joining
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.shared_state import SharedState
@@ -45,7 +49,9 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         self._shared_state = SharedState(self._model.pipeline)
         self._threads = RequestThreads(spec.platform)
         self._denoising = Denoising(self._model, spec, self._threads)
-        self._picture_decoder = ThreadPoolExecutor(1, thread_name_prefix="omni-decode")
+        self._ranks = current_ranks()
+        # Ranks decode in turn, as each would otherwise have a picture ready at another step.
+        self._picture_decoder = None if self._ranks.count > 1 else ThreadPoolExecutor(1, "omni-decode")
         # A pipeline is exclusive if its denoiser holds a job's state, so that only one job can run at a time.
         self._is_exclusive = self._shared_state.has_step_cache()
         if self._is_exclusive:
@@ -107,7 +113,8 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
         plan = self._oom_policy.first_plan(work.start)
         if isinstance(work.carry, MemoryPlan):  # the job was requeued
             plan = plan.combined_with(work.carry)
-        if self._can_start(plan):
+        plan = reduce(MemoryPlan.combined_with, self._ranks.exchange("a job's first plan", plan))
+        if all(self._ranks.exchange("a job's start", self._can_start(plan))):
             self._start(work.ticket, work.start, plan)
         else:
             self._requeue(work.ticket, plan)
@@ -154,6 +161,7 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
 
     def _end_turn(self, run: PipelineRun, num_running: int) -> None:
         """Act on the state that a run is left in. `num_running` jobs, itself included, were under way as it worked."""
+        run.error = next(filter(None, self._ranks.exchange("the end of a turn", run.error)), None)
         if not self._is_exclusive and self._shared_state.has_swapped_processors():
             self._become_exclusive(run)
         if isinstance(run.error, DeviceOutOfMemoryError):
@@ -179,11 +187,12 @@ class PipelineRunner(Runner[VisualRequest, PipelinePayload]):
     def _retry_or_fail(self, run: PipelineRun, error: DeviceOutOfMemoryError, num_running: int) -> None:
         """Start a job again from its seed, under the next memory plan. If none is left, fail it with advice."""
         failed_plan = self._plans[run.ticket]
-        plan = self._model.next_plan(failed_plan, num_running, error)
-        if plan is None:
+        plans = self._ranks.exchange("a job's next plan", self._model.next_plan(failed_plan, num_running, error))
+        if not any(plans):
             run.error = self._oom_policy.explain(error, run.prepared, failed_plan, self._model.offloader.weight_bytes)
             self._finish(run)
             return
+        plan = reduce(MemoryPlan.combined_with, filter(None, plans))
         self._drop(run)
         self._model.graphs.drop()
         self._model.free_memory()

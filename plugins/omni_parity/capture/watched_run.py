@@ -16,6 +16,7 @@ from omni_parity.capture.side_runs import run_as_deployed, sketch_with_compiler_
 from omni_parity.capture.stored.tensor_store import ARGUMENT_SKETCHES, NOISE, SKETCHES, TensorStore, thinning_priority
 from omni_parity.capture.stored.trace import Draw, Pass, PassKey, PassSketches, TensorInfo, Trace
 from omni_parity.ops.backend import overwrite, plain_torch, to_device, unwatched
+from omni_parity.ops.checks.collectives import is_collective, run_collective_on_host
 from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.checks.transfers import is_transfer
 from omni_parity.ops.jitter import Jitter
@@ -146,6 +147,8 @@ class WatchedRun:
 
     def on_op(self, call: OpCall) -> object:
         """Run an op and return its result. On the way it may be checked, moved to the host or perturbed."""
+        if is_collective(call):
+            return self._on_collective(call)
         if self._options.bit_check:
             return self._options.bit_check.run(call, self._place())
         inspection = self._options.inspection
@@ -172,6 +175,14 @@ class WatchedRun:
         if self._jitter and self.is_in_pass:
             return self._jitter.perturb_result(call, result)
         return result
+
+    def _on_collective(self, call: OpCall) -> object:
+        """Nothing that one rank has found may decide what happens here, since all must do the same."""
+        if self._options.bit_check:
+            return self._options.bit_check.run_collective(call, self._place())
+        if self._options.inspection:
+            return self._options.inspection.auditor.run_collective(call, self._place())
+        return run_collective_on_host(call) if call.name in self._options.host_ops else call.run()
 
     def _place(self) -> Place:
         module = self._module_stack[-1] if self._module_stack else None

@@ -85,8 +85,11 @@ def op_cause(finding: Finding) -> Cause:
     evidence = finding.fault.evidence
     if finding.call and finding.call.replaced_function:
         evidence += "; something has replaced torch's function"
+    if finding.ranks:
+        evidence += f"; on rank {' and '.join(map(str, finding.ranks))}"
     return Cause(
         kind=finding.fault.kind,
+        ranks=finding.ranks or None,
         module=finding.place.module,
         op=finding.op,
         step=finding.place.step,

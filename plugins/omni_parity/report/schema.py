@@ -42,6 +42,7 @@ class Cause(_Part):
     calls: Omittable[int] = None
     modules: Omittable[list[str | None]] = None
     steps: Omittable[list[int]] = None
+    ranks: Omittable[list[int]] = None  # if the candidate has several
     # The proof: the gap before and after the cause was taken away, and the fraction of it that went.
     gap_before: Omittable[float] = None
     gap_after: Omittable[float] = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from uuid import uuid4
 
-from omni_core import GenerationError, SeededRequest
+from omni_core import GenerationError, SeededRequest, SetupError
 from omni_parity.budget import Accuracy, Budget, overruns, require_measures
 from omni_parity.capture.meter import Meter
 from omni_parity.capture.options import RunOptions
@@ -17,7 +17,7 @@ from omni_parity.compare.measures.accuracy import measure_accuracy
 from omni_parity.compare.measures.outputs import compare_outputs
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.jitter import Jitter
-from omni_parity.processes import GivenSettings
+from omni_parity.processes import GivenSettings, ranks_in
 from omni_parity.sweep.inputs import choose_inputs
 from omni_parity.sweep.layers import LayerSamples, costly_layers, exempt_patterns, measuring_layers, sampling_layers
 from omni_parity.sweep.schema import Row, Sample, Spread, Sweep
@@ -91,6 +91,8 @@ def measure_candidate(model: str, settings: GivenSettings, budget: Budget, round
 
 
 def _open(model: str, settings: GivenSettings) -> Target:
+    if ranks_in(settings) > 1:
+        raise SetupError("a sweep times batches in its own process, so a target cannot have ranks; use parity run")
     deployed: GivenSettings = {"max_num_seqs": None, **settings}  # with the usual batches
     return Target(model, **deployed)
 

@@ -15,10 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_core import Lora, RunnerSpec, SetupError
-from omni_core.sdk import Transfers, TrialError, trial_failure
+from omni_core.sdk import Cut, Transfers, TrialError, trial_failure
 from omni_transformers.adapters.reading import Update, read_adapter
-from omni_transformers.tensor_parallel.loading import plan_of
-from omni_transformers.tensor_parallel.plan import Cut
 
 _RANK_STEP = 32  # the kernels are fastest if the total rank is a multiple of this
 _MAX_IN_REQUEST = 16  # as the `lora` field allows
@@ -34,9 +32,11 @@ class _Gates:
 class _LayerAdapters(nn.Module):
     """A child of the layer that it adapts, whose output it changes through a hook."""
 
-    def __init__(self, update: Update, gates: _Gates, is_head: bool) -> None:
+    def __init__(self, update: Update, gates: _Gates, is_head: bool, cut: Cut | None) -> None:
+        """With the `cut` of the layer's weight, it keeps only what belongs to this rank's outputs or inputs."""
         super().__init__()
-        self.down, self.up = (_linear(weight) for weight in update)
+        self.down = _linear(update.down, cut if cut and cut.axis == 1 else None)
+        self.up = _linear(update.up, cut if cut and cut.axis == 0 else None)
         self._gates = gates
         self._is_head = is_head
 
@@ -51,9 +51,13 @@ def _add_adapters(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) ->
     return layer.adapters(args[0], output)  # type: ignore[operator]
 
 
-def _linear(weight: Tensor) -> nn.Linear:
+def _linear(weight: Tensor, cut: Cut | None) -> nn.Linear:
+    if cut:
+        weight = cut.of(weight).clone(memory_format=torch.contiguous_format)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
+    if cut:
+        cut.note(layer, "weight")
     return layer
 
 
@@ -77,7 +81,6 @@ class Adapters:
         self._owners = self._upload(np.repeat(np.arange(len(ranks)), ranks))  # the adapter of each unit of rank
         self._gates = _Gates()
 
-        plan = plan_of(model)
         layers = dict(model.named_modules())
         head = model.get_output_embeddings()  # type: ignore[operator]
         for name in sorted({name for updates in adapters for name in updates}):
@@ -87,9 +90,8 @@ class Adapters:
             if layer is not None and next(layer.parameters(), None) is not None:  # otherwise another stage has it
                 with spec.platform.host_context():
                     update = _side_by_side([updates.get(name) for updates in adapters], ranks, self._dtype)
-                    if plan and name in plan.layers:
-                        update = _share_of(update, plan.layers[name].cut)
-                layer.adapters = _LayerAdapters(update, self._gates, layer is head).to(self._owners.device)
+                    layer_adapters = _LayerAdapters(update, self._gates, layer is head, Cut.noted(layer, "weight"))
+                layer.adapters = layer_adapters.to(self._owners.device)
                 layer.register_forward_hook(_add_adapters, prepend=True)
                 if spec.settings.tuned:
                     spec.platform.kernels().tune(layer.adapters)
@@ -140,13 +142,6 @@ class Adapters:
         failure = trial_failure(run, together=True)
         if failure:
             raise SetupError(f"the LoRA adapters cannot be switched for each token of this model: {failure}")
-
-
-def _share_of(update: Update, cut: Cut) -> Update:
-    """The part of an update that belongs to one rank's outputs of the layer, or to its inputs."""
-    if cut.axis == 0:
-        return Update(update.down, cut.of(update.up).clone())
-    return Update(cut.of(update.down).contiguous(), update.up)
 
 
 def _side_by_side(updates: list[Update | None], ranks: list[int], dtype: torch.dtype) -> Update:

@@ -9,14 +9,17 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from omni_core import RunnerSpec
-from omni_core.sdk import TrialError, all_gather, all_reduce, current_ranks, trial_failure
+from omni_core.sdk import Cut, TrialError, all_gather, all_reduce, current_ranks, trial_failure
 from omni_transformers.attention.packed_model import with_globals
-from omni_transformers.tensor_parallel.plan import Cut, SplitPlan, cannot_split
+from omni_transformers.tensor_parallel.plan import SplitPlan, cannot_split
 from omni_transformers.trials import trial_tokens
 
 
 def join_ranks(model: PreTrainedModel, plan: SplitPlan, spec: RunnerSpec) -> None:
     """Hook the collectives into a model that is on its device, and raise `SetupError` if it then does not run."""
+    for name, cut in plan.weights.items():
+        module_name, _, own_name = name.rpartition(".")
+        cut.note(model.get_submodule(module_name), own_name)
     for name, split in plan.layers.items():
         layer = model.get_submodule(name)
         if split.gathered_input:

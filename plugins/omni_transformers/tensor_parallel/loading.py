@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading, 
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from omni_core import RunnerSpec
-from omni_core.sdk import WeightOwner, replace_parameter, switched
-from omni_transformers.tensor_parallel.plan import Cut, SplitPlan, plan_split
+from omni_core.sdk import Cut, WeightOwner, replace_parameter, switched
+from omni_transformers.tensor_parallel.plan import SplitPlan, plan_split
 
 _stock_load = modeling_utils.convert_and_load_state_dict_in_model
 _stock_set = core_model_loading.set_param_for_module

@@ -17,36 +17,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from omni_core import SetupError
-from omni_core.sdk import QuantizedWeight, share_sizes
+from omni_core.sdk import Cut, share_sizes
 from omni_transformers.model.experts import expert_weights
 
 _FIRST_STYLES = ("colwise", "unit_colwise")
 _KEY_AND_VALUE = ("k_proj", "v_proj")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads")  # attributes by which some attention modules shape their tensors
 _MOST_ADVISED_RANKS = 16
-
-
-class Cut(NamedTuple):
-    """The part of a tensor that one rank holds."""
-
-    axis: int
-    sizes: tuple[int, ...]  # of all the parts
-    part: int
-
-    @property
-    def start(self) -> int:
-        return sum(self.sizes[: self.part])
-
-    @property
-    def size(self) -> int:
-        return self.sizes[self.part]
-
-    def of(self, whole: Tensor) -> Tensor:
-        """A view of the part. A quantised weight cannot be cut along its inputs."""
-        if not isinstance(whole, QuantizedWeight):
-            return whole.narrow(self.axis, self.start, self.size)
-        codes, scales = self.of(whole.codes), self.of(whole.scales)
-        return type(whole)(codes, scales, whole.format, (*codes.shape[:-1], whole.shape[-1]), whole.dtype)
 
 
 class SplitLayer(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from omni_core.sdk import Cut, current_ranks
 from omni_parity.capture.compiled import named_modules
 from omni_parity.ops.backend import has_values, is_plain_host, on_host, plain_torch, unwatched
 from omni_parity.ops.op_call import dtype_name
@@ -35,9 +36,20 @@ def sketch_weights(roots: Mapping[str, nn.Module]) -> Weights:
                 if form:
                     weights.forms.setdefault(module_name, form)
                 values = _as_floats(weight) if form else weight
+                cut = Cut.noted(module, name)
+                if cut and values is not None:
+                    values = _joined(values, cut)
                 if values is not None and values.is_floating_point():
                     weights.sketches[f"{module_name}.{name}"] = sketch([values]).tolist()
     return weights
+
+
+def _joined(share: Tensor, cut: Cut) -> Tensor:
+    """The whole of a weight that is split across ranks. It does not pass through a collective, which may be faulty."""
+    own = on_host(share)
+    with plain_torch():
+        answers = current_ranks().exchange("a weight's parts", (cut.part, own.detach().clone()))
+        return torch.cat(list(dict(answers).values()), cut.axis)
 
 
 def sketch_rounded_weights(roots: Mapping[str, nn.Module], dtypes: Sequence[torch.dtype]) -> RoundedSketches:

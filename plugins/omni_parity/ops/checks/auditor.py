@@ -9,6 +9,7 @@ import torch
 from omni_core.sdk import autocast_dtype
 from omni_parity.ops.backend import is_plain_host, on_host, overwrite, plain_torch, unwatched
 from omni_parity.ops.checks.allowance import HostAllowance
+from omni_parity.ops.checks.collectives import check_collective
 from omni_parity.ops.checks.faults import are_equal, find_fault
 from omni_parity.ops.checks.findings import Fault, Finding, Layout, Place
 from omni_parity.ops.checks.hazards import Hazards
@@ -87,6 +88,15 @@ class Auditor:
         with unwatched():
             if not call.involves_meta_device():
                 self._check_transfer(call.name, call.args[0], result, place)
+        return result
+
+    def run_collective(self, call: OpCall, place: Place) -> object:
+        """Run a collective and return its result, corrected if it was wrong. Every rank must call this."""
+        result, fault = check_collective(call)
+        self.checked_ops.add(call.name)
+        self.num_checked += 1
+        if fault:
+            _count(self.findings.setdefault(call.name, Finding(call.name, fault, place)), fault, place)
         return result
 
     def run_corrected(self, call: OpCall) -> object:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from omni_parity.ops.backend import is_plain_host, on_host, plain_torch, unwatched
+from omni_parity.ops.checks.collectives import check_collective
 from omni_parity.ops.checks.findings import Place
 from omni_parity.ops.op_call import OpCall
 from omni_parity.report.schema import Cause
@@ -33,6 +34,15 @@ class BitCheck:
             evidence = _describe_difference(on_host(output), on_host(expected))
             if evidence:
                 self.cause = Cause(kind="kernel", module=place.module, op=call.name, step=place.step, evidence=evidence)
+        return result
+
+    def run_collective(self, call: OpCall, place: Place) -> object:
+        """Run a collective, which only moves values in this mode. Every rank must call this."""
+        result, fault = check_collective(call)
+        if fault and not self.cause:
+            self.cause = Cause(
+                kind="kernel", module=place.module, op=call.name, step=place.step, evidence=fault.evidence
+            )
         return result
 
 

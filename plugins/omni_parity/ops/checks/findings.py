@@ -46,5 +46,6 @@ class Finding:
     sample: Sample | None = None  # the part of that call that was checked, which may be all of it
     layouts: list[Layout] = field(default_factory=list)  # of that call's inputs
     is_transfer: bool = False  # whether the op is a transfer to the host, which the host cannot do in its place
+    ranks: list[int] = field(default_factory=list)  # on which it was wrong, if the target has several
     num_calls: int = 0  # that were wrong
     error_ratios: dict[Place, float] = field(default_factory=dict)  # the worst error over its limit, at each place

@@ -1,0 +1,55 @@
+"""What the ranks of a target tell each other.
+
+The leader is in parity's own process, and its traces are the target's. Each follower makes the same runs under the same
+instruments, so it checks and corrects its own ops. After each run it hands its findings to the leader.
+"""
+
+from dataclasses import replace
+
+from omni_core.sdk import current_ranks
+from omni_parity.capture.options import RunOptions
+from omni_parity.cases import Case
+from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.ops.checks.bit_check import BitCheck
+
+NextRun = tuple[Case, RunOptions | None, bool]  # the last says whether the bits of each op are checked
+
+
+def share_run(run: NextRun | None = None) -> NextRun:
+    """The leader gives the run that comes next, and every rank gets it."""
+    shared = current_ranks().exchange("parity's next run", run)[0]
+    assert shared is not None
+    return shared
+
+
+def gather_findings(options: RunOptions | None) -> None:
+    """Add what the followers have found in a run to what the leader has."""
+    if current_ranks().count == 1 or options is None:
+        return
+    if options.inspection:
+        _gather_faulty_ops(options.inspection.auditor)
+    if options.bit_check:
+        _gather_first_other_bits(options.bit_check)
+
+
+def _gather_faulty_ops(auditor: Auditor) -> None:
+    # A call cannot be pickled, so only the leader's findings get a reproducer.
+    own = [replace(finding, call=None, sample=None) for finding in auditor.findings.values()]
+    answers = current_ranks().exchange("faulty ops", (own, auditor.uncorrected_ops, auditor.num_checked))
+    auditor.num_checked = sum(num_checked for _, _, num_checked in answers)
+    for rank, (findings, uncorrected_ops, _) in enumerate(answers):
+        auditor.uncorrected_ops |= uncorrected_ops
+        for finding in findings:
+            auditor.findings.setdefault(finding.op, finding).ranks.append(rank)
+            if not finding.is_transfer:
+                auditor.suspects.add(finding.op)
+
+
+def _gather_first_other_bits(bit_check: BitCheck) -> None:
+    causes = current_ranks().exchange("other bits", bit_check.cause)
+    bit_check.cause = None
+    for rank, cause in enumerate(causes):
+        if cause and bit_check.cause is None:
+            bit_check.cause = cause.model_copy(
+                update={"evidence": f"on rank {rank}, {cause.evidence}", "ranks": [rank]}
+            )
