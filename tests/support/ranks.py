@@ -3,11 +3,13 @@
 from contextlib import ExitStack, suppress
 from functools import partial
 
+import torch
 import transformers
 
-from omni_core import Omni, SetupError
+from omni_core import InvalidRequestError, Omni, SetupError
+from omni_core.model_files.unmapped import _Slice
 from omni_core.ranks.group import Ranks, set_current_ranks
-from omni_core.sdk import current_ranks, local_ranks
+from omni_core.sdk import current_ranks, local_ranks, switched
 
 
 class RankPool:
@@ -25,7 +27,9 @@ class RankPool:
         try:
             return _next_call(partial(function, *args, **kwargs))()
         except Exception as error:
-            if not isinstance(error, SetupError):  # a refusal comes on every rank, and leaves them in step
+            if not isinstance(
+                error, SetupError | InvalidRequestError
+            ):  # a refusal comes on every rank, and leaves them in step
                 self.close()
             raise
         finally:
@@ -48,10 +52,36 @@ def _serve():
     transformers.logging.set_verbosity_error()
     while True:
         call = _next_call()
-        with suppress(SetupError):
+        with suppress(SetupError, InvalidRequestError):
             call()
 
 
 def _results(model, requests, settings):
     with Omni(model, **settings) as omni:
         return omni.generate(requests)
+
+
+def bytes_read(model, **settings):
+    """How much of a model's weights this rank reads from their file."""
+    sizes = []
+    read = _Slice.__getitem__
+
+    def read_and_count(stored, index):
+        tensor = read(stored, index)
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    with switched(_Slice, __getitem__=read_and_count), Omni(model, max_num_seqs=1, **settings):
+        return sum(sizes)
+
+
+def launches_of_a_step(model, **settings):
+    """The graphs and the single kernels that this rank's `sim` launches for each further token of a reply."""
+    counts = []
+    with Omni(model, platform="sim", max_num_seqs=1, enable_prefix_caching=False, **settings) as omni:
+        for max_tokens in (4, 4, 5):
+            torch.sim.reset_counters()
+            omni.chat("Hi", max_tokens=max_tokens, temperature=0, ignore_eos=True)
+            counts.append(torch.sim.counters())
+    _, shorter, longer = counts
+    return longer.graph_launches - shorter.graph_launches, longer.kernel_launches - shorter.kernel_launches

@@ -13,11 +13,13 @@ from sentence_transformers import SentenceTransformer
 
 from omni_core import Omni, SetupError
 from omni_core.sdk import describe
+from omni_transformers.tensor_parallel.joining import SPLIT_FEATURES
 from sweeps.text_models import CONTEXT, save_causal_model, save_encoder
 
 MATCHES = "matches"
 REFUSED = "refused"
 NOT_BUILT = "not built"
+GATHERED = "gathered"  # in place of the path, for a model whose ranks gather the output of every layer
 
 _CHUNK = 24  # tokens in a batch, so that the long prompt takes several
 _TOLERANCE = 2e-3  # of a logit
@@ -49,7 +51,8 @@ def _load(folder):
 
 
 def _path_of(result):
-    return "packed" if result.fast_paths["packed batches"] == "on" else "plain"
+    path = "packed" if result.fast_paths["packed batches"] == "on" else "plain"
+    return path if result.fast_paths.get(SPLIT_FEATURES, "on") == "on" else GATHERED
 
 
 def _refusal(error, folder):

@@ -1,5 +1,12 @@
-"""Adds the collectives that make one model of the ranks' shares."""
+"""Adds the collectives that make one model of the ranks' shares.
 
+Between a block's first and last layers, a rank computes only its own features, such as its heads. That is wrong if the
+model's code mixes them there, as Gemma 3n's does. So it is tried against a slower way, in which each layer's output is
+gathered and the model's code sees whole tensors. If the two differ, the slower way is used.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,27 +16,31 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from omni_core import RunnerSpec
-from omni_core.sdk import Cut, TrialError, all_gather, all_reduce, current_ranks, trial_failure
+from omni_core.sdk import (
+    Cut,
+    QuantizedWeight,
+    TrialError,
+    all_gather,
+    all_reduce,
+    current_ranks,
+    replace_parameter,
+    share_sizes,
+    trial_failure,
+    try_fast_path,
+)
 from omni_transformers.attention.packed_model import with_globals
+from omni_transformers.tensor_parallel.loading import owner_of
 from omni_transformers.tensor_parallel.plan import SplitPlan, cannot_split
-from omni_transformers.trials import trial_tokens
+from omni_transformers.trials import perturbed_results, require_same_work, trial_tokens
+
+SPLIT_FEATURES = "split heads and features"  # the name of the fast path
+_TRIAL_TOKENS = 5
 
 
 def join_ranks(model: PreTrainedModel, plan: SplitPlan, spec: RunnerSpec) -> None:
     """Hook the collectives into a model that is on its device, and raise `SetupError` if it then does not run."""
     for name, cut in plan.weights.items():
-        module_name, _, own_name = name.rpartition(".")
-        cut.note(model.get_submodule(module_name), own_name)
-    for name, split in plan.layers.items():
-        layer = model.get_submodule(name)
-        if split.gathered_input:
-            layer.register_forward_pre_hook(partial(_gather_input, split.gathered_input))
-        if split.splits_input:
-            layer.register_forward_pre_hook(partial(_split_input, split.cut.start, split.cut.size))
-        if split.gathers_output:
-            layer.register_forward_hook(partial(_gather_output, split.cut.sizes))
-        elif split.cut.axis == 1:
-            layer.register_forward_hook(_add_outputs)
+        cut.note(*owner_of(model, name))
     for name, cut in plan.experts.items():
         experts = model.get_submodule(name)
         if spec.is_bit_exact:
@@ -37,11 +48,70 @@ def join_ranks(model: PreTrainedModel, plan: SplitPlan, spec: RunnerSpec) -> Non
         else:
             experts.register_forward_pre_hook(partial(_route_to_own_experts, cut.start, cut.size), with_kwargs=True)
             experts.register_forward_hook(_add_outputs)
-
     current_ranks().exchange("the end of reading weights", None)  # a collective would not wait for long enough
-    failure = trial_failure(partial(_try_joined, model, plan, spec), together=True)
+
+    ids = torch.tensor([trial_tokens(model.config.get_text_config(), _TRIAL_TOKENS, salt=1)])
+    ids = ids.to(spec.platform.device(spec.device_index))
+
+    def run(keeps_parts: bool) -> Tensor:
+        with _joined_layers(model, plan, keeps_parts), _requiring_calls(model, plan):
+            return model(ids, use_cache=False).logits
+
+    def compare() -> None:
+        dtype = QuantizedWeight.precision_of(model, getattr(torch, spec.settings.dtype))
+        perturbed = perturbed_results(model, partial(run, keeps_parts=False), dtype)
+        require_same_work(run(keeps_parts=True), run(keeps_parts=False), dtype, spec, perturbed)
+
+    failure = trial_failure(partial(run, keeps_parts=False), together=True)
     if failure:
         raise cannot_split(model, f"its code does not run on a share of its weights ({failure})")
+    _joined_layers(model, plan, try_fast_path(SPLIT_FEATURES, compare, together=True))  # they stay for good
+
+
+def _joined_layers(model: PreTrainedModel, plan: SplitPlan, keeps_parts: bool) -> ExitStack:
+    """Add the collectives of the linear layers. Closing the result takes them away again."""
+    changes = ExitStack()
+    num_ranks = current_ranks().count
+    for name, (cut, role) in plan.layers.items():
+        layer: Any = model.get_submodule(name)
+        gets_part = keeps_parts and role == "last"
+        if cut.axis == 1 and not gets_part:
+            changes.enter_context(layer.register_forward_pre_hook(partial(_split_input, cut.start, cut.size)))
+        if cut.axis == 0 and gets_part:
+            sizes = tuple(share_sizes(plan.whole_shapes[f"{name}.weight"][1], num_ranks))
+            changes.enter_context(layer.register_forward_pre_hook(partial(_gather_input, sizes)))
+        if cut.axis == 1:
+            changes.enter_context(layer.register_forward_hook(_add_outputs))
+        elif not (keeps_parts and role == "first"):
+            hook = partial(_gather_output, cut.sizes, num_ranks // len(cut.sizes))
+            changes.enter_context(layer.register_forward_hook(hook))
+
+    for name, counts in plan.head_counts.items() if keeps_parts else ():
+        attributes = vars(model.get_submodule(name))
+        changes.callback(attributes.update, {each: attributes[each] for each in counts})
+        attributes.update(counts)
+    for name, cut in plan.vectors.items() if not keeps_parts else ():
+        owner, share = owner_of(model, name), model.get_parameter(name)
+        changes.callback(replace_parameter, [owner], share)
+        replace_parameter([owner], all_gather(share, 0, cut.sizes))
+    return changes
+
+
+@contextmanager
+def _requiring_calls(model: PreTrainedModel, plan: SplitPlan) -> Iterator[None]:
+    """Raise unless the block calls each module that adds up its outputs. Code that took its weight would skip that."""
+    names = [*plan.experts, *(name for name, split in plan.layers.items() if split.cut.axis == 1)]
+    silent = dict.fromkeys(names)
+
+    def note_call(name: str, *hook_arguments: object) -> None:
+        silent.pop(name, None)
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note_call, name)))
+        yield
+    if silent:
+        raise TrialError(f"it does not call {next(iter(silent))}")
 
 
 def _gather_input(sizes: tuple[int, ...], layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
@@ -52,8 +122,12 @@ def _split_input(start: int, size: int, layer: nn.Module, args: tuple[Tensor]) -
     return (args[0].narrow(-1, start, size).contiguous(),)
 
 
-def _gather_output(sizes: tuple[int, ...], layer: nn.Module, args: object, output: Tensor) -> Tensor:
-    return all_gather(output, -1, sizes)
+def _gather_output(sizes: tuple[int, ...], repeats: int, layer: nn.Module, args: object, output: Tensor) -> Tensor:
+    """`repeats` is the number of neighbouring ranks that have the same part."""
+    if repeats == 1:
+        return all_gather(output, -1, sizes)
+    gathered = all_gather(output, -1, sizes * repeats)  # such parts are of one size
+    return gathered.unflatten(-1, (len(sizes), repeats, -1))[..., 0, :].flatten(-2)
 
 
 def _add_outputs(layer: nn.Module, args: object, output: Tensor) -> Tensor:
@@ -83,20 +157,3 @@ def _run_experts_exactly(experts: nn.Module, cut: Cut, *args: Tensor, **kwargs: 
 
     forward = with_globals(moe.grouped_mm_experts_forward, {"_weighted_sum": weighted_sum})
     return forward(experts, x, _own_numbers(chosen, cut.start, cut.size), weights)
-
-
-def _try_joined(model: PreTrainedModel, plan: SplitPlan, spec: RunnerSpec) -> None:
-    """Raise unless the model runs, and calls each layer that has a collective. Code that took its weight would not."""
-    silent = {model.get_submodule(name): name for name in (*plan.layers, *plan.experts)}
-    called: set[Any] = set()
-    hooks = [layer.register_forward_hook(lambda layer, *_: called.add(layer)) for layer in silent]
-    ids = torch.tensor([trial_tokens(model.config.get_text_config(), 3, salt=1)])
-    try:
-        model(ids.to(spec.platform.device(spec.device_index)), use_cache=False)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    for layer, name in silent.items():
-        split = plan.layers.get(name)
-        if layer not in called and (split is None or split.gathers_output or split.cut.axis == 1):
-            raise TrialError(f"it does not call {name}")

@@ -1,7 +1,7 @@
 """Builds a stock model with one rank's share of its weights, and reads just that share from the checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -26,12 +26,10 @@ def rank_class(stock_class: type[PreTrainedModel], spec: RunnerSpec, keeps_round
     def __init__(model: PreTrainedModel, config: PreTrainedConfig, *args: object, **kwargs: object) -> None:
         stock_class.__init__(model, config, *args, **kwargs)
         model.split_plan = plan = plan_split(model, spec.rank, spec.layout.ranks, keeps_rounding)
-        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        for name, cut in plan.weights.items():
-            if name not in tied:  # the embedding needs all of a weight that it shares with the head
-                replace_parameter([_owner_of(model, name)], torch.empty_like(cut.of(model.get_parameter(name))))
-        for name, attributes in plan.attributes.items():
-            vars(model.get_submodule(name)).update(attributes)
+        for name in _untied_weights(model, plan):
+            _set_shape(model, name, plan.weights[name].of(model.get_parameter(name)).shape)
+        for name, cut in plan.experts.items():
+            vars(model.get_submodule(name)).update(num_experts=cut.size, _is_expert_parallel=True)
 
     # transformers looks things up by a model's class name and module, so the subclass keeps both.
     return type(stock_class.__name__, (stock_class,), {"__init__": __init__, "__module__": stock_class.__module__})
@@ -55,7 +53,11 @@ def load_tensors(model: PreTrainedModel, state_dict: Mapping[str, Any], **argume
     if plan is None:
         return _stock_load(model=model, state_dict=state_dict, **arguments)
     tensors = _own_tensors(model, plan, state_dict, arguments["load_config"].weight_mapping or [])
-    with switched(core_model_loading, set_param_for_module=partial(_cut_and_set, plan)):
+    cuts = {name: plan.weights[name] for name in _untied_weights(model, plan)}
+    for name in cuts:
+        if name.rpartition(".")[0] not in plan.experts:  # a conversion may take its sizes from the model
+            _set_shape(model, name, plan.whole_shapes[name])
+    with switched(core_model_loading, set_param_for_module=partial(_cut_and_set, cuts)):
         return _stock_load(model=model, state_dict=tensors, **arguments)
 
 
@@ -64,7 +66,7 @@ def finish_loading(model: PreTrainedModel, plan: SplitPlan) -> None:
     for name, cut in plan.weights.items():
         weight = model.get_parameter(name)
         if weight.shape[cut.axis] != cut.size:
-            replace_parameter([_owner_of(model, name)], cut.of(weight.detach()))
+            replace_parameter([owner_of(model, name)], cut.of(weight.detach()))
     for name, split in plan.layers.items():
         layer: Any = model.get_submodule(name)
         layer.out_features, layer.in_features = layer.weight.shape
@@ -72,7 +74,17 @@ def finish_loading(model: PreTrainedModel, plan: SplitPlan) -> None:
             replace_parameter([WeightOwner(layer, "bias")], torch.zeros_like(layer.bias))
 
 
-def _owner_of(model: nn.Module, name: str) -> WeightOwner:
+def _untied_weights(model: PreTrainedModel, plan: SplitPlan) -> list[str]:
+    """The weights that are cut as they load. The embedding needs all of one that it shares with the head."""
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    return [name for name in plan.weights if name not in tied]
+
+
+def _set_shape(model: nn.Module, name: str, shape: Sequence[int]) -> None:
+    replace_parameter([owner_of(model, name)], model.get_parameter(name).new_empty(shape))
+
+
+def owner_of(model: nn.Module, name: str) -> WeightOwner:
     module_name, _, own_name = name.rpartition(".")
     return WeightOwner(model.get_submodule(module_name), own_name)
 
@@ -95,6 +107,7 @@ def _own_tensors(
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     weights = model.state_dict()
+    untied = set(_untied_weights(model, plan))
     own = {}
     for key, stored in tensors.items():
         name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
@@ -102,23 +115,20 @@ def _own_tensors(
         expert = _EXPERT_NUMBER.search(key) if name.rpartition(".")[0] in plan.experts else None
         if cut and expert and not cut.start <= int(expert[1]) < cut.start + cut.size:
             continue
-        is_sliceable = cut and not converter and hasattr(stored, "get_shape")
+        is_sliceable = name in untied and not converter and hasattr(stored, "get_shape")
         # A tensor of the wrong shape is left as it is, for transformers to refuse.
-        if cut and is_sliceable and _is_whole(stored.get_shape(), weights[name], cut):
+        if cut and is_sliceable and tuple(stored.get_shape()) == plan.whole_shapes[name]:
             stored = _UnreadShare(stored, cut)
         own[key] = stored
     return own
 
 
-def _is_whole(shape: Any, share: Tensor, cut: Cut) -> bool:
-    """Whether a tensor of this shape is the whole of which a model holds only that share."""
-    whole = list(share.shape)
-    whole[cut.axis] = sum(cut.sizes)
-    return list(shape) == whole != list(share.shape)
-
-
-def _cut_and_set(plan: SplitPlan, model: PreTrainedModel, name: str, value: Tensor, *others: Any) -> None:
-    cut = plan.weights.get(name)
-    if cut and _is_whole(value.shape, model.get_parameter(name), cut):
-        value = cut.of(value).clone()  # which lets go of the rest
+def _cut_and_set(cuts: Mapping[str, Cut], model: PreTrainedModel, name: str, value: Tensor, *others: Any) -> None:
+    cut = cuts.get(name)
+    if cut:
+        share = list(model.get_parameter(name).shape)
+        share[cut.axis] = cut.size
+        _set_shape(model, name, share)
+        if value.shape[cut.axis] == sum(cut.sizes):
+            value = cut.of(value).clone()  # which lets go of the rest
     _stock_set(model, name, value, *others)

@@ -11,15 +11,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import LlamaConfig, PreTrainedModel
 
 from omni_core import SetupError
 from omni_core.sdk import Cut, share_sizes
 from omni_transformers.model.experts import expert_weights
 
+# For a model that has no plan of its own, such as gpt-oss.
+_USUAL_STYLES = {**LlamaConfig.base_model_tp_plan, "layers.*.self_attn.sinks": "colwise"}
 _FIRST_STYLES = ("colwise", "unit_colwise")
 _KEY_AND_VALUE = ("k_proj", "v_proj")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads")  # attributes by which some attention modules shape their tensors
@@ -27,12 +29,10 @@ _MOST_ADVISED_RANKS = 16
 
 
 class SplitLayer(NamedTuple):
-    """How a linear layer is cut, and how it joins the ranks' work. One that is cut by inputs adds up its outputs."""
+    """How a linear layer is cut. The first layers of a block hand their parts of its features to the last."""
 
     cut: Cut
-    gathered_input: tuple[int, ...] | None = None  # the size of each rank's part, if it gets a part and needs the whole
-    splits_input: bool = False  # whether it gets the whole input, and needs a part
-    gathers_output: bool = False
+    role: Literal["first", "last", "alone"] = "alone"
 
 
 @dataclass
@@ -42,8 +42,10 @@ class SplitPlan:
     rank: int
     layers: dict[str, SplitLayer] = field(default_factory=dict)
     experts: dict[str, Cut] = field(default_factory=dict)
-    weights: dict[str, Cut] = field(default_factory=dict)
-    attributes: dict[str, dict[str, int]] = field(default_factory=dict)  # that must change with a module's heads
+    vectors: dict[str, Cut] = field(default_factory=dict)  # weights with a value for each head, such as sinks
+    weights: dict[str, Cut] = field(default_factory=dict)  # all that are cut
+    whole_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of those
+    head_counts: dict[str, dict[str, int]] = field(default_factory=dict)  # attributes of attention, for its share
 
 
 class _UnevenHeadsError(Exception):
@@ -61,6 +63,7 @@ def plan_split(model: PreTrainedModel, rank: int, num_ranks: int, keeps_rounding
     if not (plan.layers or plan.experts):
         raise cannot_split(model, "transformers has no tensor parallel plan for its layers")
     _plan_head(model, plan, num_ranks)
+    plan.whole_shapes = {name: tuple(model.get_parameter(name).shape) for name in plan.weights}
     return plan
 
 
@@ -82,7 +85,7 @@ def _plan_head(model: PreTrainedModel, plan: SplitPlan, num_ranks: int) -> None:
     for name, module in model.named_modules():
         if module is head and type(module) is nn.Linear:
             cut = Cut(0, tuple(share_sizes(module.out_features, num_ranks)), plan.rank)
-            _add_layer(plan, name, module, SplitLayer(cut, gathers_output=True))
+            _add_layer(plan, name, module, SplitLayer(cut))
 
 
 def _add_layer(plan: SplitPlan, name: str, layer: nn.Module, split: SplitLayer) -> None:
@@ -99,14 +102,12 @@ class _Planner:
         self.plan = SplitPlan(rank)
         self._num_ranks = num_ranks
         self._keeps_rounding = keeps_rounding
-        self._config = model.config.get_text_config()
         for name, styles in _styles_by_block(model).items():
             self._add_block(name, model.get_submodule(name), styles)
         for name, module in model.named_modules():
             if _can_deal_out(module, num_ranks):
                 cut = self.plan.experts[name] = self._even_cut(0, module.num_experts)
                 self.plan.weights |= {f"{name}.{each}": cut for each, _ in module.named_parameters(recurse=False)}
-                self.plan.attributes[name] = {"num_experts": cut.size, "_is_expert_parallel": True}
 
     def _even_cut(self, axis: int, total: int) -> Cut:
         return Cut(axis, tuple(share_sizes(total, self._num_ranks)), self.plan.rank)
@@ -116,7 +117,7 @@ class _Planner:
         layers: dict[str, Any] = {each: getattr(block, each) for each in styles}
         for each, style in styles.items():
             if style in ("colwise_gather_output", "rowwise_split_input") and isinstance(layers[each], nn.Linear):
-                _add_layer(self.plan, f"{name}.{each}", layers[each], self._whole_to_whole(layers[each], style))
+                _add_layer(self.plan, f"{name}.{each}", layers[each], SplitLayer(self._cut_of(layers[each], style)))
 
         first = {each: layers[each] for each, style in styles.items() if style in _FIRST_STYLES}
         last = {each: layers[each] for each, style in styles.items() if style == "rowwise"}
@@ -125,23 +126,21 @@ class _Planner:
             return
         num_kv_parts = self._split_heads(name, block, next(iter(last.values())))
         for each, layer in first.items():
-            if isinstance(layer, Tensor):  # it has a value for each head, as attention sinks do
-                self.plan.weights[f"{name}.{each}"] = self._even_cut(0, len(layer))
+            if isinstance(layer, Tensor):
+                cut = self._even_cut(0, len(layer))
+                self.plan.vectors[f"{name}.{each}"] = self.plan.weights[f"{name}.{each}"] = cut
                 continue
             num_parts = num_kv_parts if each in _KEY_AND_VALUE else self._num_ranks
             part = self.plan.rank * num_parts // self._num_ranks
             cut = Cut(0, tuple(share_sizes(layer.out_features, num_parts)), part)
-            _add_layer(self.plan, f"{name}.{each}", layer, SplitLayer(cut))
+            _add_layer(self.plan, f"{name}.{each}", layer, SplitLayer(cut, "first"))
         for each, layer in last.items():
-            split = SplitLayer(self._even_cut(1, layer.in_features))
-            if self._keeps_rounding:
-                split = SplitLayer(self._even_cut(0, layer.out_features), split.cut.sizes, gathers_output=True)
-            _add_layer(self.plan, f"{name}.{each}", layer, split)
+            _add_layer(self.plan, f"{name}.{each}", layer, SplitLayer(self._cut_of(layer, "rowwise"), "last"))
 
-    def _whole_to_whole(self, layer: nn.Linear, style: str) -> SplitLayer:
-        if style == "rowwise_split_input" and not self._keeps_rounding:
-            return SplitLayer(self._even_cut(1, layer.in_features), splits_input=True)
-        return SplitLayer(self._even_cut(0, layer.out_features), gathers_output=True)
+    def _cut_of(self, layer: nn.Linear, style: str) -> Cut:
+        if style.startswith("rowwise") and not self._keeps_rounding:
+            return self._even_cut(1, layer.in_features)
+        return self._even_cut(0, layer.out_features)
 
     def _split_heads(self, name: str, block: nn.Module, output_layer: nn.Linear) -> int:
         """Give an attention block its share of the heads. Return into how many parts its keys and values are cut.
@@ -160,7 +159,7 @@ class _Planner:
         own_heads, own_kv_heads = num_heads // self._num_ranks, num_kv_heads // num_parts
         counts = dict.fromkeys(_HEAD_COUNTS, own_heads)
         counts |= {"num_key_value_heads": own_kv_heads, "num_key_value_groups": own_heads // own_kv_heads}
-        self.plan.attributes[name] = {each: count for each, count in counts.items() if each in vars(block)}
+        self.plan.head_counts[name] = {each: count for each, count in counts.items() if each in vars(block)}
         return num_parts
 
 
@@ -170,7 +169,7 @@ def _is_linear_or_vector(member: object) -> bool:
 
 def _can_deal_out(module: Any, num_ranks: int) -> bool:
     """Whether it holds enough experts, each at its own index of every weight, and runs transformers' grouped code."""
-    if len(expert_weights(module)) != 2 or module.config._experts_implementation != "grouped_mm":
+    if len(expert_weights(module)) != 2 or module.config._experts_implementation not in ("auto", "grouped_mm"):
         return False
     lengths = {len(weight) for weight in module.parameters()}
     return lengths == {getattr(module, "num_experts", None)} and module.num_experts >= num_ranks
@@ -181,6 +180,8 @@ def _styles_by_block(model: PreTrainedModel) -> dict[str, dict[str, str]]:
     blocks: dict[str, dict[str, str]] = defaultdict(dict)
     for prefix, decoder in _decoders_of(model):
         styles = decoder.config.base_model_tp_plan or {}
+        if not any("colwise" in style for style in styles.values()):
+            styles = _USUAL_STYLES
         for name, _ in (*decoder.named_modules(), *decoder.named_parameters()):
             style = styles.get(name) or styles.get(re.sub(r"\b\d+\b", "*", name))
             if style:
