@@ -308,6 +308,7 @@ def main():
             tiny.save_tiny(tiny.wan, folder / "wan"),
         ]
         flags = ["--platform", "sim", "--sim-memory", "24MB", "--data-dir", folder / "data"]
+        flags += ["--tensor-parallel-size", 2]  # for the two language models
         flags += ["--served-model-name", ",".join(model.name for model in models)]
         flags += ["--max-waiting-queue-length", 48, "--max-generated-image-size", 4096**2]
         with running(BIN / "omni", "serve", *models, *flags) as (port, process):

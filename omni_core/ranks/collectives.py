@@ -1,4 +1,4 @@
-"""Moves tensors between the ranks of a stage, through torch.distributed.
+"""Moves tensors between the ranks of a stage, through torch.distributed or, on one CPU, through shared memory.
 
 The two collectives are torch ops, `omni::all_reduce` and `omni::all_gather`. So graphs and the compiler can hold them,
 parity sees them, and a platform may register kernels of its own for them.
@@ -18,6 +18,9 @@ from torch import Tensor, distributed as dist
 from omni_core.errors import SetupError
 from omni_core.platform import Platform
 from omni_core.ranks.group import STALL_SECONDS, current_ranks
+from omni_core.ranks.shared_memory import SharedMemory
+
+_shared_memory: SharedMemory | None = None
 
 
 def all_reduce(x: Tensor) -> Tensor:
@@ -38,6 +41,7 @@ def all_gather(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 def connect_devices(platform: Platform, index: int) -> None:
     """Form the process group of this worker's ranks, and check that its collectives give the right answers."""
+    global _shared_memory
     ranks = current_ranks()
     if dist.is_initialized():  # by an earlier engine of `local_ranks`
         return
@@ -50,6 +54,7 @@ def connect_devices(platform: Platform, index: int) -> None:
     descriptor = listener.detach() if listener else None
     store = dist.TCPStore(host, port, ranks.count, ranks.index == 0, timeout, master_listen_fd=descriptor)
     dist.init_process_group(backend, store=store, rank=ranks.index, world_size=ranks.count, timeout=timeout)
+    _shared_memory = SharedMemory.open(ranks) if platform.is_host and platform.device_type == "cpu" else None
 
     with platform.context():
         own = torch.tensor([ranks.index + 1.0]).to(platform.device(index))
@@ -76,12 +81,16 @@ def _for_backend(x: Tensor) -> Tensor:
 
 
 def _all_reduce(x: Tensor) -> Tensor:
+    if _shared_memory:
+        return _shared_memory.all_reduce(x)
     total = _for_backend(x).clone(memory_format=torch.contiguous_format)
     current_ranks().run_collective(partial(dist.all_reduce, total))
     return total.to(x.device)
 
 
 def _all_gather(x: Tensor) -> Tensor:
+    if _shared_memory:
+        return _shared_memory.all_gather(x)
     own = _for_backend(x).contiguous()
     gathered = _empty_for_all(own)
     current_ranks().run_collective(partial(dist.all_gather, list(gathered.unbind()), own))

@@ -8,7 +8,9 @@ Rank 0 is the leader. It has a connection to each follower, which carries the en
 """
 
 import logging
+import os
 import pickle
+import select
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,6 +24,7 @@ STALL_SECONDS = 300.0  # the ranks do equal work, so one that is this far behind
 # A rank that has failed waits only briefly: the others either fail in the same place, or wait for it in a collective.
 _FAILED_SECONDS = 5.0
 _FAILED_START_SECONDS = 60.0
+_SPIN_SECONDS = 0.002  # most waits are shorter, and a core that has gone to sleep is slow to wake
 _log = logging.getLogger("omni_core")
 
 
@@ -145,7 +148,12 @@ class Ranks:
 
 
 def _receive(connection: Connection, deadline: float | None) -> Any:
-    if deadline is not None and not connection.poll(max(deadline - time.monotonic(), 0)):
+    readiness = select.poll()  # `Connection.poll` takes ten times as long
+    readiness.register(connection, select.POLLIN)
+    spin_until = time.monotonic() + _SPIN_SECONDS
+    while not readiness.poll(0) and time.monotonic() < spin_until:
+        os.sched_yield()
+    if not readiness.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000):
         raise TimeoutError
     return pickle.loads(connection.recv_bytes())
 

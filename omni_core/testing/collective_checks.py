@@ -13,7 +13,7 @@ from omni_core.ranks.local import local_ranks
 from omni_core.settings import Settings
 from omni_core.testing.subject import CheckFailure, Subject
 
-_LENGTHS = (1, 4099, 2**18)  # libraries choose their algorithm by the size
+_LENGTHS = (1, 4099, 2**19)  # libraries choose their algorithm by the size
 
 
 def check_collectives(subject: Subject) -> str:

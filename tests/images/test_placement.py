@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from omni_core import Memory, ModelTransform, Omni, RunnerSpec, SetupError, get_platform
-from omni_core.sdk import format_bytes, resolve_settings
+from omni_core.sdk import format_bytes, resolve_settings, share_sizes
 from omni_cpu.platform import CpuPlatform
 from omni_diffusers.memory.placement import ComponentSize, Machine, Offload, plan_placement, total_bytes
 from omni_diffusers.memory.planning import inspect_machine, measure_loaded, measure_skeleton
@@ -96,6 +96,18 @@ def test_the_docs_have_the_placement_of_each_real_model(name):
     assert [sum(weight.numel() for weight in part.parameters()) for part in components.values()] == published_counts
     docs = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     assert rows == [line for line in docs.splitlines() if line.startswith((f"| {name} | bfloat", f"| {name} | float"))]
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_the_docs_have_the_placement_of_wan_on_several_devices(ranks):
+    with torch.device("meta"):
+        sizes = {part: measure_skeleton(module, torch.bfloat16) for part, module in wan().items()}
+    cells = ["Wan2.2-A14B", str(ranks), format_bytes(total_bytes(sizes)), f"{share_sizes(21 * 45 * 80, ranks)[0]:,}"]
+    for memory in (80 * GB, 32 * GB):
+        placement = plan_placement(sizes, machine(sizes, memory, replicas=ranks), Offload.NONE, "bfloat16")
+        cells.append(placement.offload.describe())
+    cells[-1] += f"; the host holds {format_bytes(ranks * total_bytes(sizes))}"
+    assert f"| {' | '.join(cells)} |" in (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

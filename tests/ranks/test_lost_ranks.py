@@ -1,6 +1,7 @@
 """A rank that dies, stalls or fails alone costs its replica a restart, and no request."""
 
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -81,14 +82,17 @@ def test_killing_a_rank_of_a_pipeline(tiny, tmp_path):
     assert not any(map(psutil.pid_exists, diary.pids()))
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_a_request_that_fails_on_one_rank_is_the_only_one_to_fail(rank, llama, caplog):
-    with Omni(llama, probes=[FailsAlone(rank)], **TWO_RANKS) as omni:
+@pytest.mark.parametrize(
+    ("rank", "platform"),
+    [(1, "sim"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(0, "sim"), (0, "cpu"), (1, "cpu")])],
+)
+def test_a_request_that_fails_on_one_rank_is_the_only_one_to_fail(rank, platform, llama, caplog):
+    with Omni(llama, probes=[FailsAlone(rank)], max_num_seqs=2, **TWO_RANKS | {"platform": platform}) as omni:
         [expected] = omni.chat("a", **FIELDS)
         good, bad = omni.chat(["a", {"prompt": [RAISES] * 3}], on_error="return", **FIELDS)
     assert good.token_ids == expected.token_ids
     assert isinstance(bad.error, DeviceLostError)
-    assert f"rank {rank} has failed alone: ValueError: planted" in caplog.text
+    assert re.search(f"rank {rank} has failed.*: ValueError: planted", caplog.text)
 
 
 def test_a_follower_that_cannot_start_says_why(llama):

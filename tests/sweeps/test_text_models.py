@@ -56,6 +56,12 @@ class TestEveryType:
         self.judge(text_table.verdict_of(check_encoder, model_type), must_match.ENCODERS.get(model_type))
 
     @pytest.mark.timeout(1800)
+    def test_on_two_ranks(self):
+        split = {name for name, verdict in text_table.split_verdicts().items() if verdict.status == MATCHES}
+        assert len(split) >= 100
+        assert split >= {"llama", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma3_text", "gpt_oss", "deepseek_v3"}
+
+    @pytest.mark.timeout(1800)
     def test_the_table_is_current(self):
         assert text_table.TABLE.read_text() == text_table.page()
 

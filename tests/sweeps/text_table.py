@@ -2,12 +2,22 @@
 
 import tempfile
 import textwrap
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 import transformers
 
-from sweeps.text_checks import MATCHES, NOT_BUILT, REFUSED, check_causal_model, check_encoder
+from support.ranks import RankPool
+from sweeps.text_checks import (
+    GATHERED,
+    MATCHES,
+    NOT_BUILT,
+    REFUSED,
+    check_causal_model,
+    check_encoder,
+    check_split_model,
+)
 from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
 
 TABLE = Path(__file__).parents[2] / "docs/supported-text-models.md"
@@ -44,6 +54,17 @@ def causal_verdicts():
     return {model_type: verdict_of(check_causal_model, model_type) for model_type in CAUSAL_TYPES}
 
 
+@cache
+def split_verdicts():
+    """The verdict on two ranks of each type that matches on one device."""
+    verdicts = {}
+    with closing(RankPool(2)) as pool:
+        for model_type in [name for name, verdict in causal_verdicts().items() if verdict.status == MATCHES]:
+            with tempfile.TemporaryDirectory() as folder:
+                verdicts[model_type] = check_split_model(pool, model_type, Path(folder))
+    return verdicts
+
+
 def encoder_verdicts():
     return {model_type: verdict_of(check_encoder, model_type) for model_type in ENCODER_TYPES}
 
@@ -51,7 +72,23 @@ def encoder_verdicts():
 def page():
     introduction = _INTRODUCTION.format(version=".".join(transformers.__version__.split(".")[:2]))
     sections = [_section("Language models", causal_verdicts()), _section("Embedding models", encoder_verdicts())]
-    return "\n".join([introduction, *sections])
+    return "\n".join([introduction, *sections, _split_section(split_verdicts())])
+
+
+def _split_section(verdicts):
+    def names(is_listed):
+        return ", ".join(f"`{name}`" for name, verdict in verdicts.items() if is_listed(*verdict))
+
+    num_matching = [verdict.status for verdict in verdicts.values()].count(MATCHES)
+    paragraphs = [
+        f"{num_matching} types of language model pass the same check with "
+        "[`tensor_parallel_size=2`](scaling.md#one-language-model-on-several-devices).",
+        f"These are split: {names(lambda status, path: status == MATCHES and path != GATHERED)}.",
+        f"These are split, and gather the output of every layer: {names(lambda status, path: path == GATHERED)}.",
+        f"These are refused: {names(lambda status, path: status == REFUSED)}.",
+    ]
+    filled = [textwrap.fill(paragraph, 120, break_on_hyphens=False) for paragraph in paragraphs]
+    return "\n\n".join(["## On two ranks", *filled]) + "\n"
 
 
 def _section(title, verdicts):

@@ -14,6 +14,7 @@ from omni_core.sdk import format_bytes, resolve_settings
 from omni_transformers.cache.size import cache_memory_bytes, cache_size
 from omni_transformers.model.loading import build_skeleton
 from omni_transformers.model.placement import require_fit, weight_bytes
+from omni_transformers.tensor_parallel.loading import rank_class
 
 LLAMA_8B = transformers.LlamaConfig(
     vocab_size=128256,
@@ -33,13 +34,23 @@ QWEN_8B = transformers.Qwen3Config(
     num_key_value_heads=8,
     max_position_embeddings=40960,
 )
+LLAMA_70B = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+    max_position_embeddings=131072,
+)
 ADVICE = "use dtype='bfloat16', or pipeline_parallel_size=2, or a device with more memory"
 
 
-def spec_for(dtype, free_bytes, stage=(0, 1)):
+def spec_for(dtype, free_bytes, stage=(0, 1), ranks=1):
     """The spec of a worker whose device has so much free memory, and can do nothing else."""
     platform = SimpleNamespace(name="device", is_host=False, memory=lambda index: Memory(free_bytes, free_bytes))
-    return RunnerSpec("the model", resolve_settings({"dtype": dtype}), platform, stage=stage, family=None)
+    settings = resolve_settings({"dtype": dtype, "tensor_parallel_size": ranks})
+    return RunnerSpec("the model", settings, platform, stage=stage, family=None)
 
 
 def kv_bytes_per_token(skeleton):
@@ -75,6 +86,24 @@ def test_the_docs_have_the_placements_of_real_sizes(name, config, num_parameters
     placements = [placement(skeleton, dtype, gigabytes * 10**9) for gigabytes in (80, 32)]
     row = " | ".join([name, dtype, format_bytes(weight_bytes(skeleton)), *placements])
     assert f"| {row} |" in (Path(__file__).parents[2] / "docs/text.md").read_text()
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_the_docs_have_the_placements_of_a_70b_model(ranks):
+    spec = spec_for("bfloat16", 0, ranks=ranks)
+    assert build_skeleton(transformers.LlamaForCausalLM, LLAMA_70B, spec.settings).num_parameters() == 70_553_706_496
+    share = build_skeleton(rank_class(transformers.LlamaForCausalLM, spec, False), LLAMA_70B, spec.settings)
+    cells = ["Llama 3.1 70B", str(ranks), format_bytes(weight_bytes(share))]
+    for free_bytes in (80 * 10**9, 32 * 10**9):
+        try:
+            require_fit(weight_bytes(share), spec_for("bfloat16", free_bytes, ranks=ranks), 80)
+        except DeviceOutOfMemoryError as error:
+            cells.append(f"refused; {str(error).partition('; ')[2].partition(',')[0]}")
+            continue
+        spec = spec_for("bfloat16", free_bytes - weight_bytes(share), ranks=ranks)
+        size = cache_size(spec, LLAMA_70B, cache_memory_bytes(spec, None), {None: kv_bytes_per_token(share)})
+        cells.append(f"the KV cache holds {size.tokens:,} tokens")
+    assert f"| {' | '.join(cells)} |" in (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 
 
 @pytest.mark.parametrize(

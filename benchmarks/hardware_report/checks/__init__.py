@@ -15,6 +15,7 @@ from hardware_report.checks import (
     environment,
     noise,
     parity,
+    ranks,
     speed,
     speedups,
     text_engine,
@@ -52,6 +53,7 @@ CHECKS = [
         )
         for name, title in architectures.ARCHITECTURES.items()
     ],
+    Check("speed-ranks", f"{MODELS['chat']}, split across two devices.", ranks.measure_two_ranks, time_limit=1800),
     Check(
         "speedups-speculation",
         f"{MODELS['chat']}, timed with n-gram drafts and without.",

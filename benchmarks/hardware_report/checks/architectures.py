@@ -24,9 +24,9 @@ def measure_architecture(name: str, context: Context) -> str:
     from hardware_report.chat.stock import StockChat
     from hardware_report.models.building import timed_architecture_config
 
-    model = _save(context, timed_architecture_config(name, context.options.size))
+    model = save_model(context, timed_architecture_config(name, context.options.size))
     loads = chat_loads(context.options.size)[:2]
-    with _engine(context, model) as omni:
+    with open_engine(context, model) as omni:
         ours = [time_load(partial(stream_in_python, omni), load) for load in loads]
         judge_fast_paths(context, "Ours", fast_paths_of(omni), needs_graphs=platform.kernels().graphs_by_default)
     gc.collect()
@@ -40,7 +40,7 @@ def measure_architecture(name: str, context: Context) -> str:
         add_greedy_agreement(context, f"Outputs, {timing.load.name}", timing.replies, stock.logits_of, allowed)
     theirs = time_load(stock.stream_replies, loads[0])
     context.add(f"Stock, {loads[0].name}", theirs.describe(), **theirs.figures())
-    return f"one chat decodes at {_speedup(theirs, ours[0]):.2f}x the speed of stock"
+    return f"one chat decodes at {step_speedup(theirs, ours[0]):.2f}x the speed of stock"
 
 
 def measure_speculation(context: Context) -> str:
@@ -51,11 +51,11 @@ def measure_speculation(context: Context) -> str:
     from hardware_report.chat.stock import StockChat
     from hardware_report.models.building import timed_llama_config
 
-    model = _save(context, timed_llama_config(context.options.size, full_depth=True))
+    model = save_model(context, timed_llama_config(context.options.size, full_depth=True))
     load = chat_loads(context.options.size)[0]
     free, repeating = [], []
     for settings in ({}, {"speculative_method": "ngram"}):
-        with _engine(context, model, max_num_seqs=8, **settings) as omni:
+        with open_engine(context, model, max_num_seqs=8, **settings) as omni:
             free.append(time_load(partial(stream_in_python, omni), load))
             repeating.append(time_load(partial(_stream_repeating, omni), load))
         gc.collect()
@@ -65,13 +65,13 @@ def measure_speculation(context: Context) -> str:
     add_greedy_agreement(context, "Outputs with drafts", free[1].replies, stock.logits_of)
     parts = []
     for label, (plain, drafted) in {"A free reply": free, "A reply that repeats": repeating}.items():
-        speedup = _speedup(plain, drafted)
+        speedup = step_speedup(plain, drafted)
         context.add(label, f"{speedup:.2f}x the speed without drafts. {drafted.describe()}", speedup=speedup)
         parts.append(f"{label.lower()}: {speedup:.2f}x")
     return "; ".join(parts)
 
 
-def _save(context: Context, config: Any) -> Path:
+def save_model(context: Context, config: Any) -> Path:
     from hardware_report.models.building import save_timed_chat_model
 
     model = context.folder / "model"
@@ -80,7 +80,7 @@ def _save(context: Context, config: Any) -> Path:
     return model
 
 
-def _engine(context: Context, model: Path, **settings: Any) -> Omni:
+def open_engine(context: Context, model: Path, **settings: Any) -> Omni:
     options = context.options
     return Omni(model, platform=options.platform, dtype=options.dtype, max_model_len=MAX_MODEL_LEN, **settings)
 
@@ -89,5 +89,5 @@ def _stream_repeating(omni: Omni, requests: list[dict[str, Any]]) -> list:
     return stream_in_python(omni, [request | _REPEATING for request in requests])
 
 
-def _speedup(baseline: Timing, ours: Timing) -> float:
+def step_speedup(baseline: Timing, ours: Timing) -> float:
     return baseline.step_seconds / ours.step_seconds

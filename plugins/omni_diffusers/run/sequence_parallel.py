@@ -71,6 +71,7 @@ class _Splitter:
     def __init__(self, denoiser: Any, spec: RunnerSpec) -> None:
         self._denoiser = denoiser
         self._spec = spec
+        self._attentions = [module for module in denoiser.modules() if hasattr(module, "processor")]
         self._can_split: dict[Hashable, bool] = {}  # by the form of a call
 
     def call(self, forward: Callable[..., object], arguments: Arguments) -> object:
@@ -94,7 +95,7 @@ class _Splitter:
         return tuple(axes), frozenset(map(type, self._processors()))
 
     def _processors(self) -> list[Any]:
-        return [module.processor for module in self._denoiser.modules() if hasattr(module, "processor")]
+        return [module.processor for module in self._attentions]
 
     def _try_splitting(self, form: Hashable, split: Callable[[], object], whole: object) -> object:
         """Compare a split call with the whole one. Return the output that later calls of this form would give."""

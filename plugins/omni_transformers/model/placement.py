@@ -54,10 +54,10 @@ def _remedies(size: int, free_bytes: int, spec: RunnerSpec, max_stages: int) -> 
         factor = devices_needed(new_size, free_bytes)
         num_stages = factor * spec.stage[1]
         changes = [dtype_change] if dtype_change else []
-        if factor > 1:
+        if factor > 1 and spec.layout.ranks > 1:
+            changes.append(f"tensor_parallel_size={spec.layout.ranks * 2 ** math.ceil(math.log2(factor))}")
+        elif factor > 1:
             changes.append(f"pipeline_parallel_size={num_stages}")
         if num_stages <= max_stages:
             remedies.append(" with ".join(changes))
-    if max_stages > 1:
-        remedies.append("a larger tensor_parallel_size")
     return [*remedies, "a device with more memory"]
