@@ -140,7 +140,7 @@ def answer_in(case, content):
 def streamed_text(content):
     *events, last_event = content.removesuffix(b"\n\n").split(b"\n\n")
     assert last_event == b"data: [DONE]"
-    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events if not event.startswith(b":")]
     if "error" in chunks[-1]:
         return None
     return "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)

@@ -511,3 +511,11 @@ def test_todays_architectures_and_speculation_are_timed_and_held_to_stock(name, 
     assert re.search(r"\d\.\d\dx", summary)
     assert set(verdicts(context, "Outputs").values()) == {True}
     assert False not in [row.passed for row in context.rows()]
+
+
+@pytest.mark.slow
+def test_two_ranks_are_timed_and_held_to_stock(package, context, monkeypatch):
+    monkeypatch.setattr(package("chat.timing"), "_ROUNDS", 1)
+    assert re.search(r"\d\.\d\dx", package("checks.ranks").measure_two_ranks(context))
+    assert list(verdicts(context, "Outputs").values()) == [True, True]
+    assert False not in [row.passed for row in context.rows()]

@@ -140,6 +140,7 @@ def test_a_decoding_step_is_one_graph_launch(kind, models, two):
     ("model_type", "path"),
     {
         "deepseek_v3": "packed",  # latent attention, and shared experts
+        "ergo": "packed",  # a norm with a row for each expert
         "gemma3n_text": GATHERED,  # a mean over all the features of its MLP
         "gpt_oss": "packed",  # no plan of its own, and a sink for each head
         "olmo2": "packed",  # a norm over all heads

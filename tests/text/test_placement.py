@@ -55,7 +55,7 @@ def spec_for(dtype, free_bytes, stage=(0, 1), ranks=1):
 
 def kv_bytes_per_token(skeleton):
     projections = [module for name, module in skeleton.named_modules() if name.endswith(("k_proj", "v_proj"))]
-    return sum(projection.out_features * projection.weight.itemsize for projection in projections)
+    return sum(len(projection.weight) * projection.weight.itemsize for projection in projections)
 
 
 def placement(skeleton, dtype, free_bytes):

@@ -107,7 +107,7 @@ class _Planner:
         for name, module in model.named_modules():
             if _can_deal_out(module, num_ranks):
                 cut = self.plan.experts[name] = self._even_cut(0, module.num_experts)
-                self.plan.weights |= {f"{name}.{each}": cut for each, _ in module.named_parameters(recurse=False)}
+                self.plan.weights |= {f"{name}.{each}": cut for each, _ in module.named_parameters()}
 
     def _even_cut(self, axis: int, total: int) -> Cut:
         return Cut(axis, tuple(share_sizes(total, self._num_ranks)), self.plan.rank)
@@ -171,8 +171,9 @@ def _can_deal_out(module: Any, num_ranks: int) -> bool:
     """Whether it holds enough experts, each at its own index of every weight, and runs transformers' grouped code."""
     if len(expert_weights(module)) != 2 or module.config._experts_implementation not in ("auto", "grouped_mm"):
         return False
-    lengths = {len(weight) for weight in module.parameters()}
-    return lengths == {getattr(module, "num_experts", None)} and module.num_experts >= num_ranks
+    count = getattr(module, "num_experts", 0)
+    are_stacked = all(weight.dim() > 1 and len(weight) == count for weight in module.parameters())
+    return are_stacked and count >= num_ranks and not any(buffer.dim() for buffer in module.buffers())
 
 
 def _styles_by_block(model: PreTrainedModel) -> dict[str, dict[str, str]]:
