@@ -111,6 +111,14 @@ class Engine:
         """The tokens that a text model would read for an input, even if they are too many. Nothing is queued."""
         return self._admission.tokenize(request, add_special_tokens)
 
+    def detokenize(self, ids: list[int]) -> str:
+        """The text that a language model's tokens spell, with any special tokens."""
+        return self._admission.detokenize(ids)
+
+    def describe_tokenizer(self) -> dict[str, object]:
+        """A language model's special tokens and chat template, under the names of `tokenizer_config.json`."""
+        return self._admission.preparer.describe_tokenizer()
+
     def reference_context(self) -> AbstractContextManager[object] | None:
         """If the model is bit-exact, a context in which the host computes its ops in the plainest way."""
         return next((each.reference_context() for each in self._transforms if each.defines_arithmetic), None)

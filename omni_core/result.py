@@ -83,6 +83,9 @@ class Output:
     sample_rate: int | None = None  # of `audio`
     # The kernels, graphs and the like that its worker has tried, by name: "on", or "off: " and the reason.
     fast_paths: dict[str, str] = field(default_factory=dict, compare=False)
+    # These two are filled in if a chat request asks for them. The first logprob is NaN, as no token comes before it.
+    prompt_token_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames and any sound to an MP4 file. If that fails, an older file is left as it was."""

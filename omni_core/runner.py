@@ -136,6 +136,14 @@ class Preparer(ABC, Generic[RequestT, PayloadT]):
         """The tokens of a request's input, for a model that reads text. There may be more than the model reads."""
         raise InvalidRequestError("this model's input cannot be tokenized")
 
+    def detokenize(self, ids: list[int]) -> str:
+        """The text that some tokens spell, with any special tokens."""
+        raise InvalidRequestError("this model has no tokens to turn into text")
+
+    def describe_tokenizer(self) -> dict[str, object]:
+        """The tokenizer's class, special tokens and chat template, under the names of `tokenizer_config.json`."""
+        raise InvalidRequestError("this model has no tokenizer to describe")
+
     def describe_capacity(self, limits: Limits) -> str:
         """How many requests one replica can run at once, in a few words for the log."""
         return f"up to {limits.max_num_seqs * limits.depth} outputs run at once"

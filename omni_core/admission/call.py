@@ -61,6 +61,10 @@ class Admission:
         self._policy(prepared.request)
         return prepared
 
+    def detokenize(self, ids: list[int]) -> str:
+        with self.preparer_lock:
+            return self.preparer.detokenize(ids)
+
     def tokenize(self, item: object, add_special_tokens: bool) -> Tokens:
         try:
             with self.preparer_lock:

@@ -33,7 +33,7 @@ class ChatRequest(SeededRequest):
     messages: Annotated[list[dict[str, Any]], FAIL_FAST] | None = Field(None, min_length=1)
     prompt: TextOrTokens | None = None  # continued as it is, with no chat template
     chat_template_kwargs: dict[str, Any] | None = None
-    max_tokens: int | None = Field(None, ge=0, description="Default: until the context is full. 0 needs echo.")
+    max_tokens: int | None = Field(None, ge=0, description="Default: until the context is full. 0 scores a prompt.")
     temperature: float | None = Field(None, ge=0, description="0 takes the likeliest token.")
     top_p: float | None = Field(None, gt=0, le=1, description="Keep the likeliest tokens that reach this probability.")
     top_k: int | None = Field(None, ge=-1, description="Keep this many tokens; 0 or -1 keeps all.")
@@ -56,6 +56,10 @@ class ChatRequest(SeededRequest):
     min_tokens: int = Field(0, ge=0, description="No end token or stop string ends the reply before this many tokens.")
     lora: LoraField = None
     echo: bool = Field(False, description="Begin the text, and any logprobs, with those of the prompt.")
+    prompt_logprobs: int | None = Field(
+        None, ge=0, le=20, description="Give the logprobs of the prompt's tokens apart, with so many alternatives."
+    )
+    return_token_ids: bool = Field(False, description="Give the prompt's token ids too, and stream the reply's.")
 
     response_format: Annotated[ResponseFormat | None, BeforeValidator(as_response_format)] = Field(
         None, description='Hold the reply to JSON, as in {"type": "json_object"}.'
@@ -70,6 +74,11 @@ class ChatRequest(SeededRequest):
         None, description="How much a reasoning model should think, such as none, low or high."
     )
     separate_reasoning: bool = Field(True, description="Keep a model's reasoning out of the text of its reply.")
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the model must give logits after every token of the prompt."""
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not False)
 
 
 class ChatKind(RequestKind):

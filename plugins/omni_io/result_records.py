@@ -27,11 +27,14 @@ def reply_record(output: Output) -> dict[str, object]:
         "finish_reason": output.finish_reason,
         "token_ids": output.token_ids,
     }
-    if output.logprobs:
-        entries = [asdict(logprob) for logprob in output.logprobs]
-        if math.isnan(entries[0]["logprob"]):  # the first token of an echo has none, and JSON has no NaN
-            entries[0]["logprob"] = None
-        record["logprobs"] = entries
+    if output.prompt_token_ids:
+        record["prompt_token_ids"] = output.prompt_token_ids
+    for name in ("logprobs", "prompt_logprobs"):
+        entries = [asdict(logprob) for logprob in getattr(output, name)]
+        if entries:
+            if math.isnan(entries[0]["logprob"]):  # a prompt's first token has none, and JSON has no NaN
+                entries[0]["logprob"] = None
+            record[name] = entries
     if output.reasoning:
         record["reasoning"] = output.reasoning
     if output.tool_calls:

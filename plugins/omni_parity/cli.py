@@ -40,6 +40,7 @@ _DEFAULT_REPRODUCERS = Path("parity-reproducers")
 
 # These fields of the built-in kinds come from --prompt or --file, or make no sense as flags.
 _FIELDS_WITHOUT_FLAGS = {"messages", "input", "chat_template_kwargs", "logit_bias", "logprobs", "tools", "tool_choice"}
+_FIELDS_WITHOUT_FLAGS |= {"prompt_logprobs", "return_token_ids"}
 # The commands use these names themselves. A request field of such a name can be given in the JSON Lines of --file.
 _RESERVED_NAMES = {
     *("model", "on", "reference", "candidate", "request", "settings", "seeds", "file", "max_size", "steps", "n"),

@@ -20,6 +20,8 @@ _CHAT_FIELDS_WITHOUT_FLAGS = (
     "logit_bias",
     "logprobs",
     "echo",
+    "prompt_logprobs",
+    "return_token_ids",
     "tools",
     "tool_choice",
     "parallel_tool_calls",

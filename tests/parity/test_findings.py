@@ -186,3 +186,14 @@ def test_noise_from_outside_the_requests_stream_is_a_cause(tiny):
     report = check(record(tiny["sd"], PICTURE, probes=[AddNoise(0)]), probes=[AddNoise(1)])
     assert kinds_and_ops(report) == [("noise", None)]
     assert "came from a generator that the model's library made" in report.causes[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "fields"), [("short_topk", "topk", {"top_k": 20}), ("cumsum_in_tiles", "cumsum", {"top_p": 0.6})]
+)
+def test_a_faulty_op_of_the_sampler_is_named_and_proved(fault, op, fields, llama):
+    recording = shared_recording(llama, {"prompt": "Hello", "temperature": 3, "seed": 0, "max_tokens": 12, **fields})
+    assert check(recording, platform="sim").verdict in ("identical", "rounding")
+    report = check(recording, platform="sim", sim_faults=fault)
+    assert kinds_and_ops(report) == [("kernel", op)]
+    assert report.causes[0].gap_closed > 0.99

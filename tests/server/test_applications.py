@@ -261,6 +261,7 @@ def test_schemathesis_finds_no_5xx(server):
         "/v1/completions": {"model": "chat", "prompt": "a"},
         "/v1/responses": {"model": "chat", "input": "a", "ignore_eos": False},
         "/tokenize": CHAT,
+        "/detokenize": {"model": "chat", "tokens": [5]},
         "/v1/embeddings": {"input": "a"},
         "/v1/rerank": {"query": "a", "documents": ["b"]},
         "/classify": {"model": "classify", "input": "a"},

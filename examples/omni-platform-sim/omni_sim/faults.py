@@ -162,6 +162,20 @@ def _last_tile(*args: Any) -> Tensor:
     return result
 
 
+def _short_topk(*args: Any) -> tuple[Tensor, Tensor]:
+    """topk fills in only its first 16 places."""
+    values, indices = aten.topk.default(*args)
+    values[..., 16:] = 0
+    indices[..., 16:] = 0
+    return values, indices
+
+
+def _cumsum_in_tiles(x: Tensor, dim: int, **options: Any) -> Tensor:
+    """A running sum of floats starts again in each tile of 8."""
+    tiles = x.split(8, dim) if x.is_floating_point() else [x]
+    return torch.cat([aten.cumsum.default(tile, dim, **options) for tile in tiles], dim)
+
+
 def _input_overwritten(x: Tensor) -> Tensor:
     """SiLU gives the right result, and also writes it over its input."""
     x.copy_(_silu(x))
@@ -199,6 +213,8 @@ FAULTS: dict[str, Kernels] = {
     "bf16_accumulator": {_linear: _bf16_accumulator},
     "truncation": {_linear: _truncation},
     "input_overwritten": {_silu: _input_overwritten},
+    "short_topk": {aten.topk.default: _short_topk},
+    "cumsum_in_tiles": {aten.cumsum.default: _cumsum_in_tiles},
     "bf16_all_reduce": {_all_reduce: _bf16_all_reduce},
     "short_all_gather": {_all_gather: _short_all_gather},
 }

@@ -10,6 +10,7 @@ from omni_parity.capture.options import Inspection, sample_passes
 from omni_parity.capture.stored.trace import PassKey, Trace
 from omni_parity.compare.causes import Evidence, explain_inspection, op_cause, setup_cause
 from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
+from omni_parity.compare.measures.metrics import first_difference
 from omni_parity.compare.measures.outputs import fault_after_modules
 from omni_parity.compare.runs import CaseRuns
 from omni_parity.ops.checks.allowance import HostAllowance
@@ -72,6 +73,37 @@ def prove_faulty_ops(runs: CaseRuns, free: Trace, forced: ForcedRun, evidence: E
         free = runs.use_host_for(finding.op)
         cause.add_proof(gap_before, gap_after=runs.gap(free))
     return free
+
+
+def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
+    """If a `free` reply has other tokens, check the ops that picked them, and prove each faulty one.
+
+    A run that follows the recorded tokens cannot show these, as its sampler gets logits that leave it no choice.
+    """
+    if free.failure or free.token_ids() == runs.reference.token_ids():
+        return
+    auditor = Auditor(allowance=HostAllowance(runs.candidate.host_seconds))
+    noise_only = runs.reference.model_copy(update={"passes": []})  # with no passes, nothing is forced
+    inspection = Inspection(frozenset(), runs.jitter, auditor)  # so only the ops between the passes are checked
+    runs.run("the sampler, op by op", reference=noise_only, tokens=None, record_passes=True, inspection=inspection)
+    known_ops = {finding.op for finding in evidence.faulty_ops}
+    for finding in auditor.findings.values():
+        if finding.op in known_ops or finding.is_transfer:
+            continue
+        cause = op_cause(finding)
+        cause.evidence += "; the sampler calls it, so the error below is the share of the reply that differs"
+        gap_before = _share_of_other_tokens(runs.reference, free)
+        free = runs.use_host_for(finding.op, tokens=None)
+        cause.add_proof(gap_before, gap_after=_share_of_other_tokens(runs.reference, free))
+        evidence.causes.append(cause)
+        evidence.faulty_ops.append(finding)
+
+
+def _share_of_other_tokens(reference: Trace, free: Trace) -> float:
+    """How much of a reply comes from its first other token on."""
+    replies = reference.token_ids(), free.token_ids()
+    index = first_difference(*replies)
+    return 0.0 if index is None else 1 - index / max(map(len, replies))
 
 
 def explain_forced_run(runs: CaseRuns, watched: Trace, free: Trace, forced: ForcedRun, evidence: Evidence) -> None:

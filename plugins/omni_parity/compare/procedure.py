@@ -14,6 +14,7 @@ The candidate runs the request several times. Each run takes away one possible s
    computed again on the host, and each module's output is compared with the recorded one. The compiler is off, and
    compiled regions are compared with their own code uncompiled.
 4. Each faulty op is moved to the host in a *free* run, one that is not forced. The gap that this closes is the proof.
+   If a reply has other tokens, the sampler's ops are checked and proved in the same way.
 5. It runs with *jitter*, which moves every op's result by one rounding error. That shows how far rounding alone can
    take a free run, and so gives the tolerance of each step and of the output.
 
@@ -24,7 +25,7 @@ from omni_parity.budget import Budget
 from omni_parity.cases import CHAT
 from omni_parity.compare import verdicts
 from omni_parity.compare.causes import Evidence
-from omni_parity.compare.forced_runs import explain_forced_run, inspect_forced_runs, prove_faulty_ops
+from omni_parity.compare.forced_runs import check_sampler, explain_forced_run, inspect_forced_runs, prove_faulty_ops
 from omni_parity.compare.free_runs import judge_free_run, judge_reply, judge_watching
 from omni_parity.compare.measures.outputs import compare_outputs
 from omni_parity.compare.runs import CaseRuns
@@ -62,6 +63,8 @@ def check_case(runs: CaseRuns, evidence: Evidence, budget: Budget) -> CaseReport
 
     forced = inspect_forced_runs(runs, evidence)
     repaired = prove_faulty_ops(runs, same_inputs, forced, evidence)
+    if runs.kind == CHAT:
+        check_sampler(runs, same_noise, evidence)
     explain_forced_run(runs, watched, repaired, forced, evidence)
 
     report.steps = judge_free_run(runs, deployed, same_inputs, repaired, forced, evidence)

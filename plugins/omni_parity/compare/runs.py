@@ -109,7 +109,7 @@ class CaseRuns:
         self._options = replace(self._options, tokens=self.reference.token_ids())
         return self.run("under the recorded tokens")
 
-    def use_host_for(self, op: str) -> Trace:
-        """Return a run in which the host computes one more op."""
+    def use_host_for(self, op: str, **options: Any) -> Trace:
+        """Return a run in which the host computes one more op. The keywords are as for `run`."""
         self._options = replace(self._options, host_ops=self._options.host_ops | {op})
-        return self.run(f"with {op} on the host")
+        return self.run(f"with {op} on the host", **options)

@@ -23,6 +23,7 @@ from omni_server.protocol.requests.text import (
     ParsedTextBody,
     StreamOptions,
     TemplateOptions,
+    TokenNameOptions,
     adapt_template_options,
     parse_text_body,
 )
@@ -42,7 +43,7 @@ class LogprobOptions(RouteOptions):
 
 
 _CHAT_BODY = Body(
-    [ChatRequest, StreamOptions, LogprobOptions, TemplateOptions],
+    [ChatRequest, StreamOptions, LogprobOptions, TemplateOptions, TokenNameOptions],
     omit=["prompt", "echo"],
     other_fields={
         "max_completion_tokens": Annotated[int, Field(description="Another name for max_tokens.")],
@@ -50,7 +51,7 @@ _CHAT_BODY = Body(
     },
 )
 _COMPLETION_BODY = Body(
-    [ChatRequest, StreamOptions],
+    [ChatRequest, StreamOptions, TokenNameOptions],
     omit=["messages", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"],
 )
 
@@ -130,7 +131,9 @@ async def _respond(request: HttpRequest, parsed: ParsedTextBody, writer_type: ty
     results = await wait_for(request, _generate(context, parsed))
     outputs = [output for result in results for output in result.outputs]
     num_logprobs = parsed.logprobs_per_token * sum(len(output.logprobs) for output in outputs)
+    num_logprobs += sum(1 + len(logprob.top) for output in outputs for logprob in output.prompt_logprobs)
     num_values = _VALUES_IN_AN_ENTRY * (len(outputs) + num_logprobs)
+    num_values += sum(len(output.prompt_token_ids) for output in outputs)
     return await json_reply(partial(writer.whole, results), num_values, writer.convert_logprob)
 
 
@@ -154,3 +157,4 @@ def _free_logprobs(results: list[Result]) -> None:
     for result in results:
         for output in result.outputs:
             output.logprobs.clear()
+            output.prompt_logprobs.clear()

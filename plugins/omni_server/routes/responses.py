@@ -24,7 +24,10 @@ from omni_server.service import Service
 router = ModelRouter()
 _BODY = Body(
     [ChatRequest, StreamOptions, ResponseOptions],
-    omit=["messages", "prompt", "n", "logprobs", "echo", "max_tokens", "response_format", "reasoning_effort"],
+    omit=[
+        *("messages", "prompt", "n", "max_tokens", "response_format", "reasoning_effort"),
+        *("logprobs", "echo", "prompt_logprobs", "return_token_ids"),
+    ],
     other_fields={"max_output_tokens": Annotated[int, Field(ge=1, description="Default: until the context is full.")]},
 )
 

@@ -173,7 +173,7 @@ class ChatRunner(Runner[ChatRequest, Prompt]):
             tokens = self._output_processor.start(ticket, prepared)
         request = prepared.request
         sequence = TokenSequence(tokens, request.cache_salt, prepared.payload.pictures, listed_loras(request.lora))
-        sequence.needs_prompt_logprobs = request.echo and request.logprobs is not False
+        sequence.needs_prompt_logprobs = request.scores_prompt
         sequence.is_paged = not (sequence.pictures and isinstance(self._decoder, MixedDecoder))
         self._sequences[ticket] = sequence
 

@@ -1,7 +1,8 @@
-"""The text and the logprobs of a prompt, for a request that has `echo`."""
+"""The text and the logprobs of a prompt, for a request that has `echo` or `prompt_logprobs`."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -39,6 +40,12 @@ class Echo:
             table = pack_sampled(logits[first - start : last - start].float(), tokens, self._num_alternatives)
             for sampled in unpack_sampled(*transfers.download([table])):
                 self._add(sampled)
+
+    def with_alternatives(self, count: int) -> list[Logprob]:
+        """The logprobs, each with at most so many alternatives."""
+        if count >= self._num_alternatives:
+            return self.logprobs
+        return [replace(logprob, top=logprob.top[:count]) for logprob in self.logprobs]
 
     def _add(self, sampled: SampledToken) -> None:
         step = StepLogprobs(sampled.token, sampled.logprob, dict(sampled.alternatives), self._detokenizer)

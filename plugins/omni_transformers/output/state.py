@@ -22,7 +22,8 @@ from omni_transformers.structured.delta import ReplyDelta, ReplyEnd
 from omni_transformers.structured.reply_parser import ReplyParser
 from omni_transformers.tools.formats import ParsedToolCall
 
-# What one token adds to a stream: text, logprobs, and any "reasoning", "tool_calls" and "tool_call_pieces".
+# What one token adds to a stream: text, logprobs, and any "reasoning", "tool_calls", "tool_call_pieces", "token_ids"
+# and "prompt_token_ids".
 Addition = tuple[str, tuple[Logprob, ...], dict[str, Any] | None]
 
 
@@ -81,7 +82,15 @@ class OutputState:
         self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
         if request.logprobs is not False:
             self.num_alternatives = 0 if request.logprobs is True else request.logprobs
-        self.echo = Echo(request.prompt, prompt_tokens, token_decoder, self.num_alternatives) if request.echo else None
+        self._echoes = request.echo
+        self._prompt_alternatives = request.prompt_logprobs
+        self.echo = None
+        if request.echo or request.scores_prompt:
+            counts = (self.num_alternatives if request.echo else None, request.prompt_logprobs)
+            most = max((count for count in counts if count is not None), default=None)
+            self.echo = Echo(request.prompt, prompt_tokens, token_decoder, most)
+        if request.return_token_ids:
+            self._output.prompt_token_ids = list(prompt_tokens)
 
     def sampling_row(self, sequence: Sequence[int], is_ahead: bool) -> SamplingRow:
         """What the sampler needs for the next token or, with `is_ahead`, for the one after."""
@@ -99,8 +108,16 @@ class OutputState:
             self.finish_reason = "length"
         text, logprobs, data = self._add_token(sampled) if self.max_tokens else ("", (), None)
         if is_first and self.echo:
-            text = self.echo.text + text
-            logprobs = (*self.echo.logprobs, *logprobs)
+            if self._prompt_alternatives is not None:
+                self._output.prompt_logprobs = self.echo.with_alternatives(self._prompt_alternatives)
+            if self._echoes:
+                text = self.echo.text + text
+            if self._echoes and self.num_alternatives is not None:
+                logprobs = (*self.echo.with_alternatives(self.num_alternatives), *logprobs)
+        if self._output.prompt_token_ids:
+            data = {**(data or {}), "token_ids": [sampled.token] if self.max_tokens else []}
+            if is_first:
+                data["prompt_token_ids"] = self._output.prompt_token_ids
         self._pieces.append(text)
         self._output.logprobs += logprobs
         return text, logprobs, data

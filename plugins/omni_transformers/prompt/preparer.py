@@ -85,6 +85,20 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         tokens = self._encoder.encode(request, counting_limit(self._context_length), add_special_tokens).tokens
         return listed_tokens(tokens, self._tokenizer, self._context_length)
 
+    def detokenize(self, ids: list[int]) -> str:
+        check_token_ids("tokens", ids, self._config)
+        known = [token for token in ids if token < len(self._tokenizer)]  # a model may have spare rows, with no text
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+    def describe_tokenizer(self) -> dict[str, object]:
+        tokenizer = self._tokenizer
+        return {
+            "tokenizer_class": type(tokenizer).__name__,
+            **{name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+            "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
+            "model_max_length": self._context_length,
+        }
+
     def describe_capacity(self, limits: Limits) -> str:
         """Say how many tokens the KV cache holds, and how many replies can run at once."""
         max_replies = limits.max_num_seqs * limits.depth
@@ -99,10 +113,12 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
     def prepare(self, request: ChatRequest) -> Prepared[ChatRequest, Prompt]:
         if request.echo and request.messages:
             raise InvalidRequestError("echo: it needs a prompt in place of messages")
-        if request.max_tokens == 0 and not request.echo:
-            raise InvalidRequestError("max_tokens: it must be at least 1, unless echo is set")
+        if request.max_tokens == 0 and not (request.echo or request.scores_prompt):
+            raise InvalidRequestError("max_tokens: it must be at least 1, unless echo or prompt_logprobs is set")
         check_loras(request.lora, self._settings.lora_modules or ())
         tokens, reply_format, pictures = self._encoder.encode(request, self._context_length)
+        if pictures and request.scores_prompt:
+            raise InvalidRequestError("prompt_logprobs: a picture has no tokens to score")
         if not tokens:
             raise InvalidRequestError("the prompt has no tokens")
         room = self._room_for_reply(len(tokens), needed=1 if request.max_tokens is None else request.max_tokens)
@@ -143,7 +159,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
 
     def _prefix_keys(self, request: ChatRequest, prompt: Prompt) -> tuple[int, ...]:
         """Hashes by which the scheduler guesses what is cached. The last token is always computed, so it has none."""
-        if request.echo and request.logprobs is not False:
+        if request.scores_prompt:
             return ()
         keys = [hash((request.cache_salt, *listed_loras(request.lora), prompt.pictures and prompt.pictures.key))]
         for end in range(self._skip_unit, len(prompt.tokens), self._skip_unit):

@@ -3,13 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from omni_core import Logprob, Output, Progress, Result
 from omni_server.context import RequestContext
 from omni_server.protocol.replies.call_pieces import CallPiece, CallPieces, whole_calls
 from omni_server.protocol.replies.json_replies import digest_field, warnings_field
-from omni_server.protocol.replies.logprobs import alternatives, characters_begun, chat_entry, finite, token_name
+from omni_server.protocol.replies.logprobs import (
+    alternatives,
+    by_token_id,
+    characters_begun,
+    chat_entry,
+    finite,
+    named_by_id,
+    token_name,
+)
 from omni_server.protocol.requests.text import ParsedTextBody
 
 JsonObject = dict[str, object]
@@ -22,6 +31,14 @@ class _Part(NamedTuple):
     logprobs: Sequence[Logprob] = ()
     reasoning: str | None = None
     tool_calls: Sequence[CallPiece] = ()
+    token_ids: Sequence[int] = ()  # only if the request has asked for them
+
+
+@dataclass
+class _PromptLogprob:
+    """It is converted as the reply is encoded, to another shape than a reply's own logprobs."""
+
+    logprob: Logprob
 
 
 class CompletionWriter:
@@ -30,6 +47,7 @@ class CompletionWriter:
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    has_prompt_in_choices = True  # whether each choice has its prompt's ids and logprobs, or the reply as a whole
 
     def __init__(self, context: RequestContext, parsed: ParsedTextBody) -> None:
         self._context = context
@@ -45,17 +63,19 @@ class CompletionWriter:
         """The reply as one object. Its choices are an iterator, and they hold `Logprob`s for `convert_logprob`."""
         choices = self._whole_choices(_outputs_of(results))
         warnings = warnings_field(self._context.warnings)
-        return self._head(self.whole_object) | _totals(results) | warnings | {"choices": choices}
+        of_prompt = {} if self.has_prompt_in_choices else _prompt_fields(results[0].outputs[0])
+        return self._head(self.whole_object) | _totals(results) | warnings | of_prompt | {"choices": choices}
 
     def step_chunks(self, prompt_index: int, step: Progress) -> Iterator[JsonObject]:
         """Yield the chunk for one step of a prompt's reply, if the step added anything."""
         self._last_steps[prompt_index] = step
         data = step.data or {}
-        part = _Part(
-            step.text, step.logprobs, data.get("reasoning"), list(self._call_pieces.of_step(step)) if data else ()
-        )
-        if any(part):
-            yield self._chunk(self._choice(prompt_index * self._parsed.n + step.index, part, None))
+        calls = list(self._call_pieces.of_step(step)) if data else ()
+        part = _Part(step.text, step.logprobs, data.get("reasoning"), calls, data.get("token_ids", ()))
+        of_prompt = {"prompt_token_ids": data["prompt_token_ids"]} if "prompt_token_ids" in data else {}
+        if any(part) or of_prompt:
+            choice = self._choice(prompt_index * self._parsed.n + step.index, part, None)
+            yield self._chunk(choice | of_prompt) if self.has_prompt_in_choices else self._chunk(choice) | of_prompt
 
     def last_chunks(self, results: list[Result]) -> Iterator[JsonObject]:
         """Yield the chunks that end a stream: each choice's finish reason, and then the usage if it is wanted."""
@@ -67,8 +87,16 @@ class CompletionWriter:
         if self._parsed.include_usage:
             yield self._head(self.chunk_object) | {"choices": []} | _totals(results)
 
-    def convert_logprob(self, logprob: Logprob) -> object:
+    def convert_logprob(self, logprob: Logprob | _PromptLogprob) -> object:
         """The JSON for one token and its alternatives."""
+        if isinstance(logprob, _PromptLogprob):
+            return by_token_id(logprob.logprob)
+        return self._entry_of(self._named(logprob))
+
+    def _named(self, logprob: Logprob) -> Logprob:
+        return named_by_id(logprob) if self._parsed.names_tokens_by_id else logprob
+
+    def _entry_of(self, logprob: Logprob) -> object:
         return alternatives(logprob)
 
     def _head(self, object_name: str) -> JsonObject:
@@ -90,7 +118,11 @@ class CompletionWriter:
     def _whole_choices(self, outputs: list[Output]) -> Iterator[JsonObject]:
         for index, output in enumerate(outputs):
             part = _Part(output.text or "", output.logprobs, output.reasoning, whole_calls(output.tool_calls))
-            yield self._choice(index, part, _finish_reason(output)) | digest_field(output.digest)
+            choice = self._choice(index, part, _finish_reason(output)) | digest_field(output.digest)
+            if output.prompt_token_ids:
+                choice["token_ids"] = output.token_ids
+            yield choice | (_prompt_fields(output) if self.has_prompt_in_choices else {})
+            output.prompt_logprobs.clear()
             output.logprobs.clear()  # freeing all of them at the end would hold the GIL
 
     def _choice(self, index: int, part: _Part, reason: str | None) -> JsonObject:
@@ -100,6 +132,8 @@ class CompletionWriter:
             "seed": self._parsed.seed + index % self._parsed.n,
         }
         choice.update(self._content(index, part))
+        if part.token_ids:
+            choice["token_ids"] = part.token_ids
         self._text_offsets.setdefault(index, 0)
         return choice
 
@@ -115,7 +149,7 @@ class CompletionWriter:
             offset += characters_begun(logprob)
         self._text_offsets[index] = offset
         table = {
-            "tokens": [token_name(logprob) for logprob in logprobs],
+            "tokens": [token_name(self._named(logprob)) for logprob in logprobs],
             "token_logprobs": [finite(logprob) for logprob in logprobs],
             "top_logprobs": self._logprob_entries(logprobs),
             "text_offset": offsets,
@@ -135,8 +169,9 @@ class ChatWriter(CompletionWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    has_prompt_in_choices = False
 
-    def convert_logprob(self, logprob: Logprob) -> object:
+    def _entry_of(self, logprob: Logprob) -> object:
         return chat_entry(logprob)
 
     def _content(self, index: int, part: _Part) -> JsonObject:
@@ -162,6 +197,15 @@ class ChatWriter(CompletionWriter):
         if self._parsed.streams:
             entry["index"] = self._num_calls[index] - 1
         return entry
+
+
+def _prompt_fields(output: Output) -> JsonObject:
+    """Those of the prompt's token ids and logprobs that the request has asked for."""
+    fields = {
+        "prompt_token_ids": output.prompt_token_ids,
+        "prompt_logprobs": [_PromptLogprob(logprob) for logprob in output.prompt_logprobs],
+    }
+    return {name: values for name, values in fields.items() if values}
 
 
 def _finish_reason(output: Output) -> str:

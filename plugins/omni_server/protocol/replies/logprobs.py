@@ -39,6 +39,23 @@ def alternatives(logprob: Logprob) -> dict[str, float | None] | None:
     return table
 
 
+def by_token_id(logprob: Logprob) -> dict[str, object] | None:
+    """One place of vLLM's `prompt_logprobs`: the token and its alternatives. A token outside those has no rank."""
+    if finite(logprob) is None:
+        return None
+    ranked: list[tuple[int | None, Logprob]] = [(None, logprob), *enumerate(logprob.top, start=1)]
+    return {
+        str(each.token_id): {"logprob": finite(each), "rank": rank, "decoded_token": each.token}
+        for rank, each in ranked
+    }
+
+
+def named_by_id(logprob: Logprob) -> Logprob:
+    """The same entry, in which each token reads as `token_id:N`."""
+    name = f"token_id:{logprob.token_id}"
+    return Logprob(logprob.token_id, name, logprob.logprob, tuple(map(named_by_id, logprob.top)))
+
+
 def token_name(logprob: Logprob) -> str:
     r"""The token's text or, if it holds part of a character, its bytes as OpenAI writes them: `bytes:\xe2\x80`."""
     data = _bytes_of(logprob)

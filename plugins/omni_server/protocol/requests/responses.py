@@ -17,6 +17,9 @@ _UNSUPPORTED = {
     "truncation": ("disabled",),
     "top_logprobs": (0,),
     "logprobs": (False,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
     "n": (1,),
 }
 _TEXTS = TypeAdapter(list[str])

@@ -27,7 +27,8 @@ _UNSUPPORTED = {
 }
 _GUIDED_FIELDS = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}  # vLLM's older names
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
-_SIZE_FIELDS = ("seed", "n", "max_tokens", "logprobs", "echo")  # the server itself must know these before the reply
+# The server itself must know these before the reply.
+_SIZE_FIELDS = ("seed", "n", "max_tokens", "logprobs", "echo", "prompt_logprobs")
 _COMPLETION_TOKENS = 16  # OpenAI's default for `/v1/completions`
 _LONG_REPLY_TOKENS = 4096  # a guess, for a chat that gives no max_tokens
 _CHARACTERS_PER_TOKEN = 3  # a guess, for a prompt that has not been tokenized
@@ -36,6 +37,10 @@ _CHARACTERS_PER_TOKEN = 3  # a guess, for a prompt that has not been tokenized
 class StreamOptions(RouteOptions):
     stream: bool = Field(False, description="Send the reply as server-sent events.")
     stream_options: dict[str, bool] = Field({}, description="With include_usage, the stream ends with the usage.")
+
+
+class TokenNameOptions(RouteOptions):
+    return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write each token as token_id:N.")
 
 
 class TemplateOptions(RouteOptions):
@@ -79,6 +84,7 @@ class ParsedTextBody:
     logprobs_per_token: int  # alternatives included
     max_logprobs: int  # in the whole reply
     warnings: list[str]  # about the body
+    names_tokens_by_id: bool
 
 
 def adapt_template_options(fields: Fields) -> None:
@@ -93,6 +99,7 @@ def adapt_template_options(fields: Fields) -> None:
 def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[Fields]) -> ParsedTextBody:
     """Read a body, once its route has taken its own fields. `inputs` has those that differ between its requests."""
     options = _take_stream_options(fields)
+    names_tokens_by_id = take_options(fields, TokenNameOptions).return_tokens_as_token_ids
     drop_unsupported(fields, _UNSUPPORTED)
     warnings = _take_verbosity(fields)
     _adapt_guided_fields(fields)
@@ -117,9 +124,13 @@ def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[F
     assert size.seed is not None
     logprobs_per_token = _logprobs_per_token(size.logprobs)
     num_tokens = len(inputs) * (_LONG_REPLY_TOKENS if size.max_tokens is None else size.max_tokens)
-    if size.echo:
-        num_tokens += sum(_likely_tokens(own_fields.get("prompt")) for own_fields in inputs)
-    max_logprobs = size.n * num_tokens * logprobs_per_token
+    prompt_tokens = sum(_likely_tokens(own_fields.get("prompt")) for own_fields in inputs)
+    max_logprobs = size.n * (num_tokens + size.echo * prompt_tokens) * logprobs_per_token
+    if size.prompt_logprobs is not None:
+        if options.stream:
+            raise field_error("prompt_logprobs", "a stream has no place for them; use echo with logprobs")
+        # A conversation has not been through its template yet, so its length is a guess.
+        max_logprobs += size.n * (prompt_tokens or _LONG_REPLY_TOKENS) * (1 + size.prompt_logprobs)
     if len(inputs) * size.n > 1:  # one prompt's `max_tokens` is often the whole context, however short the reply
         _check_total_logprobs(max_logprobs, service.settings.max_total_logprobs)
 
@@ -135,6 +146,7 @@ def parse_text_body(service: Service, model: str, fields: Fields, inputs: list[F
         logprobs_per_token=logprobs_per_token,
         max_logprobs=max_logprobs,
         warnings=warnings,
+        names_tokens_by_id=names_tokens_by_id,
     )
 
 
