@@ -78,7 +78,7 @@ def prove_faulty_ops(runs: CaseRuns, free: Trace, forced: ForcedRun, evidence: E
 def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
     """If a `free` reply has other tokens, check the ops that picked them, and prove each faulty one.
 
-    A run that follows the recorded tokens cannot show these, as its sampler gets logits that leave it no choice.
+    Under the recorded tokens, the sampler gets logits that leave it no choice, so a fault there has no effect.
     """
     if free.failure or free.token_ids() == runs.reference.token_ids():
         return
@@ -86,17 +86,18 @@ def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
     noise_only = runs.reference.model_copy(update={"passes": []})  # with no passes, nothing is forced
     inspection = Inspection(frozenset(), runs.jitter, auditor)  # so only the ops between the passes are checked
     runs.run("the sampler, op by op", reference=noise_only, tokens=None, record_passes=True, inspection=inspection)
-    known_ops = {finding.op for finding in evidence.faulty_ops}
-    for finding in auditor.findings.values():
-        if finding.op in known_ops or finding.is_transfer:
+    for finding in [finding for finding in auditor.findings.values() if not finding.is_transfer]:
+        cause = next((cause for cause in evidence.causes if cause.op == finding.op), None)
+        if cause is None:
+            cause = op_cause(finding)
+            evidence.causes.append(cause)
+            evidence.faulty_ops.append(finding)
+        elif any(cause.modules or ()):  # it is wrong in the model too, and has its proof
             continue
-        cause = op_cause(finding)
         cause.evidence += "; the sampler calls it, so the error below is the share of the reply that differs"
         gap_before = _share_of_other_tokens(runs.reference, free)
         free = runs.use_host_for(finding.op, tokens=None)
         cause.add_proof(gap_before, gap_after=_share_of_other_tokens(runs.reference, free))
-        evidence.causes.append(cause)
-        evidence.faulty_ops.append(finding)
 
 
 def _share_of_other_tokens(reference: Trace, free: Trace) -> float:

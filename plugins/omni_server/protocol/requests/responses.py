@@ -17,7 +17,7 @@ _UNSUPPORTED = {
     "truncation": ("disabled",),
     "top_logprobs": (0,),
     "logprobs": (False,),
-    "prompt_logprobs": (),
+    "prompt_logprobs": (None,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "n": (1,),
