@@ -35,7 +35,8 @@ class ModelSpec:
     @property
     def layout(self) -> Layout:
         """How many replicas, stages and ranks there are."""
-        return Layout.of(self.settings)
+        layout = Layout.of(self.settings)
+        return layout._replace(stages=max(layout.stages, self.stage[1]))  # an executor may make stages of its own
 
 
 class ModelTransform(ABC):

@@ -25,7 +25,10 @@ def check_collectives(subject: Subject) -> str:
     follow = partial(_follow, pickle.dumps((platform, subject.settings)), (subject.index + 1) % count)
     fix = f"the backend {platform.collective_backend!r}; `collective_backend = 'gloo'` works through the host"
     try:
-        with local_ranks(2, follow):
+        with local_ranks(2, follow) as ranks:
+            obstacle = ranks.exchange("opening the devices", None)[1]
+            if obstacle:  # as for a platform that is defined in a script
+                return f"not tried, as a second process cannot open the device: {obstacle}"
             problems = _run_on_each_rank(platform, subject.index)
     except OmniError as error:
         raise CheckFailure(describe(error), fix) from error
@@ -37,9 +40,14 @@ def check_collectives(subject: Subject) -> str:
 def _follow(pickled: bytes, index: int) -> None:
     platform: Platform
     settings: Settings
-    platform, settings = pickle.loads(pickled)
-    platform.activate(settings)
-    platform.set_device(index)
+    try:
+        platform, settings = pickle.loads(pickled)
+        platform.activate(settings)
+        platform.set_device(index)
+    except Exception as error:
+        current_ranks().exchange("opening the devices", describe(error))
+        return
+    current_ranks().exchange("opening the devices", None)
     with torch.no_grad(), platform.context():
         _run_on_each_rank(platform, index)
 

@@ -24,7 +24,6 @@ GivenSettings = dict[str, Any]  # keywords of `Omni`
 # The watcher must be in the same process as the model. A target starts any further ranks itself.
 ONE_INLINE_WORKER = {"distributed_executor_backend": "inline", "data_parallel_size": 1, "pipeline_parallel_size": 1}
 SET_BY_TARGET = {"platform", "dtype", *ONE_INLINE_WORKER}
-_NOT_SETTINGS = ("name_suffix", "plugins", "transforms")
 
 
 def target_settings(target: str, given: GivenSettings) -> GivenSettings:
@@ -40,13 +39,6 @@ def target_settings(target: str, given: GivenSettings) -> GivenSettings:
         settings["dtype"] = dtype
     choose_platform(resolve_settings(settings).platform)
     return {**settings, "name_suffix": "".join(f",{assignment.strip()}" for assignment in assignments)}
-
-
-def ranks_in(settings: GivenSettings) -> int:
-    """How many ranks a target with these keywords has."""
-    given = {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
-    chosen = resolve_settings(given, settings.get("plugins", ()))
-    return chosen.tensor_parallel_size * chosen.sequence_parallel_size
 
 
 def _parse_assignments(assignments: list[str]) -> GivenSettings:

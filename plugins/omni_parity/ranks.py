@@ -4,15 +4,25 @@ The leader is in parity's own process, and its traces are the target's. Each fol
 instruments, so it checks and corrects its own ops. After each run it hands its findings to the leader.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from omni_core.sdk import current_ranks
+from omni_core.sdk import current_ranks, resolve_settings
 from omni_parity.capture.options import RunOptions
 from omni_parity.cases import Case
 from omni_parity.ops.checks.auditor import Auditor
 from omni_parity.ops.checks.bit_check import BitCheck
 
+_NOT_SETTINGS = ("name_suffix", "plugins", "probes", "transforms")
 NextRun = tuple[Case, RunOptions | None, bool]  # the last says whether the bits of each op are checked
+
+
+def ranks_in(settings: Mapping[str, Any]) -> int:
+    """How many ranks a target with these keywords has."""
+    given = {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
+    chosen = resolve_settings(given, settings.get("plugins", ()))
+    return chosen.tensor_parallel_size * chosen.sequence_parallel_size
 
 
 def share_run(run: NextRun | None = None) -> NextRun:

@@ -32,8 +32,7 @@ from omni_parity.local_paths import recorded_location, without_folders
 from omni_parity.ops.checks.allowance import LEAST_SECONDS
 from omni_parity.ops.checks.bit_check import BitCheck
 from omni_parity.ops.checks.findings import Finding
-from omni_parity.processes import ranks_in
-from omni_parity.ranks import gather_findings, share_run
+from omni_parity.ranks import gather_findings, ranks_in, share_run
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
 from omni_parity.report.schema import CaseReport, Cost, Report, summarise
 

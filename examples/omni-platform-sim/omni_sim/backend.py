@@ -23,7 +23,6 @@ from omni_sim.tensors import CPU_KEYS, to_device, to_host
 aten = torch.ops.aten
 # Replacements for the CPU's kernels, by op. Each runs on host tensors. Faults are planted here.
 kernels: Kernels = {}
-_planted: Kernels = {}  # those of them that `plant` has put there
 _SOUND_KERNELS: Kernels = {aten.convolution.default: sound_convolution}  # for the ops that have none there
 
 _INDEXING_OPS = {aten.index.Tensor, aten._index_put_impl_.default}  # their indices may stay on the host
@@ -46,13 +45,13 @@ def plant(names: str | None) -> None:
     for name, _, _ in wanted:
         if name not in FAULTS:
             raise ValueError(f"sim_faults has no {name!r}; it has: {', '.join(FAULTS)}")
-    while _planted:
-        op, kernel = _planted.popitem()
-        if kernels.get(op) is kernel:
+    faulty = [kernel for of_fault in FAULTS.values() for kernel in of_fault.values()]
+    for op, kernel in list(kernels.items()):
+        if kernel in faulty or getattr(kernel, "func", None) is _on_one_device:
             del kernels[op]
     for name, _, index in wanted:
         for op, kernel in FAULTS[name].items():
-            kernels[op] = _planted[op] = partial(_on_one_device, int(index), op, kernel) if index else kernel
+            kernels[op] = partial(_on_one_device, int(index), op, kernel) if index else kernel
 
 
 def _on_one_device(index: int, op: OpOverload, faulty: Callable[..., object], *args: Any, **kwargs: Any) -> object:

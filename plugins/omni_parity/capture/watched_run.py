@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from omni_core.sdk import current_ranks
 from omni_parity.capture import compiled
 from omni_parity.capture.hooks import Arguments, ModuleHooks
 from omni_parity.capture.module_sketches import Row, SketchCollector
@@ -310,7 +311,7 @@ class WatchedRun:
         jittered = self._calibration_pass(key.module, module, arguments, inspection.jitter)
         distances = inspection.jitter_distances.setdefault(key.module, {})
         _note_distances(distances, plain.outputs | plain.arguments, jittered.outputs | jittered.arguments)
-        if compiled.has_compiled():
+        if any(current_ranks().exchange("compiled code", compiled.has_compiled())):  # all must make the same runs
             inspection.compiled_passes[key] = sketch_with_compiler_off_and_on(key.module, module, arguments, self.hooks)
 
     def _calibration_pass(

@@ -10,7 +10,6 @@ from omni_parity.capture.options import Inspection, sample_passes
 from omni_parity.capture.stored.trace import PassKey, Trace
 from omni_parity.compare.causes import Evidence, explain_inspection, op_cause, setup_cause
 from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
-from omni_parity.compare.measures.metrics import first_difference
 from omni_parity.compare.measures.outputs import fault_after_modules
 from omni_parity.compare.runs import CaseRuns
 from omni_parity.ops.checks.allowance import HostAllowance
@@ -95,16 +94,9 @@ def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
         elif any(cause.modules or ()):  # it is wrong in the model too, and has its proof
             continue
         cause.evidence += "; the sampler calls it, so the error below is the share of the reply that differs"
-        gap_before = _share_of_other_tokens(runs.reference, free)
+        gap_before = runs.output_gap(free)
         free = runs.use_host_for(finding.op, tokens=None)
-        cause.add_proof(gap_before, gap_after=_share_of_other_tokens(runs.reference, free))
-
-
-def _share_of_other_tokens(reference: Trace, free: Trace) -> float:
-    """How much of a reply comes from its first other token on."""
-    replies = reference.token_ids(), free.token_ids()
-    index = first_difference(*replies)
-    return 0.0 if index is None else 1 - index / max(map(len, replies))
+        cause.add_proof(gap_before, gap_after=runs.output_gap(free))
 
 
 def explain_forced_run(runs: CaseRuns, watched: Trace, free: Trace, forced: ForcedRun, evidence: Evidence) -> None:

@@ -17,7 +17,8 @@ from omni_parity.compare.measures.accuracy import measure_accuracy
 from omni_parity.compare.measures.outputs import compare_outputs
 from omni_parity.local_paths import without_folders
 from omni_parity.ops.jitter import Jitter
-from omni_parity.processes import GivenSettings, ranks_in
+from omni_parity.processes import GivenSettings
+from omni_parity.ranks import ranks_in
 from omni_parity.sweep.inputs import choose_inputs
 from omni_parity.sweep.layers import LayerSamples, costly_layers, exempt_patterns, measuring_layers, sampling_layers
 from omni_parity.sweep.schema import Row, Sample, Spread, Sweep

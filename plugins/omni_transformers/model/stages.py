@@ -99,10 +99,10 @@ def _load_layers(model_class: type[PreTrainedModel], config: PreTrainedConfig, s
 
 
 def _load_own_part(model_class: type[PreTrainedModel], config: PreTrainedConfig, spec: RunnerSpec) -> PreTrainedModel:
-    if spec.layout.stages == spec.layout.ranks == 1:
+    if spec.stage[1] == spec.layout.ranks == 1:
         return load_model(model_class, spec)
     whole = build_skeleton(model_class, config, spec.settings)
-    own_class = _stage_class(type(whole), spec) if spec.layout.stages > 1 else type(whole)
+    own_class = _stage_class(type(whole), spec) if spec.stage[1] > 1 else type(whole)
     if spec.layout.ranks > 1:
         own_class = rank_class(own_class, spec, _keeps_rounding(whole, spec))
     skeleton = build_skeleton(own_class, whole.config, spec.settings)
