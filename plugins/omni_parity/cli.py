@@ -26,6 +26,7 @@ from omni_parity.processes import (
     record_to_file,
     target_settings,
 )
+from omni_parity.report.ci import as_junit, as_markdown
 from omni_parity.report.html import as_html
 from omni_parity.report.picture import side_by_side
 from omni_parity.report.schema import Report
@@ -45,6 +46,7 @@ _FIELDS_WITHOUT_FLAGS |= {"prompt_logprobs", "return_token_ids"}
 _RESERVED_NAMES = {
     *("model", "on", "reference", "candidate", "request", "settings", "seeds", "file", "max_size", "steps", "n"),
     *("output", "json", "json_file", "html", "html_file", "reproducers", "budget", "rounds", "help"),
+    *("junit", "markdown"),
 }
 
 _TARGET_HELP = "PLATFORM[:INDEX][/DTYPE][,SETTING=VALUE...], such as npu:1/bfloat16 or cpu,tuned=false."
@@ -55,6 +57,8 @@ MaxSize = Annotated[str, typer.Option(help="The recording's size budget.")]
 Budget = Annotated[str | None, typer.Option(help="How far a candidate may be off, such as kl=0.003 or psnr=30.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the report as JSON.")]
 HtmlFile = Annotated[Path | None, typer.Option("--html", help="Write the report as one HTML file.")]
+JunitFile = Annotated[Path | None, typer.Option(help="Write a test for each case, as JUnit XML.")]
+MarkdownFile = Annotated[Path | None, typer.Option(help="Write a summary in Markdown.")]
 Picture = Annotated[Path | None, typer.Option("-o", "--output", help="Write the pictures side by side, as PNG.")]
 Reproducers = Annotated[Path, typer.Option(help="The folder for scripts that reproduce a faulty op.")]
 
@@ -84,12 +88,14 @@ def check(
     model: Annotated[str | None, typer.Option(help="Where the model is here. Default: as recorded.")] = None,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
+    junit: JunitFile = None,
+    markdown: MarkdownFile = None,
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
     budget: Budget = None,
 ) -> None:
     """Check a target against a recording, and say why they differ."""
-    files = _ReportFiles(json_file, html_file, output)
+    files = _ReportFiles(json_file, html_file, output, junit, markdown)
     target = target_settings(on, settings)
 
     def protect(*named_in_recording: object) -> None:
@@ -110,12 +116,14 @@ def run(
     max_size: MaxSize = _DEFAULT_BUDGET,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
+    junit: JunitFile = None,
+    markdown: MarkdownFile = None,
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
     budget: Budget = None,
 ) -> None:
     """Record on one target and check on another, each in its own process."""
-    files = _ReportFiles(json_file, html_file, output)
+    files = _ReportFiles(json_file, html_file, output, junit, markdown)
     cases = cases_from_flags(request, seeds, file)
     size = _parse_size(max_size)
     limits = parse_budget(budget)
@@ -180,11 +188,13 @@ class _ReportFiles:
     json: Path | None
     html: Path | None
     picture: Path | None
+    junit: Path | None = None
+    markdown: Path | None = None
 
     def check(self, guard: OutputGuard) -> None:
         if self.picture and self.picture.suffix.lower() != ".png":
             raise SetupError(f"cannot write {self.picture}: end its name in .png")
-        for path in filter(None, (self.json, self.html, self.picture)):
+        for path in filter(None, (self.json, self.html, self.picture, self.junit, self.markdown)):
             guard.check(path)
 
     def write(self, report: Report) -> None:
@@ -192,6 +202,10 @@ class _ReportFiles:
             write_text_file(self.json, report.as_json())
         if self.html:
             write_text_file(self.html, as_html(report))
+        if self.junit:
+            write_text_file(self.junit, as_junit(report))
+        if self.markdown:
+            write_text_file(self.markdown, as_markdown(report))
         if self.picture:
             sheet = side_by_side(report)
             if sheet:

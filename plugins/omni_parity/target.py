@@ -35,6 +35,7 @@ from omni_parity.ops.checks.findings import Finding
 from omni_parity.ranks import gather_findings, ranks_in, share_run
 from omni_parity.report.reproducer import BackendSetup, write_reproducer
 from omni_parity.report.schema import CaseReport, Cost, Report, summarise
+from omni_parity.report.summary import summarise_cases
 
 _DEFAULT_MAX_TOKENS = 32
 
@@ -184,7 +185,8 @@ class Target:
             reports.append(check_case(runs, evidence, budget))
             for finding in evidence.faulty_ops:
                 faulty_ops.setdefault(finding.op, finding)
-        for report in reports:
+        for number, report in enumerate(reports, start=1):
+            report.number = number
             setup.amend(report)
             report.notes += self.watcher.backend.remarks
             if report.output.relative_error is not None:
@@ -194,17 +196,18 @@ class Target:
                 self._add_reproducer(finding, reproducer_folder, reports)
 
         reference_name = without_folders(recording.target)
-        summary = summarise(
+        whole = summarise(
             reports, kind=recording.kind, model=recorded_model, reference=reference_name, candidate=self.name
         )
-        summary.candidate_model = without_folders(self._model)
-        summary.seconds = time.perf_counter() - started
-        summary.reference_cost = recording.cost
+        whole.summary = summarise_cases(reports, recording.setup.facts, self._setup.facts)
+        whole.candidate_model = without_folders(self._model)
+        whole.seconds = time.perf_counter() - started
+        whole.reference_cost = recording.cost
         # The quickest run has no warm-up in it.
-        summary.candidate_cost = min(self._plain_costs, key=lambda cost: cost.seconds, default=None)
-        summary.reference_fast_paths = recording.fast_paths
-        summary.candidate_fast_paths = self._fast_paths
-        return summary
+        whole.candidate_cost = min(self._plain_costs, key=lambda cost: cost.seconds, default=None)
+        whole.reference_fast_paths = recording.fast_paths
+        whole.candidate_fast_paths = self._fast_paths
+        return whole
 
     @property
     def transfer_fault(self) -> str | None:

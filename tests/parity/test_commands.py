@@ -51,7 +51,7 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
     # Users' programs read these keys.
     assert set(report) == {
         *("verdict", "causes", "kind", "model", "reference", "candidate", "not_checked", "cases"),
-        *("candidate_model", "reference_cost", "candidate_cost", "seconds"),
+        *("candidate_model", "reference_cost", "candidate_cost", "seconds", "summary"),
         *("reference_fast_paths", "candidate_fast_paths"),
     }
     assert report["candidate_cost"]["seconds"] < report["seconds"]
@@ -63,6 +63,7 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
     assert set(worst) == {
         *("verdict", "causes", "seed", "request", "gap", "output"),
         *("steps", "map", "notes", "not_checked", "setup", "checked"),
+        *("number", "is_equal", "accuracy"),
     }
     assert set(worst["output"]) == {"psnr", "ssim", "largest_difference", "relative_error", "two_seeds_error"}
     assert set(worst["steps"][0]) == {"step", "error", "mended_error", "band"}

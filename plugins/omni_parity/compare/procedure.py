@@ -21,13 +21,19 @@ The candidate runs the request several times. Each run takes away one possible s
 If these find a cause, the verdict is `differs`. If not, it is `rounding`, unless some doubt makes it `inconclusive`.
 """
 
-from omni_parity.budget import Budget
+import math
+from contextlib import suppress
+
+from omni_core import GenerationError
+from omni_parity.budget import Accuracy, Budget
+from omni_parity.capture.stored.trace import Trace
 from omni_parity.cases import CHAT
 from omni_parity.compare import verdicts
 from omni_parity.compare.causes import Evidence
 from omni_parity.compare.forced_runs import check_sampler, explain_forced_run, inspect_forced_runs, prove_faulty_ops
 from omni_parity.compare.free_runs import judge_free_run, judge_reply, judge_watching
-from omni_parity.compare.measures.outputs import compare_outputs
+from omni_parity.compare.measures.accuracy import measure_accuracy
+from omni_parity.compare.measures.outputs import are_equal_outputs, compare_outputs
 from omni_parity.compare.runs import CaseRuns
 from omni_parity.report.schema import CaseReport
 
@@ -41,10 +47,14 @@ def check_case(runs: CaseRuns, evidence: Evidence, budget: Budget) -> CaseReport
         verdict="identical",
         seed=reference.request.get("seed"),
         request=reference.request,
+        is_equal=are_equal_outputs(runs.kind, reference, deployed),
+        accuracy=None if runs.kind == CHAT else _accuracy(runs, deployed),
         gap=max(runs.output_gap(deployed), runs.gap(watched)),
         output=compare_outputs(runs.kind, reference, deployed),
         setup=evidence.setup,
     )
+    if runs.kind == CHAT and watched.token_ids() == reference.token_ids():
+        report.accuracy = _accuracy(runs, watched)
     if report.gap == 0:
         verdicts.conclude_without_gap(report, reference)
         return report
@@ -60,6 +70,8 @@ def check_case(runs: CaseRuns, evidence: Evidence, budget: Budget) -> CaseReport
         return report
     same_noise = runs.use_recorded_noise(watched, evidence)
     same_inputs = runs.use_recorded_tokens(same_noise)
+    if runs.kind == CHAT:
+        report.accuracy = _accuracy(runs, same_inputs)
 
     forced = inspect_forced_runs(runs, evidence)
     repaired = prove_faulty_ops(runs, same_inputs, forced, evidence)
@@ -74,3 +86,12 @@ def check_case(runs: CaseRuns, evidence: Evidence, budget: Budget) -> CaseReport
         judge_watching(runs, deployed, watched, evidence)
     verdicts.conclude(report, runs, deployed, repaired, forced, evidence, budget)
     return report
+
+
+def _accuracy(runs: CaseRuns, trace: Trace) -> Accuracy | None:
+    """A run's measures, or None if it has failed, or has made nothing that can be measured."""
+    with suppress(GenerationError):
+        accuracy = measure_accuracy(runs.kind, runs.reference, trace)
+        if all(map(math.isfinite, accuracy.values())):
+            return accuracy
+    return None

@@ -163,6 +163,9 @@ class CaseReport(_Part):
     """The comparison of one request."""
 
     verdict: Verdict
+    number: Omittable[int] = None  # its place in the recording, from 1
+    is_equal: Omittable[bool] = None  # whether the candidate's output, as deployed, is the reference's
+    accuracy: Omittable[dict[str, float]] = None  # in the measures of a budget; for a reply, under the recorded tokens
     causes: list[Cause] = []
     seed: int | None = None
     request: dict[str, Any] = {}
@@ -178,11 +181,36 @@ class CaseReport(_Part):
     budget: Omittable[BudgetCheck] = None  # if the user gave one, and there is no declared lossy change
 
 
+class MeasureSummary(_Part):
+    """One measure of accuracy, over the cases in which it could be taken."""
+
+    num_cases: int
+    mean: float
+    interval: list[float] | None  # in which the mean lies with 95% confidence; one case gives none
+    worst: float
+    worst_case: int | None  # its number
+
+
+class Summary(_Part):
+    """All the cases together, and what was compared."""
+
+    num_cases: int
+    num_equal: int
+    verdicts: dict[Verdict, int]
+    measures: dict[str, MeasureSummary]
+    checked: Checked
+    date: str  # of the check, in UTC
+    # Each side's device, its libraries' versions, and its settings that affect numbers.
+    reference: dict[str, Any]
+    candidate: dict[str, Any]
+
+
 class Report(_Part):
     """The comparison of a candidate with a recording."""
 
     verdict: Verdict  # of the worst case
     causes: list[Cause]  # of all cases, each kind and op once
+    summary: Omittable[Summary] = None  # a script has none
     kind: str
     model: str  # as it was recorded: a hub name, or the last part of a path
     candidate_model: Omittable[str] = None  # as it was checked

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from omni_parity.budget import MEASURES
 from omni_parity.report.schema import ArrayComparison, CaseReport, Cause, OutputComparison, Report
 
 _MEANINGS = {
@@ -10,12 +11,19 @@ _MEANINGS = {
     "differs": "they differ by more than rounding",
     "inconclusive": "no cause was found, and parity cannot show that they agree",
 }
+_OUTPUTS = {"chat": "replies", "image": "pictures", "video": "videos", "embedding": "vectors"}
+MEASURE_COLUMNS = ["Measure", "Mean", "95% interval", "Worst"]
 _MAX_ENTRIES = 4  # of causes, of cases, of arrays and of setup differences
 
 
 def as_text(report: Report) -> str:
     worst_case = report.cases[0]
     lines = [f"{report.verdict}: {headline(report)}"]
+    if len(report.cases) > 1:
+        lines.append(counts(report))
+        lines += [
+            f"{name}: mean {mean} ({interval}), worst {worst}" for name, mean, interval, worst in measure_rows(report)
+        ]
     lines += _first_few([_describe_cause(number, cause) for number, cause in enumerate(report.causes, 1)])
     lines += [f"note: {note}" for note in worst_case.notes]
     lines.append("")
@@ -27,8 +35,8 @@ def as_text(report: Report) -> str:
     lines += _first_few(
         [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
     )
-    checked = worst_case.checked
-    if checked:
+    checked = report.summary.checked if report.summary else worst_case.checked
+    if checked and any(case.checked for case in report.cases):
         lines.append(f"checked: {checked.ops} op calls and {checked.module_outputs} module outputs")
     lines.append(f"not checked: {'; '.join(report.not_checked)}")
     return "\n".join(lines)
@@ -48,6 +56,32 @@ def headline(report: Report) -> str:
     if worst_case.budget and not worst_case.budget.is_within_budget and len(worst_case.causes) == 1:
         meaning = "they differ by more than the budget"
     return f"{report.candidate} against {report.reference}: {meaning}"
+
+
+def counts(report: Report) -> str:
+    """How many outputs are equal, and how many cases have each verdict."""
+    summary = report.summary
+    assert summary is not None
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in summary.verdicts.items())
+    outputs = _OUTPUTS.get(report.kind, "outputs")
+    return f"{summary.num_equal} of {summary.num_cases} {outputs} are equal; the cases' verdicts are {verdicts}"
+
+
+def measure_rows(report: Report) -> list[list[str]]:
+    """A row under `MEASURE_COLUMNS` for each measure."""
+    summary = report.summary
+    assert summary is not None
+    rows = []
+    for name, measure in summary.measures.items():
+        title = MEASURES[name].title
+        if measure.num_cases < summary.num_cases:
+            title += f", in {measure.num_cases} cases"
+        form = ".7g" if name == "cosine" else ".4g"
+        interval = " to ".join(f"{end:{form}}" for end in measure.interval or ()) or "none"
+        rows.append(
+            [title, f"{measure.mean:{form}}", interval, f"{measure.worst:{form}}, in case {measure.worst_case}"]
+        )
+    return rows
 
 
 def measures(report: Report) -> dict[str, str]:
