@@ -1,5 +1,6 @@
 """Where the weights go is decided from their sizes, before any is read."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -243,10 +244,14 @@ def test_weights_that_fit_load_onto_the_device_and_others_never_touch_it(tiny, l
 
 
 def test_a_device_that_fills_up_after_the_plan_still_gets_offload(tiny, loads, monkeypatch, caplog):
+    from omni_sim.backend import driver
+
+    gc.collect()
+    free, total = driver.mem_get_info(0)  # other tests may have left tensors there
     monkeypatch.setattr(type(get_platform("sim")), "memory", lambda self, index: Memory(GB, GB))
     weights = measure_loaded(stock(tiny["sd"]).unet).total
     request = ask("sd", 0, 1)
-    with Omni(tiny["sd"], platform="sim", sim_memory=weights) as omni:
+    with Omni(tiny["sd"], platform="sim", sim_memory=total - free + weights) as omni:
         results = omni.generate(request)
     assert_like_stock(tiny["sd"], [request], results)
     assert len(loads) == 2
