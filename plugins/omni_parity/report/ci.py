@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from omni_parity.report import text
-from omni_parity.report.schema import Report
+from omni_parity.report.schema import Cause, Report
 
 _JUNIT_TAGS = {"differs": "failure", "inconclusive": "error"}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -18,8 +18,7 @@ def as_junit(report: Report) -> str:
     for case in sorted(report.cases, key=lambda case: case.number or 0):
         test = ElementTree.SubElement(suite, "testcase", classname=report.model, name=f"case {case.number}")
         if case.verdict in _JUNIT_TAGS:
-            reasons = [f"{cause.kind} {text.describe_place(cause)}: {cause.evidence}" for cause in case.causes]
-            reasons += case.notes
+            reasons = [*map(_in_one_line, case.causes), *case.notes]
             problem = ElementTree.SubElement(test, _JUNIT_TAGS[case.verdict], message=(reasons or [case.verdict])[0])
             problem.text = "\n".join(reasons)
         ElementTree.SubElement(test, "system-out").text = f"{case.verdict}: {text.describe_case(case)}"
@@ -35,14 +34,17 @@ def as_markdown(report: Report) -> str:
         f"## {report.verdict}: {_plain(report.model)}",
         f"{_plain(text.headline(report))}. {text.counts(report)}.",
     ]
-    if text.measure_rows(report):
-        blocks.append(_table(text.MEASURE_COLUMNS, text.measure_rows(report)))
-    causes = [f"{cause.kind} {text.describe_place(cause)}: {cause.evidence}" for cause in report.causes]
-    if causes:
-        blocks.append("\n".join(f"{number}. {_plain(cause)}" for number, cause in enumerate(causes, start=1)))
+    if rows := text.measure_rows(report):
+        blocks.append(_table(text.MEASURE_COLUMNS, rows))
+    if causes := [_plain(_in_one_line(cause)) for cause in report.causes]:
+        blocks.append("\n".join(f"{number}. {cause}" for number, cause in enumerate(causes, start=1)))
     worst = [[str(case.number), case.verdict, text.describe_case(case)] for case in report.cases[:_MOST_CASES]]
     blocks.append(_table(["Case", "Verdict", "Worst first"], worst))
     return "\n\n".join(blocks) + "\n"
+
+
+def _in_one_line(cause: Cause) -> str:
+    return f"{cause.kind} {text.describe_place(cause)}: {cause.evidence}"
 
 
 def _table(columns: list[str], rows: list[list[str]]) -> str:

@@ -26,8 +26,8 @@ def rank_class(stock_class: type[PreTrainedModel], spec: RunnerSpec, keeps_round
     def __init__(model: PreTrainedModel, config: PreTrainedConfig, *args: object, **kwargs: object) -> None:
         stock_class.__init__(model, config, *args, **kwargs)
         model.split_plan = plan = plan_split(model, spec.rank, spec.layout.ranks, keeps_rounding)
-        for name in _untied_weights(model, plan):
-            _set_shape(model, name, plan.weights[name].of(model.get_parameter(name)).shape)
+        for name, cut in _untied_cuts(model, plan).items():
+            _set_shape(model, name, cut.of(model.get_parameter(name)).shape)
         for name, cut in plan.experts.items():
             vars(model.get_submodule(name)).update(num_experts=cut.size, _is_expert_parallel=True)
 
@@ -52,8 +52,8 @@ def load_tensors(model: PreTrainedModel, state_dict: Mapping[str, Any], **argume
     plan = plan_of(model)
     if plan is None:
         return _stock_load(model=model, state_dict=state_dict, **arguments)
-    tensors = _own_tensors(model, plan, state_dict, arguments["load_config"].weight_mapping or [])
-    cuts = {name: plan.weights[name] for name in _untied_weights(model, plan)}
+    cuts = _untied_cuts(model, plan)
+    tensors = _own_tensors(model, plan, cuts, state_dict, arguments["load_config"].weight_mapping or [])
     for name in cuts:
         if name.rpartition(".")[0] not in plan.experts:  # a conversion may take its sizes from the model
             _set_shape(model, name, plan.whole_shapes[name])
@@ -74,10 +74,10 @@ def finish_loading(model: PreTrainedModel, plan: SplitPlan) -> None:
             replace_parameter([WeightOwner(layer, "bias")], torch.zeros_like(layer.bias))
 
 
-def _untied_weights(model: PreTrainedModel, plan: SplitPlan) -> list[str]:
+def _untied_cuts(model: PreTrainedModel, plan: SplitPlan) -> dict[str, Cut]:
     """The weights that are cut as they load. The embedding needs all of one that it shares with the head."""
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    return [name for name in plan.weights if name not in tied]
+    return {name: cut for name, cut in plan.weights.items() if name not in tied}
 
 
 def _set_shape(model: nn.Module, name: str, shape: Sequence[int]) -> None:
@@ -101,21 +101,20 @@ class _UnreadShare:
 
 
 def _own_tensors(
-    model: PreTrainedModel, plan: SplitPlan, tensors: Mapping[str, Any], conversions: list[Any]
+    model: PreTrainedModel, plan: SplitPlan, cuts: Mapping[str, Cut], tensors: Mapping[str, Any], conversions: list[Any]
 ) -> dict[str, Any]:
     """Leave out what other ranks hold. A tensor that transformers must first convert is read whole, and cut later."""
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     weights = model.state_dict()
-    untied = set(_untied_weights(model, plan))
     own = {}
     for key, stored in tensors.items():
         name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
-        cut = plan.weights.get(name)
+        cut = cuts.get(name)
         expert = _EXPERT_NUMBER.search(key) if name.rpartition(".")[0] in plan.experts else None
         if cut and expert and not cut.start <= int(expert[1]) < cut.start + cut.size:
             continue
-        is_sliceable = name in untied and not converter and hasattr(stored, "get_shape")
+        is_sliceable = not converter and hasattr(stored, "get_shape")
         # A tensor of the wrong shape is left as it is, for transformers to refuse.
         if cut and is_sliceable and tuple(stored.get_shape()) == plan.whole_shapes[name]:
             stored = _UnreadShare(stored, cut)
