@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
     from omni_core.platform import Platform
+    from omni_core.request import Request
 
 
 class Probe:
@@ -36,6 +37,17 @@ class Probe:
         While any probe says so, a language model neither reuses cached prompts nor replays a recorded step.
         """
         return True
+
+    def needs_every_token(self) -> bool:
+        """Whether it must see the logits and the noise of a reply's next token, before that is sampled.
+
+        While no probe says so, an accelerator samples inside its graphs, and the methods below may miss steps. For
+        that, none may say so while the model loads either.
+        """
+        return True
+
+    def start(self, ticket: int, request: Request) -> None:
+        """Receive the request of a job, before its first step."""
 
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:
         """Receive each random draw, and return the values to use."""

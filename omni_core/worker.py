@@ -22,7 +22,7 @@ from omni_core.kernels.fast_paths import recording_fast_paths
 from omni_core.noise import host_seed_warning
 from omni_core.ranks.group import current_ranks
 from omni_core.result import Output
-from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput
+from omni_core.runner import Batch, Runner, RunnerSpec, StageOutput, Work
 
 _log = logging.getLogger("omni_core")
 
@@ -101,10 +101,10 @@ class Worker:
             yield
 
     def _step(self, batch: Batch) -> BatchResult | StageOutput:
-        for work in batch.work:
-            if work.ticket not in self._open_tickets:
-                self._open_tickets[work.ticket] = host_seed_warning(work.start and work.start.request)
         try:
+            for work in batch.work:
+                if work.ticket not in self._open_tickets:
+                    self._start(work)
             with self._computing():
                 answer = self.runner.step(batch)
                 if not self.runner.synchronizes:
@@ -129,6 +129,12 @@ class Worker:
             if device_loss:
                 return BatchResult(error=device_loss)
         return result
+
+    def _start(self, work: Work) -> None:
+        if work.start:
+            for probe in self._spec.probes:
+                probe.start(work.ticket, work.start.request)
+        self._open_tickets[work.ticket] = host_seed_warning(work.start and work.start.request)
 
     def _finish_output(self, ticket: int, output: Output) -> None:
         warning = self._open_tickets.get(ticket)

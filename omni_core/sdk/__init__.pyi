@@ -90,7 +90,7 @@ from omni_core.sdk.modules import (
     stored_bytes as stored_bytes,
 )
 from omni_core.sdk.noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
-from omni_core.sdk.overrides import switched as switched
+from omni_core.sdk.overrides import subclass_with as subclass_with, switched as switched
 from omni_core.sdk.platforms import CudaLikePlatform as CudaLikePlatform, HostPlatform as HostPlatform
 from omni_core.sdk.portable_noise import PortableNoise as PortableNoise
 from omni_core.sdk.private_generator import private_draws as private_draws

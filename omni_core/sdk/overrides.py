@@ -1,9 +1,10 @@
-"""Sets attributes for a while, such as a library's global switches, safely under threads."""
+"""Changes what a library does: by setting its switches for a while, safely under threads, or by a subclass."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -46,3 +47,8 @@ def _switched_attribute(owner: object, name: str, value: object) -> Iterator[Non
             else:
                 del _overrides[key]
                 setattr(owner, name, override.original)
+
+
+def subclass_with(stock: type, **members: object) -> Any:
+    """A subclass with other members. It keeps the class's name and module, by which the libraries look things up."""
+    return type(stock.__name__, (stock,), {"__module__": stock.__module__, **members})

@@ -39,6 +39,10 @@ class Probes:
         """Whether any probe needs the model's own code to run for every token of the next step."""
         return any(probe.needs_every_pass() for probe in self._probes)
 
+    def need_every_token(self) -> bool:
+        """Whether any probe must see the logits and the noise of a reply's next token."""
+        return any(probe.needs_every_token() for probe in self._probes)
+
     def filter(self, event: Literal["on_draw", "on_step_input", "on_step_output"], ticket: int, value: T) -> T:
         """Pass a value through that method of each probe, and return the value to go on with."""
         for probe in self._probes:

@@ -1,6 +1,11 @@
 from .audio import read_samples as read_samples
 from .data_urls import read_data_url as read_data_url, read_file as read_file
-from .input_files import InputFile as InputFile, input_file as input_file, piped_text as piped_text
+from .input_files import (
+    InputFile as InputFile,
+    input_file as input_file,
+    piped_text as piped_text,
+    read_text_file as read_text_file,
+)
 from .input_formats import Line as Line
 from .output_files import (
     OutputGuard as OutputGuard,

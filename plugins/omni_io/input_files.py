@@ -145,6 +145,14 @@ def input_file(path: Path, list_field: str) -> Iterator[InputFile]:
         yield InputFile(path, data, list_field)
 
 
+def read_text_file(path: Path) -> str:
+    """A whole file as one text, without the blanks at its end."""
+    try:
+        return _whole_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
 def piped_text() -> str:
     """All that is piped or redirected into the command. It is empty at a terminal."""
     try:
@@ -155,7 +163,11 @@ def piped_text() -> str:
         return ""
     if not is_ready:
         print("omni: waiting for the text on standard input; add </dev/null if there is none", file=sys.stderr)
+    return _whole_text(sys.stdin.buffer.read(), "standard input")
+
+
+def _whole_text(data: bytes, source: str) -> str:
     try:
-        return "".join(line for _, line in _text_lines(io.BytesIO(sys.stdin.buffer.read()))).rstrip()
+        return "".join(line for _, line in _text_lines(io.BytesIO(data))).rstrip()
     except FormatError as error:
-        raise InvalidRequestError(f"standard input, {error}") from None
+        raise InvalidRequestError(f"{source}, {error}") from None

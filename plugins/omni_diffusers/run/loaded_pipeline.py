@@ -10,7 +10,7 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec, SetupError
-from omni_core.sdk import Transforms, describe, record_fast_path, require_quantization_kernels
+from omni_core.sdk import Transforms, describe, record_fast_path, require_quantization_kernels, subclass_with
 from omni_diffusers.graphs.denoiser_graphs import DenoiserGraphs
 from omni_diffusers.memory.offload import Offloader, moved_to
 from omni_diffusers.memory.oom_policy import MemoryPlan, OomPolicy
@@ -196,6 +196,4 @@ def _load_adapters(pipeline: DiffusionPipeline, spec: RunnerSpec) -> LoraAdapter
 
 def _fix_device(pipeline: DiffusionPipeline, device: torch.device) -> None:
     """Make a pipeline compute on this device. It would ask where its weights are, and they may be offloaded."""
-    stock_class = type(pipeline)
-    attributes = {"_execution_device": device, "device": device, "__module__": stock_class.__module__}
-    pipeline.__class__ = type(stock_class.__name__, (stock_class,), attributes)
+    pipeline.__class__ = subclass_with(type(pipeline), _execution_device=device, device=device)

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 import torch
 
-from omni_core.sdk import autocast_dtype
+from omni_core.sdk import autocast_dtype, subclass_with
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.run.thread_pool import RequestThreads
 
@@ -46,8 +46,7 @@ def make_pausable(denoiser: torch.nn.Module, parameter_names: list[str], device_
         arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
         return thread.pause(DenoiserCall(self, arguments, device_type, autocast_dtype(device_type)))
 
-    attributes = {"__call__": __call__, "__module__": stock_class.__module__}
-    denoiser.__class__ = type(stock_class.__name__, (stock_class,), attributes)
+    denoiser.__class__ = subclass_with(stock_class, __call__=__call__)
 
 
 class PausableThread:

@@ -26,6 +26,7 @@ from omni_core.sdk import (
     current_ranks,
     record_fast_path,
     share_sizes,
+    subclass_with,
     switched,
     try_fast_path,
 )
@@ -63,8 +64,7 @@ def split_calls(name: str, denoiser: nn.Module, spec: RunnerSpec) -> None:
     def __call__(self: nn.Module, **arguments: object) -> object:
         return splitter.call(partial(stock_class.__call__, self), arguments)
 
-    attributes = {"__call__": __call__, "__module__": stock_class.__module__}
-    denoiser.__class__ = type(stock_class.__name__, (stock_class,), attributes)
+    denoiser.__class__ = subclass_with(stock_class, __call__=__call__)
 
 
 class _Splitter:

@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from omni_core import AttentionLayer, AttentionWindow, RunnerSpec, ScoreChanges
+from omni_core.sdk import subclass_with
 from omni_transformers.attention.windows import CAUSAL, MaskFunction, window_of
 from omni_transformers.limits import context_length
 
@@ -58,7 +59,7 @@ def _class_with(stock: Any, packed_forward: Callable[..., Any]) -> type[nn.Modul
         is_packed = module.packed_config._attn_implementation == PACKED_ATTENTION
         return (packed_forward if is_packed else stock.forward)(module, *args, **kwargs)
 
-    return type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
+    return subclass_with(stock, forward=forward)
 
 
 class _Mask:

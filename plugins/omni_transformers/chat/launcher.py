@@ -107,7 +107,7 @@ class Launcher:
             if self._latest is None:  # no job has had a span yet
                 return []
             launches = [launch or self._latest for launch in output.launched_ahead]
-            if may_run_ahead and self._packed and self._packed.samples_in_graphs:
+            if may_run_ahead and self._samples_in_graphs():
                 self._launch_ahead(output.spans, launches)
             if self._latest is not output.previous:
                 # Wait for it even if none of its jobs is here: its noise's buffer may be the next to be filled.
@@ -133,6 +133,9 @@ class Launcher:
             self._ahead.clear()  # what has been launched may rest on the work that failed
             raise
 
+    def _samples_in_graphs(self) -> bool:
+        return bool(self._packed and self._packed.samples_in_graphs) and not self._output_processor.has_watchers()
+
     def _take_launch(self, span: Span) -> _Launch | None:
         launch = self._ahead.pop(span.ticket, None)
         if launch and launch.spans[launch.index_of[span.ticket]].start == span.start:
@@ -142,7 +145,7 @@ class Launcher:
     def _launch_graph(self, spans: list[Span]) -> _Launch | None:
         """Launch the model and the sampler as one graph, if every span is one token and needs the next."""
         packed = self._packed
-        if not (packed and packed.samples_in_graphs and all(map(self._output_processor.needs_token, spans))):
+        if not (packed and self._samples_in_graphs() and all(map(self._output_processor.needs_token, spans))):
             return None
         if not packed.has_graph_for(spans):
             return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omni_core import RunnerSpec
-from omni_core.sdk import TrialError, record_fast_path
+from omni_core.sdk import Probes, TrialError, record_fast_path
 from omni_transformers.attention.packing import Span
 from omni_transformers.compiled import compile_by_default, warm_up_compiler
 from omni_transformers.decoding.decoders import Decoder
@@ -57,8 +57,8 @@ def start_graphs(decoder: Decoder, stage: ModelStage, sampler: BatchSampler | No
         return
     assert packed is not None
     max_rows = chat_batch_limits(spec.platform, spec.settings).max_num_seqs
-    # Probes must see the logits before a token is sampled. On the host, sampling is faster for reading its values.
-    has_own_passes = spec.probes or spec.settings.deterministic or spec.stage[1] > 1
+    # A probe may need the logits before a token is sampled. On the host, sampling is faster for reading its values.
+    has_own_passes = Probes(spec.probes).need_every_token() or spec.settings.deterministic or spec.stage[1] > 1
     if has_own_passes or spec.platform.is_host:
         sampler = None
     packed.graphs = start_step_graphs(packed.step_model(), max_rows, packed.backends, spec, sampler)

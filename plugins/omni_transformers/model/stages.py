@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni_core import RunnerSpec, SetupError
-from omni_core.sdk import TrialError, trial_failure
+from omni_core.sdk import TrialError, subclass_with, trial_failure
 from omni_transformers.adapters.layers import Adapters
 from omni_transformers.compiled import without_compiler
 from omni_transformers.decoding.merged_linears import fuse_linears
@@ -239,8 +239,7 @@ def _stage_class(stock_class: type[PreTrainedModel], spec: RunnerSpec) -> type[P
             model.set_output_embeddings(_Skipped())
         model._keys_to_ignore_on_load_unexpected = {".*"}  # the other stages' weights
 
-    # transformers looks things up by a model's class name and module, so the subclass keeps both.
-    return type(stock_class.__name__, (stock_class,), {"__init__": __init__, "__module__": stock_class.__module__})
+    return subclass_with(stock_class, __init__=__init__)
 
 
 def _layers(model: PreTrainedModel) -> nn.ModuleList:

@@ -94,9 +94,13 @@ class OutputProcessor:
         echo.add_logits(span.start, logits, self._transfers)
         return logits[-1:]
 
+    def has_watchers(self) -> bool:
+        """Whether a probe must see the next logits on their way from the model to the sampler."""
+        return self._probes.need_every_token()
+
     def probe_logits(self, spans: list[Span], logits: Tensor) -> Tensor:
         """Let the probes read or replace each row from which a token is about to be sampled."""
-        if not self._spec.probes:
+        if not self.has_watchers():
             return logits
         rows = []
         for span, row in zip(spans, logits.clone(), strict=True):  # they may keep a row, which a graph would reuse
@@ -142,7 +146,7 @@ class OutputProcessor:
                 output = state.output([*span.tokens, sampled.token])
                 output.cached_tokens = sequence.cached_tokens
                 output.probe_data = self._probes.finish(ticket)
-            elif self._spec.probes:
+            elif ticket in self._probed_logits:
                 del self._probed_logits[ticket]
                 [token] = self._probe_input(ticket, [sampled.token])
                 carry = NextToken(span.end, token)

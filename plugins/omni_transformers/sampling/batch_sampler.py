@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omni_core import RunnerSpec
-from omni_core.sdk import Transfers
+from omni_core.sdk import Probes, Transfers
 from omni_transformers.sampling.columns import Ints, SamplingBatch
 from omni_transformers.sampling.distribution import adjusted_scores
 from omni_transformers.sampling.noise import Draw, HostNoiseBuffers
@@ -30,7 +30,7 @@ class BatchSampler:
         self._transfers = transfers
         self._rule = rule
         self._is_deterministic = spec.settings.deterministic
-        self._has_probes = bool(spec.probes)
+        self._probes = Probes(spec.probes)
         self._penalties = Penalties(num_logits, transfers)
         self._described: list[SamplingState] = []
         self._fixed_columns: tuple[np.ndarray, np.ndarray]  # of those states
@@ -108,7 +108,7 @@ class BatchSampler:
         batch = SamplingBatch.of_tables(features, floats, ints, rows)
         if noise is not None:
             batch.token_noise = noise[: len(rows)]
-        if self._has_probes:
+        if self._probes.need_every_token():
             self._probe_noise(batch)
         return pack_sampled(logits, self.choose(logits, batch), most_alternatives(rows))
 

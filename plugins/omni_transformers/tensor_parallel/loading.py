@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading, 
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from omni_core import RunnerSpec
-from omni_core.sdk import Cut, WeightOwner, replace_parameter, switched
+from omni_core.sdk import Cut, WeightOwner, replace_parameter, subclass_with, switched
 from omni_transformers.tensor_parallel.plan import SplitPlan, plan_split
 
 _stock_load = modeling_utils.convert_and_load_state_dict_in_model
@@ -31,8 +31,7 @@ def rank_class(stock_class: type[PreTrainedModel], spec: RunnerSpec, keeps_round
         for name, cut in plan.experts.items():
             vars(model.get_submodule(name)).update(num_experts=cut.size, _is_expert_parallel=True)
 
-    # transformers looks things up by a model's class name and module, so the subclass keeps both.
-    return type(stock_class.__name__, (stock_class,), {"__init__": __init__, "__module__": stock_class.__module__})
+    return subclass_with(stock_class, __init__=__init__)
 
 
 def plan_of(model: nn.Module) -> SplitPlan | None:
