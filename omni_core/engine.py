@@ -107,6 +107,10 @@ class Engine:
             call.prepare()
             return [state.prepared.request for state in call.requests if state.prepared]
 
+    def fields_of(self, text: str) -> dict[str, Any]:
+        """The request fields that a bare text stands for."""
+        return self._admission.preparer.from_text(text)
+
     def tokenize(self, request: object, add_special_tokens: bool = True) -> Tokens:
         """The tokens that a text model would read for an input, even if they are too many. Nothing is queued."""
         return self._admission.tokenize(request, add_special_tokens)

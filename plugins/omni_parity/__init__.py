@@ -1,7 +1,8 @@
 """Compares a model's results on two devices or dtypes, and says why they differ.
 
-The plugin supplies `omni parity`, the `host_ops` setting and the census of `omni conformance --model`. `record`,
-`check` and `assert_parity` do the same comparison for a script that does not use the runtime.
+The plugin supplies `omni parity`, the settings `host_ops` and `float32_modules`, and the census of
+`omni conformance --model`. `record`, `check` and `assert_parity` do the same comparison for a script that does not use
+the runtime.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,18 @@ def omni_probes(settings: "omni_core.Settings") -> "list[omni_core.Probe]":
     if not names:
         return []
     return [HostOps(frozenset(name.strip() for name in names.split(",")))]
+
+
+@hookimpl
+def omni_transforms(settings: "omni_core.Settings") -> "list[omni_core.ModelTransform]":
+    from omni_parity.settings import ParitySettings
+
+    names = settings.section(ParitySettings).float32_modules
+    if not names:
+        return []
+    from omni_parity.float32_modules import Float32Modules
+
+    return [Float32Modules([name.strip() for name in names.split(",") if name.strip()])]
 
 
 @hookimpl

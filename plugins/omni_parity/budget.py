@@ -74,12 +74,16 @@ def worst_of(name: str, values: Sequence[float]) -> float:
     return min(values) if MEASURES[name].is_better_high else max(values)
 
 
+def over_the_set(name: str, values: Sequence[float]) -> float:
+    """The figure that a budget limits."""
+    return sum(values) / len(values) if MEASURES[name].is_averaged else worst_of(name, values)
+
+
 def overruns(budget: Budget, accuracies: Sequence[Accuracy]) -> list[str]:
     """A clause for each limit of the budget that these outputs break."""
     clauses = []
     for name, limit in budget.items():
-        values = [accuracy[name] for accuracy in accuracies]
-        value = sum(values) / len(values) if MEASURES[name].is_averaged else worst_of(name, values)
+        value = over_the_set(name, [accuracy[name] for accuracy in accuracies])
         if worst_of(name, [value, limit]) != limit:
             clauses.append(f"{name} is {value:.4g}, where the budget is {limit:g}")
     return clauses

@@ -4,28 +4,41 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console
 
 from omni_core import InvalidRequestError, OmniError, SetupError
-from omni_core.sdk import ModelArgument, describe, resolve_settings, with_flags
+from omni_core.sdk import ModelArgument, choose_platform, describe, resolve_settings, with_flags
 from omni_io import OutputGuard, write_text_file, written_aside
 from omni_parity.budget import parse_budget
-from omni_parity.cases import built_in_request_types, cases_from_flags, field_names, plugin_request_types
+from omni_parity.cases import (
+    USUAL_NUM_EXAMINED,
+    Case,
+    built_in_request_types,
+    cases_from_flags,
+    field_names,
+    plugin_request_types,
+    prompt_files,
+)
+from omni_parity.local_paths import without_folders
 from omni_parity.processes import (
     SET_BY_TARGET,
     GivenSettings,
+    RecordingPlan,
     check_file,
+    check_file_against_server,
     in_own_process,
     record_to_file,
     target_settings,
 )
+from omni_parity.prompt_sets import parse_names
+from omni_parity.remote.client import Server, is_url
 from omni_parity.report.ci import as_junit, as_markdown
 from omni_parity.report.html import as_html
 from omni_parity.report.picture import side_by_side
@@ -46,13 +59,21 @@ _FIELDS_WITHOUT_FLAGS |= {"prompt_logprobs", "return_token_ids"}
 _RESERVED_NAMES = {
     *("model", "on", "reference", "candidate", "request", "settings", "seeds", "file", "max_size", "steps", "n"),
     *("output", "json", "json_file", "html", "html_file", "reproducers", "budget", "rounds", "help"),
-    *("junit", "markdown"),
+    *("junit", "markdown", "prompt_set", "examine", "baseline"),
 }
 
 _TARGET_HELP = "PLATFORM[:INDEX][/DTYPE][,SETTING=VALUE...], such as npu:1/bfloat16 or cpu,tuned=false."
 TargetOption = Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)]
 Seeds = Annotated[str | None, typer.Option(help="Several seeds, such as 0,1,2.")]
-Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines or JSON Lines.")]
+CandidateOption = Annotated[str, typer.Option(metavar="TARGET", help=f"{_TARGET_HELP} Or a server's URL[,model=NAME].")]
+Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines, JSON Lines, or a folder of text files.")]
+PromptSets = Annotated[str | None, typer.Option(help="Built-in prompts: all, or some of basic,long,scripts,sizes.")]
+Examine = Annotated[
+    int | None, typer.Option(min=1, help="Cases to check op by op, besides any that stand out. Default: 3.")
+]
+BaselineDtype = Annotated[
+    Literal["bfloat16", "float16", "none"] | None, typer.Option(help="Run a set on the reference in this dtype too.")
+]
 MaxSize = Annotated[str, typer.Option(help="The recording's size budget.")]
 Budget = Annotated[str | None, typer.Option(help="How far a candidate may be off, such as kl=0.003 or psnr=30.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the report as JSON.")]
@@ -71,19 +92,23 @@ def record(
     settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
+    prompt_set: PromptSets = None,
     max_size: MaxSize = _DEFAULT_BUDGET,
+    examine: Examine = None,
+    baseline: BaselineDtype = None,
 ) -> None:
     """Record a request on the reference, in one file."""
-    cases = cases_from_flags(request, seeds, file)
+    cases = cases_from_flags(request, seeds, file, parse_names(prompt_set))
+    plan = _plan(cases, max_size, examine, baseline, usual_baseline="bfloat16")
     target = target_settings(on, settings)
-    _guard([target], model, file, cases).check(output)
-    record_to_file(output, model, target, cases, _parse_size(max_size))
-    print(f"{output}: {len(cases)} of {model} on {on}, {output.stat().st_size / 1e6:.1f} MB")
+    _guard([target], model, _input_files(file), cases).check(output)
+    num_cases = record_to_file(output, model, target, plan)
+    print(f"{output}: {num_cases} of {model} on {on}, {output.stat().st_size / 1e6:.1f} MB")
 
 
 def check(
     recording: Annotated[Path, typer.Argument(metavar="FILE", help="A recording.")],
-    on: TargetOption,
+    on: CandidateOption,
     settings: dict[str, object],
     model: Annotated[str | None, typer.Option(help="Where the model is here. Default: as recorded.")] = None,
     json_file: JsonFile = None,
@@ -93,26 +118,34 @@ def check(
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
     budget: Budget = None,
+    examine: Examine = None,
 ) -> None:
-    """Check a target against a recording, and say why they differ."""
+    """Check a target or a server against a recording, and say why they differ."""
     files = _ReportFiles(json_file, html_file, output, junit, markdown)
+    if is_url(on):
+        server = _server(on, {**settings, "examine": examine})
+        server.model = model or server.model
+        files.check(_guard([], recording))
+        _show_and_exit(check_file_against_server(recording, server, parse_budget(budget)), files)
     target = target_settings(on, settings)
 
     def protect(*named_in_recording: object) -> None:
         files.check(_guard([target], recording, model, named_in_recording))
 
-    report = check_file(recording, model, target, reproducers, parse_budget(budget), protect)
+    limits = parse_budget(budget)
+    report = check_file(recording, model, target, reproducers, limits, examine or USUAL_NUM_EXAMINED, protect)
     _show_and_exit(report, files)
 
 
 def run(
     model: ModelArgument,
     reference: TargetOption,
-    candidate: TargetOption,
+    candidate: CandidateOption,
     request: dict[str, object],
     settings: dict[str, object],
     seeds: Seeds = None,
     file: Prompts = None,
+    prompt_set: PromptSets = None,
     max_size: MaxSize = _DEFAULT_BUDGET,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
@@ -121,19 +154,27 @@ def run(
     output: Picture = None,
     reproducers: Reproducers = _DEFAULT_REPRODUCERS,
     budget: Budget = None,
+    examine: Examine = None,
+    baseline: BaselineDtype = None,
 ) -> None:
-    """Record on one target and check on another, each in its own process."""
+    """Record on one target and check another or a server, each in its own process."""
     files = _ReportFiles(json_file, html_file, output, junit, markdown)
-    cases = cases_from_flags(request, seeds, file)
-    size = _parse_size(max_size)
+    cases = cases_from_flags(request, seeds, file, parse_names(prompt_set))
     limits = parse_budget(budget)
-    reference_settings = target_settings(reference, settings)
-    candidate_settings = target_settings(candidate, settings)
-    files.check(_guard([reference_settings, candidate_settings], model, file, cases))
+    targets = [target_settings(reference, settings)]
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording")
-        in_own_process(reference, partial(record_to_file, recording, model, reference_settings, cases, size))
-        work = partial(check_file, recording, model, candidate_settings, reproducers, limits)
+        if is_url(candidate):
+            server = _server(candidate, {"examine": examine})
+            server.choose_model(without_folders(model))  # now, and not after the whole recording
+            plan = replace(_plan(cases, max_size, 1, baseline, "bfloat16"), tries_other_streams=True)
+            work = partial(check_file_against_server, recording, server, limits)
+        else:
+            targets.append(target_settings(candidate, settings))
+            plan = _plan(cases, max_size, examine, baseline, _usual_baseline(*targets))
+            work = partial(check_file, recording, model, targets[1], reproducers, limits, plan.num_examined)
+        files.check(_guard(targets, model, _input_files(file), cases))
+        in_own_process(reference, partial(record_to_file, recording, model, targets[0], plan))
         report = in_own_process(candidate, work)
     _show_and_exit(report, files)
 
@@ -156,7 +197,7 @@ def sweep(
     """Measure the speed, memory and accuracy of several targets, and name the fastest that fits a budget."""
     cases = cases_from_flags(request, seeds, file)
     targets = [target_settings(target, settings) for target in (reference, *(candidate or ()))]
-    _ReportFiles(json_file, html_file, None).check(_guard(targets, model, file, cases))
+    _ReportFiles(json_file, html_file, None).check(_guard(targets, model, _input_files(file), cases))
     result = run_sweep(model, reference, candidate or [], settings, cases, parse_budget(budget), rounds)
     Console(width=None if sys.stdout.isatty() else 160).print(sweep_report.as_table(result))
     print("\n".join(["", *sweep_report.conclusions(result)]))
@@ -166,6 +207,36 @@ def sweep(
         write_text_file(html_file, sweep_report.as_html(result))
     if all(row.failure for row in result.rows if row.role == "candidate"):
         raise typer.Exit(_COULD_NOT_FINISH)
+
+
+def _plan(
+    cases: list[Case], max_size: str, examine: int | None, baseline: str | None, usual_baseline: str
+) -> RecordingPlan:
+    """Unless it is asked for, only a set of cases gets a baseline."""
+    is_set = len(cases) > 1 or bool(cases[0].prompt_set)
+    dtype = baseline or (usual_baseline if is_set else "none")
+    return RecordingPlan(
+        cases, _parse_size(max_size), examine or USUAL_NUM_EXAMINED, None if dtype == "none" else dtype
+    )
+
+
+def _usual_baseline(reference: GivenSettings, candidate: GivenSettings) -> str:
+    """The candidate's dtype, unless it is float32 or the baseline would be the candidate itself."""
+    dtype = candidate.get("dtype", "auto")
+    is_same_device = {**reference, "dtype": dtype} == {**candidate, "dtype": dtype}
+    if dtype == "auto" and not choose_platform(candidate["platform"])[0].is_host:
+        dtype = "bfloat16"
+    return "none" if is_same_device or dtype not in ("bfloat16", "float16") else dtype
+
+
+def _server(target: str, flags: dict[str, object]) -> Server:
+    for name in [name for name, value in flags.items() if value is not None]:
+        raise SetupError(f"--{name.replace('_', '-')} cannot be applied to a server; leave it out")
+    return Server(target)
+
+
+def _input_files(file: Path | None) -> object:
+    return prompt_files(file) if file and file.is_dir() else file
 
 
 def _guard(targets: list[GivenSettings], *inputs: object) -> OutputGuard:

@@ -10,12 +10,10 @@ from typing import Any
 
 from omni_core.sdk import current_ranks, resolve_settings
 from omni_parity.capture.options import RunOptions
-from omni_parity.cases import Case
 from omni_parity.ops.checks.auditor import Auditor
 from omni_parity.ops.checks.bit_check import BitCheck
 
 _NOT_SETTINGS = ("name_suffix", "plugins", "probes", "transforms")
-NextRun = tuple[Case, RunOptions | None, bool]  # the last says whether the bits of each op are checked
 
 
 def ranks_in(settings: Mapping[str, Any]) -> int:
@@ -23,13 +21,6 @@ def ranks_in(settings: Mapping[str, Any]) -> int:
     given = {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
     chosen = resolve_settings(given, settings.get("plugins", ()))
     return chosen.tensor_parallel_size * chosen.sequence_parallel_size
-
-
-def share_run(run: NextRun | None = None) -> NextRun:
-    """The leader gives the run that comes next, and every rank gets it."""
-    shared = current_ranks().exchange("parity's next run", run)[0]
-    assert shared is not None
-    return shared
 
 
 def gather_findings(options: RunOptions | None) -> None:

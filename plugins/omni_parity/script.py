@@ -16,6 +16,7 @@ import torch
 from omni_core import SetupError
 from omni_core.sdk import autocast_dtype
 from omni_io import check_writable, write_text_file
+from omni_parity.budget import parse_budget
 from omni_parity.capture import compiled
 from omni_parity.capture.meter import warn_if_over_budget
 from omni_parity.capture.options import Inspection, RunOptions, sample_passes
@@ -25,6 +26,7 @@ from omni_parity.capture.stored.trace import Trace
 from omni_parity.capture.stored.weight_sketches import sketch_rounded_weights
 from omni_parity.capture.watched_run import WatchedRun
 from omni_parity.capture.watcher import Watcher
+from omni_parity.compare.budgets import hold_calls_to_budget
 from omni_parity.compare.runs import SPARE_BYTES
 from omni_parity.compare.script_check import judge_script
 from omni_parity.compare.setup.differences import compare_setups
@@ -32,8 +34,10 @@ from omni_parity.ops.backend import on_host, overwrite, unwatched
 from omni_parity.ops.intercept import Watch
 from omni_parity.ops.jitter import HALF_DTYPES, Jitter, coarsest_epsilon
 from omni_parity.ops.op_call import OpCall, dtype_name
+from omni_parity.report.ci import as_junit, as_markdown
 from omni_parity.report.html import as_html
-from omni_parity.report.schema import Report, summarise
+from omni_parity.report.schema import PASSING, Report
+from omni_parity.report.summary import report_on
 from omni_parity.report.text import as_text
 
 _EFFORT = 16  # a block cannot be run again for a closer look, so its samples of large ops are larger
@@ -47,8 +51,18 @@ class ScriptReport(dict[str, Any]):
             return "the block has not ended"
         return as_text(Report.model_validate(self))
 
+    @property
+    def has_passed(self) -> bool:
+        return self["verdict"] in PASSING
+
     def save_html(self, path: str | PathLike[str]) -> None:
         write_text_file(path, as_html(Report.model_validate(self)))
+
+    def save_junit(self, path: str | PathLike[str]) -> None:
+        write_text_file(path, as_junit(Report.model_validate(self)))
+
+    def save_markdown(self, path: str | PathLike[str]) -> None:
+        write_text_file(path, as_markdown(Report.model_validate(self)))
 
 
 @contextmanager
@@ -73,42 +87,45 @@ def record(path: str | PathLike[str], model: object, *, max_bytes: int = 200_000
 
 
 @contextmanager
-def check(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
-    """Check the block against a recording. Inside the block, the model's calls return the recorded outputs."""
+def check(path: str | PathLike[str], model: object, *, budget: str | None = None) -> Iterator[ScriptReport]:
+    """Check the block against a recording. Inside the block, the model's calls return the recorded outputs.
+
+    `budget` limits the calls together, as in "error=0.01,cosine=0.999". Calls that give logits have `kl` and
+    `top_token` too.
+    """
+    limits = parse_budget(budget)
     recording = load(Path(path))
     watched = _WatchedModel(model)
     if recording.kind != SCRIPT_KIND:
         raise SetupError(f"{path} was made by `omni parity record`; check it with `omni parity check`")
     [reference] = recording.cases
     recorded_casts = [dtype for dtype in HALF_DTYPES if dtype_name(dtype) == recording.dtype]
-    setup = compare_setups(
-        recording, watched.setup(recorded_casts), watched.dtype(), not watched.backend.transfer_fault
-    )
+    own_setup = watched.setup(recorded_casts)
+    setup = compare_setups(recording, own_setup, watched.dtype(), not watched.backend.transfer_fault)
 
     jitter = Jitter(recording.dtype, watched.dtype())
     inspection = Inspection(sample_passes(reference), jitter, effort=_EFFORT, runs_as_deployed=True)
     inspection.has_regions = watched.has_regions()
-    budget = 3 * Path(path).stat().st_size + SPARE_BYTES
+    max_bytes = 3 * Path(path).stat().st_size + SPARE_BYTES
     script_report = ScriptReport()
-    with watched.watch(RunOptions(budget, reference, record_passes=True, inspection=inspection)) as run:
+    with watched.watch(RunOptions(max_bytes, reference, record_passes=True, inspection=inspection)) as run:
         yield script_report
 
     trace = run.trace
     epsilon = coarsest_epsilon(recording.dtype, watched.dtype(trace))  # the block may have turned autocast on
     case = judge_script(reference, run, inspection, setup.differences, epsilon, watched.backend)
+    held = hold_calls_to_budget(case, limits)
     setup.amend(case)
-    report = summarise(
-        [case], kind=recording.kind, model=recording.model, reference=recording.target, candidate=watched.target(trace)
-    )
+    report = report_on(recording, [case], watched.target(trace), own_setup.identity(), watched.dtype(trace), held)
     script_report.update(report.model_dump())
 
 
 @contextmanager
-def assert_parity(path: str | PathLike[str], model: object) -> Iterator[ScriptReport]:
+def assert_parity(path: str | PathLike[str], model: object, *, budget: str | None = None) -> Iterator[ScriptReport]:
     """Do as `check` does, and then raise `AssertionError` unless the verdict is `identical` or `rounding`."""
-    with check(path, model) as report:
+    with check(path, model, budget=budget) as report:
         yield report
-    if report["verdict"] not in ("identical", "rounding"):
+    if not report.has_passed:
         raise AssertionError(str(report))
 
 

@@ -11,3 +11,6 @@ class ParitySettings(SettingsSection):
     host_ops: AffectsNumbers[str | None] = Field(
         None, description="Ops to compute on the host, as a parity report names them: A,B."
     )
+    float32_modules: AffectsNumbers[str | None] = Field(
+        None, pattern=r"[^,\s]", description="Modules to keep in float32, as a parity report names them: A,B."
+    )

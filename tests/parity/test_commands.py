@@ -63,7 +63,7 @@ def test_a_check_finds_a_fault_proves_it_and_reproduces_it(parity, tiny, tmp_pat
     assert set(worst) == {
         *("verdict", "causes", "seed", "request", "gap", "output"),
         *("steps", "map", "notes", "not_checked", "setup", "checked"),
-        *("number", "is_equal", "accuracy"),
+        *("number", "is_equal", "is_examined", "accuracy"),
     }
     assert set(worst["output"]) == {"psnr", "ssim", "largest_difference", "relative_error", "two_seeds_error"}
     assert set(worst["steps"][0]) == {"step", "error", "mended_error", "band"}

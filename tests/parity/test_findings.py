@@ -1,5 +1,7 @@
 """The verdicts and causes for the built-in kinds of request."""
 
+from collections import Counter
+
 import pytest
 import torch
 from PIL import Image
@@ -9,7 +11,7 @@ from omni_parity.capture.stored.recording import load, save
 from omni_parity.capture.stored.tensor_store import ESSENTIAL
 from omni_parity.capture.stored.trace import Trace
 from omni_parity.compare.measures.replies import add_first_other_token
-from omni_parity.report.schema import OutputComparison, StepError
+from omni_parity.report.schema import OutputComparison
 from omni_parity.report.text import as_text
 from omni_parity.target import Target
 from parity.comparing import BUDGET, check, kinds_and_ops, record, shared_recording
@@ -74,27 +76,27 @@ def test_a_real_overflow_is_placed_where_it_begins(bert):
 
 
 class Tie(Probe):
-    """Puts tokens 5 and 6 ahead of all others at the second step, and one of them a hair ahead of the other."""
+    """Puts tokens 5 and 6 ahead of all others after four tokens, and one of them a hair ahead of the other."""
 
     def __init__(self, winner):
         self.winner = winner
-        self.num_steps = 0
+        self.lengths = Counter()
+
+    def on_step_input(self, ticket, inputs):
+        self.lengths[ticket] += len(inputs["input_ids"])
+        return inputs
 
     def on_step_output(self, ticket, logits):
-        self.num_steps += 1
-        if self.num_steps != 2:
+        if self.lengths[ticket] != 4:
             return logits
         tied = logits.clone()
         tied[[5, 6]] = logits.max() + 1
         tied[self.winner] = torch.nextafter(tied[self.winner], torch.tensor(torch.inf))
         return tied
 
-    def finish(self, ticket):
-        self.num_steps = 0
-
 
 def test_a_flipped_token_is_called_a_near_tie(llama):
-    request = {"prompt": "a", "temperature": 0, "max_tokens": 3, "ignore_eos": True}
+    request = {"prompt": [7, 8, 9], "temperature": 0, "max_tokens": 3, "ignore_eos": True}
     report = check(record(llama, request, probes=[Tie(5)]), probes=[Tie(6)])
     output = report.cases[0].output
     assert report.verdict == "rounding", as_text(report)
@@ -110,8 +112,8 @@ def test_a_wide_tolerance_does_not_make_a_tie_near(lead, other_lead, is_near):
         return trace
 
     output = OutputComparison()
-    steps = [StepError(step=1, error=0, mended_error=0, band=1)]
-    add_first_other_token(output, trace_of([20.0 + lead, 20, 0]), trace_of([20, 20.0 + other_lead, 0]), steps)
+    free = trace_of([20, 20.0 + other_lead, 0])
+    add_first_other_token(output, trace_of([20.0 + lead, 20, 0]), free, free, [1])
     assert output.near_tie is is_near
 
 

@@ -31,7 +31,7 @@ def test_an_older_recording_says_that_it_lacks_the_stored_weights(name):
     assert "under 3.1" in report.not_checked[0]
 
 
-def test_format_4_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
+def test_format_5_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
     def index_of(path):
         return json.loads(zlib.decompress(load_file(path)["index"].numpy().tobytes()))
 
@@ -40,13 +40,13 @@ def test_format_4_only_adds_to_format_1_and_says_that_it_is_newer(tmp_path):
     new = index_of(tmp_path / "recording")
     old = index_of(FORMAT_1)
     assert new.keys() - old.keys() == {"cost", "fast_paths"}
-    assert new["setup"].keys() - old["setup"].keys() == {"stored_weights"}
+    assert new["setup"].keys() - old["setup"].keys() == {"stored_weights", "commit", "other_settings"}
     assert new["cases"][0]["passes"][0].keys() - old["cases"][0]["passes"][0].keys() == {
         "arguments",
         "argument_sketches",
     }
     with safe_open(tmp_path / "recording", "pt") as file:
-        assert file.metadata() == {"omni_parity_format": "4"}
+        assert file.metadata() == {"omni_parity_format": "5"}
 
 
 def with_header(path, header):
@@ -62,7 +62,7 @@ def with_header(path, header):
             lambda path: path.write_bytes(FORMAT_1.read_bytes()[:9000] + b"flip" + FORMAT_1.read_bytes()[9004:]),
             "checksum",
         ),
-        (lambda path: with_header(path, {"omni_parity_format": "5"}), "has format 5, and this omni-core reads up to 4"),
+        (lambda path: with_header(path, {"omni_parity_format": "6"}), "has format 6, and this omni-core reads up to 5"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a parity recording"),
         (lambda path: None, "no such file"),
     ],

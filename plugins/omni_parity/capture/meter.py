@@ -11,14 +11,16 @@ from omni_parity.capture.stored.tensor_store import TensorStore
 from omni_parity.report.schema import Cost
 
 _log = logging.getLogger("omni_core")
-_USUAL_RUNS_TO_CHECK = 8
+_LEAST_RUNS_TO_EXAMINE = 4
+_USUAL_RUNS_TO_EXAMINE = 10
+# It is called once, after two steps, with a run's expected seconds and its number of steps.
+Forecast = Callable[[float, float], None]
 
 
 class Meter:
     """Follows one run, from the moment that it is made. Give it each event of the run's progress."""
 
-    def __init__(self, platform: Platform, index: int, forecast: Callable[[float, float], None] | None = None) -> None:
-        """`forecast` is called once, after two steps, with the run's expected seconds and its number of steps."""
+    def __init__(self, platform: Platform, index: int, forecast: Forecast | None = None) -> None:
         self._platform = platform
         self._index = index
         self._forecast = forecast
@@ -50,9 +52,11 @@ class Meter:
         self._memory_bytes = max(self._memory_bytes, in_use)
 
 
-def forecast_recording(store: TensorStore, num_cases: int, budget: float, seconds: float, growth: float) -> None:
+def forecast_recording(
+    store_of_run: Callable[[], TensorStore], num_cases: int, budget: float, seconds: float, growth: float
+) -> None:
     """Say how long a recording will take and how large it will be. Its first case will grow by the factor `growth`."""
-    size = store.bytes_offered * growth * num_cases
+    size = store_of_run().bytes_offered * growth * num_cases
     time_taken = _duration(seconds * (num_cases + 1))  # one more run gives the cost, and another seed's output
     _log.info("recording takes about %s, and writes about %.1f MB", time_taken, min(size, budget) / 1e6)
 
@@ -68,8 +72,10 @@ def warn_if_over_budget(size: float, budget: float, option: str = "--max-size {}
         )
 
 
-def forecast_check(num_cases: int, seconds: float, growth: float) -> None:
-    least, usual = (_duration(seconds * num_cases * runs) for runs in (2, _USUAL_RUNS_TO_CHECK))
+def forecast_check(num_cases: int, num_examined: int, seconds: float, growth: float) -> None:
+    num_examined = min(num_examined, num_cases)
+    counts = (_LEAST_RUNS_TO_EXAMINE, _USUAL_RUNS_TO_EXAMINE)
+    least, usual = (_duration(seconds * (num_examined * runs + num_cases - num_examined)) for runs in counts)
     _log.info("the check takes about %s if the results are equal, and about %s if they are not", least, usual)
 
 

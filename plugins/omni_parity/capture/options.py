@@ -24,6 +24,7 @@ class Inspection:
     close_look: frozenset[tuple[PassKey, str]] = frozenset()  # these modules get far larger samples, in these passes
     runs_as_deployed: bool = False  # whether each pass also runs with no instrument; a script has no other such run
     deployed_outputs: dict[PassKey, list[TensorInfo]] = field(default_factory=dict)  # of those runs
+    passes_with_logits: set[PassKey] = field(default_factory=set)  # whose first output there has that name
     has_regions: bool = False  # whether any module of the model is compiled
     # The sketches of each sampled pass with the compiler off, and with it on. It is empty if nothing is compiled.
     compiled_passes: dict[PassKey, tuple[PassSketches, PassSketches]] = field(default_factory=dict)
@@ -40,6 +41,9 @@ class RunOptions:
     budget: float  # the bytes of tensors that the trace may keep
     reference: Trace | None = None  # its noise replaces the run's own
     tokens: list[int] | None = None  # the reply is made to follow these
+    kept_step: int | None = None  # the index of a step whose output and noise are kept, whatever the budget
+    is_reply: bool = False  # whether the steps are logits, whose likely tokens are then kept; the driver sets it
+    forces_steps: bool = False  # whether each step hands on the reference's output, where that was kept
     # Record the inputs and outputs of each pass, and a sketch of each module's output. With a reference, each pass is
     # also forced: it gets the reference's inputs, and hands on the reference's outputs.
     record_passes: bool = False

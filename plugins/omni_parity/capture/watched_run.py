@@ -11,10 +11,18 @@ import torch
 from omni_core.sdk import current_ranks
 from omni_parity.capture import compiled
 from omni_parity.capture.hooks import Arguments, ModuleHooks
+from omni_parity.capture.likely_tokens import TokenRow, keep_rows, summarise_logits, token_rows
 from omni_parity.capture.module_sketches import Row, SketchCollector
 from omni_parity.capture.options import Inspection, RunOptions
 from omni_parity.capture.side_runs import run_as_deployed, sketch_with_compiler_off_and_on, spare_arguments
-from omni_parity.capture.stored.tensor_store import ARGUMENT_SKETCHES, NOISE, SKETCHES, TensorStore, thinning_priority
+from omni_parity.capture.stored.tensor_store import (
+    ARGUMENT_SKETCHES,
+    ESSENTIAL,
+    NOISE,
+    SKETCHES,
+    TensorStore,
+    thinning_priority,
+)
 from omni_parity.capture.stored.trace import Draw, Pass, PassKey, PassSketches, TensorInfo, Trace
 from omni_parity.ops.backend import overwrite, plain_torch, to_device, unwatched
 from omni_parity.ops.checks.collectives import is_collective, run_collective_on_host
@@ -37,6 +45,7 @@ class WatchedRun:
         self.has_unknown_compiled_caller = False  # whether compiled code ran outside the passes, or called one
         self._options = options
         self._passes_are_steps = passes_are_steps
+        self._reference_rows = token_rows(options.reference)
         self._reference_passes: dict[PassKey, Pass] = {}
         if options.reference:
             self._reference_passes = {model_pass.key: model_pass for model_pass in options.reference.passes}
@@ -51,6 +60,7 @@ class WatchedRun:
     def _start_over(self) -> None:
         self.trace = Trace().with_store(TensorStore(self._options.budget))
         self._step = 0
+        self._token_rows: list[TokenRow] = []
         self._num_passes: Counter[str] = Counter()  # by module
         self._has_finished = False
         self._last_pass_failed = False
@@ -62,6 +72,11 @@ class WatchedRun:
     @property
     def is_in_pass(self) -> bool:
         return bool(self._module_stack)
+
+    def finished_trace(self) -> Trace:
+        if self._token_rows:
+            keep_rows(self.trace, self._token_rows)
+        return self.trace
 
     def on_finish(self) -> None:
         """The request has ended or, as after running out of memory, it starts over. Any further work tells which."""
@@ -79,7 +94,8 @@ class WatchedRun:
             return noise
         self._forget_abandoned_try()
         after_step = len(self.trace.passes if self._passes_are_steps else self.trace.steps)
-        self.trace.draws.append(Draw(after_step, self.trace.keep(noise, NOISE)))
+        priority = ESSENTIAL if after_step - 1 == self._options.kept_step else NOISE
+        self.trace.draws.append(Draw(after_step, self.trace.keep(noise, priority)))
         recorded = self._reference_draws.get((after_step, tuple(noise.shape)))
         if not recorded:
             return noise
@@ -102,7 +118,14 @@ class WatchedRun:
         if not tensors:
             return output
         index = len(self.trace.steps)
-        self.trace.steps.append(self.trace.keep(tensors[0], thinning_priority(index)))
+        priority = ESSENTIAL if index == self._options.kept_step else thinning_priority(index)
+        self.trace.steps.append(self.trace.keep(tensors[0], priority))
+        if self._options.is_reply:
+            ids = self._reference_rows[index].ids if index < len(self._reference_rows) else None
+            self._token_rows.append(summarise_logits(tensors[0], ids))
+        reference = self._options.reference
+        if self._options.forces_steps and reference and index < len(reference.steps):
+            return self._recorded_or(tensors[0], reference.steps[index])
         tokens = self._options.tokens
         if tokens is None or index >= len(tokens):
             return output
@@ -301,8 +324,10 @@ class WatchedRun:
         if inspection.runs_as_deployed:
             num_own = int(module._compiled_call_impl is not None)  # its hooks run inside its compiled call
             self.has_unknown_compiled_caller |= compiled.num_compiled_callers() > num_own
-            outputs = tensors_in(run_as_deployed(module, arguments, self.hooks))
-            outputs = [tensor for tensor in outputs if not tensor.is_complex()]
+            output = run_as_deployed(module, arguments, self.hooks)
+            if isinstance(output, Mapping) and next(iter(output), None) == "logits":
+                inspection.passes_with_logits.add(key)
+            outputs = [tensor for tensor in tensors_in(output) if not tensor.is_complex()]
             priority = thinning_priority(key.ordinal)
             inspection.deployed_outputs[key] = [self.trace.keep(tensor, priority) for tensor in outputs]
         if not self._is_sampled_pass:

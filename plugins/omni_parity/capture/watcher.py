@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from omni_core import Platform, Probe
+from omni_core import Platform, Probe, Request
 from omni_parity.capture import compiled
 from omni_parity.capture.options import RunOptions
 from omni_parity.capture.stored.trace import Trace
@@ -18,7 +18,7 @@ from omni_parity.ops.patches import stored_patches_as_ops
 
 
 class Watcher(Probe):
-    """Records one run at a time, inside `watch`. Outside it, the watcher touches no tensor of any run."""
+    """Records runs inside `watch` or `watch_batch`. Outside those, the watcher touches no tensor of any run."""
 
     name = "parity"
 
@@ -28,8 +28,10 @@ class Watcher(Probe):
         self.weights = Weights({}, {})
         self.backend = Backend()
         self._passes_are_steps = passes_are_steps
-        self._run: WatchedRun | None = None
+        self._run: WatchedRun | None = None  # if just one request runs
         self._ticket: int | None = None  # of that run, once it is known
+        self._runs_by_id: dict[str, WatchedRun] = {}  # if several do
+        self._runs_by_ticket: dict[int, WatchedRun] = {}
 
     @contextmanager
     def watch(self, options: RunOptions) -> Iterator[WatchedRun]:
@@ -49,6 +51,17 @@ class Watcher(Probe):
                 yield run
             finally:
                 self._run = None
+
+    @contextmanager
+    def watch_batch(self, options: Mapping[str, RunOptions]) -> Iterator[dict[str, WatchedRun]]:
+        """Watch the noise and the steps of the requests that have these ids, while they run beside any others."""
+        self._runs_by_id = {name: WatchedRun({}, own, self._passes_are_steps) for name, own in options.items()}
+        try:
+            with self.backend.in_use():
+                yield self._runs_by_id
+        finally:
+            self._runs_by_id = {}
+            self._runs_by_ticket = {}
 
     @property
     def trace(self) -> Trace:
@@ -78,23 +91,33 @@ class Watcher(Probe):
         """A run that only copies the noise and the steps is left as deployed, with its steps replayed."""
         return self._run is not None and self._run.needs_own_code
 
+    def needs_every_token(self) -> bool:
+        return bool(self._run or self._runs_by_id)
+
+    def start(self, ticket: int, request: Request) -> None:
+        if request.request_id in self._runs_by_id:
+            self._runs_by_ticket[ticket] = self._runs_by_id[request.request_id]
+
     def on_draw(self, ticket: int, noise: torch.Tensor) -> torch.Tensor:
-        if self._run is None:
-            return noise
-        self._ticket = ticket
-        return self._run.on_draw(noise)
+        run = self._run_at_work(ticket)
+        return run.on_draw(noise) if run else noise
 
     def on_step_input(self, ticket: int, inputs: dict[str, Any]) -> dict[str, Any]:
-        if self._run:
-            self._ticket = ticket
-            self._run.on_step_input(inputs)
+        run = self._run_at_work(ticket)
+        if run:
+            run.on_step_input(inputs)
         return inputs
 
     def on_step_output(self, ticket: int, output: object) -> object:
-        if self._run is None:
-            return output
-        return self._run.on_step_output(output)
+        run = self._run_at_work(ticket)
+        return run.on_step_output(output) if run else output
 
     def finish(self, ticket: int) -> None:
-        if self._run and self._ticket in (None, ticket):
-            self._run.on_finish()
+        run = self._run if self._ticket in (None, ticket) else None
+        run = self._runs_by_ticket.get(ticket, run)
+        if run:
+            run.on_finish()
+
+    def _run_at_work(self, ticket: int) -> WatchedRun | None:
+        self._ticket = ticket
+        return self._run or self._runs_by_ticket.get(ticket)

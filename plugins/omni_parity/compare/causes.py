@@ -27,6 +27,7 @@ class Evidence:
     causes: list[Cause] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # reasons not to call it rounding, though no cause is known
     remarks: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
     faulty_ops: list[Finding] = field(default_factory=list)
 
     @property
@@ -103,7 +104,7 @@ def op_cause(finding: Finding) -> Cause:
 def setup_cause(differences: list[SetupDifference], deviation: Deviation | None = None) -> Cause:
     """One cause that names the first few differences, and the deviation that they led to if there is one."""
     named = differences[:_DIFFERENCES_NAMED]
-    evidence = "; ".join(f"{entry.name} is {entry.candidate!s:.80}, not {entry.reference!s:.80}" for entry in named)
+    evidence = "; ".join(f"{entry.name} is {entry.shown()[1]:.80}, not {entry.shown()[0]:.80}" for entry in named)
     if len(differences) > len(named):
         evidence += f", and {len(differences) - len(named)} more"
     if deviation:

@@ -10,7 +10,9 @@ def add_coverage(report: CaseReport, reference: Trace, modules: ModuleComparison
     """Add to a report what the inspection of a forced run covered, and what it left out."""
     report.map = _module_map(modules, inspection)
     report.checked = Checked(ops=inspection.auditor.num_checked, module_outputs=modules.num_outputs_compared)
-    report.not_checked += _not_inspected(reference, modules, inspection)
+    report.not_checked.append("the reference's own ops")
+    _add_counted_omissions(report, reference, modules, inspection)
+    report.not_checked += _other_omissions(modules, inspection)
 
 
 def _module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
@@ -25,20 +27,27 @@ def _module_map(modules: ModuleComparison, inspection: Inspection) -> ModuleMap:
     return table
 
 
-def _not_inspected(reference: Trace, modules: ModuleComparison, inspection: Inspection) -> list[str]:
-    lines = ["the reference's own ops"]
+def _add_counted_omissions(
+    report: CaseReport, reference: Trace, modules: ModuleComparison, inspection: Inspection
+) -> None:
     num_passes = len(reference.passes)
-    num_unsampled = num_passes - len(inspection.sampled_passes)
-    if num_unsampled > 0:
-        lines.append(f"single ops in {num_unsampled} of {num_passes} passes, where only module outputs were compared")
-    if modules.num_passes_left_out:
-        count = modules.num_passes_left_out
-        lines.append(f"the modules of {count} passes, which were not recorded whole or had other shapes")
+    num_unsampled = max(num_passes - len(inspection.sampled_passes), 0)
+    report.add_omission(
+        "single ops in {} of {} passes, where only module outputs were compared", num_unsampled, num_passes
+    )
+    report.add_omission(
+        "the modules of {} passes, which were not recorded whole or had other shapes", modules.num_passes_left_out
+    )
+    report.add_omission("most elements of {} large op calls, which were sampled", inspection.auditor.num_sampled)
+    num_dropped = sum(reference.tensor(draw.noise) is None for draw in reference.draws)
+    report.add_omission("{} draws were compared but not replayed, as the recording had no room for them", num_dropped)
+
+
+def _other_omissions(modules: ModuleComparison, inspection: Inspection) -> list[str]:
+    lines = []
     if modules.unmatched_modules:
         example = min(modules.unmatched_modules)
         lines.append(f"{len(modules.unmatched_modules)} recorded modules that did not run here, such as {example}")
-    if inspection.auditor.num_sampled:
-        lines.append(f"most elements of {inspection.auditor.num_sampled} large op calls, which were sampled")
     if inspection.auditor.uncorrected_ops:
         lines.append(f"further causes in modules, as {min(inspection.auditor.uncorrected_ops)} could not be corrected")
     if inspection.compiled_passes and inspection.auditor.findings:
@@ -47,16 +56,15 @@ def _not_inspected(reference: Trace, modules: ModuleComparison, inspection: Insp
         lines.append(f"ops that the host could not repeat: {', '.join(sorted(inspection.auditor.skipped_ops))}")
     if not inspection.auditor.num_checked:
         lines.append("single ops, as no torch op was seen")
-    dropped_draws = [draw for draw in reference.draws if reference.tensor(draw.noise) is None]
-    if dropped_draws:
-        lines.append(f"{len(dropped_draws)} draws were compared but not replayed, as the size budget had no room")
     return lines
 
 
 def not_shown(reference: Trace) -> list[str]:
     """What could not be checked because the runner does not show it to probes, or its kind gives no array for it."""
     lines = []
-    if not reference.passes:
+    if reference.likely and not reference.passes:
+        lines.append("module outputs of replies that stood out, as the recording has only their likely tokens")
+    elif not reference.passes:
         lines.append("weights and module outputs, as the runner shows probes no module that it calls")
     if not reference.steps:
         lines.append("single steps, as the runner shows probes none")

@@ -10,12 +10,16 @@ from omni_parity.capture.options import Inspection, sample_passes
 from omni_parity.capture.stored.trace import PassKey, Trace
 from omni_parity.compare.causes import Evidence, explain_inspection, op_cause, setup_cause
 from omni_parity.compare.deviations import Deviation, ModuleComparison, compare_compiled, compare_modules
+from omni_parity.compare.measures.metrics import first_difference
 from omni_parity.compare.measures.outputs import fault_after_modules
+from omni_parity.compare.measures.replies import add_first_other_token
 from omni_parity.compare.runs import CaseRuns
 from omni_parity.ops.checks.allowance import HostAllowance
 from omni_parity.ops.checks.auditor import Auditor
+from omni_parity.report.schema import Cause, OutputComparison
 
 _MAX_RUNS = 4
+_SAMPLER_ROUNDING = 1e-5  # the relative error of its scores, which are in float32
 
 
 class ForcedRun(NamedTuple):
@@ -28,6 +32,8 @@ class ForcedRun(NamedTuple):
 def inspect_forced_runs(runs: CaseRuns, evidence: Evidence) -> ForcedRun:
     """Make forced runs, each of which learns from the one before where to look, and return the last."""
     sampled_passes = sample_passes(runs.reference)
+    if runs.reference.likely and not runs.reference.passes:  # only its tokens were recorded, but its ops can be checked
+        sampled_passes = sample_passes(runs.run("with hooks", record_passes=True))
     suspects: frozenset[str] = frozenset()
     close_look: frozenset[tuple[PassKey, str]] = frozenset()
     for _ in range(_MAX_RUNS):
@@ -75,12 +81,42 @@ def prove_faulty_ops(runs: CaseRuns, free: Trace, forced: ForcedRun, evidence: E
 
 
 def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
-    """If a `free` reply has other tokens, check the ops that picked them, and prove each faulty one.
+    """If a `free` reply has other tokens, check the ops that picked them, and then the sampler as a whole.
 
     Under the recorded tokens, the sampler gets logits that leave it no choice, so a fault there has no effect.
     """
     if free.failure or free.token_ids() == runs.reference.token_ids():
         return
+    _check_sampler_ops(runs, free, evidence)
+    if not evidence.causes:
+        _check_sampler_choices(runs, evidence)
+
+
+def _check_sampler_choices(runs: CaseRuns, evidence: Evidence) -> None:
+    """Given the reference's logits and noise, a sampler must pick the reference's tokens."""
+    reference = runs.reference
+    if reference.logits(0) is None:
+        return
+    given = runs.run("the sampler, on the recorded logits", tokens=None, forces_steps=True)
+    index = first_difference(reference.token_ids(), given.token_ids())
+    if given.failure or index is None or (index < len(reference.steps) and reference.logits(index) is None):
+        return
+    race = OutputComparison()
+    add_first_other_token(race, reference, given, reference, [_SAMPLER_ROUNDING] * len(reference.steps))
+    if race.near_tie:
+        return
+    seen = f"given the recorded logits and noise, the sampler picks another token {index + 1}"
+    if race.first_other_token is None:
+        seen = "given the recorded logits and noise, the reply ends at another token"
+    if evidence.material_setup:
+        evidence.causes.append(setup_cause(evidence.material_setup))
+    else:
+        evidence.causes.append(
+            Cause(kind="kernel", part="sampler", step=index + 1, evidence=f"{seen}; its ops are right")
+        )
+
+
+def _check_sampler_ops(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
     auditor = Auditor(allowance=HostAllowance(runs.candidate.host_seconds))
     noise_only = runs.reference.model_copy(update={"passes": []})  # with no passes, nothing is forced
     inspection = Inspection(frozenset(), runs.jitter, auditor)  # so only the ops between the passes are checked
@@ -93,6 +129,7 @@ def check_sampler(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
             evidence.faulty_ops.append(finding)
         elif any(cause.modules or ()):  # it is wrong in the model too, and has its proof
             continue
+        cause.part = "sampler"
         cause.evidence += "; the sampler calls it, so the error below is the share of the reply that differs"
         gap_before = runs.output_gap(free)
         free = runs.use_host_for(finding.op, tokens=None)

@@ -25,7 +25,7 @@ def judge_free_run(
     steps = measure_steps(runs.reference, same_inputs, repaired, None, runs.epsilon)
     if evidence.causes and not first_drifting_step(steps):
         return steps
-    jittered = runs.run("with jitter", jitter=runs.jitter)
+    jittered = runs.jittered
     if jittered.failure and not repaired.failure:
         evidence.doubts.append(f"the run that measures the effect of rounding failed: {jittered.failure}")
     steps = measure_steps(runs.reference, same_inputs, repaired, jittered, runs.epsilon)
@@ -44,6 +44,9 @@ def judge_free_run(
     if uncompiled:
         seen = "the run is further from the reference than rounding explains"
         cause = compiler_cause(seen, locate_compiled_change(forced.inspection), drifting_step)
+        if runs.kind == CHAT and not forced.inspection.compiled_passes:
+            cause.part = "graphs"
+            cause.evidence = f"when its steps are replayed as graphs, {seen}; the plain run is right"
         cause.add_proof(max(runs.gap(repaired), runs.output_gap(deployed)), gap_after=runs.gap(uncompiled))
         evidence.causes.append(cause)
     elif deployed.failure:
@@ -59,12 +62,14 @@ def _describe_output_excess(runs: CaseRuns, trace: Trace, jittered: Trace) -> st
     reference = runs.reference
     if trace.failure:
         return None
-    if runs.kind == CHAT and reference.steps and reference.passes:
+    if runs.kind == CHAT and reference.steps and (reference.passes or reference.likely):
         # Other tokens are judged by their logits, in `judge_reply`.
         has_same_tokens = trace.token_ids() == reference.token_ids()
         return "equal tokens give another text" if has_same_tokens and trace.text != reference.text else None
     error = rounding_error(runs.epsilon)
-    return describe_excess(runs.candidate.kind, reference, trace, jittered, FREE_RUN_MARGIN, error)
+    return describe_excess(
+        runs.candidate.kind, reference, trace, jittered, FREE_RUN_MARGIN, error, runs.is_checked_inside
+    )
 
 
 def _run_that_is_right_uncompiled(runs: CaseRuns, free: Trace, jittered: Trace) -> Trace | None:
@@ -81,6 +86,8 @@ def _run_that_is_right_uncompiled(runs: CaseRuns, free: Trace, jittered: Trace) 
 def _describe_drift(runs: CaseRuns, free: Trace, step: int) -> str:
     """Say that a free run is beyond its tolerance, and why the forced run may have missed the reason."""
     drift = f"from step {step} on, the candidate is further from the reference than rounding explains"
+    if runs.reference.likely and not runs.reference.passes:
+        return f"{drift}; its ops are right, and to compare its modules, record this case alone"
     if not runs.reference.passes:
         return f"{drift}, and the runner shows probes no module in which to look for the cause"
     noise_only = runs.reference.model_copy(update={"passes": []})  # with no passes, nothing is forced
@@ -94,7 +101,7 @@ def judge_reply(report: CaseReport, reference: Trace, free: Trace, same_tokens: 
     """Add the figures for each token. Rounding can change a reply only where two tokens were nearly tied."""
     output = report.output
     output.positions = compare_distributions(reference, same_tokens)
-    add_first_other_token(output, reference, free, report.steps)
+    add_first_other_token(output, reference, free, free, [step.band for step in report.steps])
     if output.near_tie is False and not evidence.causes:
         evidence.doubts.append("the replies differ at a token that was not a near-tie")
     elif output.margin is not None and output.near_tie is None:

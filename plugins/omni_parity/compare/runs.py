@@ -1,11 +1,14 @@
 """Runs a recorded request on the candidate, gives it the reference's inputs, and measures the gap of each run."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from omni_core import RequestKind
 from omni_parity.capture.options import RunOptions
+from omni_parity.capture.stored.recording import Recording
 from omni_parity.capture.stored.trace import Trace
 from omni_parity.cases import CHAT, EMBEDDING
 from omni_parity.compare.causes import Evidence, noise_cause
@@ -19,11 +22,21 @@ from omni_parity.ops.sketch import MAX_DISTANCE
 SPARE_BYTES = 2**24  # the candidate's trace may be so much larger than its share of the recording's size
 
 
+class Replay(NamedTuple):
+    """A recorded request to run again."""
+
+    recorded: Trace
+    options: RunOptions | None  # with none, nothing watches it
+    changed_fields: Mapping[str, object]
+
+
 class Candidate(Protocol):
     """What a check needs of the target under test. `Target` implements and describes it."""
 
     kind: RequestKind
     dtype: str
+    batch_size: int
+    is_bit_exact: bool
 
     @property
     def transfer_fault(self) -> str | None: ...
@@ -31,27 +44,53 @@ class Candidate(Protocol):
     @property
     def host_seconds(self) -> float: ...
 
-    def new_bit_check(self) -> BitCheck | None: ...
+    def new_bit_check(self) -> BitCheck: ...
+
+    def spell(self, ids: list[int]) -> str: ...
 
     def replay(self, recorded: Trace, label: str, options: RunOptions | None, **changed_fields: object) -> Trace: ...
+
+    def replay_together(self, replays: Sequence[Replay], label: str) -> list[Trace]: ...
 
 
 class CaseRuns:
     """The candidate's runs of one request. Once a source of difference is taken away, later runs are free of it."""
 
-    def __init__(self, reference: Trace, reference_dtype: str, candidate: Candidate) -> None:
+    def __init__(self, reference: Trace, recording: Recording, candidate: Candidate) -> None:
         self.reference = reference
+        self.reference_dtype = recording.dtype
         self.candidate = candidate
         self.kind = candidate.kind.name
-        self.epsilon = coarsest_epsilon(reference_dtype, candidate.dtype)
-        self.jitter = Jitter(reference_dtype, candidate.dtype)
-        recorded_bytes = sum(tensor.nbytes for tensor in reference.store.tensors.values())
-        self._options = RunOptions(budget=2 * recorded_bytes + SPARE_BYTES, reference=reference)
+        self.epsilon = coarsest_epsilon(recording.dtype, candidate.dtype)
+        self.jitter = Jitter(recording.dtype, candidate.dtype)
+        self.is_checked_inside = bool(reference.steps and reference.passes)
+        self._token_texts = recording.token_texts
+        self._options = RunOptions(budget=2 * reference.store.num_bytes + SPARE_BYTES, reference=reference)
         self._changed_fields: dict[str, object] = {}
+
+    def options(self, **changes: Any) -> RunOptions:
+        """The options of the next run, with some changed."""
+        return replace(self._options, **changes)
+
+    def replay(self, options: RunOptions | None, **changed_fields: object) -> Replay:
+        """The request, to be run beside others."""
+        return Replay(self.reference, options, self._changed_fields | changed_fields)
 
     def run(self, label: str, **options: Any) -> Trace:
         """Make a watched run. `label` names it on a progress bar, and the keywords are fields of `RunOptions`."""
-        return self.candidate.replay(self.reference, label, replace(self._options, **options), **self._changed_fields)
+        return self.candidate.replay(self.reference, label, self.options(**options), **self._changed_fields)
+
+    @cached_property
+    def jittered(self) -> Trace:
+        """A run in which every op's result is moved by one rounding error. A reply follows the recorded tokens."""
+        return self.run(
+            "with jitter", jitter=self.jitter, tokens=self.reference.token_ids() if self.kind == CHAT else None
+        )
+
+    def keep_parting_step(self, deployed: Trace) -> None:
+        """Have later runs keep the logits and the noise of the step at which a reply takes another token."""
+        if self.kind == CHAT:
+            self._options = self.options(kept_step=first_difference(self.reference.token_ids(), deployed.token_ids()))
 
     def run_as_deployed(self, label: str = "as deployed") -> Trace:
         return self.candidate.replay(self.reference, label, None, **self._changed_fields)
@@ -82,7 +121,8 @@ class CaseRuns:
         recorded_ids = self.reference.prompt_ids
         if not watched.prompt_ids or watched.prompt_ids == recorded_ids:
             return
-        evidence.setup.insert(0, prompt_difference(recorded_ids, watched.prompt_ids))
+        spell = self.candidate.spell if self._token_texts else None
+        evidence.setup.insert(0, prompt_difference(recorded_ids, watched.prompt_ids, self._token_texts, spell))
         if self.kind == CHAT:
             self._changed_fields = {"prompt": recorded_ids, "messages": None, "chat_template_kwargs": None}
         elif self.kind == EMBEDDING:

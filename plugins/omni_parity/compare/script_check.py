@@ -1,5 +1,10 @@
 """Judges a script's block, which has run once, forced along a recording."""
 
+import math
+
+import numpy as np
+
+from omni_parity.budget import Accuracy
 from omni_parity.capture.options import Inspection
 from omni_parity.capture.stored.trace import Pass, TensorInfo, Trace
 from omni_parity.capture.watched_run import WatchedRun
@@ -13,13 +18,15 @@ from omni_parity.compare.causes import (
 )
 from omni_parity.compare.coverage import add_coverage
 from omni_parity.compare.deviations import Deviation, compare_compiled, compare_modules, output_limit
+from omni_parity.compare.measures.accuracy import mean_divergence
 from omni_parity.compare.measures.arrays import compare_values
+from omni_parity.compare.measures.distributions import divergence_of_logits
 from omni_parity.compare.measures.metrics import tensor_distance
 from omni_parity.compare.setup.loaded_weights import with_candidate_names
 from omni_parity.compare.verdicts import conclude_with_wrong_transfers
 from omni_parity.ops.backend import Backend
 from omni_parity.ops.sketch import MAX_DISTANCE
-from omni_parity.report.schema import CaseReport, OutputComparison, SetupDifference
+from omni_parity.report.schema import CallFigures, CaseReport, OutputComparison, SetupDifference
 
 _UNKNOWN_COMPILED_CODE = (
     "the block calls compiled code that parity was not given, and which therefore ran uncompiled; "
@@ -70,6 +77,8 @@ def judge_script(
         report.verdict = "identical"
     report.gap = max([gap, *(deviation.error for deviation in modules.deviations)])
     report.output = deployed.compare_last()
+    report.calls = deployed.figures()
+    report.is_equal = gap == 0
     report.notes = doubts + backend.remarks
     report.setup = setup
     report.not_checked = ["how errors add up from one call to the next, as the block runs only once"]
@@ -116,6 +125,28 @@ class _DeployedOutputs:
             if self._error(model_pass, of_floats=False):
                 return Explanation([], f"call {model_pass.step} of {model_pass.module} returns other integers")
         return Explanation([])
+
+    def figures(self) -> list[CallFigures]:
+        return [
+            CallFigures(module=model_pass.module, number=model_pass.ordinal + 1, accuracy=self._accuracy(model_pass))
+            for model_pass in self._passes
+        ]
+
+    def _accuracy(self, model_pass: Pass) -> Accuracy:
+        """The error is that of the call's worst output. The other measures are of its first, if both sides kept it."""
+        accuracy = {"error": self.errors[model_pass.key]}
+        for recorded, own in self._pairs(model_pass, of_floats=True)[:1]:
+            expected, actual = self._reference.array(recorded), self._forced.array(own)
+            if expected is None or actual is None or expected.shape != actual.shape or not expected.size:
+                break
+            norms = np.linalg.norm(expected) * np.linalg.norm(actual)
+            accuracy["cosine"] = (
+                min(float(np.vdot(expected, actual) / norms), 1) if norms else float(not accuracy["error"])
+            )
+            if model_pass.key in self._inspection.passes_with_logits:
+                rows = zip(*(logits.reshape(-1, logits.shape[-1]) for logits in (expected, actual)), strict=True)
+                accuracy |= mean_divergence([divergence_of_logits(0, 0, *pair) for pair in rows])
+        return {name: value for name, value in accuracy.items() if math.isfinite(value)}
 
     def compare_last(self) -> OutputComparison:
         """The figures for the final output, which is that of the last call."""

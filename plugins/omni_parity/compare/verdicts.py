@@ -1,20 +1,21 @@
 """Completes the report of one case from the evidence. There is a function for each way in which a check can end."""
 
-from omni_parity.budget import Budget
 from omni_parity.capture.stored.trace import Trace
 from omni_parity.compare import coverage
+from omni_parity.compare.budgets import declared_changes
 from omni_parity.compare.causes import Evidence, noise_cause, setup_cause
 from omni_parity.compare.forced_runs import ForcedRun
-from omni_parity.compare.measures.accuracy import judge_accuracy
 from omni_parity.compare.measures.metrics import step_errors
-from omni_parity.compare.runs import CaseRuns
 from omni_parity.ops.checks.bit_check import BitCheck
 from omni_parity.report.schema import CaseReport, Cause
 
 
-def conclude_without_gap(report: CaseReport, reference: Trace) -> None:
-    report.not_checked = coverage.not_shown(reference)
-    if reference.steps or reference.has_output:
+def conclude_without_gap(report: CaseReport, reference: Trace, evidence: Evidence) -> None:
+    report.not_checked = evidence.not_checked + coverage.not_shown(reference)
+    if evidence.causes:
+        report.verdict = "differs"
+        report.causes = evidence.causes
+    elif reference.steps or reference.has_output:
         report.not_checked.insert(0, "single modules and ops, as the results are equal to the bit")
     else:
         report.verdict = "inconclusive"
@@ -42,17 +43,11 @@ def conclude_bit_exact(
     report.not_checked = ["the ops after the first whose bits differ"]
 
 
-def conclude(
-    report: CaseReport,
-    runs: CaseRuns,
-    deployed: Trace,
-    repaired: Trace,
-    forced: ForcedRun,
-    evidence: Evidence,
-    budget: Budget,
-) -> None:
-    """Fill in the report of a full check, hold the candidate to the budget, and give the verdict."""
+def conclude(report: CaseReport, reference: Trace, deployed: Trace, forced: ForcedRun, evidence: Evidence) -> None:
+    """Fill in the report of a full check, and give the verdict. A budget may still change that."""
     report.causes = evidence.causes_in_order()
+    if declared_changes(evidence.setup):  # they are held to a budget instead
+        report.causes = [cause for cause in report.causes if cause.kind != "setup"]
     report.setup = evidence.setup
     report.notes = evidence.doubts[:1] + evidence.remarks
     if deployed.failure:
@@ -62,15 +57,12 @@ def conclude(
         hazards = forced.inspection.auditor.hazards
         for hazard in filter(None, [hazards.unseeded_draw, hazards.lossy_cast]):
             report.notes.append(f"{hazard.fault.evidence} ({hazard.place.module})")
-    coverage.add_coverage(report, runs.reference, forced.modules, forced.inspection)
-    report.not_checked += coverage.not_shown(runs.reference)
+    coverage.add_coverage(report, reference, forced.modules, forced.inspection)
+    report.not_checked += evidence.not_checked + coverage.not_shown(reference)
 
-    unmeasured = None if deployed.failure else judge_accuracy(report, runs.kind, runs.reference, repaired, budget)
-    if unmeasured:
-        report.notes.append(unmeasured)
     if report.causes:
         report.verdict = "differs"
-    elif evidence.doubts or unmeasured:
+    elif evidence.doubts:
         report.verdict = "inconclusive"
     else:
         report.verdict = "rounding"

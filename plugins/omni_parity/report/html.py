@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from omni_io import render_report
+from omni_parity.budget import MEASURES
 from omni_parity.report import text
-from omni_parity.report.schema import ModuleMap, Report, StepError
+from omni_parity.report.schema import CaseReport, ModuleMap, Report, StepError
 
 # The chart, in SVG units.
 _WIDTH = 900
@@ -27,7 +29,23 @@ Tick = tuple[float, str]  # a position on an axis, and its label
 
 def as_html(report: Report) -> str:
     template = Path(__file__).with_name("report.html")
-    return render_report(template, report=report, words=text, make_chart=_make_chart, make_grid=_make_grid)
+    helpers = {"words": text, "make_chart": _make_chart, "make_grid": _make_grid, "measures": MEASURES}
+    return render_report(template, report=report, ranks=_ranks(report), **helpers)
+
+
+def _ranks(report: Report) -> dict[str, dict[int | None, int]]:
+    """For each way to sort the cases, each case's place by its number. The page sorts them with styles alone."""
+    orders = {"verdict": report.cases, "number": sorted(report.cases, key=lambda case: case.number or 0)}
+    for name in report.summary.measures:
+        orders[name] = sorted(report.cases, key=partial(_worst_first, name))
+    return {name: {case.number: place for place, case in enumerate(cases)} for name, cases in orders.items()}
+
+
+def _worst_first(measure: str, case: CaseReport) -> float:
+    if measure not in (case.accuracy or {}):
+        return -math.inf
+    value = (case.accuracy or {})[measure]
+    return value if MEASURES[measure].is_better_high else -value
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
 Verdict = Literal["identical", "rounding", "differs", "inconclusive"]
 CauseKind = Literal["setup", "noise", "precision", "kernel"]
+# A part of a deployment that is no module of the model. A budget counts as one.
+Part = Literal["sampler", "graphs", "batch", "prefill", "cache", "template", "tokenizer", "pooling", "budget"]
+PASSING = ("identical", "rounding")
 # Each module's worst error over its limit, by the module's name and then by the step.
 ModuleMap = dict[str, dict[int, float]]
 
@@ -37,6 +41,7 @@ class Cause(_Part):
     module: str | None = None
     op: str | None = None
     step: int | None = None
+    part: Omittable[Part] = None
     evidence: str
     # For an op: how many of its calls were wrong, and where.
     calls: Omittable[int] = None
@@ -72,6 +77,14 @@ class SetupDifference(_Part):
     is_always_a_cause: bool = Field(False, exclude=True)
     # Whether it is a weight that no cast or transform has changed, so that the two sides are other models.
     is_other_weight: bool = Field(False, exclude=True)
+    texts: Omittable[list[str]] = None  # what the two values spell, if they are tokens
+
+    def shown(self) -> list[str]:
+        """The reference's value and the candidate's, as a report shows them."""
+        values = [self.reference, self.candidate]
+        if self.texts:
+            return [f"{text!r} {ids}" for text, ids in zip(self.texts, values, strict=True)]
+        return [str(value) for value in values]
 
 
 class StepError(_Part):
@@ -88,7 +101,8 @@ class TokenPosition(_Part):
 
     step: int
     token: int  # the one that the reference chose
-    chances: list[float]  # its probability on the reference, and on the candidate
+    text: Omittable[str] = None  # of that token
+    chances: list[float]  # its probability on the reference and on the candidate, unless it was too unlikely to be kept
     moved: float  # the total variation distance of the distributions
 
 
@@ -159,11 +173,21 @@ class LossyChange(BudgetCheck):
     transforms: list[str]
 
 
+class CallFigures(_Part):
+    """How far one call of a script's model is off, on the recorded inputs."""
+
+    module: str
+    number: int  # among the calls of that module, from 1
+    accuracy: dict[str, float]
+
+
 class CaseReport(_Part):
     """The comparison of one request."""
 
     verdict: Verdict
     number: Omittable[int] = None  # its place in the recording, from 1
+    id: Omittable[str] = None  # the user's own name for it
+    is_examined: bool = True  # if not, it was only screened: its output and logits were measured in a batch
     is_equal: Omittable[bool] = None  # whether the candidate's output, as deployed, is the reference's
     accuracy: Omittable[dict[str, float]] = None  # in the measures of a budget; for a reply, under the recorded tokens
     causes: list[Cause] = []
@@ -179,6 +203,17 @@ class CaseReport(_Part):
     checked: Omittable[Checked] = None
     lossy: Omittable[LossyChange] = None
     budget: Omittable[BudgetCheck] = None  # if the user gave one, and there is no declared lossy change
+    calls: Omittable[list[CallFigures]] = None  # of a script's model
+    # These serve the report on the whole set.
+    mended_accuracy: dict[str, float] | None = Field(None, exclude=True)  # with any faulty ops on the host
+    suspects: list[list[str]] = Field([], exclude=True)  # groups of modules that may cause most of the rounding
+    omissions: dict[str, list[int]] = Field({}, exclude=True)  # the lines of `not_checked` that have counts
+
+    def add_omission(self, line: str, *counts: int) -> None:
+        """Note what was not checked, unless the first count is 0. Each count takes the place of a `{}`."""
+        self.omissions[line] = list(counts)
+        if counts[0]:
+            self.not_checked.append(line.format(*counts))
 
 
 class MeasureSummary(_Part):
@@ -191,16 +226,41 @@ class MeasureSummary(_Part):
     worst_case: int | None  # its number
 
 
+class Baseline(_Part):
+    """What the reference's own device does to the cases in half precision. A recording stores it too."""
+
+    target: str
+    dtype: str
+    num_equal: int
+    measures: dict[str, MeasureSummary]
+
+
+class RoundingSource(_Part):
+    """The modules that cause the most rounding, and what running them in float32 does to the worst cases."""
+
+    modules: list[str]
+    measure: str  # of the error: "kl" or "error"
+    error_before: float
+    error_after: float
+    is_spread_evenly: bool  # if so, the modules were the best that was tried, and remove less than half of the error
+    # Of one run as deployed.
+    seconds_before: Omittable[float] = None
+    seconds_after: Omittable[float] = None
+
+
 class Summary(_Part):
     """All the cases together, and what was compared."""
 
     num_cases: int
     num_equal: int
+    num_examined: int
     verdicts: dict[Verdict, int]
-    measures: dict[str, MeasureSummary]
+    measures: dict[str, MeasureSummary]  # for a script, over its calls
+    baseline: Omittable[Baseline] = None
+    budget: Omittable[BudgetCheck] = None
     checked: Checked
     date: str  # of the check, in UTC
-    # Each side's device, its libraries' versions, and its settings that affect numbers.
+    # Each side's commit, the fingerprint of its weights, its device, its libraries' versions and its settings.
     reference: dict[str, Any]
     candidate: dict[str, Any]
 
@@ -210,7 +270,8 @@ class Report(_Part):
 
     verdict: Verdict  # of the worst case
     causes: list[Cause]  # of all cases, each kind and op once
-    summary: Omittable[Summary] = None  # a script has none
+    summary: Summary
+    rounding: Omittable[RoundingSource] = None  # if the rounding is large
     kind: str
     model: str  # as it was recorded: a hub name, or the last part of a path
     candidate_model: Omittable[str] = None  # as it was checked
@@ -231,18 +292,26 @@ class Report(_Part):
         return json.dumps(values, indent=1) + "\n"
 
 
-def summarise(cases: Iterable[CaseReport], *, kind: str, model: str, reference: str, candidate: str) -> Report:
+def summarise(
+    cases: Iterable[CaseReport], summary: Summary, *, kind: str, model: str, reference: str, candidate: str
+) -> Report:
     """Join the reports of a recording's cases into one."""
     worst_first = sorted(cases, key=lambda case: (_VERDICTS_WORST_FIRST.index(case.verdict), -case.gap))
-    causes: dict[tuple[str, str | None], Cause] = {}
+    causes: dict[tuple[str, str | None, str | None], Cause] = {}
+    totals: dict[str, list[int]] = {}
     not_checked = []
     for case in worst_first:
         for cause in case.causes:
-            causes.setdefault((cause.kind, cause.op), cause)
-        not_checked += case.not_checked
+            causes.setdefault((cause.kind, cause.op, cause.part), cause)
+        for line, counts in case.omissions.items():
+            totals[line] = [sum(pair) for pair in zip_longest(totals.get(line, ()), counts, fillvalue=0)]
+        own_counts = {line.format(*counts) for line, counts in case.omissions.items()}
+        not_checked += [line for line in case.not_checked if line not in own_counts]
+    not_checked += [line.format(*counts) for line, counts in totals.items() if counts[0]]
     return Report(
         verdict=worst_first[0].verdict,
         causes=list(causes.values()),
+        summary=summary,
         kind=kind,
         model=model,
         reference=reference,

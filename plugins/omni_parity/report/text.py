@@ -1,9 +1,10 @@
 """Puts a report into words. The terminal gets one screen, conclusion first; the HTML page uses the same sentences."""
 
+import shlex
 from collections.abc import Mapping
 
 from omni_parity.budget import MEASURES
-from omni_parity.report.schema import ArrayComparison, CaseReport, Cause, OutputComparison, Report
+from omni_parity.report.schema import ArrayComparison, CaseReport, Cause, OutputComparison, Report, RoundingSource
 
 _MEANINGS = {
     "identical": "their results are equal to the bit",
@@ -12,19 +13,34 @@ _MEANINGS = {
     "inconclusive": "no cause was found, and parity cannot show that they agree",
 }
 _OUTPUTS = {"chat": "replies", "image": "pictures", "video": "videos", "embedding": "vectors"}
-MEASURE_COLUMNS = ["Measure", "Mean", "95% interval", "Worst"]
 _MAX_ENTRIES = 4  # of causes, of cases, of arrays and of setup differences
+_LARGE_SHARE = 0.1  # of the difference between two seeds
+_PARTS = {
+    "sampler": "in the sampler",
+    "graphs": "in the graphs",
+    "batch": "in a batch",
+    "prefill": "in prefill",
+    "cache": "in the prefix cache",
+    "template": "in the chat template",
+    "tokenizer": "in the tokenizer",
+    "pooling": "in the pooling",
+    "budget": "over the budget",
+}
 
 
 def as_text(report: Report) -> str:
     worst_case = report.cases[0]
     lines = [f"{report.verdict}: {headline(report)}"]
-    if len(report.cases) > 1:
+    if is_set(report):
         lines.append(counts(report))
-        lines += [
-            f"{name}: mean {mean} ({interval}), worst {worst}" for name, mean, interval, worst in measure_rows(report)
-        ]
+        for name, mean, interval, worst, *own in measure_rows(report):
+            beside = "".join(
+                f"; on {report.summary.baseline.target}, {each}" for each in own if report.summary.baseline
+            )
+            lines.append(f"{name}: mean {mean} ({interval}), worst {worst}{beside}")
     lines += _first_few([_describe_cause(number, cause) for number, cause in enumerate(report.causes, 1)])
+    if report.rounding:
+        lines.append("rounding: " + "\n   ".join(describe_rounding(report.rounding)))
     lines += [f"note: {note}" for note in worst_case.notes]
     lines.append("")
     lines += _first_few([f"{case.verdict:<12} {describe_case(case)}" for case in report.cases])
@@ -33,11 +49,10 @@ def as_text(report: Report) -> str:
         f"fast paths of the {side}: {_describe_fast_paths(record)}" for side, record in fast_paths(report).items()
     ]
     lines += _first_few(
-        [f"setup: {row.name}: {row.reference!s:.40} -> {row.candidate!s:.40}" for row in worst_case.setup]
+        [f"setup: {row.name}: {row.shown()[0]:.40} -> {row.shown()[1]:.40}" for row in worst_case.setup]
     )
-    checked = report.summary.checked if report.summary else worst_case.checked
-    if checked and any(case.checked for case in report.cases):
-        lines.append(f"checked: {checked.ops} op calls and {checked.module_outputs} module outputs")
+    if any(case.checked for case in report.cases):
+        lines.append(f"checked: {coverage(report)}")
     lines.append(f"not checked: {'; '.join(report.not_checked)}")
     return "\n".join(lines)
 
@@ -48,40 +63,107 @@ def _first_few(lines: list[str]) -> list[str]:
     return [*lines[:_MAX_ENTRIES], f"  and {len(lines) - _MAX_ENTRIES} more, in --json and --html"]
 
 
+def is_set(report: Report) -> bool:
+    """Whether it has several cases, or a script's several calls."""
+    return len(report.cases) > 1 or len(report.cases[0].calls or ()) > 1
+
+
+def has_large_rounding(report: Report) -> bool:
+    """Whether the sides differ only by rounding, which yet breaks the budget or is a good part of what a seed does."""
+    if any(case.lossy or case.verdict == "inconclusive" for case in report.cases):
+        return False
+    if report.causes:
+        return all(cause.part == "budget" for cause in report.causes)
+    return any((share_of_two_seeds(case.output) or 0) >= _LARGE_SHARE for case in report.cases)
+
+
 def headline(report: Report) -> str:
     meaning = _MEANINGS[report.verdict]
-    if report.verdict == "rounding" and report.cases[0].lossy:
-        meaning = "they differ by no more than the budget of a declared lossy change"
-    worst_case = report.cases[0]
-    if worst_case.budget and not worst_case.budget.is_within_budget and len(worst_case.causes) == 1:
+    if report.causes and all(cause.part == "budget" for cause in report.causes) and not report.cases[0].lossy:
         meaning = "they differ by more than the budget"
+    elif report.verdict == "rounding" and report.cases[0].lossy:
+        meaning = "they differ by no more than the budget of a declared lossy change"
+    elif report.verdict == "rounding" and not report.summary.num_examined:
+        meaning = "the server is within the budget; its ops cannot be seen"
+    elif has_large_rounding(report):
+        meaning = "they differ only by rounding, but that is large"
     return f"{report.candidate} against {report.reference}: {meaning}"
 
 
 def counts(report: Report) -> str:
     """How many outputs are equal, and how many cases have each verdict."""
     summary = report.summary
-    assert summary is not None
+    calls = report.cases[0].calls
+    if calls:
+        return f"{sum(not call.accuracy.get('error') for call in calls)} of {len(calls)} calls give equal outputs"
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in summary.verdicts.items())
     outputs = _OUTPUTS.get(report.kind, "outputs")
-    return f"{summary.num_equal} of {summary.num_cases} {outputs} are equal; the cases' verdicts are {verdicts}"
+    beside = f" ({summary.baseline.num_equal} on {summary.baseline.target})" if summary.baseline else ""
+    return f"{summary.num_equal} of {summary.num_cases} {outputs} are equal{beside}; the cases' verdicts are {verdicts}"
+
+
+def coverage(report: Report) -> str:
+    summary = report.summary
+    checked = f"{summary.checked.ops} op calls and {summary.checked.module_outputs} module outputs"
+    if summary.num_cases == 1:
+        return checked
+    return f"{checked}, in {summary.num_examined} of {summary.num_cases} cases"
+
+
+def measure_columns(report: Report) -> list[str]:
+    baseline = report.summary.baseline
+    return ["Measure", "Mean", "95% interval", "Worst", *([f"On {baseline.target}"] if baseline else [])]
 
 
 def measure_rows(report: Report) -> list[list[str]]:
-    """A row under `MEASURE_COLUMNS` for each measure."""
+    """A row under `measure_columns` for each measure."""
     summary = report.summary
-    assert summary is not None
+    calls = report.cases[0].calls
+    unit, count = ("call", len(calls)) if calls else ("case", summary.num_cases)
     rows = []
     for name, measure in summary.measures.items():
         title = MEASURES[name].title
-        if measure.num_cases < summary.num_cases:
-            title += f", in {measure.num_cases} cases"
-        form = ".7g" if name == "cosine" else ".4g"
-        interval = " to ".join(f"{end:{form}}" for end in measure.interval or ()) or "none"
-        rows.append(
-            [title, f"{measure.mean:{form}}", interval, f"{measure.worst:{form}}, in case {measure.worst_case}"]
-        )
+        if measure.num_cases < count:
+            title += f", in {measure.num_cases} {unit}s"
+        interval = " to ".join(figure(name, end) for end in measure.interval or ()) or "none"
+        worst = f"{figure(name, measure.worst)}, in {unit} {measure.worst_case}"
+        rows.append([title, figure(name, measure.mean), interval, worst])
+        if summary.baseline:
+            own = summary.baseline.measures.get(name)
+            rows[-1].append(f"mean {figure(name, own.mean)} and worst {figure(name, own.worst)}" if own else "unknown")
     return rows
+
+
+def figure(measure: str, value: float) -> str:
+    return f"{value:.7g}" if measure == "cosine" else f"{value:.4g}"
+
+
+def describe_budget(report: Report) -> list[str]:
+    """A clause for each limit of the budget."""
+    held = report.summary.budget
+    if held is None:
+        return []
+    return [f"{name} is {figure(name, held.accuracy[name])} against {limit:g}" for name, limit in held.budget.items()]
+
+
+def describe_rounding(source: RoundingSource) -> list[str]:
+    modules = ", ".join(source.modules)
+    removed = max(1 - source.error_after / source.error_before, 0)
+    title = "KL" if source.measure == "kl" else "error"
+    effect = f"removes {removed:.0%} of the {title}, from {source.error_before:.1e} to {source.error_after:.1e}"
+    if source.is_spread_evenly:
+        return [
+            "the error is spread evenly: no few modules cause most of it",
+            f"at best, {modules} in float32 {effect}",
+        ]
+    lines = [f"most of it comes from {modules}", f"proof: running that in float32 {effect}"]
+    lines.append(f"to keep it so, use: --float32-modules {shlex.quote(','.join(source.modules))}")
+    if source.seconds_before and source.seconds_after:
+        change = source.seconds_after / source.seconds_before - 1
+        lines.append(
+            f"a run then takes {source.seconds_after:.3g} s, not {source.seconds_before:.3g} s ({change:+.0%})"
+        )
+    return lines
 
 
 def measures(report: Report) -> dict[str, str]:
@@ -136,6 +218,8 @@ def describe_place(cause: Cause) -> str:
         parts.append(cause.op)
     if cause.module:
         parts.append(f"in {cause.module}")
+    elif cause.part:
+        parts.append(_PARTS[cause.part])
     if cause.step:
         parts.append(f"from step {cause.step}")
     if cause.modules and cause.calls and cause.calls > 1:
@@ -154,6 +238,8 @@ def follow_ups(cause: Cause) -> list[str]:
             lines.append(f"until it is fixed, use: --host-ops {cause.op}")
         elif cause.kind == "noise":
             lines.append(f"proof: using the recorded noise {effect}")
+        elif cause.part:
+            lines.append(f"proof: leaving that difference out {effect}")
         else:
             lines.append(f"proof: turning the compiler off {effect}")
     if cause.reproduces:
@@ -166,12 +252,12 @@ def follow_ups(cause: Cause) -> list[str]:
 
 
 def describe_case(case: CaseReport) -> str:
-    """The case's seed and the start of its text, and then how its outputs differ."""
-    labels = []
-    if case.seed is not None:
+    """The case's id, its seed and the start of its text, and then how its outputs differ."""
+    labels = [f"{case.id!r:.40}"] if case.id else []
+    if case.seed is not None and case.request.get("temperature") != 0:  # a greedy reply has no use for its seed
         labels.append(f"seed {case.seed}")
     text = _text_of(case.request)
-    if text:
+    if text and not isinstance(text, list):
         labels.append(f"{text!r:.40}")
     if not labels:
         return _describe_outputs(case.output)

@@ -4,26 +4,7 @@ from collections.abc import Callable
 
 from omni_core import InvalidRequestError
 from omni_parity.cases import CHAT, EMBEDDING, VISUAL_KINDS, Case
-
-_QUESTIONS = [
-    "Explain why the sea is salty.",
-    "Write a short note that thanks a neighbour for watering the plants.",
-    "What is the difference between a list and a tuple in Python?",
-    "Give three tips for a long train journey.",
-    "Describe how bread is made.",
-    "Summarise the water cycle for a child.",
-    "What should I check before buying a used bicycle?",
-    "Tell a short story about a lighthouse.",
-    "How does a vaccine work?",
-]
-_SCENES = [
-    "a lighthouse on a cliff at dawn",
-    "a portrait of an old sailor, in oil",
-    "a bowl of ramen on a wooden table",
-    "a red fox in deep snow",
-    "a busy street at night, in the rain",
-    "a diagram of a bicycle",
-]
+from omni_parity.prompt_sets import QUESTIONS, SCENES
 
 
 def choose_inputs(
@@ -46,8 +27,8 @@ def choose_inputs(
 
 def _built_in_inputs(like: Case, kind: str, is_seeded: bool, validate: Callable[[Case], object]) -> list[Case]:
     """Other texts and seeds, with the remaining fields of `like`. A model that takes no text gets only other seeds."""
-    seeds: list[dict[str, object]] = [{"seed": 1000 + index} if is_seeded else {} for index in range(len(_QUESTIONS))]
-    texts = _SCENES if kind in VISUAL_KINDS else _QUESTIONS
+    seeds: list[dict[str, object]] = [{"seed": 1000 + index} if is_seeded else {} for index in range(len(QUESTIONS))]
+    texts = SCENES if kind in VISUAL_KINDS else QUESTIONS
     if kind in (CHAT, EMBEDDING, *VISUAL_KINDS):
         cases = [Case(text, like.fields | seed) for text, seed in zip(texts, seeds, strict=False)]
         try:
@@ -57,4 +38,4 @@ def _built_in_inputs(like: Case, kind: str, is_seeded: bool, validate: Callable[
             pass
     if not is_seeded:
         return []
-    return [Case(like.given_fields() | seed, {}) for seed in seeds[: len(_SCENES)]]
+    return [Case(like.given_fields() | seed, {}) for seed in seeds[: len(SCENES)]]

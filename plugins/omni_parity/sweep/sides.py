@@ -94,8 +94,7 @@ def measure_candidate(model: str, settings: GivenSettings, budget: Budget, round
 def _open(model: str, settings: GivenSettings) -> Target:
     if ranks_in(settings) > 1:
         raise SetupError("a sweep times batches in its own process, so a target cannot have ranks; use parity run")
-    deployed: GivenSettings = {"max_num_seqs": None, **settings}  # with the usual batches
-    return Target(model, **deployed)
+    return Target(model, **settings)
 
 
 def _accuracy(target: Target, reference: Trace, options: RunOptions) -> Accuracy:
@@ -130,8 +129,7 @@ def _add_cost(row: Row, target: Target, traces: list[Trace], rounds: int) -> Non
             same_work: dict[str, object] = {}
             if target.kind.name == CHAT:
                 same_work = {"max_tokens": len(trace.token_ids()), "ignore_eos": True, "cache_salt": uuid4().hex}
-            case = recorded_case(trace, same_work)
-            requests += target.omni.engine.validate([case.input], **case.fields) if trace.given else [case.input]
+            requests.append(target.all_fields(recorded_case(trace, same_work)))
         meter = Meter(target.omni.engine.platform, target.device_index)
         target.omni.generate(requests, on_progress=meter.on_progress)
         cost = meter.cost()

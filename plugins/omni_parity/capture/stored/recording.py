@@ -5,10 +5,11 @@ tensor, the index, holds everything else as compressed JSON. `tensor_store` says
 """
 
 import zlib
+from collections import deque
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialize
 
@@ -17,9 +18,9 @@ from omni_io import written_aside
 from omni_parity.capture.stored.setup import Setup
 from omni_parity.capture.stored.tensor_store import TensorStore, digest_of
 from omni_parity.capture.stored.trace import Stored, Trace
-from omni_parity.report.schema import Cost
+from omni_parity.report.schema import Baseline, Cost
 
-FORMAT = 4  # it goes up with each new key. Formats have only added keys, so the same classes read them all.
+FORMAT = 5  # it goes up with each new key. Formats have only added keys, so the same classes read them all.
 SCRIPT_KIND = "script"  # the kind of a recording that `omni_parity.record` made
 
 _FORMAT_KEY = "omni_parity_format"
@@ -46,23 +47,36 @@ class Recording(Stored):
     cost: Cost | None = None  # of the first case; since format 2
     two_seeds_error: float | None = None  # the relative error between its output and that of another seed
     fast_paths: dict[str, str] | None = None  # the record of the reference's results; since format 4
+    token_texts: dict[int, str] = Field(default_factory=dict)  # by the token's id; since format 5
+    baseline: Baseline | None = None  # since format 5
 
 
 def save(recording: Recording, path: Path, budget: int) -> None:
     """Write a file of at most `budget` bytes. To make room for the index, this may drop tensors from the traces."""
     index = zlib.compress(recording.model_dump_json(exclude_defaults=True).encode())
-    shared_bytes = (len(index) + _HEADER_BYTES) / len(recording.cases)
-    tensors = {}
-    for trace in recording.cases:
-        if not trace.store.reserve(shared_bytes + _HEADER_BYTES_PER_TENSOR * len(trace.store.tensors)):
-            raise SetupError(f"the outputs and the index alone do not fit in {budget} bytes; raise the size budget")
-        tensors.update(trace.store.tensors)
+    stores = list(dict.fromkeys(trace.store for trace in recording.cases))
+    if not _fit(stores, budget - len(index) - _HEADER_BYTES):
+        raise SetupError(f"the outputs and the index alone do not fit in {budget} bytes; raise the size budget")
+    tensors = {digest: tensor for store in stores for digest, tensor in store.tensors.items()}
     tensors[_INDEX_KEY] = torch.frombuffer(bytearray(index), dtype=torch.uint8)
 
     with written_aside(path) as draft:
         # safetensors' own `save_file` would make a file that only its owner can read.
         draft.write_bytes(serialize(tensors, {_FORMAT_KEY: str(FORMAT)}))
         _check_readable(tensors[_INDEX_KEY], draft)
+
+
+def _fit(stores: list[TensorStore], room: int) -> bool:
+    """Drop a tensor of each store in turn until all fit. Return whether they do."""
+    excess = sum(store.num_bytes + _HEADER_BYTES_PER_TENSOR * len(store.tensors) for store in stores) - room
+    turns = deque(stores)
+    while excess > 0 and turns:
+        store = turns.popleft()
+        size = store.drop_one()
+        if size is not None:
+            excess -= size + _HEADER_BYTES_PER_TENSOR
+            turns.append(store)
+    return excess <= 0
 
 
 def _check_readable(index: torch.Tensor, path: Path) -> None:

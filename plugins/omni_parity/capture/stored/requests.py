@@ -16,8 +16,9 @@ _MAX_FRAMES = 8  # of a video, evenly spaced
 
 def store_request(trace: Trace, kind: str, case: Case, resolved: Request) -> None:
     """Store what is needed to run a case again. `resolved` is its request with the defaults and the seed filled in."""
+    trace.id = case.id
     if kind in (CHAT, EMBEDDING):
-        trace.request = resolved.model_dump(mode="json", exclude={"request_id"}, exclude_none=True)
+        trace.request = resolved.model_dump(mode="json", exclude={"request_id", "cache_salt"}, exclude_none=True)
     elif kind in VISUAL_KINDS:
         _store_visual_request(trace, case, resolved)
     else:
@@ -43,7 +44,7 @@ def _store_visual_request(trace: Trace, case: Case, resolved: Request) -> None:
             continue
         if name == "mask":
             pictures = [pictures]
-        trace.pictures[name] = [_keep_array(trace, np.asarray(picture)) for picture in pictures]
+        trace.pictures[name] = [keep_array(trace, np.asarray(picture)) for picture in pictures]
 
 
 def recorded_case(trace: Trace, changed_fields: dict[str, object]) -> Case:
@@ -64,16 +65,17 @@ def store_output(trace: Trace, kind: RequestKind, output: Output) -> None:
     """Store the values of an output that two targets should agree on."""
     trace.text = output.text
     trace.stream = output.generator_device
+    trace.cached_tokens = output.cached_tokens
     trace.warnings = output.warnings
     trace.untracked_noise = output.untracked_noise
 
     values = _built_in_values(kind.name, output)
     if values is not None:
-        trace.output = _keep_array(trace, values)
+        trace.output = keep_array(trace, values)
         return
     for name, array in kind.arrays(output).items():
         try:
-            trace.arrays[name] = _keep_array(trace, array)
+            trace.arrays[name] = keep_array(trace, array)
         except TypeError:
             problem = f"the {kind.name} kind gives the array {name!r} as {np.asarray(array).dtype}"
             raise SetupError(f"{problem}; its `arrays` method must give numbers that torch can hold") from None
@@ -95,7 +97,7 @@ def _built_in_values(kind: str, output: Output) -> np.ndarray | None:
     return None
 
 
-def _keep_array(trace: Trace, array: np.ndarray) -> TensorInfo:
+def keep_array(trace: Trace, array: np.ndarray) -> TensorInfo:
     copy = np.array(array, order="C")  # torch takes neither read-only arrays nor negative strides
     if copy.dtype == np.bool_:
         copy = copy.view(np.uint8) != 0  # Pillow stores True as 255, and torch needs 1

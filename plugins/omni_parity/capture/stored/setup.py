@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from omni_core import TransformInfo
+from omni_core import Engine, TransformInfo
 from omni_core.sdk import UncachedFileError, model_file
 from omni_parity.capture.compiled import region_names
 from omni_parity.capture.stored.trace import Stored
-from omni_parity.capture.stored.weight_hashes import StoredWeights
+from omni_parity.capture.stored.weight_hashes import StoredWeights, fingerprint
 from omni_parity.capture.stored.weight_sketches import RoundedSketches, Weights
 from omni_parity.local_paths import without_folders
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")
 # These keys of a config say how the model was saved or loaded, not what it computes.
 _IGNORED_CONFIG_KEYS = re.compile(r"_(?!class_name).*|transformers_version|(torch_)?dtype|use_cache")
+_FACTS_SHOWN = ("device", "version.", "setting.")
 _VECTOR_EXTENSIONS = re.compile(r"avx|amx|fma|f16c|neon|sve|sme|bf16|fp16|i8mm|dot")
 
 
@@ -36,6 +37,31 @@ class Setup(Stored):
     # which shows no files, as each cast would leave them. Formats 1 and 2 have neither.
     stored_weights: StoredWeights | None = None
     rounded_weights: RoundedSketches | None = None
+    # These say what ran, and are never compared. Formats before 5 have neither.
+    commit: str | None = None  # of a model on the hub
+    other_settings: dict[str, Any] = Field(default_factory=dict)  # of the core and the platform, if not the defaults
+
+    def identity(self) -> dict[str, object]:
+        """What a report says of this side."""
+        facts = {name: value for name, value in self.facts.items() if name.startswith(_FACTS_SHOWN)}
+        settings = {f"setting.{name}": value for name, value in self.other_settings.items()}
+        weights = {"commit": self.commit, "fingerprint": fingerprint(self.stored_weights or {})}
+        return {name: value for name, value in (weights | facts | settings).items() if value is not None}
+
+
+def describe_engine(engine: Engine, modules: Mapping[str, torch.nn.Module], weights: Weights, index: int) -> Setup:
+    """The setup of an engine, whose worker has these modules on the device of this index."""
+    configs = read_config_files(engine.model, engine.family.config_files)
+    device = engine.platform.discover()[index]
+    setup = describe_setup(modules, weights, configs, engine.settings.affecting_numbers(), device, engine.transforms)
+    setup.commit = engine.settings.revision
+    # Other plugins' sections are left out, as they may hold a key or an address.
+    platform_package = type(engine.platform).__module__.partition(".")[0]
+    for section in engine.settings.valid_sections():
+        if type(section).__module__.partition(".")[0] in ("omni_core", platform_package):
+            chosen = section.model_dump(mode="json", exclude_defaults=True, exclude={"revision"})
+            setup.other_settings |= without_folders(chosen)
+    return setup
 
 
 def describe_setup(

@@ -52,18 +52,21 @@ class TensorStore:
         if priority > self._priorities.get(digest, -1):
             self._priorities[digest] = priority
             heapq.heappush(self._drop_order, (priority, -tensor.nbytes, digest))
-        self._drop_excess()
+        while self._free_bytes < 0 and self.drop_one() is not None:
+            pass
         return digest
 
-    def reserve(self, num_bytes: float) -> bool:
-        """Take bytes out of the budget. Return whether the essential tensors still fit."""
-        self._free_bytes -= num_bytes
-        self._drop_excess()
-        return self._free_bytes >= 0
+    @property
+    def num_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def _drop_excess(self) -> None:
-        while self._free_bytes < 0 and self._drop_order and self._drop_order[0][0] < ESSENTIAL:
+    def drop_one(self) -> int | None:
+        """Drop the least useful tensor, and return its size. Return None if all that are left are essential."""
+        while self._drop_order and self._drop_order[0][0] < ESSENTIAL:
             priority, _, digest = heapq.heappop(self._drop_order)
             if self._priorities.get(digest) == priority:  # if not, it was added again with a higher one
                 del self._priorities[digest]
-                self._free_bytes += self.tensors.pop(digest).nbytes
+                size = self.tensors.pop(digest).nbytes
+                self._free_bytes += size
+                return size
+        return None

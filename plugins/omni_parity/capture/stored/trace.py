@@ -74,6 +74,15 @@ class Draw(NamedTuple):
     noise: TensorInfo
 
 
+class LikelyTokens(NamedTuple):
+    """The fields of `likely_tokens.TokenRow`, each with a row for every step of a reply."""
+
+    ids: TensorInfo
+    logprobs: TensorInfo
+    rest: TensorInfo
+    best: TensorInfo
+
+
 class GivenRequest(Stored):
     """A request as the user gave it, with its seed."""
 
@@ -84,17 +93,22 @@ class GivenRequest(Stored):
 class Trace(Stored):
     """The request, what the runner showed to probes while it ran, and the output."""
 
+    id: str | None = None  # the user's own name for the case
     request: dict[str, Any] = {}
     pictures: dict[str, list[TensorInfo]] = {}  # the request's, by field
     given: GivenRequest | None = None  # for a plugin's kind, this is replayed, and `request` is only shown
 
     prompt_ids: list[int] = []
+    prompt_text: str | None = None  # what those spell, in a chat
+    cached_tokens: int = 0  # of those, how many were found in the KV cache
     draws: list[Draw] = []
     steps: list[TensorInfo] = []  # the model's output at each, such as predicted noise or logits
+    likely: LikelyTokens | None = None
     passes: list[Pass] = []
 
     output: TensorInfo | None = None  # of a built-in kind: frames of pixels, token ids, or an embedding
     arrays: dict[str, TensorInfo] = {}  # of a plugin's kind, from `RequestKind.arrays`
+    other_streams: dict[str, TensorInfo] = {}  # the pixels that other noise streams give, by the stream's name
     other_data: list[str] = []  # the names of the output's other values, which are not compared
     text: str | None = None
     stream: str | None = None  # the noise stream
@@ -160,6 +174,10 @@ class Trace(Stored):
         if table is None:
             return {}
         return dict(zip(number_calls(names), table.double().numpy(), strict=True))
+
+    def logits(self, index: int) -> np.ndarray | None:
+        """The output of a reply's step, if it was made and kept."""
+        return self.array(self.steps[index]) if index < len(self.steps) else None
 
     def token_ids(self) -> list[int]:
         """The reply of a chat run. It is empty if the run failed."""

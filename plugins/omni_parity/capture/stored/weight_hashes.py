@@ -47,6 +47,12 @@ def hash_stored_weights(files: Mapping[str, list[Path]]) -> StoredWeights:
     return weights
 
 
+def fingerprint(weights: StoredWeights) -> str | None:
+    """A short hash of all the weights, which does not depend on their names or on how they are sharded."""
+    hashes = sorted(str(weight.own_hash) for component in weights.values() for weight in component.values())
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16] if hashes else None
+
+
 def _stamp(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_ctime_ns

@@ -63,19 +63,24 @@ def compare_values(name: str, reference: np.ndarray | None, candidate: np.ndarra
 
 
 def describe_excess(
-    kind: RequestKind, reference: Trace, candidate: Trace, jittered: Trace, margin: float, rounding_error: float
+    kind: RequestKind,
+    reference: Trace,
+    candidate: Trace,
+    jittered: Trace,
+    margin: float,
+    rounding_error: float,
+    is_checked_inside: bool = False,
 ) -> str | None:
     """Say which part of the candidate's output is further from the reference's than rounding explains, if any is.
 
     An array passes if it is within its kind's own tolerance. It also passes if its relative error is within `margin`
-    times what rounding does to it: its change in the `jittered` run or, for floats, one `rounding_error`.
+    times what rounding does to it: its change in the `jittered` run or, for floats, one `rounding_error`. If every
+    step and module has been checked, even a large difference can be rounding that has grown.
     """
     jitter_from_candidate = _errors_by_name(kind.name, candidate, jittered)
     jitter_from_reference = _errors_by_name(kind.name, reference, jittered)
     reference_arrays = named_arrays(kind.name, reference)
-    # Where every step and module has been checked, a large difference can still be rounding that has grown.
-    is_checked_inside = reference.output is not None and reference.steps and reference.passes
-    cap = MAX_DISTANCE if is_checked_inside else _MAX_ROUNDING_ERROR
+    cap = MAX_DISTANCE if is_checked_inside and reference.output is not None else _MAX_ROUNDING_ERROR
     for comparison in compare_arrays(kind.name, reference, candidate):
         name = comparison.name
         values = reference.array(reference_arrays.get(name))

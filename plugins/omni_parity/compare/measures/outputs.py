@@ -16,7 +16,7 @@ from omni_parity.ops.jitter import is_half_precision
 from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import Cause, OutputComparison
 
-_MAX_PICTURE_SIDE = 768  # in a report
+_PICTURE_SIDE = 768  # in a report
 
 
 def output_gap(kind: str, reference: Trace, candidate: Trace) -> float:
@@ -37,8 +37,13 @@ def output_gap(kind: str, reference: Trace, candidate: Trace) -> float:
     return 0.0
 
 
-def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> OutputComparison:
-    """The figures that suit this kind of output. There are none if the candidate's is missing or of another shape."""
+def compare_outputs(
+    kind: str, reference: Trace, candidate: Trace, picture_side: int = _PICTURE_SIDE
+) -> OutputComparison:
+    """The figures that suit this kind of output. There are none if the candidate's is missing or of another shape.
+
+    Any pictures are shrunk to `picture_side`, and left out if that is 0.
+    """
     texts = [reference.text, candidate.text]
     if kind == CHAT:
         return OutputComparison(texts=texts)
@@ -54,8 +59,10 @@ def compare_outputs(kind: str, reference: Trace, candidate: Trace) -> OutputComp
     candidate_values = candidate.array(candidate.output)
     if reference_values is None or candidate_values is None or reference_values.shape != candidate_values.shape:
         return OutputComparison()
-    compare = _compare_embeddings if kind == EMBEDDING else _compare_frames
-    comparison = compare(reference_values, candidate_values)
+    if kind == EMBEDDING:
+        comparison = _compare_embeddings(reference_values, candidate_values)
+    else:
+        comparison = _compare_frames(reference_values, candidate_values, picture_side)
     comparison.relative_error = output_gap(kind, reference, candidate)
     return comparison
 
@@ -99,24 +106,25 @@ def _compare_embeddings(reference: np.ndarray, candidate: np.ndarray) -> OutputC
     return OutputComparison(cosine=float(cosine), largest_difference=float(np.abs(reference - candidate).max()))
 
 
-def _compare_frames(reference: np.ndarray, candidate: np.ndarray) -> OutputComparison:
+def _compare_frames(reference: np.ndarray, candidate: np.ndarray, side: int) -> OutputComparison:
     """The figures are over all frames. The pictures are of the frame that differs most."""
     difference = np.abs(reference.astype(int) - candidate)
     largest = int(difference.max())
     worst = int(difference.sum(axis=(1, 2, 3)).argmax())
     stretched_difference = difference[worst] * 255 // max(largest, 1)
+    shown = (reference[worst], candidate[worst], stretched_difference)
     similarities = [ssim(first, second) for first, second in zip(reference, candidate, strict=True)]
     return OutputComparison(
         psnr=psnr(reference, candidate),
         ssim=float(np.mean(similarities)),
         largest_difference=largest,
-        pictures=[_base64_png(reference[worst]), _base64_png(candidate[worst]), _base64_png(stretched_difference)],
+        pictures=[_base64_png(pixels, side) for pixels in shown] if side else None,
     )
 
 
-def _base64_png(pixels: np.ndarray) -> str:
+def _base64_png(pixels: np.ndarray, side: int) -> str:
     picture = Image.fromarray(pixels.astype(np.uint8))
-    picture.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
+    picture.thumbnail((side, side))
     file = io.BytesIO()
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

@@ -1,13 +1,15 @@
 """Compares two chat replies token by token."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from omni_core.sdk import PortableNoise
 from omni_parity.capture.stored.trace import Trace
+from omni_parity.compare.measures.distributions import Divergence, divergences, logit_gap
 from omni_parity.compare.measures.metrics import first_difference
-from omni_parity.report.schema import OutputComparison, StepError, TokenPosition
+from omni_parity.report.schema import OutputComparison, TokenPosition
 
 # In half precision a step's tolerance can span most of the logits. So in a near-tie, besides, neither token is twice
 # as likely as the other on the reference, and the candidate does not double or halve their odds.
@@ -19,64 +21,69 @@ _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalt
 
 def compare_distributions(reference: Trace, forced: Trace) -> list[TokenPosition]:
     """The two sides' probabilities at each position. `forced` is a run that followed the reference's tokens."""
-    positions = []
-    steps = zip(reference.token_ids(), reference.steps, forced.steps, strict=False)
-    for step, (token, reference_step, forced_step) in enumerate(steps, 1):
-        reference_logits = reference.array(reference_step)
-        candidate_logits = forced.array(forced_step)
-        if reference_logits is None or candidate_logits is None or not np.isfinite(candidate_logits).all():
-            continue
-        reference_probs = _softmax(reference_logits)
-        candidate_probs = _softmax(candidate_logits)
-        chances = [reference_probs[token], candidate_probs[token]]
-        moved = np.abs(reference_probs - candidate_probs).sum() / 2
-        positions.append(TokenPosition(step=step, token=token, chances=chances, moved=moved))
-    return positions
+    return token_positions(reference, divergences(reference, forced))
 
 
-def add_first_other_token(output: OutputComparison, reference: Trace, free: Trace, steps: list[StepError]) -> None:
-    """Note where the reply of the `free` run leaves the reference's, and whether the two tokens were nearly tied."""
+def token_positions(reference: Trace, steps: Sequence[Divergence]) -> list[TokenPosition]:
+    tokens = reference.token_ids()
+    return [
+        TokenPosition(step=each.step, token=tokens[each.step - 1], chances=each.chances, moved=each.moved)
+        for each in steps
+        if each.step <= len(tokens) and np.isfinite(each.moved)
+    ]
+
+
+def add_first_other_token(
+    output: OutputComparison, reference: Trace, free: Trace, watched: Trace, tolerances: Sequence[float]
+) -> None:
+    """Note where the reply of the `free` run leaves the reference's, and whether the two tokens were nearly tied.
+
+    `watched` is a run of the candidate that had the reference's tokens up to there. Its logits and noise are used if
+    the recording has not kept the reference's.
+    """
     reference_tokens = reference.token_ids()
     candidate_tokens = free.token_ids()
     index = first_difference(reference_tokens, candidate_tokens)
-    if index is None or index >= min(len(reference_tokens), len(candidate_tokens), len(steps)):
+    if index is None or index >= min(len(reference_tokens), len(candidate_tokens), len(tolerances)):
         return
     output.first_other_token = index + 1
-    logits = reference.array(reference.steps[index])
-    if logits is None:
+    rivals = (reference_tokens[index], candidate_tokens[index])
+    sides = [side for side in (reference, watched) if side.logits(index) is not None]
+    if not sides:
         return
-    output.margin = _margin(reference, logits, index + 1, reference_tokens[index], candidate_tokens[index])
-    output.near_tie = bool(output.margin <= steps[index].band * np.sqrt(np.mean(logits**2)))
+    logits = np.asarray(sides[0].logits(index))
+    output.margin = _margin(reference.request, sides[0], logits, index + 1, *rivals)
+    output.near_tie = bool(output.margin <= tolerances[index] * np.sqrt(np.mean(logits**2)))
 
-    own_logits = free.array(free.steps[index]) if index < len(free.steps) else None
-    if own_logits is not None:
-        change = own_logits - logits
-        if not abs(change[reference_tokens[index]] - change[candidate_tokens[index]]) <= _NEAR:
-            output.near_tie = False
+    expected, actual = (logit_gap(side, index, *rivals) for side in (reference, watched))
+    if expected is not None and actual is not None and not abs(actual - expected) <= _NEAR:
+        output.near_tie = False
     if output.near_tie and output.margin > _NEAR:
         # The margin is that of the plain logits. With a filter or a penalty, the sampler may have seen a closer race.
-        output.near_tie = None if _has_filter_or_penalty(reference.request) else False
+        output.near_tie = None if has_filter_or_penalty(reference.request) else False
 
 
-def _has_filter_or_penalty(request: Mapping[str, object]) -> bool:
+def has_filter_or_penalty(request: Mapping[str, object]) -> bool:
     if request.get("temperature") and any(request.get(name) not in values for name, values in _NO_FILTER.items()):
         return True
     return any(request.get(name, value) != value for name, value in _NO_PENALTY.items())
 
 
-def _margin(trace: Trace, logits: np.ndarray, step: int, token: int, other_token: int) -> float:
+def _margin(
+    request: Mapping[str, Any], trace: Trace, logits: np.ndarray, step: int, token: int, other_token: int
+) -> float:
     """How far one token was ahead of another in the sampler's race, in units of logits.
 
     Sampling divides each probability by a draw of exponential noise, and takes the token with the largest quotient.
     """
-    temperature = trace.request.get("temperature")
+    temperature = request.get("temperature")
     draws = [draw.noise for draw in trace.draws if draw.after_step == step]
     noise = trace.array(draws[0]) if temperature and draws else None
     if noise is None:
         return float(abs(logits[token] - logits[other_token]))
 
     scores = logits / temperature
-    if trace.request.get("generator_device") == "portable":  # blocks of tokens race first, and then those of one block
+    if request.get("generator_device") == "portable":  # blocks of tokens race first, and then those of one block
         size = PortableNoise.tokens_per_block
         if token // size == other_token // size:
             noise = np.resize(noise[-size:], len(logits))
@@ -85,8 +92,3 @@ def _margin(trace: Trace, logits: np.ndarray, step: int, token: int, other_token
             token, other_token = token // size, other_token // size
     gap = scores[token] - scores[other_token] - np.log(noise[token]) + np.log(noise[other_token])
     return float(abs(gap * temperature))
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()

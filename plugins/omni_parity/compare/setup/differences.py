@@ -1,6 +1,7 @@
 """Lists how the candidate's setup differs from the reference's, and which differences could be causes."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from omni_parity.capture.stored.recording import Recording
@@ -14,7 +15,7 @@ from omni_parity.ops.jitter import coarsest_epsilon, is_half_precision
 from omni_parity.report.schema import CaseReport, SetupDifference
 
 # A user changes these settings to ask whether the change is harmless. So they are the question, and never the answer.
-_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops", "compile", "bit_exact")
+_SETTINGS_IN_QUESTION = ("dtype", "tuned", "deterministic", "host_ops", "compile", "bit_exact", "float32_modules")
 _TOKENS_SHOWN = 6
 
 
@@ -102,12 +103,23 @@ def _stored_differences(stored: StoredComparison, reference: Setup, candidate: S
     return differences
 
 
-def prompt_difference(reference_tokens: list[int], candidate_tokens: list[int]) -> SetupDifference:
-    """The difference between two prompts that were tokenized from the same request."""
+def prompt_difference(
+    reference_tokens: list[int],
+    candidate_tokens: list[int],
+    token_texts: Mapping[int, str],
+    spell: Callable[[list[int]], str] | None,
+    culprit: str = "the template or the tokenizer",
+) -> SetupDifference:
+    """The difference between two prompts that were tokenized from the same request.
+
+    `token_texts` are the recording's, and `spell` gives the text of the candidate's tokens.
+    """
     start = first_difference(reference_tokens, candidate_tokens) or 0
-    shown = slice(start, start + _TOKENS_SHOWN)
-    name = f"input.tokens from {start} on (the template or the tokenizer)"
-    return certain_cause(name, reference_tokens[shown], candidate_tokens[shown])
+    expected, actual = (tokens[start : start + _TOKENS_SHOWN] for tokens in (reference_tokens, candidate_tokens))
+    difference = certain_cause(f"input.tokens from {start} on ({culprit})", expected, actual)
+    if spell:
+        difference.texts = ["".join(token_texts.get(token, "") for token in expected), spell(actual)]
+    return difference
 
 
 def _fact_differences(reference: Setup, candidate: Setup) -> list[SetupDifference]:

@@ -1,0 +1,1 @@
+"""Judges an OpenAI-compatible server against a recording, from its answers alone."""
