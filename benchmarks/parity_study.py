@@ -14,13 +14,14 @@ from pathlib import Path
 
 import torch
 from harness import Report
-from parity_trials import REAL, REQUESTS, TINY
+from parity_trials import REAL, REQUESTS, TINY, TINY_TEXT
 
 from omni_diffusers.tiny import save_tiny
 from omni_parity.ops.op_call import tensors_in
 from omni_parity.target import Target
+from omni_transformers.tiny import save_language_model
 
-GROUPS = ("faults", "held_out", "outside_ops", "harmless")
+GROUPS = ("faults", "held_out", "outside_ops", "deployed", "harmless")
 _scratch = tempfile.TemporaryDirectory()
 _last_reference = {}  # it holds one entry, as a reference's module outputs are large
 
@@ -30,7 +31,7 @@ def trials_of(group):
 
 
 def reference_key(trial):
-    return trial.model, trial.reference, str(trial.request)
+    return trial.model, trial.reference, str(trial.request), trial.shared.__name__
 
 
 def in_order_of_reference(trials):
@@ -40,6 +41,9 @@ def in_order_of_reference(trials):
 
 @cache
 def folder(model):
+    if model in TINY_TEXT:
+        model_type, changes = TINY_TEXT[model]
+        return str(save_language_model(model_type, Path(_scratch.name, model), **changes))
     return REAL.get(model) or str(save_tiny(TINY[model], Path(_scratch.name, model)))
 
 
@@ -78,10 +82,11 @@ def passes_module_test(reference_outputs, candidate_outputs):
 def run(trial, with_module_test=False):
     """Parity's report and, if asked for, whether the usual test of each module's output raises an alarm."""
     request = REQUESTS[trial.model] | trial.request
+    shared = {"max_num_seqs": 4, **trial.shared(folder(trial.model))}
     key = (reference_key(trial), with_module_test)
     if key not in _last_reference:
         _last_reference.clear()
-        with open_target(folder(trial.model), trial.reference) as reference:
+        with open_target(folder(trial.model), trial.reference, **shared) as reference:
             recording = reference.record([(request, {})], 2e8)
             outputs = module_outputs(reference, request) if with_module_test else None
         _last_reference[key] = recording, outputs
@@ -89,7 +94,7 @@ def run(trial, with_module_test=False):
 
     with (
         trial.plant(folder(trial.model)) as (model, settings),
-        open_target(model, trial.candidate, **settings) as candidate,
+        open_target(model, trial.candidate, **shared, **settings) as candidate,
     ):
         report = candidate.check(recording)
         if not with_module_test:
@@ -133,7 +138,7 @@ def run_and_count(trial, tally):
     details = case.notes
     if report.causes:
         first = report.causes[0]
-        details = [first.kind, first.op, first.module, first.step, first.evidence]
+        details = [first.kind, first.part, first.op, first.module, first.step, first.evidence]
     mark = "ok" if is_right else "WRONG"
     title = f"{trial.name}, {trial.model}, {trial.candidate}"
     print(f"{mark:<5} {title}: {report.verdict} {details} ({time.monotonic() - started:.0f} s)", flush=True)

@@ -9,7 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import peft
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import omni_core as oc
@@ -24,10 +26,16 @@ REAL = {
 }
 TINY = {"flux": tiny.flux, "wan": tiny.wan}
 _PICTURE = {"prompt": "a cat on a roof", "width": 32, "height": 32, "extra_params": {"max_sequence_length": 24}}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+TINY_TEXT = {"llama": ("llama", {}), "hybrid": ("qwen3_5_text", _HYBRID)}
+_REPLY = {"prompt": list(range(20, 160, 3)), "seed": 0, "temperature": 0, "max_tokens": 24, "ignore_eos": True}
 REQUESTS = {
     "ddpm": {"seed": 0, "num_inference_steps": 5},
     "smol": {"seed": 0, "messages": [{"role": "user", "content": "Name a river."}], "temperature": 0, "max_tokens": 5},
     "minilm": {"input": "The river runs under the old bridge, and the market opens before the winter sun is up."},
+    "llama": _REPLY,
+    "hybrid": _REPLY,
     "flux": {"seed": 0, "num_inference_steps": 5, **_PICTURE},
     "wan": {"seed": 0, "num_inference_steps": 3, "num_frames": 5, **_PICTURE},
 }
@@ -40,7 +48,7 @@ def unchanged(model):
 
 @dataclass
 class Trial:
-    """One comparison. The last five fields describe the cause that the report should name first."""
+    """One comparison. The last six fields describe the cause that the report should name first."""
 
     name: str
     model: str
@@ -48,19 +56,34 @@ class Trial:
     candidate: str = "sim/float32"
     reference: str = "cpu/float32"
     request: dict = field(default_factory=dict)
+    shared: Callable = lambda model: {}  # from the model's path to the settings of both sides
     kind: str | None = None  # None for a harmless change
     op: str | None = None
     where: str | None = None  # a part of the cause's module or evidence
     module: str | None = None  # the cause's module, exactly
     step: int | None = None
+    part: str | None = None
 
     def is_named_by(self, cause):
         """Whether a report's cause is the fault that was planted."""
         if self.where is not None and self.where not in f"{cause.module} {cause.evidence}":
             return False
-        if self.module not in (None, cause.module):
+        if self.module not in (None, cause.module) or self.part not in (None, cause.part):
             return False
         return cause.kind == self.kind and self.op in (None, cause.op) and self.step in (None, cause.step)
+
+
+def int8(model):
+    return {"quantization": "int8"}
+
+
+def with_adapter(model):
+    folder = Path(f"{model}-adapter")
+    if not folder.exists():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(init_lora_weights=False, target_modules=["k_proj", "v_proj"])
+        peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+    return {"lora_modules": {"a": str(folder)}}
 
 
 def settings(**chosen):

@@ -11,12 +11,14 @@ from parity_trials import (
     Trial,
     aten,
     compiled,
+    int8,
     on_modules,
     other_noise,
     patched,
     settings,
     sim_kernel,
     unchanged,
+    with_adapter,
 )
 
 _attention = aten.scaled_dot_product_attention.default
@@ -135,3 +137,12 @@ TRIALS += [
     ),
     Trial("traced by a compiler", "flux", compiled("transformer", "forward", "eager"), "cpu/bfloat16"),
 ]
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.5}
+for candidate in ("sim/float32", "sim/bfloat16", "cpu/bfloat16"):
+    TRIALS += [
+        Trial("a sampled reply", "llama", candidate=candidate, request=SAMPLED),
+        Trial("portable noise", "llama", candidate=candidate, request=SAMPLED | {"generator_device": "portable"}),
+        Trial("recurrent layers", "hybrid", candidate=candidate),
+        Trial("an adapter", "llama", candidate=candidate, request={"lora": "a"}, shared=with_adapter),
+        Trial("quantised weights", "llama", candidate=candidate, shared=int8),
+    ]

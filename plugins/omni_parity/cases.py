@@ -16,7 +16,7 @@ EMBEDDING = "embedding"
 VISUAL_KINDS = ("image", "video")
 BUILT_IN_KINDS = (CHAT, EMBEDDING, *VISUAL_KINDS)
 
-USUAL_NUM_EXAMINED = 3
+USUAL_NUM_EXAMINED = 2
 _PROMPT_SUFFIXES = ("", ".txt", ".text", ".md", ".prompt")
 _log = logging.getLogger("omni_core")
 

@@ -69,7 +69,7 @@ CandidateOption = Annotated[str, typer.Option(metavar="TARGET", help=f"{_TARGET_
 Prompts = Annotated[Path | None, typer.Option(help="Prompts, as text lines, JSON Lines, or a folder of text files.")]
 PromptSets = Annotated[str | None, typer.Option(help="Built-in prompts: all, or some of basic,long,scripts,sizes.")]
 Examine = Annotated[
-    int | None, typer.Option(min=1, help="Cases to check op by op, besides any that stand out. Default: 3.")
+    int | None, typer.Option(min=1, help="Cases to check op by op, besides any that stand out. Default: 2.")
 ]
 BaselineDtype = Annotated[
     Literal["bfloat16", "float16", "none"] | None, typer.Option(help="Run a set on the reference in this dtype too.")

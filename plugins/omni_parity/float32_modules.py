@@ -18,7 +18,11 @@ from omni_core.sdk import loaded_weight_files, subclass_with
 
 
 class Float32Modules(ModelTransform):
-    """A chosen module gets its inputs in float32, and hands on its outputs in the model's dtype."""
+    """A chosen module gets its inputs in float32, and hands on its outputs in the model's dtype.
+
+    `NAME.forward` chooses only a module's own code, such as a denoiser's scaling of its timestep. Its parts stay in
+    the model's dtype, unless they are chosen too.
+    """
 
     name = "float32_modules"
     lossy = False
@@ -38,13 +42,20 @@ class Float32Modules(ModelTransform):
         assert self._spec is not None
         dtype = getattr(torch, self._spec.settings.dtype)
         chosen = list(self._outermost_matches(component, module))
-        if not chosen or dtype == torch.float32:
+        callers = [
+            part
+            for name, part in module.named_modules(prefix=component)
+            if self._matches(f"{name}.forward", ".forward")
+        ]
+        if not (chosen or callers) or dtype == torch.float32:
             return
         configs = {component: getattr(module, "config", None)}
         files = loaded_weight_files(self._spec.model, self._spec.settings, configs).get(component, [])
+        wide = {*callers, *(inner for part in chosen for inner in part.modules())}
         with _StoredWeights(files) as stored:
-            for part in chosen:
-                _keep_in_float32(part, dtype, stored)
+            for part in wide:
+                _widen_weights(part, dtype, stored)
+        _cast_at_the_borders(module, wide, dtype)
         # The libraries take a model's dtype from its first weight, and cast its inputs to that.
         module.__class__ = subclass_with(type(module), dtype=property(lambda _: dtype))
 
@@ -57,19 +68,18 @@ class Float32Modules(ModelTransform):
             )
 
     def _outermost_matches(self, name: str, module: nn.Module, is_covered: bool = False) -> Iterator[nn.Module]:
-        """A pattern may leave out the start of a name. A list stands for its members, as it is never called itself."""
-        matches = [each for each in self._patterns if fnmatchcase(name, each) or fnmatchcase(name, f"*.{each}")]
-        self._matched.update(matches)
-        if matches and not is_covered:
-            yield from _called_modules(module)
+        is_match = self._matches(name)
+        if is_match and not is_covered:
+            yield module
         for child_name, child in module.named_children():
-            yield from self._outermost_matches(f"{name}.{child_name}", child, is_covered or bool(matches))
+            yield from self._outermost_matches(f"{name}.{child_name}", child, is_covered or is_match)
 
-
-def _called_modules(module: nn.Module) -> list[nn.Module]:
-    """The module or, if it is used through its parts, as a list or an autoencoder is, those."""
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict) or hasattr(module, "decode")
-    return [part for child in module.children() for part in _called_modules(child)] if is_container else [module]
+    def _matches(self, name: str, ending: str = "") -> bool:
+        """A pattern may leave out the start of a name."""
+        patterns = [each for each in self._patterns if each.endswith(ending)]
+        matches = [each for each in patterns if fnmatchcase(name, each) or fnmatchcase(name, f"*.{each}")]
+        self._matched.update(matches)
+        return bool(matches)
 
 
 class _StoredWeights(ExitStack):
@@ -97,27 +107,42 @@ class _StoredWeights(ExitStack):
         return weight.detach().float()
 
 
-def _keep_in_float32(part: nn.Module, dtype: torch.dtype, stored: _StoredWeights) -> None:
-    # A weight is replaced and not cast in place, since a module outside may share it.
-    for module in part.modules():
-        for name, weight in module._parameters.items():
-            if weight is not None and weight.dtype == dtype:
-                module._parameters[name] = nn.Parameter(stored.unrounded(weight), requires_grad=False)
-        for name, buffer in module._buffers.items():
-            if buffer is not None and buffer.dtype == dtype:
-                module._buffers[name] = stored.unrounded(buffer)
-    part.register_forward_pre_hook(partial(_widen_arguments, dtype), with_kwargs=True)
-    part.register_forward_hook(partial(_narrow_outputs, dtype))
+def _widen_weights(module: nn.Module, dtype: torch.dtype, stored: _StoredWeights) -> None:
+    # A weight is replaced and not cast in place, since another module may share it.
+    for name, weight in module._parameters.items():
+        if weight is not None and weight.dtype == dtype:
+            module._parameters[name] = nn.Parameter(stored.unrounded(weight), requires_grad=False)
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.dtype == dtype:
+            module._buffers[name] = stored.unrounded(buffer)
 
 
-def _widen_arguments(dtype: torch.dtype, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> tuple:
-    def widen(value: object) -> object:
-        if type(value) is tuple:  # a list or a dict is left alone, as it may be a cache that the module fills
-            return tuple(map(widen, value))
-        return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
+def _cast_at_the_borders(
+    module: nn.Module, wide: set[nn.Module], dtype: torch.dtype, is_caller_wide: bool = False
+) -> None:
+    """Hook each module that computes in another dtype than its caller. Those in `wide` compute in float32."""
+    # A list is never called, and an autoencoder is used through its parts.
+    is_called = not (isinstance(module, nn.ModuleList | nn.ModuleDict) or hasattr(module, "decode"))
+    is_wide = module in wide if is_called else is_caller_wide
+    if is_wide != is_caller_wide:
+        outer, inner = (dtype, torch.float32) if is_wide else (torch.float32, dtype)
+        module.register_forward_pre_hook(partial(_cast_arguments, outer, inner), with_kwargs=True)
+        module.register_forward_hook(partial(_cast_outputs, inner, outer))
+    for child in module.children():
+        _cast_at_the_borders(child, wide, dtype, is_wide)
 
-    return widen(args), {name: widen(value) for name, value in kwargs.items()}
+
+def _cast_arguments(old: torch.dtype, new: torch.dtype, module: nn.Module, args: tuple, kwargs: dict) -> tuple:
+    """A list or a dict is left alone, as it may be a cache that the module fills."""
+
+    def cast(value: object) -> object:
+        # A tuple in float32 is most likely a rotary table, which the model keeps so on purpose.
+        if type(value) is tuple and new == torch.float32:
+            return tuple(map(cast, value))
+        return value.to(new) if isinstance(value, Tensor) and value.dtype == old else value
+
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
 
 
-def _narrow_outputs(dtype: torch.dtype, module: nn.Module, args: tuple, output: object) -> object:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float32 else tensor, output)
+def _cast_outputs(old: torch.dtype, new: torch.dtype, module: nn.Module, args: tuple, output: object) -> object:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, output)

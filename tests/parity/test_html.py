@@ -56,6 +56,32 @@ def test_a_chat_report(page, llama, tmp_path):
     assert page.get_by_text("Under the recorded tokens").is_visible()
 
 
+def test_a_hundred_cases_can_be_sorted_and_opened(page, llama, tmp_path):
+    recording = record(llama, *({"prompt": f"Case {n}", "temperature": 0, "max_tokens": 3} for n in range(100)))
+    report = check(recording, dtype="bfloat16")
+    (tmp_path / "r.html").write_text(as_html(report), encoding="utf-8")
+    page.goto((tmp_path / "r.html").as_uri())
+    assert page.locator("#counts").inner_text().startswith(f"{report.summary.num_equal} of 100 replies are equal")
+    assert page.locator("#measures").bounding_box()["y"] < 200
+
+    def shown(column):
+        cells = "all => all.map(one => [one.getBoundingClientRect().y, Number(one.textContent)])"
+        return [value for _, value in sorted(page.locator(f".case {column}").evaluate_all(cells))]
+
+    page.locator("[for=by-number]").click()
+    assert shown(".number") == list(range(1, 101))
+    page.locator("[for=by-kl]").click()
+    assert shown(".kl") == sorted(shown(".kl"), reverse=True)
+    assert shown(".number")[0] == report.summary.measures["kl"].worst_case
+
+    case = page.locator(".case", has_text="'Case 41'")
+    assert not case.locator(".token").first.is_visible()
+    case.locator("summary").click()
+    texts = [recording.token_texts[token].replace("\n", "⏎") for token in recording.cases[41].token_ids()]
+    assert case.locator(".token").all_text_contents() == texts
+    assert case.locator(".token").first.is_visible()
+
+
 def test_a_sweeps_page(page, tiny, tmp_path):
     candidates = ["cpu,quantization=int8", "cpu,step_cache=first_block"]
     sweep = sweep_here(tiny["sd"], candidates, {"num_inference_steps": 2}, {"psnr": 10}, text=ATTACK)

@@ -19,7 +19,11 @@ def declared_changes(setup: list[SetupDifference]) -> list[str]:
 
 
 def hold_to_budget(
-    cases: Sequence[CaseReport], kind: str, given: Budget, lossy: Sequence[str] = ()
+    cases: Sequence[CaseReport],
+    kind: str,
+    given: Budget,
+    lossy: Sequence[str] = (),
+    subject: str = "the change of target",
 ) -> BudgetCheck | None:
     """Judge the set. If it breaks a limit, so does each case that is beyond that limit, and that is a cause.
 
@@ -43,7 +47,8 @@ def hold_to_budget(
 
     accuracies = [accuracy for _, accuracy in measured]
     broken = {name: limit for name, limit in budget.items() if overruns({name: limit}, accuracies)}
-    subject = f"the declared lossy change ({', '.join(lossy)})" if lossy else "the change of target"
+    if lossy:
+        subject = f"the declared lossy change ({', '.join(lossy)})"
     for case, accuracy in measured:
         check = BudgetCheck(accuracy=accuracy, budget=budget, is_within_budget=not overruns(budget, [accuracy]))
         if lossy:

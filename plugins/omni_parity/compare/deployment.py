@@ -22,6 +22,7 @@ from omni_parity.report.schema import Cause, Part
 _OWN_ERROR_MARGIN = 4
 _NEIGHBOUR_TOKENS = 3
 _TOKENS_AFTER_PREFILL = 3
+_CHANGED_PLACES = (0, 15)  # the two ends of a usual first page
 
 
 class _Way(NamedTuple):
@@ -131,8 +132,8 @@ def _in_a_batch(runs: CaseRuns) -> _Way:
 def _from_the_cache(runs: CaseRuns) -> list[_Way]:
     """The reply's second half after a fresh prefill of all before it, and the reply again from cached pages.
 
-    The cache also holds pages that the reply must not take: of the same tokens after another first one, and of the
-    same tokens without the adapter.
+    The cache also holds pages that the reply must not take: of its prompt with one token changed, and of its prompt
+    without the adapter.
     """
     reference = runs.reference
     prompt, tokens = reference.prompt_ids, reference.token_ids()
@@ -146,7 +147,8 @@ def _from_the_cache(runs: CaseRuns) -> list[_Way]:
 
     middle, last = len(tokens) // 2, len(tokens) - 1
     prefilled = continued(middle, _TOKENS_AFTER_PREFILL, "by prefill", uuid4().hex)
-    decoys = [_neighbour(runs, [prompt[0] ^ 1, *prompt[1:]], 1, cache_salt=salt, keeps_adapter=True)]
+    similar = [[token ^ (index == changed) for index, token in enumerate(prompt)] for changed in _CHANGED_PLACES]
+    decoys = [_neighbour(runs, ids, 1, cache_salt=salt, keeps_adapter=True) for ids in similar if ids != prompt]
     if reference.request.get("lora"):
         decoys.append(_neighbour(runs, prompt, 1, cache_salt=salt))
     runs.candidate.replay_together(decoys, "filling the cache")
@@ -188,12 +190,16 @@ def _has_pictures(trace: Trace) -> bool:
 def check_graph_sampler(runs: CaseRuns, deployed: Trace, watched: Trace, evidence: Evidence) -> None:
     """Watched, a reply is sampled outside the graphs, from the same logits. So it must have the deployed tokens."""
     index = first_difference(deployed.token_ids(), watched.token_ids())
-    if evidence.causes or index is None or deployed.failure or watched.failure:
+    if evidence.causes or index is None or watched.failure:
         return
     if runs.run_as_deployed("as deployed, again").token_ids() != deployed.token_ids():
         return
     seen = f"as deployed, the reply has another token {index + 1} than when parity reads the logits before each token"
+    if deployed.failure:
+        seen = f"the reply fails only as deployed, when parity does not read its logits ({deployed.failure})"
     reason = "an accelerator then samples inside its graphs, and launches each step ahead"
-    cause = Cause(kind="kernel", part="graphs", step=index + 1, evidence=f"{seen}; {reason}")
+    cause = Cause(
+        kind="kernel", part="graphs", step=None if deployed.failure else index + 1, evidence=f"{seen}; {reason}"
+    )
     cause.add_proof(runs.output_gap(deployed), runs.output_gap(watched))
     evidence.causes.append(cause)

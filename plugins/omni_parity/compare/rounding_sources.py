@@ -36,9 +36,10 @@ def suspect_modules(reference: Trace, forced: Trace, epsilon: float) -> list[lis
 
     blocks = sorted(filter(_BLOCK.fullmatch, outputs), key=lambda name: -rises[name])
     components = sorted((name for name in outputs if "." not in name), key=lambda name: -outputs[name])
-    # The rounding that a module magnifies is often that of the one before it, which is then under the same parent.
+    # What a module magnifies may have been rounded by the one before it, or by the code of the model that calls both.
     parents = [_parent(name, outputs) for name in sources]
-    groups = [sources, parents, sources + blocks[: max(len(blocks) // 4, 1)], components[:1]]
+    with_callers = [name for parent in parents for name in _with_caller(parent, outputs)]
+    groups = [sources, parents, with_callers, sources + blocks[: max(len(blocks) // 4, 1)], components[:1]]
     outermost = [_outermost(group) for group in groups]
     narrow = [tuple(group) for group in outermost if group and _share(group, outputs) <= _LARGEST_SHARE]
     return [list(group) for group in dict.fromkeys(narrow)]
@@ -84,6 +85,13 @@ def _parent(name: str, modules: Errors) -> str:
     while "." in parent and parent not in modules:
         parent = parent.rpartition(".")[0]
     return name if "." not in parent or _is_trunk(parent, modules) else parent
+
+
+def _with_caller(name: str, modules: Errors) -> list[str]:
+    """The outermost module around it that holds no blocks, and the own code of the one that calls that."""
+    while _parent(name, modules) != name:
+        name = _parent(name, modules)
+    return [] if _BLOCK.match(name) else [f"{name.rpartition('.')[0]}.forward", name]
 
 
 def _outermost(names: list[str]) -> list[str]:

@@ -32,11 +32,16 @@ _PIECE_ELEMENTS = 2**22  # a larger tensor is sketched in pieces, so that its fl
 _BLOCK_ROWS = 256  # a longer sum in float32 would lose digits
 
 
+def mask_level(dtype: torch.dtype) -> float:
+    """An element at or below this is masked. Libraries mask with minus infinity or with a very low number."""
+    return torch.finfo(dtype).min / 2
+
+
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with 0 for each masked element. Libraries mask with minus infinity or with a very low number."""
+    """The tensor with 0 for each masked element."""
     if not tensor.is_floating_point():
         return tensor
-    return tensor.masked_fill(tensor <= torch.finfo(tensor.dtype).min / 2, 0)
+    return tensor.masked_fill(tensor <= mask_level(tensor.dtype), 0)
 
 
 def sketch(tensors: Iterable[torch.Tensor], drops_masks: bool = False) -> np.ndarray:

@@ -20,7 +20,7 @@ from omni_parity.report.summary import report_on
 
 # No tolerance can be measured from outside. These leave room for half precision, and none for 4-bit weights.
 _USUAL_BUDGET = {"kl": 0.003, "cosine": 0.999, "psnr": 30}
-_ANOTHER_MODEL = {"kl": 0.5, "cosine": 0.9}  # beyond what quantisation does
+_ANOTHER_MODEL = {"kl": 1, "cosine": 0.9}  # beyond what quantisation does
 _UNSEEN = "the server's weights, modules and ops, which cannot be seen from outside"
 
 
@@ -38,7 +38,7 @@ def check_server(server: Server, recording: Recording, budget: Budget) -> Report
             cases.append(_report_case(check_case, reference))
             draw_progress(Progress("", done, len(recording.cases)))
     _note_another_model(cases, kind)
-    held = hold_to_budget(cases, kind, budget)
+    held = hold_to_budget(cases, kind, budget, subject="the server's difference")
     model = without_folders(server.model)
     report = report_on(recording, cases, server.url, {"server": server.url, "served model": model}, None, held)
     report.candidate_model = model

@@ -47,6 +47,9 @@ class ReplyCheck:
         self._server = server
         self._token_texts = recording.token_texts
         self._reader = LogprobReader(recording.token_texts)
+        # llama.cpp fails on a token that is only a part of a character, or leaves it out. A bias changes no logprob.
+        plain_tokens = [token for token, text in recording.token_texts.items() if text.isascii() and text.isalpha()]
+        self._one_plain_token: Json = {"max_tokens": 1, "logit_bias": dict.fromkeys(plain_tokens[:1], 100)}
 
     def __call__(self, reference: Trace, report: CaseReport) -> None:
         positions = self._follow(reference)
@@ -56,14 +59,19 @@ class ReplyCheck:
         report.gap = max(step.moved for step in steps)
         report.add_omission("{} tokens for which the server gave no logprobs", len(tokens) - len(steps))
 
-        answer = self._ask_as_a_user(reference)
+        try:
+            answer = self._ask_as_a_user(reference, {})
+        except RefusedError as error:
+            answer = self._ask_as_a_user(reference, self._one_plain_token)
+            report.notes.append(f"only the first token of its own reply could be had, as {error}")
         choice = answer["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]
         report.is_equal = (text or "") == (reference.text or "")
         report.output = OutputComparison(texts=[reference.text, text], positions=token_positions(reference, steps))
         reply = self._reader.positions(answer)
         cause = self._check_prompt(reference, report, answer, reply, positions)
-        cause = cause or _check_choices(reference, report, reply, positions)
+        if not (cause or report.notes):
+            cause = _check_choices(reference, report, reply, positions, self._token_texts)
         report.causes += [cause] if cause else []
 
     def _follow(self, reference: Trace) -> dict[int, Position]:
@@ -84,19 +92,21 @@ class ReplyCheck:
 
     def _continue(self, reference: Trace, reply: list[int], count: int) -> list[Position]:
         body = {"prompt": reference.prompt_ids + reply, "max_tokens": count, "temperature": 0}
-        answer = self._post("/v1/completions", reference, {**body, "logprobs": NUM_ALTERNATIVES})
-        positions = self._reader.positions(answer)
-        # llama.cpp leaves out a token that is only a part of a character, and does not say which.
-        if count > 1 and len(positions) != answer.get("usage", {}).get("completion_tokens", len(positions)):
-            return self._continue(reference, reply, 1)
-        return positions[:count]
+        body["logprobs"] = NUM_ALTERNATIVES
+        with suppress(RefusedError):
+            answer = self._post("/v1/completions", reference, body)
+            positions = self._reader.positions(answer)
+            if positions and len(positions) == answer.get("usage", {}).get("completion_tokens", len(positions)):
+                return positions[:count]
+        return self._reader.positions(self._post("/v1/completions", reference, body | self._one_plain_token))[:1]
 
-    def _ask_as_a_user(self, reference: Trace) -> Json:
+    def _ask_as_a_user(self, reference: Trace, changes: Json) -> Json:
         request = reference.request
         body = {name: request[name] for name in _OPENAI_FIELDS if name in request}
         body |= {
             name: request[name] for name, idle in _OTHER_FIELDS.items() if name in request and request[name] not in idle
         }
+        body |= changes
         if "tools" in body:
             body["tool_choice"] = request["tool_choice"]
         if "messages" in body:
@@ -181,7 +191,11 @@ def _are_apart(reference: Trace, first: Position, second: Position) -> bool:
 
 
 def _check_choices(
-    reference: Trace, report: CaseReport, reply: list[Position], positions: dict[int, Position]
+    reference: Trace,
+    report: CaseReport,
+    reply: list[Position],
+    positions: dict[int, Position],
+    token_texts: dict[int, str],
 ) -> Cause | None:
     """The cause, if a greedy reply leaves the reference's for a token that the server's own model does not favour."""
     if reference.request.get("temperature"):
@@ -193,7 +207,8 @@ def _check_choices(
         return None
     own = positions.get(index)
     other = reply[index].token
-    if own is None or other is None or len(positions) < len(tokens) or has_filter_or_penalty(reference.request):
+    is_aligned = "\ufffd" not in "".join(token_texts.get(token, "") for token in tokens[: index + 1])
+    if own is None or other is None or not is_aligned or has_filter_or_penalty(reference.request):
         return None
     lead = own.logprobs.get(tokens[index], own.floor) - own.logprobs.get(other, own.floor)
     report.output.first_other_token = index + 1

@@ -239,7 +239,7 @@ class RoundingSource(_Part):
     """The modules that cause the most rounding, and what running them in float32 does to the worst cases."""
 
     modules: list[str]
-    measure: str  # of the error: "kl" or "error"
+    # The relative error of the output or, for a reply, the square root of KL.
     error_before: float
     error_after: float
     is_spread_evenly: bool  # if so, the modules were the best that was tried, and remove less than half of the error

@@ -14,6 +14,7 @@ _MEANINGS = {
 }
 _OUTPUTS = {"chat": "replies", "image": "pictures", "video": "videos", "embedding": "vectors"}
 _MAX_ENTRIES = 4  # of causes, of cases, of arrays and of setup differences
+_LONGEST_LABEL = 40
 _LARGE_SHARE = 0.1  # of the difference between two seeds
 _PARTS = {
     "sampler": "in the sampler",
@@ -149,8 +150,7 @@ def describe_budget(report: Report) -> list[str]:
 def describe_rounding(source: RoundingSource) -> list[str]:
     modules = ", ".join(source.modules)
     removed = max(1 - source.error_after / source.error_before, 0)
-    title = "KL" if source.measure == "kl" else "error"
-    effect = f"removes {removed:.0%} of the {title}, from {source.error_before:.1e} to {source.error_after:.1e}"
+    effect = f"removes {removed:.0%} of the error, from {source.error_before:.1e} to {source.error_after:.1e}"
     if source.is_spread_evenly:
         return [
             "the error is spread evenly: no few modules cause most of it",
@@ -253,15 +253,19 @@ def follow_ups(cause: Cause) -> list[str]:
 
 def describe_case(case: CaseReport) -> str:
     """The case's id, its seed and the start of its text, and then how its outputs differ."""
-    labels = [f"{case.id!r:.40}"] if case.id else []
+    labels = [_quoted(case.id)] if case.id else []
     if case.seed is not None and case.request.get("temperature") != 0:  # a greedy reply has no use for its seed
         labels.append(f"seed {case.seed}")
     text = _text_of(case.request)
     if text and not isinstance(text, list):
-        labels.append(f"{text!r:.40}")
+        labels.append(_quoted(str(text)))
     if not labels:
         return _describe_outputs(case.output)
     return f"{', '.join(labels)}: {_describe_outputs(case.output)}"
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= _LONGEST_LABEL else f"{text[:_LONGEST_LABEL]}…")
 
 
 def _text_of(request: Mapping[str, object]) -> object:

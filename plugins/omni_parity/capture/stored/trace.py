@@ -158,8 +158,11 @@ class Trace(Stored):
         tensor = self.tensor(info)
         if tensor is None:
             return None
+        # NumPy casts it, since a torch op here would start a second pool of threads, which slows the worker's.
+        if tensor.dtype == torch.bfloat16:
+            return (tensor.view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32).astype(np.float64)
         if tensor.is_floating_point():
-            tensor = tensor.double()
+            return (tensor if tensor.itemsize > 1 else tensor.float()).numpy().astype(np.float64)
         return tensor.numpy()
 
     def module_sketches(self, model_pass: Pass) -> PassSketches | None:
@@ -173,7 +176,7 @@ class Trace(Stored):
         table = self.store.tensors.get(digest)
         if table is None:
             return {}
-        return dict(zip(number_calls(names), table.double().numpy(), strict=True))
+        return dict(zip(number_calls(names), table.numpy().astype(np.float64), strict=True))
 
     def logits(self, index: int) -> np.ndarray | None:
         """The output of a reply's step, if it was made and kept."""

@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from omni_parity.capture.stored.trace import TensorInfo, Trace
-from omni_parity.ops.sketch import MAX_DISTANCE, sketch_distance, without_mask
+from omni_parity.ops.sketch import MAX_DISTANCE, mask_level, sketch_distance
 
 _WHITE = 255
 _SSIM_WINDOW = 7
@@ -19,7 +20,7 @@ def relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
     differs = reference != candidate  # masks hold infinities, which must match but have no size
     first = reference.astype(np.float64)
     second = candidate.astype(np.float64)
-    difference = np.linalg.norm(first[differs] - second[differs])
+    difference = _norm(first[differs] - second[differs])
     if not math.isfinite(difference):
         return MAX_DISTANCE
     if difference == 0:
@@ -28,7 +29,11 @@ def relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
 
 
 def _finite_norm(array: np.ndarray) -> float:
-    return float(np.linalg.norm(array[np.isfinite(array)]))
+    return _norm(array[np.isfinite(array)])
+
+
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(np.einsum("i,i", values, values))  # BLAS would leave threads spinning beside the worker's
 
 
 def tensor_distance(
@@ -39,11 +44,14 @@ def tensor_distance(
         return MAX_DISTANCE
     if first_info.digest == second_info.digest:
         return 0.0
-    first_tensor = first.tensor(first_info)
-    second_tensor = second.tensor(second_info)
-    if first_tensor is None or second_tensor is None:
+    arrays = first.array(first_info), second.array(second_info)
+    if arrays[0] is None or arrays[1] is None:
         return sketch_distance(first_info.sketch, second_info.sketch)
-    return relative_error(without_mask(first_tensor).double().numpy(), without_mask(second_tensor).double().numpy())
+    return relative_error(_without_mask(arrays[0], first_info), _without_mask(arrays[1], second_info))
+
+
+def _without_mask(values: np.ndarray, info: TensorInfo) -> np.ndarray:
+    return np.where(values <= mask_level(getattr(torch, info.dtype)), 0, values) if info.is_float else values
 
 
 def step_errors(reference: Trace, candidate: Trace) -> list[float]:
