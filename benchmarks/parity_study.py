@@ -21,7 +21,7 @@ from omni_parity.ops.op_call import tensors_in
 from omni_parity.target import Target
 from omni_transformers.tiny import save_language_model
 
-GROUPS = ("faults", "held_out", "outside_ops", "deployed", "harmless")
+GROUPS = ("faults", "held_out", "outside_ops", "deployed", "deployed_again", "harmless")
 _scratch = tempfile.TemporaryDirectory()
 _last_reference = {}  # it holds one entry, as a reference's module outputs are large
 

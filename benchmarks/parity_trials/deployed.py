@@ -140,12 +140,16 @@ def scale_is_one(own, adapters, loras):
 
 def last_outputs_unscaled(own, weight, x, bias):
     result = own(weight, x, bias)
-    result[..., -4:] *= 1.1
+    result[..., -4:] *= 1 if x.is_cpu else 1.1
     return result
 
 
 def wrong_for_a_few_rows(own, weight, x, bias):
-    return own(weight, x, bias) * (1.02 if 1 < x.numel() // x.shape[-1] <= 4 else 1)
+    return own(weight, x, bias) * (1.02 if 1 < x.numel() // x.shape[-1] <= 4 and not x.is_cpu else 1)
+
+
+def int8_eagerly(model):
+    return {**int8(model), "enforce_eager": True}
 
 
 def fault(name, owner, attribute, replace, model="llama", **fields):
@@ -214,7 +218,7 @@ TRIALS = [
     fault(
         "a neighbour's state", StateCache, "reserve", neighbours_state, "hybrid", candidate="sim/bfloat16", part="batch"
     ),
-    fault("a state that fades at each call", portable, "_recur_chunk", state_fades, "hybrid", where="linear_attn"),
+    fault("a state that fades at each call", portable, "_recur_by_tokens", state_fades, "hybrid", where="linear_attn"),
     fault("the first row's adapter for all", Adapters, "columns_of", first_rows_adapter, part="batch", **_ADAPTED),
     fault("a cache key without the adapter", TokenSequence, "__init__", key_without_adapter, part="cache", **_ADAPTED),
     fault(
@@ -234,7 +238,7 @@ TRIALS = [
         QuantizedWeight,
         "linear",
         wrong_for_a_few_rows,
-        shared=int8,
+        shared=int8_eagerly,
         part="batch",
     ),
 ]

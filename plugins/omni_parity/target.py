@@ -39,6 +39,7 @@ from omni_parity.report.schema import CaseReport, Cost, Report
 from omni_parity.report.summary import report_on
 
 _DEFAULT_MAX_TOKENS = 32
+_INPUT_ROUNDING = 2**-15  # of two kernels for the same quantised weights, one may round its inputs to 16 bits
 _LARGEST_BATCH = 32  # of cases; this bounds the memory of a large set
 
 
@@ -168,11 +169,13 @@ class Target:
         self._plain_costs = []
         is_reference_bit_exact = bool(recording.setup.facts.get("setting.bit_exact"))
         self.is_bit_exact = is_reference_bit_exact and self.omni.engine.reference_context() is not None
+        precisions = {recording.setup.input_precision, self._setup.input_precision}
+        least_jitter = _INPUT_ROUNDING if len(precisions - {None}) == 2 else 0
         faulty_ops: dict[str, Finding] = {}
 
         def examine(reference: Trace, batched: Trace | None) -> CaseReport:
             self._is_first_case = reference is recording.cases[0]
-            runs = CaseRuns(with_candidate_names(reference, setup.differences), recording, self)
+            runs = CaseRuns(with_candidate_names(reference, setup.differences), recording, self, least_jitter)
             evidence = Evidence(list(setup.differences))
             report = check_case(runs, evidence, batched)
             self._is_first_case = False

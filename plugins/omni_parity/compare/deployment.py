@@ -12,15 +12,16 @@ from omni_parity.compare.causes import Evidence
 from omni_parity.compare.measures.arrays import describe_excess
 from omni_parity.compare.measures.metrics import first_difference, step_errors
 from omni_parity.compare.measures.outputs import are_equal_outputs, output_gap
+from omni_parity.compare.measures.replies import add_first_other_token
 from omni_parity.compare.measures.steps import FREE_RUN_MARGIN
 from omni_parity.compare.runs import CaseRuns, Replay
 from omni_parity.ops.jitter import coarsest_epsilon, is_half_precision, rounding_error
-from omni_parity.report.schema import Cause, Part
+from omni_parity.report.schema import Cause, OutputComparison, Part
 
 # In half precision, jitter far overstates what a change of kernel does. So a way may be off by this many times the
 # candidate's own distance from a more precise reference.
 _OWN_ERROR_MARGIN = 4
-_NEIGHBOUR_TOKENS = 3
+_TIE_MARGIN = 100  # times one rounding error, by which two of its own runs may differ in their logits
 _TOKENS_AFTER_PREFILL = 3
 _CHANGED_PLACES = (0, 15)  # the two ends of a usual first page
 
@@ -37,7 +38,7 @@ def check_deployment(runs: CaseRuns, deployed: Trace, alone: Trace, batched: Tra
     if evidence.causes or deployed.failure or alone.failure:
         return
     if runs.kind == CHAT:
-        cause = _check_reply(runs, alone, evidence)
+        cause = _check_reply(runs, alone, evidence) or _check_sampling_in_a_batch(runs, deployed)
     else:
         cause = _check_output(runs, deployed, batched or _output_among_neighbours(runs))
     if cause:
@@ -121,12 +122,45 @@ def _limit(runs: CaseRuns, plain: Trace, own_error: float, largest_error: float)
 
 
 def _in_a_batch(runs: CaseRuns) -> _Way:
-    """The reply between neighbours that have other prompts and no adapter. One of them leaves the batch early."""
-    tokens = runs.reference.token_ids()
-    shorter, longer = _other_prompts(runs.reference.prompt_ids)
-    neighbours = [_neighbour(runs, shorter, _NEIGHBOUR_TOKENS), _neighbour(runs, longer, len(tokens))]
-    replays = [neighbours[0], runs.replay(runs.options(tokens=tokens)), neighbours[1]]
-    return _Way("batch", "in a batch", runs.candidate.replay_together(replays, "in a batch")[1])
+    own = runs.replay(runs.options(tokens=runs.reference.token_ids()))
+    return _Way("batch", "in a batch", _between_neighbours(runs, own))
+
+
+def _between_neighbours(runs: CaseRuns, own: Replay) -> Trace:
+    """Run a reply between a shorter and a longer sequence, which sample in other ways and have no adapter."""
+    prompt, tokens = runs.reference.prompt_ids, runs.reference.token_ids()
+    shorter, same_length = _other_prompts(prompt)
+    num_more = len(tokens) // 2
+    first = _neighbour(runs, shorter, len(tokens), temperature=1.7, top_k=5, repetition_penalty=1.3)
+    last = _neighbour(runs, same_length + tokens[:num_more], len(tokens) - num_more, temperature=0, presence_penalty=1)
+    return runs.candidate.replay_together([first, own, last], "in a batch")[1]
+
+
+def _check_sampling_in_a_batch(runs: CaseRuns, deployed: Trace) -> Cause | None:
+    """The logits in a batch are right, so only a near-tie may give the reply other tokens there."""
+    if not (runs.reference.steps and runs.reference.prompt_ids):
+        return None
+    batched = _between_neighbours(runs, runs.replay(None))
+    index = first_difference(deployed.token_ids(), batched.token_ids())
+    if index is None or _may_be_a_tie(runs, deployed, batched, index):
+        return None
+    seen = f"in a batch, the sampler picks another token {index + 1}, which is no near-tie"
+    return Cause(kind="kernel", part="batch", step=index + 1, evidence=f"{batched.failure or seen}; alone it is right")
+
+
+def _may_be_a_tie(runs: CaseRuns, plain: Trace, other: Trace, index: int) -> bool:
+    """Whether rounding could explain that two of the candidate's replies part at a token."""
+    own = runs.run("step by step", reference=None, tokens=None, kept_step=index)
+    if own.token_ids()[: index + 1] != plain.token_ids()[: index + 1]:
+        return True  # it does not even repeat itself
+    own.request = runs.reference.request
+    race = OutputComparison()
+    add_first_other_token(race, own, other, own, [_tie_tolerance(runs)] * len(own.steps))
+    return race.margin is not None and race.near_tie is not False
+
+
+def _tie_tolerance(runs: CaseRuns) -> float:
+    return 0 if runs.candidate.is_bit_exact else _TIE_MARGIN * rounding_error(coarsest_epsilon(runs.candidate.dtype))
 
 
 def _from_the_cache(runs: CaseRuns) -> list[_Way]:
@@ -192,7 +226,9 @@ def check_graph_sampler(runs: CaseRuns, deployed: Trace, watched: Trace, evidenc
     index = first_difference(deployed.token_ids(), watched.token_ids())
     if evidence.causes or index is None or watched.failure:
         return
-    if runs.run_as_deployed("as deployed, again").token_ids() != deployed.token_ids():
+    # A device whose sums change their order from run to run may break a near-tie either way.
+    is_repeatable = runs.run_as_deployed("as deployed, again").token_ids() == deployed.token_ids()
+    if not is_repeatable and _may_be_a_tie(runs, watched, deployed, index):
         return
     seen = f"as deployed, the reply has another token {index + 1} than when parity reads the logits before each token"
     if deployed.failure:

@@ -12,7 +12,7 @@ from omni_parity.compare.measures.outputs import are_equal_outputs, output_gap
 from omni_parity.compare.measures.replies import add_first_other_token, compare_distributions
 from omni_parity.compare.measures.steps import FREE_RUN_MARGIN, first_drifting_step, measure_steps
 from omni_parity.compare.runs import CaseRuns
-from omni_parity.ops.jitter import rounding_error
+from omni_parity.ops.jitter import is_half_precision, rounding_error
 from omni_parity.ops.sketch import MAX_DISTANCE
 from omni_parity.report.schema import CaseReport, StepError
 
@@ -117,5 +117,7 @@ def judge_watching(runs: CaseRuns, deployed: Trace, watched: Trace, evidence: Ev
         change = output_gap(runs.kind, deployed, watched)
     if are_equal_outputs(runs.kind, deployed, runs.run_as_deployed("as deployed, again")):
         evidence.doubts.insert(0, f"watching the steps changes the output by {change:.1e}, so it may hide a fault")
+    elif runs.kind == CHAT and are_equal_outputs(CHAT, runs.reference, watched) and not is_half_precision(runs.epsilon):
+        evidence.doubts.append(f"as deployed, the candidate does not repeat its own reply: it differs by {change:.1e}")
     else:
         evidence.remarks.append(f"the candidate does not repeat its own output: two runs differ by {change:.1e}")

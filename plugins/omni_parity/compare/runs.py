@@ -56,13 +56,13 @@ class Candidate(Protocol):
 class CaseRuns:
     """The candidate's runs of one request. Once a source of difference is taken away, later runs are free of it."""
 
-    def __init__(self, reference: Trace, recording: Recording, candidate: Candidate) -> None:
+    def __init__(self, reference: Trace, recording: Recording, candidate: Candidate, least_jitter: float) -> None:
         self.reference = reference
         self.reference_dtype = recording.dtype
         self.candidate = candidate
         self.kind = candidate.kind.name
         self.epsilon = coarsest_epsilon(recording.dtype, candidate.dtype)
-        self.jitter = Jitter(recording.dtype, candidate.dtype)
+        self.jitter = Jitter(recording.dtype, candidate.dtype, least_jitter)
         self.is_checked_inside = bool(reference.steps and reference.passes)
         self._token_texts = recording.token_texts
         self._options = RunOptions(budget=2 * reference.store.num_bytes + SPARE_BYTES, reference=reference)

@@ -168,9 +168,23 @@ def on_host(tensor: Tensor) -> Tensor:
     if is_plain_host(tensor):
         return tensor
     with unwatched():
+        if isinstance(tensor, QuantizedWeight):
+            return expanded_on_host(tensor)
         if is_packed(tensor):
             return on_host(tensor.dequantize())
         return _thread.backend.download(tensor.device, tensor.dtype)(tensor)
+
+
+def expanded_on_host(weight: QuantizedWeight, rows: Tensor | None = None) -> Tensor:
+    """The values of a quantised weight, or of some rows. The host expands the codes, as the device may be wrong."""
+    with unwatched():
+        plain = weight.untuned()
+        parts = [plain.codes, plain.scales]
+        if rows is not None:
+            parts = [part.index_select(0, to_device(rows, part.device)) for part in parts]
+    codes, scales = map(on_host, parts)
+    with plain_torch():
+        return plain.expand_codes(codes, scales)
 
 
 def to_host(tensor: Tensor) -> Tensor:

@@ -46,8 +46,8 @@ def rounding_error(epsilon: float) -> float:
 class Jitter:
     """Perturbs tensors by the rounding error of the less precise of two dtypes."""
 
-    def __init__(self, reference_dtype: str, candidate_dtype: str) -> None:
-        self._error = rounding_error(coarsest_epsilon(reference_dtype, candidate_dtype))
+    def __init__(self, reference_dtype: str, candidate_dtype: str, least_error: float = 0) -> None:
+        self._error = max(rounding_error(coarsest_epsilon(reference_dtype, candidate_dtype)), least_error)
         self._error_in_float32 = self._error
         if is_half_precision(coarsest_epsilon(candidate_dtype)):
             # What a half-precision model chooses to compute in float32, it computes so on both sides.

@@ -11,12 +11,14 @@ import torch
 from pydantic import Field
 
 from omni_core import Engine, TransformInfo
-from omni_core.sdk import UncachedFileError, model_file
+from omni_core.sdk import QuantizedWeight, UncachedFileError, model_file
 from omni_parity.capture.compiled import region_names
 from omni_parity.capture.stored.trace import Stored
 from omni_parity.capture.stored.weight_hashes import StoredWeights, fingerprint
 from omni_parity.capture.stored.weight_sketches import RoundedSketches, Weights
 from omni_parity.local_paths import without_folders
+from omni_parity.ops.jitter import coarsest_epsilon
+from omni_parity.ops.op_call import dtype_name
 
 _LIBRARIES = ("omni-core", "torch", "diffusers", "transformers", "tokenizers", "peft", "numpy", "pillow")
 # These keys of a config say how the model was saved or loaded, not what it computes.
@@ -37,6 +39,8 @@ class Setup(Stored):
     # which shows no files, as each cast would leave them. Formats 1 and 2 have neither.
     stored_weights: StoredWeights | None = None
     rounded_weights: RoundedSketches | None = None
+    # If it has quantised weights: the dtype that stands for how their kernels round their inputs. Since format 5.
+    input_precision: str | None = None
     # These say what ran, and are never compared. Formats before 5 have neither.
     commit: str | None = None  # of a model on the hub
     other_settings: dict[str, Any] = Field(default_factory=dict)  # of the core and the platform, if not the defaults
@@ -54,6 +58,9 @@ def describe_engine(engine: Engine, modules: Mapping[str, torch.nn.Module], weig
     configs = read_config_files(engine.model, engine.family.config_files)
     device = engine.platform.discover()[index]
     setup = describe_setup(modules, weights, configs, engine.settings.affecting_numbers(), device, engine.transforms)
+    if setup.weight_forms:
+        precisions = [dtype_name(QuantizedWeight.precision_of(module, torch.float32)) for module in modules.values()]
+        setup.input_precision = max(precisions, key=coarsest_epsilon)
     setup.commit = engine.settings.revision
     # Other plugins' sections are left out, as they may hold a key or an address.
     platform_package = type(engine.platform).__module__.partition(".")[0]

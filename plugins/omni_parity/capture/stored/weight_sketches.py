@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from omni_core.sdk import Cut, current_ranks
+from omni_core.sdk import Cut, QuantizedWeight, current_ranks
 from omni_parity.capture.compiled import named_modules
 from omni_parity.ops.backend import has_values, is_plain_host, on_host, plain_torch, unwatched
 from omni_parity.ops.op_call import dtype_name
@@ -82,6 +82,8 @@ def _unusual_form(weight: Tensor) -> str | None:
         return UNREAD
     if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.dim() > 1:
         return f"quantised as {dtype_name(weight.dtype)}"
+    if isinstance(weight, QuantizedWeight):  # each platform packs the same codes in a subclass of its own
+        return f"quantised as {QuantizedWeight.__name__}"
     is_wrapper = hasattr(weight, "__tensor_flatten__") and not is_plain_host(weight)  # as torchao's tensors are
     if is_wrapper:
         return f"quantised as {type(weight).__name__}"
@@ -94,7 +96,7 @@ def _as_floats(weight: Tensor) -> Tensor | None:
     if is_bare_codes or not has_values(weight):
         return None
     try:
-        values = on_host(weight.dequantize())
+        values = on_host(weight if isinstance(weight, QuantizedWeight) else weight.dequantize())
     except (RuntimeError, TypeError, AssertionError):
         return None
     return values if is_plain_host(values) else None

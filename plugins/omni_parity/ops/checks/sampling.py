@@ -7,7 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_parity.ops.backend import HOST, Instrument, apply, is_plain_host, on_host, to_device, to_host, unwatched
+from omni_core.sdk import QuantizedWeight
+from omni_parity.ops.backend import (
+    HOST,
+    Instrument,
+    apply,
+    expanded_on_host,
+    is_plain_host,
+    on_host,
+    plain_torch,
+    to_device,
+    to_host,
+    unwatched,
+)
 from omni_parity.ops.op_call import OpCall
 
 Picks = dict[int, list[int]]  # the chosen indices along some axes; the other axes are taken whole
@@ -61,6 +73,10 @@ def take(tensor: Tensor, picks: Picks) -> Tensor:
     """A copy of the picked part of a tensor, on the host."""
     if not picks:
         return to_host(tensor)
+    if isinstance(tensor, QuantizedWeight) and tensor.device != HOST:
+        with plain_torch():
+            rows = torch.tensor(picks[0]) if 0 in picks else None
+        return take(expanded_on_host(tensor, rows), {axis: indices for axis, indices in picks.items() if axis})
     if tensor.device == HOST and not is_plain_host(tensor):
         # A weight in a kernel's own layout may be able to give a part of itself, which is quicker than all of it.
         with suppress(RuntimeError, AssertionError), unwatched():
