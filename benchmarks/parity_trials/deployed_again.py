@@ -186,8 +186,15 @@ TRIALS = [
         **_HALF,
     ),
     fault(
-        "quantised scales that are 1% off", QuantizedWeight, "expand_codes", scales_too_large, shared=int8, op="embedding"
+        "quantised scales that are 1% off",
+        QuantizedWeight,
+        "expand_codes",
+        scales_too_large,
+        shared=int8,
+        op="embedding",
     ),
-    fault("negative codes that clip", QuantizedWeight, "expand_codes", negative_codes_clip, shared=int8, op="embedding"),
+    fault(
+        "negative codes that clip", QuantizedWeight, "expand_codes", negative_codes_clip, shared=int8, op="embedding"
+    ),
 ]
 TRIALS[2].kind = "noise"

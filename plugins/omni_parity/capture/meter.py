@@ -13,6 +13,7 @@ from omni_parity.report.schema import Cost
 _log = logging.getLogger("omni_core")
 _LEAST_RUNS_TO_EXAMINE = 4
 _USUAL_RUNS_TO_EXAMINE = 10
+_BATCH_GAIN = 2  # a guess
 # It is called once, after two steps, with a run's expected seconds and its number of steps.
 Forecast = Callable[[float, float], None]
 
@@ -75,7 +76,9 @@ def warn_if_over_budget(size: float, budget: float, option: str = "--max-size {}
 def forecast_check(num_cases: int, num_examined: int, seconds: float, growth: float) -> None:
     num_examined = min(num_examined, num_cases)
     counts = (_LEAST_RUNS_TO_EXAMINE, _USUAL_RUNS_TO_EXAMINE)
-    least, usual = (_duration(seconds * (num_examined * runs + num_cases - num_examined)) for runs in counts)
+    least, usual = (
+        _duration(seconds * (num_examined * runs + (num_cases - num_examined) / _BATCH_GAIN)) for runs in counts
+    )
     _log.info("the check takes about %s if the results are equal, and about %s if they are not", least, usual)
 
 

@@ -68,7 +68,7 @@ def not_shown(reference: Trace) -> list[str]:
         lines.append("weights and module outputs, as the runner shows probes no module that it calls")
     if not reference.steps:
         lines.append("single steps, as the runner shows probes none")
-    shows_all_else = reference.passes and reference.steps
+    shows_all_else = (reference.passes or reference.likely) and reference.steps
     if not shows_all_else and not reference.draws and "seed" in reference.request:
         lines.append("the noise, as the runner shows probes no draw")
     if not reference.has_output:

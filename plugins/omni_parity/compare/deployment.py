@@ -156,7 +156,7 @@ def _may_be_a_tie(runs: CaseRuns, plain: Trace, other: Trace, index: int) -> boo
     own.request = runs.reference.request
     race = OutputComparison()
     add_first_other_token(race, own, other, own, [_tie_tolerance(runs)] * len(own.steps))
-    return race.margin is not None and race.near_tie is not False
+    return race.margin is not None and not (race.near_tie is False and race.is_far_from_tie)
 
 
 def _tie_tolerance(runs: CaseRuns) -> float:

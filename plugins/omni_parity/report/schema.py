@@ -136,6 +136,7 @@ class OutputComparison(_Part):
     first_other_token: Omittable[int] = None  # counted from 1
     margin: Omittable[float] = None  # by which the reference preferred its own token there
     near_tie: Omittable[bool] = None  # whether the two tokens were nearly tied on both sides; unset if unknown
+    is_far_from_tie: bool = Field(False, exclude=True)  # whether rounding cannot explain that other token
     # A plugin's kind, and a script's last call of its model
     arrays: Omittable[list[ArrayComparison]] = None
 

@@ -14,6 +14,8 @@ from omni_parity.report.schema import OutputComparison, TokenPosition
 # In half precision a step's tolerance can span most of the logits. So in a near-tie, besides, neither token is twice
 # as likely as the other on the reference, and the candidate does not double or halve their odds.
 _NEAR = np.log(2)
+# In half precision, a few of a thousand tokens lie further apart than that by rounding alone. None lies this far.
+_FAR = np.log(8)
 # The values with which these fields of a request do nothing.
 _NO_FILTER = {"top_k": (None, 0, -1), "top_p": (None, 1), "min_p": (None, 0)}
 _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}}
@@ -56,7 +58,9 @@ def add_first_other_token(
     output.near_tie = bool(output.margin <= tolerances[index] * np.sqrt(np.mean(logits**2)))
 
     expected, actual = (logit_gap(side, index, *rivals) for side in (reference, watched))
-    if expected is not None and actual is not None and not abs(actual - expected) <= _NEAR:
+    change = 0.0 if expected is None or actual is None else abs(actual - expected)
+    output.is_far_from_tie = not (output.near_tie and change <= _FAR and output.margin <= _FAR)
+    if not change <= _NEAR:
         output.near_tie = False
     if output.near_tie and output.margin > _NEAR:
         # The margin is that of the plain logits. With a filter or a penalty, the sampler may have seen a closer race.
