@@ -35,6 +35,8 @@ from .kinds.chat import ChatRequest as ChatRequest
 from .kinds.embedding import EmbedRequest as EmbedRequest
 from .kinds.lora import Lora as Lora
 from .kinds.scoring import ClassifyRequest as ClassifyRequest, RerankRequest as RerankRequest
+from .kinds.speaking import SpeakRequest as SpeakRequest
+from .kinds.tasks import RunRequest as RunRequest
 from .kinds.transcription import TranscribeRequest as TranscribeRequest
 from .kinds.visual import ImageRequest as ImageRequest, VideoRequest as VideoRequest
 from .noise import GeneratorNoise as GeneratorNoise, NoiseSource as NoiseSource, NoiseStream as NoiseStream

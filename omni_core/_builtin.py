@@ -13,10 +13,13 @@ def omni_kinds() -> "list[omni_core.RequestKind]":
     from omni_core.kinds.chat import ChatKind
     from omni_core.kinds.embedding import EmbeddingKind
     from omni_core.kinds.scoring import ClassifyKind, RerankKind
+    from omni_core.kinds.speaking import SpeakKind
+    from omni_core.kinds.tasks import RunKind
     from omni_core.kinds.transcription import TranscriptionKind
     from omni_core.kinds.visual import ImageKind, VideoKind
 
-    return [ChatKind(), EmbeddingKind(), ImageKind(), VideoKind(), RerankKind(), ClassifyKind(), TranscriptionKind()]
+    of_texts = [ChatKind(), EmbeddingKind(), RerankKind(), ClassifyKind()]
+    return [*of_texts, ImageKind(), VideoKind(), TranscriptionKind(), SpeakKind(), RunKind()]
 
 
 @hookimpl

@@ -15,6 +15,7 @@ from omni_core.errors import (
     InvalidRequestError,
     OmniError,
 )
+from omni_core.kinds.tasks import RunRequest
 from omni_core.loop import Loop
 from omni_core.probe import Probe
 from omni_core.request import Request
@@ -99,6 +100,8 @@ class Engine:
             message = f"this model takes {self.request_type.__name__}, not {kind.__name__}"
             if self.kind.usage:
                 message += f": {self.kind.usage}"
+            if kind is RunRequest:
+                message += '; for a pipeline\'s task, load it with task="auto"'
             raise InvalidRequestError(message)
 
     def validate(self, requests: Inputs, **fields: object) -> list[Any]:

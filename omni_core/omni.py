@@ -15,13 +15,22 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from omni_core.admission.call import Call
-from omni_core.admission.input_forms import Inputs, as_conversations, as_recordings, as_texts
+from omni_core.admission.input_forms import (
+    Inputs,
+    as_conversations,
+    as_recordings,
+    as_task_inputs,
+    as_texts,
+    with_parameters,
+)
 from omni_core.admission.mailbox import Mailbox
 from omni_core.admission.request_state import OnError
 from omni_core.engine import Engine
 from omni_core.kinds.chat import ChatRequest
 from omni_core.kinds.embedding import EmbedRequest
 from omni_core.kinds.scoring import ClassifyRequest, RerankRequest
+from omni_core.kinds.speaking import SpeakRequest
+from omni_core.kinds.tasks import RunRequest
 from omni_core.kinds.transcription import TranscribeRequest
 from omni_core.result import Progress, Result
 
@@ -96,6 +105,20 @@ class Omni(_OmniBase):
         self.engine.expect(TranscribeRequest)
         return self._run(as_recordings(audio), **keywords)
 
+    def speak(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run a model of speech or music. Each result has `audio`, with a row for each channel, and `sample_rate`."""
+        self.engine.expect(SpeakRequest)
+        return self._run(texts, **keywords)
+
+    def run(self, inputs: object, **keywords: Any) -> list[Result]:
+        """Run a task of transformers' pipelines. Each result's `data["output"]` is what the pipeline returns.
+
+        An input is a text, a picture, an array of samples, a file's bytes or a `Path`. The task's parameters, such as
+        `top_k`, may be given as keywords.
+        """
+        self.engine.expect(RunRequest)
+        return self._run(as_task_inputs(inputs), **with_parameters(keywords))
+
     def _run(
         self, requests: Inputs, /, on_error: OnError = "raise", on_progress: OnProgress = None, **fields: object
     ) -> list[Result]:
@@ -158,6 +181,16 @@ class AsyncOmni(_OmniBase):
         """Run a speech model, as `Omni.transcribe` does."""
         self.engine.expect(TranscribeRequest)
         return await self._run(as_recordings(audio), **keywords)
+
+    async def speak(self, texts: Inputs, **keywords: Any) -> list[Result]:
+        """Run a model of speech or music, as `Omni.speak` does."""
+        self.engine.expect(SpeakRequest)
+        return await self._run(texts, **keywords)
+
+    async def run(self, inputs: object, **keywords: Any) -> list[Result]:
+        """Run a task of transformers' pipelines, as `Omni.run` does."""
+        self.engine.expect(RunRequest)
+        return await self._run(as_task_inputs(inputs), **with_parameters(keywords))
 
     async def stream(self, request: object, **fields: object) -> AsyncGenerator[Progress | Result]:
         """Yield the progress of one request, with the pieces of a reply, and then its result. A failure raises."""

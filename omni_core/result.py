@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from omni_core.errors import OmniError
@@ -79,13 +80,23 @@ class Output:
     tool_calls: list[ToolCall] = field(default_factory=list)
     draft_tokens: int = field(default=0, compare=False)  # under speculation, the tokens that were guessed and checked
     accepted_draft_tokens: int = field(default=0, compare=False)  # those of them that the model then picked
-    audio: Any = None  # a video's sound: a NumPy array of float32, from -1 to 1, with a row for each channel
+    audio: Any = None  # speech, or a video's sound: a NumPy array of float32, from -1 to 1, with a row for each channel
     sample_rate: int | None = None  # of `audio`
     # The kernels, graphs and the like that its worker has tried, by name: "on", or "off: " and the reason.
     fast_paths: dict[str, str] = field(default_factory=dict, compare=False)
     # These two are filled in if a chat request asks for them. The first logprob is NaN, as no token comes before it.
     prompt_token_ids: list[int] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    def save_audio(self, path: str | PathLike[str]) -> None:
+        """Write the sound in the format of the file's suffix: .wav, .mp3, .opus, .flac, .aac or .pcm."""
+        from omni_io import audio_format_of, encode_audio, written_aside
+
+        if self.audio is None or not self.sample_rate:
+            raise ValueError("this output has no sound")
+        file = encode_audio(self.audio, self.sample_rate, audio_format_of(Path(path)))
+        with written_aside(path) as draft:
+            draft.write_bytes(file)
 
     def save_video(self, path: str | PathLike[str]) -> None:
         """Write the frames and any sound to an MP4 file. If that fails, an older file is left as it was."""

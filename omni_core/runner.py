@@ -230,6 +230,10 @@ class RunnerFamily(ABC):
     def serves(self, model: str) -> bool:
         """Whether this family can run the model, which is a folder or a name."""
 
+    def is_chosen_by(self, settings: Settings) -> bool:
+        """Whether a setting asks for this family. It then gets the model, whatever `serves` and the priorities say."""
+        return False
+
     def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
         """Whether its models can use a setting. One that they cannot use is refused before anything is loaded."""
         return not self.request_types or any(section.applies_to(name, each) for each in self.request_types)

@@ -30,6 +30,7 @@ from omni_core.kernels.native_op import (
 from omni_core.kernels.quantized_weight import QuantizedFormat as QuantizedFormat, QuantizedWeight as QuantizedWeight
 from omni_core.kernels.transfers import Transfers as Transfers
 from omni_core.kinds.lora import check_loras as check_loras, listed_loras as listed_loras
+from omni_core.kinds.tasks import task_output_as_json as task_output_as_json
 from omni_core.model_files.hub import (
     UncachedFileError as UncachedFileError,
     fetch_model_files as fetch_model_files,
@@ -91,12 +92,15 @@ from omni_core.sdk.modules import (
 )
 from omni_core.sdk.noise_scope import NoiseScope as NoiseScope, global_rng_state as global_rng_state
 from omni_core.sdk.overrides import subclass_with as subclass_with, switched as switched
+from omni_core.sdk.pausing import PausableThread as PausableThread, SlicedCall as SlicedCall
 from omni_core.sdk.platforms import CudaLikePlatform as CudaLikePlatform, HostPlatform as HostPlatform
 from omni_core.sdk.portable_noise import PortableNoise as PortableNoise
 from omni_core.sdk.private_generator import private_draws as private_draws
 from omni_core.sdk.probes import PLATFORM_OPS as PLATFORM_OPS, Probes as Probes, as_one_op as as_one_op
 from omni_core.sdk.progress import progress_bar as progress_bar
 from omni_core.sdk.random_ops import may_draw as may_draw
+from omni_core.sdk.request_threads import RequestThreads as RequestThreads
+from omni_core.sdk.sound_runner import SoundPlan as SoundPlan, SoundRunner as SoundRunner
 from omni_core.sdk.tokenizing import (
     character_limit as character_limit,
     is_far_too_long as is_far_too_long,

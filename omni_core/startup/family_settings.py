@@ -92,4 +92,4 @@ def usable_keywords(model: str, given: Mapping[str, Any], plugins: Iterable[obje
 def _family_of(registry: Registry, model: str, settings: Settings) -> RunnerFamily:
     from omni_core.startup.named_model import model_to_load  # it imports the hub's library, which `--help` need not
 
-    return registry.family_for(model_to_load(model, settings)[0])
+    return registry.family_for(*model_to_load(model, settings))

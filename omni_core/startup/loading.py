@@ -46,7 +46,7 @@ class ModelLoader:
         platform, device_index = registry.choose_platform(settings.platform, self._executor_type.is_local)
 
         model, settings = model_to_load(model, settings)
-        family = registry.family_for(model)
+        family = registry.family_for(model, settings)
         self._checkpoint = _inspect_checkpoint(family, model, settings)
         self._is_dtype_auto = settings.dtype == "auto"
         settings = _settle(settings, self._checkpoint, platform, known_commit(model))

@@ -16,7 +16,7 @@ from omni_core.errors import SetupError, describe
 if TYPE_CHECKING:
     from omni_core.platform import Platform
     from omni_core.runner import RunnerFamily
-    from omni_core.settings import SettingsSection
+    from omni_core.settings import Settings, SettingsSection
 
 _log = logging.getLogger("omni_core")
 # What these hooks supply works with any model, and so may the settings of a plugin that has one of them.
@@ -184,13 +184,16 @@ class Registry:
                     _log.warning("this machine seems to have an accelerator, which is not used: %s", error)
         raise self._not_found("no platform is usable; `omni platforms` says why")
 
-    def family_for(self, model: str) -> RunnerFamily:
-        """The runner family of the highest priority that serves a model."""
+    def family_for(self, model: str, settings: Settings) -> RunnerFamily:
+        """The runner family that the settings ask for, or else the one of the highest priority that serves a model."""
         # These import the hub's library, which `omni --help` need not.
         from omni_core.model_files.hub import UncachedFileError
         from omni_core.startup.unserved import why_unserved
 
         families = self.named("runner")
+        for family in families.values():
+            if family.is_chosen_by(settings):
+                return family
         undecided: dict[str, UncachedFileError] = {}  # this happens offline, with a cache that another library filled
         for family in sorted(families.values(), key=lambda family: -family.priority):
             try:

@@ -1,4 +1,4 @@
-"""Runs stock diffusers pipelines, which make pictures and video. This module holds only the plugin's hooks.
+"""Runs stock diffusers pipelines, which make pictures, video and sound. This module holds only the plugin's hooks.
 
 To follow a request, read `prepare/preparer.py`, which checks it beside the engine, and then `run/runner.py`, which
 computes it in a worker.
@@ -14,9 +14,9 @@ OMNI_INTERFACE = 2
 
 @hookimpl
 def omni_runners() -> "list[omni_core.RunnerFamily]":
-    from omni_diffusers.family import DiffusersFamily
+    from omni_diffusers.family import DiffusersFamily, SoundFamily
 
-    return [DiffusersFamily()]
+    return [DiffusersFamily(), SoundFamily()]
 
 
 @hookimpl

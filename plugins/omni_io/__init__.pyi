@@ -1,5 +1,11 @@
 from .audio import read_samples as read_samples
-from .data_urls import read_data_url as read_data_url, read_file as read_file
+from .audio_files import (
+    AudioEncoder as AudioEncoder,
+    audio_media_type as audio_media_type,
+    encode_audio as encode_audio,
+)
+from .audio_formats import AudioFormat as AudioFormat, audio_format_of as audio_format_of
+from .data_urls import media_suffixes as media_suffixes, read_data_url as read_data_url, read_file as read_file
 from .input_files import (
     InputFile as InputFile,
     input_file as input_file,

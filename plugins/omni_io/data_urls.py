@@ -22,3 +22,9 @@ def read_file(field: str, path: str | PathLike[str]) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise InvalidRequestError(f"{field}: cannot read {str(path)!r:.200}: {error.strerror}") from None
+
+
+def media_suffixes() -> set[str]:
+    """The endings by which a command tells a picture or a recording from a file of text inputs."""
+    names = "png jpg jpeg webp avif gif bmp tif tiff wav mp3 flac ogg oga opus m4a aac aiff mp4 webm"
+    return {f".{name}" for name in names.split()}

@@ -1,5 +1,6 @@
 """A case is one request on which two targets are compared. This module makes cases from a command's flags."""
 
+import base64
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from omni_core import InvalidRequestError, Request
 from omni_core.sdk import installed_kinds
-from omni_io import input_file, read_text_file
+from omni_io import input_file, media_suffixes, read_file, read_text_file
 
 # The names of the core's kinds of request. Parity knows what their outputs mean, and has measures made for them.
 CHAT = "chat"
@@ -95,8 +96,13 @@ def cases_from_flags(
 
 
 def prompt_files(folder: Path) -> list[Path]:
-    """The text files of a folder and of those inside it, with the numbers in their names in order."""
-    return [path for path in _visible_files(folder) if path.suffix.lower() in _PROMPT_SUFFIXES]
+    """The text files of a folder and of those inside it, with the numbers in their names in order.
+
+    If it has none, they are its pictures and recordings.
+    """
+    paths = _visible_files(folder)
+    texts = [path for path in paths if path.suffix.lower() in _PROMPT_SUFFIXES]
+    return texts or [path for path in paths if path.suffix.lower() in media_suffixes()]
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -112,16 +118,23 @@ def _read_folder(folder: Path) -> list[Case]:
     others = sorted(set(_visible_files(folder)) - set(paths))
     if others:
         _log.warning("%d files of %s are not taken for prompts, such as %s", len(others), folder, others[0].name)
-    cases = []
-    for path in paths:
-        text = read_text_file(path).replace("\r\n", "\n")
-        if not text:
-            raise InvalidRequestError(f"{path} is empty; give it a prompt, or remove it")
-        cases.append(Case(text, {}, path.relative_to(folder).as_posix()))
-    return cases
+    return [_whole_file(path, path.relative_to(folder).as_posix()) for path in paths]
+
+
+def _whole_file(path: Path, name: str) -> Case:
+    if path.suffix.lower() in media_suffixes():  # by value, so that the recording has it
+        return Case(
+            f"data:application/octet-stream;base64,{base64.b64encode(read_file('--file', path)).decode()}", {}, name
+        )
+    text = read_text_file(path).replace("\r\n", "\n")
+    if not text:
+        raise InvalidRequestError(f"{path} is empty; give it a prompt, or remove it")
+    return Case(text, {}, name)
 
 
 def _read_inputs(file: Path) -> list[Case]:
+    if file.suffix.lower() in media_suffixes():
+        return [_whole_file(file, file.name)]
     known_fields = field_names([kind.request_type for kind in installed_kinds().values()])
     with input_file(file, "messages") as lines:
         return [Case(*line.as_input(known_fields), "/".join(map(str, line.labels.values())) or None) for line in lines]

@@ -21,7 +21,7 @@ from omni_parity.capture.stored.requests import recorded_case
 from omni_parity.capture.stored.setup import Setup, describe_engine
 from omni_parity.capture.stored.trace import Trace
 from omni_parity.capture.stored.weight_hashes import hash_stored_weights
-from omni_parity.cases import CHAT, USUAL_NUM_EXAMINED, Case
+from omni_parity.cases import BUILT_IN_KINDS, CHAT, USUAL_NUM_EXAMINED, Case
 from omni_parity.compare.budgets import declared_changes, hold_to_budget
 from omni_parity.compare.causes import Evidence
 from omni_parity.compare.measures.outputs import output_gap
@@ -141,6 +141,9 @@ class Target:
         known = self.omni.engine.request_type.model_fields
         if "num_inference_steps" in fields and "num_inference_steps" not in known and "steps" in known:
             fields["steps"] = fields.pop("num_inference_steps")
+        is_media = str(case.text()).startswith("data:application/octet-stream;base64,")
+        if is_media and self.kind.name in BUILT_IN_KINDS:
+            raise InvalidRequestError("it is a picture or a recording, and this model's input is a text")
         self.omni.engine.validate([case.input], **fields)
         return case._replace(fields=fields)
 

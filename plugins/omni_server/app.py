@@ -14,7 +14,7 @@ from omni_core import InvalidRequestError, RequestKind
 from omni_core.sdk import installed_kinds
 from omni_server.errors import MethodNotAllowedError, NotFoundError, error_response, field_error
 from omni_server.protocol.openapi import add_bodies
-from omni_server.routes import chat, images, kinds, meta, responses, tokenize, videos
+from omni_server.routes import chat, images, kinds, meta, responses, speech, tokenize, videos
 from omni_server.routes.router import ModelRouter
 from omni_server.service import Service
 from omni_server.transport.middleware import RequestMiddleware
@@ -42,7 +42,7 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_exception_handler(RequestValidationError, _answer_invalid_parameter)
 
-    own_routers = [chat.router, responses.router, tokenize.router, images.router, videos.router]
+    own_routers = [chat.router, responses.router, tokenize.router, images.router, videos.router, speech.router]
     taken = app.routes + [route for router in [*own_routers, meta.router] for route in router.routes]
     # Routes are tried in order. Those of the request kinds come first, as embeddings are the quickest requests.
     app.model_routers = [kinds.make_router(_kinds_to_serve(service), taken), *own_routers]

@@ -10,9 +10,18 @@ OMNI_INTERFACE = 2
 
 @hookimpl
 def omni_runners() -> "list[omni_core.RunnerFamily]":
-    from omni_transformers.families import ChatFamily, EmbeddingFamily, PlainEncoderFamily, ScoreFamily, SpeechFamily
+    from omni_transformers import families
 
-    return [ChatFamily(), EmbeddingFamily(), PlainEncoderFamily(), ScoreFamily(), SpeechFamily()]
+    return [
+        families.ChatFamily(),
+        families.EmbeddingFamily(),
+        families.PlainEncoderFamily(),
+        families.ScoreFamily(),
+        families.SpeechFamily(),
+        families.Seq2SeqFamily(),
+        families.SpeakFamily(),
+        families.TaskFamily(),
+    ]
 
 
 @hookimpl
@@ -37,6 +46,8 @@ def omni_commands() -> list[Command]:
         Command("rerank", "Score each document of a file against a query.", "omni_transformers.cli:rerank"),
         Command("classify", "Give each line of a file its likeliest label.", "omni_transformers.cli:classify"),
         Command("transcribe", "Write down the speech in a recording.", "omni_transformers.speech.cli:transcribe"),
+        Command("speak", "Read a text aloud, or make a sound.", "omni_transformers.speak.cli:speak"),
+        Command("run", "Run another task of transformers' pipelines.", "omni_transformers.tasks.cli:run"),
     ]
 
 

@@ -1,5 +1,6 @@
 """The families of text and speech models. Each imports transformers only when it has a model to serve."""
 
+from pathlib import Path
 from pkgutil import resolve_name
 
 from omni_core import (
@@ -13,15 +14,22 @@ from omni_core import (
     Runner,
     RunnerFamily,
     RunnerSpec,
+    RunRequest,
     Settings,
     SettingsSection,
+    SpeakRequest,
     TranscribeRequest,
 )
 from omni_core.sdk import model_file
 from omni_transformers.embed.sentence_folder import SentenceFolder
 from omni_transformers.model.checkpoint import inspect_checkpoint
-from omni_transformers.model.files import read_json
+from omni_transformers.model.files import architecture_of, read_json
 from omni_transformers.model.gguf_files import gguf_names
+from omni_transformers.settings import TextSettings
+from omni_transformers.tasks.catalogue import only_task_of
+
+_ONLY_FOR_DECODERS = {"lora_modules", "default_lora", "compile", "pipeline_parallel_size", "pipeline_layers"}
+_ONLY_FOR_DECODERS |= {"speculative_method", "speculative_model", "gpu_memory_utilization", "max_chat_pictures"}
 
 
 class _Family(RunnerFamily):
@@ -86,7 +94,7 @@ class PlainEncoderFamily(EmbeddingFamily):
 
     def serves(self, model: str) -> bool:
         config = read_json(model, "config.json")
-        architecture = _architecture_of(model)
+        architecture = architecture_of(model)
         has_other_head = (
             not architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining")) or "LMHead" in architecture
         )
@@ -121,19 +129,83 @@ class SpeechFamily(_Family):
     config_files = ("generation_config.json", "preprocessor_config.json")
 
     def serves(self, model: str) -> bool:
-        return _architecture_of(model) == "WhisperForConditionalGeneration"
+        return architecture_of(model) == "WhisperForConditionalGeneration"
 
     def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
         return name != "max_num_batched_tokens" and super().uses_setting(section, name)  # it batches by recordings
 
 
-def _architecture_of(model: str) -> str:
-    """The class that saved the model, or an empty string if its config names none."""
-    config = read_json(model, "config.json")
-    names = config.get("architectures") if isinstance(config, dict) else None
-    return str(names[0]) if names else ""
+class Seq2SeqFamily(_Family):
+    """Encoder-decoder language models, such as T5 and BART."""
+
+    name = "encoder-decoder"
+    request_types = (ChatRequest,)
+    preparer_class = "omni_transformers.seq2seq.preparer:Seq2SeqPreparer"
+    runner_class = "omni_transformers.seq2seq.runner:Seq2SeqRunner"
+    config_files = ("generation_config.json",)
+
+    def serves(self, model: str) -> bool:
+        architecture = architecture_of(model)
+        if not architecture.endswith(("ConditionalGeneration", "MTModel", "WithLMHeadModel", "EncoderDecoderModel")):
+            return False
+        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+        config = read_json(model, "config.json")
+        # That table also has models that read sound or pictures, and they have no encoder of their own.
+        has_other_parts = "text_config" in config and not config.get("is_encoder_decoder")
+        return config.get("model_type") in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES and not has_other_parts
+
+    def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
+        return name not in _ONLY_FOR_DECODERS and super().uses_setting(section, name)
+
+
+class TaskFamily(_Family):
+    """The other tasks of transformers' pipelines, such as tagging a text or classifying a picture."""
+
+    name = "task"
+    request_types = (RunRequest,)
+    preparer_class = "omni_transformers.tasks.preparer:TaskPreparer"
+    runner_class = "omni_transformers.tasks.runner:TaskRunner"
+    config_files = ("preprocessor_config.json",)
+
+    def serves(self, model: str) -> bool:
+        return only_task_of(model, architecture_of(model)) is not None
+
+    def is_chosen_by(self, settings: Settings) -> bool:
+        return settings.section(TextSettings).task is not None
+
+    def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
+        return name not in ("lora_modules", "compile") and super().uses_setting(section, name)
+
+
+class SpeakFamily(_Family):
+    """Models that turn a text into speech or music."""
+
+    name = "text-to-audio"
+    request_types = (SpeakRequest,)
+    preparer_class = "omni_transformers.speak.preparer:SpeakPreparer"
+    runner_class = "omni_transformers.speak.runner:SpeakRunner"
+    config_files = ("generation_config.json",)
+
+    def serves(self, model: str) -> bool:
+        architecture = architecture_of(model)
+        if not architecture or architecture.endswith(("CausalLM", "LMHeadModel")) or "Omni" in architecture:
+            return False  # this spares importing transformers; an Omni model is a language model first
+        from transformers.models.auto import modeling_auto as auto
+
+        tables = (auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES, auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES)
+        return any(architecture in table.values() for table in tables)
+
+    def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
+        unusable = ("lora_modules", "compile", "max_num_batched_tokens", "device_graphs")
+        return name not in unusable and super().uses_setting(section, name)
+
+    def extra_files(self, settings: Settings) -> list[Path]:
+        chosen = settings.section(TextSettings)
+        named = [*(chosen.voices or {}).values(), chosen.vocoder]
+        return [Path(name) for name in named if name and Path(name).exists()]
 
 
 def _is_classifier(model: str) -> bool:
     """sentence-transformers saves a cross-encoder with one module, and an embedding model with several."""
-    return _architecture_of(model).endswith("ForSequenceClassification") and len(read_json(model, "modules.json")) < 2
+    return architecture_of(model).endswith("ForSequenceClassification") and len(read_json(model, "modules.json")) < 2

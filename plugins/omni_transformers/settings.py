@@ -1,10 +1,21 @@
 """The settings of text models. Their names follow vLLM's where it has one."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic_settings import NoDecode
 
-from omni_core import ChatRequest, ClassifyRequest, EmbedRequest, SettingsSection, TranscribeRequest
+from omni_core import (
+    AffectsNumbers,
+    ChatRequest,
+    ClassifyRequest,
+    EmbedRequest,
+    RunRequest,
+    SettingsSection,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from omni_core.sdk import parse_table
 
 
 class TextSettings(SettingsSection):
@@ -32,15 +43,39 @@ class TextSettings(SettingsSection):
     language_model_only: bool = Field(False, description="Serve only the text of a model that can read pictures.")
     max_chat_pictures: int = Field(8, ge=1, description="Pictures in one conversation.")
     max_audio_seconds: float = Field(3600, gt=0, description="The length of one recording.")
+    task: AffectsNumbers[str | None] = Field(
+        None, description="Serve the model for a task of transformers' pipelines, such as fill-mask, or auto."
+    )
+    voices: Annotated[AffectsNumbers[dict[str, str] | None], NoDecode, BeforeValidator(parse_table)] = Field(
+        None, description="Speakers' vectors, for a speech model that takes one: NAME=FILE.npy,NAME=FILE.npy."
+    )
+    vocoder: AffectsNumbers[str | None] = Field(
+        None, min_length=1, description="The model that turns a speech model's spectrograms into sound."
+    )
+
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, task: str | None) -> str | None:
+        if task is None:
+            return None
+        from omni_transformers.tasks.catalogue import ALIASES, TASKS  # it imports the hub's library
+
+        if task not in (*TASKS, *ALIASES, "auto"):
+            raise ValueError(f"it must be auto, or one of {', '.join(TASKS)}")
+        return task
 
     @classmethod
     def applies_to(cls, name: str, request_type: type) -> bool:
         if name == "max_audio_seconds":
-            return issubclass(request_type, TranscribeRequest)
+            return issubclass(request_type, TranscribeRequest | RunRequest)
+        if name == "task":
+            return issubclass(request_type, RunRequest)
+        if name in ("voices", "vocoder"):
+            return issubclass(request_type, SpeakRequest)
         if name == "dequantize":
             return True
         if name == "max_model_len":
-            return issubclass(request_type, ChatRequest | EmbedRequest | ClassifyRequest)
+            return issubclass(request_type, ChatRequest | EmbedRequest | ClassifyRequest | RunRequest)
         return issubclass(request_type, ChatRequest)
 
     @model_validator(mode="after")

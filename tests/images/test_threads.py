@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from omni_core import GenerationError, Omni, Probe, get_platform
-from omni_diffusers.run.pausing import PausableThread, make_pausable
-from omni_diffusers.run.thread_pool import RequestThreads
+from omni_core.sdk import PausableThread, RequestThreads
+from omni_diffusers.run.pausing import make_pausable
 from support.helpers import wait_until
 from support.pictures import ask, assert_like_stock
 

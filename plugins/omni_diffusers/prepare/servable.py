@@ -25,7 +25,7 @@ def check_makes_pictures(pipeline: DiffusionPipeline) -> None:
     parameters = parameters_of(pipeline)
     mentions_audio = "Audio" in name or any("audio" in parameter for parameter in parameters)
     if mentions_audio and "width" not in parameters:
-        raise SetupError(f"{name} makes sound, and only pictures and video are served")
+        raise SetupError(f"{name} makes sound in a way that is not served")
     if not denoisers_of(pipeline):
         models = ", ".join(sorted(modules_of(pipeline)))
         raise SetupError(f"{name} does not denoise pictures with a unet or transformer; its models are: {models}")

@@ -12,8 +12,15 @@ from omni_core import GenerationError
 from omni_core.sdk import not_finite
 
 _OUTPUT_FIELDS = ("audio", "audios", "sound")
-# diffusers has no one place for the rate. These are Kandinsky 6's, LTX-2's and Cosmos 3's.
-_RATE_ATTRIBUTES = ("audio_sample_rate", "vocoder.config.output_sampling_rate", "sound_tokenizer.config.sampling_rate")
+# diffusers has no one place for the rate.
+# These are Kandinsky 6's, LTX-2's and Cosmos 3's, and then the sound pipelines'.
+_RATE_ATTRIBUTES = ["audio_sample_rate", "vocoder.config.output_sampling_rate", "sound_tokenizer.config.sampling_rate"]
+_RATE_ATTRIBUTES += [
+    "vocoder.config.sampling_rate",
+    "vae.config.sampling_rate",
+    "vae.config.sample_rate",
+    "sample_rate",
+]
 
 
 def first_audio(returned: BaseOutput, dtype: str) -> np.ndarray | None:

@@ -12,6 +12,7 @@ from omni_core import InvalidRequestError, PreparerSpec, RunnerSpec
 from omni_core.sdk import (
     COMPILED_BLOCKS,
     QuantizedWeight,
+    RequestThreads,
     TrialError,
     compile_blocks,
     compiled_modules,
@@ -28,7 +29,6 @@ from omni_diffusers.payload import PreparedRequest
 from omni_diffusers.prepare.preparer import PipelinePreparer
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
-from omni_diffusers.run.thread_pool import RequestThreads
 
 _log = logging.getLogger("omni_core")
 _EPSILONS = 16  # by which a compiled denoiser may differ; FLUX.1-dev in bfloat16 differed by two

@@ -9,7 +9,7 @@ from typing import TypeVar
 from diffusers import DiffusionPipeline
 
 from omni_core import DeviceOutOfMemoryError, RunnerSpec
-from omni_core.sdk import current_ranks, listed_loras
+from omni_core.sdk import RequestThreads, current_ranks, listed_loras
 from omni_diffusers.batching.arguments import ArgumentPath, find_batched_paths, is_plain
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.batching.join_check import JoinCheck, record_joining
@@ -21,7 +21,6 @@ from omni_diffusers.run.compiler import Compiler
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.pipeline_run import PipelineRun
 from omni_diffusers.run.randomness_check import RandomnessCheck
-from omni_diffusers.run.thread_pool import RequestThreads
 
 T = TypeVar("T")
 _BATCH_SIZE_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")

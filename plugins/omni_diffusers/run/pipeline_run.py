@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils._pytree import tree_map_only
 
 from omni_core import GenerationError, InvalidRequestError, OmniError, RunnerSpec
-from omni_core.sdk import Probes, compute_context
+from omni_core.sdk import PausableThread, Probes, RequestThreads, compute_context
 from omni_diffusers.batching.arguments import tensors_in
 from omni_diffusers.batching.denoiser_call import DenoiserCall
 from omni_diffusers.model.components import denoisers_of, private_copy, replace_component, with_inner_pipelines
@@ -21,10 +21,8 @@ from omni_diffusers.model.step_caches import NO_CACHE, CacheChoice, StepCache
 from omni_diffusers.payload import Arguments, PreparedRequest
 from omni_diffusers.pictures.lazy import Decoding, LazyPicture
 from omni_diffusers.run.finite_check import FiniteCheck
-from omni_diffusers.run.pausing import PausableThread
 from omni_diffusers.run.pipeline_scope import PipelineScope
 from omni_diffusers.run.step_counter import StepCounter
-from omni_diffusers.run.thread_pool import RequestThreads
 
 
 class PipelineRun:

@@ -20,7 +20,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from functools import reduce
 
 from omni_core import Batch, DeviceOutOfMemoryError, Outcome, Output, Runner, RunnerSpec, Work
-from omni_core.sdk import Probes, current_ranks
+from omni_core.sdk import Probes, RequestThreads, current_ranks
 from omni_diffusers.batching.join_check import record_joining
 from omni_diffusers.memory.oom_policy import MemoryPlan
 from omni_diffusers.model.shared_state import SharedState
@@ -29,7 +29,6 @@ from omni_diffusers.run.denoising import Denoising
 from omni_diffusers.run.loaded_pipeline import LoadedPipeline
 from omni_diffusers.run.outputs import describe_setup, make_output
 from omni_diffusers.run.pipeline_run import PipelineRun
-from omni_diffusers.run.thread_pool import RequestThreads
 
 _PICTURE_WAIT_SECONDS = 0.02  # how long a step waits for an input picture, when it has nothing else to do
 

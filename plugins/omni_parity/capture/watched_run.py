@@ -111,6 +111,7 @@ class WatchedRun:
         tokens = inputs.get("input_ids")
         if self._step == 1 and isinstance(tokens, list) and all(isinstance(token, int) for token in tokens):
             self.trace.prompt_ids = tokens
+            self.trace.num_beams = int(str(inputs.get("num_beams", 0)))
 
     def on_step_output(self, output: object) -> object:
         """Record the step's first tensor. If the reply must follow given tokens, return logits that force the next."""
@@ -300,7 +301,7 @@ class WatchedRun:
 
         reference_pass = self._reference_passes.get(current.key)
         # Forced tokens already hold a reply to the reference's path, so its logits can stay its own.
-        if reference_pass is None or self._options.tokens:
+        if reference_pass is None or (self._options.tokens and self.trace.num_beams < 2):  # a search needs them
             return output
         forced = []
         for tensor, info in zip(floats, reference_pass.outputs, strict=False):

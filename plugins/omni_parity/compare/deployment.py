@@ -82,7 +82,8 @@ def _check_reply(runs: CaseRuns, alone: Trace, evidence: Evidence) -> Cause | No
     plain = runs.run("eagerly", without_compiler=True, tokens=reference.token_ids())
     own_error = min(max(step_errors(reference, trace)) for trace in (plain, alone))
     ways = [_Way("graphs", "when its steps are replayed as graphs or compiled", alone), _in_a_batch(runs)]
-    if not _has_pictures(reference):  # they could not be given beside the prompt's tokens
+    # Pictures could not be given beside the prompt's tokens, and an encoder-decoder caches no prompt.
+    if not (_has_pictures(reference) or reference.num_beams):
         ways += _from_the_cache(runs)
         if not any(way.trace.cached_tokens for way in ways):
             evidence.not_checked.append("cached prompts, as none was found in the cache")
@@ -130,7 +131,7 @@ def _between_neighbours(runs: CaseRuns, own: Replay) -> Trace:
     """Run a reply between a shorter and a longer sequence, which sample in other ways and have no adapter."""
     prompt, tokens = runs.reference.prompt_ids, runs.reference.token_ids()
     shorter, same_length = _other_prompts(prompt)
-    num_more = len(tokens) // 2
+    num_more = 0 if runs.reference.num_beams else len(tokens) // 2  # an encoder has a limit of its own
     first = _neighbour(runs, shorter, len(tokens), temperature=1.7, top_k=5, repetition_penalty=1.3)
     last = _neighbour(runs, same_length + tokens[:num_more], len(tokens) - num_more, temperature=0, presence_penalty=1)
     return runs.candidate.replay_together([first, own, last], "in a batch")[1]
@@ -138,7 +139,7 @@ def _between_neighbours(runs: CaseRuns, own: Replay) -> Trace:
 
 def _check_sampling_in_a_batch(runs: CaseRuns, deployed: Trace) -> Cause | None:
     """The logits in a batch are right, so only a near-tie may give the reply other tokens there."""
-    if not (runs.reference.steps and runs.reference.prompt_ids):
+    if not (runs.reference.steps and runs.reference.prompt_ids) or runs.reference.num_beams > 1:
         return None
     batched = _between_neighbours(runs, runs.replay(None))
     index = first_difference(deployed.token_ids(), batched.token_ids())

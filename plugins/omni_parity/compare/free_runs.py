@@ -102,7 +102,10 @@ def judge_reply(report: CaseReport, reference: Trace, free: Trace, same_tokens: 
     output = report.output
     output.positions = compare_distributions(reference, same_tokens)
     add_first_other_token(output, reference, free, free, [step.band for step in report.steps])
-    if output.near_tie is False and output.is_far_from_tie and not evidence.causes:
+    if reference.num_beams > 1 and output.first_other_token:  # two whole beams were nearly tied, and not two tokens
+        output.near_tie = output.margin = None
+        evidence.remarks.append("the search has chosen another beam, as it may wherever two have nearly equal scores")
+    elif output.near_tie is False and output.is_far_from_tie and not evidence.causes:
         evidence.doubts.append("the replies differ at a token that was not a near-tie")
     elif output.margin is not None and output.near_tie is None:
         evidence.remarks.append("the replies may have parted at the edge of a filter or a penalty of the sampler")

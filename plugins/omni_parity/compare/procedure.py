@@ -80,7 +80,7 @@ def check_case(runs: CaseRuns, evidence: Evidence, batched: Trace | None) -> Cas
     forced = inspect_forced_runs(runs, evidence)
     repaired = prove_faulty_ops(runs, same_inputs, forced, evidence)
     explain_forced_run(runs, watched, repaired, forced, evidence)
-    if runs.kind == CHAT:
+    if runs.kind == CHAT and reference.num_beams < 2:  # a search has no sampler
         check_sampler(runs, same_noise, evidence)
         check_graph_sampler(runs, deployed, watched, evidence)
 

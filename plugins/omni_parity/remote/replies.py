@@ -44,6 +44,8 @@ class ReplyCheck:
     def __init__(self, server: Server, recording: Recording) -> None:
         if not all(trace.likely for trace in recording.cases):
             raise SetupError("this recording is too old to hold what a server is compared with; record it again")
+        if any(trace.num_beams for trace in recording.cases):
+            raise SetupError("a server cannot be made to follow an encoder-decoder's tokens; check a target instead")
         self._server = server
         self._token_texts = recording.token_texts
         self._reader = LogprobReader(recording.token_texts)

@@ -92,7 +92,7 @@ class PlainDecoder:
                 inputs["logits_to_keep"] = 0
         with self._adapters.of_sequence(span.loras) if self._adapters else nullcontext():
             output = model(**inputs, return_dict=True)
-        model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs)
+        model_kwargs = model._update_model_kwargs_for_generation(output, model_kwargs, model.config.is_encoder_decoder)
         self._states[span.ticket] = _GenerateState(span.end, model_kwargs)
         return output.logits[0, -span.num_tokens if span.needs_prompt_logprobs else -1 :]
 
@@ -101,7 +101,11 @@ class PlainDecoder:
         inputs = {"attention_mask": torch.ones_like(ids)}
         if span.pictures:
             inputs |= span.pictures.on_device(self._device, self._model.dtype)
-        return self._model.generate(ids, **inputs, max_new_tokens=1, custom_generate=_return_model_kwargs)
+        return initial_model_kwargs(self._model, ids, **inputs)
+
+
+def initial_model_kwargs(model: PreTrainedModel, ids: Tensor, **inputs: object) -> dict[str, object]:
+    return model.generate(ids, **inputs, max_new_tokens=1, custom_generate=_return_model_kwargs)
 
 
 def _return_model_kwargs(

@@ -32,7 +32,7 @@ from omni_transformers.trials import (
     trial_tokens,
 )
 
-_MAX_PADDED_RATIO = 1.25  # of the longest text in a padded pass to the shortest
+MAX_PADDED_RATIO = 1.25  # of the longest text in a padded pass to the shortest
 
 
 class PackedEncoder:
@@ -86,7 +86,7 @@ class PlainEncoder:
         self._model = model
         self._upload = Transfers(spec).upload
         self._padding_id = getattr(model.config, "pad_token_id", None) or 0
-        self._max_length_ratio = _MAX_PADDED_RATIO if may_pad else 1
+        self._max_length_ratio = MAX_PADDED_RATIO if may_pad else 1
         self._reads_token_types = reads_token_types(model)
         self.is_block_sparse = getattr(model, "attention_type", None) == "block_sparse"
         self.pools_together = False

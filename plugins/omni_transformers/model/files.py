@@ -112,3 +112,10 @@ def _has_own_code(model: str, subfolder: str) -> bool:
 
 def _fetch(model: str, subfolder: str, names: Sequence[str]) -> Path:
     return fetch_model_files(model, [path_in(subfolder, name) for name in names])
+
+
+def architecture_of(model: str) -> str:
+    """The class that saved the model, or an empty string if its config names none."""
+    config = read_json(model, "config.json")
+    names = config.get("architectures") if isinstance(config, dict) else None
+    return str(names[0]) if names else ""

@@ -190,11 +190,11 @@ def _quantized_source(
     return nullcontext()
 
 
-def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
+def deploy(model: PreTrainedModel, spec: RunnerSpec, component: str = COMPONENT) -> PreTrainedModel:
     """Apply the transforms on the host, move the model to its device and tune it. Use the model that this returns."""
     method, file_bytes = vars(model).pop("stored_as", (None, None))
     if spec.transforms:
-        model = _transform(model, spec)
+        model = _transform(model, spec, component)
     elif not spec.platform.is_host and all(weight.is_cpu for weight in model.parameters()):
         require_fit(weight_bytes(model), spec, _max_stages(model))
     torch.nn.Module.to(model, spec.platform.device(spec.device_index))  # transformers' own refuses quantised models
@@ -210,11 +210,11 @@ def deploy(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
     return model
 
 
-def _transform(model: PreTrainedModel, spec: RunnerSpec) -> PreTrainedModel:
+def _transform(model: PreTrainedModel, spec: RunnerSpec, component: str) -> PreTrainedModel:
     """Apply the transforms. They may shrink the weights, so only then is it known whether these fit the device."""
     max_stages = _max_stages(model)
     with spec.platform.host_context():
-        model = Transforms(spec.transforms).apply(COMPONENT, model)
+        model = Transforms(spec.transforms).apply(component, model)
     if not hasattr(model, "config"):
         raise SetupError(
             f"a transform returned a {type(model).__name__}, which cannot stand in for a transformers model; "

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what a tokenizer decodes part of a character as
 _MAX_CONTEXT_TOKENS = 8
+_MAY_LOSE_THEIR_SPACE = (" ", " '", " 'v", " 'r", " n", " n'")  # in transformers' clean-up, depending on what follows
 
 
 class TokenDecoder:
@@ -44,12 +45,19 @@ class TokenDecoder:
 class Detokenizer:
     """The text of one reply, without its special tokens."""
 
-    def __init__(self, decoder: TokenDecoder, context: Sequence[int] = ()) -> None:
-        """`context` is the prompt, if the reply continues its text."""
+    def __init__(self, decoder: TokenDecoder, context: Sequence[int] = (), may_clean_up: bool = False) -> None:
+        """`context` is the prompt, if the reply continues its text.
+
+        With `may_clean_up`, a tokenizer that removes the spaces before punctuation, as T5's does, does so here too.
+        """
         self.tokenizer = decoder.tokenizer
         self.special_text = decoder.special_text
         self._text_of = decoder.text_of
         self._decode = decoder.decode
+        self._unfinished_ends: tuple[str, ...] = (REPLACEMENT_CHARACTER,)
+        if may_clean_up and self.tokenizer.clean_up_tokenization_spaces:
+            self._decode = partial(self.tokenizer.decode, skip_special_tokens=True)
+            self._unfinished_ends += _MAY_LOSE_THEIR_SPACE
         self.last_decoded = ""  # the characters that the last token completed
         # Some tokenizers drop the space before a first word. So new tokens are decoded after a prefix of earlier
         # ones, whose text is then cut off.
@@ -85,7 +93,7 @@ class Detokenizer:
             if not whole_text.startswith(self._prefix_text):  # half a character can spoil the bytes before it too
                 return ""
             return new_text.rstrip(REPLACEMENT_CHARACTER)
-        if not new_text or new_text.endswith(REPLACEMENT_CHARACTER):
+        if not new_text or new_text.endswith(self._unfinished_ends):
             return ""
         tokens = self._prefix_tokens = self._pending_tokens
         self._prefix_text = self._text_of(tokens[0]) if len(tokens) == 1 else self._decode(tokens)

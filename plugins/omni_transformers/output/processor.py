@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,8 +43,10 @@ class OutputProcessor:
         self._probed_logits: dict[int, Tensor] = {}  # what the probes returned for the token that is being sampled
 
     def start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> list[int]:
-        """Begin a job's output, and return the tokens of its prompt."""
-        tokens = self._probe_input(ticket, prepared.payload.tokens)
+        """Begin a job's output, and return the tokens of its prompt or, for an encoder-decoder, its source."""
+        prompt = prepared.payload
+        of_decoder = {"decoder_input_ids": prompt.tokens, "num_beams": prompt.num_beams} if prompt.source else {}
+        tokens = self._probe_input(ticket, prompt.source or prompt.tokens, **of_decoder)
         constraint = self._constraint_for(prepared.payload)
         state = OutputState(ticket, prepared, tokens, self._token_decoder, constraint, self._num_logits, self._spec)
         self._states[ticket] = state
@@ -157,7 +160,7 @@ class OutputProcessor:
         progress = (state.num_tokens, state.max_tokens)
         return Outcome(ticket, span.end, progress, output, None, text, logprobs, carry, data, cache_tokens=cache_tokens)
 
-    def _probe_input(self, ticket: int, tokens: list[int]) -> list[int]:
+    def _probe_input(self, ticket: int, tokens: list[int], **others: object) -> list[int]:
         """Let the probes read or replace tokens that are about to join a sequence."""
-        inputs = self._probes.filter("on_step_input", ticket, {"input_ids": tokens})
-        return list(inputs["input_ids"])
+        inputs: dict[str, Any] = {"input_ids": tokens, **others}
+        return list(self._probes.filter("on_step_input", ticket, inputs)["input_ids"])

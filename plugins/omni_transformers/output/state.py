@@ -38,14 +38,16 @@ class OutputState:
         self,
         ticket: int,
         prepared: Prepared[ChatRequest, Prompt],
-        prompt_tokens: Sequence[int],
+        input_tokens: Sequence[int],
         token_decoder: TokenDecoder,
         constraint: Future[GrammarMatcher] | None,
         num_logits: int,
         spec: RunnerSpec,
     ) -> None:
+        """`input_tokens` are the prompt or, for an encoder-decoder, the source."""
         request = prepared.request
         prompt = prepared.payload
+        prompt_tokens = prompt.tokens if prompt.source else input_tokens
         assert request.max_tokens is not None  # the preparer has filled it in
         assert request.seed is not None  # and the engine this
 
@@ -62,7 +64,9 @@ class OutputState:
 
         source = spec.platform.noise(request.seed, request.generator_device, spec.device_index)
         self._noise = SamplingNoise(source, partial(Probes(spec.probes).filter, "on_draw", ticket))
-        processors = prompt.rules.processors(prompt_tokens, self.max_tokens, spec.platform.device(spec.device_index))
+        processors = prompt.rules.processors(
+            prompt_tokens, self.max_tokens, spec.platform.device(spec.device_index), input_tokens
+        )
         params = SamplingParams.of(request)
         self.sampling = SamplingState(
             params, self._noise, num_logits, self._prompt_length, prompt.logit_bias, processors
@@ -71,13 +75,13 @@ class OutputState:
 
         # A new text loses the space that some tokenizers put before a first word. A grammar counts that space.
         context = prompt_tokens if prompt.reply_format.continues_text or constraint else ()
-        self._detokenizer = Detokenizer(token_decoder, context)
+        self._detokenizer = Detokenizer(token_decoder, context, may_clean_up=bool(prompt.source) and not constraint)
         self._parser = ReplyParser(prompt.reply_format, token_decoder.tokenizer)
         self._stops_after_one_call = prompt.reply_format.stops_after_one_call
         self._begun_call: ToolCall | None = None  # the one whose arguments are being streamed, with those sent so far
         self._pieces: list[str] = []  # of its text
         self._output = Output(
-            prompt_tokens=self._prompt_length, generator_device=source.name, warnings=list(prompt.warnings)
+            prompt_tokens=len(input_tokens), generator_device=source.name, warnings=list(prompt.warnings)
         )
         self.num_alternatives: int | None = None  # for each token's logprobs; None if it wants no logprobs
         if request.logprobs is not False:
@@ -90,7 +94,7 @@ class OutputState:
             most = max((count for count in counts if count is not None), default=None)
             self.echo = Echo(request.prompt, prompt_tokens, token_decoder, most)
         if request.return_token_ids:
-            self._output.prompt_token_ids = list(prompt_tokens)
+            self._output.prompt_token_ids = list(input_tokens)
 
     def sampling_row(self, sequence: Sequence[int], is_ahead: bool) -> SamplingRow:
         """What the sampler needs for the next token or, with `is_ahead`, for the one after."""

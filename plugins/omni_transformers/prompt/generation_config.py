@@ -90,16 +90,27 @@ class GenerationDefaults:
     """What a model's `generation_config.json` says. As in transformers, `config.json` stands in if it has none."""
 
     def __init__(self, model: str, config: PreTrainedConfig) -> None:
-        text_config = config.get_text_config()
+        text_config = config.get_text_config(decoder=config.is_encoder_decoder or None)
         self._file_name, stored = _read_settings(model)
         eos_token_id = stored.get("eos_token_id", getattr(text_config, "eos_token_id", None))
         self.eos_token_ids: list[int] = [token for token in _as_list(eos_token_id) if token is not None]
+        self.num_beams = 1
+        if config.is_encoder_decoder:  # it translates or summarises, so by default it searches as `generate` does
+            stored = {"do_sample": False, **stored}
+            self.num_beams = 1 if stored["do_sample"] else stored.pop("num_beams", None) or 1
+        starts = [
+            stored.get("decoder_start_token_id"),
+            getattr(config, "decoder_start_token_id", None),
+            stored.get("bos_token_id"),
+        ]
+        self.decoder_start_token_id: int | None = next((token for token in starts if token is not None), None)
         self.request_fields = _request_fields(stored)  # the default for each field of a request, by its name
 
         self._max_new_tokens: int | None = stored.get("max_new_tokens")
         self._max_length: int | None = stored.get("max_length")
         if self._max_length == _LIBRARY_MAX_LENGTH:
             self._max_length = None
+        self.states_length = bool(self._max_new_tokens or self._max_length)
 
         self.warnings = [self._not_applied(f"{name}={stored[name]!r}") for name in _unapplied_fields(stored)]
         self.rules = self._working_rules(stored, text_config.vocab_size)

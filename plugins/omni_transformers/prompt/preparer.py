@@ -56,7 +56,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self._skip_unit = skip_unit(self._page_size, spec.settings.deterministic)
         self._cache_size = spec.cache_tokens  # a future, which is done before the first request
         self._config = load_config(spec.model, spec.settings)
-        _require_causal_model(spec.model, self._config)
+        self.check_architecture(spec.model)
         self._tokenizer = load_tokenizer(spec.model, spec.settings)
         self._context_length = context_length(self._config, spec.settings) or DEFAULT_MAX_MODEL_LEN
         self._token_tables = TokenTables(self._config)
@@ -71,6 +71,9 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         self._encoder = PromptEncoder(
             spec.model, spec.settings, self._config, self._tokenizer, grammars, self._context_length
         )
+
+    def check_architecture(self, model: str) -> None:
+        _require_causal_model(model, self._config)
 
     def from_text(self, text: str) -> dict[str, Any]:
         """Read a bare text as a user's message or, if the model has no chat template, as a prompt to continue."""
@@ -128,7 +131,7 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
         warnings = [*self._defaults.warnings, *reply_format.warnings]
         max_tokens = request.max_tokens
         if max_tokens is None:
-            max_tokens, length_warnings = self._defaults.max_tokens(len(tokens), room)
+            max_tokens, length_warnings = self._default_max_tokens(len(tokens), room)
             warnings += length_warnings
         if request.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens: it is {request.min_tokens}, and the reply may have {max_tokens}")
@@ -156,6 +159,9 @@ class ChatPreparer(Preparer[ChatRequest, Prompt]):
             tokens_per_key=self._skip_unit,
         )
         return Prepared(request, cost, prompt)
+
+    def _default_max_tokens(self, prompt_length: int, room: int) -> tuple[int, list[str]]:
+        return self._defaults.max_tokens(prompt_length, room)
 
     def _prefix_keys(self, request: ChatRequest, prompt: Prompt) -> tuple[int, ...]:
         """Hashes by which the scheduler guesses what is cached. The last token is always computed, so it has none."""
@@ -218,7 +224,7 @@ def _require_causal_model(model: str, config: PreTrainedConfig) -> None:
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not was_saved_to_generate or not (has_causal_class or has_own_code or has_vision_class(config)):
         raise SetupError(
-            f"no runner serves {model!r}: {architecture or config.model_type} is not a causal language model, a "
-            "sequence classifier, a text encoder or Whisper, and the folder has no modules.json from "
-            "sentence-transformers"
+            f"no runner serves {model!r}: {architecture or config.model_type} is not a language model, a "
+            "classifier, an encoder, or a model of speech or of a task that is served, and the folder has no "
+            "modules.json from sentence-transformers"
         )

@@ -20,3 +20,6 @@ class Prompt:
     warnings: list[str]
     reply_format: ReplyFormat
     pictures: PictureInputs | None
+    # For an encoder-decoder: what its encoder reads. `tokens` is then the start of its decoder's sequence.
+    source: list[int] | None = None
+    num_beams: int = 1

@@ -52,18 +52,20 @@ class LogitRules:
     values: dict[str, object]  # by the rule's name
     eos_token_ids: list[int]
 
-    def processors(self, prompt: Sequence[int], max_tokens: int, device: torch.device) -> Processors:
-        """Build the processors for one reply to this prompt."""
+    def processors(
+        self, prompt: Sequence[int], max_tokens: int, device: torch.device, source: Sequence[int] | None = None
+    ) -> Processors:
+        """Build the processors for one reply to this prompt. `source` is what an encoder has read, if there is one."""
         if not self.values:
             return Processors([], [], [], [])
-        prompt_ids = torch.tensor([prompt]).to(device)
+        prompt_ids = torch.tensor([source or prompt]).to(device)
         before_penalty = self._build(
             sequence_bias=transformers.SequenceBiasLogitsProcessor,
             encoder_repetition_penalty=lambda penalty: transformers.EncoderRepetitionPenaltyLogitsProcessor(
                 penalty, prompt_ids
             ),
         )
-        after_penalty = self._build_after_penalty(prompt_ids, max_tokens)
+        after_penalty = self._build_after_penalty(prompt_ids, len(prompt), max_tokens)
         before_top_k = self._build(top_h=transformers.TopHLogitsWarper)
         after_min_p = self._build(
             typical_p=transformers.TypicalLogitsWarper,
@@ -78,8 +80,7 @@ class LogitRules:
         for processors in self.processors(prompt=[0], max_tokens=1, device=logits.device):
             apply_processors(processors, [0], logits)
 
-    def _build_after_penalty(self, prompt_ids: Tensor, max_tokens: int) -> list[Processor]:
-        prompt_length = prompt_ids.shape[1]
+    def _build_after_penalty(self, prompt_ids: Tensor, prompt_length: int, max_tokens: int) -> list[Processor]:
         max_length = prompt_length + max_tokens
         device = prompt_ids.device
         eos = self.eos_token_ids

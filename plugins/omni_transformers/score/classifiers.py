@@ -43,7 +43,7 @@ class _WholeClassifier:
 
 
 class _SplitClassifier:
-    """Runs the encoder on many texts at once, and then the head. That is the stock model around a `_GivenVectors`."""
+    """Runs the encoder on many texts at once, and then the head. That is the stock model around a `GivenVectors`."""
 
     def __init__(self, base: PreTrainedModel, encoder: Encoder, head: PreTrainedModel, pooling: Pooling) -> None:
         self.components = {COMPONENT: base, "head": head}
@@ -56,7 +56,7 @@ class _SplitClassifier:
         return _run_head(self._head, self._pooling, self._encoder.forward(spans), spans)
 
 
-class _GivenVectors(nn.Module):
+class GivenVectors(nn.Module):
     """Stands for an encoder, and returns the vectors that it is given. BERT's pooler is a part of the head."""
 
     def __init__(self, pooler: nn.Module | None) -> None:
@@ -79,7 +79,7 @@ def choose_classifier(
 ) -> _WholeClassifier | _SplitClassifier:
     """Return the fastest way that, in a trial, gives what the stock model gives for each text alone."""
     base = model.base_model
-    stand_in = _GivenVectors(getattr(base, "pooler", None))
+    stand_in = GivenVectors(getattr(base, "pooler", None))
     with without_compiler(model), QuantizedWeight.without_input_rounding():
         pooling = _find_pooling(model, stand_in, spec)
     if pooling is None:
@@ -91,7 +91,7 @@ def choose_classifier(
     return _SplitClassifier(base, choose_encoder(base, backends, spec, has_pairs=True), model, pooling)
 
 
-def _find_pooling(model: PreTrainedModel, stand_in: _GivenVectors, spec: RunnerSpec) -> Pooling | None:
+def _find_pooling(model: PreTrainedModel, stand_in: GivenVectors, spec: RunnerSpec) -> Pooling | None:
     config = model.config.get_text_config()
     padding = getattr(config, "pad_token_id", None)
     spans = trial_texts(config, has_pairs=True)

@@ -79,8 +79,8 @@ def store_output(trace: Trace, kind: RequestKind, output: Output) -> None:
         except TypeError:
             problem = f"the {kind.name} kind gives the array {name!r} as {np.asarray(array).dtype}"
             raise SetupError(f"{problem}; its `arrays` method must give numbers that torch can hold") from None
-    trace.other_data = sorted(output.data.keys() - trace.arrays.keys())
-    if output.audio is not None:
+    trace.other_data = [] if kind.name == "task" else sorted(output.data.keys() - trace.arrays.keys())
+    if output.audio is not None and "audio" not in trace.arrays:
         trace.other_data.append("audio")
 
 

@@ -100,6 +100,7 @@ class Trace(Stored):
 
     prompt_ids: list[int] = []
     prompt_text: str | None = None  # what those spell, in a chat
+    num_beams: int = 0  # of an encoder-decoder; any other model has 0
     cached_tokens: int = 0  # of those, how many were found in the KV cache
     draws: list[Draw] = []
     steps: list[TensorInfo] = []  # the model's output at each, such as predicted noise or logits

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from typing import Any, Final
 
 from fastapi import Request as HttpRequest
+from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
@@ -45,7 +46,7 @@ async def stream_reply(
     chunks_of_results: Callable[[list[Result]], Iterable[Chunk]],
     chunks_of_error: Callable[[dict[str, Any]], Iterable[Chunk]] = lambda body: [body],
     has_named_events: bool = False,
-) -> EventSourceResponse:
+) -> StreamingResponse:
     """Call `generate` with a callback for its progress, and stream the chunks of each step and then of the results.
 
     `chunks_of_error` gets the usual body of an error. With `has_named_events`, each event is named after its chunk's
@@ -111,14 +112,16 @@ async def stream_reply(
         if not has_named_events:
             yield format_sse_event(data_str="[DONE]")
 
-    return _CancellingResponse(events(), work)
+    return CancellingResponse(events(), work, {"Cache-Control": "no-cache"}, EventSourceResponse.media_type)
 
 
-class _CancellingResponse(EventSourceResponse):
-    """A stream of events that cancels its work when it ends, however it ends."""
+class CancellingResponse(StreamingResponse):
+    """A stream that cancels its work when it ends, however it ends."""
 
-    def __init__(self, events: AsyncIterator[bytes], work: asyncio.Task[list[Result]]) -> None:
-        super().__init__(events, headers={"Cache-Control": "no-cache"})
+    def __init__(
+        self, pieces: AsyncIterator[bytes], work: asyncio.Task[list[Result]], headers: dict[str, str], media_type: str
+    ) -> None:
+        super().__init__(pieces, headers=headers, media_type=media_type)
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

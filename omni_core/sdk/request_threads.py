@@ -1,4 +1,4 @@
-"""Keeps the threads that pipelines run on, from one job to the next.
+"""Keeps the threads that paused work runs on, from one job to the next.
 
 cuDNN keeps its plans for each thread, so a new thread would plan the VAE and the text encoders again for every job.
 `ThreadPoolExecutor` will not do, as it can neither choose the thread that was used last nor drop one.
@@ -12,8 +12,8 @@ from queue import SimpleQueue
 
 import torch
 
-from omni_core import Platform
-from omni_core.sdk import autocast_dtype
+from omni_core.platform import Platform
+from omni_core.sdk.modes import autocast_dtype
 
 _EXIT_SECONDS = 5  # how long closing waits for an idle thread to end
 

@@ -1,0 +1,1 @@
+"""Encoder-decoder language models, such as T5 and BART, which answer as any other language model does."""

@@ -1,0 +1,94 @@
+"""The runner of tasks. A job is one input, which takes one call of the model for each label or window that it has.
+
+A step makes some calls of every job in its batch. A job's last step lets the stock pipeline read the outputs.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from transformers.utils import ModelOutput
+
+from omni_core import Batch, InvalidRequestError, Outcome, Output, Runner, RunnerSpec, RunRequest, Work
+from omni_core.sdk import Probes, describe, not_finite
+from omni_transformers.attention.backends import Backends
+from omni_transformers.limits import embedding_batch_limits
+from omni_transformers.model.loading import deploy, load_model
+from omni_transformers.tasks.batching import choose_batching
+from omni_transformers.tasks.stock_pipeline import Arguments, StockPipeline, TaskInput
+
+
+@dataclass
+class _Job:
+    given: TaskInput
+    calls: list[Arguments] = field(default_factory=list)  # so far, once the probes have seen them
+    outputs: list[ModelOutput] = field(default_factory=list)
+
+
+class TaskRunner(Runner[RunRequest, TaskInput]):
+    synchronizes = True
+
+    def __init__(self, spec: RunnerSpec) -> None:
+        self._spec = spec
+        self._probes = Probes(spec.probes)
+        self._backends = Backends(spec)
+        with spec.platform.host_context():
+            self._stock = StockPipeline(spec.model, spec.settings)
+        # The first is used only in training, and a base model that was saved from a classifier lacks the second.
+        unused: tuple[str, ...] = (f"{self._stock.skeleton.base_model_prefix}.masked_spec_embed",)
+        unused += ("pooler.",) * (self._stock.name == "feature-extraction")
+        model = deploy(load_model(self._stock.model_class, spec, optional_weights=unused), spec)
+        with self._backends.context():
+            self._batching = choose_batching(model, self._stock, self._backends, spec)
+        self._max_tokens = embedding_batch_limits(spec.platform, spec.settings).max_num_batched_tokens
+        self._jobs: dict[int, _Job] = {}
+        self._probes.attach(self._batching.components)
+
+    def step(self, batch: Batch[RunRequest, TaskInput]) -> list[Outcome]:
+        with self._spec.platform.host_context():
+            pending = [(work.ticket, call) for work in batch.work for call in self._next_calls(work, len(batch.work))]
+        with self._backends.context():
+            outputs = self._batching.run([call for _, call in pending]) if pending else []
+        with self._spec.platform.host_context():
+            for (ticket, _), output in zip(pending, outputs, strict=True):
+                name, first = next(iter(output.items()))
+                output[name] = self._probes.filter("on_step_output", ticket, first)
+                self._jobs[ticket].outputs.append(output)
+            return [self._outcome(work) for work in batch.work]
+
+    def release(self, ticket: int) -> None:
+        self._jobs.pop(ticket, None)
+        self._probes.finish(ticket)
+
+    def _next_calls(self, work: Work[RunRequest, TaskInput], num_jobs: int) -> list[Arguments]:
+        """As many as the job's share of a batch's tokens allows, so that a long input holds up no other."""
+        if work.start and work.ticket not in self._jobs:
+            self._jobs[work.ticket] = _Job(work.start.payload)
+        job = self._jobs[work.ticket]
+        given = job.given
+        count = self._max_tokens * len(given.chunks) // (given.num_tokens * num_jobs) if given.num_tokens else 1
+        end = len(job.outputs) + max(count, 1)
+        for chunk in given.chunks[len(job.calls) : end]:
+            arguments = self._stock.arguments_of(chunk, given.parameters)
+            job.calls.append(self._probes.filter("on_step_input", work.ticket, arguments))
+        return job.calls[len(job.outputs) : end]
+
+    def _outcome(self, work: Work) -> Outcome:
+        """A failure here ends only this job."""
+        job = self._jobs[work.ticket]
+        given = job.given
+        progress = (len(job.outputs), len(given.chunks))
+        position = given.num_tokens * progress[0] // progress[1] or progress[0]
+        if progress[0] < progress[1]:
+            return Outcome(work.ticket, position, progress)
+        if any(np.isnan(next(iter(output.values())).numpy()).any() for output in job.outputs):
+            return Outcome(work.ticket, position, error=not_finite("the model's output", self._spec.settings.dtype))
+        try:
+            result = self._stock.postprocess(given, job.outputs)
+        except ValueError as error:  # a pipeline checks some parameters only now
+            return Outcome(work.ticket, position, error=InvalidRequestError(f"parameters: {describe(error)}"))
+        except Exception as error:
+            return Outcome(work.ticket, position, error=self._spec.platform.core_error(error))
+        output = Output(data={"output": result}, prompt_tokens=given.num_tokens, warnings=given.warnings)
+        output.text = result.get("text") if isinstance(result, dict) else None
+        output.probe_data = self._probes.finish(work.ticket)
+        return Outcome(work.ticket, position, progress, output)
