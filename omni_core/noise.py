@@ -24,6 +24,10 @@ class NoiseSource(ABC):
     def normal(self, shape: tuple[int, ...]) -> torch.Tensor:
         """The next standard normal values, in float32, on any device."""
 
+    def normal_transposed(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """The same, as torch draws them for a tensor of this shape whose last two dimensions have been swapped."""
+        return self.normal((*shape[:-2], shape[-1], shape[-2])).mT
+
     def exponential(self, count: int) -> torch.Tensor:
         """The next values of the exponential distribution of rate 1, in float32, on any device. Sampling uses them."""
         import torch
@@ -57,6 +61,13 @@ class GeneratorNoise(NoiseSource):
         import torch
 
         return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.float32)
+
+    def normal_transposed(self, shape: tuple[int, ...]) -> torch.Tensor:
+        import torch
+
+        # On the CPU, torch fills such a tensor by another algorithm.
+        values = torch.empty(*shape[:-2], shape[-1], shape[-2], dtype=torch.float32, device=self._generator.device)
+        return values.mT.normal_(generator=self._generator)
 
     def exponential(self, count: int) -> torch.Tensor:
         import torch

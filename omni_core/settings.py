@@ -137,7 +137,7 @@ class Settings(SettingsSection):
     def applies_to(cls, name: str, request_type: type) -> bool:
         fields = getattr(request_type, "model_fields", ())
         if name == "max_input_pixels":
-            return "messages" in fields or "image" in fields
+            return any(field in fields for field in ("messages", "image", "parameters"))
         if name in ("enforce_eager", "device_graphs"):  # a plugin's own kind of model is not known to obey them
             return any(base.__module__.startswith("omni_core.kinds.") for base in request_type.__mro__)
         if name == "lora_modules":

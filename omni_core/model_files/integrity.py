@@ -63,20 +63,26 @@ def find_damage(model: str, variant: str | None = None) -> str | None:
         other_files = [path for path in model_files_in(folder) if not _WEIGHTS.fullmatch(path.name)]
         return (
             _find_damaged_file(other_files, folder)
-            or _find_damaged_file(_needed_weights(folder, variant), folder)
+            or _find_damaged_file(_needed_weights(folder, variant) or _files_in(folder, _WEIGHTS), folder)
             or _find_missing_weights(folder)
         )
     return None
 
 
+def find_damaged_weights(model: str, variant: str | None) -> str | None:
+    """As `find_damage`, but for a model that has not been tried. Only weights that it is sure to load count."""
+    folder = Path(model)
+    return _find_damaged_file(_needed_weights(folder, variant), folder) if folder.is_dir() else None
+
+
 def _needed_weights(folder: Path, variant: str | None) -> list[Path]:
-    """The weights of a model and of its components. In a layout that the libraries do not know, any may be needed."""
+    """The weights of a model and of its components, if it has a layout that the libraries know."""
     paths = []
     for place in ("", *(component.name for component in _component_folders(folder))):
         weights = find_weights(str(folder), place, variant)
         if weights:
             paths += [folder / name for name in weights.names]
-    return paths or _files_in(folder, _WEIGHTS)
+    return paths
 
 
 def _find_damaged_file(paths: list[Path], folder: Path) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from omni_core.kind import RequestKind
 from omni_core.platform import Platform
+from omni_core.request import Request
 from omni_core.settings import Settings
 from omni_core.startup.family_settings import share_settings as share_settings
 from omni_core.startup.registry import Registry
@@ -23,11 +24,11 @@ def resolve_settings(given: Mapping[str, object], plugins: Iterable[object] = ()
     return settings
 
 
-def check_model(model: str, given: Mapping[str, object], plugins: Iterable[object] = ()) -> None:
-    """Raise the `SetupError` that an engine would raise for a model and these keywords before it loads weights."""
+def check_model(model: str, given: Mapping[str, object], plugins: Iterable[object] = ()) -> type[Request]:
+    """Return a model's type of request, or raise any `SetupError` that can be found without loading its weights."""
     from omni_core.startup.loading import ModelLoader  # it imports the hub's library, which `omni --help` need not
 
-    ModelLoader(model, plugins, (), (), given).check()
+    return ModelLoader(model, plugins, (), (), given).check()
 
 
 def choose_platform(choice: str, plugins: Iterable[object] = ()) -> tuple[Platform, int]:

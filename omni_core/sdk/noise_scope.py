@@ -128,6 +128,10 @@ class NoiseScope(TorchFunctionMode):
         device = kwargs.get("device") or defaults.device
         dtype = kwargs.get("dtype") or defaults.dtype
 
+        # A picture's layout depends on the device's kernels, and so must not count. That of a sequence does not.
+        is_transposed = defaults.dim() == 3 and not defaults.is_contiguous() and defaults.mT.is_contiguous()
+        if op is torch.randn_like and is_transposed:
+            return self.source.normal_transposed(tuple(defaults.shape)).to(device, dtype)
         if op in _LIKES:  # rewrite it as the plain function, with the tensor's shape
             bounds: dict[str, Any] = {name: kwargs[name] for name in ("low", "high") if name in kwargs}
             kwargs = {**bounds, "size": defaults.shape, "dtype": dtype}

@@ -9,7 +9,7 @@ from omni_core.errors import OmniError, SetupError, UnsupportedDtypeError, descr
 from omni_core.executor import Executor, ReplicaObserver
 from omni_core.kind import RequestKind
 from omni_core.model_files.hub import known_commit
-from omni_core.model_files.integrity import find_damage
+from omni_core.model_files.integrity import find_damage, find_damaged_weights
 from omni_core.platform import Platform
 from omni_core.probe import Probe
 from omni_core.ranks.group import current_ranks
@@ -76,11 +76,15 @@ class ModelLoader:
             names = ", ".join(info.name for info in self.transform_info)
             raise SetupError(f"the {self.spec.family.name} runner does not apply transforms, so it cannot use: {names}")
 
-    def check(self) -> None:
-        """Raise the `SetupError` that `load` would raise before it loads any weights."""
+    def check(self) -> type[Request]:
+        """Raise the `SetupError` that `load` would raise before it loads any weights. Return the type of request."""
         spec = self.spec
         preparer_spec = PreparerSpec(spec.model, spec.settings, spec.platform, lambda request: None, Future(), {})
-        self._refuse_unusable_settings(self._make_preparer(preparer_spec).request_type)
+        request_type = self._make_preparer(preparer_spec).request_type
+        self._refuse_unusable_settings(request_type)
+        if damage := find_damaged_weights(spec.model, spec.settings.variant):
+            raise SetupError(f"cannot load {spec.model}: {damage}")
+        return request_type
 
     def load(self, policy: Callable[[Request], None], observer: ReplicaObserver) -> tuple[Preparer, Executor]:
         """Build the preparer and start the workers. If that fails because the model's files are not whole, say so."""

@@ -9,7 +9,7 @@ from omni_core import Output
 
 
 class Digest(NamedTuple):
-    version: str  # the versions differ in how they make `weights`, and v1 leaves out sound
+    version: str  # the versions differ in how they make `weights`, and v1 leaves out a video's sound
     weights: str
     values: str
 

@@ -41,7 +41,7 @@ def weights_fingerprint(spec: ModelSpec, configs: Mapping[str, object]) -> tuple
 
 
 def _has_recurrent_layers(config: Any) -> bool:
-    layer_types = getattr(config.get_text_config(), "layer_types", None) if config else None
+    layer_types = getattr(config.get_text_config(decoder=True), "layer_types", None) if config else None
     return not _RECURRENT_LAYER_TYPES.isdisjoint(layer_types or ())
 
 

@@ -68,7 +68,7 @@ class BitExact(ModelTransform):
 
     def finish_output(self, output: Output) -> None:
         version, weights = self._fingerprint
-        hashed = replace(output, audio=None) if version == "v1" else output
+        hashed = replace(output, audio=None) if version == "v1" and output.frames else output
         output.digest = str(Digest(version, weights, values_hash(hashed)))
         if output.image and "omni" in output.image.info:
             output.image.info["omni"] = json.dumps({**json.loads(output.image.info["omni"]), "digest": output.digest})

@@ -37,7 +37,7 @@ class DiffusersFamily(RunnerFamily):
     def serves(self, model: str) -> bool:
         if Path(model).is_file():
             return model.endswith(_SINGLE_FILE_SUFFIXES) or _is_denoiser_in_gguf(model)
-        return model_file(model, "model_index.json") is not None
+        return model_file(model, "model_index.json") is not None and not _makes_sound(model)
 
     def inspect_checkpoint(self, model: str, settings: Settings) -> Checkpoint:
         from omni_diffusers.model.checkpoint import find_checkpoint
@@ -63,16 +63,11 @@ class SoundFamily(DiffusersFamily):
     """Serves stock diffusers pipelines that make sound from a text."""
 
     name = "diffusers sound"
-    priority = 1
     request_types = (SpeakRequest,)
     splits_across_ranks = False
 
     def serves(self, model: str) -> bool:
-        if Path(model).is_file() or model_file(model, "model_index.json") is None:
-            return False
-        index = read_model_json(model, "model_index.json")
-        name = str(index.get("_class_name")) if isinstance(index, dict) else ""
-        return bool(re.search("Audio|Music|AceStep", name)) and "Video" not in name
+        return not Path(model).is_file() and model_file(model, "model_index.json") is not None and _makes_sound(model)
 
     def uses_setting(self, section: type[SettingsSection], name: str) -> bool:
         return name not in _NOT_FOR_SOUND and super().uses_setting(section, name)
@@ -86,6 +81,12 @@ class SoundFamily(DiffusersFamily):
         from omni_diffusers.sound import SoundPipelineRunner
 
         return SoundPipelineRunner(spec)
+
+
+def _makes_sound(model: str) -> bool:
+    index = read_model_json(model, "model_index.json")
+    name = str(index.get("_class_name")) if isinstance(index, dict) else ""
+    return bool(re.search("Audio|Music|AceStep", name)) and "Video" not in name
 
 
 def _is_denoiser_in_gguf(model: str) -> bool:

@@ -49,6 +49,8 @@ class AudioEncoder:
         self._num_samples = 0
         self._sink = _Sink()
         options = {"flush_packets": "1", "fflags": "+bitexact"}  # the latter keeps a random number out of Ogg's pages
+        if form.container == "ogg":
+            options["page_duration"] = "100000"  # microseconds; by default, it holds back a second
         self._container = av.open(file or self._sink, "w", format=form.container, options=options)
         rates = av.Codec(form.codec, "w").audio_rates or [sample_rate]
         rate = form.rate or min((each for each in rates if each >= sample_rate), default=max(rates))

@@ -66,6 +66,10 @@ class TimeLimitError(OmniError):
     """The request took longer than `request_time_limit`."""
 
 
+class LoadingError(OmniError):
+    """The model has not loaded yet."""
+
+
 class ShuttingDownError(OmniError):
     """The server is stopping, and cannot wait for this request."""
 
@@ -109,6 +113,7 @@ _ERROR_INFO: dict[type, ErrorInfo] = {
     DamagedVideoJobError: ErrorInfo(500, "job_damaged", _NO_RETRY),
     QueueFullError: ErrorInfo(503, "queue_full", {"Retry-After": "1"}),
     EngineDeadError: ErrorInfo(503, "engine_dead", {"Retry-After": "10"}),
+    LoadingError: ErrorInfo(503, "model_loading", {"Retry-After": "5"}),
     ShuttingDownError: ErrorInfo(503, "shutting_down", {"Retry-After": "1"}),
     TimeLimitError: ErrorInfo(504, "time_limit", _NO_RETRY),
     DeviceOutOfMemoryError: ErrorInfo(507, "out_of_memory", _NO_RETRY),

@@ -43,7 +43,7 @@ class ServedModel:
 def served_models(sources: list[str], given: Mapping[str, object]) -> list[ServedModel]:
     """The models that the command names, and then those that only the settings' `models` table has.
 
-    This raises `SetupError` for a model that no runner serves, and for a setting that no model can use.
+    Each has only its own settings so far. No model's files are read, so this is quick.
     """
     server_settings = resolve_settings(given).section(ServerSettings)
     tables = dict(server_settings.models or {})
@@ -68,6 +68,11 @@ def served_models(sources: list[str], given: Mapping[str, object]) -> list[Serve
             models.append(_served_model(name, source, dict(tables.get(name, {})), given, server_settings))
         except SetupError as error:
             raise SetupError(f"models.{name}: {error}") from None
+    return models
+
+
+def with_shared_settings(models: list[ServedModel], given: Mapping[str, object]) -> list[ServedModel]:
+    """Raises `SetupError` for a model that no runner serves, and for a setting that no model can use."""
     keywords = share_settings(given, [(model.source, model.settings) for model in models])
     return [replace(model, settings=settings) for model, settings in zip(models, keywords, strict=True)]
 

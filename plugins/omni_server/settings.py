@@ -82,6 +82,7 @@ class ServerSettings(SettingsSection):
     data_dir: Path | None = Field(None, description="Where video jobs are kept. Default: ~/.local/share/omni-core.")
     video_expiry: float = Field(86400, gt=0, description="Seconds for which a finished video job is kept.")
     request_time_limit: float = Field(600, gt=0, description="Seconds for a request, other than a video job.")
+    shutdown_delay: float = Field(0, ge=0, description="Seconds after SIGTERM for which only /ready says no.")
     shutdown_timeout: float = Field(30, ge=0, description="Seconds for which SIGTERM waits for work under way.")
     max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Bytes of a request.")
     max_total_body_size: ByteSize = Field(

@@ -208,4 +208,7 @@ class SpeakFamily(_Family):
 
 def _is_classifier(model: str) -> bool:
     """sentence-transformers saves a cross-encoder with one module, and an embedding model with several."""
-    return architecture_of(model).endswith("ForSequenceClassification") and len(read_json(model, "modules.json")) < 2
+    architecture = architecture_of(model)
+    if not architecture.endswith("ForSequenceClassification") or only_task_of(model, architecture):  # it reads sound
+        return False
+    return len(read_json(model, "modules.json")) < 2

@@ -26,7 +26,7 @@ _VISION_TEMPLATE = _CHAT_TEMPLATE.replace(
 )
 _HIDDEN_SIZE = 64
 _VOCAB_SIZE = len(_SPECIAL_TOKENS) + 256
-_WHISPER_SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
+_PART_SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}  # of an encoder, and of its decoder
 _VISION_CONFIG = {
     "model_type": "siglip_vision_model",
     "hidden_size": 32,
@@ -54,6 +54,7 @@ _CONFIG = {
 _DIGESTS = {
     "chat": ["964d5c5df95dffb01e072b3c39d25107", "fbb1f507071fe345642c13322035e5db"],
     "embedding": ["ac22cbaef3e4d603111327586eabd56d", "2a6fe60b43cb82bc024f0d532249217d"],
+    "speech": ["75203d9e38517381fade3cd607318aab", "4915f56f160066908c513bbfe63300c4"],
 }
 
 
@@ -77,6 +78,10 @@ def conformance_models() -> list[TinyModel]:
             partial(save_vision_model, "llava"),
             [{"temperature": 0, "max_tokens": 3, **each} for each in questions],
         ),
+        TinyModel("encoder-decoder", partial(save_encoder_decoder, "bart"), chats),
+        TinyModel("tagging", partial(save_tagger, "bert"), texts),
+        TinyModel("picture classification", save_picture_classifier, [{"input": picture["image"]}] * 2),
+        TinyModel("speech", save_vits, [{"seed": 1, **each} for each in texts], _DIGESTS["speech"]),
     ]
 
 
@@ -108,9 +113,52 @@ def save_encoder(model_type: str, folder: Path, **changes: object) -> Path:
 def save_classifier(model_type: str, folder: Path, **changes: object) -> Path:
     """Save a sequence classifier, and return its folder. `changes`, such as `num_labels`, go to its config."""
     _save_weights(transformers.AutoModelForSequenceClassification, model_type, folder, changes)
-    tokenizer = _byte_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
-    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 1))
-    tokenizer.save_pretrained(folder)
+    _tokenizer_with_ends().save_pretrained(folder)
+    return folder
+
+
+def save_tagger(model_type: str, folder: Path, **changes: object) -> Path:
+    """Save a token classifier that tags people, and return its folder. `changes` go to its config."""
+    labels = {"id2label": dict(enumerate(["O", "B-PER", "I-PER"])), **changes}
+    _save_weights(transformers.AutoModelForTokenClassification, model_type, folder, labels)
+    _tokenizer_with_ends().save_pretrained(folder)
+    return folder
+
+
+def save_encoder_decoder(model_type: str, folder: Path, **changes: object) -> Path:
+    """Save a model such as "bart" or "t5", and return its folder. `changes` go to its config."""
+    config = transformers.AutoConfig.for_model(model_type)
+    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _PART_SIZES.items()}
+    sizes |= {"num_layers": 2, "num_decoder_layers": 2, "num_heads": 4, "d_kv": 16, "d_ff": 128}
+    fields = {**sizes, "d_model": _HIDDEN_SIZE, "max_position_embeddings": 256, "init_std": 0.2}
+    config.update({name: value for name, value in fields.items() if name in config.to_dict()})
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config.update({"vocab_size": _VOCAB_SIZE, **tokens, **changes})
+    _save_model(transformers.AutoModelForSeq2SeqLM, config, folder)
+    _byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_picture_classifier(folder: Path) -> Path:
+    """Save a ViT with three labels, and return its folder."""
+    sizes = {name: value for name, value in _VISION_CONFIG.items() if name not in ("model_type", "vision_use_head")}
+    config = transformers.ViTConfig(**sizes, num_labels=3, initializer_range=0.2)
+    _save_model(transformers.AutoModelForImageClassification, config, folder)
+    transformers.ViTImageProcessorPil(size=config.image_size).save_pretrained(folder)
+    return folder
+
+
+def save_vits(folder: Path, **changes: object) -> Path:
+    """Save a speech model with three voices, and return its folder. `changes` go to its config."""
+    widths = dict.fromkeys(("hidden_size", "ffn_dim", "flow_size", "upsample_initial_channel"), 16)
+    depths = ["num_hidden_layers", "prior_encoder_num_flows", "prior_encoder_num_wavenet_layers"]
+    depths += ["duration_predictor_num_flows", "posterior_encoder_num_wavenet_layers"]
+    vocoder = {"upsample_rates": [8, 4], "upsample_kernel_sizes": [16, 8], "resblock_kernel_sizes": [3]}
+    voices = {"num_speakers": 3, "speaker_embedding_size": 8}
+    fields = {**widths, **dict.fromkeys(depths, 2), **vocoder, "resblock_dilation_sizes": [[1, 3]], **voices}
+    config = transformers.VitsConfig(**{"vocab_size": _VOCAB_SIZE, "initializer_range": 0.2, **fields, **changes})
+    _save_model(transformers.AutoModelForTextToWaveform, config, folder)
+    _byte_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -119,7 +167,7 @@ def save_whisper(folder: Path) -> Path:
     names = ("end", "start", "en", "de", "transcribe", "start of prompt", "no speech", "no timestamps")
     ids = {name: _VOCAB_SIZE + index for index, name in enumerate(names)}
     ends = {"pad_token_id": ids["end"], "bos_token_id": ids["end"], "eos_token_id": ids["end"]}
-    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _WHISPER_SIZES.items()}
+    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _PART_SIZES.items()}
     config = transformers.WhisperConfig(
         vocab_size=ids["no timestamps"] + 52,
         d_model=_HIDDEN_SIZE,
@@ -205,6 +253,13 @@ def _save_model(
             if name.endswith("mm_input_projection_weight"):  # Gemma 3's starts at zero, which would hide the picture
                 weight.data.normal_(std=0.2)
         model.save_pretrained(folder)
+
+
+def _tokenizer_with_ends() -> transformers.PreTrainedTokenizerFast:
+    """A tokenizer that marks the start and the end of a text, as BERT's does."""
+    tokenizer = _byte_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    return tokenizer
 
 
 def _byte_tokenizer(**options: object) -> transformers.PreTrainedTokenizerFast:

@@ -147,6 +147,8 @@ TORCH_OPS = {
         x[0].transpose(0, 1), x[1, :, :2, :3], stride=2, padding=1, output_padding=1
     ),
     "resampling": lambda x: F.avg_pool2d(F.interpolate(x, scale_factor=1.5, mode="bilinear"), 2),
+    "batch norm": lambda x: F.batch_norm(x, x[0, :, 0, 0], x[0, :, 0, 1].abs(), x[1, :, 0, 0], x[1, :, 0, 1]),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous(), 0),
     "index_add": lambda x: x.index_add(2, torch.tensor([1, 1, 0, 1, 4]), x),
     "solve": lambda x: torch.linalg.solve(x[0, 0, :, :5] + 4 * torch.eye(5), x[0, 1, :, 0]),
     "rotation": lambda x: torch.view_as_real(torch.polar(x.abs(), x) * torch.polar(x * 0 + 1, x.flip(0))),

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import signal
+from contextlib import ExitStack
 
 import numpy as np
 import openai
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from omni_core import Omni
 from omni_core.cli import main
 from omni_core.sdk import resolve_settings
-from omni_server.cli import open_service
+from omni_server.loading import load_models, service_awaiting
 from omni_server.served_models import served_models
 from omni_server.settings import ServerSettings
 from omni_transformers.tiny import save_classifier, save_vision_model, save_whisper
@@ -67,8 +68,12 @@ def server(folders, tmp_path_factory):
     config.write_text(CONFIG.format(origin=ORIGIN, **folders))
     given = {"config": config}
     settings = resolve_settings(given).section(ServerSettings)
-    with open_service(served_models([], given), settings) as service, ThreadServer(service) as server:
-        yield server
+    models = served_models([], given)
+    service = service_awaiting(models, settings)
+    with ExitStack() as stack:
+        for loaded in load_models(models, given, service, stack):
+            service.add(loaded)
+        yield stack.enter_context(ThreadServer(service))
 
 
 def test_rerank_and_classify(server, folders):
@@ -249,7 +254,7 @@ def test_an_error_at_start_up_names_its_model(bert, tmp_path, monkeypatch, capsy
     with pytest.raises(SystemExit, match="2"):
         main()
     assert cause in capsys.readouterr().err.splitlines()[-1]
-    assert ("loading" in caplog.text) == ("request_defaults" in cause)
+    assert "loading" not in caplog.text
 
 
 @pytest.mark.slow

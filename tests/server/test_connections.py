@@ -140,4 +140,4 @@ def test_ctrl_c_while_loading(llama):
         finally:
             process.kill()
     assert process.returncode == 130
-    assert all("omni_core: loading " in line for line in output.splitlines())
+    assert all("omni_core: loading " in line or "listening at" in line for line in output.splitlines())

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 import av
 import httpx2 as httpx
@@ -23,7 +23,7 @@ from omni_server.app import make_app
 from omni_server.jobs.manager import VideoJobManager
 from omni_server.jobs.store import VideoJobStore
 from omni_server.limits import RequestLimits
-from omni_server.service import Service
+from omni_server.service import Loaded, Service
 from omni_server.settings import ServerSettings
 from omni_server.transport.server import HttpServer, bind
 from support.helpers import OMNI, wait_until
@@ -62,15 +62,15 @@ class _Clients:
 
 
 class Server(_Clients):
-    """`omni serve` for these models, by name."""
+    """`omni serve` for these models, by name. With a `port`, it does not wait for them to load."""
 
-    def __init__(self, models, *flags, key=None, command=None):
+    def __init__(self, models, *flags, key=None, command=None, port=0):
         names = ["--served-model-name", ",".join(models), *(["--api-key", key] if key else [])]
-        command = command or [OMNI, "serve", *models.values(), "--port", 0, *names, *flags]
+        command = command or [OMNI, "serve", *models.values(), "--port", port, *names, *flags]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self._log}
         self.process = subprocess.Popen(list(map(str, command)), **streams, text=True)
-        announced = re.search(r"http://\S+", self.process.stdout.readline())
+        announced = [f"http://127.0.0.1:{port}"] if port else re.search(r"http://\S+", self.process.stdout.readline())
         assert announced, self.log()
         super().__init__(announced[0], key)
 
@@ -98,7 +98,6 @@ class ThreadServer(_Clients):
     def __init__(self, service):
         listener = bind("127.0.0.1", 0)
         self._server = HttpServer(service)
-        self._server.capture_signals = nullcontext  # only the main thread can handle signals
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         wait_until(lambda: self._server.started)
@@ -185,7 +184,9 @@ def service_for(models, store=None, **settings):
     jobs = None
     if store:
         jobs = VideoJobManager(models, store, server_settings.video_expiry)
-    return Service(models, server_settings, limits, jobs)
+    service = Service(server_settings, limits, list(models))
+    service.add(Loaded(models, jobs=jobs))
+    return service
 
 
 @asynccontextmanager

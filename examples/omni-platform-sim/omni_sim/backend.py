@@ -303,6 +303,14 @@ def _histogram(x: Tensor, *args: object, **kwargs: object) -> Tensor:
     return aten.histc.default(x.double(), *args, **kwargs).to(x.dtype)
 
 
+def _lstm_cell(of_input: Tensor, of_state: Tensor, cell: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
+    """torch expects every accelerator to have this op. The codecs of speech models use it."""
+    gates = sum((bias for bias in biases if bias is not None), of_input + of_state)
+    admit, forget, candidate, emit = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
 _OWN_KERNELS: Kernels = {
     aten._to_copy.default: _to_copy,
     aten.copy_.default: _copy,
@@ -342,6 +350,7 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for op in _ops_to_register():
         library.impl(op, _kernel_for(op), "PrivateUse1")
+    library.impl(aten._thnn_fused_lstm_cell.default, _lstm_cell, "PrivateUse1")
     # This lets `parameter.data = ...` move a weight between the host and the device, as offloading does.
     library.impl("_has_compatible_shallow_copy_type", lambda first, second: True, "PrivateUse1")
     return library

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni_bitexact.arithmetic import basic, functions
 from omni_bitexact.narrow_weight import NarrowWeight
-from omni_bitexact.ops.table import defines, like, undefined
+from omni_bitexact.ops.table import DEFINITIONS, defines, like, single, undefined
 
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _BLOCK = 16  # torch turns so many uniform values into as many normal ones
@@ -59,6 +59,11 @@ def _uniform(count: int, generator: torch.Generator | None, dtype: torch.dtype =
     return torch.rand(count, generator=generator, dtype=dtype, device="cpu")
 
 
+def _open_uniform(count: int, generator: torch.Generator | None) -> Tensor:
+    """The values that torch draws in float64, in float32 and still below 1."""
+    return _uniform(count, generator, torch.float64).float().clamp(max=1 - 2**-24)
+
+
 def _box_muller(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     radius = basic.sqrt(basic.multiply(functions.log1p(-first), -2.0))
     angle = basic.multiply(second, 2 * math.pi)
@@ -100,6 +105,10 @@ def normal(x: Any, mean: Any = 0.0, std: Any = 1.0, generator: Any = None, **opt
         return _delivered(values, options.get("dtype"), options.get("device"))
     if not isinstance(x, Tensor) or isinstance(mean, Tensor):
         raise undefined("this form of normal")
+    if x.dim() > 1 and not x.is_contiguous() and x.mT.is_contiguous():  # torch draws these in pairs, in float64
+        angles, radii = _open_uniform(x.numel() + x.numel() % 2, generator).view(-1, 2).unbind(1)
+        values = torch.stack(_box_muller(radii, angles), dim=1).flatten()[: x.numel()]
+        return like(basic.multiply_add(values, std, mean).view(x.mT.shape).mT, x.dtype)
     return like(basic.multiply_add(_normal(x.numel(), generator), std, mean).view(x.shape), x.dtype)
 
 
@@ -111,5 +120,19 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, generator: Any = Non
 @defines("exponential")
 def exponential(x: Tensor, rate: float = 1.0, generator: Any = None) -> Tensor:
     """From the same uniform values as torch's, which it draws in float64."""
-    drawn = _uniform(x.numel(), generator, torch.float64).float().clamp(max=1 - 2**-24)
-    return like(basic.divide(functions.log1p(-drawn), -rate).view(x.shape), x.dtype)
+    return like(basic.divide(functions.log1p(-_open_uniform(x.numel(), generator)), -rate).view(x.shape), x.dtype)
+
+
+@defines("bernoulli")
+def bernoulli(x: Tensor, p: Any = None, generator: Any = None) -> Tensor:
+    drawn = _uniform(x.numel(), generator).view(x.shape).to(x.device)
+    return (drawn < single(x if p is None else p)).to(x.dtype)
+
+
+@defines("multinomial")
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    """As in torch, the choice whose weight is largest once divided by an exponential value."""
+    if count != 1:
+        raise undefined("multinomial with several samples")
+    scores = basic.divide(single(weights), exponential(single(weights), generator=generator).to(weights.device))
+    return DEFINITIONS["argmax"](scores, -1, True)

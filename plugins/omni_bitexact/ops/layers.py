@@ -177,6 +177,15 @@ def group_norm(
     return like(result.reshape(x.shape), x.dtype), mean[..., 0], factor[..., 0]
 
 
+@defines("_native_batch_norm_legit_no_training")
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    factor = basic.divide(1.0, basic.sqrt(basic.add(single(variance), eps)))
+    result = sums.normalized(single(x).movedim(1, -1), single(mean), factor, single(weight), single(bias))
+    return like(result.movedim(-1, 1), x.dtype), mean[:0], factor[:0]
+
+
 def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
     rows = single(input).flatten(-len(normalized_shape))
     weight = None if weight is None else single(weight).flatten()

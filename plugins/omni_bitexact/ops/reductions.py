@@ -72,6 +72,13 @@ def vector_norm(x: Tensor, order: float = 2, dim: Axes = None, keepdim: bool = F
     return like(reduce(of_rows, single(x), dim, keepdim), dtype or x.dtype)
 
 
+@defines("_weight_norm_interface")
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    other_axes = [axis for axis in range(direction.dim()) if axis != dim % direction.dim()]
+    norms = vector_norm(single(direction), dim=other_axes, keepdim=True)
+    return like(basic.multiply(single(direction), basic.divide(single(length), norms)), direction.dtype), norms
+
+
 @defines("logsumexp")
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     def of_rows(rows: Tensor) -> Tensor:

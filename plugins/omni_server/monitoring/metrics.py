@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels come from the server's own routes and models, never from a request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -13,13 +13,14 @@ from omni_server.monitoring.request_log import record_of_request
 
 _SECONDS_BUCKETS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300)
 _TOKEN_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 2)
+Served = Callable[[], tuple[Mapping[str, AsyncOmni], VideoJobManager | None]]  # gives what has loaded so far
 
 
 class Metrics:
     """The counts that the server keeps, and the registry from which `/metrics` is written."""
 
-    def __init__(self, models: Mapping[str, AsyncOmni], jobs: VideoJobManager | None) -> None:
-        self._models = models
+    def __init__(self, served: Served) -> None:
+        self._served = served
         self.registry = CollectorRegistry()
         counter = partial(Counter, registry=self.registry)
         histogram = partial(Histogram, buckets=_SECONDS_BUCKETS, registry=self.registry)
@@ -34,7 +35,7 @@ class Metrics:
             "omni_time_per_output_token_seconds", "A reply's mean, after its first.", ["model"], buckets=_TOKEN_BUCKETS
         )
         ProcessCollector(registry=self.registry)
-        self.registry.register(_EngineCollector(models, jobs))
+        self.registry.register(_EngineCollector(served))
 
     def count_request(self, route: str, model: str | None, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
@@ -45,7 +46,7 @@ class Metrics:
 
     def count_work(self, model: str, results: list[Result]) -> None:
         """Add the tokens and the times of these results, also of those that were cut short."""
-        request_type = self._models[model].engine.request_type
+        request_type = self._served()[0][model].engine.request_type
         record = record_of_request()
         record.prompt_tokens = sum(result.tokens_read for result in results)
         if record.prompt_tokens or issubclass(request_type, ChatRequest | EmbedRequest):
@@ -75,9 +76,8 @@ class Metrics:
 class _EngineCollector(Collector):
     """Reads the load and health of each engine whenever the metrics are fetched."""
 
-    def __init__(self, models: Mapping[str, AsyncOmni], jobs: VideoJobManager | None) -> None:
-        self._models = models
-        self._jobs = jobs
+    def __init__(self, served: Served) -> None:
+        self._served = served
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model"]
@@ -87,11 +87,12 @@ class _EngineCollector(Collector):
         lost = CounterMetricFamily("omni_replicas_lost", "Replicas that were lost and started again.", labels=labels)
         cache = GaugeMetricFamily("omni_kv_cache_usage", "The share of the cache that replies hold.", labels=labels)
         preempted = CounterMetricFamily("omni_preemptions", "Outputs that gave up their cache.", labels=labels)
-        for name, omni in self._models.items():
+        models, jobs = self._served()
+        for name, omni in models.items():
             status = omni.engine.status()
             num_waiting = status.waiting
-            if self._jobs:  # the engine does not know of these yet
-                num_waiting += self._jobs.count_waiting(name)
+            if jobs:  # the engine does not know of these yet
+                num_waiting += jobs.count_waiting(name)
             waiting.add_metric([name], num_waiting)
             running.add_metric([name], status.running)
             ready.add_metric([name], status.replicas_ready)

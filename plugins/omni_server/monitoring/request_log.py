@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from omni_core.sdk import log_with_times
 
 _log = logging.getLogger("omni_server")
-_POLLED_ROUTES = ("/health", "/metrics")
+_POLLED_ROUTES = ("/health", "/ready", "/metrics")
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 
 

@@ -1,4 +1,4 @@
-"""The routes that describe the server: its health, its metrics and its models."""
+"""The routes that describe the server: its health, its readiness, its metrics and its models."""
 
 from fastapi import APIRouter, Request as HttpRequest
 from fastapi.responses import JSONResponse, Response
@@ -12,14 +12,40 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: HttpRequest) -> Response:
-    """Says how many replicas of each model are ready. It is a 503 only while none is; a full queue is healthy."""
-    models = service_of(request).models
-    ready = {name: omni.engine.status().replicas_ready for name, omni in models.items()}
-    if all(ready.values()):
-        return JSONResponse({"status": "ok", "replicas_ready": ready})
-    if any(ready.values()):
-        return JSONResponse({"status": "degraded", "replicas_ready": ready})
-    return JSONResponse({"status": "down", "replicas_ready": ready}, 503)
+    """Says whether the server is alive. It is a 503 only while every model has lost all its replicas."""
+    service = service_of(request)
+    replicas = _replicas_ready(service)
+    if service.loading:
+        status = "loading"
+    elif all(replicas.values()):
+        status = "ok"
+    else:
+        status = "degraded" if any(replicas.values()) else "down"
+    return JSONResponse({"status": status, "replicas_ready": replicas}, 503 if status == "down" else 200)
+
+
+@router.get("/ready")
+async def ready(request: HttpRequest, model: str | None = None) -> Response:
+    """Is a 200 only while every model, or the named one, can take requests. A full queue still counts as ready."""
+    service = service_of(request)
+    replicas = _replicas_ready(service)
+    if model is not None:
+        name = service.adapters.get(model) or service.aliases.get(model, model)
+        if name not in replicas and not service.loading:
+            service.find_model(name)  # this raises
+        replicas = {name: replicas[name]} if name in replicas else replicas
+    if service.shutdown.is_announced:
+        status = "stopping"
+    elif replicas.keys() & service.loading:
+        status = "loading"
+    else:
+        status = "ready" if all(replicas.values()) else "down"
+    return JSONResponse({"status": status, "replicas_ready": replicas}, 200 if status == "ready" else 503)
+
+
+def _replicas_ready(service: Service) -> dict[str, int]:
+    loaded = {name: omni.engine.status().replicas_ready for name, omni in service.models.items()}
+    return dict.fromkeys(service.names, 0) | loaded
 
 
 @router.get("/metrics", response_class=Response)
@@ -32,6 +58,7 @@ async def metrics(request: HttpRequest) -> Response:
 async def models(request: HttpRequest) -> Response:
     """Lists the served models, and the adapters of language models."""
     service = service_of(request)
+    service.require_all_loaded()
     names = [*service.models, *service.adapters]
     return JSONResponse({"object": "list", "data": [_describe_model(service, name) for name in names]})
 

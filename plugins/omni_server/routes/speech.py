@@ -11,6 +11,7 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from omni_core import Progress, Result, RouteOptions, SpeakRequest
+from omni_core.sdk import fresh_seed
 from omni_io import AudioEncoder, AudioFormat, audio_media_type, encode_audio
 from omni_server.context import context_of, wait_for
 from omni_server.errors import field_error
@@ -61,20 +62,21 @@ async def speech(request: HttpRequest) -> Response:
         on_step, on_end = partial(_events_of_step, sound), partial(_last_events, sound)
         return await stream_reply(request, generate, on_step, on_end, has_named_events=True)
 
-    # Warnings and the seed go in headers, which are sent before the result is there.
-    [prepared] = await wait_for(request, asyncio.to_thread(_validated, context.service, model, fields))
-    fields["seed"] = prepared.seed
-    headers = {"x-seed": str(prepared.seed)}
+    seed = fields["seed"] = context.service.with_defaults(model, fields).get("seed", fresh_seed())
+    headers = {"x-seed": str(seed)}  # it is sent before the result is there
     steps: asyncio.Queue[Progress | None] = asyncio.Queue()
 
     def on_progress(step: Progress) -> None:
-        if step.data:
+        if step.data and options.stream is not False:
             steps.put_nowait(step)
 
-    work = asyncio.create_task(
-        wait_for(request, generate(None if options.stream is False else on_progress), watch_client=False)
-    )
-    work.add_done_callback(lambda task: (task.cancelled() or task.exception(), steps.put_nowait(None)))
+    def on_done(task: asyncio.Task[list[Result]]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it as never retrieved, if the client has gone
+        steps.put_nowait(None)
+
+    work = asyncio.create_task(wait_for(request, generate(on_progress), watch_client=False))
+    work.add_done_callback(on_done)
     context.cleanup.callback(work.cancel)
     first = await wait_for(request, steps.get())
     media_type = audio_media_type(options.response_format)
@@ -94,10 +96,6 @@ async def speech(request: HttpRequest) -> Response:
         yield sound.finish()
 
     return CancellingResponse(pieces(), work, headers, media_type)
-
-
-def _validated(service: Service, model: str, fields: Fields) -> list[SpeakRequest]:
-    return service.models[model].engine.validate([service.with_defaults(model, fields)])
 
 
 def _events_of_step(sound: _Sound, step: Progress) -> Iterator[Chunk]:

@@ -107,6 +107,7 @@ async def content(request: HttpRequest, video_id: str, variant: Literal["video"]
 def _jobs_of(request: HttpRequest) -> VideoJobManager:
     jobs = service_of(request).jobs
     if jobs is None:
+        service_of(request).require_all_loaded()
         raise NotFoundError("this server has no video model")
     return jobs
 

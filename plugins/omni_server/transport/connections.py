@@ -30,7 +30,11 @@ class ConnectionMonitor:
         self.connections: set[Connection] = set()
         self._time_limit = settings.request_time_limit
         self._stall_limit = min(settings.body_timeout, settings.request_time_limit)
-        self._reserved_files = psutil.Process().num_fds() + _SPARE_FILES
+        self.reserve_files()
+
+    def reserve_files(self) -> None:
+        """Set aside the descriptors that are in use for anything but connections, such as workers."""
+        self._reserved_files = psutil.Process().num_fds() - len(self.connections) + _SPARE_FILES
 
     def add(self, connection: "Connection") -> None:
         """Note a new connection. If it takes one of the last descriptors, drop those that have been silent longest."""

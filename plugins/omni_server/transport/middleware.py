@@ -19,7 +19,7 @@ from omni_server.protocol.replies.headers import warnings_header
 from omni_server.service import Service
 from omni_server.transport.uploads import Upload
 
-_PATHS_WITHOUT_KEY = {"/health", "/metrics", "/docs", "/openapi.json"}
+_PATHS_WITHOUT_KEY = {"/health", "/ready", "/metrics", "/docs", "/openapi.json"}
 _CLIENT_LEFT_STATUS = error_info(DisconnectedError()).status
 _log = logging.getLogger("omni_server")
 
@@ -110,6 +110,8 @@ class _Exchange:
             self._context.upload.release()  # or a client could hold its share of the budget by reading slowly
             self._sent_status = message["status"]
             headers = {"x-request-id": self._record.id, **warnings_header(self._context.warnings)}
+            if self._context.service.shutdown.is_announced:  # so no request is sent on a connection as it is closed
+                headers["connection"] = "close"
             MutableHeaders(scope=message).update(headers)
         elif not message.get("more_body"):
             self._is_complete = True

@@ -14,17 +14,19 @@ import psutil
 EXIT_STATUS: dict[int, int] = {signal.SIGINT: 130, signal.SIGTERM: 0, signal.SIGHUP: 0}
 # SIGHUP says that a terminal has closed. Without one it asks for a reload, and there is nothing to reload.
 _HAS_TERMINAL = any(os.isatty(descriptor) for descriptor in range(3))
+SignalHandler = Callable[[int, FrameType | None], None]
 
 
 @dataclass
 class Shutdown:
-    """A stop has two phases. The work under way may finish at first, and what is left is then cancelled."""
+    """The phases of a stop, in order."""
 
-    has_begun: bool = False
-    out_of_time: asyncio.Event = field(default_factory=asyncio.Event)  # set when the second phase begins
+    is_announced: bool = False  # the server is no longer ready, but still takes requests
+    has_begun: bool = False  # it takes no more, and the work under way may finish
+    out_of_time: asyncio.Event = field(default_factory=asyncio.Event)  # what is left is cancelled
 
 
-def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:
+def handle_signals_with(handler: SignalHandler) -> None:
     """Set the handler of the signals that stop the server."""
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)

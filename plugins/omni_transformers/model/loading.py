@@ -231,7 +231,7 @@ def _max_stages(model: PreTrainedModel) -> int:
     """Return the most pipeline stages that the model could have. An embedding model cannot be split."""
     if not model.can_generate():
         return 1
-    return getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    return getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
 
 
 def _source_options(settings: Settings, subfolder: str) -> dict[str, Any]:

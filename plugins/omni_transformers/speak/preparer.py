@@ -30,6 +30,7 @@ from omni_transformers.speak.sentences import split_sentences
 TASK = "text-to-audio"
 _USUAL_VOCODER = "microsoft/speecht5_hifigan"  # as in transformers' pipeline
 _MAX_TOKENS = 1024  # of one piece, for a model that states no limit
+_BARK_MAX_TOKENS = 255  # its processor cuts a text to one more, in silence
 _MAX_SOUNDS_AT_ONCE = 8
 
 
@@ -63,7 +64,10 @@ class SpeakPreparer(Preparer[SpeakRequest, SoundPlan]):
         stand_in = SimpleNamespace(config=load_config(vocoder, spec.settings)) if vocoder else None
         self._pipeline = build_pipeline(TASK, spec.model, spec.settings, skeleton, vocoder=stand_in)
         self._reads_sentences = "music" not in config.model_type  # a description of music is one thought
-        self._max_tokens = getattr(config, "max_text_positions", None) or stated_positions(config) or _MAX_TOKENS
+        positions = stated_positions(getattr(config, "text_encoder", config))
+        self._max_tokens = getattr(config, "max_text_positions", None) or positions or _MAX_TOKENS
+        if config.model_type == "bark":
+            self._max_tokens = _BARK_MAX_TOKENS
         self._keywords = inspect.signature(
             skeleton.generate if skeleton.can_generate() else skeleton.forward
         ).parameters
@@ -89,7 +93,7 @@ class SpeakPreparer(Preparer[SpeakRequest, SoundPlan]):
         pieces = []
         for text in split_sentences(request.input) if self._reads_sentences else [request.input]:
             inputs = dict(self._pipeline.preprocess(text, **preset))
-            length = inputs["input_ids"].shape[1]
+            length = int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].shape[1]
             if length > self._max_tokens:
                 message = f"input: a sentence has {length} tokens, and the model reads {self._max_tokens}; divide it"
                 raise ContextLengthError.of(message, self._max_tokens)

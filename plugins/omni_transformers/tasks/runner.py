@@ -6,6 +6,7 @@ A step makes some calls of every job in its batch. A job's last step lets the st
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from transformers.utils import ModelOutput
 
 from omni_core import Batch, InvalidRequestError, Outcome, Output, Runner, RunnerSpec, RunRequest, Work
@@ -36,7 +37,11 @@ class TaskRunner(Runner[RunRequest, TaskInput]):
         # The first is used only in training, and a base model that was saved from a classifier lacks the second.
         unused: tuple[str, ...] = (f"{self._stock.skeleton.base_model_prefix}.masked_spec_embed",)
         unused += ("pooler.",) * (self._stock.name == "feature-extraction")
-        model = deploy(load_model(self._stock.model_class, spec, optional_weights=unused), spec)
+        model = load_model(self._stock.model_class, spec, optional_weights=unused)
+        for name, weight in model.named_parameters():
+            if name.startswith(unused):  # if it is missing it is random, which parity would take for a difference
+                weight.data = torch.zeros_like(weight)
+        model = deploy(model, spec)
         with self._backends.context():
             self._batching = choose_batching(model, self._stock, self._backends, spec)
         self._max_tokens = embedding_batch_limits(spec.platform, spec.settings).max_num_batched_tokens
