@@ -8,7 +8,7 @@ TEST_NEEDS := .venv/installed .venv/torch-npu .venv/trl .venv/torchao .venv/bits
 # The interpreter of the Triton that comes with torch 2.11 fails with NumPy 2.4.
 TRITON := triton==3.9.0
 MODEL := google/ddpm-cifar10-32
-BENCHMARKS := images pipelines noise chat text_engine hybrids adapters speculation host_overhead embeddings applications quantization bit_exact serving neighbours soak scaling ranks parity_cost parity_sign_off parity_rounding parity_study loading
+BENCHMARKS := images pipelines noise chat text_engine hybrids adapters speculation host_overhead embeddings applications tasks quantization bit_exact serving neighbours soak scaling ranks parity_cost parity_sign_off parity_rounding parity_study loading
 # The hardware report needs the torch that can use the device, so a PYTHON that you name comes before .venv.
 ifeq ($(origin PYTHON),file)
 REPORT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -38,8 +38,9 @@ def _wait_until_healthy(process, port):
     while True:
         assert process.poll() is None, f"{process.args} ended"
         assert time.monotonic() < deadline, f"{process.args} did not start"
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health") as response:
+            if b'"loading"' not in response.read():  # the other servers have no /ready
+                return
         time.sleep(0.2)
 
 

@@ -25,7 +25,7 @@ from loopback import BIN, Client, running, share
 from PIL import Image
 
 from omni_diffusers import tiny
-from omni_transformers.tiny import save_classifier, save_encoder, save_language_model, save_vision_model, save_whisper
+from omni_transformers import tiny as tiny_text
 
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
@@ -35,6 +35,8 @@ TRANSCRIPTIONS = "/v1/audio/transcriptions"
 EMBEDDINGS = "/v1/embeddings"
 PICTURES = "/v1/images/generations"
 VIDEOS = "/v1/videos"
+RUN = "/v1/run"
+SPEECH = "/v1/audio/speech"
 ONE_STEP = {"prompt": "a cat", "num_inference_steps": 1, "extra_params": {"max_sequence_length": 8}}
 BAD_REQUESTS = [
     (CHAT, {"model": "chat", "messages": 1}),
@@ -43,6 +45,8 @@ BAD_REQUESTS = [
     (RESPONSES, {"model": "chat", "input": "a", "structured_outputs": {"regex": "(a"}}),
     (RERANK, {"query": "a", "documents": [1]}),
     (TRANSCRIPTIONS, {"file": "data:audio/wav;base64,AAAA"}),
+    (RUN, {"model": "labels", "input": "picture.png"}),
+    (SPEECH, {"input": "a", "voice": "nobody"}),
 ]
 NUM_VARIANTS = 8  # of each case
 NUM_CLIENTS = 64
@@ -53,9 +57,14 @@ SHARES = {
     "stream": 8,
     "structured": 5,
     "vision": 4,
-    "embedding": 24,
-    "rerank": 10,
-    "classify": 10,
+    "embedding": 17,
+    "rerank": 7,
+    "classify": 7,
+    "translation": 3,
+    "beams": 1,
+    "tags": 5,
+    "labels": 3,
+    "speech": 1,
     "transcription": 2,
     "picture": 6,
     "video": 0.5,
@@ -90,6 +99,7 @@ def request_for(case, variant):
     """The path and the body of one variant of a case."""
     chat = {"model": "chat", "messages": [{"role": "user", "content": "a" * variant}], "seed": variant, "max_tokens": 4}
     texts = ["text " * variant + ".", "more"]
+    source = [{"role": "user", "content": texts[0]}]
     picture = {"type": "image_url", "image_url": {"url": data_url(picture_file(variant))}}
     requests = {
         "chat": (CHAT, chat),
@@ -99,6 +109,11 @@ def request_for(case, variant):
         "rerank": (RERANK, {"query": "a", "documents": texts}),
         "classify": (CLASSIFY, {"model": "classify", "input": texts}),
         "transcription": (TRANSCRIPTIONS, {"file": data_url(audio_file(variant))}),
+        "translation": (CHAT, chat | {"model": "translation", "messages": source, "temperature": 1}),
+        "beams": (CHAT, chat | {"model": "beams", "messages": source}),
+        "tags": (RUN, {"model": "tags", "input": texts, "parameters": {"ignore_labels": []}}),
+        "labels": (RUN, {"model": "labels", "input": data_url(picture_file(variant))}),
+        "speech": (SPEECH, {"input": texts[0], "seed": variant, "speed": 4, "response_format": "wav"}),
         "embedding": (EMBEDDINGS, {"input": ["text " * variant + "."] * (1 + variant % 2)}),
         "picture": (PICTURES, ONE_STEP | {"size": "8x8", "seed": variant}),
         "video": (VIDEOS, ONE_STEP | {"size": "16x16", "num_frames": 1, "seed": variant}),
@@ -117,11 +132,16 @@ def traffic(count, seed):
 
 
 def answer_in(case, content):
-    """The text, pixels or vectors in a successful response. It is None for a stream that ended in an error."""
+    """The text, pixels, samples or numbers in a successful response. It is None for a stream that ended in an error."""
     if case == "stream":
         return streamed_text(content)
+    if case == "speech":
+        with wave.open(io.BytesIO(content)) as sound:
+            return np.frombuffer(sound.readframes(sound.getnframes()), "<i2") / 2**15
     reply = json.loads(content)
-    if case in ("chat", "vision"):
+    if case in ("tags", "labels"):
+        return np.array([each["score"] for item in reply["data"] for each in item["output"]])
+    if case in ("chat", "vision", "translation", "beams"):
         return reply["choices"][0]["message"]["content"]
     if case == "structured":
         return reply["output"][0]["content"][0]["text"]
@@ -196,8 +216,8 @@ class Soak:
         first = self._first_answers.setdefault((case, variant), answer)
         if case == "picture":
             return np.abs(first - answer).max() <= 1
-        if case in ("embedding", "rerank", "classify"):
-            return np.abs(first - answer).max() <= 1e-4
+        if isinstance(first, np.ndarray):
+            return first.shape == answer.shape and np.abs(first - answer).max() <= 1e-4
         return first == answer
 
     async def settle(self):
@@ -290,20 +310,32 @@ async def measure(soak, num_requests, num_kills):
     return report
 
 
+def save_searching_model(folder):
+    """An encoder-decoder whose generation settings ask for beams."""
+    path = tiny_text.save_encoder_decoder("bart", folder) / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_beams": 2}))
+    return folder
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=30_000)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--kills", type=int, default=100)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         models = [
-            save_language_model("llama", folder / "chat"),
-            save_encoder("bert", folder / "embedding"),
-            save_vision_model("llava", folder / "vision"),
-            save_classifier("bert", folder / "rerank", num_labels=1),
-            save_classifier("bert", folder / "classify", num_labels=3),
-            save_whisper(folder / "speech"),
+            tiny_text.save_language_model("llama", folder / "chat"),
+            tiny_text.save_encoder("bert", folder / "embedding"),
+            tiny_text.save_vision_model("llava", folder / "vision"),
+            tiny_text.save_classifier("bert", folder / "rerank", num_labels=1),
+            tiny_text.save_classifier("bert", folder / "classify", num_labels=3),
+            tiny_text.save_whisper(folder / "speech"),
+            tiny_text.save_encoder_decoder("t5", folder / "translation"),
+            save_searching_model(folder / "beams"),
+            tiny_text.save_tagger("bert", folder / "tags"),
+            tiny_text.save_picture_classifier(folder / "labels"),
+            tiny_text.save_vits(folder / "voice"),
             tiny.save_tiny(tiny.flux, folder / "flux"),
             tiny.save_tiny(tiny.wan, folder / "wan"),
         ]

@@ -29,7 +29,13 @@ from omni_transformers.settings import TextSettings
 from omni_transformers.tasks.catalogue import only_task_of
 
 _ONLY_FOR_DECODERS = {"lora_modules", "default_lora", "compile", "pipeline_parallel_size", "pipeline_layers"}
-_ONLY_FOR_DECODERS |= {"speculative_method", "speculative_model", "gpu_memory_utilization", "max_chat_pictures"}
+_ONLY_FOR_DECODERS |= {
+    "tensor_parallel_size",
+    "speculative_method",
+    "speculative_model",
+    "gpu_memory_utilization",
+    "max_chat_pictures",
+}
 
 
 class _Family(RunnerFamily):
