@@ -20,6 +20,7 @@ class Probe:
     """
 
     name = "probe"
+    max_cached_tokens: int | None = None  # bounds what a language model keeps of finished requests, to reuse it
 
     def use_platform(self, platform: Platform, index: int) -> None:
         """Receive the worker's platform and the index of its device, before anything else."""

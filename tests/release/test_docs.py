@@ -13,7 +13,7 @@ from support.helpers import omni_in_process
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *(path for path in ROOT.glob("docs/*.md") if not path.name.startswith("supported-"))]
 SHORT_FORMS = {"oc": "omni_core", "sdk": "omni_core.sdk", "testing": "omni_core.testing"}
-COMMANDS = "generate chat embed rerank classify transcribe verify serve platforms conformance".split()  # noqa: SIM905
+COMMANDS = "generate chat embed rerank classify transcribe speak run verify serve platforms conformance".split()  # noqa: SIM905
 COMMANDS += ["parity run", "parity record", "parity check", "parity sweep"]
 each_page = pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 

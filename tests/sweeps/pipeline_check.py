@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from omni_core import Omni, SetupError
+from omni_core import Omni, SetupError, SpeakRequest
 from omni_diffusers.tiny import save_tiny
 from support.pictures import grey_levels, stock_class
 from sweeps.pipeline_classes import build_named
@@ -35,6 +35,8 @@ def check_folder(folder):
         return Verdict(refused_at_load=str(error))
     with omni:
         pipeline = stock_class(folder, "DiffusionPipeline")
+        if omni.engine.request_type is SpeakRequest:
+            return _check_sound(omni, pipeline)
         calls = inputs_for(pipeline)
         seeds = dict.fromkeys(calls, SEED) | {NEIGHBOUR: SEED + 1}
         requests = [request_for(pipeline, calls[name], seeds[name]) for name in calls]
@@ -56,6 +58,13 @@ def check_folder(folder):
     if verdict.matched and not _could_differ(expected["plain"], run_stock(pipeline, calls["plain"], SEED + 1)):
         verdict.faults["the tiny model"] = f"its pictures say too little: {_describe(expected['plain'])}"
     return verdict
+
+
+def _check_sound(omni, pipeline):
+    shared = {"num_inference_steps": 2}
+    [expected] = pipeline("rain", generator=torch.Generator().manual_seed(SEED), **shared).audios
+    gap = np.abs(omni.speak("rain", seed=SEED, **shared)[0].audio - np.asarray(expected)).max()
+    return Verdict(matched=["plain"]) if gap < 1e-4 else Verdict(faults={"plain": f"it is off by {gap:.1e}"})
 
 
 def run_stock(pipeline, arguments, seed):

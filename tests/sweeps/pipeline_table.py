@@ -15,7 +15,7 @@ from sweeps.pipeline_check import check_class
 from sweeps.pipeline_classes import buildable_names, installed_names
 
 TABLE = Path(__file__).parents[2] / "docs/supported-pipelines.md"
-MATCHES, REFUSED, FAULTY = "matches stock", "refused at load", "faulty"
+MATCHES, REFUSED, FAULTY = "matches", "refused", "faulty"
 UNUSABLE = "each request refused"
 
 _PAGE = """\
@@ -39,6 +39,7 @@ makes another size or length than was asked for.
 | Prompts | Two prompts, two seeds, a negative prompt, an empty negative prompt, and a guidance scale of 1. |
 
 The grid of a tiny model is finer than that of a trained one, so the sizes that yours refuses may differ.
+A pipeline that makes sound gets one prompt, and must be within 1e-4.
 
 | Class | Outcome | Inputs that match | Refused, or why |
 |---|---|---|---|
@@ -57,7 +58,7 @@ def row_for(name, verdict):
         reason = verdict.refused_at_load.replace(name, "It")
         return f"| `{name}` | {REFUSED} | | {reason} |"
     if not verdict.matched and not verdict.faults:
-        return f"| `{name}` | {UNUSABLE} | | Stock fails on the same inputs. |"
+        return f"| `{name}` | {UNUSABLE} | | |"
     outcome = FAULTY if verdict.faults else MATCHES
     return f"| `{name}` | {outcome} | {len(verdict.matched)} | {', '.join(verdict.refused)} |"
 

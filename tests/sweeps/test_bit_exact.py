@@ -18,18 +18,13 @@ from sweeps.text_models import save_causal_model, save_encoder
 pytestmark = pytest.mark.slow
 
 
-def _matching_text_types(title):
-    section = text_table.TABLE.read_text().split(f"## {title}")[1].split("\n## ")[0]
-    return re.findall(r"\| `(.+)` \| Matches", section)
-
-
 NAMES = {
-    "language model": _matching_text_types("Language models"),
-    "encoder": _matching_text_types("Embedding models"),
+    "language model": text_table.matching_types("Language models"),
+    "encoder": text_table.matching_types("Embedding models"),
     "pipeline": [
         name
         for name, row in pipeline_table.rows_in(pipeline_table.TABLE.read_text()).items()
-        if pipeline_table.MATCHES in row
+        if pipeline_table.MATCHES in row and "Audio" not in name
     ],
 }
 # With these random weights, their choice of keys has exact ties. torch's `topk` breaks those in no stated order.

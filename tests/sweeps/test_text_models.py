@@ -3,7 +3,7 @@
 import pytest
 
 from sweeps import must_match, text_table
-from sweeps.text_checks import MATCHES, NOT_BUILT, check_causal_model, check_encoder
+from sweeps.text_checks import MATCHES, NOT_BUILT, check_causal_model, check_encoder, check_encoder_decoder
 from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
 
 # Each has a trait that a runner is likely to get wrong.
@@ -35,6 +35,11 @@ def test_a_sample_of_language_models(model_type, path, tmp_path):
 @pytest.mark.parametrize(("model_type", "path"), ENCODER_SAMPLE.items())
 def test_a_sample_of_encoders(model_type, path, tmp_path):
     assert check_encoder(model_type, tmp_path) == (MATCHES, path)
+
+
+@pytest.mark.parametrize(("model_type", "path"), [("m2m_100", "paged"), ("umt5", "paged"), ("t5gemma", "plain")])
+def test_a_sample_of_encoder_decoders(model_type, path, tmp_path):
+    assert check_encoder_decoder(model_type, tmp_path) == (MATCHES, path)
 
 
 def test_each_type_that_must_match_is_in_the_sweep():

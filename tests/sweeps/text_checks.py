@@ -14,7 +14,7 @@ from sentence_transformers import SentenceTransformer
 from omni_core import Omni, SetupError
 from omni_core.sdk import describe
 from omni_transformers.tensor_parallel.joining import SPLIT_FEATURES
-from sweeps.text_models import CONTEXT, save_causal_model, save_encoder
+from sweeps.text_models import CONTEXT, save_causal_model, save_encoder, save_encoder_decoder
 
 MATCHES = "matches"
 REFUSED = "refused"
@@ -76,7 +76,7 @@ def _generate(model, tokenizer, case):
     )
     if not all(scores.max().isfinite() for scores in output.logits):
         raise ValueError("its logits are not finite")
-    return output.sequences[0, ids.shape[1] :].tolist(), output
+    return output.sequences[0, -len(output.logits) :].tolist(), output
 
 
 def _race_scores(output, seed):
@@ -115,6 +115,27 @@ def _request(case, has_context):
 def _results_on_one_device(folder, requests):
     with _load(folder) as omni:
         return omni.chat(requests)
+
+
+def check_encoder_decoder(model_type, folder):
+    cases = [case._replace(max_tokens=case.max_tokens or 30) for case in _CASES]
+    try:
+        save_encoder_decoder(model_type, folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+        expected = [_generate(stock, tokenizer, case) for case in cases]
+    except Exception as error:
+        return Verdict(NOT_BUILT, describe(error))
+    try:
+        with Omni(folder, platform="cpu", max_num_seqs=3) as omni:  # so that one reply joins late
+            results = omni.chat([_request(case, has_context=True) for case in cases])
+    except SetupError as error:
+        return _refusal(error, folder)
+    for result, case, (tokens, output) in zip(results, cases, expected, strict=True):
+        _compare_reply(result, case, tokens, output)
+    return Verdict(
+        MATCHES, "paged" if results[0].fast_paths["paged attention for an encoder-decoder"] == "on" else "plain"
+    )
 
 
 def check_split_model(pool, model_type, folder):

@@ -17,6 +17,12 @@ SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<mask>"]  # RoBERTa's order, in which
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 CAUSAL_TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# That table also has language models that read sound, and have no encoder for text.
+ENCODER_DECODER_TYPES = sorted(
+    name
+    for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    if "text_config" not in transformers.CONFIG_MAPPING[name].sub_configs
+)
 # Embedding models are also made from these, which have no masked language model.
 _OTHER_ENCODERS = ["bloom", "gemma3_text", "gpt2", "gpt_neo", "llama", "mistral", "qwen2", "qwen3", "xlnet"]
 ENCODER_TYPES = sorted(
@@ -189,6 +195,13 @@ def save_causal_model(model_type, folder):
         overrides = {"is_decoder": True, **overrides}
     _save(transformers.AutoModelForCausalLM, _tiny_config(kind, overrides), folder)
     _save_tokenizer(folder, "<s> $A")
+
+
+def save_encoder_decoder(model_type, folder):
+    overrides = {**_OVERRIDES.get(model_type, {}), "decoder_start_token_id": 2}
+    _save(transformers.AutoModelForSeq2SeqLM, _tiny_config(transformers.CONFIG_MAPPING[model_type], overrides), folder)
+    _save_tokenizer(folder, "<s> $A </s>")
+    transformers.GenerationConfig(decoder_start_token_id=2, eos_token_id=2, pad_token_id=1).save_pretrained(folder)
 
 
 def save_encoder(model_type, folder):

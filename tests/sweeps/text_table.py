@@ -1,7 +1,9 @@
 """Sweeps every text architecture, and writes the table of supported text models: `python -m sweeps.text_table`."""
 
+import re
 import tempfile
 import textwrap
+from collections import defaultdict
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -16,16 +18,22 @@ from sweeps.text_checks import (
     REFUSED,
     check_causal_model,
     check_encoder,
+    check_encoder_decoder,
     check_split_model,
 )
-from sweeps.text_models import CAUSAL_TYPES, ENCODER_TYPES
+from sweeps.text_models import CAUSAL_TYPES, ENCODER_DECODER_TYPES, ENCODER_TYPES
 
 TABLE = Path(__file__).parents[2] / "docs/supported-text-models.md"
 
+_HEADINGS = {
+    MATCHES: "On the {} path",
+    REFUSED: "Refused",
+    NOT_BUILT: "Untried, as the sweep has no tiny model of them that the stock library can run",
+}
 _INTRODUCTION = """\
 # Supported text models
 
-This page lists each `model_type` of transformers {version} that can be a language model or an embedding model. Each
+This page lists each `model_type` of transformers {version} that can write or embed a text. Each
 was built at a tiny size with random weights, saved, loaded through `Omni` on the CPU in float32, and compared with
 the stock library. `PYTHONPATH=tests python -m sweeps.text_table` writes the page, so do not edit it by hand.
 
@@ -34,10 +42,8 @@ the stock library. `PYTHONPATH=tests python -m sweeps.text_table` writes the pag
   out special tokens, and a sampled reply.
 - An **embedding model** must give the vector that sentence-transformers gives for each text alone, for seven texts in
   one batch. One spells out special tokens, and one is cut to the model's limit.
-
-**Encoder-decoder models are refused**, and that is what the published checkpoints of `bart`, `mbart`, `marian`,
-`pegasus`, `blenderbot` and `t5` are. Such a type is listed for a checkpoint of its decoder alone, as a language model,
-or for one that sentence-transformers has saved, as an embedding model.
+- An **encoder-decoder** is checked as a language model is, with one reply that joins late. A type such as `bart` is
+  also listed for its decoder alone, and for its encoder as an embedding model.
 
 [Chat and embeddings](text.md#the-packed-path) explains the packed and the plain path. A type that is not listed here
 gets the same trial when it is loaded.
@@ -69,9 +75,20 @@ def encoder_verdicts():
     return {model_type: verdict_of(check_encoder, model_type) for model_type in ENCODER_TYPES}
 
 
+def encoder_decoder_verdicts():
+    return {model_type: verdict_of(check_encoder_decoder, model_type) for model_type in ENCODER_DECODER_TYPES}
+
+
+def matching_types(title):
+    """The types that a section of the written page says match."""
+    section = TABLE.read_text().split(f"## {title}")[1].split("\n## ")[0]
+    return sorted(re.findall(r"`(.+?)`", "".join(part for part in section.split("\n\n") if part.startswith("On the"))))
+
+
 def page():
     introduction = _INTRODUCTION.format(version=".".join(transformers.__version__.split(".")[:2]))
     sections = [_section("Language models", causal_verdicts()), _section("Embedding models", encoder_verdicts())]
+    sections.append(_section("Encoder-decoders", encoder_decoder_verdicts()))
     return "\n".join([introduction, *sections, _split_section(split_verdicts())])
 
 
@@ -95,16 +112,12 @@ def _section(title, verdicts):
     statuses = [verdict.status for verdict in verdicts.values()]
     lines = [f"## {title}", ""]
     lines += [f"{statuses.count(MATCHES)} types match, and {statuses.count(REFUSED)} are refused at load.", ""]
-    lines += ["| Type | Result |", "|---|---|"]
+    groups = defaultdict(list)
     for model_type, (status, detail) in verdicts.items():
-        if status == MATCHES:
-            lines.append(f"| `{model_type}` | Matches, on the {detail} path |")
-        elif status == REFUSED:
-            reason = detail.partition(" (")[0]  # the figures in brackets vary with the machine
-            lines.append(f"| `{model_type}` | Refused: {reason} |")
-    untried = ", ".join(f"`{name}`" for name, verdict in verdicts.items() if verdict.status == NOT_BUILT)
-    note = f"These were not tried, as the sweep has no tiny model of them that the stock library can run: {untried}."
-    return "\n".join([*lines, "", textwrap.fill(note, 120, break_on_hyphens=False), ""])
+        groups[_HEADINGS[status].format(detail)].append(f"`{model_type}`")
+    for heading in sorted(groups):
+        lines += [textwrap.fill(f"{heading}: {', '.join(groups[heading])}.", 120, break_on_hyphens=False), ""]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def omni(bart):
 
 @pytest.mark.parametrize(
     ("model_type", "is_paged"),
-    [("bart", True), ("t5", True), ("marian", True), ("m2m_100", True), ("umt5", None), ("led", False)],
+    [("bart", True), ("t5", True), ("marian", True), ("led", False)],
 )
 def test_replies_that_join_at_different_steps_are_stocks(model_type, is_paged, load, tmp_path):
     changes = {"marian": {"decoder_vocab_size": 259}, "led": {"attention_window": 8}}.get(model_type, {})
@@ -53,7 +53,7 @@ def test_replies_that_join_at_different_steps_are_stocks(model_type, is_paged, l
     results = load(folder, max_num_seqs=2).generate(requests)
     for result, text, count in zip(results, TEXTS, lengths, strict=True):
         assert result.token_ids == stock_tokens(folder, text, max_new_tokens=count)
-    assert is_paged in (None, results[0].outputs[0].fast_paths[PAGED] == "on")
+    assert (results[0].fast_paths[PAGED] == "on") == is_paged
 
 
 def test_a_model_that_asks_for_beams_gets_them_beside_a_reply_that_samples(searching, load):

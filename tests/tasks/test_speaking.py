@@ -2,7 +2,11 @@
 
 import base64
 import json
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -18,7 +22,8 @@ from parity.comparing import check, record
 from support.helpers import omni_in_process
 from support.serving import ThreadServer, service_for
 from support.sounds import SAVERS, decoded, save_sound_model, stock_sounds
-from support.speech import SENTENCES
+from support.speech import SENTENCES, WHISPER, audio_file, speak
+from support.texts import SMOL
 
 pytestmark = pytest.mark.xdist_group("tasks/speaking")
 STORY = " ".join(SENTENCES[:4])
@@ -208,3 +213,21 @@ def test_the_route_names_a_bad_field(server, fields):
     with pytest.raises(openai.BadRequestError) as refused:
         server.client.audio.speech.create(**{"model": "voice", "input": STORY, "voice": "0", **fields})
     assert refused.value.param == next(iter(fields))
+
+
+def test_the_voice_assistant_answers_a_spoken_question_aloud(models, tmp_path):
+    (tmp_path / "question.wav").write_bytes(audio_file(speak("What is the capital of France?")))
+    example = Path(__file__).parents[2] / "examples/voice_assistant.py"
+    with (
+        AsyncOmni(WHISPER, platform="cpu") as ears,
+        AsyncOmni(SMOL, platform="cpu") as chat,
+        AsyncOmni(models["vits"][0], platform="cpu") as voice,
+        ThreadServer(service_for({"ears": ears, "chat": chat, "voice": voice})) as server,
+    ):
+        environment = os.environ | {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "none"}
+        command = [sys.executable, example, "question.wav", "answer.mp3"]
+        printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "capital of France" in printed.splitlines()[0]
+    assert "Paris" in printed.splitlines()[1]
+    samples, rate = decoded((tmp_path / "answer.mp3").read_bytes())
+    assert (len(samples) / rate > 0.3, samples.std() > 0.1) == (True, True)

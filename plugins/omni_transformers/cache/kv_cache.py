@@ -50,9 +50,10 @@ class KvCache:
         self.page_size = page_size = backends.page_size
         self.tables: list[BlockTables] = []
         self._pool_numbers: dict[int | None, int] = {}
+        probes_bounds = [probe.max_cached_tokens / page_size for probe in spec.probes if probe.max_cached_tokens]
         for keys_before, num_tokens in size.pool_tokens.items():
             num_pages = ceil(num_tokens / page_size)
-            pool = PagePool(num_pages, max_idle_pages=ceil(num_pages * size.idle_share))
+            pool = PagePool(num_pages, max_idle_pages=ceil(min([num_pages * size.idle_share, *probes_bounds])))
             self._pool_numbers[keys_before] = len(self.tables)
             self.tables.append(BlockTables(pool, page_size, keys_before))
         self._largest_tables = max(self.tables, key=lambda tables: tables.pool.num_pages)

@@ -65,7 +65,11 @@ class PagedSeq2Seq:
         # The decoder skips its cross-attention unless it is given a source. The real keys are in the pages.
         self._unused_source = self._encoder.forward([Span(0, 0, 1, [0])]).vectors.clone()
         self._embed_positions: nn.Module | None = getattr(model.get_decoder(), "embed_positions", None)
-        self._positions = self._tabulate_positions(self._embed_positions) if self._embed_positions else None
+        self._padding_id: int = getattr(model.config, "pad_token_id", None) or 0
+        self._positions: Tensor | None = None  # a row for each, and then again for padding, which may have none
+        if self._embed_positions:
+            tokens = (self._padding_id + 1, self._padding_id)
+            self._positions = torch.cat([self._tabulate_positions(self._embed_positions, each) for each in tokens], -2)
 
         self._numbers: dict[nn.Module, int] = {}  # of each attention's layer
         self._layers: list[AttentionLayer] = []
@@ -151,7 +155,7 @@ class PagedSeq2Seq:
             for config in self._configs.values():
                 stack.enter_context(switched(config, _attn_implementation_internal=_PAGED_ATTENTION))
             if self._positions is not None and positions is not None:
-                rows = self._positions.index_select(-2, positions)
+                rows = self._positions.index_select(-2, positions + (ids == self._padding_id) * self._max_length)
                 stack.enter_context(switched(self._embed_positions, forward=lambda *args, **kwargs: rows))
             stack.callback(_current_attend.reset, _current_attend.set(attend))
             encoded = BaseModelOutput(last_hidden_state=source[None])
@@ -172,7 +176,7 @@ class PagedSeq2Seq:
         self._numbers[module] = len(self._layers) - 1
         return query.new_zeros((*query.shape[:2], value.shape[2]))
 
-    def _tabulate_positions(self, embed_positions: nn.Module) -> Tensor:
+    def _tabulate_positions(self, embed_positions: nn.Module, token: int) -> Tensor:
         """What the decoder adds for each position. It counts from 0 in each pass, which suits only one sequence."""
         tables = []
 
@@ -180,8 +184,7 @@ class PagedSeq2Seq:
             tables.append(table)
             raise _FoundPositionsError
 
-        padding = getattr(self._model.config, "pad_token_id", None) or 0  # some models give it no position
-        ids = self._upload(np.full((1, self._max_length), padding + 1))
+        ids = self._upload(np.full((1, self._max_length), token))
         with embed_positions.register_forward_hook(keep), suppress(_FoundPositionsError):
             self._model.get_decoder()(input_ids=ids, use_cache=False)
         return tables[0]
