@@ -132,6 +132,10 @@ def check_the_other_commands():
         sound.writeframes(bytes(8000))
     assert json.loads(omni("transcribe transcription silence.wav --format verbose_json"))["duration"] == 0.5
     assert omni("""chat vision --prompt a --image out.png --structured-outputs '{"choice": ["yes"]}'""") == "yes\n"
+    assert json.loads(omni("run 'picture classification' out.png"))["output"][0]["label"].startswith("LABEL_")
+    omni("speak speech Hello -o hello.mp3")
+    with av.open("hello.mp3") as sound:
+        assert sound.duration > 0
     omni("embed embedding texts.csv --bit-exact -o exact.jsonl")
     assert "the bits match" in omni("verify exact.jsonl")
     assert re.search(r"(\d+) of \1 checks pass", omni("conformance --platform cpu"))

@@ -1,8 +1,11 @@
 """Encoder-decoder models, against `generate`."""
 
 import asyncio
+import json
 
+import huggingface_hub
 import pytest
+import sentencepiece
 import torch
 import transformers
 
@@ -132,3 +135,17 @@ def test_a_reply_loses_the_spaces_that_its_tokenizer_cleans_up():
     reply = Detokenizer(TokenDecoder(tokenizer), may_clean_up=True)
     pieces = [reply.add(token, is_last=False) for token in tokens] + [reply.add(None, is_last=True)]
     assert "".join(pieces) == tokenizer.decode(tokens) != tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def test_marian_reads_and_writes_with_its_own_tokenizer(tmp_path):
+    pieces = huggingface_hub.hf_hub_download("google-t5/t5-small", "spiece.model")
+    words = sentencepiece.SentencePieceProcessor(model_file=pieces).id_to_piece(list(range(259)))
+    (tmp_path / "vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
+    tokenizer = transformers.MarianTokenizer(pieces, pieces, tmp_path / "vocab.json")
+    folder = save_encoder_decoder("marian", tmp_path / "model", decoder_vocab_size=259, eos_token_id=1)
+    (folder / "tokenizer.json").unlink()
+    tokenizer.save_pretrained(folder)
+    with Omni(folder, platform="cpu") as omni:
+        [result] = omni.chat("the and of", max_tokens=20)
+    expected = tokenizer.decode(stock_tokens(folder, "the and of", max_new_tokens=20), skip_special_tokens=True)
+    assert result.text == expected != ""
