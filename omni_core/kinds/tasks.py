@@ -49,8 +49,7 @@ class RunRoute(Route):
     def reply(self, model: str, results: list[Result], options: RouteOptions) -> dict[str, object]:
         def items() -> Iterator[dict[str, object]]:
             for index, result in enumerate(results):
-                digest = {"digest": result.digest} if result.digest else {}
-                yield {"index": index, "output": task_output_as_json(result.data["output"]), **digest}
+                yield {"index": index, "output": task_output_as_json(result.data["output"])}
 
         tokens = sum(result.outputs[0].prompt_tokens for result in results)
         return {

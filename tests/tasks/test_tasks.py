@@ -3,6 +3,8 @@
 import asyncio
 import io
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image
 from omni_core import AsyncOmni, ContextLengthError, InvalidRequestError, Omni, SetupError
 from omni_transformers import tiny
 from omni_transformers.tasks.catalogue import TASKS
+from omni_transformers.tasks.stock_pipeline import StockPipeline
 from support.helpers import omni_in_process
 from support.pictures import noise_picture
 from support.serving import data_url, in_process, png
@@ -194,12 +197,31 @@ def test_a_task_is_inferred_and_gives_what_the_pipeline_gives(task, folders, loa
 
 
 def test_a_long_text_is_tagged_in_windows_or_refused(engines, folders):
-    text, parameters = "Ann met Bo. " * 60, {"stride": 16, "aggregation_strategy": "simple"}
+    text, parameters = "Ann met Bo. " * 200, {"stride": 16, "aggregation_strategy": "simple"}
     pipeline = transformers.pipeline("ner", str(folders["token-classification"]))
     pipeline.tokenizer.model_max_length = 256
     assert_same_output(engines["text"].run(text, **parameters)[0].data["output"], pipeline(text, **parameters))
     with pytest.raises(ContextLengthError, match="give the parameter stride"):
         engines["text"].run(text)
+
+
+def test_a_short_text_passes_a_long_one_whose_tags_are_being_read(engines, monkeypatch):
+    stock = StockPipeline.postprocess
+    is_reading, may_end = threading.Event(), threading.Event()
+
+    def slowly(self, given, outputs):
+        if len(outputs) > 1:
+            is_reading.set()
+            assert may_end.wait(60)
+        return stock(self, given, outputs)
+
+    monkeypatch.setattr(StockPipeline, "postprocess", slowly)
+    with ThreadPoolExecutor(1) as caller:
+        long = caller.submit(engines["text"].run, "Ann met Bo. " * 200, stride=16, aggregation_strategy="simple")
+        assert is_reading.wait(60)
+        assert engines["text"].run(TEXTS[0])[0].finish_reason == "stop"
+        may_end.set()
+        assert long.result()[0].data["output"]
 
 
 def test_a_picture_may_come_in_any_form_but_a_text(engines, tmp_path):
@@ -246,6 +268,8 @@ def test_a_template_cannot_reach_into_its_label(folders):
 def test_a_task_that_the_model_cannot_do_is_refused(folders):
     with pytest.raises(SetupError, match="no class for the task object-detection"):
         Omni(folders["token-classification"], platform="cpu", task="object-detection")
+    with pytest.raises(SetupError, match="bit_exact cannot run a task"):
+        Omni(folders["token-classification"], platform="cpu", bit_exact=True)
     with pytest.raises(SetupError, match=r"lacks|missing|no weights"):
         Omni(folders["feature-extraction"], platform="cpu", task="ner")
 

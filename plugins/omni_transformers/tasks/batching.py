@@ -131,7 +131,7 @@ def choose_batching(
 ) -> WholeModel | TokenHead:
     """Return the fastest way that, in a trial, gives what the stock model gives for each call alone."""
     whole = WholeModel(model, getattr(stock.tokenizer, "pad_token_id", None), spec)
-    if spec.settings.deterministic or spec.is_bit_exact:  # rounding depends on which calls share a pass
+    if spec.settings.deterministic:  # rounding depends on which calls share a pass
         return whole
     with spec.platform.host_context():
         calls = stock.samples()

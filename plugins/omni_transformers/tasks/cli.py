@@ -59,7 +59,4 @@ def run(
 
 
 def _record(model: str, result: Result) -> Record:
-    return {
-        "output": task_output_as_json(result.data["output"]),
-        **({"digest": result.digest} if result.digest else {}),
-    }
+    return {"output": task_output_as_json(result.data["output"])}

@@ -32,6 +32,7 @@ from omni_transformers.tasks.stock_pipeline import StockPipeline, TaskInput
 _MAX_CHUNKS = 4096
 _MAX_CHARACTERS = 10**6  # of a text that is read in windows
 _MAX_ASPECT_RATIO = 100
+_MAX_MASK_VALUES = 2**31  # the pipeline scales the scores of every label up to the picture's size
 _MAX_MEDIA_AT_ONCE = 16
 _SHORTEST_SECONDS = 0.05  # a model's first convolutions need a few hundred samples
 
@@ -42,6 +43,10 @@ class TaskPreparer(Preparer[RunRequest, TaskInput]):
     def __init__(self, spec: PreparerSpec) -> None:
         self._stock = StockPipeline(spec.model, spec.settings)
         self._max_pixels = spec.settings.max_input_pixels
+        self._max_segmented_pixels = self._max_pixels
+        if self._stock.name == "image-segmentation":
+            config = self._stock.skeleton.config
+            self._max_segmented_pixels = _MAX_MASK_VALUES // max(config.num_labels, getattr(config, "num_queries", 0))
         text_settings = spec.settings.section(TextSettings)
         self._max_seconds = text_settings.max_audio_seconds
         self.max_num_seqs, self.max_num_batched_tokens = embedding_batch_limits(spec.platform, spec.settings)
@@ -129,6 +134,10 @@ class TaskPreparer(Preparer[RunRequest, TaskInput]):
             if width * height > self._max_pixels:
                 raise InvalidRequestError(
                     f"input: it has {width * height} pixels, and max_input_pixels is {self._max_pixels}"
+                )
+            if width * height > self._max_segmented_pixels:
+                raise InvalidRequestError(
+                    f"input: it has {width * height} pixels, and this model can segment {self._max_segmented_pixels}"
                 )
             if not width * height or max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
                 raise InvalidRequestError(

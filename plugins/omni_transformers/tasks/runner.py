@@ -3,13 +3,25 @@
 A step makes some calls of every job in its batch. A job's last step lets the stock pipeline read the outputs.
 """
 
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from transformers.utils import ModelOutput
 
-from omni_core import Batch, InvalidRequestError, Outcome, Output, Runner, RunnerSpec, RunRequest, Work
+from omni_core import (
+    Batch,
+    InvalidRequestError,
+    OmniError,
+    Outcome,
+    Output,
+    Runner,
+    RunnerSpec,
+    RunRequest,
+    SetupError,
+    Work,
+)
 from omni_core.sdk import Probes, describe, not_finite
 from omni_transformers.attention.backends import Backends
 from omni_transformers.limits import embedding_batch_limits
@@ -17,18 +29,24 @@ from omni_transformers.model.loading import deploy, load_model
 from omni_transformers.tasks.batching import choose_batching
 from omni_transformers.tasks.stock_pipeline import Arguments, StockPipeline, TaskInput
 
+_FEW_CALLS = 8  # the outputs of more are read on another thread, as that may take seconds
+_IDLE_SECONDS = 0.02  # for which a step with no other work waits for that
+
 
 @dataclass
 class _Job:
     given: TaskInput
     calls: list[Arguments] = field(default_factory=list)  # so far, once the probes have seen them
     outputs: list[ModelOutput] = field(default_factory=list)
+    reading: Future[object] | None = None  # of the outputs, if they are many
 
 
 class TaskRunner(Runner[RunRequest, TaskInput]):
     synchronizes = True
 
     def __init__(self, spec: RunnerSpec) -> None:
+        if spec.is_bit_exact:
+            raise SetupError("bit_exact cannot run a task, as pipelines use NumPy, whose bits vary by processor")
         self._spec = spec
         self._probes = Probes(spec.probes)
         self._backends = Backends(spec)
@@ -46,6 +64,7 @@ class TaskRunner(Runner[RunRequest, TaskInput]):
             self._batching = choose_batching(model, self._stock, self._backends, spec)
         self._max_tokens = embedding_batch_limits(spec.platform, spec.settings).max_num_batched_tokens
         self._jobs: dict[int, _Job] = {}
+        self._reader = ThreadPoolExecutor(1, "omni-postprocess")
         self._probes.attach(self._batching.components)
 
     def step(self, batch: Batch[RunRequest, TaskInput]) -> list[Outcome]:
@@ -58,10 +77,14 @@ class TaskRunner(Runner[RunRequest, TaskInput]):
                 name, first = next(iter(output.items()))
                 output[name] = self._probes.filter("on_step_output", ticket, first)
                 self._jobs[ticket].outputs.append(output)
+            if not pending:
+                wait([job.reading for job in self._jobs.values() if job.reading], _IDLE_SECONDS, FIRST_COMPLETED)
             return [self._outcome(work) for work in batch.work]
 
     def release(self, ticket: int) -> None:
-        self._jobs.pop(ticket, None)
+        job = self._jobs.pop(ticket, None)
+        if job and job.reading:
+            job.reading.cancel()
         self._probes.finish(ticket)
 
     def _next_calls(self, work: Work[RunRequest, TaskInput], num_jobs: int) -> list[Arguments]:
@@ -85,10 +108,14 @@ class TaskRunner(Runner[RunRequest, TaskInput]):
         position = given.num_tokens * progress[0] // progress[1] or progress[0]
         if progress[0] < progress[1]:
             return Outcome(work.ticket, position, progress)
-        if any(np.isnan(next(iter(output.values())).numpy()).any() for output in job.outputs):
-            return Outcome(work.ticket, position, error=not_finite("the model's output", self._spec.settings.dtype))
+        if len(job.outputs) > _FEW_CALLS:
+            job.reading = job.reading or self._reader.submit(self._read, job)
+            if not job.reading.done():
+                return Outcome(work.ticket, position)
         try:
-            result = self._stock.postprocess(given, job.outputs)
+            result = job.reading.result() if job.reading else self._read(job)
+        except OmniError as error:
+            return Outcome(work.ticket, position, error=error)
         except ValueError as error:  # a pipeline checks some parameters only now
             return Outcome(work.ticket, position, error=InvalidRequestError(f"parameters: {describe(error)}"))
         except Exception as error:
@@ -97,3 +124,9 @@ class TaskRunner(Runner[RunRequest, TaskInput]):
         output.text = result.get("text") if isinstance(result, dict) else None
         output.probe_data = self._probes.finish(work.ticket)
         return Outcome(work.ticket, position, progress, output)
+
+    def _read(self, job: _Job) -> object:
+        with self._spec.platform.host_context():
+            if any(np.isnan(next(iter(output.values())).numpy()).any() for output in job.outputs):
+                raise not_finite("the model's output", self._spec.settings.dtype)
+            return self._stock.postprocess(job.given, job.outputs)
