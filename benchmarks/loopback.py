@@ -13,7 +13,7 @@ from pathlib import Path
 BIN = Path(sys.executable).parent
 START_SECONDS = 300
 STOP_SECONDS = 40
-MAX_RUN_SECONDS = 3600
+MAX_RUN_SECONDS = 7200
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class Watcher(Probe):
     """Records runs inside `watch` or `watch_batch`. Outside those, the watcher touches no tensor of any run."""
 
     name = "parity"
-    max_cached_tokens = 4096  # or the cache, and with it the memory, would grow with the number of cases
+    max_cached_tokens = 1024  # or the cache, and with it the memory, would grow with the number of cases
 
     def __init__(self, passes_are_steps: bool = False) -> None:
         """Set `passes_are_steps` for a script, which has no runner to report its steps."""

@@ -6,6 +6,7 @@ If the model asks for beams, the job first runs transformers' own search, a slic
 Its later steps then take the tokens of the best beam, and run the model only if logprobs or a probe need its logits.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -31,6 +32,8 @@ from omni_transformers.seq2seq.paged_decoder import PagedSeq2Seq
 from omni_transformers.seq2seq.plain_decoder import PlainSeq2Seq
 from omni_transformers.seq2seq.preparer import max_length_of
 from omni_transformers.trials import perturbed_results, require_agreement, trial_tokens
+
+_SEARCHES_AT_ONCE = 2  # each has a thread and a cache, and makes the step of every other reply longer
 
 
 @dataclass
@@ -69,15 +72,17 @@ class Seq2SeqRunner(Runner[ChatRequest, Prompt]):
         self._probes.attach({COMPONENT: self._model})
 
     def step(self, batch: Batch[ChatRequest, Prompt]) -> list[Outcome]:
-        outcomes = {work.ticket: self._prepare(work) for work in batch.work}
-        ready = [work for work in self._outputs.ready(batch.work) if outcomes[work.ticket] is None]
+        for work in batch.work:
+            self._update(work)
+        outcomes = self._advance_searches(batch.work)
+        ready = [work for work in self._outputs.ready(batch.work) if work.ticket not in outcomes]
         spans = [self._jobs[work.ticket].span(work.ticket) for work in ready]
         tokens = self._next_tokens([span for span in spans if self._outputs.needs_token(span)])
         for span in spans:
             job = self._jobs[span.ticket]
             outcome = self._outputs.record(span, tokens.get(span.ticket, SampledToken(0)), job.sequence, 0)
             outcomes[span.ticket] = replace(outcome, position=len(job.source) + span.start, cache_tokens=None)
-        return [outcomes[work.ticket] or Outcome(work.ticket, work.position) for work in batch.work]
+        return [outcomes.get(work.ticket) or Outcome(work.ticket, work.position) for work in batch.work]
 
     def release(self, ticket: int) -> None:
         job = self._jobs.pop(ticket, None)
@@ -87,16 +92,23 @@ class Seq2SeqRunner(Runner[ChatRequest, Prompt]):
         self._outputs.release(ticket)
         self._probes.finish(ticket)
 
-    def _prepare(self, work: Work[ChatRequest, Prompt]) -> Outcome | None:
-        """Bring a job up to date. Return its outcome if it is still searching, or its search has failed."""
+    def _update(self, work: Work[ChatRequest, Prompt]) -> None:
         if work.start and work.ticket not in self._jobs:
             self._jobs[work.ticket] = self._start(work.ticket, work.start)
-        job = self._jobs[work.ticket]
         if isinstance(work.carry, NextToken):
-            job.sequence.add(work.carry)
-        if job.search and (not job.search.advance() or job.search.error):
-            return Outcome(work.ticket, len(job.source), error=job.search.error)
-        return None
+            self._jobs[work.ticket].sequence.add(work.carry)
+
+    def _advance_searches(self, works: Sequence[Work]) -> dict[int, Outcome]:
+        """Give the oldest searches a slice each. Return the outcome of each job whose search has no result."""
+        tickets = {work.ticket for work in works}
+        searches = {ticket: job.search for ticket, job in self._jobs.items() if job.search and ticket in tickets}
+        for search in [each for each in searches.values() if each.result is None][:_SEARCHES_AT_ONCE]:
+            search.advance()
+        return {
+            ticket: Outcome(ticket, len(self._jobs[ticket].source), error=search.error)
+            for ticket, search in searches.items()
+            if search.result is None
+        }
 
     def _start(self, ticket: int, prepared: Prepared[ChatRequest, Prompt]) -> _Job:
         source = self._outputs.start(ticket, prepared)
