@@ -112,7 +112,7 @@ class Connection(HttpToolsProtocol):
         self._unsent_size = 0
         super().resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         """Feed the parser in pieces and count them, since it would buffer an unfinished header of any size."""
         self.last_active = time.monotonic()
         if self._is_between_requests:
