@@ -20,7 +20,7 @@ from support.serving import Server, status_on
 pytestmark = [pytest.mark.xdist_group("connections"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 INLINE = ["--platform", "cpu", "--distributed-executor-backend", "inline"]
 SMALL = {"prompt": "a", "max_tokens": 1}
-JSON_HEADERS = b"Content-Type: application/json\r\nContent-Length: 99\r\n"
+JSON_HEADERS = b"Host: a\r\nContent-Type: application/json\r\nContent-Length: 99\r\n"
 LARGE = SMALL | {"user": "x" * 600_000}
 
 

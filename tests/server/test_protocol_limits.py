@@ -13,7 +13,9 @@ from omni_server.transport.server import HttpServer, bind
 from support.serving import eventually, service_for
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n"
-CHUNKED = b"POST /v1/completions HTTP/1.1\r\nContent-Type: application/json\r\nTransfer-Encoding: chunked\r\n"
+CHUNKED = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nTransfer-Encoding: chunked\r\n"
+)
 KEY = b"Authorization: Bearer k\r\n"
 
 
@@ -147,7 +149,7 @@ def test_a_silent_connection_is_dropped_and_a_request_under_way_is_not(connect):
 
 def test_a_client_that_does_not_read_is_dropped_when_its_time_is_up(connect):
     async def scenario():
-        async with connect(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 60) as client:
+        async with connect(b"GET /openapi.json HTTP/1.1\r\nHost: a\r\n\r\n" * 60) as client:
             await eventually(lambda: client.served.flow.write_paused)
             assert await client.is_open_after(500)
             for _ in range(10):  # it reads slowly, past its time

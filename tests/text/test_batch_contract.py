@@ -121,7 +121,7 @@ def test_models_that_would_load_wrongly(llama, bert, tmp_path):
             Omni(folder, platform="cpu", **settings)
 
     refused(llama, "reads 256 tokens at most", max_model_len=257)
-    refused(shutil.copytree(bert, tmp_path / "bert", ignore=lambda *_: ["modules.json"]), "not a causal language model")
+    refused(shutil.copytree(bert, tmp_path / "bert", ignore=lambda *_: ["modules.json"]), "not a language model")
     folder = shutil.copytree(llama, tmp_path / "llama")
     weights = load_file(llama / "model.safetensors")
     save_file({name: value for name, value in weights.items() if "norm" not in name}, folder / "model.safetensors")
