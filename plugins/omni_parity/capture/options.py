@@ -50,7 +50,7 @@ class RunOptions:
     without_compiler: bool = False  # a run that has hooks or looks at ops is always without it
     host_ops: frozenset[str] = frozenset()  # these ops are computed on the host
     jitter: Jitter | None = None  # perturbs every op inside a module, for the whole run
-    inspection: Inspection | None = None  # needs `record_passes`
+    inspection: Inspection | None = None  # without `record_passes`, it checks just the ops between the passes
     bit_check: BitCheck | None = None  # gets every op; it needs `record_passes` to name the module
 
 

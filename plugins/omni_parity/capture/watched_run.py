@@ -214,9 +214,10 @@ class WatchedRun:
         return Place(module, self._step)
 
     def _effort(self, inspection: Inspection) -> int:
-        if self.is_in_pass and (self.trace.passes[-1].key, self._module_stack[-1]) in inspection.close_look:
-            return _CLOSE_LOOK_EFFORT
-        return inspection.effort
+        if not (self.is_in_pass and inspection.close_look):
+            return inspection.effort
+        is_close = (self.trace.passes[-1].key, self._module_stack[-1]) in inspection.close_look
+        return _CLOSE_LOOK_EFFORT if is_close else inspection.effort
 
     # Modules and passes
 

@@ -44,7 +44,7 @@ class Watcher(Probe):
                 contexts.enter_context(stored_patches_as_ops(self.modules.values()))
             if run.needs_own_code:
                 contexts.enter_context(compiled.compiler(on=False))
-            if options.record_passes or options.jitter:
+            if options.record_passes or options.jitter or options.inspection:
                 contexts.enter_context(run.hooks)
             self._run = run
             self._ticket = None

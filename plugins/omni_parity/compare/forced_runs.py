@@ -118,9 +118,8 @@ def _check_sampler_choices(runs: CaseRuns, evidence: Evidence) -> None:
 
 def _check_sampler_ops(runs: CaseRuns, free: Trace, evidence: Evidence) -> None:
     auditor = Auditor(allowance=HostAllowance(runs.candidate.host_seconds))
-    noise_only = runs.reference.model_copy(update={"passes": []})  # with no passes, nothing is forced
     inspection = Inspection(frozenset(), runs.jitter, auditor)  # so only the ops between the passes are checked
-    runs.run("the sampler, op by op", reference=noise_only, tokens=None, record_passes=True, inspection=inspection)
+    runs.run("the sampler, op by op", tokens=None, inspection=inspection)
     for finding in [finding for finding in auditor.findings.values() if not finding.is_transfer]:
         cause = next((cause for cause in evidence.causes if cause.op == finding.op), None)
         if cause is None:
