@@ -109,3 +109,12 @@ def test_a_model_gives_stocks_results_on_both_devices_and_parity_agrees(model):
         with Target(model.name, platform="sim", sim_faults=model.fault[0], **settings) as faulty:
             report = faulty.check(recording)
         assert (report.verdict, report.causes[0].op) == ("differs", model.fault[1]), as_text(report)
+
+
+def test_the_rounding_of_an_encoder_is_not_held_against_its_decoder():
+    name = "google/flan-t5-small"
+    with Target(name, platform="cpu", dtype="float32") as reference:
+        recording = reference.record([("Answer the question: why is the sky blue?", {"max_tokens": 12})], 2e8)
+    with Target(name, platform="cpu", dtype="bfloat16") as candidate:
+        report = candidate.check(recording)
+    assert report.verdict == "rounding", as_text(report)

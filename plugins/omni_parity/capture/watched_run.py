@@ -49,6 +49,7 @@ class WatchedRun:
         self._reference_passes: dict[PassKey, Pass] = {}
         if options.reference:
             self._reference_passes = {model_pass.key: model_pass for model_pass in options.reference.passes}
+        self._last_pass_of_step = {each.step: key for key, each in self._reference_passes.items()}
 
         self._module_stack: list[str] = []  # the modules that are running, outermost first
         self._collector = SketchCollector(with_arguments=False)  # of the pass that is running
@@ -301,8 +302,12 @@ class WatchedRun:
         current.other_outputs = [self.trace.keep(tensor, priority) for tensor in integers]
 
         reference_pass = self._reference_passes.get(current.key)
-        # Forced tokens already hold a reply to the reference's path, so its logits can stay its own.
-        if reference_pass is None or (self._options.tokens and self.trace.num_beams < 2):  # a search needs them
+        if reference_pass is None:
+            return output
+        # Forced tokens already hold a reply to the reference's path, so its logits can stay its own. A search needs
+        # the recorded ones, and a decoder the recorded output of its encoder.
+        gives_logits = self._last_pass_of_step[reference_pass.step] == current.key
+        if gives_logits and self._options.tokens and self.trace.num_beams < 2:
             return output
         forced = []
         for tensor, info in zip(floats, reference_pass.outputs, strict=False):

@@ -63,7 +63,7 @@ class PagedSeq2Seq:
         configs = (getattr(module, "config", None) for module in model.get_decoder().modules())
         self._configs = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
         # The decoder skips its cross-attention unless it is given a source. The real keys are in the pages.
-        self._unused_source = self._encoder.forward([Span(0, 0, 1, [0])]).vectors.clone()
+        self._unused_source = torch.zeros_like(self._encoder.forward([Span(0, 0, 1, [0])]).vectors)
         self._embed_positions: nn.Module | None = getattr(model.get_decoder(), "embed_positions", None)
         self._padding_id: int = getattr(model.config, "pad_token_id", None) or 0
         self._positions: Tensor | None = None  # a row for each, and then again for padding, which may have none
