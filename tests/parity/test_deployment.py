@@ -1,10 +1,12 @@
 """Faults that show only in one of the ways in which a model is deployed."""
 
 import pytest
+import torch
 
 from omni_core import Probe
 from omni_parity.report.text import as_text
 from omni_transformers.chat.sequence import TokenSequence
+from omni_transformers.decoding.step_buffers import StepBuffers
 from omni_transformers.embed.runner import EmbedRunner
 from omni_transformers.sampling.graph_sampler import GraphSampler
 from parity.comparing import check, record, shared_recording
@@ -49,6 +51,20 @@ def test_a_sampler_that_is_wrong_only_in_the_graphs_is_placed(llama, monkeypatch
         sampler._token_noise.fill_(1)
 
     monkeypatch.setattr(GraphSampler, "load", without_noise)
+    assert first_part(check(recording, platform="sim", max_num_seqs=4)) == "graphs"
+
+
+def test_a_wrong_graph_is_not_blamed_on_the_compiler_of_another_model(llama, monkeypatch):
+    torch.compile(lambda values: values + 1, backend="eager")(torch.ones(2))
+    recording = shared_recording(llama, REPLY)
+    load = StepBuffers.load
+
+    def with_positions_that_stop(buffers, step, *others):
+        columns = step.columns.copy()
+        columns[1] = columns[1].clip(max=43)
+        return load(buffers, step._replace(columns=columns), *others)
+
+    monkeypatch.setattr(StepBuffers, "load", with_positions_that_stop)
     assert first_part(check(recording, platform="sim", max_num_seqs=4)) == "graphs"
 
 

@@ -44,9 +44,11 @@ def judge_free_run(
     if uncompiled:
         seen = "the run is further from the reference than rounding explains"
         cause = compiler_cause(seen, locate_compiled_change(forced.inspection), drifting_step)
-        if runs.kind == CHAT and not forced.inspection.compiled_passes:
+        if runs.kind == CHAT and cause.module is None:  # the compiler has changed no module's output
             cause.part = "graphs"
             cause.evidence = f"when its steps are replayed as graphs, {seen}; the plain run is right"
+        elif runs.kind == CHAT:
+            cause.evidence += ", or else the graph that replays it"
         cause.add_proof(max(runs.gap(repaired), runs.output_gap(deployed)), gap_after=runs.gap(uncompiled))
         evidence.causes.append(cause)
     elif deployed.failure:
