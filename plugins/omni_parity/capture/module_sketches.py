@@ -10,7 +10,7 @@ from omni_parity.capture.hooks import Arguments
 from omni_parity.capture.stored.trace import PassSketches, number_calls
 from omni_parity.ops.backend import unwatched
 from omni_parity.ops.op_call import tensors_in
-from omni_parity.ops.sketch import sketch
+from omni_parity.ops.sketch import sketch, where_cheapest
 
 Row = tuple[str, np.ndarray]
 
@@ -41,12 +41,12 @@ class SketchCollector:
 
     def _sketch(self, tensors: list[torch.Tensor], drops_masks: bool = False, may_reuse: bool = True) -> np.ndarray:
         if not self.with_arguments or drops_masks or len(tensors) != 1 or tensors[0].is_inference():
-            return sketch(tensors, drops_masks)
+            return sketch(map(where_cheapest, tensors), drops_masks)
         [tensor] = tensors
         key = (id(tensor), tensor._version)
         known = self._known.get(key)
         if not (may_reuse and known and known[0]() is tensor):
-            known = self._known[key] = (weakref.ref(tensor), sketch(tensors))
+            known = self._known[key] = (weakref.ref(tensor), sketch([where_cheapest(tensor)]))
         return known[1]
 
     def by_call(self) -> PassSketches:

@@ -29,6 +29,7 @@ NORM = NUM_SUMS  # the index of the norm
 NUM_ELEMENTS = NUM_SUMS + 1  # the index of the number of elements
 MAX_DISTANCE = 2.0  # the largest relative distance; tensors that cannot be compared get it too
 _PIECE_ELEMENTS = 2**22  # a larger tensor is sketched in pieces, so that its float32 copy takes little memory
+_SMALL_ELEMENTS = 2**15
 _BLOCK_ROWS = 256  # a longer sum in float32 would lose digits
 
 
@@ -60,6 +61,12 @@ def sketch(tensors: Iterable[torch.Tensor], drops_masks: bool = False) -> np.nda
         return rows[0]
     with np.errstate(all="ignore"):
         return sum(rows, np.zeros(NUM_SUMS + 2, dtype=np.float32))
+
+
+def where_cheapest(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor to sketch. One copy of a small tensor to the host costs less than the ops of a sketch on a device."""
+    with unwatched():
+        return on_host(tensor) if tensor.numel() <= _SMALL_ELEMENTS else tensor
 
 
 def is_sketched_on_device(tensor: torch.Tensor) -> bool:
