@@ -5,6 +5,7 @@ input, shows how far apart two correct devices can be. Parity takes its toleranc
 """
 
 import re
+from functools import lru_cache
 from typing import TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ _OPS_THAT_ROUND = re.compile(
     r"\w+_attention|exp|sin|cos|r?sqrt|silu|gelu|tanh|sigmoid|mean|sum|var|interpolate|to|type_as"
 )
 _MAX_PATTERN_LENGTH = 2**20
+_SHORT_PATTERN_LENGTH = 2**15
 _NUM_OFFSETS = 1024
 _PIECE_ELEMENTS = 2**24  # a larger tensor is perturbed in pieces, so that its float32 copies take little memory
 
@@ -103,11 +105,20 @@ def _move(tensor: torch.Tensor, error: float, offset: int) -> torch.Tensor:
 
 def _factors(tensor: torch.Tensor, error: float, offset: int) -> torch.Tensor:
     count = tensor.numel()
+    if count <= _SHORT_PATTERN_LENGTH:
+        return _short_pattern(error, tensor.device)[offset : offset + count].view(tensor.shape)
     length = min(count, _MAX_PATTERN_LENGTH)
     factors = fixed_signs(length, tensor.device, offset) * error + 1
     if count > length:
         factors = factors.repeat(count // length + 1)[:count]
     return factors.view(tensor.shape)
+
+
+@lru_cache(maxsize=16)
+def _short_pattern(error: float, device: torch.device) -> torch.Tensor:
+    """The factors for all small tensors, whose time goes into launching ops."""
+    with torch.inference_mode(False):  # or it could not be used outside that mode
+        return fixed_signs(_SHORT_PATTERN_LENGTH + _NUM_OFFSETS, device) * error + 1
 
 
 def _jitter_trial(matrix: torch.Tensor) -> torch.Tensor:
