@@ -179,8 +179,8 @@ def test_a_request_type_has_the_kind_of_its_nearest_base_or_a_plain_one():
         omni.chat("Hi")
     with ToyPlugin().open() as engine:
         assert engine.kind.name == "ToyRequest"
-    assert "chat" in installed_kinds()
-    assert "seeded" not in installed_kinds()
+    built_in = {"chat", "classify", "embedding", "image", "rerank", "sound", "task", "transcription", "video"}
+    assert installed_kinds().keys() == built_in
 
 
 def test_a_kind_compares_every_number_of_an_output():

@@ -116,7 +116,7 @@ def _factors(tensor: torch.Tensor, error: float, offset: int) -> torch.Tensor:
 
 @lru_cache(maxsize=16)
 def _short_pattern(error: float, device: torch.device) -> torch.Tensor:
-    """The factors for all small tensors, whose time goes into launching ops."""
+    """Factors that all small tensors share. For them, launching the ops that make factors costs more than the work."""
     with torch.inference_mode(False):  # or it could not be used outside that mode
         return fixed_signs(_SHORT_PATTERN_LENGTH + _NUM_OFFSETS, device) * error + 1
 
